@@ -1,0 +1,1 @@
+"""Frozen dataclasses of JSON values that describe a model and an experiment."""

@@ -1,0 +1,43 @@
+"""Finds an experiment by name, in a Python file, or in a run's `config.json`."""
+
+import runpy
+import traceback
+from pathlib import Path
+
+from tformer.config.experiment import Experiment
+from tformer.config.record import from_record, read_record
+from tformer.errors import ConfigError
+
+
+def built_in_experiments() -> dict[str, Path]:
+    """The files by name. They lie inside an installed package, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    folder = package / "experiments"
+    folder = folder if folder.is_dir() else package.parent / "experiments"
+    return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+
+
+def load_experiment(name: str) -> Experiment:
+    """A Python file is run, and must define `experiment`. JSON is only read."""
+    built_in = built_in_experiments()
+    path = built_in.get(name, Path(name))
+    if path.suffix.lower() not in (".py", ".json"):
+        raise ConfigError(
+            f"there is no experiment {name!r}: give one of {', '.join(built_in)}, "
+            "a Python file, or a run's config.json"
+        )
+    if not path.is_file():
+        raise ConfigError(f"the experiment file {path} does not exist")
+    if path.suffix.lower() == ".json":
+        return from_record(read_record(path), resolved=False)
+    try:
+        experiment = runpy.run_path(str(path)).get("experiment")
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        raise ConfigError(
+            f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(experiment, Experiment):
+        raise ConfigError(f"{path} must set `experiment = tformer.Experiment(...)`")
+    return experiment

@@ -1,0 +1,17 @@
+"""The package's exceptions. Each message is one line that names the cause and the cure."""
+
+
+class TformerError(Exception):
+    """Base of every error that tformer raises on purpose."""
+
+
+class ConfigError(TformerError, ValueError):
+    """A flag, a config value or an experiment file cannot be used."""
+
+
+class InputError(TformerError, ValueError):
+    """An argument of a function, a corpus or a text file cannot be used."""
+
+
+class RunError(TformerError):
+    """A run folder cannot be opened, resumed or written, or training diverged."""

@@ -1,0 +1,1 @@
+"""Operations with a tuned implementation, each beside its plain twin."""

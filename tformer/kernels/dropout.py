@@ -1,0 +1,60 @@
+"""Dropout, with a mask from JAX's generator or from a much cheaper integer hash.
+
+A key may have leading axes, one key for each row of the input. A row's mask then depends on its
+own key alone, however the batch is cut into micro-batches or spread over devices.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, UInt32
+
+from tformer.kernels.implementation import Implementation, is_tuned
+
+
+def dropout(
+    x: Float[Array, "*shape"],
+    rate: float,
+    key: Array | None,
+    implementation: Implementation = "plain",
+) -> Float[Array, "*shape"]:
+    """Zeroes each element with probability `rate` and scales up the rest. No key, no dropout."""
+    if key is None or rate == 0:
+        return x
+    draw = _hashed_bernoulli if is_tuned(implementation) else jax.random.bernoulli
+    shape = x.shape[_key_axes(key) :]
+    keep = _for_each_key(lambda key: draw(key, 1 - rate, shape), key)
+    return jnp.where(keep, x * (1 / (1 - rate)), 0)
+
+
+def split_dropout_key(key: Array | None, count: int) -> list[Array | None]:
+    """Splits a key, or each key of a batch, into `count`. No key gives `count` times None."""
+    if key is None:
+        return [None] * count
+    return _for_each_key(lambda key: list(jax.random.split(key, count)), key)
+
+
+def _key_axes(key: Array) -> int:
+    return jax.random.key_data(key).ndim - 1
+
+
+def _for_each_key(function: Callable, key: Array):
+    for _ in range(_key_axes(key)):
+        function = jax.vmap(function)
+    return function(key)
+
+
+def _hashed_bernoulli(key: Array, p: float, shape: tuple[int, ...]) -> Bool[Array, "..."]:
+    words = jax.random.key_data(key)
+    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    # The second word enters between the rounds. With the first alone, the masks of two keys
+    # would be shifted copies of one sequence.
+    bits = _mix(_mix(index + words[0], 0x85EBCA6B) ^ words[1], 0xC2B2AE35)
+    return bits <= jnp.uint32(min(int(p * 2**32), 2**32 - 1))
+
+
+def _mix(bits: UInt32[Array, "*shape"], multiplier: int) -> UInt32[Array, "*shape"]:
+    """A round of xorshift and multiply; the multipliers are those of MurmurHash3's finaliser."""
+    return (bits ^ (bits >> 15)) * jnp.uint32(multiplier)

@@ -1,0 +1,51 @@
+"""The product of activations and a weight matrix, in the activations' dtype."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tformer.kernels.implementation import Implementation, is_tuned
+
+
+def matmul(
+    x: Float[Array, "... inputs"],
+    weights: Float[Array, "inputs outputs"],
+    implementation: Implementation = "plain",
+) -> Float[Array, "... outputs"]:
+    """x W. The tuned path has a backward pass of its own, so it has no forward-mode derivative."""
+    if not is_tuned(implementation):
+        return x @ weights.astype(x.dtype)
+    rows = x.reshape(-1, x.shape[-1])
+    return _tuned_matmul(rows, weights).reshape(*x.shape[:-1], weights.shape[-1])
+
+
+def wide_dot(a: Float[Array, "m k"], b: Float[Array, "k n"]) -> Float[Array, "m n"]:
+    """a b in a's dtype, summed and returned in float32: the one fast form of bfloat16 on a CPU."""
+    wide = jnp.promote_types(a.dtype, jnp.float32)
+    return jnp.matmul(a, b.astype(a.dtype), preferred_element_type=wide)
+
+
+def transposed_dot(a: Float[Array, "k m"], b: Float[Array, "k n"]) -> Float[Array, "m n"]:
+    """aᵀ b, the form of a weight's gradient."""
+    if jax.default_backend() != "cpu":
+        return wide_dot(a.T, b)
+    # XLA would fold the transpose into the product, and its CPU kernels for that form are slow.
+    return wide_dot(jax.lax.optimization_barrier(a.T.reshape(-1)).reshape(a.T.shape), b)
+
+
+@jax.custom_vjp
+def _tuned_matmul(x: Array, weights: Array) -> Array:
+    return wide_dot(x, weights).astype(x.dtype)
+
+
+def _forward(x: Array, weights: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _tuned_matmul(x, weights), (x, weights)
+
+
+def _backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    x, weights = saved
+    x_gradient = wide_dot(gradient, weights.T).astype(x.dtype)
+    return x_gradient, transposed_dot(x, gradient).astype(weights.dtype)
+
+
+_tuned_matmul.defvjp(_forward, _backward)

@@ -1,0 +1,91 @@
+"""The last linear layer and the cross-entropy in one, so that the logits need not all exist."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tformer.kernels.implementation import Implementation, is_tuned
+from tformer.kernels.matmul import transposed_dot, wide_dot
+
+# Rows of logits at a time: what stays in a CPU's cache, and what keeps an accelerator busy.
+_CPU_ROWS, _ACCELERATOR_ROWS = 256, 4096
+
+
+def vocabulary_loss(
+    x: Float[Array, "... d_model"],
+    table: Float[Array, "vocab d_model"],
+    targets: Int[Array, "..."],
+    weights: Float[Array, "..."],
+    label_smoothing: float = 0.0,
+    implementation: Implementation = "plain",
+) -> Float[Array, ""]:
+    """The weighted sum of the cross-entropies between softmax(x tableᵀ) and the targets.
+
+    Label smoothing moves that share of a target's probability evenly onto all tokens (section
+    5.4 of the paper). `weights` are constants: no gradient flows into them.
+    """
+    x, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1)
+    weights = jax.lax.stop_gradient(weights).reshape(-1)
+    if is_tuned(implementation):
+        return _chunked_loss(x, table, targets, weights, label_smoothing)
+    log_probs = jax.nn.log_softmax(wide_dot(x, table.T))
+    of_target = jnp.take_along_axis(log_probs, targets[:, None], axis=-1)[:, 0]
+    smoothed = (1 - label_smoothing) * of_target + label_smoothing * log_probs.mean(-1)
+    return -jnp.sum(weights * smoothed)
+
+
+def _loss_and_gradients(
+    x: Array, table: Array, targets: Array, weights: Array, smoothing: float
+) -> tuple[Array, tuple[Array, Array]]:
+    """Forms both gradients while a chunk's logits are in cache. Unused ones are compiled away.
+
+    loss = logsumexp(logits) - x · wanted, where wanted is the smoothed target's mean embedding.
+    Only the first term needs the logits.
+    """
+    count = -(-len(x) // (_CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS))
+    rows = -(-len(x) // count)
+    narrow_table = table.astype(x.dtype)
+
+    def chunks(array: Array) -> Array:
+        padding = [(0, count * rows - len(array))] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(count, rows, *array.shape[1:])
+
+    def add_chunk(table_gradient: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple]:
+        x, weights = chunk
+        logits = wide_dot(x, narrow_table.T)
+        peak = logits.max(-1, keepdims=True)
+        odds = jnp.exp(logits - peak)
+        total = odds.sum(-1, keepdims=True)
+        odds, scale = odds.astype(x.dtype), weights[:, None] / total
+        table_gradient += transposed_dot((scale * x).astype(x.dtype), odds)
+        return table_gradient, (peak + jnp.log(total), scale * wide_dot(odds, narrow_table))
+
+    wide = jnp.promote_types(table.dtype, jnp.float32)
+    table_gradient, per_row = jax.lax.scan(
+        add_chunk, jnp.zeros_like(table.T, wide), (chunks(x), chunks(weights))
+    )
+    log_total, x_gradient = (part.reshape(count * rows, -1)[: len(x)] for part in per_row)
+
+    wanted = (1 - smoothing) * table[targets] + smoothing * table.mean(0, keepdims=True)
+    weighted = weights[:, None] * x.astype(wide)
+    loss = jnp.sum(weights * log_total[:, 0]) - jnp.sum(weighted * wanted)
+    x_gradient -= weights[:, None] * wanted
+    table_gradient = table_gradient.T - smoothing / len(table) * weighted.sum(0, keepdims=True)
+    table_gradient = table_gradient.at[targets].add((smoothing - 1) * weighted)
+    return loss, (x_gradient.astype(x.dtype), table_gradient.astype(table.dtype))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _chunked_loss(
+    x: Array, table: Array, targets: Array, weights: Array, smoothing: float
+) -> Array:
+    return _loss_and_gradients(x, table, targets, weights, smoothing)[0]
+
+
+def _backward(smoothing: float, gradients: tuple[Array, Array], scale: Array) -> tuple:
+    return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None
+
+
+_chunked_loss.defvjp(_loss_and_gradients, _backward)

@@ -1,0 +1,1 @@
+"""The parts of the Transformer as pure functions, from vectors to vectors."""

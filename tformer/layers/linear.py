@@ -1,0 +1,26 @@
+"""The affine map that every other layer is made of."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tformer.kernels.implementation import Implementation
+from tformer.kernels.matmul import matmul
+
+Params = dict[str, Any]
+
+
+def init_linear(key: Array, inputs: int, outputs: int) -> Params:
+    """Glorot-uniform weights and a zero bias."""
+    kernel = jax.nn.initializers.glorot_uniform()(key, (inputs, outputs), jnp.float32)
+    return {"kernel": kernel, "bias": jnp.zeros(outputs, jnp.float32)}
+
+
+def linear(
+    params: Params, x: Float[Array, "... inputs"], implementation: Implementation = "plain"
+) -> Float[Array, "... outputs"]:
+    """x W + b."""
+    bias = jnp.broadcast_to(params["bias"], (*x.shape[:-1], len(params["bias"])))
+    return matmul(x, params["kernel"], implementation) + bias.astype(x.dtype)

@@ -1,0 +1,1 @@
+"""Whole models: from tokens to logits, at once or step by step."""

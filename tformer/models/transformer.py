@@ -1,0 +1,105 @@
+"""The whole model (figure 1 of the paper)."""
+
+import jax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from tformer.config.model import ModelConfig
+from tformer.errors import InputError
+from tformer.kernels.dropout import dropout, split_dropout_key
+from tformer.kernels.implementation import Implementation
+from tformer.layers.embedding import embed, init_embedding, to_logits
+from tformer.layers.linear import Params
+from tformer.models.stack import init_stack, stack
+from tformer.models.tokens import Tokens, checked_tokens
+
+
+def init_model(key: Array, config: ModelConfig) -> Params:
+    """Random float32 parameters: `embedding`, and `encoder` and `decoder` if they have layers."""
+    keys = jax.random.split(key, 3)
+    params = {"embedding": init_embedding(keys[0], config)}
+    if config.encoder_layers:
+        params["encoder"] = init_stack(keys[1], config, config.encoder_layers)
+    if config.decoder_layers:
+        params["decoder"] = init_stack(
+            keys[2], config, config.decoder_layers, cross_attention=config.encoder_layers > 0
+        )
+    return params
+
+
+def apply_model(
+    params: Params,
+    config: ModelConfig,
+    tokens: Int[Array, "... length"],
+    source: Int[Array, "... source_length"] | None = None,
+    *,
+    segment_ids: Int[Array, "... length"] | None = None,
+    source_segment_ids: Int[Array, "... source_length"] | None = None,
+    positions: Int[Array, "... length"] | None = None,
+    source_positions: Int[Array, "... source_length"] | None = None,
+    dropout_key: Array | None = None,
+    implementation: Implementation = "plain",
+) -> Float[Array, "... length vocab_size"]:
+    """The logits at each of `tokens`, in the parameters' dtype.
+
+    An encoder-decoder reads `source` with its encoder and `tokens` with its decoder; a model
+    with one stack takes `tokens` alone. Nothing is shifted and no id means padding: segment ids
+    mark padding (0) and the sequences that share a row, and positions count within each segment.
+    """
+    if (source is None) == (config.encoder_layers > 0 and config.decoder_layers > 0):
+        raise InputError("pass source= if, and only if, the model has an encoder and a decoder")
+    inputs, source_inputs = checked_tokens(config, "tokens", tokens, segment_ids, positions), None
+    if source is not None:
+        source_inputs = checked_tokens(
+            config, "source", source, source_segment_ids, source_positions
+        )
+    dtype = params["embedding"]["tokens"].dtype
+    x = final_vectors(params, config, inputs, source_inputs, dtype, implementation, dropout_key)
+    return to_logits(params["embedding"], x).astype(dtype)
+
+
+def final_vectors(
+    params: Params,
+    config: ModelConfig,
+    tokens: Tokens,
+    source: Tokens | None,
+    dtype: DTypeLike,
+    implementation: Implementation,
+    dropout_key: Array | None = None,
+) -> Float[Array, "... length d_model"]:
+    """All of the model but its last linear layer, computed in `dtype`."""
+    source_key, key = split_dropout_key(dropout_key, 2)
+    if source is None:
+        name = "decoder" if config.decoder_layers else "encoder"
+        return read(params, config, name, tokens, dtype, implementation, key)
+    memory = read(params, config, "encoder", source, dtype, implementation, source_key)
+    return read(
+        params, config, "decoder", tokens, dtype, implementation, key, memory, source.segment_ids
+    )
+
+
+def read(
+    params: Params,
+    config: ModelConfig,
+    stack_name: str,
+    tokens: Tokens,
+    dtype: DTypeLike,
+    implementation: Implementation,
+    dropout_key: Array | None = None,
+    memory: Float[Array, "... source_length d_model"] | None = None,
+    memory_segment_ids: Int[Array, "... source_length"] | None = None,
+) -> Float[Array, "... length d_model"]:
+    """Embeds tokens and passes them through the encoder or the decoder."""
+    embedding_key, stack_key = split_dropout_key(dropout_key, 2)
+    x = embed(params["embedding"], config, tokens.ids, tokens.positions, stack_name).astype(dtype)
+    return stack(
+        params[stack_name],
+        config,
+        dropout(x, config.dropout, embedding_key, implementation),
+        memory,
+        causal=stack_name == "decoder",
+        segment_ids=tokens.segment_ids,
+        memory_segment_ids=memory_segment_ids,
+        dropout_key=stack_key,
+        implementation=implementation,
+    )
