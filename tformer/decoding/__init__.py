@@ -1,0 +1,1 @@
+"""Searches for the most probable sequence, over any step function."""
