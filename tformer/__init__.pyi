@@ -1,0 +1,30 @@
+from .config.experiment import DataConfig as DataConfig
+from .config.experiment import DecodeConfig as DecodeConfig
+from .config.experiment import Experiment as Experiment
+from .config.experiment import OptimizerConfig as OptimizerConfig
+from .config.experiment import TokenizerConfig as TokenizerConfig
+from .config.experiment import TrainConfig as TrainConfig
+from .config.model import ModelConfig as ModelConfig
+from .decoding.beam import beam_search as beam_search
+from .decoding.greedy import greedy_search as greedy_search
+from .errors import ConfigError as ConfigError
+from .errors import InputError as InputError
+from .errors import RunError as RunError
+from .errors import TformerError as TformerError
+from .layers.attention import attention as attention
+from .layers.attention import attention_weights as attention_weights
+from .layers.block import block as block
+from .layers.block import init_block as init_block
+from .layers.masks import causal_mask as causal_mask
+from .layers.masks import segment_mask as segment_mask
+from .layers.multi_head import init_multi_head_attention as init_multi_head_attention
+from .layers.multi_head import multi_head_attention as multi_head_attention
+from .layers.positions import sinusoidal_positions as sinusoidal_positions
+from .models.stack import init_stack as init_stack
+from .models.stack import stack as stack
+from .models.transformer import apply_model as apply_model
+from .models.transformer import init_model as init_model
+from .runs.model import Model as Model
+from .runs.model import load as load
+
+__version__: str

@@ -1,0 +1,65 @@
+"""Picks the command, and turns bad input into one line and an exit status."""
+
+import difflib
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from tformer.cli import evaluate, flags, list_experiments, process, score, train, translate
+from tformer.config.loading import load_experiment
+from tformer.errors import ConfigError, TformerError
+
+# Each has a docstring, OPTIONS, the FIELDS of the config that it takes, and run(arguments).
+# They import JAX inside `run`, so that --help and a mistyped flag are answered at once.
+COMMANDS: dict[str, ModuleType] = {
+    "train": train,
+    "evaluate": evaluate,
+    "translate": translate,
+    "score": score,
+    "list": list_experiments,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line and returns its exit status."""
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (TformerError, OSError) as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    return 0
+
+
+def _dispatch(argv: list[str]) -> None:
+    name = argv.pop(0) if argv and not argv[0].startswith("-") else "train"
+    if name not in COMMANDS:
+        nearest = difflib.get_close_matches(name, COMMANDS, n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(COMMANDS)}"
+        raise ConfigError(f"there is no command {name!r}; {hint}")
+    command = COMMANDS[name]
+    arguments = flags.parse(argv, command.OPTIONS | flags.SHARED_OPTIONS, command.FIELDS)
+    if arguments.options["help"]:
+        print(_help(name, arguments))
+        return
+    process.set_up_logging()
+    command.run(arguments)
+
+
+def _help(name: str, arguments: flags.Arguments) -> str:
+    commands = "\n".join(
+        f"  {each:<10} {str(command.__doc__).splitlines()[0]}" for each, command in COMMANDS.items()
+    )
+    command, chosen = COMMANDS[name], arguments.options.get("experiment")
+    experiment = load_experiment(chosen) if chosen else None
+    described = flags.describe(command.OPTIONS | flags.SHARED_OPTIONS, command.FIELDS, experiment)
+    values = f", with the values of the experiment {chosen}" if chosen else ""
+    return (
+        f"Usage: tformer [COMMAND] [FLAGS]\n\n{commands}\n\nFlags of {name}{values}:\n{described}"
+    )

@@ -1,0 +1,51 @@
+"""The model and the files that several commands' flags name."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from tformer.cli.flags import Arguments
+from tformer.cli.process import set_up_jax
+from tformer.config.experiment import Experiment, override
+from tformer.config.record import from_record
+from tformer.data.files import write_atomically
+from tformer.errors import InputError
+
+if TYPE_CHECKING:
+    from tformer.runs.model import Model
+
+
+def open_model(arguments: Arguments) -> tuple["Model", Experiment]:
+    """The model of `--checkpoint` and `--step`, and its experiment, with the overrides in both."""
+    set_up_jax(arguments.options)
+    from tformer.runs.folder import RunFolder
+    from tformer.runs.model import load
+
+    run = RunFolder(arguments.options["checkpoint"])
+    experiment = override(from_record(run.record()), arguments.overrides)
+    model = load(run.path, step=arguments.options["step"])
+    return dataclasses.replace(model, decode=experiment.decode), experiment
+
+
+def input_encoding(arguments: Arguments) -> str:
+    """That of `--data.encoding`, or UTF-8: how the training files were saved says nothing here."""
+    return override(Experiment(), arguments.overrides).data.encoding
+
+
+@contextlib.contextmanager
+def open_output(name: str) -> Iterator[TextIO]:
+    """UTF-8 output. "-" is stdout; a file is replaced only when all of it has been written."""
+    path = Path(name)
+    if name == "-":
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+        yield sys.stdout
+    elif not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    else:
+        # A device or a pipe, such as /dev/null, is written to and must not be replaced.
+        special = path.exists() and not path.is_file()
+        with path.open("w", encoding="utf-8") if special else write_atomically(path) as file:
+            yield file

@@ -1,0 +1,55 @@
+"""Settings for the whole process. They belong to the command line, never to `import tformer`."""
+
+import ctypes
+import logging
+import platform
+import sys
+from collections.abc import Mapping
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from giving large buffers back to the system, for each step to fault in anew.
+
+    That works in the main thread's arena only, so JAX must allocate there and not on a dispatch
+    thread. Forcing all threads into one arena would do too, but it doubles the peak memory and
+    makes tokenizing three times slower.
+    """
+    import jax
+
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def set_up_jax(options: Mapping[str, object]) -> None:
+    """The allocator, the compilation cache unless the user has placed one, and debugging aids."""
+    import jax
+
+    from tformer.data.files import cache_folder
+
+    keep_freed_memory()
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    for name in ("jax_debug_nans", "jax_disable_jit"):
+        if options[name]:
+            jax.config.update(name, True)
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up for each record, because the progress bar stands in for it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        sys.stderr.write(f"{prefix}{record.getMessage()}\n")
+
+
+def set_up_logging() -> None:
+    """tformer's log goes to stderr. Orbax's is dropped: its failures arrive as exceptions."""
+    logger = logging.getLogger("tformer")
+    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)

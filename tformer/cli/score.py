@@ -1,0 +1,41 @@
+"""Prints the log-probability of given translations, per line and per token, as JSON Lines."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+
+from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.opening import input_encoding, open_model, open_output
+from tformer.data.files import read_lines, zip_lines
+from tformer.errors import InputError
+
+OPTIONS = MODEL_OPTIONS | {
+    "input": Option("Lines of a source, a tab and its translation; - is stdin.", "-"),
+    "source": Option("A file of sources. --input then holds the translations alone."),
+    "output": Option("The file to write; - is stdout.", "-"),
+}
+FIELDS = ("data.encoding",)
+
+
+def run(arguments: Arguments) -> None:
+    """One line out for each line in."""
+    options, encoding = arguments.options, input_encoding(arguments)
+    model, _ = open_model(arguments)
+    if options["source"]:
+        pairs = list(zip_lines(options["source"], options["input"], encoding))
+    else:
+        pairs = list(_tabbed_pairs(options["input"], encoding))
+    with open_output(options["output"]) as output:
+        for score in model.score([text for _, text in pairs], sources=[each for each, _ in pairs]):
+            print(json.dumps(dataclasses.asdict(score), ensure_ascii=False), file=output)
+
+
+def _tabbed_pairs(path: str, encoding: str) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if line.strip() and (tabs := line.count("\t")) != 1:
+            raise InputError(
+                f"line {number} of --input={path} has {tabs} tabs: write a source, one tab and its "
+                "translation, or give the sources as --source=FILE"
+            )
+        source, _, text = line.partition("\t")
+        yield source, text

@@ -1,0 +1,31 @@
+"""Trains, evaluates and saves; the same command resumes. This is the default command."""
+
+import json
+from pathlib import Path
+
+from tformer.cli.flags import Arguments, Option
+from tformer.cli.process import set_up_jax
+from tformer.config.experiment import override
+from tformer.config.loading import load_experiment
+from tformer.config.record import to_record
+
+OPTIONS = {
+    "experiment": Option("A name from `list`, a Python file, or a run's config.json.", "numbers"),
+    "workdir": Option("The run folder. Unset: runs/ and the experiment's name."),
+    "print_config": Option("Print the config as JSON, with all overrides in, and stop.", False),
+}
+FIELDS = ("",)
+
+
+def run(arguments: Arguments) -> None:
+    """Prints the results as JSON."""
+    options = arguments.options
+    experiment = override(load_experiment(options["experiment"]), arguments.overrides)
+    if options["print_config"]:
+        print(json.dumps(to_record(experiment, experiment.model.vocab_size), indent=2))
+        return
+    set_up_jax(options)
+    from tformer.training.run import run_experiment
+
+    workdir = options["workdir"] or Path("runs", Path(options["experiment"]).stem)
+    print(json.dumps(run_experiment(experiment, workdir), indent=2))

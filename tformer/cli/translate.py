@@ -1,0 +1,34 @@
+"""Writes one translated line for each line that it reads."""
+
+import itertools
+import sys
+
+from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.opening import input_encoding, open_model, open_output
+from tformer.data.files import read_lines
+
+OPTIONS = MODEL_OPTIONS | {
+    "input": Option("A text file, compressed or not; - is stdin.", "-"),
+    "output": Option("The file to write; - is stdout.", "-"),
+}
+FIELDS = ("decode.", "data.encoding")
+
+_LINES_AT_ONCE = 10_000
+
+
+def run(arguments: Arguments) -> None:
+    """Works in parts, so memory stays bounded. A line typed at a terminal is answered at once."""
+    options = arguments.options
+    model, _ = open_model(arguments)
+    from tformer.runs.translating import translate_lines
+
+    lines = read_lines(options["input"], input_encoding(arguments))
+    size = 1 if options["input"] == "-" and sys.stdin.isatty() else _LINES_AT_ONCE
+    with open_output(options["output"]) as output:
+        first_line = 1
+        while part := list(itertools.islice(lines, size)):
+            translations = translate_lines(
+                model.params, model.config, model.tokenizer, model.decode, part, first_line
+            )
+            print(*translations, sep="\n", file=output, flush=True)
+            first_line += len(part)

@@ -1,0 +1,151 @@
+"""The files of a run folder, other than its checkpoints."""
+
+import contextlib
+import importlib.metadata
+import json
+import platform
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from tformer import __version__
+from tformer.config.experiment import Experiment, flatten
+from tformer.config.record import from_record, read_record, resolve, to_record
+from tformer.data.files import write_atomically
+from tformer.data.tokenizer import Tokenizer
+from tformer.errors import RunError
+
+Metrics = dict[str, Any]
+
+# A resumed run may change these. Data is compared by its fingerprints, so it may move.
+_FREE_ON_RESUME = (
+    *("data.dir", "data.train", "data.valid", "data.test", "data.checksums", "decode."),
+    *("train.steps", "train.micro_batches", "train.precision", "train.implementation"),
+    *("train.log_", "train.eval_", "train.checkpoint_", "train.keep_", "model.vocab_size"),
+)
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sacrebleu")
+
+
+class RunFolder:
+    """Making one touches nothing on the disk."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.config_file = self.path / "config.json"
+        self.tokenizer_file = self.path / "tokenizer.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.results_file = self.path / "results.json"
+
+    def record(self) -> dict[str, Any]:
+        """The contents of `config.json`."""
+        if not self.config_file.is_file():
+            raise RunError(f"{self.path} is not a run folder: it has no config.json")
+        return read_record(self.config_file)
+
+    def check_usable(self, experiment: Experiment, fingerprints: dict[str, str]) -> None:
+        """Refuses a folder unless it is new, empty, or holds an earlier part of this very run."""
+        if not self.config_file.exists():
+            names = [entry.name for entry in self.path.iterdir()] if self.path.exists() else []
+            if any(name != ".lock" and not name.endswith(".draft") for name in names):
+                raise RunError(f"{self.path} holds files but no run: choose another --workdir")
+            return
+        record = self.record()
+        before, now = flatten(from_record(record)), flatten(resolve(experiment, None))
+        differences = [
+            f"{name} was {before[name]!r} and is {now[name]!r}"
+            for name in now
+            if before[name] != now[name] and not name.startswith(_FREE_ON_RESUME)
+        ]
+        differences += [
+            f"the {split} data is not the same"
+            for split, known in record.get("fingerprints", {}).items()
+            if fingerprints.get(split) != known
+        ]
+        if differences:
+            raise RunError(
+                f"{self.path} holds another run ({'; '.join(differences)}): choose another "
+                f"--workdir, or resume that run with --experiment={self.config_file}"
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder and keeps other launches out. The lock dies with its process."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise RunError(
+                f"another launch is using {self.path}: stop it, or choose another --workdir"
+            ) from None
+        with held:
+            yield
+
+    def write_setup(
+        self, experiment: Experiment, tokenizer: Tokenizer, fingerprints: dict[str, str]
+    ) -> None:
+        """Writes `config.json` and `tokenizer.json`."""
+        record = to_record(experiment, tokenizer.vocab_size)
+        _write_json(self.config_file, record | {"fingerprints": fingerprints} | _provenance())
+        with write_atomically(self.tokenizer_file) as file:
+            file.write(tokenizer.to_json())
+
+    def metrics(self) -> list[Metrics]:
+        """The rows of `metrics.jsonl`, without a last one that a kill left unfinished."""
+        lines = self.metrics_file.read_bytes().split(b"\n") if self.metrics_file.exists() else []
+        return [_parse(line, self.metrics_file) for line in lines[:-1] if line.strip()]
+
+    def append_metrics(self, row: Metrics) -> None:
+        """Adds a row, which is in the file when this returns."""
+        with self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drops the rows after `step`, which a resumed run will write again."""
+        rows = [row for row in self.metrics() if row["step"] <= step]
+        with write_atomically(self.metrics_file) as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+    def best_step(self, among: list[int]) -> int | None:
+        """Which of these steps has the lowest validation loss, if any was validated."""
+        rows = [row for row in self.metrics() if row["split"] == "valid" and row["step"] in among]
+        return min(rows, key=lambda row: row["loss"])["step"] if rows else None
+
+    def results(self) -> dict[str, Metrics]:
+        """The contents of `results.json`; nothing before a run has finished."""
+        file = self.results_file
+        return _parse(file.read_bytes(), file) if file.exists() else {}
+
+    def scored_step(self) -> int | None:
+        """The step whose weights `results.json` describes."""
+        return self.results().get("valid", {}).get("step")
+
+    def write_results(self, results: dict[str, Metrics]) -> None:
+        """Writes `results.json`."""
+        _write_json(self.results_file, results)
+
+
+def _parse(text: bytes, path: Path) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise RunError(f"{path} is damaged: {error}") from None
+
+
+def _write_json(path: Path, value: Any) -> None:
+    with write_atomically(path) as file:
+        file.write(json.dumps(value, indent=2) + "\n")
+
+
+def _provenance() -> dict[str, Any]:
+    """Library versions, and the commit of the checkout that is running, if this is one."""
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    command = ["git", f"--git-dir={Path(__file__).parents[2] / '.git'}", "rev-parse", "HEAD"]
+    try:
+        commit = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        commit = None
+    ours = {"tformer": __version__, "python": platform.python_version()}
+    return {"versions": ours | versions, "git_commit": commit}

@@ -1,0 +1,153 @@
+"""Lines in, lines out: sorts them into batches of a few shapes, and searches."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from tformer.config.experiment import DecodeConfig
+from tformer.config.model import ModelConfig
+from tformer.data.packing import lay_out
+from tformer.data.tokenizer import Tokenizer
+from tformer.decoding.beam import beam_search
+from tformer.decoding.greedy import greedy_search
+from tformer.decoding.hypotheses import Hypotheses
+from tformer.layers.linear import Params
+from tformer.models.cache import decode_step, empty_cache, prepare_decoder
+from tformer.models.tokens import Tokens, within_positions
+
+_EXTRA_TOKENS = 50  # The paper lets an output be this much longer than its input.
+_SMALL_BATCH = 8
+_log = logging.getLogger(__name__)
+
+
+@struct.dataclass
+class _Vocabulary:
+    """What the search must know of the tokens."""
+
+    start_id: int = struct.field(pytree_node=False)
+    end_id: int = struct.field(pytree_node=False)
+    is_text: Bool[Array, " vocab"]
+    is_visible: Bool[Array, " vocab"]
+
+
+def translate_lines(
+    params: Params,
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    decode: DecodeConfig,
+    lines: Sequence[str],
+    first_line: int | None = 1,
+) -> list[str]:
+    """One line for each line. Warnings count lines from `first_line`; None turns them off."""
+
+    def warn(index: int, message: str) -> None:
+        if first_line is not None:
+            _log.warning("line %d: %s", first_line + index, message)
+
+    most = within_positions(config, decode.max_source_tokens)
+    sources = {}
+    for index, ids in enumerate(tokenizer.encode_batch(lines)):
+        if lines[index].strip():
+            sources[index] = [*ids[: most - 1], tokenizer.end_id]
+            if len(ids) >= most:
+                warn(index, f"only the first {most - 1} of {len(ids)} tokens are translated")
+
+    def limit(source_length: int) -> int:
+        return within_positions(config, decode.max_new_tokens or source_length + _EXTRA_TOKENS)
+
+    def padded_length(index: int) -> int:
+        return max(16, 1 << (len(sources[index]) - 1).bit_length())
+
+    outputs = [""] * len(lines)
+    by_length = sorted(sources, key=lambda index: len(sources[index]))
+    for length, group in itertools.groupby(by_length, padded_length):
+        indices = list(group)
+        size = min(decode.batch_size, _SMALL_BATCH)
+        size = size if len(indices) <= size else decode.batch_size
+        for start in range(0, len(indices), size):
+            chosen = indices[start : start + size]
+            batch = lay_out(([(sources[index], [0])] for index in chosen), size, (length, 1))
+            limits = np.zeros(size, np.int32)
+            limits[: len(chosen)] = [limit(len(sources[index])) for index in chosen]
+            source = Tokens(batch["source"], batch["source_segment_ids"])
+            found = jax.device_get(
+                _search(
+                    params, config, decode, _vocabulary(tokenizer), source, limits, limit(length)
+                )
+            )
+            for row, index in enumerate(chosen):
+                text = tokenizer.decode(found.tokens[row, : found.lengths[row]])
+                outputs[index] = " ".join(text.splitlines())
+                if not found.ended[row]:
+                    warn(index, f"the translation was cut at {limits[row]} tokens")
+    return outputs
+
+
+@functools.lru_cache(maxsize=4)
+def _vocabulary(tokenizer: Tokenizer) -> _Vocabulary:
+    texts = [tokenizer.decode([token]) for token in range(tokenizer.vocab_size)]
+    special = [tokenizer.pad_id, tokenizer.start_id]
+    visible = [any(letter.isprintable() and letter != " " for letter in text) for text in texts]
+    is_text = ~np.isin(np.arange(len(texts)), special)
+    return _Vocabulary(
+        tokenizer.start_id, tokenizer.end_id, *jax.device_put((is_text, np.array(visible)))
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("config", "decode", "max_new_tokens"))
+def _search(
+    params: Params,
+    config: ModelConfig,
+    decode: DecodeConfig,
+    vocabulary: _Vocabulary,
+    source: Tokens,
+    limits: Int[Array, " batch"],
+    max_new_tokens: int,
+) -> Hypotheses:
+    # The new axis of size one lets all beams of a line share its encoded source.
+    decoder = prepare_decoder(params, config, jax.tree.map(lambda ids: ids[:, None], source))
+
+    def step(state: tuple, tokens: Array, position: Array) -> tuple[Array, tuple]:
+        cache, shown = state
+        logits, cache = decode_step(params, config, decoder, cache, tokens[..., None], position)
+        shown |= vocabulary.is_visible[tokens]
+        overdue = (position > 0) | (limits[:, None] == 1)
+        return _constrained(logits[..., 0, :], vocabulary, shown, overdue), (cache, shown)
+
+    batch = len(limits)
+    state = empty_cache(params, config, (batch,), max_new_tokens), jnp.zeros(batch, bool)
+    search = functools.partial(
+        beam_search, beam_size=decode.beam_size, length_penalty=decode.length_penalty
+    )
+    return (greedy_search if decode.beam_size == 1 else search)(
+        step,
+        state,
+        jnp.full(batch, vocabulary.start_id),
+        end_id=vocabulary.end_id,
+        max_new_tokens=max_new_tokens,
+        limits=limits,
+    )
+
+
+def _constrained(
+    logits: Float[Array, "batch beams vocab"],
+    vocabulary: _Vocabulary,
+    shown: Bool[Array, "batch beams"],
+    overdue: Bool[Array, "batch 1"],
+) -> Float[Array, "batch beams vocab"]:
+    """Log-probabilities under which no output is blank.
+
+    The first token may be invisible, as a lone space before a rare character is, but not the end.
+    The next must then be visible.
+    """
+    opening = vocabulary.is_text.at[vocabulary.end_id].set(False)
+    opening = jnp.where(overdue[..., None], vocabulary.is_visible, opening)
+    allowed = jnp.where(shown[..., None], vocabulary.is_text, opening)
+    return jnp.where(allowed, jax.nn.log_softmax(logits), -jnp.inf)

@@ -1,0 +1,1 @@
+"""Tasks, optimizers, the step and the loop."""
