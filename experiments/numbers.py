@@ -30,11 +30,11 @@ experiment = Experiment(
         target="nl",
         max_length=32,
     ),
-    tokenizer=TokenizerConfig(vocab_size=360),
+    tokenizer=TokenizerConfig(vocab_size=400),
     optimizer=OptimizerConfig(
         name="muon", learning_rate=0.01, schedule="linear", warmup_steps=50, clip_norm=1.0
     ),
     train=TrainConfig(
-        steps=800, batch_tokens=768, log_every=50, eval_every=400, checkpoint_every=400
+        steps=500, batch_tokens=640, log_every=50, eval_every=250, checkpoint_every=250
     ),
 )

@@ -61,7 +61,7 @@ def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str,
         if given[name] == "" or (option.required and given[name] is None and not given["help"]):
             raise ConfigError(f"--{name} needs a value. {option.doc}")
     present = [name for name in specs if values[name].present]
-    return Arguments(given, {name: specs[name].parse(values[name].value) for name in present})
+    return Arguments(given, {name: specs[name].parse(str(values[name].value)) for name in present})
 
 
 def describe(

@@ -52,4 +52,5 @@ def set_up_logging() -> None:
     logger = logging.getLogger("tformer")
     logger.handlers, logger.propagate = [_Stderr()], False
     logger.setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    for used_by_orbax in ("absl", "asyncio"):
+        logging.getLogger(used_by_orbax).setLevel(logging.CRITICAL)

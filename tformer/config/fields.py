@@ -1,7 +1,6 @@
 """A config section: a frozen dataclass whose fields carry their own help text and bounds."""
 
 import dataclasses
-import functools
 import math
 import numbers
 import operator
@@ -69,7 +68,6 @@ class Section:
             object.__setattr__(self, name, spec.clean(getattr(self, name)))
 
 
-@functools.cache
 def field_specs(section: Any) -> dict[str, FieldSpec]:
     """Describes each field of a section's class, from its annotation and its `field(...)`."""
     specs = {}
@@ -93,5 +91,5 @@ def _is_kind(value: Any, kind: type) -> bool:
         return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
     if kind is str:
         return isinstance(value, str)
-    number = numbers.Integral if kind is int else numbers.Real
-    return isinstance(value, number) and not isinstance(value, bool) and abs(value) < math.inf
+    number: Any = numbers.Integral if kind is int else numbers.Real
+    return abs(value) < math.inf if isinstance(value, number) and type(value) is not bool else False

@@ -34,6 +34,7 @@ def read_lines(path: str | Path, encoding: str) -> Iterator[str]:
                 yield line.removesuffix("\r")
                 number += 1
     except UnicodeDecodeError as error:
+        number += error.object.count(b"\n", 0, error.start)
         raise InputError(
             f"{name}, line {number}: the bytes are not {error.encoding}; "
             "name the file's encoding, as in --data.encoding=cp1252"

@@ -28,7 +28,11 @@ class Tokenizer:
             raise InputError(f"cannot read the tokenizer {path}: {error}") from None
         self._backend.encode_special_tokens = True  # The JSON does not hold this setting.
         self.vocab_size: int = self._backend.get_vocab_size()
-        self.pad_id, self.start_id, self.end_id = map(self._backend.token_to_id, _SPECIAL_TOKENS)
+        special = (self._backend.token_to_id(token) for token in _SPECIAL_TOKENS)
+        ids = [each for each in special if each is not None]
+        if len(ids) < len(_SPECIAL_TOKENS):
+            raise InputError(f"the tokenizer {path} lacks one of {', '.join(_SPECIAL_TOKENS)}")
+        self.pad_id, self.start_id, self.end_id = ids
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
@@ -52,7 +56,7 @@ class Tokenizer:
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token as it reads, with its leading space. Part of a character shows as U+FFFD."""
         readable = tokenizers.decoders.ByteLevel()
-        return [readable.decode([self._backend.id_to_token(token)]) for token in ids]
+        return [readable.decode([self._backend.id_to_token(token) or ""]) for token in ids]
 
     def to_json(self) -> str:
         """The contents of `tokenizer.json`."""

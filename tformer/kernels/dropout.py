@@ -6,6 +6,7 @@ own key alone, however the batch is cut into micro-batches or spread over device
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ def _key_axes(key: Array) -> int:
     return jax.random.key_data(key).ndim - 1
 
 
-def _for_each_key(function: Callable, key: Array):
+def _for_each_key(function: Callable, key: Array) -> Any:
     for _ in range(_key_axes(key)):
         function = jax.vmap(function)
     return function(key)
@@ -49,9 +50,10 @@ def _for_each_key(function: Callable, key: Array):
 def _hashed_bernoulli(key: Array, p: float, shape: tuple[int, ...]) -> Bool[Array, "..."]:
     words = jax.random.key_data(key)
     index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    # The second word enters between the rounds. With the first alone, the masks of two keys
-    # would be shifted copies of one sequence.
-    bits = _mix(_mix(index + words[0], 0x85EBCA6B) ^ words[1], 0xC2B2AE35)
+    # With the first word alone, the masks of two keys would be shifted copies of one sequence.
+    # With two rounds alone, elements at certain distances would be correlated.
+    bits = _mix(index + words[0], 0x85EBCA6B) ^ words[1]
+    bits = _mix(_mix(bits, 0xC2B2AE35), 0x85EBCA6B)
     return bits <= jnp.uint32(min(int(p * 2**32), 2**32 - 1))
 
 

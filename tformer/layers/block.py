@@ -1,6 +1,7 @@
 """One layer of the encoder or the decoder (section 3.1 of the paper)."""
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tformer.config.model import ModelConfig
@@ -48,6 +49,7 @@ def block(
 
     `causal` and `mask` limit the self-attention; segment ids limit both attentions.
     """
+    x = jnp.asarray(x, jnp.result_type(x, float))
     own = Visibility(causal, segment_ids, segment_ids, mask)
     cross = Visibility(False, segment_ids, memory_segment_ids)
     offered = project_memory(params, config, memory, implementation)

@@ -22,5 +22,5 @@ def linear(
     params: Params, x: Float[Array, "... inputs"], implementation: Implementation = "plain"
 ) -> Float[Array, "... outputs"]:
     """x W + b."""
-    bias = jnp.broadcast_to(params["bias"], (*x.shape[:-1], len(params["bias"])))
-    return matmul(x, params["kernel"], implementation) + bias.astype(x.dtype)
+    y = matmul(x, params["kernel"], implementation)
+    return y + jnp.broadcast_to(params["bias"], y.shape).astype(y.dtype)

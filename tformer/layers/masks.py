@@ -22,11 +22,12 @@ def segment_mask(
 ) -> Bool[Array, "... q k"]:
     """Lets a query see the keys of its own segment. Segment 0 is padding, which sees nothing."""
     query_ids, key_ids = jnp.asarray(query_ids)[..., :, None], jnp.asarray(key_ids)[..., None, :]
+    query_ids, key_ids = jnp.broadcast_arrays(query_ids, key_ids)
     return (query_ids == key_ids) & (key_ids != 0)
 
 
 def boolean(mask: Bool[Array, "*shape"]) -> Bool[Array, "*shape"]:
-    """Refuses other dtypes: a float mask means 0 = attend in some libraries, 1 = attend in others."""
+    """Refuses other dtypes: in a float mask, some libraries attend at 0 and others at 1."""
     mask = jnp.asarray(mask)
     if mask.dtype != bool:
         raise InputError(

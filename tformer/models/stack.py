@@ -61,7 +61,8 @@ def unstack_blocks(params: Params) -> list[Params]:
     """Each block's own parameters."""
     # The gradient of `unstack` is one concatenation; that of indexing is a padded copy per layer.
     leaves, tree = jax.tree.flatten(params["blocks"])
-    return [tree.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+    layers = zip(*map(jnp.unstack, leaves), strict=True)
+    return [jax.tree.unflatten(tree, layer) for layer in layers]
 
 
 def final_norm(

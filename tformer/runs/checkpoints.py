@@ -1,7 +1,10 @@
 """A run's Orbax checkpoints: `checkpoints/STEP/ITEM`, each step written whole or not at all."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -50,7 +53,8 @@ def restore(run: RunFolder, step: int, shapes: dict[str, Any]) -> dict[str, Any]
 
     path = run.path / "checkpoints" / str(step)
     try:
-        return ocp.load_checkpointables(path, jax.tree.map(placed, shapes))
+        with _plain_name(run) as folder:
+            return ocp.load_checkpointables(folder / str(step), jax.tree.map(placed, shapes))
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         raise RunError(
             f"{path} is damaged, or does not fit config.json: {_root_cause(error)}"
@@ -62,17 +66,32 @@ def save(run: RunFolder, step: int, items: dict[str, Any], keep: int) -> None:
     from orbax.checkpoint import v1 as ocp
 
     try:
-        with ocp.training.Checkpointer(
-            run.path / "checkpoints",
-            preservation_policy=_Keep(run, keep),
-            cleanup_tmp_directories=True,
-        ) as checkpointer:
+        with (
+            _plain_name(run) as folder,
+            ocp.training.Checkpointer(
+                folder, preservation_policy=_Keep(run, keep), cleanup_tmp_directories=True
+            ) as checkpointer,
+        ):
             checkpointer.save_checkpointables(step, items, force=True)
     except Exception as error:
         raise RunError(
             f"cannot save step {step} in {run.path}; earlier checkpoints are intact, and the same "
             f"command resumes: {_root_cause(error)}"
         ) from error
+
+
+@contextlib.contextmanager
+def _plain_name(run: RunFolder) -> Iterator[Path]:
+    """The checkpoints' folder, through a link if Orbax would misread its path.
+
+    Orbax takes the path for a glob pattern and under `runs/[a]` silently saves an unreadable step.
+    """
+    if not set("[*?\\") & set(run.path.as_posix()):
+        yield run.path / "checkpoints"
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "run").symlink_to(run.path)
+        yield Path(folder, "run", "checkpoints")
 
 
 @dataclasses.dataclass

@@ -76,7 +76,7 @@ def translate_lines(
             batch = lay_out(([(sources[index], [0])] for index in chosen), size, (length, 1))
             limits = np.zeros(size, np.int32)
             limits[: len(chosen)] = [limit(len(sources[index])) for index in chosen]
-            source = Tokens(batch["source"], batch["source_segment_ids"])
+            source = Tokens(*jax.device_put((batch["source"], batch["source_segment_ids"])))
             found = jax.device_get(
                 _search(
                     params, config, decode, _vocabulary(tokenizer), source, limits, limit(length)

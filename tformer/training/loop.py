@@ -91,6 +91,6 @@ def _finite(metrics: Metrics, step: int, run: RunFolder) -> Metrics:
         kept = f"the checkpoint of step {saved[-1]} is kept" if saved else "nothing was saved yet"
         raise RunError(
             f"training diverged at step {step} ({', '.join(broken)}); {kept}. Try a lower "
-            "--optimizer.learning_rate in a new --workdir, or --jax_debug_nans to find the operation"
+            "--optimizer.learning_rate in a new --workdir, or --jax_debug_nans to find the cause"
         )
     return metrics

@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 
 from tformer.config.experiment import Experiment
-from tformer.config.record import from_record
 from tformer.data.corpus import open_split
 from tformer.data.locate import with_absolute_dir
 from tformer.data.tokenizer import Tokenizer, tokenizer_for
@@ -41,8 +40,12 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
         start, steps = max(checkpoints.saved_steps(run), default=0), experiment.train.steps
         if start > steps:
             raise RunError(f"{run.path} is at step {start} already, past train.steps={steps}")
-        if start == steps and _is_scored(run, experiment, splits[1:]):
-            _log.info("%s is finished. To train on, raise --train.steps", run.path)
+        if {run.results().get(split, {}).get("trained_steps") for split in splits[1:]} == {steps}:
+            _log.warning(
+                "%s is finished, and these are its earlier results. Raise --train.steps to train "
+                "on, or use `evaluate` to try another search",
+                run.path,
+            )
             return run.results()
         run.write_setup(experiment, tokenizer, fingerprints)
         if start < steps:
@@ -50,13 +53,6 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
         run.write_results(_score_best(task, run, splits[1:], steps))
     _log.info("The run is in %s", run.path)
     return run.results()
-
-
-def _is_scored(run: RunFolder, experiment: Experiment, splits: list[str]) -> bool:
-    """Whether `results.json` is that of all the steps, and of this search."""
-    steps = [run.results().get(split, {}).get("trained_steps") for split in splits]
-    same_search = from_record(run.record()).decode == experiment.decode
-    return same_search and set(steps) == {experiment.train.steps}
 
 
 def _score_best(task: Task, run: RunFolder, splits: list[str], steps: int) -> dict[str, Metrics]:
