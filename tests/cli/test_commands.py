@@ -1,0 +1,109 @@
+import gzip
+import json
+
+import pytest
+
+import tformer
+from tests.helpers import rows_of
+from tformer.config.experiment import FIELDS
+
+
+@pytest.mark.parametrize(
+    "argv, message",
+    [
+        ("--model.dmodel=8", "Did you mean: model.d_model"),
+        ("--model.d_model=wide", "model.d_model must be a whole number, not 'wide'"),
+        ("--model.num_heads=7", "does not divide"),
+        ("--model.encoder_layers=0", "a translator needs"),
+        ("--model.vocab_size=999", "use --tokenizer.vocab_size"),
+        ("--model.positions=learned --model.max_positions=8", "more than model.max_positions"),
+        ("--train.batch_tokens=8", "must hold a row"),
+        ("--train.steps", "Missing value"),
+        ("--workdir=", "--workdir needs a value"),
+        ("--experiment=numbres", "give one of multi30k, numbers"),
+        ("--experiment=missing.py", "missing.py does not exist"),
+        ("--experiment=multi30k --data.dir=nowhere", "nowhere/raw/train.en"),
+        ("--flagfile=missing", "missing"),
+        ("train stray", "'stray' is not a flag"),
+        ("trnaslate", "did you mean translate"),
+        ("translate", "--checkpoint needs a value"),
+        ("translate --checkpoint=nowhere", "not a run folder"),
+        ("translate --checkpoint=x --model.d_ff=8", "Unknown command line flag 'model.d_ff'"),
+        ("evaluate --checkpoint=x --split=dev", "--split must be"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(cli, tmp_path, monkeypatch, argv, message):
+    monkeypatch.chdir(tmp_path)
+    result = cli(*argv.split())
+    assert result.status != 0 and not result.out and not list(tmp_path.iterdir())
+    assert result.err.splitlines()[-1].startswith("error: ") and result.err.count("error:") == 1
+    assert message in result.err.splitlines()[-1]
+
+
+def test_help_and_list(cli):
+    assert all(f"--{name}" in cli("--help").out for name in FIELDS)
+    assert "--checkpoint" in cli("translate", "-h").out
+    assert [line.split()[0] for line in cli("list").out.splitlines()] == ["multi30k", "numbers"]
+
+
+def test_print_config_takes_flagfiles_and_derives_anew_from_a_runs_config(cli, trained, tmp_path):
+    (tmp_path / "flags").write_text("--model.num_heads=8\n--train.seed=5\n")
+    flags = f"--experiment={trained}/config.json", f"--flagfile={tmp_path}/flags", "--print_config"
+    config = json.loads(cli(*flags).out)
+    assert (config["model"]["d_model"], config["model"]["d_k"], config["train"]["seed"]) == (
+        32,
+        4,
+        5,
+    )
+
+
+def test_a_run_repeats_from_its_config_into_a_relative_folder(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = cli(f"--experiment={trained}/config.json", "--workdir=nog één/[b]", "--train.steps=3")
+    assert rows_of(tmp_path / "nog één" / "[b]") == rows_of(trained)[:3]
+    assert json.loads(result.out)["valid"]["step"] == 3 and "(reference: '" in result.err
+
+
+def test_evaluate_repeats_the_results(cli, trained):
+    results = json.loads((trained / "results.json").read_text())
+    for split, flags in (
+        ("test", []),
+        ("valid", ["--split=valid"]),
+        ("valid", ["--data.test=valid"]),
+    ):
+        printed = json.loads(cli("evaluate", f"--checkpoint={trained}", *flags).out)
+        assert "bleu_signature" in printed and printed.items() < results[split].items()
+
+
+def test_translate_answers_every_line_from_stdin_or_a_file(cli, trained, tmp_path):
+    lines = ["sixty", "", "a\0\x1b\u2028b", "forty-one"]
+    data = "\r\n".join(lines).encode("utf-8-sig")
+    expected = "".join(f"{line}\n" for line in tformer.load(trained).translate(lines))
+    assert cli("translate", f"--checkpoint={trained}", stdin=data).out == expected
+    (tmp_path / "in.gz").write_bytes(gzip.compress(data))
+    cli(
+        "translate",
+        f"--checkpoint={trained}",
+        f"--input={tmp_path}/in.gz",
+        f"--output={tmp_path}/out",
+    )
+    assert (tmp_path / "out").read_text(encoding="utf-8") == expected
+
+
+def test_a_failed_translation_leaves_the_output_file_alone(cli, trained, tmp_path):
+    (tmp_path / "out").write_text("earlier")
+    result = cli(
+        "translate", f"--checkpoint={trained}", f"--output={tmp_path}/out", stdin=b"a\n\xe9\n"
+    )
+    assert result.status == 1 and "stdin, line 2" in result.err
+    assert (tmp_path / "out").read_text() == "earlier"
+
+
+def test_score_reads_tabbed_pairs_or_two_files(cli, trained, tmp_path):
+    command = "score", f"--checkpoint={trained}"
+    tabbed = cli(*command, stdin=b"sixty\tzestig\nsixty\tveertig\n").out
+    right, wrong = map(json.loads, tabbed.splitlines())
+    assert right["log_prob"] > wrong["log_prob"] and "".join(right["tokens"]) == " zestig</s>"
+    (tmp_path / "en").write_text("sixty\nsixty\n")
+    assert cli(*command, f"--source={tmp_path}/en", stdin=b"zestig\nveertig\n").out == tabbed
+    assert "line 1 of --input=- has 0 tabs" in cli(*command, stdin=b"zestig\n").err

@@ -1,0 +1,136 @@
+"""What only a real process shows: signals, locks, limits and global settings."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import tformer
+from tests.helpers import LAUNCH, ROOT, assert_trees_close, rows_of
+from tformer.runs.checkpoints import saved_steps
+from tformer.runs.folder import RunFolder
+
+
+def command(trained, workdir, *flags):
+    return [*LAUNCH, f"--experiment={trained}/config.json", f"--workdir={workdir}", *flags]
+
+
+def run(argv, **keywords):
+    return subprocess.run(argv, capture_output=True, encoding="utf-8", timeout=900, **keywords)
+
+
+@pytest.fixture
+def launch_until():
+    """Starts a launch, and returns it once it has logged a step. None outlives the test."""
+    started = []
+
+    def launch(argv, workdir, step):
+        started.append(subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        deadline = time.monotonic() + 300
+        while not (workdir / "metrics.jsonl").exists() or len(rows_of(workdir)) < step:
+            assert started[-1].poll() is None and time.monotonic() < deadline
+            time.sleep(0.01)
+        return started[-1]
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.slow
+def test_a_run_killed_twice_equals_an_unbroken_one_bit_for_bit(trained, tmp_path, launch_until):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    assert run(command(trained, whole)).returncode == 0
+    for step in (70, 170):
+        process = launch_until(command(trained, broken), broken, step)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    last_saved = saved_steps(RunFolder(broken))[-1]
+    assert 150 <= last_saved < 300
+    assert f"Resuming from step {last_saved}" in run(command(trained, broken)).stderr
+    assert len(rows_of(whole)) == 300 and rows_of(broken) == rows_of(whole)
+    assert_trees_close(tformer.load(broken).params, tformer.load(whole).params, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_second_launch_is_refused_and_a_signal_saves(trained, tmp_path, launch_until, number):
+    rarely = [f"--train.{name}=1000000" for name in ("steps", "eval_every", "checkpoint_every")]
+    argv = command(trained, tmp_path, *rarely)
+    process = launch_until(argv, tmp_path, 3)
+    second = run(argv)
+    assert second.returncode == 1 and "another launch is using" in second.stderr
+    process.send_signal(number)
+    assert process.wait(60) in (128 + number, -number)
+    assert saved_steps(RunFolder(tmp_path)) == [rows_of(tmp_path)[-1]["step"]]
+
+
+@pytest.mark.slow
+def test_a_failed_save_stops_with_its_cause_and_spares_earlier_ones(trained, copy_of_trained):
+    before = saved_steps(RunFolder(copy_of_trained))
+    RunFolder(copy_of_trained).rewind_metrics(0)  # Small enough to be rewritten under the limit.
+    argv = command(trained, copy_of_trained, "--train.steps=301")
+    result = run(["sh", "-c", 'ulimit -f 40; exec "$@"', "sh", *argv])
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "cannot save step 301" in result.stderr and "File too large" in result.stderr
+    assert saved_steps(RunFolder(copy_of_trained)) == before
+    assert tformer.load(copy_of_trained).translate(["sixty"])[0]
+
+
+@pytest.mark.slow
+def test_the_debugging_flags(trained, tmp_path):
+    short = "--train.steps=2", "--decode.max_new_tokens=2", "--data.test="
+    eager = run(
+        command(trained, tmp_path / "eager", *short, "--jax_disable_jit", "--jax_debug_nans")
+    )
+    assert eager.returncode == 0, eager.stderr
+    losses = [[row["loss"] for row in rows_of(each)[:2]] for each in (tmp_path / "eager", trained)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    wild = "--optimizer.learning_rate=1e14", "--train.steps=50", "--jax_debug_nans"
+    assert "FloatingPointError" in run(command(trained, tmp_path / "nan", *wild)).stderr
+
+
+@pytest.mark.slow
+def test_weights_saved_on_four_devices_open_on_one(trained, tmp_path):
+    script = """
+import shutil, sys, jax, tformer
+from tformer.runs import checkpoints, folder
+mesh = jax.sharding.Mesh(jax.devices(), ["all"])
+def spread(x):
+    spec = jax.sharding.PartitionSpec(*[None] * (x.ndim - 1), "all")
+    return jax.device_put(x, jax.sharding.NamedSharding(mesh, spec))
+params = jax.tree.map(spread, tformer.load(sys.argv[1]).params)
+assert len(params["embedding"]["tokens"].devices()) == 4
+checkpoints.save(folder.RunFolder(shutil.copytree(*sys.argv[1:])), 999, {"params": params}, 1)
+"""
+    four = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    result = run([sys.executable, "-c", script, trained, tmp_path / "run"], env=four, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    opened = tformer.load(tmp_path / "run", step=999)
+    assert_trees_close(opened.params, tformer.load(trained).params, 0)
+
+
+@pytest.mark.slow
+def test_the_default_experiment_learns_numbers(tmp_path):
+    assert json.loads(run(LAUNCH, cwd=tmp_path).stdout)["test"]["exact_match"] >= 0.95
+    translate = [*LAUNCH, "translate", "--checkpoint=runs/numbers"]
+    result = run(translate, cwd=tmp_path, input="seventy-three\nzero\ntwelve\none thousand\n")
+    assert result.stdout == "drieënzeventig\nnul\ntwaalf\nduizend\n"
+
+
+def test_importing_every_public_name_changes_nothing():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+from tformer import *
+assert all(jax.config.values[name] == value for name, value in before.items())
+assert not {"orbax.checkpoint", "tensorboardX", "pooch", "torch"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 2)  # Raises if a backend has started.
+"""
+    result = run([sys.executable, "-c", script], cwd=ROOT)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,79 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from tformer import ConfigError, Experiment, ModelConfig
+from tformer.config.experiment import override
+from tformer.config.loading import built_in_experiments, load_experiment
+from tformer.config.record import from_record, to_record
+
+
+def test_the_defaults_are_the_papers_base_model():
+    model = ModelConfig()
+    assert (model.d_model, model.d_ff, model.num_heads, model.dropout) == (512, 2048, 8, 0.1)
+    assert (model.encoder_layers, model.decoder_layers) == (6, 6)
+    assert (model.key_width, model.value_width, model.norm_placement) == (64, 64, "post")
+
+
+def test_derived_fields_wait_for_all_overrides():
+    assert dataclasses.replace(ModelConfig(), d_model=256).key_width == 32
+    assert override(Experiment(), {"model.num_heads": 5, "model.d_model": 30}).model.key_width == 6
+
+
+def test_numpy_numbers_become_json_values():
+    model = ModelConfig(d_model=np.int64(64), dropout=np.float32(0.5))
+    assert (type(model.d_model), type(model.dropout)) == (int, float)
+
+
+@pytest.mark.parametrize(
+    "name, value, message",
+    [
+        ("model.num_heads", 7, "num_heads=7 does not divide model.d_model=512"),
+        ("model.d_model", 0, "model.d_model must be at least 1, not 0"),
+        ("model.d_model", 64.0, "a whole number"),
+        ("model.d_model", True, "a whole number"),
+        ("model.d_model", None, "a whole number"),
+        ("model.dropout", 1, "below 1"),
+        ("optimizer.learning_rate", float("nan"), "a finite number"),
+        ("optimizer.name", "sgd", "one of adam, adamw, muon"),
+        ("optimizer.weight_decay", 0.1, "use adamw"),
+        ("data.encoding", "hex", "data.encoding='hex' is unknown"),
+        ("data.checksums", ["train.en"], "NAME=SHA256"),
+        ("model.dmodel", 8, "did you mean model.d_model"),
+    ],
+)
+def test_an_impossible_value_is_refused_by_name(name, value, message):
+    with pytest.raises(ConfigError, match=message):
+        override(Experiment(), {name: value})
+
+
+@pytest.mark.parametrize("name", built_in_experiments())
+def test_an_experiment_survives_json(name):
+    experiment = load_experiment(name)
+    record = json.loads(json.dumps(to_record(experiment, 300)))
+    assert hash(from_record(record, resolved=False)) == hash(experiment)
+    assert from_record(record, resolved=False) == experiment
+    assert from_record(record).model.vocab_size == 300
+
+
+@pytest.mark.parametrize(
+    "name, text, message",
+    [
+        ("a.py", "x = 1", "must set `experiment"),
+        ("a.py", "import tformer\ntformer.ModelConfig(width=3)", "line 2: TypeError.*width"),
+        ("a.py", "x = (", "SyntaxError"),
+        ("a.json", "{", "not valid JSON"),
+        ("a.json", "[" * 100_000, "not valid JSON"),
+        ("a.json", '{"d_model": 8}', "no format_version"),
+        ("a.json", '{"format_version": 2}', "upgrade tformer"),
+        ("a.json", '{"format_version": 1, "modle": {}}', "'modle' is unknown"),
+        ("a.json", '{"format_version": 1, "model": {"d_ff": -1}}', "a.json: model.d_ff"),
+    ],
+    ids=range(9),
+)
+def test_a_broken_experiment_file_is_explained(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        load_experiment(str(tmp_path / name))

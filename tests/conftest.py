@@ -1,0 +1,70 @@
+import logging
+import os
+import shutil
+import sys
+from types import SimpleNamespace
+
+import hypothesis
+import jax
+import pytest
+
+from tests.helpers import tiny_experiment, write_pairs
+from tformer.cli.main import main
+from tformer.data.number_words import dutch, english
+from tformer.training.run import run_experiment
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Launches share a GPU with us.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+    jax.config.update("jax_compilation_cache_dir", str(folder / "tformer" / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+@pytest.fixture(scope="session")
+def corpus_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    for split, remainders in (("train", range(2, 20)), ("valid", [0]), ("test", [1])):
+        numbers = [n for n in range(20, 420) if (n + n // 20) % 20 in remainders]
+        write_pairs(folder / split, [(english(n), dutch(n)) for n in numbers])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(corpus_dir, tmp_path_factory):
+    """A finished run, for reading only. Its folder's name has a space and an accent."""
+    workdir = tmp_path_factory.mktemp("runs") / "één run"
+    run_experiment(tiny_experiment(corpus_dir), workdir)
+    return workdir
+
+
+@pytest.fixture
+def copy_of_trained(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "copy")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path_factory):
+    """Runs a command line in this process."""
+    logger = logging.getLogger("tformer")
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+
+    def run(*argv, stdin=b""):
+        path = tmp_path_factory.mktemp("stdin") / "bytes"
+        path.write_bytes(stdin)
+        capsys.readouterr()
+        with path.open() as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            status = main([str(word) for word in argv])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run

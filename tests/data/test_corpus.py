@@ -1,0 +1,85 @@
+import functools
+import gzip
+import hashlib
+import http.server
+import threading
+
+import pytest
+
+from tests.helpers import write_pairs
+from tformer import DataConfig, InputError
+from tformer.data.corpus import open_split
+from tformer.data.number_words import dutch, english, split_numbers
+
+
+def pairs_of(folder, split="train", **fields):
+    config = DataConfig(dir=str(folder), train="c", source="en", target="nl", **fields)
+    return list(open_split(config, split).pairs())
+
+
+def test_a_held_out_split_shares_no_source_with_training(tmp_path):
+    pairs = [(f"source {n % 100}", f"target {n}") for n in range(300)]
+    write_pairs(tmp_path / "c", pairs)
+    train, valid = pairs_of(tmp_path), pairs_of(tmp_path, "valid")
+    assert sorted(train + valid) == sorted(pairs) and len(valid) == 15
+    assert not {source for source, _ in train} & {source for source, _ in valid}
+
+
+@pytest.mark.parametrize(
+    "pairs, message",
+    [
+        ([("", "a"), ("b", " ")], "no line with text on both sides"),
+        ([("a", "b"), ("c", "d\0")], r"c\.nl, line 2: a NUL"),
+        ([("a", "b")], "too small to hold a part out"),
+    ],
+)
+def test_a_useless_corpus_is_named(tmp_path, pairs, message):
+    write_pairs(tmp_path / "c", pairs)
+    with pytest.raises(InputError, match=message):
+        pairs_of(tmp_path)
+
+
+def test_downloads_are_checked_and_then_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    files = {"c.en.gz": gzip.compress(b"one\n"), "c.nl": b"een\n"}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    sums = [f"{name}={hashlib.sha256(data).hexdigest()}" for name, data in files.items()]
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            with pytest.raises(InputError, match="c.nl.*does not match"):
+                pairs_of(url, valid="c", checksums=[sums[0], f"c.nl={'0' * 64}"])
+            with pytest.raises(InputError, match="does not list c.nl"):
+                pairs_of(url, valid="c", checksums=sums[:1])
+            assert pairs_of(url, valid="c", checksums=sums) == [("one", "een")]
+        finally:
+            server.shutdown()
+    assert pairs_of(url, valid="c", checksums=sums) == [("one", "een")]
+
+
+@pytest.mark.parametrize(
+    "number, in_english, in_dutch",
+    [
+        (0, "zero", "nul"),
+        (22, "twenty-two", "tweeëntwintig"),
+        (73, "seventy-three", "drieënzeventig"),
+        (88, "eighty-eight", "achtentachtig"),
+        (100, "one hundred", "honderd"),
+        (314, "three hundred fourteen", "driehonderdveertien"),
+        (1001, "one thousand one", "duizend een"),
+        (40_000, "forty thousand", "veertigduizend"),
+        (101_150, "one hundred one thousand one hundred fifty", "honderdeenduizend honderdvijftig"),
+    ],
+)
+def test_number_words(number, in_english, in_dutch):
+    assert (english(number), dutch(number)) == (in_english, in_dutch)
+
+
+def test_training_never_sees_a_held_out_number_and_short_ones_are_held_out_too():
+    train, valid, test = (set(split_numbers()[split]) for split in ("train", "valid", "test"))
+    assert not (train & valid or train & test or valid & test)
+    assert {len(str(number)) for number in test} == {2, 3, 4, 5, 6}
+    assert set(range(21)) <= train and max(train) <= 999_999

@@ -1,0 +1,84 @@
+import json
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import tformer
+from tformer.config.experiment import override
+
+ROOT = Path(__file__).parents[1]
+LAUNCH = [sys.executable, str(ROOT / "launch.py")]
+
+
+def small_config(**changes):
+    sizes = dict(vocab_size=23, d_model=16, d_ff=24, num_heads=2)
+    return tformer.ModelConfig(**sizes | dict(encoder_layers=2, decoder_layers=2) | changes)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def random_params(init, *arguments, **keywords):
+    """The tree of `init`, with no bias at zero and no scale at one, where faults could hide."""
+    shapes = jax.eval_shape(lambda key: init(key, *arguments, **keywords), jax.random.key(0))
+    leaves, tree = jax.tree.flatten(shapes)
+    return tree.unflatten(0.3 * normal(seed, *leaf.shape) for seed, leaf in enumerate(leaves))
+
+
+def assert_trees_close(actual, expected, tolerance):
+    def compare(path, a, b):
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        where = jax.tree_util.keystr(path)
+        np.testing.assert_allclose(a, b, tolerance, tolerance, equal_nan=False, err_msg=where)
+
+    jax.tree.map_with_path(compare, actual, expected)
+
+
+def write_pairs(prefix, pairs):
+    for language, lines in zip(("en", "nl"), zip(*pairs, strict=True), strict=True):
+        Path(f"{prefix}.{language}").write_bytes("".join(f"{line}\n" for line in lines).encode())
+
+
+def tiny_experiment(corpus_dir, overrides=None):
+    """Trains in seconds, with dropout and averaging on."""
+    experiment = tformer.Experiment(
+        model=tformer.ModelConfig(
+            d_model=32, d_ff=64, num_heads=2, encoder_layers=1, decoder_layers=1
+        ),
+        data=tformer.DataConfig(
+            dir=str(corpus_dir),
+            train="train",
+            valid="valid",
+            test="test",
+            source="en",
+            target="nl",
+            max_length=24,
+        ),
+        tokenizer=tformer.TokenizerConfig(vocab_size=330),
+        optimizer=tformer.OptimizerConfig(learning_rate=0.01, warmup_steps=30),
+        train=tformer.TrainConfig(
+            steps=300,
+            batch_tokens=240,
+            average_decay=0.9,
+            precision="float32",
+            log_every=1,
+            eval_every=100,
+            checkpoint_every=50,
+        ),
+    )
+    return override(experiment, overrides or {})
+
+
+def rows_of(workdir, split="train"):
+    """The logged rows, without the one figure that depends on the clock."""
+    lines = (Path(workdir) / "metrics.jsonl").read_text().split("\n")[:-1]
+    rows = [row for row in map(json.loads, lines) if row["split"] == split]
+    return [{name: row[name] for name in row if name != "tokens_per_second"} for row in rows]
+
+
+def contents(folder):
+    files = [path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"]
+    return {path.relative_to(folder): path.read_bytes() for path in files}

@@ -1,0 +1,37 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import tformer
+from tests.helpers import assert_trees_close, random_params, small_config
+from tformer.data.packing import lay_out
+from tformer.training.translation import translation_loss
+
+# Packed pairs, padding, and a row of nothing but padding.
+BATCH = lay_out([[([3, 4, 2], [5, 2]), ([6, 2], [7, 8, 9, 2])], [([9, 2], [4, 4, 2])]], 3, (6, 7))
+
+
+def loss_and_gradient(config, dtype, implementation):
+    loss = translation_loss(config, 1, 0.1, dtype, implementation)
+    params = random_params(tformer.init_model, config)
+    (total, _), gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))(params, BATCH, None)
+    return total, gradient
+
+
+@pytest.mark.parametrize("placement", ["post", "pre"])
+def test_the_tuned_model_has_the_plain_ones_loss_and_gradients(placement):
+    config = small_config(norm_placement=placement, d_k=4, d_v=6, encoder_layers=1)
+    expected = loss_and_gradient(config, jnp.float32, "plain")
+    assert_trees_close(loss_and_gradient(config, jnp.float32, "tuned"), expected, 2e-5)
+
+
+@pytest.mark.parametrize("implementation", ["plain", "tuned"])
+def test_bfloat16_stays_near_float32_and_gives_float32_gradients(implementation):
+    config = small_config(encoder_layers=1, decoder_layers=1)
+    exact_loss, exact = loss_and_gradient(config, jnp.float32, "plain")
+    loss, gradient = loss_and_gradient(config, jnp.bfloat16, implementation)
+    assert {leaf.dtype for leaf in jax.tree.leaves(gradient)} == {np.dtype("float32")}
+    assert float(loss) == pytest.approx(float(exact_loss), rel=0.01)
+    assert 0 < optax.tree.norm(optax.tree.sub(gradient, exact)) < 0.05 * optax.tree.norm(exact)

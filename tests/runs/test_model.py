@@ -1,0 +1,183 @@
+import dataclasses
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+
+import tformer
+from tests.helpers import contents, rows_of
+from tformer import InputError, RunError
+from tformer.runs import scoring, translating
+
+LINES = [
+    "two hundred forty-one",
+    "sixty",
+    "three hundred five",
+    "ninety-nine",
+    "x",
+    "one " * 9,
+    "b c",
+]
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return tformer.load(trained)
+
+
+def preferring(model, *tokens):
+    """A model that ranks these tokens first, in this order, whatever it reads."""
+    params = jax.tree.map(np.array, model.params)
+    norm = params["decoder"]["blocks"]["feed_forward_norm"]
+    norm["scale"][:], norm["bias"][:] = 0, 1
+    params["embedding"]["tokens"][:] = 0
+    for rank, token in enumerate(tokens):
+        params["embedding"]["tokens"][token] = 1 - rank / 10
+    return dataclasses.replace(
+        model, params=jax.device_put(params, model.params["embedding"]["tokens"].sharding)
+    )
+
+
+def test_batch_size_and_order_do_not_change_a_translation(model):
+    alone = [model.translate([line], batch_size=1)[0] for line in LINES]
+    assert len(set(alone[:4])) == 4
+    assert model.translate(LINES, batch_size=3) == model.translate(LINES, batch_size=7) == alone
+
+
+def test_greedy_translation_equals_repeated_full_passes(model):
+    tokenizer = model.tokenizer
+    source, tokens = np.array([*tokenizer.encode(LINES[0]), tokenizer.end_id]), np.ones(16, int)
+    apply = jax.jit(tformer.apply_model, static_argnums=1)
+    for position in range(15):
+        tokens[position + 1] = apply(model.params, model.config, tokens, source)[position].argmax()
+    expected = tokenizer.decode(tokens[: list(tokens).index(tokenizer.end_id)])
+    assert model.translate(LINES[:1], beam_size=1) == [expected]
+
+
+def test_a_blank_line_stays_blank(model):
+    assert [bool(line) for line in model.translate(["hi", "", "bye", " \t"])] == [1, 0, 1, 0]
+    assert model.translate([]) == []
+
+
+@pytest.mark.parametrize("settings", [{}, {"beam_size": 1}, {"max_new_tokens": 1}])
+def test_a_model_that_prefers_to_say_nothing_still_writes_a_visible_line(model, settings):
+    tokenizer = model.tokenizer
+    blank = [tokenizer.encode(text)[-1] for text in (" ", "\n", "\x00")]
+    for favourites in ([tokenizer.end_id, tokenizer.pad_id, *blank], blank):
+        [line] = preferring(model, *favourites).translate(["hi"], **settings)
+        assert any(letter.isprintable() for letter in line.strip())
+
+
+def test_a_model_that_never_ends_is_cut_with_a_warning(model, caplog):
+    endless = preferring(model, model.tokenizer.encode("q")[-1])
+    assert endless.translate(["", "sixty"]) == [
+        "",
+        "q" * (len(model.tokenizer.encode("sixty")) + 51),
+    ]
+    assert "line 2: the translation was cut" in caplog.text
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r", "\x0b"])
+def test_a_model_that_emits_line_breaks_writes_one_line(model, line_break):
+    breaking = preferring(model, *(model.tokenizer.encode(text)[-1] for text in (line_break, "q")))
+    [line] = breaking.translate(["hi"])
+    assert line.splitlines() == [line] and "q" in line
+
+
+def test_a_huge_line_is_cut_with_a_warning_and_spares_its_neighbours(model, caplog):
+    first, middle, last = model.translate([LINES[0], "one " * 10_000, LINES[1]])
+    assert middle and [first, last] == model.translate(LINES[:2])
+    assert "line 2: only the first 255 of" in caplog.text
+
+
+def test_lines_of_every_length_need_a_handful_of_compilations(model):
+    before = translating._search._cache_size()
+    lines = ["q" * length for length in range(1, 65)]
+    assert len(model.translate(lines, max_new_tokens=2, beam_size=1)) == 64
+    assert translating._search._cache_size() - before <= 4
+
+
+def test_learned_positions_bound_the_source_and_the_output(model, caplog):
+    config = dataclasses.replace(model.config, positions="learned", max_positions=12)
+    endless = preferring(model, model.tokenizer.encode("q")[-1])
+    table = np.zeros((12, 32), np.float32)
+    embedding = endless.params["embedding"] | {
+        "encoder_positions": table,
+        "decoder_positions": table,
+    }
+    short = tformer.Model(endless.params | {"embedding": embedding}, config, model.tokenizer)
+    assert short.translate(["q" * 30]) == ["q" * 12]
+    with pytest.raises(InputError, match="line 2 has 32 tokens; at most 12"):
+        short.score(["a", "q" * 30], sources=["a", "b"])
+
+
+def test_scores_are_the_log_softmax_of_the_unpacked_logits(model):
+    tokenizer, texts = model.tokenizer, ["tweehonderdeenenveertig", "", "drie 🦄"]
+    apply = jax.jit(tformer.apply_model, static_argnums=1)
+    for source, text, score in zip(
+        LINES, texts, model.score(texts, sources=LINES[:3]), strict=False
+    ):
+        source, target = ([*tokenizer.encode(each), tokenizer.end_id] for each in (source, text))
+        inputs = np.array([tokenizer.start_id, *target[:-1]])
+        logits = np.asarray(apply(model.params, model.config, inputs, np.array(source)), np.float64)
+        expected = scipy.special.log_softmax(logits, -1)[np.arange(len(target)), target]
+        np.testing.assert_allclose(score.token_log_probs, expected, atol=1e-4)
+        assert score.log_prob == pytest.approx(expected.sum(), abs=1e-3)
+        assert len(score.tokens) == len(target) and score.tokens[-1] == "</s>"
+
+
+def test_ten_examples_score_the_same_in_batches_of_four_and_of_ten(model):
+    pairs = [([5 + n] * 40, [9 + n] * (33 + n)) for n in range(10)]
+    in_fours, at_once = (
+        np.concatenate(scoring.token_log_probs(model.params, model.config, 1, pairs, 64 * rows))
+        for rows in (4, 10)
+    )
+    assert len(in_fours) == sum(len(target) for _, target in pairs)
+    np.testing.assert_allclose(in_fours, at_once, atol=1e-4)
+
+
+def test_misuse_is_named(model):
+    with pytest.raises(InputError, match="not one string"):
+        model.translate("sixty")
+    with pytest.raises(tformer.ConfigError, match="did you mean decode.beam_size"):
+        model.translate(["sixty"], beam=2)
+    with pytest.raises(InputError, match="sources="):
+        model.score(["zestig"])
+
+
+def test_a_moved_folder_opens_without_its_optimizer_state_and_is_left_unchanged(
+    model, copy_of_trained
+):
+    for folder in copy_of_trained.glob("checkpoints/*/training"):
+        shutil.rmtree(folder)
+    before = contents(copy_of_trained)
+    assert tformer.load(copy_of_trained).translate(LINES[:2]) == model.translate(LINES[:2])
+    assert contents(copy_of_trained) == before
+
+
+def test_the_step_is_that_of_the_results_unless_another_is_asked_for(trained, model):
+    def table(step):
+        return np.asarray(tformer.load(trained, step=step).params["embedding"]["tokens"])
+
+    best = min(rows_of(trained, "valid"), key=lambda row: row["loss"])["step"]
+    assert json.loads((trained / "results.json").read_text())["test"]["step"] == best
+    assert (table(None) == table(best)).all() and (table("best") == table(best)).all()
+    assert (table("latest") == table("300")).all() and (table(250) != table(300)).any()
+    with pytest.raises(RunError, match="no step 7.*250, 300"):
+        table(7)
+
+
+def test_a_mistyped_folder_is_not_created(tmp_path):
+    with pytest.raises(RunError, match="not a run folder"):
+        tformer.load(tmp_path / "typo")
+    assert not (tmp_path / "typo").exists()
+
+
+def test_a_config_that_does_not_fit_the_weights_is_refused(copy_of_trained):
+    path = copy_of_trained / "config.json"
+    path.write_text(path.read_text().replace('"d_ff": 64', '"d_ff": 48'))
+    with pytest.raises(RunError, match="does not fit config.json"):
+        tformer.load(copy_of_trained)

@@ -1,0 +1,38 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tformer
+from tformer.training.evaluation import mean_loss, translation_scores
+
+
+@pytest.mark.parametrize(
+    "language, outputs, references",
+    [
+        ("de", ["Ein Hund läuft im Park.", "Zwei ☃"], ["Ein Hund läuft im Wald 🦄.", "Zwei ☃"]),
+        ("zh", ["一只狗在公园里跑。", "两只猫"], ["一只狗在森林里跑。", "两只猫"]),
+    ],
+)
+def test_scores_and_signatures_are_those_of_the_sacrebleu_command(
+    tmp_path, language, outputs, references
+):
+    for name, lines in (("out", outputs), ("ref", references)):
+        (tmp_path / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    flags = f"ref -i out -m bleu chrf -w 6 -l en-{language}".split()
+    printed = subprocess.check_output([sys.executable, "-m", "sacrebleu", *flags], cwd=tmp_path)
+    scores = translation_scores(outputs, references, language)
+    for name, expected in zip(("bleu", "chrf"), json.loads(printed), strict=True):
+        assert scores[name] == pytest.approx(expected["score"], abs=1e-5) and scores[name] > 0
+        assert scores[f"{name}_signature"] == expected["signature"]
+    assert scores["exact_match"] == 0.5
+
+
+def test_the_loss_is_per_token_and_warns_of_what_it_leaves_out(trained, caplog):
+    model, pairs = tformer.load(trained), [("sixty", "zestig"), ("forty-one", "q" * 30)]
+    scores = model.score([text for _, text in pairs], sources=[source for source, _ in pairs])
+    expected = -np.mean([value for score in scores for value in score.token_log_probs])
+    assert mean_loss(model, [*pairs, ("a", "q" * 3000)]) == pytest.approx(expected)
+    assert "leaves out 1 pairs" in caplog.text
