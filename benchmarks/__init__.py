@@ -1,0 +1,1 @@
+"""Each benchmark prints a table beside its peers, from one run."""
