@@ -5,6 +5,7 @@ import logging
 import platform
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -54,3 +55,10 @@ def set_up_logging() -> None:
     logger.setLevel(logging.INFO)
     for used_by_orbax in ("absl", "asyncio"):
         logging.getLogger(used_by_orbax).setLevel(logging.CRITICAL)
+    sys.excepthook = _report_uncaught
+
+
+def _report_uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    # After a save or a load has failed, each transfer still in flight reports this, to no use.
+    if str(error) != "Event loop is closed":
+        sys.__excepthook__(kind, error, trace)

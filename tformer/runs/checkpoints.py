@@ -39,7 +39,7 @@ def choose_step(run: RunFolder, step: int | str | None) -> int:
 
 def placement() -> jax.sharding.Sharding:
     """Where parameters live: on this process's first device."""
-    return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
 
 
 def restore(run: RunFolder, step: int, shapes: dict[str, Any]) -> dict[str, Any]:
