@@ -41,7 +41,7 @@ experiment = Experiment(
         test="raw/test_2016_flickr",
         source="en",
         target="de",
-        max_length=48,
+        max_length=64,
         checksums=tuple(f"raw/{name}={digest}" for name, digest in SHA256.items()),
     ),
     tokenizer=TokenizerConfig(vocab_size=4000),
@@ -53,6 +53,6 @@ experiment = Experiment(
         weight_decay=0.1,
         clip_norm=1.0,
     ),
-    train=TrainConfig(steps=2200, batch_tokens=3072, eval_every=500, checkpoint_every=500),
+    train=TrainConfig(steps=2100, batch_tokens=3072, eval_every=500, checkpoint_every=500),
     decode=DecodeConfig(length_penalty=1.0),
 )
