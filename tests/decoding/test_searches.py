@@ -99,3 +99,15 @@ def test_the_search_does_not_stop_before_it_knows(alpha, expected):
 
     search = functools.partial(beam_search, beam_size=2, length_penalty=alpha)
     assert sequences(search(step, (), np.array([1]), end_id=END, max_new_tokens=5)) == [expected]
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU compiler's output")
+def test_the_compiled_beam_search_selects_without_sorting_the_vocabulary():
+    def search(table):
+        def step(state, tokens, position):
+            return table[tokens], state
+
+        return beam_search(step, (), np.ones(8, int), end_id=END, max_new_tokens=5)
+
+    program = jax.jit(search).lower(normal(0, 500, 500)).compile().as_text()
+    assert "TopK" in program and " sort(" not in program

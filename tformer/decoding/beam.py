@@ -58,7 +58,9 @@ def beam_search(
         totals = beams.log_probs[..., None] + next_log_probs.astype(jnp.float32)
         vocab = totals.shape[-1]
         continuing = jnp.where(jnp.arange(vocab)[None, None] == end_id, -jnp.inf, totals)
-        log_probs, chosen = jax.lax.top_k(continuing.reshape(batch, -1), beam_size)
+        # Without the barrier XLA merges later slices into top_k, and then sorts all candidates.
+        top = jax.lax.top_k(continuing.reshape(batch, -1), beam_size)
+        log_probs, chosen = jax.lax.optimization_barrier(top)
         parents, last = (rows[:, None], chosen // vocab), chosen % vocab
         tokens = beams.tokens[parents].at[..., position].set(last)
 
