@@ -1,4 +1,4 @@
-"""Multi30k image captions, cased English to German, in half an hour on two cores.
+"""Multi30k image captions, cased English to German, in twenty minutes on two cores.
 
 The data is by Elliott, Frank, Sima'an and Specia (2016), for non-commercial research and
 education. It is downloaded unless --data.dir names a folder that holds `raw/`.
@@ -53,6 +53,6 @@ experiment = Experiment(
         weight_decay=0.1,
         clip_norm=1.0,
     ),
-    train=TrainConfig(steps=2100, batch_tokens=3072, eval_every=500, checkpoint_every=500),
+    train=TrainConfig(steps=1400, batch_tokens=3072, eval_every=350, checkpoint_every=350),
     decode=DecodeConfig(length_penalty=1.0),
 )
