@@ -1,5 +1,7 @@
 import gzip
 import json
+import shutil
+import sys
 
 import pytest
 
@@ -18,6 +20,8 @@ from tformer.config.experiment import FIELDS
         ("--model.vocab_size=999", "use --tokenizer.vocab_size"),
         ("--model.positions=learned --model.max_positions=8", "more than model.max_positions"),
         ("--train.batch_tokens=8", "must hold a row"),
+        ("--learning_rate=1", "did you mean --optimizer.learning_rate"),
+        ("--checkpoint=nowhere translate", "not a run folder"),
         ("--train.steps", "Missing value"),
         ("--workdir=", "--workdir needs a value"),
         ("--experiment=numbres", "give one of multi30k, numbers"),
@@ -107,3 +111,33 @@ def test_score_reads_tabbed_pairs_or_two_files(cli, trained, tmp_path):
     (tmp_path / "en").write_text("sixty\nsixty\n")
     assert cli(*command, f"--source={tmp_path}/en", stdin=b"zestig\nveertig\n").out == tabbed
     assert "line 1 of --input=- has 0 tabs" in cli(*command, stdin=b"zestig\n").err
+
+
+def test_an_output_keeps_its_mode_and_a_stream_is_not_replaced(cli, trained, tmp_path):
+    command, path = ("translate", f"--checkpoint={trained}"), tmp_path / "out"
+    path.touch(0o600)
+    cli(*command, f"--output={path}", stdin=b"sixty")
+    with path.open("a") as file:
+        cli(*command, f"--output=/dev/fd/{file.fileno()}", stdin=b"sixty")
+    assert path.read_text() == "zestig\nzestig\n" and path.stat().st_mode & 0o777 == 0o600
+    assert "plain text" in cli(*command, f"--output={path}.gz", stdin=b"sixty").err
+
+
+def test_changed_or_inherited_data_gets_a_warning(cli, trained, corpus_dir, tmp_path):
+    changed = shutil.copytree(corpus_dir, tmp_path / "data")
+    shutil.copy(changed / "valid.nl", changed / "test.nl")
+    assert (
+        "not what it was" in cli("evaluate", f"--checkpoint={trained}", f"--data.dir={changed}").err
+    )
+    assert not cli("evaluate", f"--checkpoint={trained}").err
+    result = cli("--data.train=missing", "--data.test=", f"--workdir={tmp_path}/run")
+    assert result.err.count("warning:") == 1 and "experiment's numbers:valid" in result.err
+
+
+def test_a_run_saves_although_nobody_reads_its_log(cli, trained, tmp_path, monkeypatch):
+    def broken(text):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(sys.stderr, "write", broken)
+    result = cli(f"--experiment={trained}/config.json", f"--workdir={tmp_path}", "--train.steps=2")
+    assert result.status == 0 and (tmp_path / "checkpoints" / "2").is_dir()

@@ -9,6 +9,7 @@ from tests.helpers import write_pairs
 from tformer import DataConfig, InputError, TokenizerConfig
 from tformer.data import token_cache
 from tformer.data.corpus import open_split
+from tformer.data.files import cache_folder
 from tformer.data.packing import pack
 from tformer.data.token_cache import PackedCorpus
 from tformer.data.tokenizer import tokenizer_for
@@ -102,6 +103,9 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path, t
     assert first_pair("cat", tokenizer) == ("cat", True)
     assert first_pair("cat", tokenizer) == ("cat", False)
     assert first_pair("dog", tokenizer) == ("dog", True)
+    assert first_pair("dog", other) == ("dog", True)
+    for path in cache_folder("tokens").glob("*/members.npy"):
+        path.unlink()
     assert first_pair("dog", other) == ("dog", True)
 
 

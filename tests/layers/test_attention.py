@@ -134,3 +134,27 @@ def test_attention_dropout_is_off_by_default_and_needs_a_key():
     np.testing.assert_array_equal(run(jax.random.key(0)), run(None))
     np.testing.assert_array_equal(run(None, attention_dropout=0.5), run(None))
     assert not np.allclose(run(jax.random.key(0), attention_dropout=0.5), run(None))
+
+
+def test_a_bias_of_minus_infinity_masks():
+    mask = MASK & (np.arange(4) > 0)[:, None]
+    assert_trees_close(
+        attention(*QKV, bias=np.where(mask, 0, -np.inf)), attention(*QKV, mask), 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (dict(mask=np.ones((2, 1, 3, 3), bool)), "no axis for heads"),
+        (dict(x=normal(0, 3, 8)), r"x must be \[..., length, 16\]"),
+        (dict(memory=normal(0, 16)), "memory must be"),
+        (dict(segment_ids=[1, 1]), r"segment ids have \(2,\)"),
+    ],
+)
+def test_multi_head_attention_names_a_shape_that_does_not_fit(arguments, message):
+    params = random_params(tformer.init_multi_head_attention, small_config())
+    with pytest.raises(InputError, match=message):
+        tformer.multi_head_attention(
+            params, small_config(), **dict(x=normal(0, 2, 3, 16)) | arguments
+        )

@@ -162,3 +162,10 @@ def test_a_missing_vocabulary_or_memory_is_named():
     params = random_params(tformer.init_block, ModelConfig(d_model=8), cross_attention=True)
     with pytest.raises(InputError, match="memory"):
         tformer.block(params, ModelConfig(d_model=8), normal(0, 2, 8))
+
+
+@pytest.mark.parametrize("change", [dict(norm_placement="pre"), dict(decoder_layers=3)], ids=str)
+def test_parameters_of_another_config_are_refused(change):
+    params = random_params(init_model, small_config(**change))
+    with pytest.raises(InputError, match=next(iter(change))):
+        apply_model(params, small_config(), TOKENS, SOURCE)

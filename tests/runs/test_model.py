@@ -129,12 +129,14 @@ def test_scores_are_the_log_softmax_of_the_unpacked_logits(model):
         assert len(score.tokens) == len(target) and score.tokens[-1] == "</s>"
 
 
-def test_ten_examples_score_the_same_in_batches_of_four_and_of_ten(model):
+def test_ten_examples_score_the_same_in_batches_of_four_and_of_ten(model, monkeypatch):
     pairs = [([5 + n] * 40, [9 + n] * (33 + n)) for n in range(10)]
-    in_fours, at_once = (
-        np.concatenate(scoring.token_log_probs(model.params, model.config, 1, pairs, 64 * rows))
-        for rows in (4, 10)
-    )
+
+    def in_batches_of(rows):
+        monkeypatch.setattr(scoring, "_BATCH_TOKENS", 64 * rows)
+        return np.concatenate(scoring.token_log_probs(model.params, model.config, 1, pairs))
+
+    in_fours, at_once = in_batches_of(4), in_batches_of(10)
     assert len(in_fours) == sum(len(target) for _, target in pairs)
     np.testing.assert_allclose(in_fours, at_once, atol=1e-4)
 
@@ -146,6 +148,9 @@ def test_misuse_is_named(model):
         model.translate(["sixty"], beam=2)
     with pytest.raises(InputError, match="sources="):
         model.score(["zestig"])
+    with pytest.raises(InputError, match="holds a tuple"):
+        model.translate([("a", "b")])
+    assert len(model.score(np.array(["a", "b"]), sources=np.array(["c", "d"]))) == 2
 
 
 def test_a_moved_folder_opens_without_its_optimizer_state_and_is_left_unchanged(

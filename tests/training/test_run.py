@@ -134,3 +134,21 @@ def test_a_folders_name_is_only_text(tmp_path, name):
         checkpoints.save(run, 1, {"params": {"w": jnp.full(3, value)}}, keep=1)
     shapes = {"params": {"w": jax.ShapeDtypeStruct((3,), jnp.int32)}}
     assert checkpoints.restore(run, 1, shapes)["params"]["w"].tolist() == [1, 1, 1]
+
+
+def test_a_finished_run_without_checkpoints_is_not_started_over(corpus_dir, copy_of_trained):
+    shutil.rmtree(copy_of_trained / "checkpoints")
+    before = contents(copy_of_trained)
+    with pytest.raises(RunError, match="results but no checkpoint"):
+        run_experiment(tiny_experiment(corpus_dir, {"train.steps": 5}), copy_of_trained)
+    assert contents(copy_of_trained) == before
+
+
+def test_a_launch_that_failed_before_logging_anything_may_be_corrected(corpus_dir, tmp_path):
+    wild = {"optimizer.learning_rate": 1e38, "train.steps": 2}
+    with pytest.raises(RunError, match="step 1.*nothing was saved"):
+        run_experiment(tiny_experiment(corpus_dir, wild), tmp_path)
+    assert (
+        run_experiment(tiny_experiment(corpus_dir, {"train.steps": 2}), tmp_path)["valid"]["step"]
+        == 2
+    )

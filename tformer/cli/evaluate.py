@@ -1,6 +1,7 @@
 """Prints a run's loss, BLEU and chrF on a split, as JSON."""
 
 import json
+import logging
 
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
@@ -11,6 +12,8 @@ OPTIONS = MODEL_OPTIONS | {
 }
 FIELDS = ("data.", "decode.")
 
+_log = logging.getLogger(__name__)
+
 
 def run(arguments: Arguments) -> None:
     """The data is the run's own, unless `--data.*` names other files."""
@@ -19,8 +22,12 @@ def run(arguments: Arguments) -> None:
         raise ConfigError(f"--split must be test, valid or train, not {split!r}")
     model, experiment = open_model(arguments)
     from tformer.data.corpus import open_split
+    from tformer.runs.folder import RunFolder
     from tformer.training.evaluation import evaluate_pairs
 
-    data = experiment.data
-    pairs = list(open_split(data, split or ("test" if data.test else "valid")).pairs())
-    print(json.dumps(evaluate_pairs(model, pairs, data.target), indent=2))
+    split = split or ("test" if experiment.data.test else "valid")
+    corpus = open_split(experiment.data, split)
+    known = RunFolder(arguments.options["checkpoint"]).record().get("fingerprints", {})
+    if f"data.{split}" not in arguments.overrides and corpus.fingerprint != known.get(split):
+        _log.warning("the %s data is not what it was when the run trained", split)
+    print(json.dumps(evaluate_pairs(model, list(corpus.pairs()), experiment.data.target), indent=2))

@@ -52,10 +52,14 @@ def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str,
         flags.DEFINE_string(name, None, spec.doc, flag_values=values)
     try:
         _, *extra = values(["tformer", *("--help" if word == "-h" else word for word in argv)])
+    except flags.UnrecognizedFlagError as error:
+        meant = [f"--{name}" for name in specs if name.endswith(f".{error.flagname}")]
+        hint = f"did you mean {' or '.join(meant)}?" if meant else "see `tformer COMMAND --help`"
+        raise ConfigError(f"{error} ({hint})") from None
     except (flags.Error, UnicodeDecodeError) as error:
-        raise ConfigError(f"{error} (--help lists the flags)") from None
+        raise ConfigError(str(error).removeprefix("ERROR:: ")) from None
     if extra:
-        raise ConfigError(f"{extra[0]!r} is not a flag: write --name=value, after the command")
+        raise ConfigError(f"{extra[0]!r} is not a flag: write --name=value")
     given = {name: values[name].value for name in options}
     for name, option in options.items():
         if given[name] == "" or (option.required and given[name] is None and not given["help"]):

@@ -38,7 +38,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> None:
-    name = argv.pop(0) if argv and not argv[0].startswith("-") else "train"
+    # A word is the command unless it can be the value of the flag before it, as in --split train.
+    words = (
+        index
+        for index, word in enumerate(argv)
+        if not word.startswith("-") and (index == 0 or "=" in argv[index - 1])
+    )
+    name = "train" if (place := next(words, None)) is None else argv.pop(place)
     if name not in COMMANDS:
         nearest = difflib.get_close_matches(name, COMMANDS, n=1)
         hint = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(COMMANDS)}"

@@ -11,7 +11,7 @@ from tformer.cli.flags import Arguments
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, override
 from tformer.config.record import from_record
-from tformer.data.files import write_atomically
+from tformer.data.files import COMPRESSIONS, write_atomically
 from tformer.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,8 +44,11 @@ def open_output(name: str) -> Iterator[TextIO]:
         yield sys.stdout
     elif not path.parent.is_dir():
         raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    elif path.suffix in COMPRESSIONS:
+        raise InputError(f"cannot write {path}: output is plain text, so pipe it to a compressor")
+    elif name.startswith(("/dev/std", "/dev/fd/")) or (path.exists() and not path.is_file()):
+        with path.open("a", encoding="utf-8") as file:  # A stream or a device is never replaced.
+            yield file
     else:
-        # A device or a pipe, such as /dev/null, is written to and must not be replaced.
-        special = path.exists() and not path.is_file()
-        with path.open("w", encoding="utf-8") if special else write_atomically(path) as file:
+        with write_atomically(path) as file:
             yield file

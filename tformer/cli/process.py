@@ -1,9 +1,11 @@
 """Settings for the whole process. They belong to the command line, never to `import tformer`."""
 
+import contextlib
 import ctypes
 import logging
 import platform
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,7 +47,9 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        sys.stderr.write(f"{prefix}{record.getMessage()}\n")
+        # Ctrl-C also ends the `tee` that the log is piped into, and the run must still save.
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"{prefix}{record.getMessage()}\n")
 
 
 def set_up_logging() -> None:
@@ -55,6 +59,7 @@ def set_up_logging() -> None:
     logger.setLevel(logging.INFO)
     for used_by_orbax in ("absl", "asyncio"):
         logging.getLogger(used_by_orbax).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     sys.excepthook = _report_uncaught
 
 

@@ -1,6 +1,7 @@
 """Trains, evaluates and saves; the same command resumes. This is the default command."""
 
 import json
+import logging
 from pathlib import Path
 
 from tformer.cli.flags import Arguments, Option
@@ -16,6 +17,8 @@ OPTIONS = {
 }
 FIELDS = ("",)
 
+_log = logging.getLogger(__name__)
+
 
 def run(arguments: Arguments) -> None:
     """Prints the results as JSON."""
@@ -24,6 +27,14 @@ def run(arguments: Arguments) -> None:
     if options["print_config"]:
         print(json.dumps(to_record(experiment, experiment.model.vocab_size), indent=2))
         return
+    for split in ("valid", "test"):
+        name, given = getattr(experiment.data, split), arguments.overrides
+        if name and "data.train" in given and f"data.{split}" not in given:
+            _log.warning(
+                "--data.train is yours, but data.%s is still the experiment's %s: "
+                "give your own, or clear it with --data.%s=",
+                *(split, name, split),
+            )
     set_up_jax(options)
     from tformer.training.run import run_experiment
 

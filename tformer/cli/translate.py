@@ -20,15 +20,16 @@ def run(arguments: Arguments) -> None:
     """Works in parts, so memory stays bounded. A line typed at a terminal is answered at once."""
     options = arguments.options
     model, _ = open_model(arguments)
-    from tformer.runs.translating import translate_lines
+    from tformer.runs.translating import translate_lines, warn_of_cuts
 
     lines = read_lines(options["input"], input_encoding(arguments))
     size = 1 if options["input"] == "-" and sys.stdin.isatty() else _LINES_AT_ONCE
     with open_output(options["output"]) as output:
         first_line = 1
         while part := list(itertools.islice(lines, size)):
-            translations = translate_lines(
-                model.params, model.config, model.tokenizer, model.decode, part, first_line
+            translations, cuts = translate_lines(
+                model.params, model.config, model.tokenizer, model.decode, part
             )
+            warn_of_cuts(cuts, first_line)
             print(*translations, sep="\n", file=output, flush=True)
             first_line += len(part)

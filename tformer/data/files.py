@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import itertools
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from xopen import xopen
 
 from tformer.errors import InputError
 
+COMPRESSIONS = (".gz", ".xz", ".bz2", ".zst")
 MAX_LINE_CHARACTERS = 1_000_000
 
 
@@ -78,6 +80,8 @@ def write_atomically(path: Path) -> Iterator[TextIO]:
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         with draft.open("w", encoding="utf-8", newline="\n") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 
 from tformer.config.experiment import DataConfig
-from tformer.data.files import cache_folder
+from tformer.data.files import COMPRESSIONS, cache_folder
 from tformer.errors import InputError
 
-_COMPRESSIONS = ("", ".gz", ".xz", ".bz2", ".zst")
+_SUFFIXES = ("", *COMPRESSIONS)
 
 
 def with_absolute_dir(config: DataConfig) -> DataConfig:
@@ -24,8 +24,8 @@ def locate(config: DataConfig, split: str, language: str) -> Path:
     if _is_url(config.dir) and not os.path.isabs(name):
         return _download(config, name)
     path = Path(os.path.expanduser(config.dir), os.path.expanduser(name))
-    for compression in _COMPRESSIONS:
-        if (found := Path(f"{path}{compression}")).is_file():
+    for suffix in _SUFFIXES:
+        if (found := Path(f"{path}{suffix}")).is_file():
             return found
     raise InputError(
         f"there is no file {path}, compressed or not: --data.{split} is the prefix that two files "
@@ -41,9 +41,7 @@ def _download(config: DataConfig, name: str) -> Path:
     import pooch
 
     checksums = dict(entry.rsplit("=", 1) for entry in config.checksums)
-    listed = [
-        name + compression for compression in _COMPRESSIONS if name + compression in checksums
-    ]
+    listed = [name + suffix for suffix in _SUFFIXES if name + suffix in checksums]
     if not listed:
         raise InputError(
             f"data.dir is the URL {config.dir}, and data.checksums does not list {name}: "

@@ -17,6 +17,7 @@ from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
 _LAYOUT_VERSION = 1  # Part of the cache's key: raise it when `_build` or `pack` changes.
+_FILES = ("summary.json", "tokens.bin", "starts.npy", "members.npy", "row_starts.npy")
 _PAIRS_AT_ONCE = 10_000
 _log = logging.getLogger(__name__)
 
@@ -29,9 +30,10 @@ class PackedCorpus:
         folder = cache_folder("tokens") / key
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
+            if not all((folder / name).exists() for name in _FILES):
                 draft = folder.with_suffix(".draft")
-                shutil.rmtree(draft, ignore_errors=True)
+                for remains in (folder, draft):
+                    shutil.rmtree(remains, ignore_errors=True)
                 draft.mkdir()
                 _build(draft, corpus, tokenizer, max_length)
                 draft.rename(folder)
@@ -39,8 +41,7 @@ class PackedCorpus:
         self.room: tuple[int, int] = tuple(self.summary["room"])
         self._tokens = np.asarray(np.memmap(folder / "tokens.bin", _dtype(tokenizer), "r"))
         self._starts, self._members, self._row_starts = (
-            np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
-            for name in ("starts", "members", "row_starts")
+            np.asarray(np.load(folder / name, mmap_mode="r")) for name in _FILES[2:]
         )
 
     def __len__(self) -> int:

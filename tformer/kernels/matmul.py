@@ -13,7 +13,6 @@ def matmul(
     implementation: Implementation = "plain",
 ) -> Float[Array, "... outputs"]:
     """x W. The tuned path has a backward pass of its own, so it has no forward-mode derivative."""
-    x = jnp.asarray(x, jnp.result_type(x, float))
     if not is_tuned(implementation):
         return x @ weights.astype(x.dtype)
     rows = x.reshape(-1, x.shape[-1])

@@ -35,7 +35,8 @@ def attention_weights(
 ) -> Float[Array, "... q k"]:
     """softmax(Q Kᵀ · scale + bias) over the keys that `mask` allows; `scale` defaults to 1/√d_k.
 
-    A query that may attend to nothing gets zeros. The softmax runs in at least float32.
+    A bias of -inf masks too. A query that may attend to nothing gets zeros. The softmax runs in
+    at least float32.
     """
     query, key = jnp.asarray(query), jnp.asarray(key)
     if min(query.ndim, key.ndim) < 2 or query.shape[-1] != key.shape[-1]:
@@ -46,11 +47,12 @@ def attention_weights(
     wide = jnp.promote_types(dtype, jnp.float32)
     scores = jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=wide)
     scores *= query.shape[-1] ** -0.5 if scale is None else scale
+    mask = None if mask is None else boolean(mask)
     if bias is not None:
         scores = jnp.add(*jnp.broadcast_arrays(scores, jnp.asarray(bias)))
+        mask = jnp.where(scores == -jnp.inf, False, True if mask is None else mask)
     if mask is None:
         return jax.nn.softmax(scores).astype(dtype)
     # The lowest finite score, because -inf makes NaN of a row that is masked whole.
-    mask = boolean(mask)
     weights = jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(wide).min))
     return jnp.where(mask, weights, 0).astype(dtype)

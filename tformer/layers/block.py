@@ -1,7 +1,6 @@
 """One layer of the encoder or the decoder (section 3.1 of the paper)."""
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tformer.config.model import ModelConfig
@@ -9,6 +8,7 @@ from tformer.errors import InputError
 from tformer.kernels.dropout import dropout, split_dropout_key
 from tformer.kernels.implementation import Implementation
 from tformer.layers.feed_forward import feed_forward, init_feed_forward
+from tformer.layers.inputs import checked_vectors
 from tformer.layers.linear import Params
 from tformer.layers.masks import Visibility
 from tformer.layers.multi_head import (
@@ -49,7 +49,7 @@ def block(
 
     `causal` and `mask` limit the self-attention; segment ids limit both attentions.
     """
-    x = jnp.asarray(x, jnp.result_type(x, float))
+    x, memory = checked_vectors(config, x, memory, segment_ids, memory_segment_ids, mask)
     own = Visibility(causal, segment_ids, segment_ids, mask)
     cross = Visibility(False, segment_ids, memory_segment_ids)
     offered = project_memory(params, config, memory, implementation)

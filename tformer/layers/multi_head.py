@@ -9,6 +9,7 @@ from tformer.config.model import ModelConfig
 from tformer.kernels.dropout import dropout
 from tformer.kernels.implementation import Implementation
 from tformer.layers.attention import attention_weights
+from tformer.layers.inputs import checked_vectors
 from tformer.layers.linear import Params, init_linear, linear
 from tformer.layers.masks import Visibility
 
@@ -57,6 +58,7 @@ def multi_head_attention(
     m is `memory` for cross-attention, and `x` itself without one. A query attends where `causal`,
     the segment ids and `mask` all allow it; every head gets the same mask.
     """
+    x, memory = checked_vectors(config, x, memory, segment_ids, memory_segment_ids, mask)
     if memory is None:
         memory, memory_segment_ids = x, segment_ids
     offered = project_key_values(params, config, memory, implementation)

@@ -69,4 +69,8 @@ def final_norm(
     params: Params, config: ModelConfig, x: Float[Array, "... d_model"]
 ) -> Float[Array, "... d_model"]:
     """Pre-norm blocks leave their sum unnormalised; post-norm blocks end in a norm already."""
+    if ("final_norm" in params) != (config.norm_placement == "pre"):
+        raise InputError(
+            f"these parameters were not made for norm_placement={config.norm_placement}"
+        )
     return layer_norm(params["final_norm"], config, x) if config.norm_placement == "pre" else x

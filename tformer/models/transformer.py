@@ -48,6 +48,10 @@ def apply_model(
     """
     if (source is None) == (config.encoder_layers > 0 and config.decoder_layers > 0):
         raise InputError("pass source= if, and only if, the model has an encoder and a decoder")
+    for name, layers in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
+        found = len(jax.tree.leaves(params[name]["blocks"])[0]) if name in params else 0
+        if found != layers:
+            raise InputError(f"model.{name}_layers={layers}, but the parameters have {found}")
     inputs, source_inputs = checked_tokens(config, "tokens", tokens, segment_ids, positions), None
     if source is not None:
         source_inputs = checked_tokens(

@@ -25,15 +25,14 @@ def choose_step(run: RunFolder, step: int | str | None) -> int:
     steps = saved_steps(run)
     if not steps:
         raise RunError(f"{run.path} has no checkpoint yet")
-    if step is None and (scored := run.scored_step()) in steps:
-        return int(scored or 0)
-    if step in (None, "best"):
+    step = (run.scored_step() or "best") if step is None else step
+    if step == "best":
         return run.best_step(steps) or steps[-1]
     if step == "latest":
         return steps[-1]
     if str(step) not in map(str, steps):
         kept = ", ".join(map(str, steps))
-        raise RunError(f"{run.path} has no step {step!r}: choose best, latest, or one of {kept}")
+        raise RunError(f"{run.path} has no step {step}: --step takes best, latest, {kept}")
     return int(str(step))
 
 
@@ -57,7 +56,8 @@ def restore(run: RunFolder, step: int, shapes: dict[str, Any]) -> dict[str, Any]
             return ocp.load_checkpointables(folder / str(step), jax.tree.map(placed, shapes))
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         raise RunError(
-            f"{path} is damaged, or does not fit config.json: {_root_cause(error)}"
+            f"{path} is damaged, or does not fit config.json ({_root_cause(error)}); load another "
+            "--step, or move this one away to resume from the one before"
         ) from error
 
 

@@ -45,6 +45,11 @@ class RunFolder:
             raise RunError(f"{self.path} is not a run folder: it has no config.json")
         return read_record(self.config_file)
 
+    def has_begun(self) -> bool:
+        """Whether there is anything to lose. A launch that failed at once may be corrected."""
+        saved = (self.path / "checkpoints").exists() or self.results_file.exists()
+        return saved or bool(self.metrics())
+
     def check_usable(self, experiment: Experiment, fingerprints: dict[str, str]) -> None:
         """Refuses a folder unless it is new, empty, or holds an earlier part of this very run."""
         if not self.config_file.exists():
@@ -53,6 +58,8 @@ class RunFolder:
                 raise RunError(f"{self.path} holds files but no run: choose another --workdir")
             return
         record = self.record()
+        if not self.has_begun():
+            return
         before, now = flatten(from_record(record)), flatten(resolve(experiment, None))
         differences = [
             f"{name} was {before[name]!r} and is {now[name]!r}"
@@ -66,8 +73,8 @@ class RunFolder:
         ]
         if differences:
             raise RunError(
-                f"{self.path} holds another run ({'; '.join(differences)}): choose another "
-                f"--workdir, or resume that run with --experiment={self.config_file}"
+                f"{self.path} holds another run ({'; '.join(differences)}): undo that to resume "
+                "it, or choose another --workdir"
             )
 
     @contextlib.contextmanager
@@ -95,7 +102,9 @@ class RunFolder:
     def metrics(self) -> list[Metrics]:
         """The rows of `metrics.jsonl`, without a last one that a kill left unfinished."""
         lines = self.metrics_file.read_bytes().split(b"\n") if self.metrics_file.exists() else []
-        return [_parse(line, self.metrics_file) for line in lines[:-1] if line.strip()]
+        return [
+            _parse(line, self.metrics_file, "split", "step") for line in lines[:-1] if line.strip()
+        ]
 
     def append_metrics(self, row: Metrics) -> None:
         """Adds a row, which is in the file when this returns."""
@@ -116,7 +125,7 @@ class RunFolder:
     def results(self) -> dict[str, Metrics]:
         """The contents of `results.json`; nothing before a run has finished."""
         file = self.results_file
-        return _parse(file.read_bytes(), file) if file.exists() else {}
+        return _parse(file.read_bytes(), file, "valid") if file.exists() else {}
 
     def scored_step(self) -> int | None:
         """The step whose weights `results.json` describes."""
@@ -127,11 +136,14 @@ class RunFolder:
         _write_json(self.results_file, results)
 
 
-def _parse(text: bytes, path: Path) -> Any:
+def _parse(text: bytes, path: Path, *keys: str) -> dict[str, Any]:
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except ValueError as error:
         raise RunError(f"{path} is damaged: {error}") from None
+    if not isinstance(value, dict) or not value.keys() >= set(keys):
+        raise RunError(f"{path} is damaged: an object with {' and '.join(keys)} is missing")
+    return value
 
 
 def _write_json(path: Path, value: Any) -> None:

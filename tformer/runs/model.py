@@ -17,7 +17,7 @@ from tformer.models.transformer import init_model
 from tformer.runs.checkpoints import choose_step, restore
 from tformer.runs.folder import RunFolder
 from tformer.runs.scoring import encode_pairs, most_tokens, token_log_probs
-from tformer.runs.translating import translate_lines
+from tformer.runs.translating import translate_lines, warn_of_cuts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +43,17 @@ class Model:
         overrides = {f"decode.{name}": value for name, value in decode.items()}
         settings = override(Experiment(decode=self.decode), overrides).decode
         lines = _texts(lines, "lines")
-        return translate_lines(self.params, self.config, self.tokenizer, settings, lines)
+        outputs, cuts = translate_lines(self.params, self.config, self.tokenizer, settings, lines)
+        warn_of_cuts(cuts)
+        return outputs
 
     def score(self, texts: Iterable[str], *, sources: Iterable[str] | None = None) -> list[Score]:
         """How probable each text is as the translation of its source."""
-        texts, sources = _texts(texts, "texts"), _texts(sources or [], "sources")
+        if sources is None:
+            raise InputError("a translator scores a text given its source: pass sources=")
+        texts, sources = _texts(texts, "texts"), _texts(sources, "sources")
         if len(texts) != len(sources):
-            raise InputError(f"{len(texts)} texts need as many sources=, not {len(sources)}")
+            raise InputError(f"texts has {len(texts)} items, and sources has {len(sources)}")
         pairs = encode_pairs(self.tokenizer, list(zip(sources, texts, strict=True)))
         for number, pair in enumerate(pairs, 1):
             if (length := max(map(len, pair))) > (most := most_tokens(self.config)):
@@ -81,4 +85,7 @@ def load(checkpoint: str | Path, *, step: int | str | None = None) -> Model:
 def _texts(texts: Iterable[str], name: str) -> list[str]:
     if isinstance(texts, str):
         raise InputError(f"{name} must be a list of strings, not one string")
-    return list(texts)
+    texts = list(texts)
+    if wrong := [type(text).__name__ for text in texts if not isinstance(text, str)]:
+        raise InputError(f"{name} must be a list of strings, but holds a {wrong[0]}")
+    return texts

@@ -36,16 +36,12 @@ def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> list[EncodedPai
 
 
 def token_log_probs(
-    params: Params,
-    config: ModelConfig,
-    start_id: int,
-    pairs: Sequence[EncodedPair],
-    batch_tokens: int = _BATCH_TOKENS,
+    params: Params, config: ModelConfig, start_id: int, pairs: Sequence[EncodedPair]
 ) -> list[np.ndarray]:
     """For each pair, one value for each target token. All batches of a call have one shape."""
     lengths = np.array([[len(source), len(target)] for source, target in pairs]).reshape(-1, 2)
     length = max(64, 1 << (int(lengths.max(initial=1)) - 1).bit_length())
-    rows, size = pack(lengths, (length, length)), max(1, batch_tokens // length)
+    rows, size = pack(lengths, (length, length)), max(1, _BATCH_TOKENS // length)
     found = {}
     for start in range(0, len(rows), size):
         chosen = rows[start : start + size]

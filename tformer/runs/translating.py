@@ -22,6 +22,8 @@ from tformer.layers.linear import Params
 from tformer.models.cache import decode_step, empty_cache, prepare_decoder
 from tformer.models.tokens import Tokens, within_positions
 
+Cut = tuple[int, str]  # A line's index, and what happened to it.
+
 _EXTRA_TOKENS = 50  # The paper lets an output be this much longer than its input.
 _SMALL_BATCH = 8
 _log = logging.getLogger(__name__)
@@ -43,21 +45,16 @@ def translate_lines(
     tokenizer: Tokenizer,
     decode: DecodeConfig,
     lines: Sequence[str],
-    first_line: int | None = 1,
-) -> list[str]:
-    """One line for each line. Warnings count lines from `first_line`; None turns them off."""
-
-    def warn(index: int, message: str) -> None:
-        if first_line is not None:
-            _log.warning("line %d: %s", first_line + index, message)
-
+) -> tuple[list[str], list[Cut]]:
+    """One line for each line, and what had to be cut, in the lines' order."""
+    cuts = []
     most = within_positions(config, decode.max_source_tokens)
     sources = {}
     for index, ids in enumerate(tokenizer.encode_batch(lines)):
         if lines[index].strip():
             sources[index] = [*ids[: most - 1], tokenizer.end_id]
             if len(ids) >= most:
-                warn(index, f"only the first {most - 1} of {len(ids)} tokens are translated")
+                cuts.append((index, f"only the first {most - 1} of {len(ids)} tokens are read"))
 
     def limit(source_length: int) -> int:
         return within_positions(config, decode.max_new_tokens or source_length + _EXTRA_TOKENS)
@@ -65,7 +62,7 @@ def translate_lines(
     def padded_length(index: int) -> int:
         return max(16, 1 << (len(sources[index]) - 1).bit_length())
 
-    outputs = [""] * len(lines)
+    outputs, vocabulary = [""] * len(lines), _vocabulary(tokenizer)
     by_length = sorted(sources, key=lambda index: len(sources[index]))
     for length, group in itertools.groupby(by_length, padded_length):
         indices = list(group)
@@ -78,16 +75,20 @@ def translate_lines(
             limits[: len(chosen)] = [limit(len(sources[index])) for index in chosen]
             source = Tokens(*jax.device_put((batch["source"], batch["source_segment_ids"])))
             found = jax.device_get(
-                _search(
-                    params, config, decode, _vocabulary(tokenizer), source, limits, limit(length)
-                )
+                _search(params, config, decode, vocabulary, source, limits, limit(length))
             )
             for row, index in enumerate(chosen):
                 text = tokenizer.decode(found.tokens[row, : found.lengths[row]])
                 outputs[index] = " ".join(text.splitlines())
                 if not found.ended[row]:
-                    warn(index, f"the translation was cut at {limits[row]} tokens")
-    return outputs
+                    cuts.append((index, f"the translation was cut at {limits[row]} tokens"))
+    return outputs, sorted(cuts)
+
+
+def warn_of_cuts(cuts: list[Cut], first_line: int = 1) -> None:
+    """Logs a warning that names the line, for each."""
+    for index, message in cuts:
+        _log.warning("line %d: %s", first_line + index, message)
 
 
 @functools.lru_cache(maxsize=4)

@@ -12,6 +12,7 @@ from tformer.errors import InputError
 from tformer.runs.folder import Metrics
 from tformer.runs.model import Model
 from tformer.runs.scoring import encode_pairs, most_tokens, token_log_probs
+from tformer.runs.translating import translate_lines
 
 # sacreBLEU's own choices for Japanese and Korean need MeCab; characters need nothing.
 _BLEU_TOKENIZERS = {"zh": "zh", "ja": "char", "ko": "char"}
@@ -21,8 +22,12 @@ _log = logging.getLogger(__name__)
 def evaluate_pairs(model: Model, pairs: Sequence[Pair], language: str) -> Metrics:
     """The loss, and the scores of the model's own translations."""
     sources, references = zip(*pairs, strict=True)
-    scores = translation_scores(model.translate(sources), references, language)
-    return {"loss": mean_loss(model, pairs), **scores}
+    outputs, cuts = translate_lines(
+        model.params, model.config, model.tokenizer, model.decode, sources
+    )
+    if lines := sorted({index + 1 for index, _ in cuts}):
+        _log.warning("%d of %d lines were cut, from line %d on", len(lines), len(pairs), lines[0])
+    return {"loss": mean_loss(model, pairs), **translation_scores(outputs, references, language)}
 
 
 def mean_loss(model: Model, pairs: Sequence[Pair]) -> float:

@@ -29,7 +29,7 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
     corpora = {split: open_split(data, split) for split in splits}
     fingerprints = {split: corpus.fingerprint for split, corpus in corpora.items()}
     run.check_usable(experiment, fingerprints)
-    if run.tokenizer_file.exists():
+    if run.has_begun():
         tokenizer = Tokenizer(run.tokenizer_file)
     else:
         tokenizer = tokenizer_for(corpora["train"], experiment.tokenizer)
@@ -38,6 +38,8 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
     with run.locked():
         run.check_usable(experiment, fingerprints)  # Another launch may have come and gone.
         start, steps = max(checkpoints.saved_steps(run), default=0), experiment.train.steps
+        if run.results() and not start:
+            raise RunError(f"{run.path} has results but no checkpoint: choose another --workdir")
         if start > steps:
             raise RunError(f"{run.path} is at step {start} already, past train.steps={steps}")
         if {run.results().get(split, {}).get("trained_steps") for split in splits[1:]} == {steps}:
@@ -57,7 +59,7 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
 
 def _score_best(task: Task, run: RunFolder, splits: list[str], steps: int) -> dict[str, Metrics]:
     step = checkpoints.choose_step(run, "best")
-    _log.info("Scoring step %d, which has the lowest validation loss", step)
+    _log.info("Scoring the weights of step %d", step)
     shapes = jax.eval_shape(task.init, jax.random.key(0))
     params = checkpoints.restore(run, step, {"params": shapes})["params"]
     origin = {"step": step, "trained_steps": steps}

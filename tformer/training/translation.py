@@ -106,9 +106,7 @@ def _sample_scores(model: Model, pairs: list[Pair], language: str) -> Metrics:
     if not pairs:
         return {}
     sources, references = zip(*pairs, strict=True)
-    outputs = translate_lines(
-        model.params, model.config, model.tokenizer, model.decode, sources, first_line=None
-    )
+    outputs, _ = translate_lines(model.params, model.config, model.tokenizer, model.decode, sources)
     for source, output, reference in zip(
         sources[:_SHOWN_SAMPLES], outputs, references, strict=False
     ):
