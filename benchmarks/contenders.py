@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tformer.config.experiment import OptimizerConfig, TrainConfig
+from tformer.config.experiment import Experiment
 from tformer.config.model import ModelConfig
+from tformer.config.sections import TrainConfig
 
 VOCABULARY = 8000
 SIZES = {
@@ -38,13 +39,14 @@ def tformer(config: ModelConfig, implementation: str) -> Trainer:
     from tformer.cli.process import keep_freed_memory
     from tformer.models.transformer import init_model
     from tformer.training.device import compute_dtype
+    from tformer.training.optimizers import optimizer_for
     from tformer.training.step import compile_step, init_state
-    from tformer.training.translation import translation_loss
+    from tformer.training.text import token_loss
 
     keep_freed_memory()
-    optimizer, key = OptimizerConfig(), jax.random.key(0)
+    optimizer, key = optimizer_for(Experiment()), jax.random.key(0)
     train = TrainConfig(implementation=implementation)  # type: ignore[arg-type]
-    loss = translation_loss(config, 1, 0.1, compute_dtype("auto"), train.implementation)
+    loss = token_loss(config, 0.1, compute_dtype("auto"), train.implementation)
     step, numbers = compile_step(loss, optimizer, train), itertools.count(1)
     state = jax.jit(lambda: init_state(init_model(key, config), optimizer, train))()
 
@@ -52,8 +54,8 @@ def tformer(config: ModelConfig, implementation: str) -> Trainer:
         nonlocal state
         source, target = jax.device_put(tuple(_random_ids(shape)))
         ones = jax.device_put(np.ones(shape, np.int32))
-        batch = {"source": source, "target": target}
-        batch |= {"source_segment_ids": ones, "target_segment_ids": ones}
+        batch = {"source": source, "tokens": jax.numpy.roll(target, 1, 1), "targets": target}
+        batch |= {"source_segment_ids": ones, "segment_ids": ones, "weights": 1.0 * ones}
         for _ in range(count):
             state, _ = step(state, batch, key, next(numbers), 1e-4)
         jax.block_until_ready(state)

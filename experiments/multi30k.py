@@ -1,4 +1,4 @@
-"""Multi30k image captions, cased English to German, in twenty minutes on two cores.
+"""Multi30k image captions, cased English to German, in minutes on two cores.
 
 The data is by Elliott, Frank, Sima'an and Specia (2016), for non-commercial research and
 education. It is downloaded unless --data.dir names a folder that holds `raw/`.

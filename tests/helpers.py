@@ -7,9 +7,21 @@ import numpy as np
 
 import tformer
 from tformer.config.experiment import override
+from tformer.data.batches import Encoded
 
 ROOT = Path(__file__).parents[1]
 LAUNCH = [sys.executable, str(ROOT / "launch.py")]
+MODERN = dict(
+    positions="rotary",
+    norm="rms",
+    norm_placement="pre",
+    feed_forward="gated",
+    activation="silu",
+    num_kv_heads=1,
+    qk_norm=True,
+    bias=False,
+    tie_embeddings=False,
+)
 
 
 def small_config(**changes):
@@ -70,6 +82,11 @@ def tiny_experiment(corpus_dir, overrides=None):
         ),
     )
     return override(experiment, overrides or {})
+
+
+def pair(source, target):
+    """An example of ids that are already closed by an end token. The start token is 1."""
+    return Encoded([1, *target[:-1]], target, source)
 
 
 def rows_of(workdir, split="train"):

@@ -1,12 +1,16 @@
-from .config.experiment import DataConfig as DataConfig
-from .config.experiment import DecodeConfig as DecodeConfig
 from .config.experiment import Experiment as Experiment
-from .config.experiment import OptimizerConfig as OptimizerConfig
-from .config.experiment import TokenizerConfig as TokenizerConfig
-from .config.experiment import TrainConfig as TrainConfig
+from .config.loading import load_experiment as load_experiment
+from .config.model import Layer as Layer
 from .config.model import ModelConfig as ModelConfig
+from .config.sections import DataConfig as DataConfig
+from .config.sections import DecodeConfig as DecodeConfig
+from .config.sections import OptimizerConfig as OptimizerConfig
+from .config.sections import TokenizerConfig as TokenizerConfig
+from .config.sections import TrainConfig as TrainConfig
+from .data.tokenizer import Tokenizer as Tokenizer
 from .decoding.beam import beam_search as beam_search
 from .decoding.greedy import greedy_search as greedy_search
+from .decoding.sampling import sample_search as sample_search
 from .errors import ConfigError as ConfigError
 from .errors import InputError as InputError
 from .errors import RunError as RunError
@@ -19,12 +23,18 @@ from .layers.masks import causal_mask as causal_mask
 from .layers.masks import segment_mask as segment_mask
 from .layers.multi_head import init_multi_head_attention as init_multi_head_attention
 from .layers.multi_head import multi_head_attention as multi_head_attention
+from .layers.positions import Positions as Positions
 from .layers.positions import sinusoidal_positions as sinusoidal_positions
+from .layers.slots import Call as Call
+from .models.contract import check_contract as check_contract
 from .models.stack import init_stack as init_stack
 from .models.stack import stack as stack
 from .models.transformer import apply_model as apply_model
 from .models.transformer import init_model as init_model
+from .runs.loading import load as load
 from .runs.model import Model as Model
-from .runs.model import load as load
+from .training.run import train as train
+from .training.task import Task as Task
+from .training.text import text_task as text_task
 
 __version__: str

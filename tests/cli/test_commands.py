@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import tformer
-from tests.helpers import rows_of
-from tformer.config.experiment import FIELDS
+from tests.helpers import ROOT, rows_of
+from tformer.config.experiment import specs
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,14 @@ from tformer.config.experiment import FIELDS
         ("--model.dmodel=8", "Did you mean: model.d_model"),
         ("--model.d_model=wide", "model.d_model must be a whole number, not 'wide'"),
         ("--model.num_heads=7", "does not divide"),
-        ("--model.encoder_layers=0", "a translator needs"),
+        ("--model.decoder_layers=0", "reads one text"),
+        ("--model.bias=maybe", "model.bias"),
+        ("--experiment=grokking --options.modulo=5", "options.modulus"),
+        ("--experiment=translation", "--data.train=FILE"),
+        ("--data.source=", "both --data.source and --data.target"),
+        ("--data.train=hf:wmt14", "hf:NAME"),
+        ("--tokenizer.file=missing.json", "cannot read the tokenizer"),
+        ("fill --checkpoint=x --text=a --top=0", "--top must be"),
         ("--model.vocab_size=999", "use --tokenizer.vocab_size"),
         ("--model.positions=learned --model.max_positions=8", "more than model.max_positions"),
         ("--train.batch_tokens=8", "must hold a row"),
@@ -24,7 +31,7 @@ from tformer.config.experiment import FIELDS
         ("--checkpoint=nowhere translate", "not a run folder"),
         ("--train.steps", "Missing value"),
         ("--workdir=", "--workdir needs a value"),
-        ("--experiment=numbres", "give one of multi30k, numbers"),
+        ("--experiment=numbres", "multi30k, numbers"),
         ("--experiment=missing.py", "missing.py does not exist"),
         ("--experiment=multi30k --data.dir=nowhere", "nowhere/raw/train.en"),
         ("--flagfile=missing", "missing"),
@@ -33,7 +40,6 @@ from tformer.config.experiment import FIELDS
         ("translate", "--checkpoint needs a value"),
         ("translate --checkpoint=nowhere", "not a run folder"),
         ("translate --checkpoint=x --model.d_ff=8", "Unknown command line flag 'model.d_ff'"),
-        ("evaluate --checkpoint=x --split=dev", "--split must be"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(cli, tmp_path, monkeypatch, argv, message):
@@ -45,9 +51,11 @@ def test_bad_input_gets_one_line_and_writes_nothing(cli, tmp_path, monkeypatch, 
 
 
 def test_help_and_list(cli):
-    assert all(f"--{name}" in cli("--help").out for name in FIELDS)
+    assert all(f"--{name}" in cli("--help").out for name in specs(tformer.Experiment()))
     assert "--checkpoint" in cli("translate", "-h").out
-    assert [line.split()[0] for line in cli("list").out.splitlines()] == ["multi30k", "numbers"]
+    assert "--options.modulus=53" in cli("--experiment=grokking", "--help").out
+    listed = [line.split()[0] for line in cli("list").out.splitlines()]
+    assert listed == sorted(path.stem for path in ROOT.glob("experiments/[a-z]*.py"))
 
 
 def test_print_config_takes_flagfiles_and_derives_anew_from_a_runs_config(cli, trained, tmp_path):
@@ -77,6 +85,7 @@ def test_evaluate_repeats_the_results(cli, trained):
     ):
         printed = json.loads(cli("evaluate", f"--checkpoint={trained}", *flags).out)
         assert "bleu_signature" in printed and printed.items() < results[split].items()
+    assert "--split must be" in cli("evaluate", f"--checkpoint={trained}", "--split=dev").err
 
 
 def test_translate_answers_every_line_from_stdin_or_a_file(cli, trained, tmp_path):

@@ -129,7 +129,7 @@ import sys, jax
 before = dict(jax.config.values)
 from tformer import *
 assert all(jax.config.values[name] == value for name, value in before.items())
-assert not {"orbax.checkpoint", "tensorboardX", "pooch", "torch"} & set(sys.modules)
+assert not {"orbax.checkpoint", "tensorboardX", "pooch", "torch", "datasets"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # Raises if a backend has started.
 """
     result = run([sys.executable, "-c", script], cwd=ROOT)

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from tformer import ConfigError, Experiment, ModelConfig
+from tformer import ConfigError, Experiment, Layer, ModelConfig
 from tformer.config.experiment import override
 from tformer.config.loading import built_in_experiments, load_experiment
 from tformer.config.record import from_record, to_record
@@ -41,6 +41,13 @@ def test_numpy_numbers_become_json_values():
         ("optimizer.weight_decay", 0.1, "use adamw"),
         ("data.encoding", "hex", "data.encoding='hex' is unknown"),
         ("data.checksums", ["train.en"], "NAME=SHA256"),
+        ("model.num_kv_heads", 3, "num_kv_heads=3 does not divide"),
+        ("model.positions", "rope", "one of sinusoidal, learned, rotary, relative, none"),
+        ("model.bias", "no", "true or false"),
+        ("model.relative_distance", 16, "over half"),
+        ("model.own_layers", [Layer("rms", dict, dict)], "two layers are named 'rms'"),
+        ("data.delimiter", "\\t", "one character"),
+        ("decode.top_p", 0, "above 0"),
         ("model.dmodel", 8, "did you mean model.d_model"),
     ],
 )
@@ -53,9 +60,10 @@ def test_an_impossible_value_is_refused_by_name(name, value, message):
 def test_an_experiment_survives_json(name):
     experiment = load_experiment(name)
     record = json.loads(json.dumps(to_record(experiment, 300)))
-    assert hash(from_record(record, resolved=False)) == hash(experiment)
-    assert from_record(record, resolved=False) == experiment
-    assert from_record(record).model.vocab_size == 300
+    expected = dataclasses.replace(experiment, make_optimizer=None)
+    assert hash(from_record(record, experiment, again=True)) == hash(expected)
+    assert from_record(record, experiment, again=True) == expected
+    assert from_record(record, experiment).model.vocab_size == 300
 
 
 @pytest.mark.parametrize(

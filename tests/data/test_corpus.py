@@ -6,15 +6,15 @@ import threading
 
 import pytest
 
-from tests.helpers import write_pairs
-from tformer import DataConfig, InputError
-from tformer.data.corpus import open_split
+from tests.helpers import small_config, write_pairs
+from tformer import DataConfig, Experiment, InputError
 from tformer.data.number_words import dutch, english, split_numbers
+from tformer.data.splits import open_split
 
 
 def pairs_of(folder, split="train", **fields):
     config = DataConfig(dir=str(folder), train="c", source="en", target="nl", **fields)
-    return list(open_split(config, split).pairs())
+    return list(open_split(Experiment(data=config), split).examples())
 
 
 def test_a_held_out_split_shares_no_source_with_training(tmp_path):
@@ -25,10 +25,43 @@ def test_a_held_out_split_shares_no_source_with_training(tmp_path):
     assert not {source for source, _ in train} & {source for source, _ in valid}
 
 
+def test_nor_does_it_share_a_target_or_a_source_in_other_letter_case(tmp_path):
+    pairs = [(f"source {n}", f"target {n // 2 if n < 150 else n}") for n in range(200)]
+    write_pairs(tmp_path / "c", pairs + [(a.upper(), f"{b}!") for a, b in pairs])
+    train, valid = (pairs_of(tmp_path, split, held_out=0.2) for split in ("train", "valid"))
+    assert (len(train), len(valid)) == (320, 80)
+    assert not {text.lower() for row in train for text in row} & {
+        text.lower() for row in valid for text in row
+    }
+
+
+def test_targets_that_are_labels_do_not_empty_either_side(tmp_path):
+    write_pairs(tmp_path / "c", [(f"{n}", ["even", "odd"][n % 2]) for n in range(100)])
+    assert [len(pairs_of(tmp_path, split)) for split in ("train", "valid")] == [95, 5]
+
+
+def test_the_end_of_running_text_is_held_out(tmp_path):
+    text = "".join(f"line {n}\n" for n in range(60_000))
+    (tmp_path / "a.txt").write_text(text)
+    data = DataConfig(train=str(tmp_path / "a.txt"), held_out=0.1)
+    experiment = Experiment(model=small_config(encoder_layers=0), data=data)
+    train, valid = (
+        "".join(part for (part,) in open_split(experiment, split).examples())
+        for split in ("train", "valid")
+    )
+    assert (train, valid) == (text[: int(0.9 * len(text))], text[int(0.9 * len(text)) :])
+
+
+def test_max_rows_caps_the_training_data_alone(tmp_path):
+    write_pairs(tmp_path / "c", [(f"a{n}", f"b{n}") for n in range(9)])
+    found = (pairs_of(tmp_path, split, valid="c", max_rows=2) for split in ("train", "valid"))
+    assert list(map(len, found)) == [2, 9]
+
+
 @pytest.mark.parametrize(
     "pairs, message",
     [
-        ([("", "a"), ("b", " ")], "no line with text on both sides"),
+        ([("", "a"), ("b", " ")], "no row with text on both sides"),
         ([("a", "b"), ("c", "d\0")], r"c\.nl, line 2: a NUL"),
         ([("a", "b")], "too small to hold a part out"),
     ],
@@ -52,7 +85,7 @@ def test_downloads_are_checked_and_then_kept(tmp_path, monkeypatch):
         try:
             with pytest.raises(InputError, match="c.nl.*does not match"):
                 pairs_of(url, valid="c", checksums=[sums[0], f"c.nl={'0' * 64}"])
-            with pytest.raises(InputError, match="does not list c.nl"):
+            with pytest.raises(InputError, match="but no c.nl"):
                 pairs_of(url, valid="c", checksums=sums[:1])
             assert pairs_of(url, valid="c", checksums=sums) == [("one", "een")]
         finally:

@@ -44,7 +44,7 @@ def test_bytes_of_another_encoding_name_the_file_the_line_and_the_flag(tmp_path)
     [
         ("cut.gz", gzip.compress(TEXT.encode() * 99)[:-20], "cannot read .*cut.gz"),
         ("fake.xz", b"plain text, not xz", "cannot read .*fake.xz"),
-        ("long", b"a\n" + b"x" * 2_000_000, "line 2: a line may have at most 1,000,000"),
+        ("long", b"a\n" + b"x" * 10_000_001, "line 2: a line may have at most 10,000,000"),
     ],
     ids=["cut", "fake", "long"],
 )

@@ -5,24 +5,24 @@ import optax
 import pytest
 
 import tformer
-from tests.helpers import assert_trees_close, random_params, small_config
-from tformer.data.packing import lay_out
-from tformer.training.translation import translation_loss
+from tests.helpers import MODERN, assert_trees_close, pair, random_params, small_config
+from tformer.data.batches import lay_out
+from tformer.training.text import token_loss
 
 # Packed pairs, padding, and a row of nothing but padding.
-BATCH = lay_out([[([3, 4, 2], [5, 2]), ([6, 2], [7, 8, 9, 2])], [([9, 2], [4, 4, 2])]], 3, (6, 7))
+ROWS = [[pair([3, 4, 2], [5, 2]), pair([6, 2], [7, 8, 9, 2])], [pair([9, 2], [4, 4, 2])]]
+BATCH = lay_out(ROWS, 3, (6, 7))
 
 
 def loss_and_gradient(config, dtype, implementation):
-    loss = translation_loss(config, 1, 0.1, dtype, implementation)
+    loss = token_loss(config, 0.1, dtype, implementation)
     params = random_params(tformer.init_model, config)
-    (total, _), gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))(params, BATCH, None)
-    return total, gradient
+    return jax.jit(jax.value_and_grad(lambda params: loss(params, BATCH, None)[0]))(params)
 
 
-@pytest.mark.parametrize("placement", ["post", "pre"])
-def test_the_tuned_model_has_the_plain_ones_loss_and_gradients(placement):
-    config = small_config(norm_placement=placement, d_k=4, d_v=6, encoder_layers=1)
+@pytest.mark.parametrize("traits", [{}, MODERN], ids=["paper", "modern"])
+def test_the_tuned_model_has_the_plain_ones_loss_and_gradients(traits):
+    config = small_config(d_k=4, d_v=6, encoder_layers=1, **traits)
     expected = loss_and_gradient(config, jnp.float32, "plain")
     assert_trees_close(loss_and_gradient(config, jnp.float32, "tuned"), expected, 2e-5)
 

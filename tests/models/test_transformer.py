@@ -164,8 +164,18 @@ def test_a_missing_vocabulary_or_memory_is_named():
         tformer.block(params, ModelConfig(d_model=8), normal(0, 2, 8))
 
 
-@pytest.mark.parametrize("change", [dict(norm_placement="pre"), dict(decoder_layers=3)], ids=str)
-def test_parameters_of_another_config_are_refused(change):
+@pytest.mark.parametrize(
+    "change, path",
+    [
+        (dict(norm_placement="pre"), "final_norm"),
+        (dict(decoder_layers=3), r"decoder/blocks.* is \(3,"),
+        (dict(tie_embeddings=False), "embedding/output"),
+        (dict(feed_forward="gated"), "gate"),
+        (dict(positions="relative"), "positions/table"),
+    ],
+    ids=str,
+)
+def test_parameters_of_another_config_are_refused(change, path):
     params = random_params(init_model, small_config(**change))
-    with pytest.raises(InputError, match=next(iter(change))):
+    with pytest.raises(InputError, match=f"another config.*{path}"):
         apply_model(params, small_config(), TOKENS, SOURCE)

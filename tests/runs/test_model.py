@@ -8,9 +8,9 @@ import pytest
 import scipy.special
 
 import tformer
-from tests.helpers import contents, rows_of
+from tests.helpers import contents, pair, rows_of
 from tformer import InputError, RunError
-from tformer.runs import scoring, translating
+from tformer.runs import predicting, translating
 
 LINES = [
     "two hundred forty-one",
@@ -55,6 +55,12 @@ def test_greedy_translation_equals_repeated_full_passes(model):
         tokens[position + 1] = apply(model.params, model.config, tokens, source)[position].argmax()
     expected = tokenizer.decode(tokens[: list(tokens).index(tokenizer.end_id)])
     assert model.translate(LINES[:1], beam_size=1) == [expected]
+
+
+def test_a_drawn_translation_follows_the_seed_and_not_the_batch(model):
+    first = model.translate(LINES[:4], temperature=3.0)
+    assert first == model.translate(LINES[:4], temperature=3.0, batch_size=1)
+    assert first != model.translate(LINES[:4], temperature=3.0, seed=1)
 
 
 def test_a_blank_line_stays_blank(model):
@@ -103,12 +109,9 @@ def test_lines_of_every_length_need_a_handful_of_compilations(model):
 def test_learned_positions_bound_the_source_and_the_output(model, caplog):
     config = dataclasses.replace(model.config, positions="learned", max_positions=12)
     endless = preferring(model, model.tokenizer.encode("q")[-1])
-    table = np.zeros((12, 32), np.float32)
-    embedding = endless.params["embedding"] | {
-        "encoder_positions": table,
-        "decoder_positions": table,
-    }
-    short = tformer.Model(endless.params | {"embedding": embedding}, config, model.tokenizer)
+    table = {"positions": {"table": np.zeros((12, 32), np.float32)}}
+    stacks = {name: endless.params[name] | table for name in ("encoder", "decoder")}
+    short = tformer.Model(endless.params | stacks, config, model.tokenizer)
     assert short.translate(["q" * 30]) == ["q" * 12]
     with pytest.raises(InputError, match="line 2 has 32 tokens; at most 12"):
         short.score(["a", "q" * 30], sources=["a", "b"])
@@ -130,14 +133,14 @@ def test_scores_are_the_log_softmax_of_the_unpacked_logits(model):
 
 
 def test_ten_examples_score_the_same_in_batches_of_four_and_of_ten(model, monkeypatch):
-    pairs = [([5 + n] * 40, [9 + n] * (33 + n)) for n in range(10)]
+    pairs = [pair([5 + n] * 40, [9 + n] * (33 + n)) for n in range(10)]
 
     def in_batches_of(rows):
-        monkeypatch.setattr(scoring, "_BATCH_TOKENS", 64 * rows)
-        return np.concatenate(scoring.token_log_probs(model.params, model.config, 1, pairs))
+        monkeypatch.setattr(predicting, "_BATCH_TOKENS", 64 * rows)
+        return predicting.joined(predicting.predict(model.params, model.config, pairs)).log_probs
 
     in_fours, at_once = in_batches_of(4), in_batches_of(10)
-    assert len(in_fours) == sum(len(target) for _, target in pairs)
+    assert len(in_fours) == sum(len(each.targets) for each in pairs)
     np.testing.assert_allclose(in_fours, at_once, atol=1e-4)
 
 

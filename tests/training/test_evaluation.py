@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tformer
-from tformer.training.evaluation import mean_loss, translation_scores
+from tformer.training.evaluation import evaluate_text, translation_scores
 
 
 @pytest.mark.parametrize(
@@ -34,5 +34,7 @@ def test_the_loss_is_per_token_and_warns_of_what_it_leaves_out(trained, caplog):
     model, pairs = tformer.load(trained), [("sixty", "zestig"), ("forty-one", "q" * 30)]
     scores = model.score([text for _, text in pairs], sources=[source for source, _ in pairs])
     expected = -np.mean([value for score in scores for value in score.token_log_probs])
-    assert mean_loss(model, [*pairs, ("a", "q" * 3000)]) == pytest.approx(expected)
+    quick = tformer.Experiment(train=tformer.TrainConfig(eval_samples=0))
+    found = evaluate_text(model, [*pairs, ("a", "q" * 3000)], quick, final=False)
+    assert found == {"loss": pytest.approx(expected)}
     assert "leaves out 1 pairs" in caplog.text

@@ -1,4 +1,4 @@
-"""Prints a run's loss, BLEU and chrF on a split, as JSON."""
+"""Prints a run's metrics on a split, as JSON."""
 
 import json
 import logging
@@ -10,24 +10,39 @@ from tformer.errors import ConfigError
 OPTIONS = MODEL_OPTIONS | {
     "split": Option("test, valid or train. Unset: test if the run has one, else valid.")
 }
-FIELDS = ("data.", "decode.")
+FIELDS = ("data.", "decode.", "options.")
 
 _log = logging.getLogger(__name__)
 
 
 def run(arguments: Arguments) -> None:
     """The data is the run's own, unless `--data.*` names other files."""
-    split = arguments.options["split"]
-    if split not in (None, "test", "valid", "train"):
-        raise ConfigError(f"--split must be test, valid or train, not {split!r}")
     model, experiment = open_model(arguments)
-    from tformer.data.corpus import open_split
+    from tformer.data.splits import open_split
     from tformer.runs.folder import RunFolder
-    from tformer.training.evaluation import evaluate_pairs
+    from tformer.training.evaluation import evaluate_text
+    from tformer.training.run import build_task
+    from tformer.training.task import evaluate
 
-    split = split or ("test" if experiment.data.test else "valid")
-    corpus = open_split(experiment.data, split)
-    known = RunFolder(arguments.options["checkpoint"]).record().get("fingerprints", {})
-    if f"data.{split}" not in arguments.overrides and corpus.fingerprint != known.get(split):
+    run = RunFolder(arguments.options["checkpoint"])
+    if experiment.task:
+        task = build_task(experiment, run)
+        split = _chosen(arguments, task.splits, "test" in task.splits)
+        found = task.fingerprints.get(split)
+        metrics = evaluate(task, model.params, split, final=True)
+    else:  # The built-in task would need the training data too.
+        split = _chosen(arguments, ("test", "valid", "train"), bool(experiment.data.test))
+        corpus = open_split(experiment, split)
+        found = corpus.fingerprint
+        metrics = evaluate_text(model, list(corpus.examples()), experiment, final=True)
+    known = run.record().get("fingerprints", {}).get(split)
+    if f"data.{split}" not in arguments.overrides and found != known:
         _log.warning("the %s data is not what it was when the run trained", split)
-    print(json.dumps(evaluate_pairs(model, list(corpus.pairs()), experiment.data.target), indent=2))
+    print(json.dumps(metrics, indent=2))
+
+
+def _chosen(arguments: Arguments, splits: tuple[str, ...], has_test: bool) -> str:
+    split = arguments.options["split"] or ("test" if has_test else "valid")
+    if split not in splits:
+        raise ConfigError(f"--split must be one of {', '.join(splits)}, not {split!r}")
+    return split

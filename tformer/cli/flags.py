@@ -7,13 +7,15 @@ from typing import Any
 
 from absl import flags
 
-from tformer.config.experiment import FIELDS, Experiment, flatten
+from tformer.config.experiment import Experiment, flatten, specs
+from tformer.config.fields import FieldSpec
+from tformer.config.loading import load_experiment
 from tformer.errors import ConfigError
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """A flag that is no config field. A default of False makes it a switch."""
+    """A flag that is no config field. A default of False makes a switch; "" allows empty text."""
 
     doc: str
     default: str | bool | None = None
@@ -22,10 +24,11 @@ class Option:
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """The options by name, and those config fields that were given."""
+    """The options by name, those config fields that were given, and `--experiment` as it is."""
 
     options: dict[str, Any]
     overrides: dict[str, Any]
+    experiment: Experiment | None
 
 
 SHARED_OPTIONS = {
@@ -36,36 +39,61 @@ SHARED_OPTIONS = {
 MODEL_OPTIONS = {
     "checkpoint": Option("A run folder.", required=True),
     "step": Option("best, latest or a number. Unset: the step that results.json describes."),
+    "experiment": Option("The experiment's name or file, if the run used its own layer or task."),
 }
 
 
 def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str, ...]) -> Arguments:
     """Parses `options`, and the config fields whose names start with one of `fields`."""
+    # An experiment may add flags of its own, so it is found first.
+    name = _parsed(argv, options, {}, known_only=True).flag_values_dict().get("experiment")
+    experiment = load_experiment(name) if name else None
+    chosen = _chosen(experiment, fields)
+    values = _parsed(argv, options, chosen, known_only=False)
+    given = {name: values[name].value for name in options}
+    for name, option in options.items():
+        missing = option.required and given[name] is None and not given["help"]
+        if missing or given[name] == "" != option.default:
+            raise ConfigError(f"--{name} needs a value. {option.doc}")
+    present = [name for name in chosen if values[name].present]
+    overrides = {name: chosen[name].parse(str(values[name].value)) for name in present}
+    return Arguments(given, overrides, experiment)
+
+
+def _chosen(experiment: Experiment | None, fields: tuple[str, ...]) -> dict[str, FieldSpec]:
+    known = specs(experiment or Experiment())
+    return {name: spec for name, spec in known.items() if name.startswith(fields)}
+
+
+def _parsed(
+    argv: Sequence[str],
+    options: Mapping[str, Option],
+    fields: Mapping[str, FieldSpec],
+    known_only: bool,
+) -> flags.FlagValues:
     values = flags.FlagValues()
     for name, option in options.items():
         if isinstance(option.default, bool):
             flags.DEFINE_bool(name, option.default, option.doc, flag_values=values)
         else:
             flags.DEFINE_string(name, option.default, option.doc, flag_values=values)
-    specs = {name: spec for name, spec in FIELDS.items() if name.startswith(fields)}
-    for name, spec in specs.items():
-        flags.DEFINE_string(name, None, spec.doc, flag_values=values)
+    for name, spec in fields.items():
+        define: Any = (
+            flags.DEFINE_bool if spec.kind is bool and not spec.many else flags.DEFINE_string
+        )
+        define(name, None, spec.doc, flag_values=values)
     try:
-        _, *extra = values(["tformer", *("--help" if word == "-h" else word for word in argv)])
+        words = ["tformer", *("--help" if word == "-h" else word for word in argv)]
+        _, *extra = values(words, known_only=known_only)
     except flags.UnrecognizedFlagError as error:
-        meant = [f"--{name}" for name in specs if name.endswith(f".{error.flagname}")]
+        meant = [f"--{name}" for name in fields if name.endswith(f".{error.flagname}")]
         hint = f"did you mean {' or '.join(meant)}?" if meant else "see `tformer COMMAND --help`"
         raise ConfigError(f"{error} ({hint})") from None
     except (flags.Error, UnicodeDecodeError) as error:
         raise ConfigError(str(error).removeprefix("ERROR:: ")) from None
-    if extra:
+    if extra and not known_only:
         raise ConfigError(f"{extra[0]!r} is not a flag: write --name=value")
-    given = {name: values[name].value for name in options}
-    for name, option in options.items():
-        if given[name] == "" or (option.required and given[name] is None and not given["help"]):
-            raise ConfigError(f"--{name} needs a value. {option.doc}")
-    present = [name for name in specs if values[name].present]
-    return Arguments(given, {name: specs[name].parse(str(values[name].value)) for name in present})
+    return values
 
 
 def describe(
@@ -78,11 +106,10 @@ def describe(
     ]
     entries.append(("flagfile", "A file with more flags, one on a line."))
     values = flatten(experiment) if experiment else {}
-    for name, spec in FIELDS.items():
-        if name.startswith(fields):
-            shown = values.get(name) is not None and spec.kind is not tuple
-            choices = f" One of {', '.join(spec.choices)}." if spec.choices else ""
-            entries.append((f"{name}={values[name]}" if shown else name, spec.doc + choices))
+    for name, spec in _chosen(experiment, fields).items():
+        shown = values.get(name) is not None and not spec.many
+        choices = f" One of {', '.join(map(str, spec.choices))}." if spec.choices else ""
+        entries.append((f"{name}={values[name]}" if shown else name, spec.doc + choices))
     return "\n".join(
         f"  --{flag}\n" + textwrap.indent(textwrap.fill(doc, 90), " " * 6) for flag, doc in entries
     )

@@ -6,8 +6,17 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from tformer.cli import evaluate, flags, list_experiments, process, score, train, translate
-from tformer.config.loading import load_experiment
+from tformer.cli import (
+    evaluate,
+    fill,
+    flags,
+    generate,
+    list_experiments,
+    process,
+    score,
+    train,
+    translate,
+)
 from tformer.errors import ConfigError, TformerError
 
 # Each has a docstring, OPTIONS, the FIELDS of the config that it takes, and run(arguments).
@@ -16,6 +25,8 @@ COMMANDS: dict[str, ModuleType] = {
     "train": train,
     "evaluate": evaluate,
     "translate": translate,
+    "generate": generate,
+    "fill": fill,
     "score": score,
     "list": list_experiments,
 }
@@ -63,7 +74,7 @@ def _help(name: str, arguments: flags.Arguments) -> str:
         f"  {each:<10} {str(command.__doc__).splitlines()[0]}" for each, command in COMMANDS.items()
     )
     command, chosen = COMMANDS[name], arguments.options.get("experiment")
-    experiment = load_experiment(chosen) if chosen else None
+    experiment = arguments.experiment
     described = flags.describe(command.OPTIONS | flags.SHARED_OPTIONS, command.FIELDS, experiment)
     values = f", with the values of the experiment {chosen}" if chosen else ""
     return (

@@ -22,12 +22,13 @@ def open_model(arguments: Arguments) -> tuple["Model", Experiment]:
     """The model of `--checkpoint` and `--step`, and its experiment, with the overrides in both."""
     set_up_jax(arguments.options)
     from tformer.runs.folder import RunFolder
-    from tformer.runs.model import load
+    from tformer.runs.loading import load
 
     run = RunFolder(arguments.options["checkpoint"])
-    experiment = override(from_record(run.record()), arguments.overrides)
-    model = load(run.path, step=arguments.options["step"])
-    return dataclasses.replace(model, decode=experiment.decode), experiment
+    experiment = override(from_record(run.record(), arguments.experiment), arguments.overrides)
+    model = load(run.path, step=arguments.options["step"], experiment=arguments.experiment)
+    context = experiment.data.max_length
+    return dataclasses.replace(model, decode=experiment.decode, context=context), experiment
 
 
 def input_encoding(arguments: Arguments) -> str:

@@ -31,7 +31,7 @@ def set_up_jax(options: Mapping[str, object]) -> None:
     """The allocator, the compilation cache unless the user has placed one, and debugging aids."""
     import jax
 
-    from tformer.data.files import cache_folder
+    from tformer.data.cache import cache_folder
 
     keep_freed_memory()
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]

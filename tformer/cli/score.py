@@ -1,4 +1,4 @@
-"""Prints the log-probability of given translations, per line and per token, as JSON Lines."""
+"""Prints the log-probability of given text, per line and per token, as JSON Lines."""
 
 import dataclasses
 import json
@@ -10,8 +10,8 @@ from tformer.data.files import read_lines, zip_lines
 from tformer.errors import InputError
 
 OPTIONS = MODEL_OPTIONS | {
-    "input": Option("Lines of a source, a tab and its translation; - is stdin.", "-"),
-    "source": Option("A file of sources. --input then holds the translations alone."),
+    "input": Option("Lines of text; for a translator, of a source, a tab and it. - is stdin.", "-"),
+    "source": Option("A file of sources or prompts, line-aligned with the texts of --input."),
     "output": Option("The file to write; - is stdout.", "-"),
 }
 FIELDS = ("data.encoding",)
@@ -21,12 +21,17 @@ def run(arguments: Arguments) -> None:
     """One line out for each line in."""
     options, encoding = arguments.options, input_encoding(arguments)
     model, _ = open_model(arguments)
+    rows: list[tuple[str, ...]]
     if options["source"]:
-        pairs = list(zip_lines(options["source"], options["input"], encoding))
+        rows = list(zip_lines(options["source"], options["input"], encoding))
+    elif model.config.translates:
+        rows = list(_tabbed_pairs(options["input"], encoding))
     else:
-        pairs = list(_tabbed_pairs(options["input"], encoding))
+        rows = list(zip(read_lines(options["input"], encoding)))
+    paired = options["source"] or model.config.translates
+    sources = [row[0] for row in rows] if paired else None
     with open_output(options["output"]) as output:
-        for score in model.score([text for _, text in pairs], sources=[each for each, _ in pairs]):
+        for score in model.score([row[-1] for row in rows], sources=sources):
             print(json.dumps(dataclasses.asdict(score), ensure_ascii=False), file=output)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from tformer.cli.flags import Arguments, Option
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import override
-from tformer.config.loading import load_experiment
 from tformer.config.record import to_record
 
 OPTIONS = {
@@ -23,9 +22,10 @@ _log = logging.getLogger(__name__)
 def run(arguments: Arguments) -> None:
     """Prints the results as JSON."""
     options = arguments.options
-    experiment = override(load_experiment(options["experiment"]), arguments.overrides)
+    assert arguments.experiment, "--experiment has a default"
+    experiment = override(arguments.experiment, arguments.overrides)
     if options["print_config"]:
-        print(json.dumps(to_record(experiment, experiment.model.vocab_size), indent=2))
+        print(json.dumps(to_record(experiment), indent=2))
         return
     for split in ("valid", "test"):
         name, given = getattr(experiment.data, split), arguments.overrides

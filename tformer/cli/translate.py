@@ -22,14 +22,13 @@ def run(arguments: Arguments) -> None:
     model, _ = open_model(arguments)
     from tformer.runs.translating import translate_lines, warn_of_cuts
 
+    model.translate([])  # Refuses a model of another kind before any input is awaited.
     lines = read_lines(options["input"], input_encoding(arguments))
     size = 1 if options["input"] == "-" and sys.stdin.isatty() else _LINES_AT_ONCE
     with open_output(options["output"]) as output:
         first_line = 1
         while part := list(itertools.islice(lines, size)):
-            translations, cuts = translate_lines(
-                model.params, model.config, model.tokenizer, model.decode, part
-            )
+            translations, cuts = translate_lines(model, part)
             warn_of_cuts(cuts, first_line)
             print(*translations, sep="\n", file=output, flush=True)
             first_line += len(part)

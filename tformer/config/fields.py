@@ -1,6 +1,7 @@
 """A config section: a frozen dataclass whose fields carry their own help text and bounds."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import operator
@@ -10,49 +11,72 @@ from typing import Any, ClassVar, Literal
 
 from tformer.errors import ConfigError
 
-_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt}
-_KINDS = {int: "a whole number", float: "a finite number", str: "text", tuple: "a list of texts"}
+_BOUNDS = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+_KINDS = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}
 
 
 def field(default: Any, doc: str, **bounds: float) -> Any:
-    """Declares a field. `bounds` are any of `at_least`, `above` and `below`."""
+    """Declares a field. `bounds` are any of `at_least`, `above`, `at_most` and `below`."""
     return dataclasses.field(default=default, metadata={"doc": doc, "bounds": bounds})
+
+
+def code_field(default: Any) -> Any:
+    """Declares a field that holds Python objects. It is no flag, and no part of the JSON."""
+    return dataclasses.field(default=default, metadata={"code": True})
 
 
 @dataclasses.dataclass(frozen=True)
 class FieldSpec:
-    """What validation, the flags and `--help` know of a field."""
+    """What validation, the flags and `--help` know of a field. `many` is a tuple of `kind`."""
 
     name: str
     doc: str
     kind: type
+    many: bool
     optional: bool
-    choices: tuple[str, ...]
+    choices: tuple[Any, ...]
     bounds: dict[str, float]
 
     def clean(self, value: Any) -> Any:
         """Returns `value` as the field's own hashable type, or raises `ConfigError`."""
         if value is None and self.optional:
             return None
+        if not self.many:
+            return self._clean_one(value)
+        if not isinstance(value, list | tuple):
+            raise self._refusal("a list", value)
+        return tuple(map(self._clean_one, value))
+
+    def parse(self, text: str) -> Any:
+        """Reads the value from the text of a flag. Empty text unsets an optional field."""
+        if self.optional and not text:
+            return None
+        try:
+            if self.many:
+                return tuple(map(self._parse_one, filter(None, text.split(","))))
+            return self._parse_one(text)
+        except (ValueError, KeyError):
+            raise self._refusal(_KINDS[self.kind], text) from None
+
+    def _parse_one(self, text: str) -> Any:
+        return (
+            {"true": True, "false": False}[text.lower()] if self.kind is bool else self.kind(text)
+        )
+
+    def _clean_one(self, value: Any) -> Any:
         if self.choices and value not in self.choices:
-            raise self._refusal(f"one of {', '.join(self.choices)}", value)
+            raise self._refusal(f"one of {', '.join(map(str, self.choices))}", value)
         if not _is_kind(value, self.kind):
             raise self._refusal(_KINDS[self.kind], value)
         for relation, bound in self.bounds.items():
             if not _BOUNDS[relation](value, bound):
                 raise self._refusal(f"{relation.replace('_', ' ')} {bound}", value)
         return self.kind(value)
-
-    def parse(self, text: str) -> Any:
-        """Reads the value from the text of a flag. Empty text unsets an optional field."""
-        if self.optional and not text:
-            return None
-        if self.kind is tuple:
-            return tuple(filter(None, text.split(",")))
-        try:
-            return self.kind(text)
-        except ValueError:
-            raise self._refusal(_KINDS[self.kind], text) from None
 
     def _refusal(self, wanted: str, value: Any) -> ConfigError:
         return ConfigError(f"{self.name} must be {wanted}, not {value!r}")
@@ -64,32 +88,46 @@ class Section:
     section: ClassVar[str]
 
     def __post_init__(self) -> None:
-        for name, spec in field_specs(type(self)).items():
-            object.__setattr__(self, name, spec.clean(getattr(self, name)))
+        for name, value in cleaned_values(self, self.section).items():
+            object.__setattr__(self, name, value)
 
 
-def field_specs(section: Any) -> dict[str, FieldSpec]:
-    """Describes each field of a section's class, from its annotation and its `field(...)`."""
-    specs = {}
-    for declared in dataclasses.fields(section):
-        hint: Any = declared.type
-        optional = types.NoneType in typing.get_args(hint)
-        hint = typing.get_args(hint)[0] if optional else hint
-        choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
-        specs[declared.name] = FieldSpec(
-            name=f"{section.section}.{declared.name}",
-            kind=str if choices else typing.get_origin(hint) or hint,
-            optional=optional,
-            choices=choices,
-            **declared.metadata,
+def cleaned_values(instance: Any, section: str) -> dict[str, Any]:
+    """The checked JSON values of any dataclass, by field."""
+    specs = field_specs(instance.__class__, section)
+    return {name: spec.clean(getattr(instance, name)) for name, spec in specs.items()}
+
+
+@functools.cache
+def field_specs(dataclass: Any, section: str) -> dict[str, FieldSpec]:
+    """Describes each field of a dataclass, from its annotation and its metadata."""
+    hints = typing.get_type_hints(dataclass)
+    return {
+        declared.name: _spec(f"{section}.{declared.name}", hints[declared.name], declared.metadata)
+        for declared in dataclasses.fields(dataclass)
+        if declared.init and not declared.metadata.get("code")
+    }
+
+
+def _spec(name: str, hint: Any, metadata: Any) -> FieldSpec:
+    optional = types.NoneType in typing.get_args(hint)
+    if optional:
+        hint = next(each for each in typing.get_args(hint) if each is not types.NoneType)
+    many = typing.get_origin(hint) is tuple
+    hint = typing.get_args(hint)[0] if many else hint
+    choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
+    kind = type(choices[0]) if choices else hint
+    if kind not in _KINDS:
+        raise ConfigError(
+            f"{name} cannot be a flag: its type must be int, float, str, bool or a Literal, "
+            "alone, as tuple[…, ...] or with | None"
         )
-    return specs
+    doc, bounds = metadata.get("doc", ""), metadata.get("bounds", {})
+    return FieldSpec(name, doc, kind, many, optional, choices, bounds)
 
 
 def _is_kind(value: Any, kind: type) -> bool:
-    if kind is tuple:
-        return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
-    if kind is str:
-        return isinstance(value, str)
+    if kind in (str, bool):
+        return isinstance(value, kind)
     number: Any = numbers.Integral if kind is int else numbers.Real
     return abs(value) < math.inf if isinstance(value, number) and type(value) is not bool else False

@@ -1,10 +1,13 @@
 """Finds an experiment by name, in a Python file, or in a run's `config.json`."""
 
 import runpy
+import sys
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from tformer.config.experiment import Experiment
+from tformer.config.experiment import Experiment, override
 from tformer.config.record import from_record, read_record
 from tformer.errors import ConfigError
 
@@ -17,8 +20,18 @@ def built_in_experiments() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
-def load_experiment(name: str) -> Experiment:
-    """A Python file is run, and must define `experiment`. JSON is only read."""
+def load_experiment(
+    name: str | Path | Experiment, overrides: Mapping[str, Any] | None = None
+) -> Experiment:
+    """A built-in experiment, a Python file's or a `config.json`'s, with values replaced.
+
+    `overrides` go by the flags' names, as in {"train.steps": 100}. A Python file is run, and must
+    define `experiment`. JSON is only read.
+    """
+    return override(name if isinstance(name, Experiment) else _read(str(name)), overrides or {})
+
+
+def _read(name: str) -> Experiment:
     built_in = built_in_experiments()
     path = built_in.get(name, Path(name))
     if path.suffix.lower() not in (".py", ".json"):
@@ -29,7 +42,9 @@ def load_experiment(name: str) -> Experiment:
     if not path.is_file():
         raise ConfigError(f"the experiment file {path} does not exist")
     if path.suffix.lower() == ".json":
-        return from_record(read_record(path), resolved=False)
+        return from_record(read_record(path), again=True)
+    if name not in built_in and (folder := str(path.parent.resolve())) not in sys.path:
+        sys.path.append(folder)  # Like a script, it may import the modules beside it.
     try:
         experiment = runpy.run_path(str(path)).get("experiment")
     except Exception as error:

@@ -1,101 +1,133 @@
-"""The sentence pairs of a split, read as a stream."""
+"""The examples of a split, read as a stream from whatever holds them."""
 
 import dataclasses
-import hashlib
-import json
-import zlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
-import numpy as np
-
-from tformer.config.experiment import DataConfig
-from tformer.data.files import zip_lines
-from tformer.data.locate import locate
+from tformer.config.sections import DataConfig
+from tformer.data import locate
+from tformer.data.cache import cached_json, file_fingerprint, fingerprint
+from tformer.data.columns import Columns, Example
+from tformer.data.documents import read_documents
+from tformer.data.files import COMPRESSIONS, read_lines, zip_lines
+from tformer.data.hub import HubSplit
+from tformer.data.json_files import read_json
 from tformer.data.number_words import number_pairs
+from tformer.data.records import read_parquet
+from tformer.data.tables import read_table
 from tformer.errors import ConfigError, InputError
 
-Pair = tuple[str, str]
+READER_VERSION = 1  # Part of every cache's key: raise it when the same file reads differently.
 
 _GENERATED = {f"numbers:{split}": split for split in ("train", "valid", "test")}
-_MOST_HELD_OUT = 1000
-_HELD_OUT_SHARE = 0.05
+_FORMATS = {
+    **{f".{name}": name for name in ("tsv", "csv", "json", "parquet")},
+    **{".tab": "tsv", ".jsonl": "json", ".ndjson": "json", ".pq": "parquet"},
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """`pairs()` reads from the start each time. The fingerprint changes whenever they may have."""
+    """`examples()` reads from the start each time. The fingerprint changes whenever they may have.
+
+    The examples of a `running` corpus are stretches of one long text.
+    """
 
     name: str
     fingerprint: str
-    pairs: Callable[[], Iterable[Pair]]
+    examples: Callable[[], Iterable[Example]]
+    running: bool = False
+
+    def kept(self) -> "Corpus":
+        """The same, from the cache after its first reading: for a small one that is far to seek."""
+        key = fingerprint(READER_VERSION, self.fingerprint)
+        return dataclasses.replace(
+            self,
+            examples=lambda: map(tuple, cached_json("splits", key, lambda: [*self.examples()])),
+        )
 
 
-def open_split(config: DataConfig, split: str) -> Corpus:
-    """`train`, `valid` or `test`. With no `data.valid`, the first two divide `data.train`."""
-    if config.valid or split == "test":
-        return _open(config, split)
-    return _held_out(_open(config, "train"), split)
+def is_complete(example: Example) -> bool:
+    """Whether no side is blank."""
+    return all(map(str.strip, example))
 
 
-def fingerprint(*parts: object) -> str:
-    """A hash of JSON values."""
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+def head(examples: Iterable[Example], characters: int) -> Iterator[Example]:
+    """The first examples, up to the one with which they reach that many characters."""
+    for example in examples:
+        yield example
+        if (characters := characters - sum(map(len, example))) <= 0:
+            return
 
 
-def _open(config: DataConfig, split: str) -> Corpus:
-    name = getattr(config, split)
-    for field in (split, "source", "target"):
-        if not getattr(config, field):
-            raise ConfigError(f"data.{field} is empty: set it with --data.{field}")
-    if name in _GENERATED:
-        return _generated(config, name)
-    paths = [locate(config, split, language) for language in (config.source, config.target)]
+def open_corpus(config: DataConfig, split: str, sides: int) -> Corpus:
+    """What `data.train`, `data.valid` or `data.test` names, as single texts or as pairs."""
+    if not getattr(config, split):
+        raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")
+    whole = _open(config, split, Columns.of(config, sides))
+    most = config.max_rows if split == "train" else None
 
-    def pairs() -> Iterator[Pair]:
+    def examples() -> Iterator[Example]:
         has_text = False
-        for number, pair in enumerate(zip_lines(paths[0], paths[1], config.encoding), 1):
-            for path, line in zip(paths, pair, strict=True):
-                if "\0" in line:
-                    raise InputError(
-                        f"{path}, line {number}: a NUL character; the file is binary, or needs "
-                        "--data.encoding=utf-16-le"
-                    )
-            has_text = has_text or all(line.strip() for line in pair)
-            yield pair
+        for example in itertools.islice(whole.examples(), most):
+            has_text = has_text or is_complete(example)
+            yield example
         if not has_text:
-            raise InputError(f"{paths[0]} and {paths[1]} have no line with text on both sides")
+            lack = "no text" if sides == 1 else "no row with text on both sides"
+            raise InputError(f"{whole.name} has {lack}")
 
-    hashes = []
-    for path in paths:
-        with path.open("rb") as file:
-            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return Corpus(name, fingerprint(hashes, config.encoding), pairs)
+    return Corpus(whole.name, fingerprint(whole.fingerprint, sides, most), examples, whole.running)
 
 
-def _generated(config: DataConfig, name: str) -> Corpus:
-    if {config.source, config.target} != {"en", "nl"}:
-        raise ConfigError(f"{name} is English and Dutch: data.source and data.target are en and nl")
-    pairs = number_pairs(_GENERATED[name])
-    pairs = pairs if config.source == "en" else [(dutch, english) for english, dutch in pairs]
-    return Corpus(name, fingerprint(pairs), lambda: pairs)
+def _open(config: DataConfig, split: str, columns: Columns) -> Corpus:
+    name = getattr(config, split)
+    if name in _GENERATED:
+        pairs = number_pairs(_GENERATED[name])
+        places = columns.find(["en", "nl"], name)
+        rows = [tuple(pair[place] for place in places) for pair in pairs]
+        return Corpus(name, fingerprint(rows), lambda: rows)
+    if name.startswith("hf:"):
+        hub = HubSplit.parse(name, config)
+        key = fingerprint(hub.identity(), columns.names, columns.count)
+        corpus = Corpus(name, key, lambda: hub.examples(columns))
+        return corpus if split == "train" else corpus.kept()
+    if aligned := locate.aligned_files(config, name, columns.names):
+        key = fingerprint([*map(file_fingerprint, aligned)], config.encoding)
+        label = " + ".join(map(str, aligned)) if not config.checksums else name
+        return Corpus(label, key, lambda: _read_aligned(aligned, config.encoding))
+    formats = {path: _format(path, config) for path in locate.files(config, split, columns.names)}
+    contents = [(file_fingerprint(path), kind) for path, kind in formats.items()]
+    key = fingerprint(contents, columns.names, config.encoding, config.delimiter, config.documents)
+    plain = columns == Columns(1, ()) and set(formats.values()) == {"text"}
+    return Corpus(
+        str(next(iter(formats))) if len(formats) == 1 and not config.checksums else name,
+        key,
+        lambda: (each for file in formats.items() for each in _read(*file, columns, config)),
+        running=plain and config.documents == "files",
+    )
 
 
-def _held_out(whole: Corpus, split: str) -> Corpus:
-    """Validation gets the sources with the lowest hashes, so no source is on both sides."""
+def _format(path: Path, config: DataConfig) -> str:
+    if config.format != "auto":
+        return config.format
+    bare = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+    return _FORMATS.get(bare.suffix.lower(), "text")
 
-    def rank(pair: Pair) -> int:
-        return zlib.crc32(pair[0].strip().encode())
 
-    def complete() -> Iterator[Pair]:
-        return (pair for pair in whole.pairs() if all(line.strip() for line in pair))
+def _read_aligned(paths: list[Path], encoding: str) -> Iterable[Example]:
+    if len(paths) == 2:
+        return zip_lines(paths[0], paths[1], encoding, corpus=True)
+    return zip(read_lines(paths[0], encoding, corpus=True))
 
-    def pairs() -> Iterator[Pair]:
-        ranks = np.unique(np.fromiter(map(rank, complete()), np.uint32))
-        if len(ranks) < 2:
-            raise InputError(f"{whole.name} is too small to hold a part out: set --data.valid")
-        bound = int(ranks[np.clip(int(len(ranks) * _HELD_OUT_SHARE), 1, _MOST_HELD_OUT)])
-        if split == "valid":
-            return (pair for pair in complete() if rank(pair) < bound)
-        return (pair for pair in whole.pairs() if rank(pair) >= bound)
 
-    return Corpus(whole.name, fingerprint(whole.fingerprint, split), pairs)
+def _read(path: Path, kind: str, columns: Columns, config: DataConfig) -> Iterable[Example]:
+    if kind == "parquet":
+        return read_parquet(path, columns)
+    if kind == "json":
+        return read_json(path, columns, config.encoding)
+    if kind != "text" or columns != Columns(1, ()):
+        return read_table(path, kind, columns, config)
+    if config.documents == "lines":
+        return _read_aligned([path], config.encoding)
+    return zip(read_documents(path, config.encoding))

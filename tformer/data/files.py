@@ -1,4 +1,4 @@
-"""Lines in, whole files out, and the folder for caches."""
+"""Text in, whole files out."""
 
 import codecs
 import contextlib
@@ -16,44 +16,58 @@ from xopen import xopen
 from tformer.errors import InputError
 
 COMPRESSIONS = (".gz", ".xz", ".bz2", ".zst")
-MAX_LINE_CHARACTERS = 1_000_000
+MOST_CHARACTERS = 10_000_000  # In one line, cell or JSON value; a long novel has a third of that.
 
 
-def cache_folder(name: str) -> Path:
-    """A folder that may be deleted at any time. It is not created here."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tformer" / name
-
-
-def read_lines(path: str | Path, encoding: str) -> Iterator[str]:
-    """The lines of a file, compressed or not; "-" is stdin. Only LF and CRLF end a line."""
-    name, number, pending = "stdin" if path == "-" else path, 1, ""
+def read_text(path: str | Path, encoding: str, *, corpus: bool = False) -> Iterator[str]:
+    """A file's text in blocks, compressed or not; "-" is stdin. A `corpus` may hold no NUL."""
+    codec, line = webencodings.Encoding(encoding, codecs.lookup(encoding)), 1
+    advice = "the file is binary, or needs its encoding named, as in --data.encoding="
     try:
-        for text in _read_text(path, encoding):
-            *lines, pending = (pending + text).split("\n")
-            if max(map(len, [*lines, pending])) > MAX_LINE_CHARACTERS:
-                raise ValueError(f"a line may have at most {MAX_LINE_CHARACTERS:,} characters")
-            for line in lines:
-                yield line.removesuffix("\r")
-                number += 1
+        with xopen(path, "rb", threads=0) as file:
+            # `read` would wait until a pipe had filled the chunk.
+            chunks = iter(lambda: file.read1(1 << 16), b"")  # type: ignore[attr-defined]
+            for text in webencodings.iter_decode(chunks, codec, errors="strict")[0]:
+                if corpus and "\0" in text:
+                    line += text.count("\n", 0, text.index("\0"))
+                    raise ValueError(f"a NUL character; {advice}utf-16-le")
+                yield text
+                line += text.count("\n")
     except UnicodeDecodeError as error:
-        number += error.object.count(b"\n", 0, error.start)
+        line += error.object.count(b"\n", 0, error.start)
         raise InputError(
-            f"{name}, line {number}: the bytes are not {error.encoding}; "
-            "name the file's encoding, as in --data.encoding=cp1252"
+            f"{_name(path)}, line {line}: the bytes are not {error.encoding}; {advice}cp1252"
         ) from None
     except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror or error}") from None
+        raise InputError(f"cannot read {_name(path)}: {error.strerror or error}") from None
     except Exception as error:  # Each decompressor has error classes of its own.
-        raise InputError(f"cannot read {name}, line {number}: {error}") from None
+        raise InputError(f"cannot read {_name(path)}, line {line}: {error}") from None
+
+
+def read_lines(path: str | Path, encoding: str, *, corpus: bool = False) -> Iterator[str]:
+    """The lines of `read_text`. Only LF and CRLF end a line."""
+    number, pending = 1, ""
+    for text in read_text(path, encoding, corpus=corpus):
+        first, *others = text.split("\n")
+        if len(pending) + len(first) > MOST_CHARACTERS:
+            raise InputError(
+                f"{_name(path)}, line {number}: a line may have at most {MOST_CHARACTERS:,} "
+                "characters"
+            )
+        *lines, pending = pending + first, *others
+        yield from (line.removesuffix("\r") for line in lines)
+        number += len(lines)
     if pending:
         yield pending
 
 
-def zip_lines(first: str | Path, second: str | Path, encoding: str) -> Iterator[tuple[str, str]]:
+def zip_lines(
+    first: str | Path, second: str | Path, encoding: str, *, corpus: bool = False
+) -> Iterator[tuple[str, str]]:
     """Two line-aligned files, side by side. Blank lines past the other file's end are ignored."""
-    lines = itertools.zip_longest(read_lines(first, encoding), read_lines(second, encoding))
+    files = (read_lines(path, encoding, corpus=corpus) for path in (first, second))
     counts, unmatched = [0, 0], False
-    for one, other in lines:
+    for one, other in itertools.zip_longest(*files):
         counts = [counts[0] + (one is not None), counts[1] + (other is not None)]
         if one is not None and other is not None:
             yield one, other
@@ -65,12 +79,8 @@ def zip_lines(first: str | Path, second: str | Path, encoding: str) -> Iterator[
         )
 
 
-def _read_text(path: str | Path, encoding: str) -> Iterator[str]:
-    codec = webencodings.Encoding(encoding, codecs.lookup(encoding))
-    with xopen(path, "rb", threads=0) as file:
-        # Chunks end where lines do, so an error is met on its own line and a pipe is not awaited.
-        chunks = iter(lambda: file.readline(1 << 16), b"")
-        yield from webencodings.iter_decode(chunks, codec, errors="strict")[0]
+def _name(path: str | Path) -> str | Path:
+    return "stdin" if path == "-" else path
 
 
 @contextlib.contextmanager

@@ -1,55 +1,82 @@
-"""Finds one language's file under `data.dir`, downloading it if that is a URL."""
+"""Finds the files that a split's name means, downloading them if `data.dir` is a URL."""
 
-import dataclasses
+import glob
 import os
 from pathlib import Path
 
-from tformer.config.experiment import DataConfig
-from tformer.data.files import COMPRESSIONS, cache_folder
+from tformer.config.sections import DataConfig
+from tformer.data.cache import cache_folder
+from tformer.data.files import COMPRESSIONS
 from tformer.errors import InputError
 
 _SUFFIXES = ("", *COMPRESSIONS)
 
 
-def with_absolute_dir(config: DataConfig) -> DataConfig:
-    """The same data, named so that a run finds it from any working directory."""
-    if _is_url(config.dir):
-        return config
-    return dataclasses.replace(config, dir=os.path.abspath(os.path.expanduser(config.dir)))
+def absolute(path: str) -> str:
+    """The same place, named so that a run finds it from any working directory."""
+    return path if _is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
-def locate(config: DataConfig, split: str, language: str) -> Path:
-    """The local file `PREFIX.language`, under that name or a compressed one."""
-    name = f"{getattr(config, split)}.{language}"
+def aligned_files(config: DataConfig, name: str, languages: tuple[str, ...]) -> list[Path]:
+    """`name.language` for each language, or nothing if `name` is no such prefix."""
+    found = {language: _file(config, f"{name}.{language}") for language in languages}
+    paths = [path for path in found.values() if path]
+    if paths and (missing := [language for language, path in found.items() if not path]):
+        raise InputError(f"there is {paths[0]}, but no {name}.{missing[0]}, compressed or not")
+    return paths
+
+
+def files(config: DataConfig, split: str, languages: tuple[str, ...]) -> list[Path]:
+    """A file, all in and under a folder, or a glob's matches. Hidden files are passed over."""
+    name = getattr(config, split)
+    if path := _file(config, name):
+        return [path]
     if _is_url(config.dir) and not os.path.isabs(name):
-        return _download(config, name)
-    path = Path(os.path.expanduser(config.dir), os.path.expanduser(name))
-    for suffix in _SUFFIXES:
-        if (found := Path(f"{path}{suffix}")).is_file():
-            return found
+        wanted = " or ".join([name, *(f"{name}.{language}" for language in languages[:1])])
+        raise InputError(
+            f"data.dir is the URL {config.dir}, and data.checksums does not list {wanted}: "
+            "add NAME=SHA256 to it, or give a local folder as --data.dir"
+        )
+    path = local(config, name)
+    root, pattern = (path, "**") if path.is_dir() else (local(config, ""), os.path.expanduser(name))
+    matches = sorted(root / each for each in glob.glob(pattern, root_dir=root, recursive=True))
+    if found := [each for each in matches if each.is_file()]:
+        return found
+    if path.is_dir():
+        raise InputError(f"the folder {path} holds no file")
+    tried = " or ".join([str(path), *(f"{path}.{language}" for language in languages[:1])])
     raise InputError(
-        f"there is no file {path}, compressed or not: --data.{split} is the prefix that two files "
-        "share, from --data.dir on, and --data.source and --data.target are their extensions"
+        f"there is no file {tried}, compressed or not: --data.{split} is a file, a folder or a "
+        "glob, from --data.dir on, or the prefix of files whose extensions are --data.source and "
+        "--data.target"
     )
+
+
+def local(config: DataConfig, name: str) -> Path:
+    """Where `name` would be on this machine."""
+    return Path(os.path.expanduser(config.dir), os.path.expanduser(name))
+
+
+def _file(config: DataConfig, name: str) -> Path | None:
+    """The file of that name, or of a compressed one."""
+    names = [name + suffix for suffix in _SUFFIXES]
+    if _is_url(config.dir) and not os.path.isabs(name):
+        checksums = dict(entry.rsplit("=", 1) for entry in config.checksums)
+        listed = [each for each in names if each in checksums]
+        return _download(config.dir, listed[0], checksums[listed[0]]) if listed else None
+    return next((path for each in names if (path := local(config, each)).is_file()), None)
 
 
 def _is_url(folder: str) -> bool:
     return folder.startswith(("http://", "https://"))
 
 
-def _download(config: DataConfig, name: str) -> Path:
+def _download(folder: str, name: str, checksum: str) -> Path:
     import pooch
 
-    checksums = dict(entry.rsplit("=", 1) for entry in config.checksums)
-    listed = [name + suffix for suffix in _SUFFIXES if name + suffix in checksums]
-    if not listed:
-        raise InputError(
-            f"data.dir is the URL {config.dir}, and data.checksums does not list {name}: "
-            "add NAME=SHA256 to it, or give a local folder as --data.dir"
-        )
-    url = f"{config.dir.rstrip('/')}/{listed[0]}"
+    url = f"{folder.rstrip('/')}/{name}"
     try:
-        path = pooch.retrieve(url, f"sha256:{checksums[listed[0]]}", path=cache_folder("downloads"))
+        path = pooch.retrieve(url, f"sha256:{checksum}", path=cache_folder("downloads"))
     except (OSError, ValueError) as error:
         raise InputError(
             f"cannot download {url}; to use a local copy, pass --data.dir=FOLDER ({error})"

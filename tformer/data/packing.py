@@ -1,24 +1,23 @@
-"""Several sentence pairs in one row, so that hardly any position is padding."""
+"""Several examples in one row, so that hardly any position is padding."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Int
 
 _WINDOW = 50_000  # Pairs packed together: more fill rows hardly better, and cost time per pair.
 
-Batch = dict[str, np.ndarray]
 
-
-def pack(lengths: Int[np.ndarray, "pairs 2"], room: tuple[int, int]) -> list[list[int]]:
+def pack(lengths: Int[np.ndarray, "pairs 2"], room: tuple[int, int]) -> Iterator[list[int]]:
     """Groups pairs, by index, into rows whose sources and targets fit `room`. Each must fit alone.
 
     A row starts with the longest pair left. It is closed by one pair, or else two, that fill both
     sides exactly; until that is possible it takes a pair of the commonest shape that fits.
+    An example with no source is a pair whose source has length 0.
     """
     order = np.random.RandomState(0).permutation(len(lengths))
     windows = np.array_split(order, -(-len(order) // _WINDOW)) if len(order) else []
-    return [row for window in windows for row in _pack_window(lengths, window, room)]
+    return (row for window in windows for row in _pack_window(lengths, window, room))
 
 
 def _pack_window(lengths: np.ndarray, window: np.ndarray, room: tuple[int, int]) -> list[list[int]]:
@@ -54,21 +53,3 @@ def _pack_window(lengths: np.ndarray, window: np.ndarray, room: tuple[int, int])
                 shape = next_shape(source_room, target_room)
             rows.append(row)
     return rows
-
-
-def lay_out(
-    rows: Iterable[Iterable[tuple[Sequence[int], Sequence[int]]]], count: int, room: tuple[int, int]
-) -> Batch:
-    """Writes rows of (source ids, target ids) into `count` rows of ids and of segment ids."""
-    batch = {
-        name: np.zeros((count, length), np.int32)
-        for side, length in zip(("source", "target"), room, strict=True)
-        for name in (side, f"{side}_segment_ids")
-    }
-    for row, pairs in enumerate(rows):
-        for side, sequences in zip(("source", "target"), zip(*pairs, strict=True), strict=True):
-            ids = np.concatenate(sequences)
-            segments = np.arange(1, len(sequences) + 1).repeat([len(each) for each in sequences])
-            batch[side][row, : len(ids)] = ids
-            batch[f"{side}_segment_ids"][row, : len(ids)] = segments
-    return batch

@@ -1,38 +1,45 @@
-"""A byte-level BPE tokenizer: any text comes back exactly as it went in."""
+"""Text to token ids and back, through a `tokenizer.json`."""
 
-import itertools
-import logging
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
 
-from tformer.config.experiment import TokenizerConfig
-from tformer.data.corpus import Corpus, fingerprint
-from tformer.data.files import cache_folder, write_atomically
 from tformer.errors import InputError
 
-_SPECIAL_TOKENS = ("<pad>", "<s>", "</s>")
-_RECIPE_VERSION = 1  # Part of the cache's key: raise it when `_train` changes.
-_log = logging.getLogger(__name__)
+GAP = "[MASK]"
+
+# The spellings under which a user's own tokenizer may have each special token; ours is the first.
+_START = ("<s>", "<bos>", "[CLS]", "[BOS]", "<|begin_of_text|>", "<|endoftext|>")
+_END = ("</s>", "<eos>", "[SEP]", "[EOS]", "<|end_of_text|>", "<|endoftext|>")
+_MASK = (GAP, "<mask>")
+_PAD = ("<pad>", "[PAD]")
 
 
 class Tokenizer:
-    """Text to ids and back. A special token's spelling in the text is ordinary text."""
+    """A special token's spelling in a text is ordinary text.
 
-    def __init__(self, path: Path) -> None:
+    `start_id` and `end_id` always exist: a file that lacks them is extended. So it is for
+    `mask_id`, with `mask=True`. `pad_id` is `end_id` if there is no token for padding.
+    """
+
+    def __init__(self, path: str | Path, *, mask: bool = False) -> None:
         try:
-            self._json = path.read_text(encoding="utf-8")
-            self._backend = tokenizers.Tokenizer.from_str(self._json)
+            self._backend = backend = tokenizers.Tokenizer.from_str(
+                Path(path).read_text("utf-8-sig")
+            )
         except Exception as error:  # `tokenizers` raises the bare class.
             raise InputError(f"cannot read the tokenizer {path}: {error}") from None
-        self._backend.encode_special_tokens = True  # The JSON does not hold this setting.
-        self.vocab_size: int = self._backend.get_vocab_size()
-        special = (self._backend.token_to_id(token) for token in _SPECIAL_TOKENS)
-        ids = [each for each in special if each is not None]
-        if len(ids) < len(_SPECIAL_TOKENS):
-            raise InputError(f"the tokenizer {path} lacks one of {', '.join(_SPECIAL_TOKENS)}")
-        self.pad_id, self.start_id, self.end_id = ids
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True  # The JSON does not hold this setting.
+        self.start_id, self.end_id = self._require(_START), self._require(_END)
+        self.mask_id = self._require(_MASK) if mask else self._find(_MASK)
+        self.pad_id = self.end_id if (pad_id := self._find(_PAD)) is None else pad_id
+        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+        added = backend.get_added_tokens_decoder().items()
+        self.special_ids = frozenset(token for token, details in added if details.special)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
@@ -44,6 +51,8 @@ class Tokenizer:
             encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         except (TypeError, UnicodeError):
             raise InputError("a text must be a str, without lone surrogates") from None
+        except Exception as error:
+            raise InputError(f"the tokenizer cannot encode this text: {error}") from None
         return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -53,50 +62,42 @@ class Tokenizer:
             raise InputError(f"id {outside[0]} is outside the vocabulary of {self.vocab_size}")
         return self._backend.decode(ids)
 
+    def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text that `ids` add to that of `after`, as they come, in whole characters."""
+        # A character may span four tokens, and a decoder may treat the very first one apart.
+        shown, pending = list(after[-4:]), list[int]()
+        for token in ids:
+            pending.append(token)
+            text = self.decode(shown + pending)
+            if not text.endswith("\ufffd") or len(pending) > 8:
+                yield text[len(self.decode(shown)) :]
+                shown, pending = pending, []
+
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """Each token as it reads, with its leading space. Part of a character shows as U+FFFD."""
-        readable = tokenizers.decoders.ByteLevel()
-        return [readable.decode([self._backend.id_to_token(token) or ""]) for token in ids]
+        """Each token as it reads inside a text. Part of a character shows as U+FFFD."""
+        before = self._backend.decode([self._letter], skip_special_tokens=False)
+        pairs = [[self._letter, int(token)] for token in ids]
+        return [text[len(before) :] for text in self._backend.decode_batch(pairs, False)]
+
+    @functools.cached_property
+    def joins_spaces(self) -> bool:
+        """Whether a word's token includes the space before it."""
+        return any(len(token) > 1 and token[0] in "Ġ▁ " for token in self._backend.get_vocab())
 
     def to_json(self) -> str:
         """The contents of `tokenizer.json`."""
-        return self._json
+        return self._backend.to_str()
 
+    @functools.cached_property
+    def _letter(self) -> int:
+        return self.end_id if (letter := self._find(["a"])) is None else letter
 
-def tokenizer_for(corpus: Corpus, config: TokenizerConfig) -> Tokenizer:
-    """Learns one vocabulary from both sides of the corpus, or takes it from the cache."""
-    key = fingerprint(_RECIPE_VERSION, corpus.fingerprint, config.vocab_size)
-    path = cache_folder("tokenizers") / f"{key}.json"
-    if not path.exists():
-        _log.info("Learning a vocabulary from %s", corpus.name)
-        trained = _train(corpus, config)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with write_atomically(path) as file:
-            file.write(trained.to_str())
-    tokenizer = Tokenizer(path)
-    if tokenizer.vocab_size < config.vocab_size:
-        _log.warning(
-            "the corpus yields only %d of tokenizer.vocab_size=%d tokens; the model gets that many",
-            tokenizer.vocab_size,
-            config.vocab_size,
-        )
-    return tokenizer
+    def _find(self, spellings: Iterable[str]) -> int | None:
+        ids = (self._backend.token_to_id(spelling) for spelling in spellings)
+        return next((token for token in ids if token is not None), None)
 
-
-def _train(corpus: Corpus, config: TokenizerConfig) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    # A line's first word gets the space that other words have, so both are the same token.
-    # ByteLevel's own add_prefix_space would lose a space with which a line really starts.
-    backend.normalizer = tokenizers.normalizers.Prepend(" ")
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.Sequence(
-        [tokenizers.decoders.ByteLevel(), tokenizers.decoders.Strip(" ", left=1)]
-    )
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=config.vocab_size,
-        special_tokens=list(_SPECIAL_TOKENS),
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator(itertools.chain.from_iterable(corpus.pairs()), trainer)
-    return backend
+    def _require(self, spellings: Sequence[str]) -> int:
+        known = (each for each in spellings if self._find([each]) is not None)
+        spelling = next(known, spellings[0])
+        self._backend.add_special_tokens([spelling])
+        return self._backend.get_vocab()[spelling]

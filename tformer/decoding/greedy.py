@@ -1,5 +1,6 @@
-"""Greedy search."""
+"""Greedy search, and the loop that it shares with sampling."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,6 +20,22 @@ def greedy_search(
     limits: Int[Array, " batch"] | None = None,
 ) -> Hypotheses:
     """Takes the most probable token each time. The arguments are those of `beam_search`."""
+    return follow_one_path(
+        lambda log_probs, _: log_probs.argmax(-1),
+        *(step, state, first_tokens, end_id, max_new_tokens, limits),
+    )
+
+
+def follow_one_path(
+    choose: Callable[[Array, Array], Array],
+    step: StepFunction,
+    state: Any,
+    first_tokens: Int[Array, " batch"],
+    end_id: int,
+    max_new_tokens: int,
+    limits: Int[Array, " batch"] | None,
+) -> Hypotheses:
+    """Extends each row by `choose(log_probs, position)`, until it ends or reaches its limit."""
     batch = len(first_tokens)
     most = row_limits(batch, max_new_tokens, limits)
 
@@ -29,12 +46,12 @@ def greedy_search(
         position, found, last, state = carry
         log_probs, state = step(state, last[:, None], position)
         log_probs = log_probs[:, 0].astype(jnp.float32)
-        token, going = log_probs.argmax(-1).astype(jnp.int32), active(position, found)
+        token, going = choose(log_probs, position).astype(jnp.int32), active(position, found)
         grows = going & (token != end_id)
         found = Hypotheses(
             tokens=found.tokens.at[:, position].set(jnp.where(grows, token, 0)),
             lengths=found.lengths + grows,
-            scores=found.scores + jnp.where(going, log_probs.max(-1), 0),
+            scores=found.scores + jnp.where(going, log_probs[jnp.arange(batch), token], 0),
             ended=found.ended | (going & ~grows),
         )
         return position + 1, found, token, state

@@ -1,5 +1,7 @@
 """One layer of the encoder or the decoder (section 3.1 of the paper)."""
 
+import dataclasses
+
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -17,19 +19,32 @@ from tformer.layers.multi_head import (
     init_multi_head_attention,
     project_key_values,
 )
-from tformer.layers.norm import init_layer_norm, layer_norm
+from tformer.layers.norm import init_norm, norm
+from tformer.layers.placing import count_positions, place_outside_stack
+from tformer.layers.positions import Positions
+from tformer.layers.slots import Call
+
+
+@dataclasses.dataclass(frozen=True)
+class Sight:
+    """What all blocks of a stack share: who sees whom in each attention, and the positions."""
+
+    own: Visibility
+    cross: Visibility
+    placed: Positions
 
 
 def init_block(key: Array, config: ModelConfig, *, cross_attention: bool = False) -> Params:
     """Each sub-layer and its norm. A block with `cross_attention` needs a memory to attend to."""
-    keys = jax.random.split(key, 3)
+    keys = jax.random.split(key, 6)
     sublayers = {
         "self_attention": init_multi_head_attention(keys[0], config),
         "feed_forward": init_feed_forward(keys[1], config),
     }
     if cross_attention:
         sublayers["cross_attention"] = init_multi_head_attention(keys[2], config)
-    return sublayers | {f"{name}_norm": init_layer_norm(config) for name in sublayers}
+    norms = zip(sublayers, keys[3:], strict=False)
+    return sublayers | {f"{name}_norm": init_norm(key, config) for name, key in norms}
 
 
 def block(
@@ -42,31 +57,35 @@ def block(
     segment_ids: Int[Array, "... length"] | None = None,
     memory_segment_ids: Int[Array, "... memory_length"] | None = None,
     mask: Bool[Array, "... length length"] | None = None,
+    positions: Int[Array, "... length"] | None = None,
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
 ) -> Float[Array, "... length d_model"]:
     """Self-attention, cross-attention to `memory` if there is one, and the feed-forward network.
 
-    `causal` and `mask` limit the self-attention; segment ids limit both attentions.
+    `causal` and `mask` limit the self-attention; segment ids limit both attentions. `positions`
+    matter where they act inside attention, as rotary ones do: no vectors are added here.
     """
     x, memory = checked_vectors(config, x, memory, segment_ids, memory_segment_ids, mask)
-    own = Visibility(causal, segment_ids, segment_ids, mask)
-    cross = Visibility(False, segment_ids, memory_segment_ids)
-    offered = project_memory(params, config, memory, implementation)
-    return cached_block(params, config, x, offered, own, cross, None, dropout_key, implementation)[
-        0
-    ]
+    sight = Sight(
+        Visibility(causal, segment_ids, segment_ids, mask, config.window),
+        Visibility(False, segment_ids, memory_segment_ids),
+        place_outside_stack(config, count_positions(x.shape[-2], segment_ids, positions), causal),
+    )
+    call = Call(dropout_key=dropout_key, implementation=implementation, causal=causal)
+    offered = project_memory(params, config, memory, call)
+    return cached_block(params, config, x, offered, sight, None, call)[0]
 
 
 def project_memory(
-    params: Params, config: ModelConfig, memory: Array | None, implementation: Implementation
+    params: Params, config: ModelConfig, memory: Array | None, call: Call
 ) -> KeyValues | None:
     """The keys and values that a block's cross-attention draws from the memory."""
     if (memory is None) == ("cross_attention" in params):
         raise InputError("pass a memory if, and only if, the block has cross_attention=True")
     if memory is None:
         return None
-    return project_key_values(params["cross_attention"], config, memory, implementation)
+    return project_key_values(params["cross_attention"], config, memory, Positions(), call)
 
 
 def cached_block(
@@ -74,34 +93,33 @@ def cached_block(
     config: ModelConfig,
     x: Float[Array, "... length d_model"],
     memory: KeyValues | None,
-    own: Visibility,
-    cross: Visibility,
+    sight: Sight,
     past: KeyValues | None,
-    dropout_key: Array | None,
-    implementation: Implementation,
+    call: Call,
 ) -> tuple[Float[Array, "... length d_model"], KeyValues]:
     """The block itself. `x` continues `past`, if any; returns the keys and values of both too."""
-    keys = iter(split_dropout_key(dropout_key, 5))
-    pre_norm = config.norm_placement == "pre"
+    keys = split_dropout_key(call.dropout_key, 6)
+    pre_norm, quiet = config.norm_placement == "pre", dataclasses.replace(call, dropout_key=None)
 
     def enter(name: str, x: Array) -> Array:
-        return layer_norm(params[f"{name}_norm"], config, x) if pre_norm else x
+        return norm(params[f"{name}_norm"], config, x, quiet) if pre_norm else x
 
-    def leave(name: str, x: Array, output: Array) -> Array:
-        x = x + dropout(output, config.dropout, next(keys), implementation)
-        return x if pre_norm else layer_norm(params[f"{name}_norm"], config, x)
+    def leave(name: str, x: Array, output: Array, key: Array | None) -> Array:
+        x = x + dropout(output, config.dropout, key, call.implementation)
+        return x if pre_norm else norm(params[f"{name}_norm"], config, x, quiet)
 
-    h = enter("self_attention", x)
-    seen = project_key_values(params["self_attention"], config, h, implementation)
-    seen = seen if past is None else past.write(seen, own.offset)
-    h = attend(params["self_attention"], config, h, seen, own, next(keys), implementation)
-    x = leave("self_attention", x, h)
+    h, inner = enter("self_attention", x), dataclasses.replace(call, dropout_key=keys[0])
+    seen = project_key_values(params["self_attention"], config, h, sight.placed, inner)
+    seen = seen if past is None else past.write(seen, sight.own.offset)
+    h = attend(params["self_attention"], config, h, seen, sight.own, sight.placed, inner)
+    x = leave("self_attention", x, h, keys[1])
 
     if memory is not None:
         h = enter("cross_attention", x)
-        h = attend(params["cross_attention"], config, h, memory, cross, next(keys), implementation)
-        x = leave("cross_attention", x, h)
+        inner = dataclasses.replace(call, dropout_key=keys[2], cross=True)
+        h = attend(params["cross_attention"], config, h, memory, sight.cross, Positions(), inner)
+        x = leave("cross_attention", x, h, keys[3])
 
-    h = enter("feed_forward", x)
-    h = feed_forward(params["feed_forward"], config, h, implementation=implementation)
-    return leave("feed_forward", x, h), seen
+    h, inner = enter("feed_forward", x), dataclasses.replace(call, dropout_key=keys[5])
+    h = feed_forward(params["feed_forward"], config, h, inner)
+    return leave("feed_forward", x, h, keys[4]), seen

@@ -1,4 +1,4 @@
-"""Tokens to vectors and vectors to logits, through one shared table (section 3.4 of the paper)."""
+"""Tokens to vectors and vectors to logits (section 3.4 of the paper)."""
 
 import jax
 import jax.numpy as jnp
@@ -8,23 +8,16 @@ from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
 from tformer.kernels.matmul import wide_dot
 from tformer.layers.linear import Params
-from tformer.layers.positions import sinusoidal_positions
 
 
 def init_embedding(key: Array, config: ModelConfig) -> Params:
-    """The table of tokens and, where positions are learned, a table of them for each stack."""
+    """The table of `tokens` and, unless the two are tied, that of the `output`."""
     if config.vocab_size is None:
         raise ConfigError("model.vocab_size is not set: use ModelConfig(vocab_size=...)")
-    rows = {"tokens": config.vocab_size}
-    if config.positions == "learned" and config.encoder_layers:
-        rows["encoder_positions"] = config.max_positions
-    if config.positions == "learned" and config.decoder_layers:
-        rows["decoder_positions"] = config.max_positions
-    # `embed` multiplies by √d_model, so vectors start with a variance of one.
-    normal = jax.nn.initializers.normal(config.d_model**-0.5, jnp.float32)
+    names = ["tokens"] if config.tie_embeddings else ["tokens", "output"]
     return {
-        name: normal(jax.random.fold_in(key, index), (count, config.d_model))
-        for index, (name, count) in enumerate(rows.items())
+        name: init_table(jax.random.fold_in(key, index), config.vocab_size, config.d_model)
+        for index, name in enumerate(names)
     }
 
 
@@ -32,23 +25,32 @@ def embed(
     params: Params,
     config: ModelConfig,
     tokens: Int[Array, "... length"],
-    positions: Int[Array, "... length"],
-    stack_name: str,
+    position_vectors: Float[Array, "... length d_model"] | None,
 ) -> Float[Array, "... length d_model"]:
     """√d_model times each token's embedding, plus the vector of its position."""
-    x = _look_up(params["tokens"], tokens) * config.d_model**0.5
-    if config.positions == "learned":
-        place = _look_up(params[f"{stack_name}_positions"], positions) * config.d_model**0.5
-    else:
-        place = sinusoidal_positions(positions, config.d_model).astype(x.dtype)
-    return x + jnp.broadcast_to(place, x.shape)
+    x = look_up(params["tokens"], tokens) * config.d_model**0.5
+    if position_vectors is None:
+        return x
+    return x + jnp.broadcast_to(position_vectors.astype(x.dtype), x.shape)
 
 
-def to_logits(params: Params, x: Float[Array, "... d_model"]) -> Float[Array, "... vocab"]:
-    """The last linear layer: a token's logit is the dot product of `x` with its embedding."""
-    return wide_dot(x, params["tokens"].T)
+def output_table(params: Params, config: ModelConfig) -> Float[Array, "vocab d_model"]:
+    """The weights of the last linear layer."""
+    return params["tokens" if config.tie_embeddings else "output"]
 
 
-def _look_up(table: Float[Array, "rows d"], ids: Int[Array, "..."]) -> Float[Array, "... d"]:
-    # Traced ids cannot be checked. One out of range gives NaN here, not a neighbour's vector.
+def to_logits(
+    params: Params, config: ModelConfig, x: Float[Array, "... d_model"]
+) -> Float[Array, "... vocab"]:
+    """The last linear layer: a token's logit is the dot product of `x` with its row."""
+    return wide_dot(x, output_table(params, config).T)
+
+
+def init_table(key: Array, rows: int, d_model: int) -> Float[Array, "rows d_model"]:
+    """Vectors that have a variance of one once they are multiplied by √d_model."""
+    return jax.nn.initializers.normal(d_model**-0.5, jnp.float32)(key, (rows, d_model))
+
+
+def look_up(table: Float[Array, "rows d"], ids: Int[Array, "..."]) -> Float[Array, "... d"]:
+    """Traced ids cannot be checked. One out of range gives NaN here, not a neighbour's vector."""
     return jnp.asarray(table).at[ids].get(mode="fill", wrap_negative_indices=False)

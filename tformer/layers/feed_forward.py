@@ -1,29 +1,68 @@
-"""The position-wise feed-forward network (section 3.3 of the paper)."""
+"""The position-wise feed-forward network (section 3.3 of the paper), and its gated form."""
+
+import functools
+from collections.abc import Callable
 
 import jax
 from jaxtyping import Array, Float
 
-from tformer.config.model import ModelConfig
-from tformer.kernels.implementation import Implementation
+from tformer.config.model import Layer, ModelConfig
 from tformer.layers.linear import Params, init_linear, linear
+from tformer.layers.slots import Call, by_name, shaped_like
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+    "squared_relu": lambda x: jax.nn.relu(x) ** 2,
+}
 
 
 def init_feed_forward(key: Array, config: ModelConfig) -> Params:
-    """W1 and b1 as `expand`, W2 and b2 as `contract`."""
-    expand_key, contract_key = jax.random.split(key)
-    return {
-        "expand": init_linear(expand_key, config.d_model, config.d_ff),
-        "contract": init_linear(contract_key, config.d_ff, config.d_model),
-    }
+    """The parameters of the layer that `config.feed_forward` names."""
+    return config.layer("feed_forward", FEED_FORWARDS).init(key, config)
 
 
 def feed_forward(
-    params: Params,
-    config: ModelConfig,
-    x: Float[Array, "... d_model"],
-    *,
-    implementation: Implementation = "plain",
+    params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
 ) -> Float[Array, "... d_model"]:
-    """max(0, x W1 + b1) W2 + b2."""
-    hidden = jax.nn.relu(linear(params["expand"], x, implementation))
-    return linear(params["contract"], hidden, implementation)
+    """Applies the layer that `config.feed_forward` names."""
+    layer = config.layer("feed_forward", FEED_FORWARDS)
+    return shaped_like(x.shape, layer, layer.apply(params, config, x, call)).astype(x.dtype)
+
+
+def init_dense(key: Array, config: ModelConfig) -> Params:
+    """W1 and b1 as `expand`, W2 and b2 as `contract`."""
+    expand_key, contract_key = jax.random.split(key)
+    return {
+        "expand": init_linear(expand_key, config.d_model, config.d_ff, config.bias),
+        "contract": init_linear(contract_key, config.d_ff, config.d_model, config.bias),
+    }
+
+
+def dense(
+    params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
+) -> Float[Array, "... d_model"]:
+    """activation(x W1 + b1) W2 + b2."""
+    hidden = ACTIVATIONS[config.activation](linear(params["expand"], x, call.implementation))
+    return linear(params["contract"], hidden, call.implementation)
+
+
+def init_gated(key: Array, config: ModelConfig) -> Params:
+    """As `init_dense`, with Wg and bg as `gate`."""
+    dense_key, gate_key = jax.random.split(key)
+    gate = init_linear(gate_key, config.d_model, config.d_ff, config.bias)
+    return init_dense(dense_key, config) | {"gate": gate}
+
+
+def gated(
+    params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
+) -> Float[Array, "... d_model"]:
+    """(activation(x Wg + bg) ⊙ (x W1 + b1)) W2 + b2 (Shazeer, 2020)."""
+    gate = ACTIVATIONS[config.activation](linear(params["gate"], x, call.implementation))
+    hidden = gate * linear(params["expand"], x, call.implementation)
+    return linear(params["contract"], hidden, call.implementation)
+
+
+FEED_FORWARDS = by_name(Layer("dense", init_dense, dense), Layer("gated", init_gated, gated))

@@ -12,10 +12,10 @@ from tformer.kernels.matmul import matmul
 Params = dict[str, Any]
 
 
-def init_linear(key: Array, inputs: int, outputs: int) -> Params:
-    """Glorot-uniform weights and a zero bias."""
-    kernel = jax.nn.initializers.glorot_uniform()(key, (inputs, outputs), jnp.float32)
-    return {"kernel": kernel, "bias": jnp.zeros(outputs, jnp.float32)}
+def init_linear(key: Array, inputs: int, outputs: int, bias: bool) -> Params:
+    """Glorot-uniform weights and, if there is to be one, a zero bias."""
+    params = {"kernel": jax.nn.initializers.glorot_uniform()(key, (inputs, outputs), jnp.float32)}
+    return params | {"bias": jnp.zeros(outputs, jnp.float32)} if bias else params
 
 
 def linear(
@@ -23,4 +23,4 @@ def linear(
 ) -> Float[Array, "... outputs"]:
     """x W + b."""
     y = matmul(x, params["kernel"], implementation)
-    return y + jnp.broadcast_to(params["bias"], y.shape).astype(y.dtype)
+    return y + jnp.broadcast_to(params["bias"], y.shape).astype(y.dtype) if "bias" in params else y

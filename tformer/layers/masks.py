@@ -45,6 +45,7 @@ class Visibility:
     query_ids: Int[Array, "... q"] | None = None
     key_ids: Int[Array, "... k"] | None = None
     mask: Bool[Array, "... q k"] | None = None
+    window: int | None = struct.field(pytree_node=False, default=None)
     offset: int | Array = 0
 
     def dense(self, queries: int, keys: int) -> Bool[Array, "... q k"] | None:
@@ -52,6 +53,9 @@ class Visibility:
         masks = [] if self.mask is None else [jnp.atleast_2d(boolean(self.mask))]
         if self.causal:
             masks.append(causal_mask(queries, keys, offset=self.offset))
+        if self.window is not None:
+            distance = jnp.arange(queries)[:, None] + self.offset - jnp.arange(keys)[None, :]
+            masks.append(jnp.abs(distance) < self.window)
         if self.query_ids is not None or self.key_ids is not None:
             query_ids = jnp.ones(queries, int) if self.query_ids is None else self.query_ids
             key_ids = jnp.ones(keys, int) if self.key_ids is None else self.key_ids

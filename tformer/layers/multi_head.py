@@ -1,25 +1,30 @@
 """Multi-head self- and cross-attention (section 3.2.2 of the paper)."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from tformer.config.model import ModelConfig
-from tformer.kernels.dropout import dropout
 from tformer.kernels.implementation import Implementation
-from tformer.layers.attention import attention_weights
+from tformer.layers.attention import ATTENTIONS
 from tformer.layers.inputs import checked_vectors
 from tformer.layers.linear import Params, init_linear, linear
 from tformer.layers.masks import Visibility
+from tformer.layers.norm import rms_norm
+from tformer.layers.placing import count_positions, place_outside_stack
+from tformer.layers.positions import Positions, rotate
+from tformer.layers.slots import Call, shaped_like
 
 
 @struct.dataclass
 class KeyValues:
     """What a sequence offers to each head. Decoding keeps it from one step to the next."""
 
-    key: Float[Array, "... heads length d_k"]
-    value: Float[Array, "... heads length d_v"]
+    key: Float[Array, "... kv_heads length d_k"]
+    value: Float[Array, "... kv_heads length d_v"]
 
     def write(self, new: "KeyValues", start: int | Array) -> "KeyValues":
         """A copy with `new` at the positions from `start` on."""
@@ -30,14 +35,22 @@ class KeyValues:
 
 def init_multi_head_attention(key: Array, config: ModelConfig) -> Params:
     """W^Q, W^K, W^V and W^O. The heads' matrices stand side by side in each."""
-    keys = jax.random.split(key, 4)
-    all_keys, all_values = (config.num_heads * d for d in (config.key_width, config.value_width))
-    return {
-        "query": init_linear(keys[0], config.d_model, all_keys),
-        "key": init_linear(keys[1], config.d_model, all_keys),
-        "value": init_linear(keys[2], config.d_model, all_values),
-        "output": init_linear(keys[3], all_values, config.d_model),
+    keys = jax.random.split(key, 5)
+    shapes = {
+        "query": (config.d_model, config.num_heads * config.key_width),
+        "key": (config.d_model, config.key_value_heads * config.key_width),
+        "value": (config.d_model, config.key_value_heads * config.value_width),
+        "output": (config.num_heads * config.value_width, config.d_model),
     }
+    params = {
+        name: init_linear(keys[index], *shape, config.bias)
+        for index, (name, shape) in enumerate(shapes.items())
+    }
+    for name in ("query_norm", "key_norm") if config.qk_norm else ():
+        params[name] = {"scale": jnp.ones(config.key_width, jnp.float32)}
+    if variant := config.layer("attention", ATTENTIONS).init(keys[4], config):
+        params["variant"] = variant
+    return params
 
 
 def multi_head_attention(
@@ -50,32 +63,40 @@ def multi_head_attention(
     segment_ids: Int[Array, "... q"] | None = None,
     memory_segment_ids: Int[Array, "... k"] | None = None,
     mask: Bool[Array, "... q k"] | None = None,
+    positions: Int[Array, "... q"] | None = None,
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
 ) -> Float[Array, "... q d_model"]:
     """Concat(head_1, …, head_h) W^O, where head_i = attention(x W_i^Q, m W_i^K, m W_i^V).
 
     m is `memory` for cross-attention, and `x` itself without one. A query attends where `causal`,
-    the segment ids and `mask` all allow it; every head gets the same mask.
+    the segment ids and `mask` all allow it; every head gets the same mask. `config.window` and
+    rotary positions concern self-attention only.
     """
     x, memory = checked_vectors(config, x, memory, segment_ids, memory_segment_ids, mask)
+    call = Call(dropout_key=dropout_key, implementation=implementation, cross=memory is not None)
     if memory is None:
-        memory, memory_segment_ids = x, segment_ids
-    offered = project_key_values(params, config, memory, implementation)
-    visibility = Visibility(causal, segment_ids, memory_segment_ids, mask)
-    return attend(params, config, x, offered, visibility, dropout_key, implementation)
+        memory, visibility = x, Visibility(causal, segment_ids, segment_ids, mask, config.window)
+        positions = count_positions(x.shape[-2], segment_ids, positions)
+        placed = place_outside_stack(config, positions, causal)
+    else:
+        visibility, placed = Visibility(causal, segment_ids, memory_segment_ids, mask), Positions()
+    offered = project_key_values(params, config, memory, placed, call)
+    return attend(params, config, x, offered, visibility, placed, call)
 
 
 def project_key_values(
     params: Params,
     config: ModelConfig,
     memory: Float[Array, "... k d_model"],
-    implementation: Implementation,
+    placed: Positions,
+    call: Call,
 ) -> KeyValues:
     """The half of multi-head attention that does not depend on the queries."""
-    key = _split_heads(linear(params["key"], memory, implementation), config.num_heads)
-    value = _split_heads(linear(params["value"], memory, implementation), config.num_heads)
-    return KeyValues(key, value)
+    key = _split_heads(linear(params["key"], memory, call.implementation), config.key_width)
+    value = _split_heads(linear(params["value"], memory, call.implementation), config.value_width)
+    key = rms_norm(params["key_norm"], config, key, call) if config.qk_norm else key
+    return KeyValues(rotate(key, placed.angles), value)
 
 
 def attend(
@@ -84,20 +105,29 @@ def attend(
     x: Float[Array, "... q d_model"],
     offered: KeyValues,
     visibility: Visibility,
-    dropout_key: Array | None,
-    implementation: Implementation,
+    placed: Positions,
+    call: Call,
 ) -> Float[Array, "... q d_model"]:
     """The other half: the queries of `x` gather values, and W^O joins the heads."""
-    query = _split_heads(linear(params["query"], x, implementation), config.num_heads)
-    mask = visibility.dense(query.shape[-2], offered.key.shape[-2])
-    weights = attention_weights(query, offered.key, None if mask is None else mask[..., None, :, :])
-    weights = dropout(weights, config.attention_dropout, dropout_key, implementation)
-    context = jnp.einsum("...qk,...kd->...qd", weights, offered.value)
-    return linear(params["output"], _join_heads(context), implementation)
+    query = _split_heads(linear(params["query"], x, call.implementation), config.key_width)
+    query = rms_norm(params["query_norm"], config, query, call) if config.qk_norm else query
+    query, group = rotate(query, placed.angles), config.num_heads // config.key_value_heads
+    key, value = (jnp.repeat(each, group, axis=-3) for each in (offered.key, offered.value))
+
+    mask = visibility.dense(query.shape[-2], key.shape[-2])
+    mask = None if mask is None else mask[..., None, :, :]
+    call = dataclasses.replace(call, causal=visibility.causal, mask=mask, bias=placed.bias)
+    layer = config.layer("attention", ATTENTIONS)
+    context = layer.apply(params.get("variant", {}), config, query, key, value, call)
+    heads = jnp.broadcast_shapes(
+        *(each.shape[:-2] for each in (query, key, mask) if each is not None)
+    )
+    context = shaped_like((*heads, query.shape[-2], config.value_width), layer, context)
+    return linear(params["output"], _join_heads(context.astype(x.dtype)), call.implementation)
 
 
-def _split_heads(x: Float[Array, "... n heads*d"], heads: int) -> Float[Array, "... heads n d"]:
-    return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads).swapaxes(-2, -3)
+def _split_heads(x: Float[Array, "... n heads*d"], d: int) -> Float[Array, "... heads n d"]:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // d, d).swapaxes(-2, -3)
 
 
 def _join_heads(x: Float[Array, "... heads n d"]) -> Float[Array, "... n heads*d"]:

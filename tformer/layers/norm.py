@@ -1,25 +1,58 @@
-"""Layer normalisation."""
+"""Layer normalisation, and RMSNorm (Zhang and Sennrich, 2019). Both compute in at least float32."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tformer.config.model import ModelConfig
+from tformer.config.model import Layer, ModelConfig
 from tformer.layers.linear import Params
+from tformer.layers.slots import Call, by_name, shaped_like
 
 
-def init_layer_norm(config: ModelConfig) -> Params:
+def init_norm(key: Array, config: ModelConfig) -> Params:
+    """The parameters of the layer that `config.norm` names."""
+    return config.layer("norm", NORMS).init(key, config)
+
+
+def norm(
+    params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
+) -> Float[Array, "... d_model"]:
+    """Applies the layer that `config.norm` names."""
+    layer = config.layer("norm", NORMS)
+    return shaped_like(x.shape, layer, layer.apply(params, config, x, call)).astype(x.dtype)
+
+
+def init_layer_norm(key: Array, config: ModelConfig) -> Params:
     """A scale of one and a bias of zero."""
-    ones = jnp.ones(config.d_model, jnp.float32)
-    return {"scale": ones, "bias": jnp.zeros_like(ones)}
+    params = init_rms_norm(key, config)
+    return params | {"bias": jnp.zeros_like(params["scale"])} if config.bias else params
 
 
 def layer_norm(
-    params: Params, config: ModelConfig, x: Float[Array, "... d_model"]
-) -> Float[Array, "... d_model"]:
-    """(x - mean) / √(variance + ε) · scale + bias, computed in at least float32."""
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    centred = wide - wide.mean(-1, keepdims=True)
-    variance = jnp.square(centred).mean(-1, keepdims=True)
-    scale, bias = (jnp.broadcast_to(params[name], x.shape) for name in ("scale", "bias"))
-    return (centred * jax.lax.rsqrt(variance + config.norm_epsilon) * scale + bias).astype(x.dtype)
+    params: Params, config: ModelConfig, x: Float[Array, "... d"], call: Call
+) -> Float[Array, "... d"]:
+    """(x - mean) / √(variance + ε) · scale + bias."""
+    wide = _widened(x)
+    y = rms_norm(params, config, wide - wide.mean(-1, keepdims=True), call)
+    return (y + jnp.broadcast_to(params["bias"], y.shape) if config.bias else y).astype(x.dtype)
+
+
+def init_rms_norm(key: Array, config: ModelConfig) -> Params:
+    """A scale of one."""
+    return {"scale": jnp.ones(config.d_model, jnp.float32)}
+
+
+def rms_norm(
+    params: Params, config: ModelConfig, x: Float[Array, "... d"], call: Call
+) -> Float[Array, "... d"]:
+    """x / √(mean(x²) + ε) · scale."""
+    wide = _widened(x)
+    inverse = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + config.norm_epsilon)
+    return (wide * inverse * jnp.broadcast_to(params["scale"], x.shape)).astype(x.dtype)
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+NORMS = by_name(Layer("layer", init_layer_norm, layer_norm), Layer("rms", init_rms_norm, rms_norm))

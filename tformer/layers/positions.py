@@ -1,21 +1,107 @@
-"""Where a token stands (section 3.5 of the paper)."""
+"""Where a token stands: section 3.5 of the paper, and the ways that came after it."""
+
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jaxtyping import Array, Float, Int
+
+from tformer.config.model import Layer, ModelConfig
+from tformer.layers.embedding import init_table, look_up
+from tformer.layers.linear import Params
+from tformer.layers.slots import Call, by_name, no_parameters
+
+
+@struct.dataclass
+class Positions:
+    """What a position layer returns, once for a whole stack. Each part is optional.
+
+    `vectors` are added to the embeddings. In every self-attention, `angles` turn features i and
+    i + pairs of each query and key, and `bias` is added to the scores.
+    """
+
+    vectors: Float[Array, "... q d_model"] | None = None
+    angles: Float[Array, "... q pairs"] | None = None
+    bias: Float[Array, "... heads q k"] | None = None
 
 
 def sinusoidal_positions(positions: Int[Array, "..."], d_model: int) -> Float[Array, "... d_model"]:
     """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)), and PE(pos, 2i + 1) is its cosine."""
-    frequencies = 10000.0 ** (-np.arange(0, d_model, 2) / d_model)
-    angles = jnp.tensordot(jnp.asarray(positions, float), frequencies, axes=0, precision="highest")
+    angles = _angles(positions, d_model, 10000.0)
     pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
     return jax.lax.collapse(pairs, pairs.ndim - 2)[..., :d_model]
 
 
-def positions_in_segments(segment_ids: Int[Array, "... length"]) -> Int[Array, "... length"]:
-    """Counts 0, 1, 2… anew wherever the segment id changes. Padding stands at position 0."""
-    index = jnp.broadcast_to(jnp.arange(segment_ids.shape[-1]), segment_ids.shape)
-    starts = jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=-1), index, 0)
-    return jnp.where(segment_ids == 0, 0, index - jax.lax.cummax(starts, axis=index.ndim - 1))
+def sinusoidal(
+    params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
+) -> Positions:
+    """The paper's fixed vectors."""
+    return Positions(vectors=sinusoidal_positions(positions, config.d_model))
+
+
+def init_learned(key: Array, config: ModelConfig) -> Params:
+    """A vector for each position."""
+    return {"table": init_table(key, config.max_positions, config.d_model)}
+
+
+def learned(
+    params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
+) -> Positions:
+    """Rows of a table, scaled as the tokens' are."""
+    return Positions(vectors=look_up(params["table"], positions) * config.d_model**0.5)
+
+
+def rotary(
+    params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
+) -> Positions:
+    """Turns queries and keys, so that their product depends on the distance (Su et al., 2021)."""
+    return Positions(angles=_angles(positions, config.key_width, config.rotary_base))
+
+
+def init_relative(key: Array, config: ModelConfig) -> Params:
+    """A score for each bucket of distances and each head."""
+    return {"table": jax.random.normal(key, (config.relative_buckets, config.num_heads), "float32")}
+
+
+def relative(
+    params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
+) -> Positions:
+    """T5's bias: near distances have a bucket each, and far ones share buckets that widen."""
+    behind = jnp.subtract(*jnp.broadcast_arrays(positions[..., None], key_positions[..., None, :]))
+    count = config.relative_buckets if call.causal else config.relative_buckets // 2
+    exact, farthest = count // 2, config.relative_distance
+    far = np.log(np.arange(exact, farthest + 1) / exact) / math.log(farthest / exact)
+    buckets = np.append(np.arange(exact), exact + (far * (count - exact) + 1e-6).astype(int))
+    bucket = jnp.asarray(np.minimum(buckets, count - 1))[jnp.minimum(jnp.abs(behind), farthest)]
+    bucket = jnp.where(behind >= 0, bucket, 0 if call.causal else bucket + count)
+    return Positions(bias=jnp.moveaxis(look_up(params["table"], bucket), -1, -3))
+
+
+POSITIONS = by_name(
+    Layer("sinusoidal", no_parameters, sinusoidal),
+    Layer("learned", init_learned, learned),
+    Layer("rotary", no_parameters, rotary),
+    Layer("relative", init_relative, relative),
+    Layer("none", no_parameters, lambda *_: Positions()),
+)
+
+
+def rotate(
+    x: Float[Array, "... heads n d"], angles: Float[Array, "... n pairs"] | None
+) -> Float[Array, "... heads n d"]:
+    """Turns features i and i + pairs by angle i. Any further features stay as they are."""
+    if angles is None:
+        return x
+    pairs, angles = angles.shape[-1], angles[..., None, :, :]
+    first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    cos, sin = (jnp.broadcast_to(wave(angles), first.shape) for wave in (jnp.cos, jnp.sin))
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate([*(half.astype(x.dtype) for half in turned), rest], axis=-1)
+
+
+def _angles(positions: Int[Array, "..."], width: int, base: float) -> Float[Array, "... pairs"]:
+    """In at least float32: bfloat16 cannot count past 256."""
+    frequencies = base ** (-np.arange(0, width, 2) / width)
+    return jnp.tensordot(jnp.asarray(positions, float), frequencies, axes=0, precision="highest")

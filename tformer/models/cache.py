@@ -5,11 +5,13 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from tformer.config.model import ModelConfig
-from tformer.layers.block import cached_block, project_memory
+from tformer.layers.block import Sight, cached_block, project_memory
 from tformer.layers.embedding import embed, to_logits
 from tformer.layers.linear import Params
 from tformer.layers.masks import Visibility
 from tformer.layers.multi_head import KeyValues
+from tformer.layers.placing import place
+from tformer.layers.slots import Call
 from tformer.models.stack import final_norm, unstack_blocks
 from tformer.models.tokens import Tokens
 from tformer.models.transformer import read
@@ -22,28 +24,33 @@ class Decoder:
     """What stays the same from step to step, so that it is computed once.
 
     Leading axes broadcast against those of the tokens: a memory of [batch, 1] serves
-    [batch, beams] hypotheses.
+    [batch, beams] hypotheses. `padding` counts the places before a row's first token, so that
+    prompts of several lengths can end together.
     """
 
     blocks: list[Params]
     memories: list[KeyValues | None]
     memory_segment_ids: Int[Array, "... source_length"] | None
+    padding: Int[Array, "..."]
 
 
-def prepare_decoder(params: Params, config: ModelConfig, source: Tokens | None) -> Decoder:
+def prepare_decoder(
+    params: Params, config: ModelConfig, source: Tokens | None, padding: int | Array = 0
+) -> Decoder:
     """Encodes the source, if any, and projects it for each block's cross-attention."""
     memory = None
     if source is not None:
         memory = read(params, config, "encoder", source, _dtype(params), "plain")
     blocks = unstack_blocks(params["decoder"])
-    memories = [project_memory(block, config, memory, "plain") for block in blocks]
-    return Decoder(blocks, memories, None if source is None else source.segment_ids)
+    memories = [project_memory(block, config, memory, Call()) for block in blocks]
+    memory_segment_ids = None if source is None else source.segment_ids
+    return Decoder(blocks, memories, memory_segment_ids, jnp.asarray(padding))
 
 
 def empty_cache(params: Params, config: ModelConfig, batch: tuple[int, ...], length: int) -> Cache:
     """Room for `length` tokens in each block."""
     key, value = (
-        jnp.zeros((*batch, config.num_heads, length, width), _dtype(params))
+        jnp.zeros((*batch, config.key_value_heads, length, width), _dtype(params))
         for width in (config.key_width, config.value_width)
     )
     return (KeyValues(key, value),) * config.decoder_layers
@@ -58,14 +65,24 @@ def decode_step(
     start: int | Array,
 ) -> tuple[Float[Array, "... n vocab_size"], Cache]:
     """The logits for `tokens`, which follow the `start` tokens in `cache`, and the fuller cache."""
-    x = embed(params["embedding"], config, tokens, start + jnp.arange(tokens.shape[-1]), "decoder")
-    own = Visibility(causal=True, offset=start)
-    cross = Visibility(key_ids=decoder.memory_segment_ids)
-    written = []
-    for block, memory, past in zip(decoder.blocks, decoder.memories, cache, strict=True):
-        x, seen = cached_block(block, config, x, memory, own, cross, past, None, "plain")
+    places, room = start + jnp.arange(tokens.shape[-1]), jnp.arange(cache[0].key.shape[-2])
+    positions, key_positions = (
+        jnp.subtract(*jnp.broadcast_arrays(each, decoder.padding[..., None]))
+        for each in (places, room)
+    )
+    own = params["decoder"].get("positions", {})
+    sight = Sight(
+        Visibility(True, key_ids=(key_positions >= 0) * 1, window=config.window, offset=start),
+        Visibility(key_ids=decoder.memory_segment_ids),
+        place(own, config, jnp.maximum(positions, 0), jnp.maximum(key_positions, 0), causal=True),
+    )
+    x, written = embed(params["embedding"], config, tokens, sight.placed.vectors), []
+    for index, (block, memory) in enumerate(zip(decoder.blocks, decoder.memories, strict=True)):
+        call = Call(layer=index, causal=True)
+        x, seen = cached_block(block, config, x, memory, sight, cache[index], call)
         written.append(seen)
-    return to_logits(params["embedding"], final_norm(params["decoder"], config, x)), tuple(written)
+    x = final_norm(params["decoder"], config, x, Call(layer=len(written), causal=True))
+    return to_logits(params["embedding"], config, x), tuple(written)
 
 
 def _dtype(params: Params) -> jnp.dtype:

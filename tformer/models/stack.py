@@ -8,22 +8,29 @@ from tformer.config.model import ModelConfig
 from tformer.errors import InputError
 from tformer.kernels.dropout import split_dropout_key
 from tformer.kernels.implementation import Implementation
-from tformer.layers.block import block, init_block
+from tformer.layers.block import Sight, cached_block, init_block, project_memory
+from tformer.layers.inputs import checked_vectors
 from tformer.layers.linear import Params
-from tformer.layers.norm import init_layer_norm, layer_norm
+from tformer.layers.masks import Visibility
+from tformer.layers.norm import init_norm, norm
+from tformer.layers.placing import count_positions, init_positions, place
+from tformer.layers.slots import Call
 
 
 def init_stack(
     key: Array, config: ModelConfig, layers: int, *, cross_attention: bool = False
 ) -> Params:
-    """The blocks as one tree with a leading [layers] axis, and for pre-norm a final norm."""
+    """The blocks as one tree with a leading [layers] axis; any positions and final norm."""
     if layers < 1:
         raise InputError(f"a stack needs at least one layer, not {layers}")
-    keys = jax.random.split(key, layers)
-    blocks = jax.vmap(lambda key: init_block(key, config, cross_attention=cross_attention))(keys)
+    keys = jax.random.split(key, layers + 2)
+    init_blocks = jax.vmap(lambda key: init_block(key, config, cross_attention=cross_attention))
+    params = {"blocks": init_blocks(keys[:layers])}
+    if positions := init_positions(keys[-2], config):
+        params["positions"] = positions
     if config.norm_placement == "pre":
-        return {"blocks": blocks, "final_norm": init_layer_norm(config)}
-    return {"blocks": blocks}
+        params["final_norm"] = init_norm(keys[-1], config)
+    return params
 
 
 def stack(
@@ -36,25 +43,24 @@ def stack(
     segment_ids: Int[Array, "... length"] | None = None,
     memory_segment_ids: Int[Array, "... memory_length"] | None = None,
     mask: Bool[Array, "... length length"] | None = None,
+    positions: Int[Array, "... length"] | None = None,
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
 ) -> Float[Array, "... length d_model"]:
     """Applies each block in turn; the arguments are those of `block`."""
+    x, memory = checked_vectors(config, x, memory, segment_ids, memory_segment_ids, mask)
+    positions = count_positions(x.shape[-2], segment_ids, positions)
+    sight = Sight(
+        Visibility(causal, segment_ids, segment_ids, mask, config.window),
+        Visibility(False, segment_ids, memory_segment_ids),
+        place(params.get("positions", {}), config, positions, positions, causal),
+    )
     blocks = unstack_blocks(params)
-    for layer, key in zip(blocks, split_dropout_key(dropout_key, len(blocks)), strict=True):
-        x = block(
-            layer,
-            config,
-            x,
-            memory,
-            causal=causal,
-            segment_ids=segment_ids,
-            memory_segment_ids=memory_segment_ids,
-            mask=mask,
-            dropout_key=key,
-            implementation=implementation,
-        )
-    return final_norm(params, config, x)
+    for index, key in enumerate(split_dropout_key(dropout_key, len(blocks))):
+        call = Call(layer=index, dropout_key=key, implementation=implementation, causal=causal)
+        offered = project_memory(blocks[index], config, memory, call)
+        x, _ = cached_block(blocks[index], config, x, offered, sight, None, call)
+    return final_norm(params, config, x, Call(layer=len(blocks), causal=causal))
 
 
 def unstack_blocks(params: Params) -> list[Params]:
@@ -66,11 +72,11 @@ def unstack_blocks(params: Params) -> list[Params]:
 
 
 def final_norm(
-    params: Params, config: ModelConfig, x: Float[Array, "... d_model"]
+    params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
 ) -> Float[Array, "... d_model"]:
     """Pre-norm blocks leave their sum unnormalised; post-norm blocks end in a norm already."""
     if ("final_norm" in params) != (config.norm_placement == "pre"):
         raise InputError(
             f"these parameters were not made for norm_placement={config.norm_placement}"
         )
-    return layer_norm(params["final_norm"], config, x) if config.norm_placement == "pre" else x
+    return norm(params["final_norm"], config, x, call) if "final_norm" in params else x

@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 
 from tformer.config.model import ModelConfig
 from tformer.errors import InputError
-from tformer.layers.positions import positions_in_segments
+from tformer.layers.placing import count_positions
 
 
 @struct.dataclass
@@ -22,11 +22,7 @@ class Tokens:
     @property
     def positions(self) -> Int[Array, "... length"]:
         """The positions as given, or else counted within each segment."""
-        if self.given_positions is not None:
-            return self.given_positions
-        if self.segment_ids is not None:
-            return positions_in_segments(self.segment_ids)
-        return jnp.arange(self.ids.shape[-1])
+        return count_positions(self.ids.shape[-1], self.segment_ids, self.given_positions)
 
 
 def checked_tokens(
@@ -47,7 +43,7 @@ def checked_tokens(
                 raise InputError(
                     f"{name} has shape {tokens.ids.shape}, but its {label} have {array.shape}"
                 )
-        _check_range(ids, config.vocab_size or 0, f"{name} has id", "model.vocab_size")
+        _check_range(ids, config.vocab_size or 2**31, f"{name} has id", "model.vocab_size")
         if config.positions == "learned":
             limit = config.max_positions
             _check_range(tokens.positions, limit, f"{name} has position", "model.max_positions")

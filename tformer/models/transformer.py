@@ -1,5 +1,8 @@
 """The whole model (figure 1 of the paper)."""
 
+import dataclasses
+import functools
+
 import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -10,6 +13,7 @@ from tformer.kernels.dropout import dropout, split_dropout_key
 from tformer.kernels.implementation import Implementation
 from tformer.layers.embedding import embed, init_embedding, to_logits
 from tformer.layers.linear import Params
+from tformer.layers.placing import place
 from tformer.models.stack import init_stack, stack
 from tformer.models.tokens import Tokens, checked_tokens
 
@@ -46,12 +50,9 @@ def apply_model(
     with one stack takes `tokens` alone. Nothing is shifted and no id means padding: segment ids
     mark padding (0) and the sequences that share a row, and positions count within each segment.
     """
-    if (source is None) == (config.encoder_layers > 0 and config.decoder_layers > 0):
+    if (source is None) == config.translates:
         raise InputError("pass source= if, and only if, the model has an encoder and a decoder")
-    for name, layers in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
-        found = len(jax.tree.leaves(params[name]["blocks"])[0]) if name in params else 0
-        if found != layers:
-            raise InputError(f"model.{name}_layers={layers}, but the parameters have {found}")
+    _check_parameters(params, config)
     inputs, source_inputs = checked_tokens(config, "tokens", tokens, segment_ids, positions), None
     if source is not None:
         source_inputs = checked_tokens(
@@ -59,7 +60,7 @@ def apply_model(
         )
     dtype = params["embedding"]["tokens"].dtype
     x = final_vectors(params, config, inputs, source_inputs, dtype, implementation, dropout_key)
-    return to_logits(params["embedding"], x).astype(dtype)
+    return to_logits(params["embedding"], config, x).astype(dtype)
 
 
 def final_vectors(
@@ -95,15 +96,45 @@ def read(
 ) -> Float[Array, "... length d_model"]:
     """Embeds tokens and passes them through the encoder or the decoder."""
     embedding_key, stack_key = split_dropout_key(dropout_key, 2)
-    x = embed(params["embedding"], config, tokens.ids, tokens.positions, stack_name).astype(dtype)
+    positions, causal = tokens.positions, stack_name == "decoder"
+    placed = place(params[stack_name].get("positions", {}), config, positions, positions, causal)
+    x = embed(params["embedding"], config, tokens.ids, placed.vectors).astype(dtype)
     return stack(
         params[stack_name],
         config,
         dropout(x, config.dropout, embedding_key, implementation),
         memory,
-        causal=stack_name == "decoder",
+        causal=causal,
         segment_ids=tokens.segment_ids,
         memory_segment_ids=memory_segment_ids,
+        positions=positions,
         dropout_key=stack_key,
         implementation=implementation,
     )
+
+
+def _check_parameters(params: Params, config: ModelConfig) -> None:
+    """Refuses parameters made for another config, some of which would be ignored in silence."""
+    expected = _expected_shapes(config, config.vocab_size or len(params["embedding"]["tokens"]))
+    found = _shapes(
+        {name: params[name] for name in ("embedding", "encoder", "decoder") if name in params}
+    )
+    for path in sorted(expected.keys() | found.keys()):
+        if expected.get(path) != found.get(path):
+            raise InputError(
+                f"the parameters were made for another config: {path} is "
+                f"{found.get(path, 'missing')}, and should be {expected.get(path, 'absent')}"
+            )
+
+
+@functools.lru_cache(maxsize=16)
+def _expected_shapes(config: ModelConfig, vocab_size: int) -> dict[str, tuple[int, ...]]:
+    sized = dataclasses.replace(config, vocab_size=vocab_size)
+    return _shapes(jax.eval_shape(lambda: init_model(jax.random.key(0), sized)))
+
+
+def _shapes(params: Params) -> dict[str, tuple[int, ...]]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf.shape
+        for path, leaf in jax.tree.leaves_with_path(params)
+    }

@@ -42,17 +42,23 @@ def placement() -> jax.sharding.Sharding:
 
 
 def restore(run: RunFolder, step: int, shapes: dict[str, Any]) -> dict[str, Any]:
-    """Loads the items named in `shapes` onto this process's device, wherever they were saved."""
+    """Loads the items named in `shapes` onto this process's device, wherever they were saved.
+
+    An item whose shapes are None is loaded as it was saved.
+    """
     from orbax.checkpoint import v1 as ocp
 
     def placed(leaf: Any) -> Any:
-        if isinstance(leaf, jax.ShapeDtypeStruct):
+        if hasattr(leaf, "shape"):
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement())
         return leaf
 
     path = run.path / "checkpoints" / str(step)
     try:
         with _plain_name(run) as folder:
+            if unknown := [name for name, item in shapes.items() if item is None]:
+                saved = ocp.checkpointables_metadata(folder / str(step)).metadata
+                shapes = shapes | {name: saved[name] for name in unknown}
             return ocp.load_checkpointables(folder / str(step), jax.tree.map(placed, shapes))
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         raise RunError(

@@ -13,7 +13,7 @@ import filelock
 
 from tformer import __version__
 from tformer.config.experiment import Experiment, flatten
-from tformer.config.record import from_record, read_record, resolve, to_record
+from tformer.config.record import read_record, record_values, to_record
 from tformer.data.files import write_atomically
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import RunError
@@ -50,8 +50,11 @@ class RunFolder:
         saved = (self.path / "checkpoints").exists() or self.results_file.exists()
         return saved or bool(self.metrics())
 
-    def check_usable(self, experiment: Experiment, fingerprints: dict[str, str]) -> None:
-        """Refuses a folder unless it is new, empty, or holds an earlier part of this very run."""
+    def check_usable(self, experiment: Experiment, fingerprints: dict[str, str] | None) -> None:
+        """Refuses a folder unless it is new, empty, or holds an earlier part of this very run.
+
+        Without `fingerprints`, the data is not compared.
+        """
         if not self.config_file.exists():
             names = [entry.name for entry in self.path.iterdir()] if self.path.exists() else []
             if any(name != ".lock" and not name.endswith(".draft") for name in names):
@@ -60,16 +63,21 @@ class RunFolder:
         record = self.record()
         if not self.has_begun():
             return
-        before, now = flatten(from_record(record)), flatten(resolve(experiment, None))
+        before, now = (
+            record_values(each) | {"its own code": each.get("own_code", [])}
+            for each in (record, to_record(experiment))
+        )
+        # A field that is newer than the folder had its default then.
+        before = flatten(Experiment()) | before
         differences = [
-            f"{name} was {before[name]!r} and is {now[name]!r}"
-            for name in now
-            if before[name] != now[name] and not name.startswith(_FREE_ON_RESUME)
+            f"{name} was {before.get(name)!r} and is {now.get(name)!r}"
+            for name in before | now
+            if before.get(name) != now.get(name) and not name.startswith(_FREE_ON_RESUME)
         ]
         differences += [
             f"the {split} data is not the same"
             for split, known in record.get("fingerprints", {}).items()
-            if fingerprints.get(split) != known
+            if fingerprints is not None and fingerprints.get(split) != known
         ]
         if differences:
             raise RunError(
@@ -91,11 +99,14 @@ class RunFolder:
             yield
 
     def write_setup(
-        self, experiment: Experiment, tokenizer: Tokenizer, fingerprints: dict[str, str]
+        self, experiment: Experiment, tokenizer: Tokenizer | None, fingerprints: dict[str, str]
     ) -> None:
-        """Writes `config.json` and `tokenizer.json`."""
-        record = to_record(experiment, tokenizer.vocab_size)
+        """Writes `config.json` and, if there is one, `tokenizer.json`."""
+        record = to_record(experiment, tokenizer.vocab_size if tokenizer else None)
         _write_json(self.config_file, record | {"fingerprints": fingerprints} | _provenance())
+        if tokenizer is None:
+            self.tokenizer_file.unlink(missing_ok=True)  # Left by a launch that never began.
+            return
         with write_atomically(self.tokenizer_file) as file:
             file.write(tokenizer.to_json())
 

@@ -1,28 +1,24 @@
 """A trained model with its tokenizer: text in, text out."""
 
 import dataclasses
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
-
-from tformer.config.experiment import DecodeConfig, Experiment, override
+from tformer.config.experiment import Experiment, override
 from tformer.config.model import ModelConfig
-from tformer.config.record import from_record
+from tformer.config.sections import DecodeConfig
 from tformer.data.tokenizer import Tokenizer
-from tformer.errors import InputError, RunError
+from tformer.errors import InputError
 from tformer.layers.linear import Params
-from tformer.models.transformer import init_model
-from tformer.runs.checkpoints import choose_step, restore
-from tformer.runs.folder import RunFolder
-from tformer.runs.scoring import encode_pairs, most_tokens, token_log_probs
+from tformer.runs import guessing
+from tformer.runs.generating import continue_prompts
+from tformer.runs.scoring import encode_examples, score_ids
 from tformer.runs.translating import translate_lines, warn_of_cuts
 
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """Natural logarithms. The last of `tokens` is the end token, which counts in the sum."""
+    """Natural logarithms. If the model has a decoder, the last of `tokens` is the end token."""
 
     log_prob: float
     tokens: list[str]
@@ -31,55 +27,85 @@ class Score:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """What `load` returns."""
+    """What `load` and `train` return. Keywords named `decode` replace fields of `DecodeConfig`.
+
+    `context` is the most tokens that a model with one stack reads at once, as in its training.
+    After a task without a tokenizer, `tokenizer` is None, and the methods are of no use.
+    """
 
     params: Params = dataclasses.field(repr=False)
     config: ModelConfig
     tokenizer: Tokenizer = dataclasses.field(repr=False)
+    _: dataclasses.KW_ONLY
     decode: DecodeConfig = DecodeConfig()
+    context: int = 512
+    results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def translate(self, lines: Iterable[str], **decode: Any) -> list[str]:
-        """One line for each line, in order. Keywords replace fields of the run's `DecodeConfig`."""
-        overrides = {f"decode.{name}": value for name, value in decode.items()}
-        settings = override(Experiment(decode=self.decode), overrides).decode
-        lines = _texts(lines, "lines")
-        outputs, cuts = translate_lines(self.params, self.config, self.tokenizer, settings, lines)
+        """One line for each line, in order."""
+        outputs, cuts = translate_lines(self._to("translate", **decode), _texts(lines, "lines"))
         warn_of_cuts(cuts)
         return outputs
 
+    def generate(self, prompts: Iterable[str], **decode: Any) -> list[str]:
+        """The continuation of each prompt, without the prompt."""
+        model = self._to("generate", **decode)
+        encoded = self.tokenizer.encode_batch(_texts(prompts, "prompts"))
+        new: list[list[int]] = [[] for _ in encoded]
+        for index, token in continue_prompts(model, encoded):
+            new[index].append(token)
+        return ["".join(pieces) for pieces in map(self.tokenizer.decode_stream, new, encoded)]
+
+    def stream(self, prompt: str, **decode: Any) -> Iterator[str]:
+        """`generate` for one prompt, piece by piece as the tokens are chosen."""
+        model, ids = self._to("generate", **decode), self.tokenizer.encode(prompt)
+        new = (token for _, token in continue_prompts(model, [ids]))
+        return self.tokenizer.decode_stream(new, ids)
+
+    def next_tokens(
+        self, prompts: Iterable[str], *, count: int = 5
+    ) -> list[list[guessing.Candidate]]:
+        """The most probable tokens to follow each prompt, best first."""
+        return guessing.next_tokens(self._to("generate"), _texts(prompts, "prompts"), count)
+
+    def fill(self, texts: Iterable[str], *, count: int = 5) -> list[guessing.Fill]:
+        """The most probable tokens for each [MASK] of each text."""
+        return guessing.fill_gaps(self._to("fill"), _texts(texts, "texts"), count)
+
     def score(self, texts: Iterable[str], *, sources: Iterable[str] | None = None) -> list[Score]:
-        """How probable each text is as the translation of its source."""
-        if sources is None:
+        """How probable each text is: alone, or as the translation or completion of its source.
+
+        A model without a decoder scores each token given all the others.
+        """
+        columns = [_texts(texts, "texts")]
+        if sources is None and self._to("score").config.translates:
             raise InputError("a translator scores a text given its source: pass sources=")
-        texts, sources = _texts(texts, "texts"), _texts(sources, "sources")
-        if len(texts) != len(sources):
-            raise InputError(f"texts has {len(texts)} items, and sources has {len(sources)}")
-        pairs = encode_pairs(self.tokenizer, list(zip(sources, texts, strict=True)))
-        for number, pair in enumerate(pairs, 1):
-            if (length := max(map(len, pair))) > (most := most_tokens(self.config)):
-                raise InputError(f"line {number} has {length} tokens; at most {most} can be scored")
-        found = token_log_probs(self.params, self.config, self.tokenizer.start_id, pairs)
+        if sources is not None:
+            if not self._to("score").config.decoder_layers:
+                raise InputError("a model that fills gaps scores a text alone, with no source")
+            columns.insert(0, _texts(sources, "sources"))
+        if len(columns[0]) != len(columns[-1]):
+            raise InputError(f"texts has {len(columns[1])} items, and sources {len(columns[0])}")
+        found = score_ids(self, encode_examples(self, list(zip(*columns, strict=True))))
         return [
-            Score(float(values.sum()), self.tokenizer.pieces(target), values.tolist())
-            for (_, target), values in zip(pairs, found, strict=True)
+            Score(float(values.sum()), self.tokenizer.pieces(targets.tolist()), values.tolist())
+            for targets, values, *_ in found
         ]
 
-
-def load(checkpoint: str | Path, *, step: int | str | None = None) -> Model:
-    """Opens a run folder, and changes nothing in it.
-
-    The weights are those that `results.json` was scored with or, before that exists, the best so
-    far. `step` picks others: "best", "latest" or a number.
-    """
-    run = RunFolder(checkpoint)
-    experiment = from_record(run.record())
-    step, config = choose_step(run, step), experiment.model
-    tokenizer = Tokenizer(run.tokenizer_file)
-    if tokenizer.vocab_size != config.vocab_size:
-        raise RunError(f"{run.tokenizer_file} does not have the model's {config.vocab_size} tokens")
-    shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), config))
-    params = restore(run, step, {"params": shapes})["params"]
-    return Model(params, config, tokenizer, experiment.decode)
+    def _to(self, action: str, **decode: Any) -> "Model":
+        """This model with other `decode` settings, if it can do `action`."""
+        if self.tokenizer is None:
+            raise InputError(f"this run's task has no tokenizer, so it cannot {action} text")
+        able = "generate" if self.config.decoder_layers else "fill"
+        able = "translate" if self.config.translates else able
+        if action not in (able, "score"):
+            raise InputError(
+                f"a model with {self.config.encoder_layers} encoder and "
+                f"{self.config.decoder_layers} decoder layers cannot {action}: use {able}"
+            )
+        overrides = {f"decode.{name}": value for name, value in decode.items()}
+        settings = override(Experiment(decode=self.decode), overrides).decode
+        return dataclasses.replace(self, decode=settings)
 
 
 def _texts(texts: Iterable[str], name: str) -> list[str]:

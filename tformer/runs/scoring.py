@@ -1,62 +1,71 @@
-"""The log-probability that a model gives to each token of given translations."""
+"""Texts as the examples that score each of their tokens once."""
 
-import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
-from tformer.config.model import ModelConfig
-from tformer.data.corpus import Pair
-from tformer.data.packing import lay_out, pack
-from tformer.data.tokenizer import Tokenizer
-from tformer.layers.embedding import to_logits
-from tformer.layers.linear import Params
-from tformer.models.teacher_forcing import teacher_forced
+from tformer.data.batches import Encoded, continuation, translation, with_gaps
+from tformer.data.columns import Example
+from tformer.errors import InputError
 from tformer.models.tokens import within_positions
+from tformer.runs.predicting import Prediction, joined, predict
 
-EncodedPair = tuple[list[int], list[int]]
+if TYPE_CHECKING:
+    from tformer.runs.model import Model
 
 _MOST_TOKENS = 2048
-_BATCH_TOKENS = 1024
+_EXAMPLES_AT_ONCE = 10_000
 
 
-def most_tokens(config: ModelConfig) -> int:
-    """The longest side, with its end token, that can be scored."""
-    return within_positions(config, _MOST_TOKENS)
+def most_tokens(model: "Model") -> int:
+    """The longest side, with its end token, that a translator can score."""
+    return within_positions(model.config, _MOST_TOKENS)
 
 
-def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> list[EncodedPair]:
-    """Each side as in training: its ids, then the end token."""
-    texts = [text for pair in pairs for text in pair]
-    ids = [[*each, tokenizer.end_id] for each in tokenizer.encode_batch(texts)]
-    return list(zip(ids[::2], ids[1::2], strict=True))
+def encode_examples(model: "Model", examples: Sequence[Example]) -> list[tuple[list, list]]:
+    """The ids of each source or prompt, if there is one, and of each text."""
+    texts = model.tokenizer.encode_batch([example[-1] for example in examples])
+    given = model.tokenizer.encode_batch(["".join(example[:-1]) for example in examples])
+    return list(zip(given, texts, strict=True))
 
 
-def token_log_probs(
-    params: Params, config: ModelConfig, start_id: int, pairs: Sequence[EncodedPair]
-) -> list[np.ndarray]:
-    """For each pair, one value for each target token. All batches of a call have one shape."""
-    lengths = np.array([[len(source), len(target)] for source, target in pairs]).reshape(-1, 2)
-    length = max(64, 1 << (int(lengths.max(initial=1)) - 1).bit_length())
-    rows, size = pack(lengths, (length, length)), max(1, _BATCH_TOKENS // length)
-    found = {}
-    for start in range(0, len(rows), size):
-        chosen = rows[start : start + size]
-        batch = lay_out(([pairs[index] for index in row] for row in chosen), size, (length, length))
-        log_probs = np.asarray(_log_probs(params, config, start_id, batch))
-        for row, members in enumerate(chosen):
-            for segment, index in enumerate(members, 1):
-                found[index] = log_probs[row, batch["target_segment_ids"][row] == segment]
-    return [found[index] for index in range(len(pairs))]
+def score_ids(
+    model: "Model", encoded: Sequence[tuple[list, list]], passes: int | None = None
+) -> list[Prediction]:
+    """A prediction for each text, of all its tokens.
 
+    A text that is longer than the model's context is read in consecutive parts. A model without a
+    decoder reads it once for each token, with that token hidden, or else in `passes` that each
+    hide a random share; that leaves the tokens out of order.
+    """
+    random, tokenizer, context = np.random.RandomState(0), model.tokenizer, model.context
 
-@functools.partial(jax.jit, static_argnames=("config", "start_id"))
-def _log_probs(
-    params: Params, config: ModelConfig, start_id: int, batch: Mapping[str, Array]
-) -> Float[Array, "rows length"]:
-    x = teacher_forced(params, config, batch, start_id, jnp.float32, "plain")
-    log_probs = jax.nn.log_softmax(to_logits(params["embedding"], x))
-    return jnp.take_along_axis(log_probs, batch["target"][..., None], axis=-1)[..., 0]
+    def examples(number: int, given: list[int], ids: list[int]) -> Iterator[Encoded]:
+        if model.config.translates:
+            if (length := max(len(given), len(ids)) + 1) > (most := most_tokens(model)):
+                raise InputError(f"line {number} has {length} tokens; at most {most} can be scored")
+            yield translation(given, ids, tokenizer)
+        elif model.config.decoder_layers:
+            yield from continuation(given, ids, tokenizer).in_windows(context)
+        else:
+            closed = [*ids, tokenizer.end_id]
+            for start in range(0, max(len(ids), 1), context):
+                places = np.arange(min(context, len(ids) - start))
+                order = random.permutation(places) if passes else places
+                for hidden in np.array_split(order, max(1, min(passes or context, len(order)))):
+                    yield with_gaps(closed[start : start + context], hidden, tokenizer)
+
+    stream = (
+        (index, example)
+        for index, pair in enumerate(encoded)
+        for example in examples(index + 1, *pair)
+    )
+    found: list[list[Prediction]] = [[] for _ in encoded]
+    while part := list(itertools.islice(stream, _EXAMPLES_AT_ONCE)):
+        indices, some = zip(*part, strict=True)
+        predictions = predict(model.params, model.config, some, 1 if passes else 0)
+        for index, prediction in zip(indices, predictions, strict=True):
+            found[index].append(prediction)
+    return [joined(parts) for parts in found]

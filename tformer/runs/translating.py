@@ -1,9 +1,11 @@
 """Lines in, lines out: sorts them into batches of a few shapes, and searches."""
 
+import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +13,25 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from tformer.config.experiment import DecodeConfig
 from tformer.config.model import ModelConfig
-from tformer.data.packing import lay_out
+from tformer.config.sections import DecodeConfig
+from tformer.data.batches import Encoded, lay_out
 from tformer.data.tokenizer import Tokenizer
 from tformer.decoding.beam import beam_search
 from tformer.decoding.greedy import greedy_search
 from tformer.decoding.hypotheses import Hypotheses
+from tformer.decoding.sampling import sample_search
 from tformer.layers.linear import Params
 from tformer.models.cache import decode_step, empty_cache, prepare_decoder
 from tformer.models.tokens import Tokens, within_positions
+from tformer.runs.shapes import padded_batch, padded_length
+
+if TYPE_CHECKING:
+    from tformer.runs.model import Model
 
 Cut = tuple[int, str]  # A line's index, and what happened to it.
 
 _EXTRA_TOKENS = 50  # The paper lets an output be this much longer than its input.
-_SMALL_BATCH = 8
 _log = logging.getLogger(__name__)
 
 
@@ -39,15 +45,9 @@ class _Vocabulary:
     is_visible: Bool[Array, " vocab"]
 
 
-def translate_lines(
-    params: Params,
-    config: ModelConfig,
-    tokenizer: Tokenizer,
-    decode: DecodeConfig,
-    lines: Sequence[str],
-) -> tuple[list[str], list[Cut]]:
+def translate_lines(model: "Model", lines: Sequence[str]) -> tuple[list[str], list[Cut]]:
     """One line for each line, and what had to be cut, in the lines' order."""
-    cuts = []
+    config, tokenizer, decode, cuts = model.config, model.tokenizer, model.decode, []
     most = within_positions(config, decode.max_source_tokens)
     sources = {}
     for index, ids in enumerate(tokenizer.encode_batch(lines)):
@@ -59,24 +59,21 @@ def translate_lines(
     def limit(source_length: int) -> int:
         return within_positions(config, decode.max_new_tokens or source_length + _EXTRA_TOKENS)
 
-    def padded_length(index: int) -> int:
-        return max(16, 1 << (len(sources[index]) - 1).bit_length())
-
-    outputs, vocabulary = [""] * len(lines), _vocabulary(tokenizer)
+    unseeded = dataclasses.replace(decode, seed=0)  # Another seed needs no new compilation.
+    search = functools.partial(_search, model.params, config, unseeded, _vocabulary(tokenizer))
+    outputs = [""] * len(lines)
     by_length = sorted(sources, key=lambda index: len(sources[index]))
-    for length, group in itertools.groupby(by_length, padded_length):
+    for length, group in itertools.groupby(by_length, lambda at: padded_length(len(sources[at]))):
         indices = list(group)
-        size = min(decode.batch_size, _SMALL_BATCH)
-        size = size if len(indices) <= size else decode.batch_size
+        size = padded_batch(len(indices), decode.batch_size)
         for start in range(0, len(indices), size):
             chosen = indices[start : start + size]
-            batch = lay_out(([(sources[index], [0])] for index in chosen), size, (length, 1))
-            limits = np.zeros(size, np.int32)
+            batch = lay_out(([Encoded([], [], sources[at])] for at in chosen), size, (length, 0))
+            limits, numbers = np.zeros((2, size), np.int32)
+            numbers[: len(chosen)] = chosen
             limits[: len(chosen)] = [limit(len(sources[index])) for index in chosen]
             source = Tokens(*jax.device_put((batch["source"], batch["source_segment_ids"])))
-            found = jax.device_get(
-                _search(params, config, decode, vocabulary, source, limits, limit(length))
-            )
+            found = jax.device_get(search(source, limits, numbers, decode.seed, limit(length)))
             for row, index in enumerate(chosen):
                 text = tokenizer.decode(found.tokens[row, : found.lengths[row]])
                 outputs[index] = " ".join(text.splitlines())
@@ -94,7 +91,7 @@ def warn_of_cuts(cuts: list[Cut], first_line: int = 1) -> None:
 @functools.lru_cache(maxsize=4)
 def _vocabulary(tokenizer: Tokenizer) -> _Vocabulary:
     texts = [tokenizer.decode([token]) for token in range(tokenizer.vocab_size)]
-    special = [tokenizer.pad_id, tokenizer.start_id]
+    special = list(tokenizer.special_ids - {tokenizer.end_id})
     visible = [any(letter.isprintable() and letter != " " for letter in text) for text in texts]
     is_text = ~np.isin(np.arange(len(texts)), special)
     return _Vocabulary(
@@ -110,6 +107,8 @@ def _search(
     vocabulary: _Vocabulary,
     source: Tokens,
     limits: Int[Array, " batch"],
+    line_numbers: Int[Array, " batch"],
+    seed: int,
     max_new_tokens: int,
 ) -> Hypotheses:
     # The new axis of size one lets all beams of a line share its encoded source.
@@ -124,10 +123,16 @@ def _search(
 
     batch = len(limits)
     state = empty_cache(params, config, (batch,), max_new_tokens), jnp.zeros(batch, bool)
-    search = functools.partial(
-        beam_search, beam_size=decode.beam_size, length_penalty=decode.length_penalty
-    )
-    return (greedy_search if decode.beam_size == 1 else search)(
+    search: Callable[..., Hypotheses] = greedy_search
+    if decode.temperature:
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), line_numbers)
+        how = {"temperature": decode.temperature, "top_k": decode.top_k, "top_p": decode.top_p}
+        search = functools.partial(sample_search, key=keys, **how)  # type: ignore[arg-type]
+    elif decode.beam_size > 1:
+        search = functools.partial(
+            beam_search, beam_size=decode.beam_size, length_penalty=decode.length_penalty
+        )
+    return search(
         step,
         state,
         jnp.full(batch, vocabulary.start_id),

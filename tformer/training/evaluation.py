@@ -1,53 +1,115 @@
-"""How good a translator is on a list of pairs."""
+"""How good a model is on held-out text."""
 
 import logging
+import math
 import re
 from collections.abc import Sequence
 
 import numpy as np
-import sacrebleu
 
-from tformer.data.corpus import Pair
+from tformer.config.experiment import Experiment
+from tformer.data.columns import Example
+from tformer.data.corpus import is_complete
+from tformer.data.documents import in_parts
 from tformer.errors import InputError
 from tformer.runs.folder import Metrics
 from tformer.runs.model import Model
-from tformer.runs.scoring import encode_pairs, most_tokens, token_log_probs
+from tformer.runs.predicting import Prediction, joined
+from tformer.runs.scoring import encode_examples, most_tokens, score_ids
 from tformer.runs.translating import translate_lines
 
 # sacreBLEU's own choices for Japanese and Korean need MeCab; characters need nothing.
 _BLEU_TOKENIZERS = {"zh": "zh", "ja": "char", "ko": "char"}
+_SHOWN_SAMPLES, _SHOWN_TOKENS = 3, 40
 _log = logging.getLogger(__name__)
 
 
-def evaluate_pairs(model: Model, pairs: Sequence[Pair], language: str) -> Metrics:
-    """The loss, and the scores of the model's own translations."""
-    sources, references = zip(*pairs, strict=True)
-    outputs, cuts = translate_lines(
-        model.params, model.config, model.tokenizer, model.decode, sources
-    )
-    if lines := sorted({index + 1 for index, _ in cuts}):
-        _log.warning("%d of %d lines were cut, from line %d on", len(lines), len(pairs), lines[0])
-    return {"loss": mean_loss(model, pairs), **translation_scores(outputs, references, language)}
-
-
-def mean_loss(model: Model, pairs: Sequence[Pair]) -> float:
-    """Nats per target token, end tokens included, without label smoothing."""
-    most = most_tokens(model.config)
-    kept = [pair for pair in encode_pairs(model.tokenizer, pairs) if max(map(len, pair)) <= most]
-    if not kept:
-        raise InputError(f"every pair to evaluate has more than {most} tokens")
-    if len(kept) < len(pairs):
-        _log.warning("the loss leaves out %d pairs of over %d tokens", len(pairs) - len(kept), most)
-    log_probs = token_log_probs(model.params, model.config, model.tokenizer.start_id, kept)
-    return -float(np.concatenate(log_probs).mean(dtype=np.float64))
+def evaluate_text(
+    model: Model, examples: Sequence[Example], experiment: Experiment, *, final: bool
+) -> Metrics:
+    """`loss` is in nats per token, without label smoothing. Unless `final`, samples are logged."""
+    samples = 0 if final else experiment.train.eval_samples
+    if model.config.translates:
+        language = experiment.data.target_language or experiment.data.target
+        return _of_translator(model, examples, language, None if final else samples)
+    whole = filter(is_complete, examples)
+    examples = [(*each[:-1], part) for each in whole for part in in_parts(each[-1:])]
+    if model.config.decoder_layers:
+        return _of_language_model(model, examples, samples)
+    return _of_gap_filler(model, examples, experiment.train.mask_rate)
 
 
 def translation_scores(outputs: Sequence[str], references: Sequence[str], language: str) -> Metrics:
     """What `sacrebleu` gives on the raw text, and the share of lines that are exactly right."""
-    tokenize = _BLEU_TOKENIZERS.get(re.split("[-_]", language.lower())[0], "13a")
+    import sacrebleu
+
+    tokenize = _BLEU_TOKENIZERS.get(re.split("[-_]", language.lower().split(".")[-1])[0], "13a")
     scores: Metrics = {}
     for name, metric in (("bleu", sacrebleu.BLEU(tokenize=tokenize)), ("chrf", sacrebleu.CHRF())):
         scores[name] = metric.corpus_score(outputs, [references]).score
         scores[f"{name}_signature"] = str(metric.get_signature())
     pairs = zip(outputs, references, strict=True)
     return scores | {"exact_match": sum(a.strip() == b.strip() for a, b in pairs) / len(outputs)}
+
+
+def _of_translator(
+    model: Model, pairs: Sequence[Example], language: str, samples: int | None
+) -> Metrics:
+    """The loss on all pairs, and the scores of its translations: of all, or of some samples."""
+    most = most_tokens(model)
+    kept = [pair for pair in encode_examples(model, pairs) if max(map(len, pair)) < most]
+    if not kept:
+        raise InputError(f"every pair to evaluate has more than {most} tokens")
+    if len(kept) < len(pairs):
+        _log.warning("the loss leaves out %d pairs of over %d tokens", len(pairs) - len(kept), most)
+    metrics = {"loss": _loss(joined(score_ids(model, kept)))}
+    if samples == 0:
+        return metrics
+    sources, references = zip(*pairs[:samples], strict=True)
+    outputs, cuts = translate_lines(model, sources)
+    scores = translation_scores(outputs, references, language)
+    if samples:
+        _show(sources, outputs, references)
+        return metrics | {f"sample_{key}": scores[key] for key in ("bleu", "chrf", "exact_match")}
+    if lines := sorted({index + 1 for index, _ in cuts}):
+        _log.warning("%d of %d lines were cut, from line %d on", len(lines), len(pairs), lines[0])
+    return metrics | scores
+
+
+def _of_language_model(model: Model, examples: Sequence[Example], samples: int) -> Metrics:
+    """Bits per byte do not depend on the tokenizer. End tokens add to the bits, not the bytes."""
+    found = joined(score_ids(model, encode_examples(model, examples)))
+    loss, size = _loss(found), sum(len(example[-1].encode()) for example in examples)
+    if samples:
+        *given, text = examples[0]
+        prompt = "".join(given) or text[: min(30, len(text) // 2)].rsplit(" ", 1)[0]
+        reference = text if given else text[len(prompt) :]
+        _show([prompt], model.generate([prompt], max_new_tokens=_SHOWN_TOKENS), [reference[:60]])
+    return {
+        "loss": loss,
+        "perplexity": math.exp(min(loss, 80)),
+        "bits_per_byte": loss * len(found.targets) / math.log(2) / size,
+    }
+
+
+def _of_gap_filler(model: Model, examples: Sequence[Example], mask_rate: float) -> Metrics:
+    """Every token is hidden once, among about `mask_rate` of its text, and never left to be seen.
+
+    `baseline_accuracy` is that of always guessing the commonest of these very tokens.
+    """
+    passes = max(2, round(1 / mask_rate))
+    found = joined(score_ids(model, encode_examples(model, examples), passes))
+    return {
+        "loss": _loss(found),
+        "accuracy": float(np.mean(found.best_tokens[:, 0] == found.targets)),
+        "baseline_accuracy": float(np.bincount(found.targets).max() / len(found.targets)),
+    }
+
+
+def _loss(found: Prediction) -> float:
+    return -float(found.log_probs.mean(dtype=np.float64))
+
+
+def _show(given: Sequence[str], outputs: Sequence[str], references: Sequence[str]) -> None:
+    for texts in zip(given[:_SHOWN_SAMPLES], outputs, references, strict=False):
+        _log.info("  %r -> %r (reference: %r)", *texts)

@@ -12,10 +12,10 @@ from tformer.errors import RunError
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics, RunFolder
 from tformer.training.monitor import Monitor
-from tformer.training.optimizers import learning_rate_at
+from tformer.training.optimizers import learning_rate_at, optimizer_for
 from tformer.training.signals import deferred_signals
 from tformer.training.step import TrainState, compile_step, init_state
-from tformer.training.task import Task
+from tformer.training.task import Task, evaluate
 
 _log = logging.getLogger(__name__)
 
@@ -25,32 +25,35 @@ def fit(experiment: Experiment, task: Task, run: RunFolder, start: int) -> None:
     train = experiment.train
     init_key, dropout_key = jax.random.split(jax.random.key(train.seed))
     state, tokens = _starting_state(experiment, task, run, start, init_key)
-    train_step = compile_step(task.loss, experiment.optimizer, train)
+    train_step = compile_step(task.loss, optimizer_for(experiment), train)
     batch, saved_at = task.batch(start + 1), time.monotonic()
 
-    with deferred_signals() as stop, Monitor(run, start, train.steps, tokens).running() as monitor:
+    with deferred_signals() as stop, Monitor(experiment, run, start, tokens).running() as monitor:
         for step in range(start + 1, train.steps + 1):
             rate = learning_rate_at(experiment.optimizer, step, train.steps)
             state, pending = train_step(state, batch, dropout_key, step, rate)
-            batch = task.batch(step + 1)  # The host packs while the device computes.
-            metrics = _finite(pending, step, run)
-            monitor.advance(int(metrics.pop("weight")))
-
             last = step == train.steps
+            batch = batch if last else task.batch(step + 1)  # Packed while the device computes.
+            metrics = _finite(pending, step, run)
+            monitor.advance(round(metrics.pop("weight")))
+
             if last or step % train.log_every == 0:
                 monitor.log_training(step, metrics | {"learning_rate": rate})
             is_best = False
             if last or step % train.eval_every == 0:
-                valid = task.evaluate(state.weights, "valid", False)
+                valid = evaluate(task, state.weights, "valid", final=False)
                 monitor.log("valid", step, _finite(valid, step, run))
                 is_best = run.best_step([*checkpoints.saved_steps(run), step]) == step
             overdue = time.monotonic() - saved_at > 60 * train.checkpoint_minutes
-            if last or stop or is_best or overdue or step % train.checkpoint_every == 0:
+            stopping = stop or monitor.failure
+            if last or stopping or is_best or overdue or step % train.checkpoint_every == 0:
                 checkpoints.save(run, step, _items(state, monitor.tokens), train.keep_checkpoints)
                 saved_at = time.monotonic()
-                if stop:
+                if stop or stopping:
                     _log.info("Saved step %d and stopped; the same command resumes", step)
                     break
+    if monitor.failure:
+        raise monitor.failure
 
 
 def _starting_state(
@@ -59,7 +62,7 @@ def _starting_state(
     """The state, and the count of tokens trained on so far."""
     # Placed as a restored state is, so that both kinds run the same compiled code.
     fresh = jax.jit(
-        lambda key: init_state(task.init(key), experiment.optimizer, experiment.train),
+        lambda key: init_state(task.init(key), optimizer_for(experiment), experiment.train),
         out_shardings=checkpoints.placement(),
     )
     shapes = fresh.eval_shape(key)

@@ -1,4 +1,4 @@
-"""Where metrics go: `metrics.jsonl`, TensorBoard, the log and the progress bar."""
+"""Where metrics go: `metrics.jsonl`, TensorBoard, the log, the progress bar and the callback."""
 
 import contextlib
 import datetime
@@ -8,20 +8,25 @@ from collections.abc import Iterator
 
 from rich import console, progress
 
+from tformer.config.experiment import Experiment
 from tformer.runs.folder import Metrics, RunFolder
 
 _log = logging.getLogger(__name__)
 
 
 class Monitor:
-    """Reports on the steps after `start`, at which `tokens` had been trained on."""
+    """Reports on the steps after `start`, at which `tokens` had been trained on.
 
-    def __init__(self, run: RunFolder, start: int, steps: int, tokens: int) -> None:
+    What the experiment's callback raises is kept as `failure`, so that the loop can save first.
+    """
+
+    def __init__(self, experiment: Experiment, run: RunFolder, start: int, tokens: int) -> None:
         import tensorboardX
 
         run.rewind_metrics(start)
         self.tokens = tokens
-        self._run, self._steps = run, steps
+        self.failure: Exception | None = None
+        self._run, self._steps, self._callback = run, experiment.train.steps, experiment.on_metrics
         self._last_row = time.monotonic(), tokens
         self._board = tensorboardX.SummaryWriter(
             str(run.path / "tensorboard"), purge_step=start + 1, flush_secs=10
@@ -39,7 +44,7 @@ class Monitor:
             refresh_per_second=2,
             speed_estimate_period=300,
         )
-        self._task = self._bar.add_task("", total=steps, completed=start)
+        self._task = self._bar.add_task("", total=self._steps, completed=start)
 
     @contextlib.contextmanager
     def running(self) -> Iterator["Monitor"]:
@@ -61,7 +66,8 @@ class Monitor:
 
     def log(self, split: str, step: int, metrics: Metrics) -> None:
         """Writes one row everywhere."""
-        self._run.append_metrics({"split": split, "step": step, **metrics})
+        row = {"split": split, "step": step, **metrics}
+        self._run.append_metrics(row)
         for name, value in metrics.items():
             self._board.add_scalar(f"{split}/{name}", value, step)
         shown = [
@@ -71,3 +77,8 @@ class Monitor:
         if split == "train" and (left := self._bar.tasks[0].time_remaining):
             shown.append(f"{datetime.timedelta(seconds=left)} left")
         _log.info("%s %d/%d: %s", split, step, self._steps, ", ".join(shown))
+        try:
+            if self._callback and not self.failure:
+                self._callback(row)
+        except Exception as error:
+            self.failure = error

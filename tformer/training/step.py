@@ -10,10 +10,13 @@ import optax
 from flax import struct
 from jaxtyping import Array
 
-from tformer.config.experiment import OptimizerConfig, TrainConfig
+from tformer.config.sections import TrainConfig
+from tformer.errors import ConfigError
 from tformer.layers.linear import Params
-from tformer.training.optimizers import make_optimizer
+from tformer.training.optimizers import Optimizer
 from tformer.training.task import Loss
+
+_RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}
 
 
 @struct.dataclass
@@ -30,13 +33,13 @@ class TrainState:
         return self.params if self.average is None else self.average
 
 
-def init_state(params: Params, optimizer: OptimizerConfig, train: TrainConfig) -> TrainState:
+def init_state(params: Params, optimizer: Optimizer, train: TrainConfig) -> TrainState:
     """The state before the first step."""
     average = jax.tree.map(jnp.zeros_like, params) if train.average_decay else None
-    return TrainState(params, make_optimizer(optimizer, 0.0).init(params), average)
+    return TrainState(params, optimizer(0.0).init(params), average)
 
 
-def compile_step(loss: Loss, optimizer: OptimizerConfig, train: TrainConfig) -> Callable:
+def compile_step(loss: Loss, optimizer: Optimizer, train: TrainConfig) -> Callable:
     """`train_step` from its `state` argument on, under `jit`."""
     # A donated state is updated in place. To find a NaN, JAX must run the step again on the old.
     donate = train.implementation == "tuned" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
@@ -46,7 +49,7 @@ def compile_step(loss: Loss, optimizer: OptimizerConfig, train: TrainConfig) -> 
 
 def train_step(
     loss: Loss,
-    optimizer: OptimizerConfig,
+    optimizer: Optimizer,
     train: TrainConfig,
     state: TrainState,
     batch: dict[str, Array],
@@ -56,10 +59,8 @@ def train_step(
 ) -> tuple[TrainState, dict[str, Array]]:
     """Update number `step`, counted from 1. Its randomness comes from `key` and `step` alone."""
     step_key = jax.random.fold_in(key, step)
-    value, weight, gradient = mean_gradient(
-        loss, state.params, batch, step_key, train.micro_batches
-    )
-    updates, optimizer_state = make_optimizer(optimizer, learning_rate).update(
+    metrics, gradient = mean_gradient(loss, state.params, batch, step_key, train.micro_batches)
+    updates, optimizer_state = optimizer(learning_rate).update(
         gradient, state.optimizer, state.params
     )
     params: Any = optax.apply_updates(state.params, updates)
@@ -68,9 +69,7 @@ def train_step(
         # This share makes the average unbiased: after step 1 it is that step's parameters.
         share = (1 - train.average_decay) / (1 - train.average_decay**step)
         average = optax.incremental_update(params, average, share)
-    metrics = {
-        "loss": value,
-        "weight": weight,
+    metrics |= {
         "gradient_norm": optax.tree.norm(gradient),
         "parameter_norm": optax.tree.norm(params),
     }
@@ -79,28 +78,57 @@ def train_step(
 
 def mean_gradient(
     loss: Loss, params: Params, batch: dict[str, Array], key: Array, parts: int
-) -> tuple[Array, Array, Params]:
-    """The batch's mean loss, its weight and the gradient, accumulated over `parts` of its rows.
+) -> tuple[dict[str, Array], Params]:
+    """The batch's mean metrics, its weight and the gradient, accumulated over `parts` of its rows.
 
     Each row has its own dropout key, and sums are divided only at the end, so the result does
     not depend on `parts`.
     """
-    size = -(-len(jax.tree.leaves(batch)[0]) // parts)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(parts * size))
-    of_part = functools.partial(jax.value_and_grad(loss, has_aux=True), params)
+    rows = _count_rows(batch)
+    inputs = batch, jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(rows))
 
-    def cut(array: Array) -> Array:
-        padding = [(0, parts * size - len(array))] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding).reshape(parts, size, *array.shape[1:])
-
-    def add_part(sums: Any, part: tuple) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, sums, of_part(*part)), None
+    def of_part(part: tuple) -> tuple[Params, dict[str, Array]]:
+        return jax.grad(_summed(loss), has_aux=True)(params, *part)
 
     if parts == 1:
-        sums = of_part(batch, keys)
+        sums = of_part(inputs)
     else:
-        zeros = (jnp.zeros(()), jnp.zeros(())), jax.tree.map(jnp.zeros_like, params)
-        sums, _ = jax.lax.scan(add_part, zeros, (jax.tree.map(cut, batch), keys.reshape(parts, -1)))
-    (total, weight), gradient = sums
-    scale = 1 / jnp.where(weight > 0, weight, 1)
-    return total * scale, weight, jax.tree.map(lambda leaf: leaf * scale, gradient)
+        size = -(-rows // parts)
+        whole = rows - rows % size  # The rows after these form one smaller part.
+        equal = jax.tree.map(lambda x: x[:whole].reshape(-1, size, *x.shape[1:]), inputs)
+        if whole < rows:
+            sums = of_part(jax.tree.map(lambda x: x[whole:], inputs))
+        else:
+            shapes = jax.eval_shape(of_part, jax.tree.map(lambda x: x[0], equal))
+            sums = jax.tree.map(jnp.zeros_like, shapes)
+        sums, _ = jax.lax.scan(
+            lambda sums, x: (optax.tree.add(sums, of_part(x)), None), sums, equal
+        )
+    weight = sums[1]["weight"]
+    gradient, means = optax.tree.scale(1 / jnp.where(weight > 0, weight, 1), sums)
+    return means | {"weight": weight}, gradient
+
+
+def _summed(loss: Loss) -> Callable[..., tuple[Array, dict[str, Array]]]:
+    """The total, beside all three of a loss's results in one dict."""
+
+    def summed(*arguments: Any) -> tuple[Array, dict[str, Array]]:
+        match loss(*arguments):
+            case total, weight, dict(metrics) if not metrics.keys() & _RESERVED:
+                sums = metrics | {"loss": total, "weight": weight}
+                if not any(jnp.ndim(value) for value in sums.values()):
+                    return total, {name: jnp.float32(value) for name, value in sums.items()}
+        raise ConfigError(
+            "a task's loss must return (the summed loss, its weight, a dict of summed metrics), "
+            f"all of them scalars, with no metric named {', '.join(sorted(_RESERVED))}"
+        )
+
+    return summed
+
+
+def _count_rows(batch: dict[str, Array]) -> int:
+    leading = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
+    if len(leading) != 1 or leading <= {(), (0,)}:
+        shapes = jax.tree.map(jnp.shape, batch)
+        raise ConfigError(f"the arrays of a task's batch must share a first axis of rows: {shapes}")
+    return leading.pop()[0]

@@ -1,28 +1,61 @@
 """All that the training loop knows of what it trains."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import numpy as np
 from jaxtyping import Array
 
-from tformer.data.packing import Batch
+from tformer.data.tokenizer import Tokenizer
+from tformer.errors import ConfigError
 from tformer.layers.linear import Params
 from tformer.runs.folder import Metrics
 
-# loss(params, batch, one dropout key for each row) -> (the summed loss, the weight of that sum)
-Loss = Callable[[Params, dict[str, Array], Array], tuple[Array, Array]]
+Loss = Callable[[Params, dict[str, Array], Array], tuple[Array, Array | float, dict[str, Array]]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
     """Four functions.
 
-    `init(key)` makes the parameters. `batch(step)` depends on the step alone, counted from 1; its
-    arrays share a leading axis of rows, and a row of zeros must weigh nothing in `loss`.
-    `evaluate(params, split, final)` returns metrics, with `loss` among them.
+    - `init(key)` makes the parameters.
+    - `batch(step)` gives a dict of arrays that share a first axis of rows. Steps count from 1. If
+      it depends on nothing but the step, a resumed run repeats an unbroken one exactly.
+    - `loss(params, batch, dropout_keys)` has a key for each row. It returns the summed loss, the
+      weight of that sum, such as the count of tokens, and a dict of other sums. Training divides
+      by the weight, after adding up any micro-batches.
+    - `evaluate(params, split, final)` returns a dict of numbers; the lowest `loss` on "valid" is
+      the best checkpoint. `final` is True once for each of `splits`, at the end.
+
+    A `tokenizer` is saved with the run. A resume is refused if `fingerprints`, which may name the
+    data of each split in any way, have changed.
     """
 
     init: Callable[[Array], Params]
-    batch: Callable[[int], Batch]
+    batch: Callable[[int], Mapping[str, Any]]
     loss: Loss
     evaluate: Callable[[Params, str, bool], Metrics]
+    _: dataclasses.KW_ONLY
+    splits: tuple[str, ...] = ("valid",)
+    tokenizer: Tokenizer | None = None
+    fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if "valid" not in self.splits or isinstance(self.splits, str):
+            raise ConfigError(f"a task's splits must be a tuple with 'valid', not {self.splits!r}")
+
+
+def evaluate(task: Task, params: Params, split: str, *, final: bool) -> Metrics:
+    """The task's metrics as JSON values. Only final ones may be text."""
+    metrics = task.evaluate(params, split, final)
+    if not isinstance(metrics, dict) or "loss" not in metrics:
+        raise ConfigError("a task's evaluate must return a dict with a 'loss'")
+    for name, value in metrics.items():
+        is_number = np.ndim(value) == 0 and hasattr(value, "__float__")
+        if name in ("split", "step") or not (is_number or (final and isinstance(value, str))):
+            raise ConfigError(
+                f"a task's evaluate must return single numbers, under other names than 'split' and "
+                f"'step', and {name!r} is a {type(value).__name__}"
+            )
+    return {name: x if isinstance(x, str) else float(x) for name, x in metrics.items()}

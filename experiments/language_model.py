@@ -1,0 +1,47 @@
+"""Next-word prediction on your own text: a recipe for a few megabytes.
+
+    tformer --experiment=language_model --data.train=books/
+
+With both --data.source and --data.target, the first column is a prompt, and only the second is
+learned.
+"""
+
+from tformer import (
+    DataConfig,
+    DecodeConfig,
+    Experiment,
+    ModelConfig,
+    OptimizerConfig,
+    TokenizerConfig,
+    TrainConfig,
+)
+
+experiment = Experiment(
+    model=ModelConfig(
+        d_model=128,
+        d_ff=512,
+        num_heads=4,
+        encoder_layers=0,
+        decoder_layers=4,
+        dropout=0.1,
+        activation="squared_relu",
+        positions="rotary",
+        norm="rms",
+        norm_placement="pre",
+        bias=False,
+    ),
+    data=DataConfig(max_length=128),
+    tokenizer=TokenizerConfig(vocab_size=2000),
+    optimizer=OptimizerConfig(
+        name="muon",
+        learning_rate=0.005,
+        schedule="linear",
+        warmup_steps=100,
+        weight_decay=0.1,
+        clip_norm=1.0,
+    ),
+    train=TrainConfig(
+        steps=1500, batch_tokens=4096, label_smoothing=0.0, eval_every=250, checkpoint_every=250
+    ),
+    decode=DecodeConfig(beam_size=1, temperature=0.8, top_p=0.95),
+)

@@ -1,0 +1,53 @@
+"""Tiny Shakespeare, character by character, with the last 10% for validation.
+
+The text was compiled by Andrej Karpathy (2015). It is downloaded unless --data.dir names a folder
+that holds `input.txt`.
+"""
+
+from tformer import (
+    DataConfig,
+    DecodeConfig,
+    Experiment,
+    ModelConfig,
+    OptimizerConfig,
+    TokenizerConfig,
+    TrainConfig,
+)
+
+COMMIT = "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e"
+
+experiment = Experiment(
+    model=ModelConfig(
+        d_model=128,
+        d_ff=384,
+        num_heads=4,
+        encoder_layers=0,
+        decoder_layers=3,
+        dropout=0.0,
+        activation="squared_relu",
+        positions="rotary",
+        norm="rms",
+        norm_placement="pre",
+        bias=False,
+    ),
+    data=DataConfig(
+        dir=f"https://raw.githubusercontent.com/karpathy/char-rnn/{COMMIT}/data/tinyshakespeare",
+        train="input.txt",
+        held_out=0.1,
+        max_length=128,
+        checksums=("input.txt=86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",),
+    ),
+    tokenizer=TokenizerConfig(kind="characters"),
+    optimizer=OptimizerConfig(
+        name="muon",
+        learning_rate=0.005,
+        schedule="linear",
+        warmup_steps=50,
+        weight_decay=0.1,
+        clip_norm=1.0,
+    ),
+    train=TrainConfig(
+        steps=600, batch_tokens=2048, label_smoothing=0.0, eval_every=300, checkpoint_every=300
+    ),
+    decode=DecodeConfig(beam_size=1, temperature=0.8, max_new_tokens=500),
+)

@@ -1,0 +1,39 @@
+"""Translation of your own pairs: a recipe for tens of thousands of sentences.
+
+tformer --experiment=translation --data.train=pairs.csv --data.source=en --data.target=nl
+"""
+
+from tformer import (
+    DataConfig,
+    DecodeConfig,
+    Experiment,
+    ModelConfig,
+    OptimizerConfig,
+    TokenizerConfig,
+    TrainConfig,
+)
+
+experiment = Experiment(
+    model=ModelConfig(
+        d_model=128,
+        d_ff=384,
+        num_heads=4,
+        encoder_layers=3,
+        decoder_layers=3,
+        dropout=0.1,
+        positions="rotary",
+        norm_placement="pre",
+    ),
+    data=DataConfig(max_length=96),
+    tokenizer=TokenizerConfig(vocab_size=4000),
+    optimizer=OptimizerConfig(
+        name="muon",
+        learning_rate=0.005,
+        schedule="linear",
+        warmup_steps=200,
+        weight_decay=0.1,
+        clip_norm=1.0,
+    ),
+    train=TrainConfig(steps=1500, batch_tokens=3072, eval_every=250, checkpoint_every=250),
+    decode=DecodeConfig(length_penalty=1.0),
+)

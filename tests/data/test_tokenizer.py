@@ -1,0 +1,95 @@
+import pytest
+import tokenizers
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from tformer import InputError, ModelConfig, Tokenizer, TokenizerConfig
+from tformer.data.cache import fingerprint
+from tformer.data.corpus import Corpus
+from tformer.data.vocabulary import tokenizer_for
+
+KINDS = {
+    "translator": ("bpe", {}),
+    "language": ("bpe", {"encoder_layers": 0}),
+    "gaps": ("bpe", {"decoder_layers": 0}),
+    "characters": ("characters", {"decoder_layers": 0}),
+}
+
+
+def learn(texts, model=None, **fields):
+    corpus = Corpus("texts", fingerprint(texts), lambda: zip(texts))
+    return tokenizer_for(corpus, TokenizerConfig(**fields), ModelConfig(**model or {}))
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def tokenizer(request):
+    kind, model = KINDS[request.param]
+    return learn(["the cat </s> één", "de kat <pad> [MASK]"] * 20, model, kind=kind, vocab_size=290)
+
+
+@given(st.text())
+@example("a </s> b <pad><s> [MASK] <0x41>")
+@example("  tabs\t and  x² 🦄 ")
+@example(" ")
+def test_any_text_comes_back_exactly_and_is_never_special(tokenizer, text):
+    ids = tokenizer.encode(text)
+    assert tokenizer.decode(ids) == text
+    assert not {tokenizer.pad_id, tokenizer.start_id, tokenizer.end_id, tokenizer.mask_id} & {*ids}
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")), st.integers(0, 9))
+@example("🦄🦄 é🦄 the cat", 2)
+@example("é🦄日本語🦄", 1)
+def test_a_stream_gives_whole_characters_and_goes_on_where_the_prompt_ended(tokenizer, text, cut):
+    ids = tokenizer.encode(text)
+    prompt = ids[: len(tokenizer.encode(text[:cut]))]
+    if prompt == tokenizer.encode(text[:cut]):
+        assert "".join(tokenizer.decode_stream(ids[len(prompt) :], prompt)) == text[cut:]
+
+
+def test_an_id_outside_the_vocabulary_is_refused(tokenizer):
+    with pytest.raises(InputError, match="id 999"):
+        tokenizer.decode([5, 999])
+
+
+def test_a_small_corpus_gives_a_smaller_vocabulary_and_a_warning(caplog):
+    assert learn(["ab"] * 20, vocab_size=32000).vocab_size == 259 + 2
+    assert "only 261 of tokenizer.vocab_size=32000" in caplog.text
+
+
+def test_a_seen_character_is_one_token_and_the_rarest_give_way(caplog):
+    tokenizer = learn(["日日本本語"], kind="characters", vocab_size=261)
+    assert [len(tokenizer.encode(letter)) for letter in "日本語a"] == [1, 1, 3, 1]
+    assert not caplog.text
+
+
+def test_the_vocabulary_comes_from_the_start_of_a_large_corpus():
+    tokenizer = learn(["日本"] * 5 + ["語"], kind="characters", max_characters=10)
+    assert tokenizer.vocab_size == 259 + 2
+
+
+def word_pieces(path, *special):
+    words = [*special, "[UNK]", "a", "cat", "##s"]
+    model = tokenizers.models.WordPiece({word: index for index, word in enumerate(words)})
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.decoder = tokenizers.decoders.WordPiece()
+    backend.enable_truncation(2)
+    backend.enable_padding(length=9)
+    backend.save(str(path))
+    return path
+
+
+def test_a_users_tokenizer_keeps_its_special_tokens_and_loses_its_padding(tmp_path):
+    tokenizer = Tokenizer(word_pieces(tmp_path / "t", "[PAD]", "[CLS]", "[SEP]", "[MASK]"))
+    assert (tokenizer.pad_id, tokenizer.start_id, tokenizer.end_id) == (0, 1, 2)
+    assert (tokenizer.mask_id, tokenizer.vocab_size) == (3, 8)
+    assert tokenizer.pieces(tokenizer.encode("a cats")) == [" a", " cat", "s"]
+
+
+def test_a_users_tokenizer_gains_the_special_tokens_that_it_lacks(tmp_path):
+    tokenizer = Tokenizer(word_pieces(tmp_path / "t"), mask=True)
+    (tmp_path / "saved").write_text(tokenizer.to_json())
+    for each in (tokenizer, Tokenizer(tmp_path / "saved")):
+        assert (each.start_id, each.end_id, each.mask_id, each.vocab_size) == (4, 5, 6, 7)
+        assert each.encode("a cats </s>")[:4] == [1, 2, 3, 0]

@@ -1,0 +1,22 @@
+"""Prints the most probable tokens for each [MASK] in a text."""
+
+from tformer.cli.candidates import candidate_count, candidate_table
+from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.opening import open_model, open_output
+
+OPTIONS = MODEL_OPTIONS | {
+    "text": Option("A text with [MASK] for each missing token.", required=True),
+    "top": Option("Candidates to show for a gap.", "5"),
+}
+FIELDS = ()
+
+
+def run(arguments: Arguments) -> None:
+    """The text with the best candidates in it, then each gap's, with their probabilities."""
+    count = candidate_count(arguments)
+    model, _ = open_model(arguments)
+    [filled] = model.fill([arguments.options["text"]], count=count)
+    with open_output("-") as output:
+        print(filled.text, file=output)
+        for number, candidates in enumerate(filled.gaps, 1):
+            print(f"\nGap {number}\n{candidate_table(candidates)}", file=output)

@@ -1,0 +1,36 @@
+"""Continues a prompt, and writes each token as soon as it is chosen."""
+
+import re
+import sys
+
+from tformer.cli.candidates import candidate_count, candidate_table
+from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.opening import open_model, open_output
+from tformer.errors import ConfigError
+
+OPTIONS = MODEL_OPTIONS | {
+    "prompt": Option("The text to continue. Unset: the start of a document.", ""),
+    "top": Option("Instead, print this many most probable next tokens, with their probabilities."),
+}
+FIELDS = ("decode.",)
+
+_CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
+
+
+def run(arguments: Arguments) -> None:
+    """Prints the continuation alone. A terminal is shown the prompt before it."""
+    prompt, count = arguments.options["prompt"], candidate_count(arguments)
+    if count and arguments.overrides:
+        raise ConfigError("--top prints the model's own probabilities: leave out --decode.*")
+    model, _ = open_model(arguments)
+    with open_output("-") as output:
+        if count:
+            print(candidate_table(model.next_tokens([prompt], count=count)[0]), file=output)
+            return
+        pieces = model.stream(prompt)
+        if output.isatty():
+            print(prompt, end="", file=sys.stderr, flush=True)
+        for piece in pieces:
+            shown = _CONTROLS.sub("\ufffd", piece) if output.isatty() else piece
+            print(shown, end="", file=output, flush=True)
+        print(file=output)

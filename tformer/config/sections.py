@@ -1,0 +1,185 @@
+"""The sections of an experiment that say how to train a model and decode with it."""
+
+import dataclasses
+import re
+from typing import Literal
+
+from tformer.config.fields import Section, field
+from tformer.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataConfig(Section):
+    """Where the text is."""
+
+    section = "data"
+
+    dir: str = field("", "The folder or URL from which relative names start.")
+    train: str = field(
+        "",
+        "The training text: a file, a folder, a glob, the prefix of line-aligned files "
+        "('corpus/train' for train.en and train.de), or hf:NAME[@REVISION]:CONFIG:SPLIT.",
+    )
+    valid: str = field("", "The validation text. Empty: a part of data.train is held out.")
+    test: str = field("", "The test text, scored once at the end. Empty: none.")
+    source: str = field(
+        "", "What is translated, or the prompt: a column's name or number, or a file's extension."
+    )
+    target: str = field("", "The same for the translation, the completion, or the only text.")
+    target_language: str = field("", "Picks BLEU's tokenizer, if data.target is no language code.")
+    format: Literal["auto", "text", "tsv", "csv", "json", "parquet"] = field(
+        "auto", "Overrules the files' extensions. In csv, quotes enclose cells; in tsv, never."
+    )
+    delimiter: str = field("", "Between a table's cells. Empty: the header or the format decides.")
+    encoding: str = field("utf-8", "The encoding of files that have no byte-order mark.")
+    documents: Literal["files", "lines"] = field(
+        "files", "Whether plain text runs on through each file, or each line stands alone."
+    )
+    held_out: float | None = field(
+        None, "The share held out if data.valid is empty. Unset: 5%, up to a cap.", above=0, below=1
+    )
+    max_rows: int | None = field(None, "Read no more rows of data.train than this.", at_least=1)
+    max_length: int = field(
+        128,
+        "Target positions in a packed row. Training drops a longer pair, and cuts documents up.",
+        at_least=2,
+        at_most=2**20,
+    )
+    checksums: tuple[str, ...] = field((), "NAME=SHA256 for each file to download from data.dir.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "text".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise ConfigError(
+                f"data.encoding={self.encoding!r} is unknown: try utf-8, cp1252 or utf-16-le"
+            ) from None
+        if len(self.delimiter) > 1 or self.delimiter in ('"', "\n", "\r"):
+            raise ConfigError(
+                f"data.delimiter must be one character, as in ';' or $'\\t', not {self.delimiter!r}"
+            )
+        for entry in self.checksums:
+            if not re.fullmatch(r".+=[0-9a-fA-F]{64}", entry):
+                raise ConfigError(f"data.checksums must hold NAME=SHA256, not {entry!r}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenizerConfig(Section):
+    """The one tokenizer that all of the text shares."""
+
+    section = "tokenizer"
+
+    kind: Literal["bpe", "characters"] = field(
+        "bpe", "Byte-level subwords, or a token for each character and bytes for unseen ones."
+    )
+    vocab_size: int = field(
+        37000,
+        "Most tokens to learn, counting 256 bytes and the special tokens.",
+        at_least=260,
+        below=2**24,
+    )
+    max_characters: int | None = field(
+        50_000_000, "Learn from this much of the start of data.train. Unset: all.", at_least=1
+    )
+    file: str = field("", "A tokenizer.json to use, in place of learning one.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Section):
+    """How gradients become updates. The defaults are the paper's."""
+
+    section = "optimizer"
+
+    name: Literal["adam", "adamw", "muon"] = field(
+        "adam", "Muon updates the blocks' matrices, and leaves the rest to AdamW."
+    )
+    learning_rate: float = field(7e-4, "The schedule's peak.", at_least=0)
+    schedule: Literal["inverse_sqrt", "cosine", "linear", "constant"] = field(
+        "inverse_sqrt", "The decay after warm-up. Cosine and linear reach zero after train.steps."
+    )
+    warmup_steps: int = field(4000, "Steps of linear rise to the peak.", at_least=0)
+    weight_decay: float = field(
+        0.0, "Decoupled decay of matrices and embeddings, for adamw and muon.", at_least=0
+    )
+    beta1: float = field(0.9, "Decay of Adam's mean gradient.", at_least=0, below=1)
+    beta2: float = field(0.98, "Decay of Adam's mean squared gradient.", at_least=0, below=1)
+    epsilon: float = field(1e-9, "Added to Adam's denominator.", above=0)
+    clip_norm: float = field(0.0, "Largest global norm of the gradient. 0: no limit.", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.name == "adam" and self.weight_decay:
+            raise ConfigError(
+                "optimizer.name=adam has no weight decay: use adamw, or optimizer.weight_decay=0"
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig(Section):
+    """The training loop."""
+
+    section = "train"
+
+    steps: int = field(100_000, "Updates in all. Raise it to continue a run.", at_least=1)
+    batch_tokens: int = field(
+        25_000, "Target positions in a step, with padding; rounded down to whole rows.", at_least=1
+    )
+    micro_batches: int = field(
+        1, "Accumulate a step's gradient over this many parts, to save memory.", at_least=1
+    )
+    label_smoothing: float = field(
+        0.1, "Share of a target's probability spread over all tokens.", at_least=0, below=1
+    )
+    mask_rate: float = field(
+        0.15, "Share of the tokens that a model without a decoder must fill in.", above=0, below=1
+    )
+    average_decay: float = field(
+        0.0,
+        "Evaluate and keep a moving average of the weights with this decay. 0: off.",
+        at_least=0,
+        below=1,
+    )
+    seed: int = field(0, "Seeds the weights, the batches and dropout.", at_least=0, below=2**31)
+    precision: Literal["auto", "float32", "bfloat16"] = field(
+        "auto", "The dtype of activations. auto: bfloat16 where the processor has it."
+    )
+    implementation: Literal["tuned", "plain"] = field(
+        "tuned", "The fast kernels, or their plain twins."
+    )
+    log_every: int = field(100, "Steps between rows of training metrics.", at_least=1)
+    eval_every: int = field(1000, "Steps between validations.", at_least=1)
+    eval_samples: int = field(
+        64, "Lines translated at each validation, for BLEU. 0: no examples in the log.", at_least=0
+    )
+    checkpoint_every: int = field(1000, "Steps between checkpoints.", at_least=1)
+    checkpoint_minutes: float = field(10.0, "Longest time between checkpoints.", above=0)
+    keep_checkpoints: int = field(2, "Latest checkpoints to keep, beside the best.", at_least=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodeConfig(Section):
+    """The search for a translation or a continuation. The defaults are the paper's."""
+
+    section = "decode"
+
+    beam_size: int = field(4, "Hypotheses kept for a line. 1: greedy.", at_least=1, at_most=1024)
+    length_penalty: float = field(
+        0.6, "The α in the ((5 + length) / 6)^α that divides a log-probability.", at_least=0
+    )
+    max_new_tokens: int | None = field(
+        None,
+        "Most tokens in an output. Unset: the source's plus 50, or 200 after a prompt.",
+        at_least=1,
+        at_most=65536,
+    )
+    temperature: float = field(
+        0.0, "Above 0: no search, but draws from softmax(logits / temperature).", at_least=0
+    )
+    top_k: int | None = field(None, "Draw from this many most probable tokens.", at_least=1)
+    top_p: float = field(
+        1.0, "Draw from the fewest tokens that have this much probability.", above=0, at_most=1
+    )
+    seed: int = field(0, "Seeds the draws.", at_least=0, below=2**31)
+    max_source_tokens: int = field(256, "A longer source is cut, with a warning.", at_least=2)
+    batch_size: int = field(64, "Lines decoded at once.", at_least=1)

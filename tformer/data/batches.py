@@ -1,0 +1,67 @@
+"""What the model reads and what it must predict, for one example and for a batch."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tformer.data.tokenizer import GAP, Tokenizer
+from tformer.errors import InputError
+
+Batch = dict[str, np.ndarray]
+
+UNSCORED = -1
+
+
+class Encoded(NamedTuple):
+    """The last stack reads `tokens`, and must predict each of `targets` that is not `UNSCORED`."""
+
+    tokens: list[int]
+    targets: list[int]
+    source: list[int]
+
+    def in_windows(self, length: int) -> Iterator["Encoded"]:
+        """Consecutive parts that each fit a row, without those that have nothing to predict."""
+        for start in range(0, len(self.tokens), length):
+            tokens, targets = (ids[start : start + length] for ids in self[:2])
+            if max(targets) != UNSCORED:
+                yield Encoded(tokens, targets, self.source)
+
+
+def translation(source: list[int], target: list[int], tokenizer: Tokenizer) -> Encoded:
+    """Each token of the target, and then its end, from the source and the tokens before it."""
+    return continuation([], target, tokenizer)._replace(source=[*source, tokenizer.end_id])
+
+
+def continuation(prompt: list[int], text: list[int], tokenizer: Tokenizer) -> Encoded:
+    """Each token of the text, and then its end. The prompt is only read."""
+    targets = [UNSCORED] * len(prompt) + [*text, tokenizer.end_id]
+    return Encoded([tokenizer.start_id, *prompt, *text], targets, [])
+
+
+def with_gaps(ids: list[int], places: Iterable[int], tokenizer: Tokenizer) -> Encoded:
+    """The tokens at `places`, from all the others."""
+    if tokenizer.mask_id is None:
+        raise InputError(f"this model's tokenizer has no {GAP} token")
+    tokens, targets = list(ids), [UNSCORED] * len(ids)
+    for place in places:
+        tokens[place], targets[place] = tokenizer.mask_id, ids[place]
+    return Encoded(tokens, targets, [])
+
+
+def lay_out(rows: Iterable[Iterable[Encoded]], count: int, room: tuple[int, int]) -> Batch:
+    """Writes rows of examples into `count` rows, with `room` for sources and for tokens."""
+    source, source_ids = np.zeros((2, count, room[0]), np.int32)
+    tokens, segment_ids = np.zeros((2, count, room[1]), np.int32)
+    targets = np.full_like(tokens, UNSCORED)
+    for row, examples in enumerate(rows):
+        own = theirs = slice(0, 0)
+        for segment, example in enumerate(examples, 1):
+            own = slice(own.stop, own.stop + len(example.tokens))
+            theirs = slice(theirs.stop, theirs.stop + len(example.source))
+            tokens[row, own], targets[row, own] = example.tokens, example.targets
+            source[row, theirs] = example.source
+            segment_ids[row, own] = source_ids[row, theirs] = segment
+    batch = {"tokens": tokens, "segment_ids": segment_ids, "targets": np.maximum(targets, 0)}
+    batch["weights"] = (targets != UNSCORED).astype(np.float32)
+    return batch | {"source": source, "source_segment_ids": source_ids} if room[0] else batch

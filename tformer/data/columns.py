@@ -1,0 +1,81 @@
+"""Which columns of a table or a record hold the text."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tformer.config.sections import DataConfig
+from tformer.errors import ConfigError, InputError
+
+Example = tuple[str, ...]  # A text alone, or a source and its target.
+
+HEAD_ROWS = 100  # The header, or the columns of records, must show within this many rows.
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """`count` columns: by name, by number from 1, or with no `names` where they plainly are."""
+
+    count: int
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, config: DataConfig, count: int) -> "Columns":
+        """Those of `data.source` and `data.target`. A text alone may be named by either."""
+        names = tuple(name for name in (config.source, config.target) if name)
+        if len(names) > count:
+            raise ConfigError(
+                "a model without a decoder reads one text: clear data.source with --data.source="
+            )
+        if 0 < len(names) < count:
+            raise ConfigError("a translator needs both --data.source and --data.target")
+        if any(name.isdecimal() and not int(name) for name in names):
+            raise ConfigError("data.source and data.target count columns from 1, not from 0")
+        return cls(count, names)
+
+    @property
+    def numbered(self) -> bool:
+        """Whether no header is needed to find them."""
+        return all(name.isdecimal() for name in self.names)
+
+    def matches(self, header: Sequence[str]) -> list[list[int]]:
+        """For each of `names`, the places in `header` that it may mean."""
+        return [_places(name, header) for name in self.names]
+
+    def find(self, header: Sequence[str], origin: object) -> list[int]:
+        """The one place in `header` of each column."""
+        if not self.names and len(header) == self.count:
+            return list(range(self.count))
+        if not self.names:
+            if self.count == 1 and len(text := _places("text", header)) == 1:
+                return text
+            raise self.unnamed(header, origin)
+        for name, places in zip(self.names, self.matches(header), strict=True):
+            if len(places) != 1:
+                fault = "several columns named" if places else "no column"
+                raise InputError(
+                    f"{origin} has {fault} {name!r}: choose by name, or by number from 1, among "
+                    f"{_listed(header)}"
+                )
+        return [places[0] for places in self.matches(header)]
+
+    def unnamed(self, header: Sequence[str], origin: object) -> InputError:
+        """The error for a file in which they are not plain to see."""
+        flags = "--data.source and --data.target" if self.count == 2 else "--data.target"
+        return InputError(
+            f"say with {flags} where the text is in {origin}: by name, or by number from 1, among "
+            f"{_listed(header)}"
+        )
+
+
+def _places(name: str, header: Sequence[str]) -> list[int]:
+    """Case and outer spaces do not count, and `en` also finds the nested `translation.en`."""
+    if name.isdecimal():
+        return [int(name) - 1] if int(name) <= len(header) else []
+    folded, wanted = [cell.strip().casefold() for cell in header], name.strip().casefold()
+    whole = [place for place, cell in enumerate(folded) if cell == wanted]
+    return whole or [place for place, cell in enumerate(folded) if cell.endswith(f".{wanted}")]
+
+
+def _listed(header: Sequence[str]) -> str:
+    shown = [repr(cell if len(cell) <= 40 else f"{cell[:40]}…") for cell in header[:30]]
+    return ", ".join(shown + ["…"] * (len(header) > len(shown)))

@@ -1,0 +1,37 @@
+"""Running text, cut into documents that are small enough to tokenize."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tformer.data.files import read_text
+
+_MOST = 2**18  # Characters. Tokenizing takes some hundred bytes of memory for each.
+
+
+def read_documents(path: Path, encoding: str) -> Iterator[str]:
+    """A file of any size. Every line ends in LF, the last too, however the file was saved."""
+
+    def blocks() -> Iterator[str]:
+        held, last = "", "\n"
+        for block in read_text(path, encoding, corpus=True):
+            block = (held + block).replace("\r\n", "\n")
+            held, last = "\r" if block.endswith("\r") else "", block[-1:] or last
+            yield block.removesuffix("\r")
+        yield "" if last == "\n" else f"{held}\n"
+
+    return in_parts(blocks())
+
+
+def in_parts(blocks: Iterable[str]) -> Iterator[str]:
+    """The joined blocks, cut where they grow too long: after a line if possible, else a word."""
+    text = ""
+    for block in blocks:
+        text, start = text + block, 0
+        while len(text) - start > _MOST:
+            within = start + _MOST // 2, start + _MOST
+            end = text.rfind("\n", *within) + 1 or text.rfind(" ", *within) + 1 or within[1]
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text

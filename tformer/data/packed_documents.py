@@ -1,0 +1,91 @@
+"""Training batches cut from all documents laid end to end, so that there is no padding."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from tformer.data.batches import Batch
+from tformer.data.corpus import Corpus, is_complete
+from tformer.data.documents import in_parts
+from tformer.data.token_cache import Write, in_chunks, shuffled_rows, token_cache
+from tformer.data.tokenizer import Tokenizer
+from tformer.errors import InputError
+
+
+class PackedDocuments:
+    """Each document closes with the end token, and sees no other. Each epoch cuts elsewhere.
+
+    A row predicts each next token or, given a `mask_rate`, that share of its tokens.
+    """
+
+    def __init__(
+        self, corpus: Corpus, tokenizer: Tokenizer, max_length: int, mask_rate: float | None = None
+    ) -> None:
+        build = functools.partial(_build, corpus, tokenizer)
+        self._tokens, _, self._summary = token_cache(corpus, tokenizer, "documents", build)
+        self._tokenizer, self._length, self._mask_rate = tokenizer, max_length, mask_rate
+
+    def __len__(self) -> int:
+        return -(-len(self._tokens) // self._length)
+
+    def describe(self) -> str:
+        """One line for the log."""
+        return (
+            "{0:,} tokens of {documents:,} documents in rows of {1}; dropped {empty:,} empty ones"
+        ).format(len(self._tokens), self._length, **self._summary)
+
+    def batch(self, seed: int, step: int, rows: int) -> Batch:
+        """The rows of step 1, 2, …."""
+        starts = [
+            row * self._length + _shift(seed, epoch, self._length)
+            for epoch, row in shuffled_rows(len(self), seed, step, rows)
+        ]
+        places = np.add.outer(starts, np.arange(-1, self._length)) % len(self._tokens)
+        window = self._tokens[places].astype(np.int32)
+        before, text = window[:, :-1], window[:, 1:]
+        opens = before == self._tokenizer.end_id
+        batch = {"segment_ids": opens.cumsum(1, np.int32) + ~opens[:, :1]}
+        if self._mask_rate:
+            return batch | self._hide(text, self._mask_rate, np.random.RandomState([seed, step, 1]))
+        tokens = np.where(opens, self._tokenizer.start_id, before)
+        return batch | {
+            "tokens": tokens,
+            "targets": text,
+            "weights": np.ones_like(text, np.float32),
+        }
+
+    def _hide(self, text: np.ndarray, rate: float, random: np.random.RandomState) -> Batch:
+        """As BERT: of the chosen tokens 80% are masked, 10% swapped for another, and 10% kept.
+
+        Each row chooses equally many `places`, so that only those need logits.
+        """
+        is_end, rows = text == self._tokenizer.end_id, np.arange(len(text))[:, None]
+        count = max(1, round(rate * self._length))
+        places = (random.random_sample(text.shape) + is_end).argsort(1)[:, :count].astype(np.int32)
+        targets, fate = text[rows, places], random.random_sample(places.shape)
+        others = random.choice(text.ravel(), places.shape)
+        shown = np.select([fate < 0.8, fate < 0.9], [self._tokenizer.mask_id or 0, others], targets)
+        tokens, scored = text.copy(), ~is_end[rows, places]
+        tokens[rows, places] = np.where(scored, shown, targets)
+        weights = scored.astype(np.float32)
+        return {"tokens": tokens, "places": places, "targets": targets, "weights": weights}
+
+
+@functools.lru_cache(maxsize=2)
+def _shift(seed: int, epoch: int, length: int) -> int:
+    return int(np.random.RandomState([seed, epoch, 0]).randint(length))
+
+
+def _build(corpus: Corpus, tokenizer: Tokenizer, folder: Path, write: Write) -> dict:
+    documents = empty = tokens = 0
+    for chunk in in_chunks(corpus.examples()):
+        texts = [example[0] for example in chunk if is_complete(example)]
+        documents, empty = documents + len(texts), empty + len(chunk) - len(texts)
+        for parts in in_chunks((part,) for text in texts for part in in_parts([text])):
+            encoded = tokenizer.encode_batch([part for (part,) in parts])
+            write([*ids, tokenizer.end_id] for ids in encoded)
+            tokens += sum(map(len, encoded))
+    if not tokens:
+        raise InputError(f"no text of {corpus.name} is left to train on")
+    return {"documents": documents, "empty": empty}

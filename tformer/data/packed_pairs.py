@@ -1,0 +1,101 @@
+"""Training batches of pairs, each whole in its row: translations, or prompts with completions."""
+
+import array
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from tformer.data.batches import Batch, Encoded, continuation, lay_out, translation
+from tformer.data.corpus import Corpus, is_complete
+from tformer.data.packing import pack
+from tformer.data.token_cache import Write, in_chunks, shuffled_rows, token_cache
+from tformer.data.tokenizer import Tokenizer
+from tformer.errors import InputError
+
+
+class PackedPairs:
+    """If the model `translates`, sources have rows of their own; if not, they are prompts."""
+
+    def __init__(
+        self, corpus: Corpus, tokenizer: Tokenizer, max_length: int, translates: bool
+    ) -> None:
+        build = functools.partial(_build, corpus, tokenizer, max_length, translates)
+        layout = "pairs", max_length, translates
+        self._tokens, folder, self._summary = token_cache(corpus, tokenizer, layout, build)
+        self._starts, self._members, self._row_starts = (
+            np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
+            for name in ("starts", "members", "row_starts")
+        )
+        self._encode = functools.partial(
+            translation if translates else continuation, tokenizer=tokenizer
+        )
+
+    def __len__(self) -> int:
+        return len(self._row_starts) - 1
+
+    def describe(self) -> str:
+        """One line for the log."""
+        rooms = " + ".join(str(room) for room in self._summary["room"] if room)
+        padding = " + ".join(f"{share:.1%}" for share in self._summary["padding"])
+        return (
+            "{pairs:,} pairs in rows of {0} tokens, with {1} padding; "
+            "dropped {empty:,} with an empty side, {too_long:,} too long"
+        ).format(rooms, padding, **self._summary)
+
+    def batch(self, seed: int, step: int, rows: int) -> Batch:
+        """The rows of step 1, 2, …."""
+        chosen = (self._row(row) for _, row in shuffled_rows(len(self), seed, step, rows))
+        return lay_out(chosen, rows, self._summary["room"])
+
+    def _row(self, row: int) -> list[Encoded]:
+        pairs = self._members[self._row_starts[row] : self._row_starts[row + 1]]
+        bounds = (self._starts[2 * pair : 2 * pair + 3].tolist() for pair in pairs.tolist())
+        tokens = self._tokens
+        return [self._encode(tokens[a:b].tolist(), tokens[b:c].tolist()) for a, b, c in bounds]
+
+
+def _build(
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    max_length: int,
+    translates: bool,
+    folder: Path,
+    write: Write,
+) -> dict:
+    """Writes source, target, source, …, where each starts, and which pairs share a row."""
+
+    def needs(lengths: np.ndarray) -> np.ndarray:
+        """The room that pairs take among the sources and among the targets, with end tokens."""
+        return lengths + 1 if translates else np.outer(lengths.sum(1) + 1, [0, 1])
+
+    kept, empty, too_long = [np.zeros((0, 2), np.int32)], 0, 0
+    for chunk in in_chunks(corpus.examples()):
+        ids = tokenizer.encode_batch([text for pair in chunk if is_complete(pair) for text in pair])
+        lengths = np.fromiter(map(len, ids), np.int32).reshape(-1, 2)
+        fits = needs(lengths).max(1) <= max_length
+        write(side for side, keep in zip(ids, fits.repeat(2).tolist(), strict=True) if keep)
+        kept.append(lengths[fits])
+        empty, too_long = empty + len(chunk) - len(lengths), too_long + int((~fits).sum())
+    lengths = np.concatenate(kept)
+    if not lengths.any():
+        raise InputError(
+            f"no pair of {corpus.name} is left: {empty} have an empty side, and {too_long} are "
+            f"longer than --data.max_length={max_length}"
+        )
+    np.save(folder / "starts.npy", np.concatenate([[0], lengths.cumsum()]))
+
+    # Source rows are as much longer or shorter as the sources are, so both sides fill together.
+    needed = needs(lengths)
+    totals = needed.sum(0).tolist()
+    room = max(int(needed[:, 0].max()), round(max_length * totals[0] / totals[1])), max_length
+    members, row_starts = array.array("q"), array.array("q", [0])
+    for row in pack(needed, room):
+        members.extend(row)
+        row_starts.append(len(members))
+    np.save(folder / "members.npy", members)
+    np.save(folder / "row_starts.npy", row_starts)
+    rows = len(row_starts) - 1
+    padding = [1 - total / (rows * size) for total, size in zip(totals, room, strict=True) if size]
+    counts = {"pairs": len(lengths), "empty": empty, "too_long": too_long}
+    return counts | {"room": room, "padding": padding}

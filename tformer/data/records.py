@@ -1,0 +1,63 @@
+"""Examples from records with named fields, as JSON, Parquet and Hugging Face data sets have."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tformer.data.columns import HEAD_ROWS, Columns, Example
+from tformer.data.files import MOST_CHARACTERS
+from tformer.errors import InputError
+
+MOST_NESTING = 100
+
+
+def examples_of(
+    records: Iterable[tuple[int, Any]], columns: Columns, origin: object, unit: str = "row"
+) -> Iterator[Example]:
+    """Takes numbered records. A field that one lacks, or that is null, is empty text."""
+
+    def refusal(number: int, fault: str) -> InputError:
+        return InputError(f"{origin}, {unit} {number}: {fault}")
+
+    def fields(number: int, value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+        """The leaves by dotted name, such as translation.en or turns.2.text."""
+        if not isinstance(value, dict | list):
+            yield name or "text", value
+            return
+        if depth == MOST_NESTING:
+            raise refusal(number, f"values may nest at most {MOST_NESTING} deep")
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value, 1):
+            yield from fields(number, part, f"{name}.{key}" if name else str(key), depth + 1)
+
+    def text(number: int, name: str, value: Any) -> str:
+        if isinstance(value, bytes):
+            raise refusal(number, f"{name!r} holds bytes, not text")
+        value = "" if value is None else str(value).lower() if type(value) is bool else str(value)
+        if len(value) > MOST_CHARACTERS:
+            raise refusal(number, f"a text may have at most {MOST_CHARACTERS:,} characters")
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise refusal(number, f"{name!r} holds half of a surrogate pair") from None
+        return value
+
+    rows = ((number, dict(fields(number, record, "", 0))) for number, record in records)
+    head = list(itertools.islice(rows, HEAD_ROWS))
+    header = list(dict.fromkeys(name for _, row in head for name in row))
+    names = [header[place] for place in columns.find(header, origin)] if header else []
+    for number, row in itertools.chain(head, rows) if header else ():
+        yield tuple(text(number, name, row.get(name)) for name in names)
+
+
+def read_parquet(path: Path, columns: Columns) -> Iterator[Example]:
+    """A few rows at a time."""
+    import pyarrow.parquet
+
+    try:
+        with path.open("rb") as file:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(256)
+            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            yield from examples_of(enumerate(rows, 1), columns, path)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"cannot read {path} as Parquet: {error}") from None

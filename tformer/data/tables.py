@@ -1,0 +1,107 @@
+"""Examples from TSV and CSV files. Every cell stays the string that it is."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tformer.config.sections import DataConfig
+from tformer.data.columns import HEAD_ROWS, Columns, Example
+from tformer.data.files import MOST_CHARACTERS, read_lines
+from tformer.errors import InputError
+
+# `csv` ends a row at a lone CR. Strictly decoded text never holds this stand-in for one.
+_CR = "\ud800"
+
+
+def read_table(path: Path, kind: str, columns: Columns, config: DataConfig) -> Iterator[Example]:
+    """`kind` is csv, tsv or text. Columns by name need a header; those by number mean none.
+
+    Text read by name is what a spreadsheet saves, with quotes. Text read by number has none.
+    """
+    quoted = kind == "csv" or (kind == "text" and not columns.numbered)
+    lines = read_lines(path, config.encoding, corpus=True)
+    head = list(itertools.islice(lines, HEAD_ROWS))
+    if not "".join(head).strip():
+        head += itertools.islice(filter(str.strip, lines), 1)
+        if not "".join(head).strip():
+            return
+    delimiters = config.delimiter or (",\t;" if kind == "csv" else "\t,;")
+    stated = None if config.delimiter else re.fullmatch('"?sep=(.)"?', head[0])
+    if stated:
+        delimiters, head[0] = stated[1], ""
+    if columns.numbered:
+        start, delimiter = 0, delimiters[0]
+        header = _cells(next(filter(str.strip, head), ""), delimiter, quoted)
+        if not columns.names and kind == "csv":  # Its first row may or may not be a header.
+            raise columns.unnamed(_find_header(head, delimiters, quoted, columns)[2], path)
+        columns = Columns(columns.count, columns.names or ("1", "2")[: columns.count])
+    else:
+        start, delimiter, header = _find_header(head, delimiters, quoted, columns)
+    hint = f" (read with --data.delimiter={delimiter!r})" if len(header) == 1 else ""
+    places, width = columns.find(header, f"{path}{hint}"), len(header)
+
+    rest = itertools.chain(head[start:], lines)
+    if quoted:
+        rows = _quoted_rows(rest, delimiter, start + 1, path)
+    else:
+        rows = enumerate((line.split(delimiter) for line in rest), start + 1)
+    if not columns.numbered:
+        next(rows)
+    for line, cells in rows:
+        # Without quotes and without a header, nothing says how many cells a row should have.
+        if (quoted or not columns.numbered) and "".join(cells[width:]).strip():
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells, where the first row has {width}. Quote "
+                f"a cell that holds {delimiter!r}, or set --data.delimiter or --data.format"
+            )
+        if "".join(cells).strip():
+            yield tuple(cells[place] if place < len(cells) else "" for place in places)
+
+
+def _find_header(
+    head: list[str], delimiters: str, quoted: bool, columns: Columns
+) -> tuple[int, str, list[str]]:
+    """The first row that holds the columns, so not a title; failing that, the likeliest."""
+    candidates = [
+        (index, delimiter, _cells(line, delimiter, quoted))
+        for index, line in enumerate(head)
+        for delimiter in delimiters
+        if line.strip()
+    ]
+
+    def merit(candidate: tuple[int, str, list[str]]) -> tuple:
+        index, _, cells = candidate
+        found = sum(map(bool, columns.matches(cells)))
+        return found, bool(found) or len(cells) > 1, -index, len(cells)
+
+    return max(candidates, key=merit, default=(0, delimiters[0], []))
+
+
+def _cells(line: str, delimiter: str, quoted: bool) -> list[str]:
+    if not quoted:
+        return line.split(delimiter)
+    return next(_reader([line], delimiter, strict=False), [])
+
+
+def _quoted_rows(
+    lines: Iterable[str], delimiter: str, first_line: int, path: Path
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line on which it starts."""
+    reader, line = _reader((f"{line}\n" for line in lines), delimiter, strict=True), first_line
+    try:
+        for cells in reader:
+            yield line, [cell.replace(_CR, "\r") for cell in cells]
+            line = first_line + reader.line_num  # type: ignore[attr-defined]
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: a quoted cell does not close properly ({error}). If quotes are "
+            "ordinary text in this file, pass --data.format=tsv"
+        ) from None
+
+
+def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[list[str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    protected = (line.replace("\r", _CR) for line in lines)
+    return csv.reader(protected, delimiter=delimiter, strict=strict)

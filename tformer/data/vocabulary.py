@@ -1,0 +1,87 @@
+"""Learns a tokenizer under which any text comes back exactly as it went in."""
+
+import collections
+import itertools
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+from tformer.config.model import ModelConfig
+from tformer.config.sections import TokenizerConfig
+from tformer.data.cache import cached_files, fingerprint
+from tformer.data.corpus import READER_VERSION, Corpus, head
+from tformer.data.documents import in_parts
+from tformer.data.tokenizer import GAP, Tokenizer
+
+_RECIPE_VERSION = 1  # Part of the cache's key: raise it when a vocabulary is learned otherwise.
+_log = logging.getLogger(__name__)
+
+
+def tokenizer_for(corpus: Corpus, config: TokenizerConfig, model: ModelConfig) -> Tokenizer:
+    """That of `config.file`, or one learned from all sides of the corpus, which is then cached."""
+    fills = not model.decoder_layers
+    if config.file:
+        return Tokenizer(config.file, mask=fills)
+    special = ["<pad>", "<s>", "</s>", *[GAP] * fills]
+
+    def build(folder: Path) -> dict:
+        _log.info("Learning a vocabulary from %s", corpus.name)
+        examples = head(corpus.examples(), config.max_characters or 2**62)
+        texts = (part for example in examples for text in example for part in in_parts([text]))
+        if config.kind == "characters":
+            learned = _characters(texts, config.vocab_size, special)
+        else:
+            learned = _subwords(texts, config.vocab_size, special, model.translates)
+        (folder / "tokenizer").write_text(learned.to_str(), "utf-8")
+        return {}
+
+    settings = config.kind, config.vocab_size, config.max_characters, special, model.translates
+    key = fingerprint(_RECIPE_VERSION, READER_VERSION, corpus.fingerprint, settings)
+    tokenizer = Tokenizer(cached_files("tokenizers", key, build)[0] / "tokenizer")
+    if config.kind == "bpe" and tokenizer.vocab_size < config.vocab_size:
+        _log.warning(
+            "the corpus yields only %d of tokenizer.vocab_size=%d tokens; the model gets that many",
+            tokenizer.vocab_size,
+            config.vocab_size,
+        )
+    return tokenizer
+
+
+def _subwords(
+    texts: Iterable[str], size: int, special: list[str], opening_space: bool
+) -> tokenizers.Tokenizer:
+    """Byte-level BPE.
+
+    With `opening_space`, a line's first word gets the space that other words have, so both are the
+    same token. That suits whole sentences only: not a text that goes on after a prompt or a gap.
+    """
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    if opening_space:
+        # ByteLevel's own add_prefix_space would lose a space with which a line really starts.
+        backend.normalizer = tokenizers.normalizers.Prepend(" ")
+        backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=special,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    return backend
+
+
+def _characters(texts: Iterable[str], size: int, special: list[str]) -> tokenizers.Tokenizer:
+    """The commonest characters. Any other is spelt in bytes."""
+    counts = collections.Counter(itertools.chain.from_iterable(texts))
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens += sorted(letter for letter, _ in counts.most_common(size - len(tokens)))
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_special_tokens(special)
+    return backend

@@ -1,0 +1,58 @@
+"""Draws tokens at random, with a temperature, top-k and top-p."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tformer.decoding.greedy import follow_one_path
+from tformer.decoding.hypotheses import Hypotheses, StepFunction
+from tformer.errors import InputError
+
+
+def sample_search(
+    step: StepFunction,
+    state: Any,
+    first_tokens: Int[Array, " batch"],
+    *,
+    key: Array,
+    end_id: int,
+    max_new_tokens: int,
+    limits: Int[Array, " batch"] | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+) -> Hypotheses:
+    """Draws each token in turn. `key` is one key, or one for each row.
+
+    The temperature applies first, then `top_k`, then `top_p`. The scores are log-probabilities
+    before all three. The other arguments are those of `beam_search`.
+    """
+    if temperature < 0 or not 0 < top_p <= 1 or (top_k is not None and top_k < 1):
+        raise InputError("temperature must be at least 0, top_k at least 1, and top_p in (0, 1]")
+    keys = key if jax.random.key_data(key).ndim > 1 else jax.random.split(key, len(first_tokens))
+
+    def choose(log_probs: Array, position: Array) -> Array:
+        return jax.vmap(
+            lambda key, row: draw(jax.random.fold_in(key, position), row, temperature, top_k, top_p)
+        )(keys, log_probs)
+
+    return follow_one_path(choose, step, state, first_tokens, end_id, max_new_tokens, limits)
+
+
+def draw(
+    key: Array, logits: Float[Array, " vocab"], temperature: float, top_k: int | None, top_p: float
+) -> Int[Array, ""]:
+    """One token. At a temperature of 0 it is the most probable one."""
+    if temperature == 0:
+        return logits.argmax()
+    # With the peak at zero, the smallest temperature cannot overflow.
+    logits = (logits - logits.max()) / max(temperature, 1e-30)
+    if top_k is None and top_p == 1:
+        return jax.random.categorical(key, logits)
+    logits, tokens = jax.lax.top_k(logits, min(top_k or len(logits), len(logits)))
+    if top_p < 1:
+        probabilities = jax.nn.softmax(logits)
+        logits = jnp.where(probabilities.cumsum() - probabilities < top_p, logits, -jnp.inf)
+    return tokens[jax.random.categorical(key, logits)]

@@ -1,0 +1,80 @@
+"""The most probable tokens for a gap, or after a prompt."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tformer.data.batches import UNSCORED, Encoded, with_gaps
+from tformer.data.tokenizer import GAP
+from tformer.errors import InputError
+from tformer.runs.predicting import predict
+
+if TYPE_CHECKING:
+    from tformer.runs.model import Model
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """A token as it reads inside a text, with any space before it."""
+
+    token: str
+    probability: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Fill:
+    """The text with the best candidate in each gap, and each gap's candidates, best first."""
+
+    text: str
+    gaps: list[list[Candidate]]
+
+
+def next_tokens(model: "Model", prompts: Sequence[str], count: int) -> list[list[Candidate]]:
+    """Of a prompt that is longer than the context, the end is read."""
+    examples = []
+    for ids in model.tokenizer.encode_batch(prompts):
+        tokens = [model.tokenizer.start_id, *ids][-model.context :]
+        examples.append(Encoded(tokens, [UNSCORED] * (len(tokens) - 1) + [0], []))
+    return [candidates for (candidates,) in _candidates(model, examples, count)]
+
+
+def fill_gaps(model: "Model", texts: Sequence[str], count: int) -> list[Fill]:
+    """Each gap stands for one token. All of a text's gaps are guessed at once."""
+    gap = re.compile(" ?" * model.tokenizer.joins_spaces + re.escape(GAP), re.IGNORECASE)
+    examples = []
+    for number, text in enumerate(texts, 1):
+        ids, places = [], []
+        for between in model.tokenizer.encode_batch(gap.split(text)):
+            ids += [*between, model.tokenizer.end_id]  # Each but the last becomes a gap.
+            places.append(len(ids) - 1)
+        if len(places) == 1:
+            raise InputError(f"text {number} has no gap: write {GAP} where a word is missing")
+        if len(ids) > model.context:
+            raise InputError(
+                f"text {number} has {len(ids)} tokens, and this model reads {model.context} at most"
+            )
+        examples.append(with_gaps(ids, places[:-1], model.tokenizer))
+
+    def filled(text: str, gaps: list[list[Candidate]]) -> Fill:
+        def best(match: re.Match) -> str:
+            token = next(tokens)  # A space that stays in the text is not written twice.
+            return token.lstrip(" ") if text[: match.start()].endswith(" ") else token
+
+        tokens = (candidates[0].token for candidates in gaps)
+        return Fill(gap.sub(best, text), gaps)
+
+    return list(map(filled, texts, _candidates(model, examples, count)))
+
+
+def _candidates(model: "Model", examples: list[Encoded], count: int) -> list[list[list[Candidate]]]:
+    if count < 1:
+        raise InputError(f"the count of candidates must be at least 1, not {count}")
+    return [
+        [
+            list(map(Candidate, model.tokenizer.pieces(tokens), map(math.exp, log_probs)))
+            for log_probs, tokens in zip(found.best_log_probs, found.best_tokens, strict=True)
+        ]
+        for found in predict(model.params, model.config, examples, count)
+    ]

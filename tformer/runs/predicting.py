@@ -1,0 +1,65 @@
+"""What a model makes of the targets of given examples, in one pass."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from tformer.config.model import ModelConfig
+from tformer.data.batches import Encoded, lay_out
+from tformer.data.packing import pack
+from tformer.layers.embedding import to_logits
+from tformer.layers.linear import Params
+from tformer.models.packed import predicting_vectors
+from tformer.runs.shapes import padded_length
+
+_BATCH_TOKENS = 1024
+
+
+class Prediction(NamedTuple):
+    """For each scored target of an example: its log-probability, and the most probable tokens."""
+
+    targets: Int[np.ndarray, " targets"]
+    log_probs: Float[np.ndarray, " targets"]
+    best_log_probs: Float[np.ndarray, "targets count"]
+    best_tokens: Int[np.ndarray, "targets count"]
+
+
+def predict(
+    params: Params, config: ModelConfig, examples: Sequence[Encoded], count: int = 0
+) -> list[Prediction]:
+    """One for each example, with the `count` best tokens. All batches of a call have one shape."""
+    lengths = np.array([[len(each.source), len(each.tokens)] for each in examples], int)
+    length = padded_length(int(lengths.max(initial=1)), 64)
+    room = length if config.translates else 0, length
+    rows = list(pack(lengths, room))
+    size = 1 if len(rows) == 1 else max(1, _BATCH_TOKENS // length)
+    found = {}
+    for start in range(0, len(rows), size):
+        chosen = rows[start : start + size]
+        batch = lay_out(([examples[index] for index in row] for row in chosen), size, room)
+        arrays = batch["targets"], *jax.device_get(_predict(params, config, batch, count))
+        for row, members in enumerate(chosen):
+            scored = batch["segment_ids"][row] * (batch["weights"][row] > 0)
+            for segment, index in enumerate(members, 1):
+                found[index] = Prediction(*(array[row, scored == segment] for array in arrays))
+    return [found[index] for index in range(len(examples))]
+
+
+def joined(predictions: Sequence[Prediction]) -> Prediction:
+    """As if they were of one long example."""
+    return Prediction(*map(np.concatenate, zip(*predictions, strict=True)))
+
+
+@functools.partial(jax.jit, static_argnames=("config", "count"))
+def _predict(
+    params: Params, config: ModelConfig, batch: Mapping[str, Array], count: int
+) -> tuple[Array, Array, Array]:
+    x = predicting_vectors(params, config, batch, jnp.float32, "plain")
+    log_probs = jax.nn.log_softmax(to_logits(params["embedding"], config, x))
+    of_targets = jnp.take_along_axis(log_probs, batch["targets"][..., None], axis=-1)[..., 0]
+    return of_targets, *jax.lax.top_k(log_probs, min(count, log_probs.shape[-1]))

@@ -1,0 +1,115 @@
+"""The built-in task. The model's stacks decide whether it translates, continues or fills text."""
+
+import functools
+import logging
+
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from tformer.config.experiment import Experiment
+from tformer.config.model import ModelConfig
+from tformer.config.record import resolve
+from tformer.data.corpus import Corpus
+from tformer.data.packed_documents import PackedDocuments
+from tformer.data.packed_pairs import PackedPairs
+from tformer.data.splits import open_split
+from tformer.data.tokenizer import Tokenizer
+from tformer.data.vocabulary import tokenizer_for
+from tformer.errors import ConfigError
+from tformer.kernels.implementation import Implementation
+from tformer.kernels.vocabulary_loss import vocabulary_loss
+from tformer.layers.embedding import output_table
+from tformer.layers.linear import Params
+from tformer.models.packed import predicting_vectors
+from tformer.models.tokens import within_positions
+from tformer.models.transformer import init_model
+from tformer.runs.folder import Metrics
+from tformer.runs.model import Model
+from tformer.training.device import compute_dtype
+from tformer.training.evaluation import evaluate_text
+from tformer.training.task import Loss, Task
+
+_LONGEST_PAIR_ROW = 4096  # Packing keeps a table of every source length by every target length.
+_log = logging.getLogger(__name__)
+
+
+def text_task(experiment: Experiment) -> Task:
+    """Translation with both stacks, next tokens with a decoder alone, gaps with an encoder alone.
+
+    A batch has `tokens` and `segment_ids` to read, and `targets` with their `weights`. For a
+    translator it also has `source` and `source_segment_ids`; for gaps, the targets' `places`.
+    Every split is read here, so that a fault in any of them shows before training starts.
+    """
+    _check(experiment)
+    data, train = experiment.data, experiment.train
+    splits = ("valid", "test") if data.test else ("valid",)
+    corpora = {split: open_split(experiment, split) for split in ("train", *splits)}
+    held_out = {split: list(corpora[split].examples()) for split in splits}
+    tokenizer = tokenizer_for(corpora["train"], experiment.tokenizer, experiment.model)
+    if experiment.model.vocab_size not in (None, tokenizer.vocab_size):
+        raise ConfigError(
+            f"model.vocab_size={experiment.model.vocab_size}, but the tokenizer has "
+            f"{tokenizer.vocab_size} tokens: leave it unset, and use --tokenizer.vocab_size"
+        )
+    config, example = resolve(experiment, tokenizer.vocab_size).model, held_out["valid"][0]
+    packed = _packed(experiment, corpora["train"], tokenizer, paired=len(example) == 2)
+    rows, dtype = train.batch_tokens // data.max_length, compute_dtype(train.precision)
+    _log.info("Data: %s; %.1f epochs", packed.describe(), train.steps * rows / len(packed))
+    _log.info("Validation opens with %s", " -> ".join(repr(text[:60]) for text in example))
+    _log.info("Computing in %s on the %s path", dtype.name, train.implementation)
+
+    def evaluate(params: Params, split: str, final: bool) -> Metrics:
+        model = Model(params, config, tokenizer, decode=experiment.decode, context=data.max_length)
+        return evaluate_text(model, held_out[split], experiment, final=final)
+
+    return Task(
+        init=functools.partial(init_model, config=config),
+        batch=lambda step: packed.batch(train.seed, step, rows),
+        loss=token_loss(config, train.label_smoothing, dtype, train.implementation),
+        evaluate=evaluate,
+        splits=splits,
+        tokenizer=tokenizer,
+        fingerprints={split: corpus.fingerprint for split, corpus in corpora.items()},
+    )
+
+
+def token_loss(
+    config: ModelConfig, label_smoothing: float, dtype: DTypeLike, implementation: Implementation
+) -> Loss:
+    """Cross-entropy summed over the targets. Their weights say which count, token ids never."""
+
+    def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
+        x = predicting_vectors(params, config, batch, dtype, implementation, keys)
+        table, weights = output_table(params["embedding"], config), batch["weights"]
+        total = vocabulary_loss(
+            x, table, batch["targets"], weights, label_smoothing, implementation
+        )
+        return total, weights.sum(), {}
+
+    return loss
+
+
+def _packed(
+    experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer, paired: bool
+) -> PackedPairs | PackedDocuments:
+    model, length = experiment.model, experiment.data.max_length
+    if paired:
+        return PackedPairs(corpus, tokenizer, length, model.translates)
+    mask_rate = None if model.decoder_layers else experiment.train.mask_rate
+    return PackedDocuments(corpus, tokenizer, length, mask_rate)
+
+
+def _check(experiment: Experiment) -> None:
+    """Refuses sections that are each valid, but not together."""
+    model, train, length = experiment.model, experiment.train, experiment.data.max_length
+    if model.translates and length > _LONGEST_PAIR_ROW:
+        raise ConfigError(f"a translator's data.max_length can be {_LONGEST_PAIR_ROW} at most")
+    if within_positions(model, length) < length:
+        raise ConfigError(
+            f"data.max_length={length} is more than model.max_positions={model.max_positions}"
+        )
+    if train.batch_tokens < length * train.micro_batches:
+        raise ConfigError(
+            f"train.batch_tokens={train.batch_tokens} must hold a row of data.max_length={length} "
+            f"for each of train.micro_batches={train.micro_batches}"
+        )
