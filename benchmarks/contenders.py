@@ -61,7 +61,7 @@ def tformer(config: ModelConfig, implementation: str) -> Trainer:
         jax.block_until_ready(state)
 
     device = jax.local_devices()[0]
-    return steps, lambda: (device.memory_stats() or {}).get("peak_bytes_in_use") or _peak_resident()
+    return steps, lambda: (device.memory_stats() or {}).get("peak_bytes_in_use") or peak_resident()
 
 
 def pytorch(config: ModelConfig, precision: str) -> Trainer:
@@ -111,7 +111,7 @@ def pytorch(config: ModelConfig, precision: str) -> Trainer:
         if device == "cuda":
             torch.cuda.synchronize()
 
-    return steps, torch.cuda.max_memory_allocated if device == "cuda" else _peak_resident
+    return steps, torch.cuda.max_memory_allocated if device == "cuda" else peak_resident
 
 
 def describe_machine() -> tuple[str, bool]:
@@ -137,6 +137,7 @@ def _random_ids(shape: Shape) -> np.ndarray:
     return np.random.default_rng(0).integers(VOCABULARY, size=(2, *shape), dtype=np.int32)
 
 
-def _peak_resident() -> int:
+def peak_resident() -> int:
+    """The most bytes of memory that this process has held."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

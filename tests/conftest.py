@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import string
 import sys
 from types import SimpleNamespace
 
@@ -8,9 +9,12 @@ import hypothesis
 import jax
 import pytest
 
+import tformer
 from tests.helpers import tiny_experiment, write_pairs
 from tformer.cli.main import main
+from tformer.data.corpus import Corpus
 from tformer.data.number_words import dutch, english
+from tformer.data.vocabulary import tokenizer_for
 from tformer.training.run import run_experiment
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Launches share a GPU with us.
@@ -28,6 +32,15 @@ def private_cache(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Compiling is most of a small test's time. Those that train keep the code that users get."""
+    trains = {"corpus_dir", "cli"} & {*request.fixturenames} or "slow" in request.keywords
+    jax.config.update("jax_disable_most_optimizations", not trains)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(scope="session")
 def corpus_dir(tmp_path_factory):
     folder = tmp_path_factory.mktemp("corpus")
@@ -35,6 +48,14 @@ def corpus_dir(tmp_path_factory):
         numbers = [n for n in range(20, 420) if (n + n // 20) % 20 in remainders]
         write_pairs(folder / split, [(english(n), dutch(n)) for n in numbers])
     return folder
+
+
+@pytest.fixture(scope="session")
+def letters(private_cache):
+    """A tokenizer with a token for each small letter and the space, and one for gaps."""
+    corpus = Corpus("letters", "letters", lambda: [(f"{string.ascii_lowercase} ",)])
+    config = tformer.TokenizerConfig(kind="characters")
+    return tokenizer_for(corpus, config, tformer.ModelConfig(decoder_layers=0))
 
 
 @pytest.fixture(scope="session")

@@ -32,12 +32,6 @@ def tokenizer(tmp_path_factory):
     return tokenizer_for(corpus, TokenizerConfig(vocab_size=270), ModelConfig())
 
 
-@pytest.fixture(scope="module")
-def letters():
-    config = TokenizerConfig(kind="characters")
-    return tokenizer_for(documents_of(["abcdefgh"]), config, ModelConfig(decoder_layers=0))
-
-
 def pairs_in(batch, tokenizer):
     def side(name, row, segment):
         segment_ids = batch["source_segment_ids" if name == "source" else "segment_ids"]

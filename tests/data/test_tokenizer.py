@@ -39,12 +39,16 @@ def test_any_text_comes_back_exactly_and_is_never_special(tokenizer, text):
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")), st.integers(0, 9))
 @example("🦄🦄 é🦄 the cat", 2)
+@example("0𐀀00", 3)
 @example("é🦄日本語🦄", 1)
 def test_a_stream_gives_whole_characters_and_goes_on_where_the_prompt_ended(tokenizer, text, cut):
     ids = tokenizer.encode(text)
     prompt = ids[: len(tokenizer.encode(text[:cut]))]
     if prompt == tokenizer.encode(text[:cut]):
-        assert "".join(tokenizer.decode_stream(ids[len(prompt) :], prompt)) == text[cut:]
+        assert (
+            "".join(tokenizer.decode_stream(ids[len(prompt) :], continues=bool(prompt)))
+            == text[cut:]
+        )
 
 
 def test_an_id_outside_the_vocabulary_is_refused(tokenizer):
@@ -60,7 +64,7 @@ def test_a_small_corpus_gives_a_smaller_vocabulary_and_a_warning(caplog):
 def test_a_seen_character_is_one_token_and_the_rarest_give_way(caplog):
     tokenizer = learn(["日日本本語"], kind="characters", vocab_size=261)
     assert [len(tokenizer.encode(letter)) for letter in "日本語a"] == [1, 1, 3, 1]
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
 
 
 def test_the_vocabulary_comes_from_the_start_of_a_large_corpus():

@@ -3,7 +3,7 @@ import math
 import numpy as np
 
 import tformer
-from tformer.layers.positions import positions_in_segments
+from tformer.layers.placing import count_positions
 
 
 def test_an_odd_width_at_position_zero():
@@ -22,7 +22,7 @@ def test_sinusoids_follow_the_papers_formula():
 
 def test_positions_count_within_each_segment():
     segments = np.array([[0, 0, 1, 1, 1, 2, 2, 0], [1, 1, 1, 1, 1, 1, 1, 1]])
-    assert positions_in_segments(segments).tolist() == [[0, 0, 0, 1, 2, 0, 1, 0], list(range(8))]
+    assert count_positions(8, segments).tolist() == [[0, 0, 0, 1, 2, 0, 1, 0], list(range(8))]
 
 
 def test_the_masks():

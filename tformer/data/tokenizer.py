@@ -62,22 +62,19 @@ class Tokenizer:
             raise InputError(f"id {outside[0]} is outside the vocabulary of {self.vocab_size}")
         return self._backend.decode(ids)
 
-    def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text that `ids` add to that of `after`, as they come, in whole characters."""
-        # A character may span four tokens, and a decoder may treat the very first one apart.
-        shown, pending = list(after[-4:]), list[int]()
+    def decode_stream(self, ids: Iterable[int], *, continues: bool = False) -> Iterator[str]:
+        """The text of `ids` as they come, in whole characters, alone or as it `continues` one."""
+        pending = []
         for token in ids:
             pending.append(token)
-            text = self.decode(shown + pending)
+            text = self._inside(pending) if continues else self.decode(pending)
             if not text.endswith("\ufffd") or len(pending) > 8:
-                yield text[len(self.decode(shown)) :]
-                shown, pending = pending, []
+                yield text
+                continues, pending = True, []
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token as it reads inside a text. Part of a character shows as U+FFFD."""
-        before = self._backend.decode([self._letter], skip_special_tokens=False)
-        pairs = [[self._letter, int(token)] for token in ids]
-        return [text[len(before) :] for text in self._backend.decode_batch(pairs, False)]
+        return [self._inside([int(token)]) for token in ids]
 
     @functools.cached_property
     def joins_spaces(self) -> bool:
@@ -88,9 +85,10 @@ class Tokenizer:
         """The contents of `tokenizer.json`."""
         return self._backend.to_str()
 
-    @functools.cached_property
-    def _letter(self) -> int:
-        return self.end_id if (letter := self._find(["a"])) is None else letter
+    def _inside(self, ids: list[int]) -> str:
+        """Decodes after another token, because a decoder may treat a text's first one apart."""
+        before = self._backend.decode([self.end_id], skip_special_tokens=False)
+        return self._backend.decode([self.end_id, *ids], skip_special_tokens=False)[len(before) :]
 
     def _find(self, spellings: Iterable[str]) -> int | None:
         ids = (self._backend.token_to_id(spelling) for spelling in spellings)
