@@ -6,14 +6,20 @@ import tformer
 from tests.helpers import ROOT
 
 API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-EXAMPLES = re.findall(r"```python\n(.*?)```", API, re.DOTALL)
+EXAMPLES = {
+    f"{page.stem}-{number}": code
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+}
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
-def test_the_examples_of_the_api_page_run(example, trained):
-    names = {}
-    exec(example.replace('"runs/numbers"', repr(str(trained))), names)
-    assert names.keys() & {"score", "logits", "found"}
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_examples_of_the_manual_run(name, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": __name__}
+    exec(EXAMPLES[name].replace('"runs/numbers"', repr(str(trained))), names)
+    assert names.keys() & {"score", "vectors", "found", "experiment"}
 
 
 def test_every_public_name_is_on_the_api_page():
