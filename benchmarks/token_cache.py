@@ -44,6 +44,8 @@ def launch(name: str, path: Path, with_steps: bool) -> tuple[float, int, float |
     import jax
 
     from tformer.cli.process import keep_freed_memory
+    from tformer.devices.mesh import make_mesh
+    from tformer.training.feeding import Feeder
     from tformer.training.optimizers import optimizer_for
     from tformer.training.step import compile_step, init_state
 
@@ -60,11 +62,13 @@ def launch(name: str, path: Path, with_steps: bool) -> tuple[float, int, float |
     if not with_steps:
         return seconds, peak, None
     optimizer, key, shares = optimizer_for(experiment), jax.random.key(0), []
+    feed = Feeder(task.batch, mesh := make_mesh(experiment.mesh), 1)
+    jax.set_mesh(mesh)
     state = jax.jit(lambda: init_state(task.init(key), optimizer, experiment.train))()
     step = compile_step(task.loss, optimizer, experiment.train)
     for number in range(1, 12):
         start = time.perf_counter()
-        batch = jax.block_until_ready(jax.device_put(task.batch(number)))
+        batch = jax.block_until_ready(feed(number))
         ready = time.perf_counter()
         state, _ = jax.block_until_ready(step(state, batch, key, number, 1e-4))
         shares.append((ready - start) / (time.perf_counter() - ready))

@@ -1,10 +1,11 @@
 """Training speed and peak memory: tformer's two paths beside PyTorch, on the default device.
 
-    python -m benchmarks.training [--sizes tiny base] [--rounds 3]
+    python -m benchmarks.training [--sizes tiny base gpt2] [--rounds 3]
 
 Each contender is a process of its own, for the sake of its allocator and its peak memory. They
-take turns, on 4,096 random target tokens without padding, in two batch shapes; a row shows the
-median over the rounds for the contender's faster shape. Nothing else should be running.
+take turns, on random tokens without padding; a row shows the median over the rounds for the
+contender's faster batch shape. An accelerator adds GPT-2 small, and `torch.compile`. Nothing else
+should be running.
 """
 
 import argparse
@@ -16,9 +17,9 @@ import time
 from multiprocessing.connection import Connection
 from unittest import mock
 
-from benchmarks.contenders import SIZES, Contender, describe_machine, pytorch, tformer
+from benchmarks.contenders import SIZES, Contender, Machine, describe_machine, pytorch, tformer
+from tformer.models.costs import flops_per_token
 
-SHAPES = ((256, 16), (64, 64))
 TUNED_MALLOC = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": "8000000000",
@@ -30,8 +31,9 @@ SPAWN = multiprocessing.get_context("spawn")
 def serve(pipe: Connection, contender: Contender, size: str) -> None:
     """Answers each shape with tokens a second, over at least a second, and the peak memory."""
     build, setting = contender
-    steps, peak_bytes = build(SIZES[size], setting)
-    for shape in SHAPES:
+    config, shapes = SIZES[size]
+    steps, peak_bytes = build(config, max(length for _, length in shapes), setting)
+    for shape in shapes:
         steps(shape, 1)
     count = 1
     pipe.send("ready")
@@ -45,15 +47,22 @@ def serve(pipe: Connection, contender: Contender, size: str) -> None:
         pipe.send((speed, peak_bytes()))
 
 
-def measure(size: str, rounds: int, bfloat16: bool) -> None:
+def measure(size: str, rounds: int, machine: Machine) -> None:
     """Prints one size's table."""
-    precisions = ["float32", "bfloat16"] if bfloat16 else ["float32"]
+    config, shapes = SIZES[size]
+    settings = ["float32", "bfloat16"] if machine.bfloat16 else ["float32"]
+    if not machine.is_cpu:
+        settings = [settings[-1], f"{settings[-1]}, compiled"]
     entrants: dict[str, tuple[Contender, dict[str, str]]] = {
-        "tformer, tuned": ((tformer, "tuned"), {}),
+        "tformer, tuned": ((tformer, "auto"), {}),
         "tformer, plain": ((tformer, "plain"), {}),
-        **{f"PyTorch, tuned, {each}": ((pytorch, each), TUNED_MALLOC) for each in precisions},
+        **{f"PyTorch, tuned, {each}": ((pytorch, each), TUNED_MALLOC) for each in settings},
         "PyTorch, as installed": ((pytorch, "float32"), {}),
     }
+    if (
+        size == "gpt2"
+    ):  # The contenders share one device, and these two hold every logit in float32.
+        del entrants["tformer, plain"], entrants["PyTorch, as installed"]
     speeds: dict[str, dict[tuple, list[float]]] = {name: {} for name in entrants}
     pipes, peaks = {}, {}
     with contextlib.ExitStack() as cleanup:
@@ -65,7 +74,7 @@ def measure(size: str, rounds: int, bfloat16: bool) -> None:
             cleanup.callback(process.kill)
             far_end.close()
             pipes[name].recv()
-        for shape in SHAPES * rounds:
+        for shape in shapes * rounds:
             for name, pipe in pipes.items():
                 pipe.send(shape)
                 speed, peaks[name] = pipe.recv()
@@ -76,24 +85,25 @@ def measure(size: str, rounds: int, bfloat16: bool) -> None:
         for name, by_shape in speeds.items()
     }
     peer = max(speed for name, (speed, _) in best.items() if name.startswith("PyTorch"))
-    print(f"\n{size:<26}{'batch':>9}{'tokens/s':>11}{'× best PyTorch':>16}{'peak MB':>9}")
+    print(f"\n{size:<36}    batch   tokens/s  × best PyTorch  of peak  peak MB")
     for name, (speed, (rows, length)) in best.items():
-        figures = f"{speed:>11,.0f}{speed / peer:>16.2f}{peaks[name] / 1e6:>9,.0f}"
-        print(f"{name:<26}{f'{rows} × {length}':>9}{figures}", flush=True)
+        share = speed * flops_per_token(config, length, 1) / machine.peak
+        figures = f"{speed:>11,.0f}{speed / peer:>16.2f}{share:>9.0%}{peaks[name] / 1e6:>9,.0f}"
+        print(f"{name:<36}{f'{rows} × {length}':>9}{figures}", flush=True)
 
 
 def main() -> None:
     """Prints the machine, then a table for each size."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--sizes", nargs="+", choices=SIZES)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share one GPU.
     with SPAWN.Pool(1) as pool:
-        description, bfloat16 = pool.apply(describe_machine)
-    print(description)
-    for size in arguments.sizes:
-        measure(size, arguments.rounds, bfloat16)
+        machine = pool.apply(describe_machine)
+    print(machine.description)
+    for size in arguments.sizes or (["tiny", "base"] if machine.is_cpu else SIZES):
+        measure(size, arguments.rounds, machine)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ experiment = Experiment(
         clip_norm=1.0,
     ),
     train=TrainConfig(
-        steps=2000,
+        steps=1000,
         batch_tokens=4096,
         label_smoothing=0.0,
         mask_rate=0.2,

@@ -40,14 +40,12 @@ experiment = Experiment(
     tokenizer=TokenizerConfig(kind="characters"),
     optimizer=OptimizerConfig(
         name="muon",
-        learning_rate=0.005,
+        learning_rate=0.012,
         schedule="linear",
         warmup_steps=50,
         weight_decay=0.1,
         clip_norm=1.0,
     ),
-    train=TrainConfig(
-        steps=600, batch_tokens=2048, label_smoothing=0.0, eval_every=300, checkpoint_every=300
-    ),
+    train=TrainConfig(steps=600, batch_tokens=2048, label_smoothing=0.0, checkpoint_every=200),
     decode=DecodeConfig(beam_size=1, temperature=0.8, max_new_tokens=500),
 )

@@ -2,7 +2,9 @@ import logging
 import os
 import shutil
 import string
+import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import hypothesis
@@ -10,7 +12,7 @@ import jax
 import pytest
 
 import tformer
-from tests.helpers import tiny_experiment, write_pairs
+from tests.helpers import rows_of, tiny_experiment, write_pairs
 from tformer.cli.main import main
 from tformer.data.corpus import Corpus
 from tformer.data.number_words import dutch, english
@@ -69,6 +71,26 @@ def trained(corpus_dir, tmp_path_factory):
 @pytest.fixture
 def copy_of_trained(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "copy")
+
+
+@pytest.fixture
+def launch_until():
+    """Starts a launch, and returns it once a step is logged. None outlives the test."""
+    started = []
+
+    def launch(argv, workdir, step, **keywords):
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        started.append(subprocess.Popen(argv, **quiet | keywords))
+        deadline = time.monotonic() + 300
+        while step and not ((workdir / "metrics.jsonl").exists() and len(rows_of(workdir)) >= step):
+            assert started[-1].poll() is None and time.monotonic() < deadline
+            time.sleep(0.01)
+        return started[-1]
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.wait()
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -82,6 +84,19 @@ def tiny_experiment(corpus_dir, overrides=None):
         ),
     )
     return override(experiment, overrides or {})
+
+
+def command(trained, workdir, *flags):
+    return [*LAUNCH, f"--experiment={trained}/config.json", f"--workdir={workdir}", *flags]
+
+
+def run(argv, **keywords):
+    return subprocess.run(argv, capture_output=True, encoding="utf-8", timeout=900, **keywords)
+
+
+def cpus(count):
+    """The environment of a process with that many virtual devices."""
+    return os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
 
 
 def pair(source, target):

@@ -4,6 +4,7 @@ from .config.model import Layer as Layer
 from .config.model import ModelConfig as ModelConfig
 from .config.sections import DataConfig as DataConfig
 from .config.sections import DecodeConfig as DecodeConfig
+from .config.sections import MeshConfig as MeshConfig
 from .config.sections import OptimizerConfig as OptimizerConfig
 from .config.sections import TokenizerConfig as TokenizerConfig
 from .config.sections import TrainConfig as TrainConfig

@@ -1,45 +1,15 @@
 """What only a real process shows: signals, locks, limits and global settings."""
 
 import json
-import os
 import signal
-import subprocess
 import sys
-import time
 
 import pytest
 
 import tformer
-from tests.helpers import LAUNCH, ROOT, assert_trees_close, rows_of
+from tests.helpers import LAUNCH, ROOT, assert_trees_close, command, rows_of, run
 from tformer.runs.checkpoints import saved_steps
 from tformer.runs.folder import RunFolder
-
-
-def command(trained, workdir, *flags):
-    return [*LAUNCH, f"--experiment={trained}/config.json", f"--workdir={workdir}", *flags]
-
-
-def run(argv, **keywords):
-    return subprocess.run(argv, capture_output=True, encoding="utf-8", timeout=900, **keywords)
-
-
-@pytest.fixture
-def launch_until():
-    """Starts a launch, and returns it once it has logged a step. None outlives the test."""
-    started = []
-
-    def launch(argv, workdir, step):
-        started.append(subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
-        deadline = time.monotonic() + 300
-        while not (workdir / "metrics.jsonl").exists() or len(rows_of(workdir)) < step:
-            assert started[-1].poll() is None and time.monotonic() < deadline
-            time.sleep(0.01)
-        return started[-1]
-
-    yield launch
-    for process in started:
-        process.kill()
-        process.wait()
 
 
 @pytest.mark.slow
@@ -93,26 +63,6 @@ def test_the_debugging_flags(trained, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
     wild = "--optimizer.learning_rate=1e14", "--train.steps=50", "--jax_debug_nans"
     assert "FloatingPointError" in run(command(trained, tmp_path / "nan", *wild)).stderr
-
-
-@pytest.mark.slow
-def test_weights_saved_on_four_devices_open_on_one(trained, tmp_path):
-    script = """
-import shutil, sys, jax, tformer
-from tformer.runs import checkpoints, folder
-mesh = jax.sharding.Mesh(jax.devices(), ["all"])
-def spread(x):
-    spec = jax.sharding.PartitionSpec(*[None] * (x.ndim - 1), "all")
-    return jax.device_put(x, jax.sharding.NamedSharding(mesh, spec))
-params = jax.tree.map(spread, tformer.load(sys.argv[1]).params)
-assert len(params["embedding"]["tokens"].devices()) == 4
-checkpoints.save(folder.RunFolder(shutil.copytree(*sys.argv[1:])), 999, {"params": params}, 1)
-"""
-    four = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    result = run([sys.executable, "-c", script, trained, tmp_path / "run"], env=four, cwd=ROOT)
-    assert result.returncode == 0, result.stderr
-    opened = tformer.load(tmp_path / "run", step=999)
-    assert_trees_close(opened.params, tformer.load(trained).params, 0)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from tensorboardX.proto.event_pb2 import Event
 import tformer
 from tests.helpers import assert_trees_close, contents, rows_of, tiny_experiment
 from tformer import RunError
+from tformer.devices.mesh import make_mesh
 from tformer.runs import checkpoints
 from tformer.runs.folder import RunFolder
 from tformer.training import loop
@@ -133,7 +134,9 @@ def test_a_folders_name_is_only_text(tmp_path, name):
         run.path.mkdir()
         checkpoints.save(run, 1, {"params": {"w": jnp.full(3, value)}}, keep=1)
     shapes = {"params": {"w": jax.ShapeDtypeStruct((3,), jnp.int32)}}
-    assert checkpoints.restore(run, 1, shapes)["params"]["w"].tolist() == [1, 1, 1]
+    assert checkpoints.restore(run, 1, shapes, make_mesh(tformer.MeshConfig()))["params"][
+        "w"
+    ].tolist() == [1, 1, 1]
 
 
 def test_a_finished_run_without_checkpoints_is_not_started_over(corpus_dir, copy_of_trained):

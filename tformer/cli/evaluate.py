@@ -3,14 +3,17 @@
 import json
 import logging
 
+from tformer.cli import cluster
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.errors import ConfigError
 
-OPTIONS = MODEL_OPTIONS | {
-    "split": Option("test, valid or train. Unset: test if the run has one, else valid.")
-}
-FIELDS = ("data.", "decode.", "options.")
+OPTIONS = (
+    MODEL_OPTIONS
+    | {"split": Option("test, valid or train. Unset: test if the run has one, else valid.")}
+    | cluster.OPTIONS
+)
+FIELDS = ("data.", "decode.", "mesh.", "options.")
 
 _log = logging.getLogger(__name__)
 

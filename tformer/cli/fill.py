@@ -8,7 +8,7 @@ OPTIONS = MODEL_OPTIONS | {
     "text": Option("A text with [MASK] for each missing token.", required=True),
     "top": Option("Candidates to show for a gap.", "5"),
 }
-FIELDS = ()
+FIELDS = ("mesh.",)
 
 
 def run(arguments: Arguments) -> None:

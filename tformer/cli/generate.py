@@ -12,7 +12,7 @@ OPTIONS = MODEL_OPTIONS | {
     "prompt": Option("The text to continue. Unset: the start of a document.", ""),
     "top": Option("Instead, print this many most probable next tokens, with their probabilities."),
 }
-FIELDS = ("decode.",)
+FIELDS = ("decode.", "mesh.")
 
 _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
 
@@ -20,7 +20,7 @@ _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey 
 def run(arguments: Arguments) -> None:
     """Prints the continuation alone. A terminal is shown the prompt before it."""
     prompt, count = arguments.options["prompt"], candidate_count(arguments)
-    if count and arguments.overrides:
+    if count and any(name.startswith("decode.") for name in arguments.overrides):
         raise ConfigError("--top prints the model's own probabilities: leave out --decode.*")
     model, _ = open_model(arguments)
     with open_output("-") as output:

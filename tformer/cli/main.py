@@ -3,20 +3,24 @@
 import difflib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
 from tformer.cli import (
+    cluster,
     evaluate,
     fill,
     flags,
     generate,
     list_experiments,
+    plan,
     process,
     score,
     train,
     translate,
 )
+from tformer.devices.failures import explained_failures
 from tformer.errors import ConfigError, TformerError
 
 # Each has a docstring, OPTIONS, the FIELDS of the config that it takes, and run(arguments).
@@ -28,6 +32,7 @@ COMMANDS: dict[str, ModuleType] = {
     "generate": generate,
     "fill": fill,
     "score": score,
+    "plan": plan,
     "list": list_experiments,
 }
 
@@ -38,13 +43,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
-        return 130
+        return cluster.leave(130)
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (TformerError, OSError) as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
-        return 2 if isinstance(error, ConfigError) else 1
+        return cluster.leave(2 if isinstance(error, ConfigError) else 1)
+    except Exception:
+        if cluster.has_joined():
+            traceback.print_exc()
+            cluster.leave(1)
+        raise
     return 0
 
 
@@ -66,7 +76,8 @@ def _dispatch(argv: list[str]) -> None:
         print(_help(name, arguments))
         return
     process.set_up_logging()
-    command.run(arguments)
+    with explained_failures("a smaller --decode.batch_size or --decode.beam_size, or --mesh.fsdp"):
+        command.run(arguments)
 
 
 def _help(name: str, arguments: flags.Arguments) -> str:

@@ -11,6 +11,7 @@ from tformer.cli.flags import Arguments
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, override
 from tformer.config.record import from_record
+from tformer.config.sections import MeshConfig
 from tformer.data.files import COMPRESSIONS, write_atomically
 from tformer.errors import InputError
 
@@ -19,14 +20,18 @@ if TYPE_CHECKING:
 
 
 def open_model(arguments: Arguments) -> tuple["Model", Experiment]:
-    """The model of `--checkpoint` and `--step`, and its experiment, with the overrides in both."""
+    """The model of `--checkpoint` and `--step`, and its experiment, with the overrides in both.
+
+    The mesh on which it trained says nothing about this machine.
+    """
     set_up_jax(arguments.options)
     from tformer.runs.folder import RunFolder
     from tformer.runs.loading import load
 
     run = RunFolder(arguments.options["checkpoint"])
-    experiment = override(from_record(run.record(), arguments.experiment), arguments.overrides)
-    model = load(run.path, step=arguments.options["step"], experiment=arguments.experiment)
+    ran = dataclasses.replace(from_record(run.record(), arguments.experiment), mesh=MeshConfig())
+    experiment, step = override(ran, arguments.overrides), arguments.options["step"]
+    model = load(str(run.path), step=step, experiment=arguments.experiment, mesh=experiment.mesh)
     context = experiment.data.max_length
     return dataclasses.replace(model, decode=experiment.decode, context=context), experiment
 

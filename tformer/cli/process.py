@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from tformer.cli import cluster
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -28,7 +30,7 @@ def keep_freed_memory() -> None:
 
 
 def set_up_jax(options: Mapping[str, object]) -> None:
-    """The allocator, the compilation cache unless the user has placed one, and debugging aids."""
+    """The allocator, the compilation cache unless the user has one, debugging, and the cluster."""
     import jax
 
     from tformer.data.cache import cache_folder
@@ -40,6 +42,8 @@ def set_up_jax(options: Mapping[str, object]) -> None:
     for name in ("jax_debug_nans", "jax_disable_jit"):
         if options[name]:
             jax.config.update(name, True)
+    if any(options.get(name) for name in cluster.OPTIONS):
+        cluster.join(options)
 
 
 class _Stderr(logging.Handler):

@@ -4,6 +4,7 @@ import json
 import logging
 from pathlib import Path
 
+from tformer.cli import cluster
 from tformer.cli.flags import Arguments, Option
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import override
@@ -13,7 +14,7 @@ OPTIONS = {
     "experiment": Option("A name from `list`, a Python file, or a run's config.json.", "numbers"),
     "workdir": Option("The run folder. Unset: runs/ and the experiment's name."),
     "print_config": Option("Print the config as JSON, with all overrides in, and stop.", False),
-}
+} | cluster.OPTIONS
 FIELDS = ("",)
 
 _log = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ from tformer.config.model import ModelConfig
 from tformer.config.sections import (
     DataConfig,
     DecodeConfig,
+    MeshConfig,
     OptimizerConfig,
     TokenizerConfig,
     TrainConfig,
@@ -25,6 +26,7 @@ SECTIONS: dict[str, Any] = {
         OptimizerConfig,
         TrainConfig,
         DecodeConfig,
+        MeshConfig,
     )
 }
 
@@ -47,6 +49,7 @@ class Experiment:
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
     decode: DecodeConfig = DecodeConfig()
+    mesh: MeshConfig = MeshConfig()
     options: Any = None
     task: Callable[["Experiment"], Any] | None = None
     make_optimizer: Callable[["Experiment", Any], Any] | None = None

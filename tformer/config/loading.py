@@ -33,6 +33,10 @@ def load_experiment(
 
 def _read(name: str) -> Experiment:
     built_in = built_in_experiments()
+    if name.startswith("gs://") and name.endswith(".json"):
+        from etils import epath
+
+        return from_record(read_record(epath.Path(name)), again=True)
     path = built_in.get(name, Path(name))
     if path.suffix.lower() not in (".py", ".json"):
         raise ConfigError(

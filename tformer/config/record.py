@@ -3,12 +3,15 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tformer.config.experiment import SECTIONS, Experiment, flatten, override, sections
 from tformer.config.fields import cleaned_values
 from tformer.config.model import SLOTS
 from tformer.errors import ConfigError
+
+if TYPE_CHECKING:
+    from etils import epath
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
@@ -83,7 +86,7 @@ def from_record(
     return override(blank, values)
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: "Path | epath.Path") -> Record:
     """Reads a `config.json`, and refuses any other JSON."""
     try:
         record = json.loads(path.read_bytes())

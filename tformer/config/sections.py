@@ -144,8 +144,12 @@ class TrainConfig(Section):
     precision: Literal["auto", "float32", "bfloat16"] = field(
         "auto", "The dtype of activations. auto: bfloat16 where the processor has it."
     )
-    implementation: Literal["tuned", "plain"] = field(
-        "tuned", "The fast kernels, or their plain twins."
+    implementation: Literal["auto", "plain", "tuned", "blockwise", "cudnn", "splash"] = field(
+        "auto", "The kernels. The last three are tuned, with that attention; auto picks by device."
+    )
+    remat: bool = field(False, "Compute each block again in the backward pass, to save memory.")
+    profile_after: int | None = field(
+        None, "Trace the three steps after this one, into tensorboard/.", at_least=1
     )
     log_every: int = field(100, "Steps between rows of training metrics.", at_least=1)
     eval_every: int = field(1000, "Steps between validations.", at_least=1)
@@ -183,3 +187,16 @@ class DecodeConfig(Section):
     seed: int = field(0, "Seeds the draws.", at_least=0, below=2**31)
     max_source_tokens: int = field(256, "A longer source is cut, with a warning.", at_least=2)
     batch_size: int = field(64, "Lines decoded at once.", at_least=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MeshConfig(Section):
+    """How the devices share the work. The three sizes multiply to their count."""
+
+    section = "mesh"
+
+    data: int | None = field(
+        None, "Copies of the model, each with part of the batch. Unset: all that fit.", at_least=1
+    )
+    fsdp: int = field(1, "Devices that split both the batch and the stored weights.", at_least=1)
+    tensor: int = field(1, "Devices that split each layer's heads and hidden units.", at_least=1)

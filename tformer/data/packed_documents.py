@@ -35,11 +35,11 @@ class PackedDocuments:
             "{0:,} tokens of {documents:,} documents in rows of {1}; dropped {empty:,} empty ones"
         ).format(len(self._tokens), self._length, **self._summary)
 
-    def batch(self, seed: int, step: int, rows: int) -> Batch:
-        """The rows of step 1, 2, …."""
+    def batch(self, seed: int, step: int, rows: int, part: slice = slice(None)) -> Batch:
+        """The rows of step 1, 2, …, or a part of them."""
         starts = [
             row * self._length + _shift(seed, epoch, self._length)
-            for epoch, row in shuffled_rows(len(self), seed, step, rows)
+            for epoch, row in shuffled_rows(len(self), seed, step, rows, part)
         ]
         places = np.add.outer(starts, np.arange(-1, self._length)) % len(self._tokens)
         window = self._tokens[places].astype(np.int32)
@@ -47,7 +47,8 @@ class PackedDocuments:
         opens = before == self._tokenizer.end_id
         batch = {"segment_ids": opens.cumsum(1, np.int32) + ~opens[:, :1]}
         if self._mask_rate:
-            return batch | self._hide(text, self._mask_rate, np.random.RandomState([seed, step, 1]))
+            dice = np.random.RandomState([seed, step, 1]).random_sample((3, rows, self._length))
+            return batch | self._hide(text, self._mask_rate, dice[:, part])
         tokens = np.where(opens, self._tokenizer.start_id, before)
         return batch | {
             "tokens": tokens,
@@ -55,16 +56,16 @@ class PackedDocuments:
             "weights": np.ones_like(text, np.float32),
         }
 
-    def _hide(self, text: np.ndarray, rate: float, random: np.random.RandomState) -> Batch:
+    def _hide(self, text: np.ndarray, rate: float, dice: np.ndarray) -> Batch:
         """As BERT: of the chosen tokens 80% are masked, 10% swapped for another, and 10% kept.
 
         Each row chooses equally many `places`, so that only those need logits.
         """
         is_end, rows = text == self._tokenizer.end_id, np.arange(len(text))[:, None]
         count = max(1, round(rate * self._length))
-        places = (random.random_sample(text.shape) + is_end).argsort(1)[:, :count].astype(np.int32)
-        targets, fate = text[rows, places], random.random_sample(places.shape)
-        others = random.choice(text.ravel(), places.shape)
+        places = (dice[0] + is_end).argsort(1)[:, :count].astype(np.int32)
+        targets, fate = text[rows, places], dice[1, :, :count]
+        others = self._tokens[(dice[2, :, :count] * len(self._tokens)).astype(int)]
         shown = np.select([fate < 0.8, fate < 0.9], [self._tokenizer.mask_id or 0, others], targets)
         tokens, scored = text.copy(), ~is_end[rows, places]
         tokens[rows, places] = np.where(scored, shown, targets)

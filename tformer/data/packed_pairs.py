@@ -43,10 +43,10 @@ class PackedPairs:
             "dropped {empty:,} with an empty side, {too_long:,} too long"
         ).format(rooms, padding, **self._summary)
 
-    def batch(self, seed: int, step: int, rows: int) -> Batch:
-        """The rows of step 1, 2, …."""
-        chosen = (self._row(row) for _, row in shuffled_rows(len(self), seed, step, rows))
-        return lay_out(chosen, rows, self._summary["room"])
+    def batch(self, seed: int, step: int, rows: int, part: slice = slice(None)) -> Batch:
+        """The rows of step 1, 2, …, or a part of them."""
+        chosen = [self._row(row) for _, row in shuffled_rows(len(self), seed, step, rows, part)]
+        return lay_out(chosen, len(chosen), self._summary["room"])
 
     def _row(self, row: int) -> list[Encoded]:
         pairs = self._members[self._row_starts[row] : self._row_starts[row + 1]]

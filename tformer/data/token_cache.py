@@ -52,9 +52,11 @@ def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
         yield chunk
 
 
-def shuffled_rows(total: int, seed: int, step: int, count: int) -> Iterator[tuple[int, int]]:
+def shuffled_rows(
+    total: int, seed: int, step: int, count: int, part: slice
+) -> Iterator[tuple[int, int]]:
     """The epoch and row of each in step 1, 2, …. Each epoch visits all, in an order of its own."""
-    for place in range((step - 1) * count, step * count):
+    for place in range((step - 1) * count, step * count)[part]:
         epoch, index = divmod(place, total)
         yield epoch, int(_epoch_order(total, seed, epoch)[index])
 

@@ -1,10 +1,11 @@
 """Text to token ids and back, through a `tokenizer.json`."""
 
 import functools
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import tokenizers
+from etils import epath
 
 from tformer.errors import InputError
 
@@ -24,10 +25,10 @@ class Tokenizer:
     `mask_id`, with `mask=True`. `pad_id` is `end_id` if there is no token for padding.
     """
 
-    def __init__(self, path: str | Path, *, mask: bool = False) -> None:
+    def __init__(self, path: str | os.PathLike, *, mask: bool = False) -> None:
         try:
             self._backend = backend = tokenizers.Tokenizer.from_str(
-                Path(path).read_text("utf-8-sig")
+                epath.Path(path).read_bytes().decode("utf-8-sig")
             )
         except Exception as error:  # `tokenizers` raises the bare class.
             raise InputError(f"cannot read the tokenizer {path}: {error}") from None

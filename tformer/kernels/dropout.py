@@ -37,6 +37,11 @@ def split_dropout_key(key: Array | None, count: int) -> list[Array | None]:
     return _for_each_key(lambda key: list(jax.random.split(key, count)), key)
 
 
+def fold_into_dropout_key(key: Array | None, number: Array) -> Array | None:
+    """Another key, or batch of keys, for each number."""
+    return None if key is None else _for_each_key(lambda key: jax.random.fold_in(key, number), key)
+
+
 def _key_axes(key: Array) -> int:
     return jax.random.key_data(key).ndim - 1
 

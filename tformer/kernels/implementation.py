@@ -1,14 +1,25 @@
-"""The static choice between a kernel and its plain twin."""
+"""The static choice between the kernels and their plain twins."""
 
+import typing
 from typing import Literal
 
 from tformer.errors import InputError
 
-Implementation = Literal["plain", "tuned"]
+# The last three are "tuned" with that kernel for attention.
+Implementation = Literal["plain", "tuned", "blockwise", "cudnn", "splash"]
+
+LONG = 1024  # From this length on, attention's weights take more memory than all the rest.
 
 
 def is_tuned(implementation: Implementation) -> bool:
     """Whether to take the tuned path. A misspelt name must not fall back in silence."""
-    if implementation not in ("plain", "tuned"):
-        raise InputError(f"implementation must be 'plain' or 'tuned', not {implementation!r}")
-    return implementation == "tuned"
+    if implementation not in (known := typing.get_args(Implementation)):
+        raise InputError(
+            f"implementation must be one of {', '.join(known)}, not {implementation!r}"
+        )
+    return implementation != "plain"
+
+
+def for_reading(length: int) -> Implementation:
+    """The path on which a trained model reads that many tokens at once."""
+    return "blockwise" if length >= LONG else "plain"

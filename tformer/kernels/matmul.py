@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tformer.kernels.implementation import Implementation, is_tuned
+from tformer.kernels.mesh import AXES, shards
 
 
 def matmul(
@@ -27,7 +28,7 @@ def wide_dot(a: Float[Array, "m k"], b: Float[Array, "k n"]) -> Float[Array, "m 
 
 def transposed_dot(a: Float[Array, "k m"], b: Float[Array, "k n"]) -> Float[Array, "m n"]:
     """aᵀ b, the form of a weight's gradient."""
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or shards(*AXES) > 1:
         return wide_dot(a.T, b)
     # XLA would fold the transpose into the product, and its CPU kernels for that form are slow.
     return wide_dot(jax.lax.optimization_barrier(a.T.reshape(-1)).reshape(a.T.shape), b)

@@ -4,10 +4,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from tformer.kernels.implementation import Implementation, is_tuned
 from tformer.kernels.matmul import transposed_dot, wide_dot
+from tformer.kernels.mesh import AXES, ROWS, on_each_device, padded, shards
 
 # Rows of logits at a time: what stays in a CPU's cache, and what keeps an accelerator busy.
 _CPU_ROWS, _ACCELERATOR_ROWS = 256, 4096
@@ -29,11 +31,26 @@ def vocabulary_loss(
     x, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1)
     weights = jax.lax.stop_gradient(weights).reshape(-1)
     if is_tuned(implementation):
-        return _chunked_loss(x, table, targets, weights, label_smoothing)
+        return _on_all_devices(x, table, targets, weights, label_smoothing)
     log_probs = jax.nn.log_softmax(wide_dot(x, table.T))
     of_target = jnp.take_along_axis(log_probs, targets[:, None], axis=-1)[:, 0]
     smoothed = (1 - label_smoothing) * of_target + label_smoothing * log_probs.mean(-1)
     return -jnp.sum(weights * smoothed)
+
+
+def _on_all_devices(
+    x: Array, table: Array, targets: Array, weights: Array, smoothing: float
+) -> Array:
+    """Each device takes the whole table and its share of the tokens, whatever the vocabulary."""
+    alike = shards("tensor")  # So many devices hold the same rows.
+
+    def own_part(table: Array, *tokens: Array) -> Array:
+        own = jax.lax.axis_index("tensor") if alike > 1 else 0
+        x, targets, weights = (each.reshape(alike, -1, *each.shape[1:])[own] for each in tokens)
+        return _chunked_loss(x, table, targets, weights, smoothing)[None]
+
+    tokens = [padded(each, shards(*AXES)) for each in (x, targets, weights)]
+    return on_each_device(own_part, (P(), *[P(ROWS)] * 3), P(AXES))(table, *tokens).sum()
 
 
 def _loss_and_gradients(
@@ -49,8 +66,7 @@ def _loss_and_gradients(
     narrow_table = table.astype(x.dtype)
 
     def chunks(array: Array) -> Array:
-        padding = [(0, count * rows - len(array))] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding).reshape(count, rows, *array.shape[1:])
+        return padded(array, count * rows).reshape(count, rows, *array.shape[1:])
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple]:
         x, weights = chunk

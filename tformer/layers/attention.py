@@ -4,12 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from tformer.config.model import Layer, ModelConfig
 from tformer.errors import InputError
-from tformer.kernels.dropout import dropout
-from tformer.layers.linear import Params
 from tformer.layers.masks import boolean
-from tformer.layers.slots import Call, by_name, no_parameters
 
 
 def attention(
@@ -60,20 +56,3 @@ def attention_weights(
     # The lowest finite score, because -inf makes NaN of a row that is masked whole.
     weights = jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(wide).min))
     return jnp.where(mask, weights, 0).astype(dtype)
-
-
-def softmax_attention(
-    params: Params,
-    config: ModelConfig,
-    query: Float[Array, "... heads q d_k"],
-    key: Float[Array, "... heads k d_k"],
-    value: Float[Array, "... heads k d_v"],
-    call: Call,
-) -> Float[Array, "... heads q d_v"]:
-    """`attention` as the layer that a block calls, with dropout on the weights."""
-    weights = attention_weights(query, key, call.mask, bias=call.bias)
-    weights = dropout(weights, config.attention_dropout, call.dropout_key, call.implementation)
-    return jnp.einsum("...qk,...kd->...qd", weights, value)
-
-
-ATTENTIONS = by_name(Layer("softmax", no_parameters, softmax_attention))

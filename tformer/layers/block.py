@@ -9,6 +9,7 @@ from tformer.config.model import ModelConfig
 from tformer.errors import InputError
 from tformer.kernels.dropout import dropout, split_dropout_key
 from tformer.kernels.implementation import Implementation
+from tformer.kernels.mesh import spread
 from tformer.layers.feed_forward import feed_forward, init_feed_forward
 from tformer.layers.inputs import checked_vectors
 from tformer.layers.linear import Params
@@ -105,9 +106,10 @@ def cached_block(
         return norm(params[f"{name}_norm"], config, x, quiet) if pre_norm else x
 
     def leave(name: str, x: Array, output: Array, key: Array | None) -> Array:
-        x = x + dropout(output, config.dropout, key, call.implementation)
+        x = spread(x + dropout(output, config.dropout, key, call.implementation))
         return x if pre_norm else norm(params[f"{name}_norm"], config, x, quiet)
 
+    x = spread(x)
     h, inner = enter("self_attention", x), dataclasses.replace(call, dropout_key=keys[0])
     seen = project_key_values(params["self_attention"], config, h, sight.placed, inner)
     seen = seen if past is None else past.write(seen, sight.own.offset)

@@ -8,6 +8,8 @@ from jaxtyping import Array, Bool, Int
 
 from tformer.errors import InputError
 
+_ALL = slice(None)
+
 
 def causal_mask(
     queries: int, keys: int | None = None, *, offset: int | Array = 0
@@ -48,16 +50,32 @@ class Visibility:
     window: int | None = struct.field(pytree_node=False, default=None)
     offset: int | Array = 0
 
-    def dense(self, queries: int, keys: int) -> Bool[Array, "... q k"] | None:
-        """Where all conditions hold, or None if there are none. Missing ids count as segment 1."""
-        masks = [] if self.mask is None else [jnp.atleast_2d(boolean(self.mask))]
-        if self.causal:
-            masks.append(causal_mask(queries, keys, offset=self.offset))
+    def dense(
+        self, queries: int, keys: int, rows: Array | slice = _ALL, columns: slice = _ALL
+    ) -> Bool[Array, "... q k"] | None:
+        """Where all conditions hold, or None if there are none. It can be asked for in parts."""
+        behind = jnp.arange(queries)[rows, None] + self.offset - jnp.arange(keys)[None, columns]
+        masks = [behind >= 0] if self.causal else []
         if self.window is not None:
-            distance = jnp.arange(queries)[:, None] + self.offset - jnp.arange(keys)[None, :]
-            masks.append(jnp.abs(distance) < self.window)
+            masks.append(jnp.abs(behind) < self.window)
+        if self.mask is not None:
+            mask = boolean(self.mask)
+            whole = jnp.broadcast_to(mask, (*mask.shape[:-2], queries, keys))
+            masks.append(whole[..., rows, columns])
         if self.query_ids is not None or self.key_ids is not None:
-            query_ids = jnp.ones(queries, int) if self.query_ids is None else self.query_ids
-            key_ids = jnp.ones(keys, int) if self.key_ids is None else self.key_ids
-            masks.append(segment_mask(query_ids, key_ids))
+            query_ids, key_ids = self.segment_ids(queries, keys)
+            masks.append(segment_mask(query_ids[..., rows], key_ids[..., columns]))
         return functools.reduce(jnp.logical_and, jnp.broadcast_arrays(*masks)) if masks else None
+
+    def segment_ids(self, queries: int, keys: int) -> tuple[Array, ...]:
+        """Those of the queries and of the keys. Missing ones count as segment 1."""
+        given = (self.query_ids, queries), (self.key_ids, keys)
+        return tuple(jnp.ones(n, int) if ids is None else jnp.asarray(ids) for ids, n in given)
+
+    def reach(self, first: int, last: int) -> slice:
+        """The keys that causality and the window leave to the queries from `first` to `last`."""
+        if not isinstance(self.offset, int):
+            return _ALL
+        start = max(0, first + self.offset - self.window + 1) if self.window else None
+        ahead = 1 if self.causal else self.window
+        return slice(start, last + self.offset + ahead if ahead else None)

@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tformer.config.model import ModelConfig
 from tformer.kernels.implementation import Implementation
-from tformer.layers.attention import ATTENTIONS
 from tformer.layers.inputs import checked_vectors
 from tformer.layers.linear import Params, init_linear, linear
 from tformer.layers.masks import Visibility
@@ -17,6 +16,7 @@ from tformer.layers.norm import rms_norm
 from tformer.layers.placing import count_positions, place_outside_stack
 from tformer.layers.positions import Positions, rotate
 from tformer.layers.slots import Call, shaped_like
+from tformer.layers.softmax_layer import ATTENTIONS
 
 
 @struct.dataclass
@@ -116,7 +116,9 @@ def attend(
 
     mask = visibility.dense(query.shape[-2], key.shape[-2])
     mask = None if mask is None else mask[..., None, :, :]
-    call = dataclasses.replace(call, causal=visibility.causal, mask=mask, bias=placed.bias)
+    call = dataclasses.replace(
+        call, causal=visibility.causal, mask=mask, visibility=visibility, bias=placed.bias
+    )
     layer = config.layer("attention", ATTENTIONS)
     context = layer.apply(params.get("variant", {}), config, query, key, value, call)
     heads = jnp.broadcast_shapes(

@@ -8,6 +8,7 @@ from tformer.config.model import Layer, ModelConfig
 from tformer.errors import InputError
 from tformer.kernels.implementation import Implementation
 from tformer.layers.linear import Params
+from tformer.layers.masks import Visibility
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,8 @@ class Call:
 
     `layer` is the block's index in its stack, from 0. `dropout_key` is None outside training, and
     in training has a key for each row. Only an attention is given `cross`, `mask` and `bias`;
-    the mask includes causality, padding, packing and the window.
+    the mask includes causality, padding, packing and the window. `visibility`, which is not
+    public, describes that mask to the kernels that never form it.
     """
 
     layer: int = 0
@@ -25,6 +27,7 @@ class Call:
     causal: bool = False
     cross: bool = False
     mask: Bool[Array, "... 1 q k"] | None = None
+    visibility: Visibility = Visibility()
     bias: Float[Array, "... heads q k"] | None = None
 
 

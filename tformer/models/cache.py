@@ -5,6 +5,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from tformer.config.model import ModelConfig
+from tformer.kernels.implementation import for_reading
 from tformer.layers.block import Sight, cached_block, project_memory
 from tformer.layers.embedding import embed, to_logits
 from tformer.layers.linear import Params
@@ -40,7 +41,8 @@ def prepare_decoder(
     """Encodes the source, if any, and projects it for each block's cross-attention."""
     memory = None
     if source is not None:
-        memory = read(params, config, "encoder", source, _dtype(params), "plain")
+        implementation = for_reading(source.ids.shape[-1])
+        memory = read(params, config, "encoder", source, _dtype(params), implementation)
     blocks = unstack_blocks(params["decoder"])
     memories = [project_memory(block, config, memory, Call()) for block in blocks]
     memory_segment_ids = None if source is None else source.segment_ids
@@ -78,7 +80,7 @@ def decode_step(
     )
     x, written = embed(params["embedding"], config, tokens, sight.placed.vectors), []
     for index, (block, memory) in enumerate(zip(decoder.blocks, decoder.memories, strict=True)):
-        call = Call(layer=index, causal=True)
+        call = Call(layer=index, causal=True, implementation=for_reading(tokens.shape[-1]))
         x, seen = cached_block(block, config, x, memory, sight, cache[index], call)
         written.append(seen)
     x = final_norm(params["decoder"], config, x, Call(layer=len(written), causal=True))

@@ -1,5 +1,8 @@
 """N blocks, one after the other."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -8,6 +11,7 @@ from tformer.config.model import ModelConfig
 from tformer.errors import InputError
 from tformer.kernels.dropout import split_dropout_key
 from tformer.kernels.implementation import Implementation
+from tformer.kernels.mesh import shards
 from tformer.layers.block import Sight, cached_block, init_block, project_memory
 from tformer.layers.inputs import checked_vectors
 from tformer.layers.linear import Params
@@ -46,8 +50,12 @@ def stack(
     positions: Int[Array, "... length"] | None = None,
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
+    remat: bool = False,
 ) -> Float[Array, "... length d_model"]:
-    """Applies each block in turn; the arguments are those of `block`."""
+    """Applies each block in turn; the arguments are those of `block`.
+
+    With `remat` the backward pass computes each block again, and only their inputs are kept.
+    """
     x, memory = checked_vectors(config, x, memory, segment_ids, memory_segment_ids, mask)
     positions = count_positions(x.shape[-2], segment_ids, positions)
     sight = Sight(
@@ -55,12 +63,29 @@ def stack(
         Visibility(False, segment_ids, memory_segment_ids),
         place(params.get("positions", {}), config, positions, positions, causal),
     )
-    blocks = unstack_blocks(params)
-    for index, key in enumerate(split_dropout_key(dropout_key, len(blocks))):
+
+    def apply(index: int, x: Array, layer: tuple[Params, Array | None]) -> tuple[Array, None]:
+        own, key = layer
         call = Call(layer=index, dropout_key=key, implementation=implementation, causal=causal)
-        offered = project_memory(blocks[index], config, memory, call)
-        x, _ = cached_block(blocks[index], config, x, offered, sight, None, call)
-    return final_norm(params, config, x, Call(layer=len(blocks), causal=causal))
+        offered = project_memory(own, config, memory, call)
+        return cached_block(own, config, x, offered, sight, None, call)[0], None
+
+    def block_at(index: int) -> Callable:
+        one_block = functools.partial(apply, index)
+        return jax.checkpoint(one_block) if remat else one_block
+
+    count = len(jax.tree.leaves(params["blocks"])[0])
+    keys = split_dropout_key(dropout_key, count)
+    # Unrolled blocks are faster, but XLA then keeps recomputed values and gathered weights alive.
+    # A user's own layer is never scanned: its index stays a Python number.
+    if (remat or shards("fsdp") > 1) and not config.own_layers:
+        stacked = None if dropout_key is None else jnp.stack(keys)  # type: ignore[arg-type]
+        shape = jax.eval_shape(block_at(0), x, (unstack_blocks(params)[0], keys[0]))[0].shape
+        x, _ = jax.lax.scan(block_at(0), jnp.broadcast_to(x, shape), (params["blocks"], stacked))
+    else:
+        for index, layer in enumerate(zip(unstack_blocks(params), keys, strict=True)):
+            x, _ = block_at(index)(x, layer)
+    return final_norm(params, config, x, Call(layer=count, causal=causal))
 
 
 def unstack_blocks(params: Params) -> list[Params]:

@@ -43,6 +43,7 @@ def apply_model(
     source_positions: Int[Array, "... source_length"] | None = None,
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
+    remat: bool = False,
 ) -> Float[Array, "... length vocab_size"]:
     """The logits at each of `tokens`, in the parameters' dtype.
 
@@ -59,7 +60,9 @@ def apply_model(
             config, "source", source, source_segment_ids, source_positions
         )
     dtype = params["embedding"]["tokens"].dtype
-    x = final_vectors(params, config, inputs, source_inputs, dtype, implementation, dropout_key)
+    x = final_vectors(
+        params, config, inputs, source_inputs, dtype, implementation, dropout_key, remat
+    )
     return to_logits(params["embedding"], config, x).astype(dtype)
 
 
@@ -71,15 +74,25 @@ def final_vectors(
     dtype: DTypeLike,
     implementation: Implementation,
     dropout_key: Array | None = None,
+    remat: bool = False,
 ) -> Float[Array, "... length d_model"]:
     """All of the model but its last linear layer, computed in `dtype`."""
     source_key, key = split_dropout_key(dropout_key, 2)
     if source is None:
         name = "decoder" if config.decoder_layers else "encoder"
-        return read(params, config, name, tokens, dtype, implementation, key)
-    memory = read(params, config, "encoder", source, dtype, implementation, source_key)
+        return read(params, config, name, tokens, dtype, implementation, key, remat)
+    memory = read(params, config, "encoder", source, dtype, implementation, source_key, remat)
     return read(
-        params, config, "decoder", tokens, dtype, implementation, key, memory, source.segment_ids
+        params,
+        config,
+        "decoder",
+        tokens,
+        dtype,
+        implementation,
+        key,
+        remat,
+        memory,
+        source.segment_ids,
     )
 
 
@@ -91,6 +104,7 @@ def read(
     dtype: DTypeLike,
     implementation: Implementation,
     dropout_key: Array | None = None,
+    remat: bool = False,
     memory: Float[Array, "... source_length d_model"] | None = None,
     memory_segment_ids: Int[Array, "... source_length"] | None = None,
 ) -> Float[Array, "... length d_model"]:
@@ -110,6 +124,7 @@ def read(
         positions=positions,
         dropout_key=stack_key,
         implementation=implementation,
+        remat=remat,
     )
 
 

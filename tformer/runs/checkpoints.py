@@ -7,17 +7,28 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
+from jax.sharding import Mesh
 
+from tformer.devices.processes import by_first
+from tformer.devices.sharding import placed
 from tformer.errors import RunError
 from tformer.runs.folder import RunFolder
+from tformer.runs.storage import Place
+
+_COMMITTED = "commit_success.txt"
 
 
 def saved_steps(run: RunFolder) -> list[int]:
-    """In rising order. A save in progress has a longer name, until Orbax renames it."""
-    return sorted(
-        int(path.name) for path in run.path.glob("checkpoints/*") if path.name.isdecimal()
-    )
+    """In rising order. Orbax marks a whole one by its name on a disk, and by a file elsewhere."""
+    folder = run.path / "checkpoints"
+    paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
+    whole = (each for each in paths if isinstance(each, Path) or (each / _COMMITTED).exists())
+    return sorted(int(path.name) for path in whole)
+
+
+def is_best(run: RunFolder, step: int) -> bool:
+    """Whether no saved step has a lower validation loss."""
+    return by_first(lambda: run.best_step([*saved_steps(run), step]) == step)
 
 
 def choose_step(run: RunFolder, step: int | str | None) -> int:
@@ -36,22 +47,12 @@ def choose_step(run: RunFolder, step: int | str | None) -> int:
     return int(str(step))
 
 
-def placement() -> jax.sharding.Sharding:
-    """Where parameters live: on this process's first device."""
-    return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-
-
-def restore(run: RunFolder, step: int, shapes: dict[str, Any]) -> dict[str, Any]:
-    """Loads the items named in `shapes` onto this process's device, wherever they were saved.
+def restore(run: RunFolder, step: int, shapes: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
+    """Loads the items named in `shapes` onto the mesh, whichever one they were saved from.
 
     An item whose shapes are None is loaded as it was saved.
     """
     from orbax.checkpoint import v1 as ocp
-
-    def placed(leaf: Any) -> Any:
-        if hasattr(leaf, "shape"):
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement())
-        return leaf
 
     path = run.path / "checkpoints" / str(step)
     try:
@@ -59,7 +60,7 @@ def restore(run: RunFolder, step: int, shapes: dict[str, Any]) -> dict[str, Any]
             if unknown := [name for name, item in shapes.items() if item is None]:
                 saved = ocp.checkpointables_metadata(folder / str(step)).metadata
                 shapes = shapes | {name: saved[name] for name in unknown}
-            return ocp.load_checkpointables(folder / str(step), jax.tree.map(placed, shapes))
+            return ocp.load_checkpointables(folder / str(step), placed(shapes, mesh))
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         raise RunError(
             f"{path} is damaged, or does not fit config.json ({_root_cause(error)}); load another "
@@ -68,14 +69,22 @@ def restore(run: RunFolder, step: int, shapes: dict[str, Any]) -> dict[str, Any]
 
 
 def save(run: RunFolder, step: int, items: dict[str, Any], keep: int) -> None:
-    """Returns once the step is on the disk, and only then deletes those that it makes needless."""
+    """Returns once the step is on the disk, and only then deletes those that it makes needless.
+
+    The latest `keep` stay, with the best and the one in `results.json`.
+    """
     from orbax.checkpoint import v1 as ocp
 
+    def kept() -> list[int | None]:
+        steps = sorted({*saved_steps(run), step})
+        return [*steps[-keep:], run.best_step(steps), run.scored_step()]
+
+    policy = _Keep(by_first(kept))
     try:
         with (
             _plain_name(run) as folder,
             ocp.training.Checkpointer(
-                folder, preservation_policy=_Keep(run, keep), cleanup_tmp_directories=True
+                folder, preservation_policy=policy, cleanup_tmp_directories=True
             ) as checkpointer,
         ):
             checkpointer.save_checkpointables(step, items, force=True)
@@ -87,7 +96,7 @@ def save(run: RunFolder, step: int, items: dict[str, Any], keep: int) -> None:
 
 
 @contextlib.contextmanager
-def _plain_name(run: RunFolder) -> Iterator[Path]:
+def _plain_name(run: RunFolder) -> Iterator[Place]:
     """The checkpoints' folder, through a link if Orbax would misread its path.
 
     Orbax takes the path for a glob pattern and under `runs/[a]` silently saves an unreadable step.
@@ -95,6 +104,8 @@ def _plain_name(run: RunFolder) -> Iterator[Path]:
     if not set("[*?\\") & set(run.path.as_posix()):
         yield run.path / "checkpoints"
         return
+    if not isinstance(run.path, Path):
+        raise RunError("a folder in object storage cannot have [, *, ? or \\ in its name")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "run").symlink_to(run.path)
         yield Path(folder, "run", "checkpoints")
@@ -102,15 +113,12 @@ def _plain_name(run: RunFolder) -> Iterator[Path]:
 
 @dataclasses.dataclass
 class _Keep:
-    """Orbax's preservation policy: the latest few, the best, and the one in `results.json`."""
+    """Orbax's preservation policy."""
 
-    run: RunFolder
-    latest: int
+    steps: list[int]
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps = [checkpoint.step for checkpoint in checkpoints]
-        kept = {*sorted(steps)[-self.latest :], self.run.best_step(steps), self.run.scored_step()}
-        return [step in kept for step in steps]
+        return [checkpoint.step in self.steps for checkpoint in checkpoints]
 
 
 def _root_cause(error: BaseException) -> str:

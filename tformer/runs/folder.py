@@ -3,8 +3,10 @@
 import contextlib
 import importlib.metadata
 import json
+import os
 import platform
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,15 +16,16 @@ import filelock
 from tformer import __version__
 from tformer.config.experiment import Experiment, flatten
 from tformer.config.record import read_record, record_values, to_record
-from tformer.data.files import write_atomically
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import RunError
+from tformer.runs.storage import Place, place_of, write_whole
 
 Metrics = dict[str, Any]
 
 # A resumed run may change these. Data is compared by its fingerprints, so it may move.
 _FREE_ON_RESUME = (
     *("data.dir", "data.train", "data.valid", "data.test", "data.checksums", "decode."),
+    *("mesh.", "train.remat", "train.profile_after"),
     *("train.steps", "train.micro_batches", "train.precision", "train.implementation"),
     *("train.log_", "train.eval_", "train.checkpoint_", "train.keep_", "model.vocab_size"),
 )
@@ -32,16 +35,17 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers"
 class RunFolder:
     """Making one touches nothing on the disk."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().resolve()
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = place_of(path)
         self.config_file = self.path / "config.json"
         self.tokenizer_file = self.path / "tokenizer.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.results_file = self.path / "results.json"
+        self._staging: Path | None = None
 
     def record(self) -> dict[str, Any]:
         """The contents of `config.json`."""
-        if not self.config_file.is_file():
+        if not self.config_file.exists():
             raise RunError(f"{self.path} is not a run folder: it has no config.json")
         return read_record(self.config_file)
 
@@ -88,6 +92,9 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Creates the folder and keeps other launches out. The lock dies with its process."""
+        if not isinstance(self.path, Path):  # Object storage has no lock.
+            yield
+            return
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
@@ -107,8 +114,7 @@ class RunFolder:
         if tokenizer is None:
             self.tokenizer_file.unlink(missing_ok=True)  # Left by a launch that never began.
             return
-        with write_atomically(self.tokenizer_file) as file:
-            file.write(tokenizer.to_json())
+        write_whole(self.tokenizer_file, tokenizer.to_json())
 
     def metrics(self) -> list[Metrics]:
         """The rows of `metrics.jsonl`, without a last one that a kill left unfinished."""
@@ -125,8 +131,34 @@ class RunFolder:
     def rewind_metrics(self, step: int) -> None:
         """Drops the rows after `step`, which a resumed run will write again."""
         rows = [row for row in self.metrics() if row["step"] <= step]
-        with write_atomically(self.metrics_file) as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+        write_whole(self.metrics_file, "".join(json.dumps(row) + "\n" for row in rows))
+
+    @contextlib.contextmanager
+    def writing_logs(self, step: int) -> Iterator[Path]:
+        """The folder for the logs after `step`.
+
+        Object storage cannot append: its logs grow on this machine, until `upload_logs`.
+        """
+        self.rewind_metrics(step)
+        if isinstance(self.path, Path):
+            yield self.path
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            stored, self._staging = self.metrics_file, Path(folder)
+            self.metrics_file = self._staging / stored.name
+            self.metrics_file.write_bytes(stored.read_bytes())
+            try:
+                yield self._staging
+                self.upload_logs()
+            finally:
+                self.metrics_file, self._staging = stored, None
+
+    def upload_logs(self) -> None:
+        """Rewrites the logs in object storage. On a disk they are in place already."""
+        if self._staging:
+            for file in filter(Path.is_file, self._staging.rglob("*")):
+                stored = self.path / file.relative_to(self._staging).as_posix()
+                stored.write_bytes(file.read_bytes())
 
     def best_step(self, among: list[int]) -> int | None:
         """Which of these steps has the lowest validation loss, if any was validated."""
@@ -147,7 +179,7 @@ class RunFolder:
         _write_json(self.results_file, results)
 
 
-def _parse(text: bytes, path: Path, *keys: str) -> dict[str, Any]:
+def _parse(text: bytes, path: Place, *keys: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -157,9 +189,8 @@ def _parse(text: bytes, path: Path, *keys: str) -> dict[str, Any]:
     return value
 
 
-def _write_json(path: Path, value: Any) -> None:
-    with write_atomically(path) as file:
-        file.write(json.dumps(value, indent=2) + "\n")
+def _write_json(path: Place, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=2) + "\n")
 
 
 def _provenance() -> dict[str, Any]:

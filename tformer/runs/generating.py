@@ -16,6 +16,8 @@ from tformer.config.sections import DecodeConfig
 from tformer.decoding.beam import beam_search
 from tformer.decoding.hypotheses import Hypotheses
 from tformer.decoding.sampling import draw
+from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.kernels.mesh import replicated
 from tformer.layers.linear import Params
 from tformer.models.cache import Cache, Decoder, decode_step, empty_cache, prepare_decoder
 from tformer.runs.shapes import padded_batch, padded_length
@@ -106,6 +108,7 @@ def _fill_context(
             return
 
 
+@on_mesh_of_first_argument
 @functools.partial(jax.jit, static_argnames=("config", "room"))
 def _read_prompts(
     params: Params, config: ModelConfig, tokens: Array, padding: Array, room: int
@@ -115,6 +118,7 @@ def _read_prompts(
     return decoder, decode_step(params, config, decoder, cache, tokens, 0)[1]
 
 
+@on_mesh_of_first_argument
 @functools.partial(jax.jit, donate_argnames="cache")
 def _draw_next(
     reader: _Reader,
@@ -133,15 +137,16 @@ def _draw_next(
         return draw(key, log_probs, decode.temperature, decode.top_k, decode.top_p)
 
     log_probs, cache = reader.step(cache, last, position)
-    return jax.vmap(of_row)(rows, lengths, log_probs).astype(jnp.int32), cache
+    return replicated(jax.vmap(of_row)(rows, lengths, log_probs).astype(jnp.int32)), cache
 
 
+@on_mesh_of_first_argument
 @functools.partial(jax.jit, static_argnames=("end_id", "room"))
 def _search(
     reader: _Reader, cache: Cache, last: Array, limits: Array, end_id: int, room: int
 ) -> Hypotheses:
     for_beams = dataclasses.replace(reader.decoder, padding=reader.decoder.padding[:, None])
-    return beam_search(
+    found = beam_search(
         dataclasses.replace(reader, decoder=for_beams).step,
         cache,
         last,
@@ -151,3 +156,4 @@ def _search(
         beam_size=reader.decode.beam_size,
         length_penalty=reader.decode.length_penalty,
     )
+    return replicated(found)

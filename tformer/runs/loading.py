@@ -7,7 +7,9 @@ import jax
 from tformer.config.experiment import Experiment
 from tformer.config.loading import load_experiment
 from tformer.config.record import from_record
+from tformer.config.sections import MeshConfig
 from tformer.data.tokenizer import Tokenizer
+from tformer.devices.mesh import make_mesh
 from tformer.errors import RunError
 from tformer.models.transformer import init_model
 from tformer.runs.checkpoints import choose_step, restore
@@ -20,12 +22,14 @@ def load(
     *,
     step: int | str | None = None,
     experiment: str | Path | Experiment | None = None,
+    mesh: MeshConfig | None = None,
 ) -> Model:
     """Opens a run folder, and changes nothing in it.
 
     The weights are those that `results.json` was scored with or, before that exists, the best so
     far. `step` picks others: "best", "latest" or a number. A run that used its own layer or task
-    needs the `experiment` that has them; all values still come from the folder.
+    needs the `experiment` that has them; all values still come from the folder. The parameters
+    are spread over `mesh`: by default, a copy on each device.
     """
     run = RunFolder(checkpoint)
     ran = from_record(run.record(), None if experiment is None else load_experiment(experiment))
@@ -38,7 +42,7 @@ def load(
     # Asking a task for its shapes might need its training data.
     shapes = None if ran.task else jax.eval_shape(lambda: init_model(jax.random.key(0), config))
     return Model(
-        restore(run, step, {"params": shapes})["params"],
+        restore(run, step, {"params": shapes}, make_mesh(mesh or MeshConfig()))["params"],
         config,
         tokenizer,  # type: ignore[arg-type]
         decode=ran.decode,

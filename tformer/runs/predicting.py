@@ -12,12 +12,15 @@ from jaxtyping import Array, Float, Int
 from tformer.config.model import ModelConfig
 from tformer.data.batches import Encoded, lay_out
 from tformer.data.packing import pack
+from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.kernels.implementation import for_reading
+from tformer.kernels.mesh import replicated
 from tformer.layers.embedding import to_logits
 from tformer.layers.linear import Params
 from tformer.models.packed import predicting_vectors
 from tformer.runs.shapes import padded_length
 
-_BATCH_TOKENS = 1024
+_BATCH_TOKENS = 1024  # For each device.
 
 
 class Prediction(NamedTuple):
@@ -37,7 +40,7 @@ def predict(
     length = padded_length(int(lengths.max(initial=1)), 64)
     room = length if config.translates else 0, length
     rows = list(pack(lengths, room))
-    size = 1 if len(rows) == 1 else max(1, _BATCH_TOKENS // length)
+    size = 1 if len(rows) == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
     found = {}
     for start in range(0, len(rows), size):
         chosen = rows[start : start + size]
@@ -55,11 +58,14 @@ def joined(predictions: Sequence[Prediction]) -> Prediction:
     return Prediction(*map(np.concatenate, zip(*predictions, strict=True)))
 
 
+@on_mesh_of_first_argument
 @functools.partial(jax.jit, static_argnames=("config", "count"))
 def _predict(
     params: Params, config: ModelConfig, batch: Mapping[str, Array], count: int
 ) -> tuple[Array, Array, Array]:
-    x = predicting_vectors(params, config, batch, jnp.float32, "plain")
+    x = predicting_vectors(
+        params, config, batch, jnp.float32, for_reading(batch["tokens"].shape[-1])
+    )
     log_probs = jax.nn.log_softmax(to_logits(params["embedding"], config, x))
     of_targets = jnp.take_along_axis(log_probs, batch["targets"][..., None], axis=-1)[..., 0]
-    return of_targets, *jax.lax.top_k(log_probs, min(count, log_probs.shape[-1]))
+    return replicated((of_targets, *jax.lax.top_k(log_probs, min(count, log_probs.shape[-1]))))

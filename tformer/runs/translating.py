@@ -21,6 +21,8 @@ from tformer.decoding.beam import beam_search
 from tformer.decoding.greedy import greedy_search
 from tformer.decoding.hypotheses import Hypotheses
 from tformer.decoding.sampling import sample_search
+from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.kernels.mesh import replicated
 from tformer.layers.linear import Params
 from tformer.models.cache import decode_step, empty_cache, prepare_decoder
 from tformer.models.tokens import Tokens, within_positions
@@ -99,6 +101,7 @@ def _vocabulary(tokenizer: Tokenizer) -> _Vocabulary:
     )
 
 
+@on_mesh_of_first_argument
 @functools.partial(jax.jit, static_argnames=("config", "decode", "max_new_tokens"))
 def _search(
     params: Params,
@@ -132,7 +135,7 @@ def _search(
         search = functools.partial(
             beam_search, beam_size=decode.beam_size, length_penalty=decode.length_penalty
         )
-    return search(
+    found = search(
         step,
         state,
         jnp.full(batch, vocabulary.start_id),
@@ -140,6 +143,7 @@ def _search(
         max_new_tokens=max_new_tokens,
         limits=limits,
     )
+    return replicated(found)
 
 
 def _constrained(

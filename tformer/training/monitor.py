@@ -1,84 +1,103 @@
-"""Where metrics go: `metrics.jsonl`, TensorBoard, the log, the progress bar and the callback."""
+"""Collects each step's metrics from the device, checks them, and turns them into rows."""
 
 import contextlib
-import datetime
-import logging
+import math
 import time
-from collections.abc import Iterator
+from typing import Any
 
-from rich import console, progress
+import jax
 
 from tformer.config.experiment import Experiment
+from tformer.devices.features import compute_dtype, peak_flops
+from tformer.devices.processes import is_first
+from tformer.errors import RunError
+from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics, RunFolder
+from tformer.training.reporting import Reporter
 
-_log = logging.getLogger(__name__)
+_TRACED_STEPS = 3
 
 
-class Monitor:
-    """Reports on the steps after `start`, at which `tokens` had been trained on.
+class Monitor(contextlib.ExitStack):
+    """Follows the steps after `start`, at which `tokens` had been trained on.
 
     What the experiment's callback raises is kept as `failure`, so that the loop can save first.
     """
 
-    def __init__(self, experiment: Experiment, run: RunFolder, start: int, tokens: int) -> None:
-        import tensorboardX
-
-        run.rewind_metrics(start)
+    def __init__(
+        self, experiment: Experiment, run: RunFolder, start: int, tokens: int, flops: float | None
+    ) -> None:
+        super().__init__()
         self.tokens = tokens
         self.failure: Exception | None = None
-        self._run, self._steps, self._callback = run, experiment.train.steps, experiment.on_metrics
+        self._experiment, self._run = experiment, run
+        self._pending: dict[int, Any] = {}
+        self._latest: Metrics = {}
         self._last_row = time.monotonic(), tokens
-        self._board = tensorboardX.SummaryWriter(
-            str(run.path / "tensorboard"), purge_step=start + 1, flush_secs=10
-        )
-        terminal = console.Console(stderr=True)
-        self._bar = progress.Progress(
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-            progress.TimeRemainingColumn(),
-            progress.TextColumn("left"),
-            console=terminal,
-            transient=True,
-            redirect_stdout=False,
-            refresh_per_second=2,
-            speed_estimate_period=300,
-        )
-        self._task = self._bar.add_task("", total=self._steps, completed=start)
+        self._reporter = None
+        if is_first():
+            self._reporter = self.enter_context(Reporter(run, start, experiment.train.steps))
+        self._trace = self.enter_context(contextlib.ExitStack())
+        peak = peak_flops(compute_dtype(experiment.train.precision))
+        self._peak_speed = peak and flops and peak * jax.device_count() / flops
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator["Monitor"]:
-        """Shows the bar, if there is a terminal, and closes the TensorBoard file at the end."""
-        with self._board, self._bar if self._bar.console.is_terminal else contextlib.nullcontext():
-            yield self
+    def advance(self, step: int, metrics: Metrics) -> None:
+        """Notes a step that the device may not have finished yet."""
+        self._pending[step] = metrics
+        if self._reporter:
+            self._reporter.advance()
+        after = self._experiment.train.profile_after
+        if self._reporter and after and step in (after, after + _TRACED_STEPS):
+            jax.block_until_ready(metrics)
+            self._trace.close()
+            if step == after:
+                self._trace.enter_context(jax.profiler.trace(self._reporter.board_folder))
 
-    def advance(self, tokens: int) -> None:
-        """Counts one finished step."""
-        self.tokens += tokens
-        self._bar.advance(self._task)
+    def catch_up(self) -> None:
+        """Waits for the steps so far. Raises at the first that is not finite."""
+        for step, metrics in jax.device_get(self._pending).items():
+            self._latest = self._finite(metrics, step)
+            self.tokens += round(self._latest.pop("weight"))
+        self._pending = {}
 
-    def log_training(self, step: int, metrics: Metrics) -> None:
+    def flush(self) -> None:
+        """Before a save: no broken state may be saved, and no row up to it may be lost."""
+        self.catch_up()
+        if self._reporter:
+            self._reporter.flush()
+
+    def log_training(self, step: int, learning_rate: float) -> None:
         """Writes a `train` row, with the speed since the one before."""
+        self.catch_up()
         (then, tokens), now = self._last_row, time.monotonic()
         speed = (self.tokens - tokens) / (now - then)
         self._last_row = now, self.tokens
-        self.log("train", step, metrics | {"tokens": self.tokens, "tokens_per_second": speed})
+        row = {"learning_rate": learning_rate, "tokens": self.tokens, "tokens_per_second": speed}
+        if self._peak_speed:
+            row["flops_utilization"] = speed / self._peak_speed
+        self.log("train", step, self._latest | row)
 
     def log(self, split: str, step: int, metrics: Metrics) -> None:
-        """Writes one row everywhere."""
-        row = {"split": split, "step": step, **metrics}
-        self._run.append_metrics(row)
-        for name, value in metrics.items():
-            self._board.add_scalar(f"{split}/{name}", value, step)
-        shown = [
-            f"{name} {value:,.0f}" if value >= 1000 else f"{name} {value:.4g}"
-            for name, value in metrics.items()
-        ]
-        if split == "train" and (left := self._bar.tasks[0].time_remaining):
-            shown.append(f"{datetime.timedelta(seconds=left)} left")
-        _log.info("%s %d/%d: %s", split, step, self._steps, ", ".join(shown))
+        """The first process writes one row everywhere."""
+        row = {"split": split, "step": step} | self._finite(metrics, step)
+        if not self._reporter:
+            return
+        self._reporter.write(row)
         try:
-            if self._callback and not self.failure:
-                self._callback(row)
+            if self._experiment.on_metrics and not self.failure:
+                self._experiment.on_metrics(row)
         except Exception as error:
             self.failure = error
+
+    def _finite(self, metrics: Metrics, step: int) -> Metrics:
+        metrics = {name: x if isinstance(x, int) else float(x) for name, x in metrics.items()}
+        if broken := [f"{name} is {x}" for name, x in metrics.items() if not math.isfinite(x)]:
+            saved = checkpoints.saved_steps(self._run)
+            kept = (
+                f"the checkpoint of step {saved[-1]} is kept" if saved else "nothing was saved yet"
+            )
+            raise RunError(
+                f"training diverged at step {step} ({', '.join(broken)}); {kept}. Try a lower "
+                "--optimizer.learning_rate in a new --workdir, or --jax_debug_nans to find why"
+            )
+        return metrics

@@ -3,27 +3,39 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+import jax
+from jax.experimental import multihost_utils
 
 
 @contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM in a list, and delivers the first when the block has ended.
+def deferred_signals() -> Iterator[Callable[[int], bool]]:
+    """Holds Ctrl-C and SIGTERM back until the block has ended, and says at which step to end it.
 
-    A second Ctrl-C ends the process at once. Only the main thread can handle signals.
+    A second Ctrl-C ends the process at once. Only the main thread can handle signals. In a cluster
+    JAX handles SIGTERM: whichever process gets it, all are told of the same step.
     """
     received: list[int] = []
+    in_cluster = jax.distributed.is_initialized()
 
     def note(number: int, frame: object) -> None:
-        received.append(number)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if in_cluster:
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            received.append(number)
 
-    handled = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in handled}
+    def should_stop(step: int) -> bool:
+        if in_cluster and multihost_utils.reached_preemption_sync_point(step):
+            received.append(signal.SIGTERM)
+        return bool(received)
+
+    handled = [signal.SIGINT] if in_cluster else [signal.SIGINT, signal.SIGTERM]
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in handled if is_main}
     try:
-        yield received
+        yield should_stop
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

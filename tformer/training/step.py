@@ -11,8 +11,11 @@ from flax import struct
 from jaxtyping import Array
 
 from tformer.config.sections import TrainConfig
+from tformer.devices.sharding import shardings
 from tformer.errors import ConfigError
+from tformer.kernels.mesh import AXES, by_rows, replicated, shards
 from tformer.layers.linear import Params
+from tformer.training.feeding import Fed
 from tformer.training.optimizers import Optimizer
 from tformer.training.task import Loss
 
@@ -42,7 +45,7 @@ def init_state(params: Params, optimizer: Optimizer, train: TrainConfig) -> Trai
 def compile_step(loss: Loss, optimizer: Optimizer, train: TrainConfig) -> Callable:
     """`train_step` from its `state` argument on, under `jit`."""
     # A donated state is updated in place. To find a NaN, JAX must run the step again on the old.
-    donate = train.implementation == "tuned" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
+    donate = train.implementation != "plain" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
     step = functools.partial(train_step, loss, optimizer, train)
     return jax.jit(step, donate_argnums=0 if donate else ())
 
@@ -52,13 +55,14 @@ def train_step(
     optimizer: Optimizer,
     train: TrainConfig,
     state: TrainState,
-    batch: dict[str, Array],
+    fed: Fed,
     key: Array,
     step: Array,
     learning_rate: Array,
 ) -> tuple[TrainState, dict[str, Array]]:
     """Update number `step`, counted from 1. Its randomness comes from `key` and `step` alone."""
     step_key = jax.random.fold_in(key, step)
+    batch = jax.tree.map(lambda x: x[: fed.rows], fed.arrays)
     metrics, gradient = mean_gradient(loss, state.params, batch, step_key, train.micro_batches)
     updates, optimizer_state = optimizer(learning_rate).update(
         gradient, state.optimizer, state.params
@@ -73,7 +77,7 @@ def train_step(
         "gradient_norm": optax.tree.norm(gradient),
         "parameter_norm": optax.tree.norm(params),
     }
-    return TrainState(params, optimizer_state, average), metrics
+    return _in_place(TrainState(params, optimizer_state, average)), replicated(metrics)
 
 
 def mean_gradient(
@@ -84,18 +88,21 @@ def mean_gradient(
     Each row has its own dropout key, and sums are divided only at the end, so the result does
     not depend on `parts`.
     """
-    rows = _count_rows(batch)
+    rows = len(jax.tree.leaves(batch)[0])
     inputs = batch, jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(rows))
 
     def of_part(part: tuple) -> tuple[Params, dict[str, Array]]:
-        return jax.grad(_summed(loss), has_aux=True)(params, *part)
+        gradient, sums = jax.grad(_summed(loss), has_aux=True)(params, *jax.tree.map(by_rows, part))
+        return _in_place(gradient), sums
 
     if parts == 1:
         sums = of_part(inputs)
     else:
         size = -(-rows // parts)
         whole = rows - rows % size  # The rows after these form one smaller part.
-        equal = jax.tree.map(lambda x: x[:whole].reshape(-1, size, *x.shape[1:]), inputs)
+        equal = jax.tree.map(
+            lambda x: by_rows(x[:whole].reshape(-1, size, *x.shape[1:]), 1), inputs
+        )
         if whole < rows:
             sums = of_part(jax.tree.map(lambda x: x[whole:], inputs))
         else:
@@ -126,9 +133,8 @@ def _summed(loss: Loss) -> Callable[..., tuple[Array, dict[str, Array]]]:
     return summed
 
 
-def _count_rows(batch: dict[str, Array]) -> int:
-    leading = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
-    if len(leading) != 1 or leading <= {(), (0,)}:
-        shapes = jax.tree.map(jnp.shape, batch)
-        raise ConfigError(f"the arrays of a task's batch must share a first axis of rows: {shapes}")
-    return leading.pop()[0]
+def _in_place(tree: Any) -> Any:
+    """Split over the mesh as the parameters are, whatever XLA would find convenient."""
+    if shards(*AXES) == 1:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, shardings(tree, jax.sharding.get_abstract_mesh()))

@@ -21,7 +21,8 @@ class Task:
 
     - `init(key)` makes the parameters.
     - `batch(step)` gives a dict of arrays that share a first axis of rows. Steps count from 1. If
-      it depends on nothing but the step, a resumed run repeats an unbroken one exactly.
+      it depends on nothing but the step, a resumed run repeats an unbroken one exactly. If it
+      takes a keyword `rows`, a slice, each process of a cluster asks only for its own.
     - `loss(params, batch, dropout_keys)` has a key for each row. It returns the summed loss, the
       weight of that sum, such as the count of tokens, and a dict of other sums. Training divides
       by the weight, after adding up any micro-batches.
@@ -29,17 +30,19 @@ class Task:
       the best checkpoint. `final` is True once for each of `splits`, at the end.
 
     A `tokenizer` is saved with the run. A resume is refused if `fingerprints`, which may name the
-    data of each split in any way, have changed.
+    data of each split in any way, have changed. With `flops_per_weight`, the FLOPs of a step for
+    each unit of its weight, the log shows the share of the device's peak.
     """
 
     init: Callable[[Array], Params]
-    batch: Callable[[int], Mapping[str, Any]]
+    batch: Callable[..., Mapping[str, Any]]
     loss: Loss
     evaluate: Callable[[Params, str, bool], Metrics]
     _: dataclasses.KW_ONLY
     splits: tuple[str, ...] = ("valid",)
     tokenizer: Tokenizer | None = None
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
+    flops_per_weight: float | None = None
 
     def __post_init__(self) -> None:
         if "valid" not in self.splits or isinstance(self.splits, str):

@@ -3,6 +3,7 @@
 import functools
 import logging
 
+import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -15,18 +16,20 @@ from tformer.data.packed_pairs import PackedPairs
 from tformer.data.splits import open_split
 from tformer.data.tokenizer import Tokenizer
 from tformer.data.vocabulary import tokenizer_for
+from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError
 from tformer.kernels.implementation import Implementation
 from tformer.kernels.vocabulary_loss import vocabulary_loss
 from tformer.layers.embedding import output_table
 from tformer.layers.linear import Params
+from tformer.models.costs import flops_per_token
 from tformer.models.packed import predicting_vectors
 from tformer.models.tokens import within_positions
 from tformer.models.transformer import init_model
 from tformer.runs.folder import Metrics
 from tformer.runs.model import Model
-from tformer.training.device import compute_dtype
 from tformer.training.evaluation import evaluate_text
+from tformer.training.paths import choose_implementation
 from tformer.training.task import Loss, Task
 
 _LONGEST_PAIR_ROW = 4096  # Packing keeps a table of every source length by every target length.
@@ -40,7 +43,10 @@ def text_task(experiment: Experiment) -> Task:
     translator it also has `source` and `source_segment_ids`; for gaps, the targets' `places`.
     Every split is read here, so that a fault in any of them shows before training starts.
     """
-    _check(experiment)
+    check_sections(experiment)
+    path, reason = choose_implementation(experiment, jax.default_backend())
+    if path == "cudnn" and jax.default_backend() != "gpu":
+        raise ConfigError("train.implementation=cudnn needs a GPU, and JAX finds none")
     data, train = experiment.data, experiment.train
     splits = ("valid", "test") if data.test else ("valid",)
     corpora = {split: open_split(experiment, split) for split in ("train", *splits)}
@@ -53,10 +59,11 @@ def text_task(experiment: Experiment) -> Task:
         )
     config, example = resolve(experiment, tokenizer.vocab_size).model, held_out["valid"][0]
     packed = _packed(experiment, corpora["train"], tokenizer, paired=len(example) == 2)
-    rows, dtype = train.batch_tokens // data.max_length, compute_dtype(train.precision)
-    _log.info("Data: %s; %.1f epochs", packed.describe(), train.steps * rows / len(packed))
+    count, dtype = train.batch_tokens // data.max_length, compute_dtype(train.precision)
+    _log.info("Data: %s; %.1f epochs", packed.describe(), train.steps * count / len(packed))
     _log.info("Validation opens with %s", " -> ".join(repr(text[:60]) for text in example))
-    _log.info("Computing in %s on the %s path", dtype.name, train.implementation)
+    _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
+    scored = 1 if config.decoder_layers else train.mask_rate
 
     def evaluate(params: Params, split: str, final: bool) -> Metrics:
         model = Model(params, config, tokenizer, decode=experiment.decode, context=data.max_length)
@@ -64,22 +71,27 @@ def text_task(experiment: Experiment) -> Task:
 
     return Task(
         init=functools.partial(init_model, config=config),
-        batch=lambda step: packed.batch(train.seed, step, rows),
-        loss=token_loss(config, train.label_smoothing, dtype, train.implementation),
+        batch=lambda step, rows=slice(None): packed.batch(train.seed, step, count, rows),
+        loss=token_loss(config, train.label_smoothing, dtype, path, train.remat),
         evaluate=evaluate,
         splits=splits,
         tokenizer=tokenizer,
         fingerprints={split: corpus.fingerprint for split, corpus in corpora.items()},
+        flops_per_weight=flops_per_token(config, data.max_length, train.mask_rate) / scored,
     )
 
 
 def token_loss(
-    config: ModelConfig, label_smoothing: float, dtype: DTypeLike, implementation: Implementation
+    config: ModelConfig,
+    label_smoothing: float,
+    dtype: DTypeLike,
+    implementation: Implementation,
+    remat: bool = False,
 ) -> Loss:
     """Cross-entropy summed over the targets. Their weights say which count, token ids never."""
 
     def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
-        x = predicting_vectors(params, config, batch, dtype, implementation, keys)
+        x = predicting_vectors(params, config, batch, dtype, implementation, keys, remat)
         table, weights = output_table(params["embedding"], config), batch["weights"]
         total = vocabulary_loss(
             x, table, batch["targets"], weights, label_smoothing, implementation
@@ -99,7 +111,7 @@ def _packed(
     return PackedDocuments(corpus, tokenizer, length, mask_rate)
 
 
-def _check(experiment: Experiment) -> None:
+def check_sections(experiment: Experiment) -> None:
     """Refuses sections that are each valid, but not together."""
     model, train, length = experiment.model, experiment.train, experiment.data.max_length
     if model.translates and length > _LONGEST_PAIR_ROW:

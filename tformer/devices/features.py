@@ -1,9 +1,17 @@
 """Choices that follow from the processor."""
 
+import re
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+
+# By a pattern in the device's kind. The first that matches counts.
+_TERAFLOPS = {
+    **{"TPU v3": 61.5, "TPU v4": 275, "TPU v5( lite|e)": 197, "TPU v5": 459, "TPU v6": 918},
+    **{"A100": 312, "H100 PCIe": 756, "H(100|200) NVL": 835, "H(100|200)": 989, r"\bB200": 2250},
+    **{"L40S": 362, r"L4\b": 121},
+}
 
 
 def compute_dtype(precision: str) -> jnp.dtype:
@@ -22,3 +30,10 @@ def has_native_bfloat16() -> bool:
     # CUDA's compute capability reads "9.0". Only GPUs before Ampere, 8.0, lack bfloat16.
     major = str(getattr(device, "compute_capability", "")).split(".")[0]
     return not (major.isdecimal() and int(major) < 8)
+
+
+def peak_flops(dtype: jnp.dtype) -> float | None:
+    """Dense FLOP/s of one device, as its maker states them. Known for bfloat16 only."""
+    kind = jax.local_devices()[0].device_kind
+    known = (teraflops for name, teraflops in _TERAFLOPS.items() if re.search(name, kind))
+    return next((1e12 * each for each in known), None) if dtype == jnp.bfloat16 else None

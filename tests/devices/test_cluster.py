@@ -1,0 +1,64 @@
+"""Two real processes on loopback, with two virtual devices each."""
+
+import json
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from tests.helpers import command, cpus, rows_of
+from tformer.cli.cluster import HEARTBEAT_SECONDS
+from tformer.runs.checkpoints import saved_steps
+from tformer.runs.folder import RunFolder
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def launch_two(trained, tmp_path, launch_until):
+    def launch(step, *flags, second=()):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        argv = command(trained, tmp_path, "--train.eval_samples=0", "--mesh.fsdp=2", *flags)
+        argv += ["--distributed", f"--coordinator={address}", "--num_processes=2"]
+        how = {"env": cpus(2), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        other = launch_until([*argv, "--process_id=1", *second], tmp_path, 0, **how)
+        return launch_until([*argv, "--process_id=0"], tmp_path, step, **how), other
+
+    return launch
+
+
+def test_two_processes_lose_one_resume_and_match_a_single_process(launch_two, trained, tmp_path):
+    flags = "--train.checkpoint_every=10", "--train.eval_every=20"
+    for step, victim in ((15, 1), (35, 0)):
+        processes = launch_two(step, *flags, "--train.steps=100")
+        processes[victim].kill()
+        assert processes[1 - victim].wait(2 * HEARTBEAT_SECONDS) != 0
+    first, other = (
+        each.communicate(timeout=600) for each in launch_two(0, *flags, "--train.steps=100")
+    )
+    assert "Resuming from step" in first[1] and "valid" not in other[1] and not other[0]
+    results = json.loads(first[0])
+    assert results == json.loads((tmp_path / "results.json").read_text())
+    found, expected = rows_of(tmp_path), rows_of(trained)[:100]
+    assert [row["tokens"] for row in found] == [row["tokens"] for row in expected]
+    assert [row["loss"] for row in found[:50]] == pytest.approx(
+        [row["loss"] for row in expected[:50]], abs=1e-3
+    )
+    assert results["valid"]["loss"] == pytest.approx(rows_of(trained, "valid")[0]["loss"], abs=0.05)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_one_makes_all_save_the_same_step(launch_two, tmp_path, number):
+    rarely = [f"--train.{name}=1000000" for name in ("steps", "eval_every", "checkpoint_every")]
+    processes = launch_two(3, *rarely)
+    processes[1].send_signal(number)
+    assert [each.wait(120) for each in processes] == [128 + signal.SIGTERM] * 2
+    assert saved_steps(RunFolder(tmp_path)) == [rows_of(tmp_path)[-1]["step"]]
+
+
+def test_processes_with_other_flags_are_refused_before_anything_is_written(launch_two, tmp_path):
+    first, other = launch_two(0, second=["--train.seed=1"])
+    assert "the processes differ in train.seed" in first.communicate(timeout=300)[1]
+    assert first.returncode and other.wait(2 * HEARTBEAT_SECONDS) and not list(tmp_path.iterdir())

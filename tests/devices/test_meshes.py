@@ -1,0 +1,79 @@
+"""Launches on eight virtual devices, against the same run on one."""
+
+import json
+import sys
+
+import pytest
+
+import tformer
+from tests.helpers import LAUNCH, ROOT, assert_trees_close, command, cpus, rows_of, run
+
+pytestmark = pytest.mark.slow
+
+
+def mesh(shape):
+    return [f"--mesh.{axis}={n}" for axis, n in zip(("data", "fsdp", "tensor"), shape, strict=True)]
+
+
+def losses(workdir):
+    return [row["loss"] for row in rows_of(workdir)]
+
+
+def launch(argv, devices):
+    result = run(argv, env=cpus(devices), cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.mark.parametrize("shape", ["811", "181", "222", "142"])
+def test_a_mesh_gives_the_losses_of_one_device_with_dropout_on(trained, tmp_path, shape):
+    """Neither the batch's 10 rows nor the vocabulary of 330 divides by 4 or 8."""
+    flags = "--train.steps=20", "--train.eval_samples=0", "--data.test=", *mesh(shape)
+    launch(command(trained, tmp_path, *flags), 8)
+    assert losses(tmp_path) == pytest.approx(losses(trained)[:20], abs=1e-3)
+
+
+def test_a_run_goes_on_on_other_meshes_and_decodes_alike_on_all(trained, tmp_path):
+    spare = "--train.micro_batches=3", "--train.remat"
+    common = command(trained, tmp_path, "--train.eval_samples=0", "--data.test=")
+    launch([*common, "--train.steps=5", *mesh("122")], 4)
+    assert "from step 5" in launch([*common, "--train.steps=10", *mesh("142"), *spare], 8).stderr
+    launch([*common, "--train.steps=15"], 1)
+    assert losses(tmp_path) == pytest.approx(losses(trained)[:15], abs=1e-3)
+    evaluated = launch([*LAUNCH, "evaluate", f"--checkpoint={trained}", *mesh("222")], 8)
+    expected = tformer.load(trained).results["test"]
+    assert json.loads(evaluated.stdout) | {"step": 0, "trained_steps": 0} == pytest.approx(
+        expected | {"step": 0, "trained_steps": 0}, abs=1e-4
+    )
+
+
+def test_under_fsdp_a_device_holds_an_eighth_from_the_first_moment(trained, tmp_path):
+    script = """
+import dataclasses, json, sys, jax, tformer
+def held(row):
+    if row["step"] == 1 and row["split"] == "train":
+        large = [x for x in jax.live_arrays() if x.size >= 1024]
+        print(json.dumps([x.addressable_shards[0].data.size / x.size for x in large]))
+flags = {"mesh.fsdp": 8, "train.steps": 1, "train.eval_samples": 0, "data.test": ""}
+model = tformer.train(tformer.load_experiment(sys.argv[1], flags), sys.argv[2], on_metrics=held)
+assert model.params["embedding"]["tokens"].addressable_shards[0].data.shape == (330, 4)
+"""
+    result = launch([sys.executable, "-c", script, trained / "config.json", tmp_path], 8)
+    shares = json.loads(result.stdout)
+    assert len(shares) >= 4 * 17 and set(shares) == {1 / 8}  # Weights, average, two moments.
+
+
+@pytest.mark.parametrize("experiment", ["language_model", "cloze", "grokking"])
+def test_other_tasks_give_the_results_of_one_device(corpus_dir, tmp_path, experiment):
+    flags = f"--experiment={experiment} --train.steps=4 --train.log_every=1 --model.d_model=16"
+    flags += " --model.d_ff=32 --model.dropout=0.1 --train.precision=float32 --data.max_length=16"
+    flags += " --train.batch_tokens=99 --optimizer.warmup_steps=0 --train.eval_samples=0"
+    flags += f" --model.{'encoder' if experiment == 'cloze' else 'decoder'}_layers=1"
+    argv = [*LAUNCH, *flags.split(), f"--data.train={corpus_dir}/train.nl"]
+    one = launch([*argv, f"--workdir={tmp_path}/1"], 1)
+    many = launch([*argv, f"--workdir={tmp_path}/8", *mesh("222")], 8)
+    assert losses(tmp_path / "8") == pytest.approx(losses(tmp_path / "1"), abs=1e-3)
+    assert_trees_close(*(json.loads(each.stdout)["valid"]["loss"] for each in (many, one)), 1e-3)
+    if experiment == "language_model":
+        argv = [*LAUNCH, "generate", f"--checkpoint={tmp_path}/8", "--decode.max_new_tokens=9"]
+        assert launch([*argv, *mesh("222")], 8).stdout == launch(argv, 1).stdout

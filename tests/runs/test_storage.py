@@ -1,0 +1,73 @@
+"""A run folder in object storage, with a file system in memory standing in for Google's."""
+
+import json
+
+import pytest
+from etils.epath import backend, gpath
+from fsspec.implementations.memory import MemoryFileSystem
+
+import tformer
+from tformer.runs.checkpoints import saved_steps
+from tformer.runs.folder import RunFolder
+from tformer.training.reporting import Reporter
+
+
+class Bucket(MemoryFileSystem):
+    store, pseudo_dirs = {}, [""]
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("gs://"))
+
+    def _open(self, path, mode="rb", **keywords):
+        assert "a" not in mode, "object storage cannot append"
+        return super()._open(path, mode, **keywords)
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.setattr(type(backend.fsspec_backend), "fs", lambda self, path: Bucket())
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
+    Bucket.store.clear()
+    return RunFolder("gs://bucket/my run")
+
+
+def row(step):
+    return {"split": "valid", "step": step, "loss": 1 / step}
+
+
+def test_logs_arrive_at_each_flush_and_a_resume_rewinds_them(run):
+    with run.locked(), Reporter(run, 0, 9) as reporter:
+        reporter.write(row(1))
+        assert RunFolder(run.path).metrics() == [] and run.best_step([1]) == 1
+        reporter.flush()
+        assert RunFolder(run.path).metrics() == [row(1)]
+        reporter.write(row(2))
+    assert run.metrics() == [row(1), row(2)] and list((run.path / "tensorboard").iterdir())
+    with Reporter(run, 1, 9) as reporter:
+        reporter.write(row(3))
+    assert run.metrics() == [row(1), row(3)]
+
+
+def test_the_setup_is_read_back_and_another_run_is_refused(run, letters):
+    experiment = tformer.load_experiment("numbers", {"train.seed": 7})
+    run.check_usable(experiment, None)
+    run.write_setup(experiment, letters, {})
+    run.write_results({"valid": {"step": 1}})
+    assert tformer.load_experiment(str(run.config_file)) == experiment
+    assert tformer.Tokenizer(run.tokenizer_file).encode("é") == letters.encode("é")
+    assert json.loads(Bucket().cat("bucket/my run/results.json")) == run.results()
+    with pytest.raises(tformer.RunError, match="gs://bucket/my run holds another run"):
+        run.check_usable(tformer.load_experiment("numbers"), None)
+
+
+def test_only_a_committed_checkpoint_counts(run):
+    for name in ("1/commit_success.txt", "1/params/a", "2/params/a"):
+        (run.path / "checkpoints" / name).write_bytes(b"")
+    assert saved_steps(run) == [1]
+
+
+@pytest.mark.parametrize("name", ["s3://bucket/run", "gs://", "https://example.com/run"])
+def test_other_addresses_are_refused(name):
+    with pytest.raises(tformer.ConfigError, match="gs://BUCKET/PATH"):
+        RunFolder(name)

@@ -1,0 +1,76 @@
+"""`--distributed`: joins the other processes of a launch. Without it, nothing listens."""
+
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from tformer.cli.flags import Option
+from tformer.errors import ConfigError, RunError
+
+HEARTBEAT_SECONDS = 60  # The others give a silent process up after this long.
+
+OPTIONS = {
+    "distributed": Option("Join a Slurm job or a TPU pod, or the processes named below.", False),
+    "coordinator": Option("HOST:PORT on which process 0 listens, outside such a cluster."),
+    "num_processes": Option("How many processes join the coordinator."),
+    "process_id": Option("Which of them this is, from 0."),
+}
+
+
+def join(options: Mapping[str, Any]) -> None:
+    """Waits for the others. From then on only the first process prints results and progress."""
+    settings = _settings(options)
+    import jax
+
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(2, 1)  # Gloo writes its progress to stdout.
+    try:
+        jax.distributed.initialize(**settings, heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
+    except (ValueError, RuntimeError) as error:
+        raise RunError(
+            f"cannot join the other processes ({str(error).splitlines()[0]}): outside Slurm and "
+            "TPU pods, give --coordinator=HOST:PORT, --num_processes and --process_id"
+        ) from None
+    is_first = jax.process_index() == 0
+    sys.stdout = open(results if is_first else os.devnull, "w")  # noqa: SIM115
+    logging.getLogger("tformer").setLevel(logging.INFO if is_first else logging.ERROR)
+
+
+def has_joined() -> bool:
+    """Whether this process is part of a cluster."""
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
+def leave(status: int) -> int:
+    """Returns the status, or in a cluster exits at once: Python's exit would await the others."""
+    if has_joined():
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    address, count, index = (options[name] for name in list(OPTIONS)[1:])
+    if not options["distributed"]:
+        raise ConfigError("--coordinator, --num_processes and --process_id need --distributed")
+    if address is count is index is None:
+        return {}
+    host, _, port = (address or "").rpartition(":")
+    numbers = all(text and text.isdecimal() for text in (port, count, index))
+    if not (host and numbers and int(port) < 2**16 and int(index) < int(count)):
+        raise ConfigError(
+            "give all of --coordinator=HOST:PORT, --num_processes=N and --process_id, below N"
+        )
+    return {
+        "coordinator_address": address,
+        # JAX would listen on every interface, even for a launch that stays on this machine.
+        "coordinator_bind_address": address
+        if host in ("localhost", "127.0.0.1", "[::1]")
+        else None,
+        "num_processes": int(count),
+        "process_id": int(index),
+        "cluster_detection_method": "deactivate",
+    }

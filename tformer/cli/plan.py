@@ -1,0 +1,25 @@
+"""Prints an experiment's parameters, FLOPs per token and memory per device, without training."""
+
+import json
+
+from tformer.cli.flags import Arguments, Option
+from tformer.config.experiment import override
+from tformer.errors import ConfigError
+
+OPTIONS = {
+    "experiment": Option("A name from `list`, a Python file, or a run's config.json.", "numbers"),
+    "platform": Option(
+        "cpu, gpu or tpu: whose precision and attention to assume. Unset: this one."
+    ),
+}
+FIELDS = ("",)
+
+
+def run(arguments: Arguments) -> None:
+    """The mesh need not be present. An unset `--mesh.data` is this machine's, or else 1."""
+    if (platform := arguments.options["platform"]) not in (None, "cpu", "gpu", "tpu"):
+        raise ConfigError(f"--platform must be cpu, gpu or tpu, not {platform!r}")
+    from tformer.training.plan import plan
+
+    assert arguments.experiment, "--experiment has a default"
+    print(json.dumps(plan(override(arguments.experiment, arguments.overrides), platform), indent=2))

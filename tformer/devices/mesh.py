@@ -1,0 +1,60 @@
+"""Arranges the devices as data × fsdp × tensor, and runs compiled code on them."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from tformer.config.sections import MeshConfig
+from tformer.errors import ConfigError
+from tformer.kernels.mesh import AXES
+
+_AUTO = (AxisType.Auto,) * len(AXES)
+
+
+def mesh_shape(config: MeshConfig, devices: int) -> tuple[int, int, int]:
+    """The size of each axis. Every device is used."""
+    model = config.fsdp * config.tensor
+    if model * (data := config.data or max(1, devices // model)) != devices:
+        tensor = math.gcd(config.tensor, devices)
+        fsdp = math.gcd(config.fsdp, devices // tensor)
+        raise ConfigError(
+            f"a mesh of data={data} × fsdp={config.fsdp} × tensor={config.tensor} needs "
+            f"{data * model} devices, and there are {devices}: use --mesh.data="
+            f"{devices // (fsdp * tensor)} --mesh.fsdp={fsdp} --mesh.tensor={tensor}"
+        )
+    return data, config.fsdp, config.tensor
+
+
+def make_mesh(config: MeshConfig) -> Mesh:
+    """Over the devices of all processes. The last axis, which talks most, joins the nearest."""
+    shape, devices = mesh_shape(config, jax.device_count()), jax.devices()
+    if (
+        devices[0].platform == "tpu"
+        and len({getattr(each, "slice_index", 0) for each in devices}) == 1
+    ):
+        return jax.make_mesh(shape, AXES, _AUTO)  # Follows the slice's torus.
+    return Mesh(np.array(devices).reshape(shape), AXES, _AUTO)
+
+
+def abstract_mesh(shape: tuple[int, int, int]) -> jax.sharding.AbstractMesh:
+    """A mesh with no devices, to reason about."""
+    return jax.sharding.AbstractMesh(shape, AXES, _AUTO)
+
+
+def on_mesh_of_first_argument(function: Callable) -> Callable:
+    """Runs compiled code on the mesh that holds the parameters, if one does."""
+
+    @functools.wraps(function)
+    def call(first: Any, *arguments: Any, **keywords: Any) -> Any:
+        mesh = getattr(getattr(jax.tree.leaves(first)[0], "sharding", None), "mesh", None)
+        if not isinstance(mesh, Mesh):
+            return function(first, *arguments, **keywords)
+        with jax.set_mesh(mesh):
+            return function(first, *arguments, **keywords)
+
+    return call

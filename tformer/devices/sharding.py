@@ -1,0 +1,60 @@
+"""Which mesh axes split each parameter. An optimizer's state follows, for its paths end alike."""
+
+import math
+import re
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+# The mesh axes of a parameter's last axes, by the end of its path. `tensor` splits the heads and
+# the hidden units (Shoeybi et al., 2019), so each sub-layer needs one sum over devices.
+_TABLE = {
+    "(query|key|value|expand|gate)/kernel": ("fsdp", "tensor"),
+    "(query|key|value|expand|gate)/bias": ("tensor",),
+    "(output|contract)/kernel": ("tensor", "fsdp"),
+    "embedding/(tokens|output)": ("tensor", "fsdp"),
+}
+
+
+def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
+    """A sharding for each array of parameters, gradients or optimizer state."""
+
+    def of_leaf(path: tuple, leaf: Any) -> NamedSharding:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return NamedSharding(mesh, _spec(name, getattr(leaf, "shape", ()), dict(mesh.shape)))
+
+    return jax.tree.map_with_path(of_leaf, tree)
+
+
+def placed(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
+    """The shapes of the tree's arrays, each with its sharding."""
+
+    def of_leaf(leaf: Any, sharding: NamedSharding) -> Any:
+        if not hasattr(leaf, "shape"):
+            return leaf
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map(of_leaf, tree, shardings(tree, mesh))
+
+
+def bytes_per_device(tree: Any, mesh: Mesh | AbstractMesh) -> int:
+    """What one device holds of the tree."""
+    leaves = jax.tree.leaves(placed(tree, mesh))
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def _spec(path: str, shape: tuple[int, ...], sizes: dict[str, int]) -> PartitionSpec:
+    """The table, where it divides. Any matrix that `fsdp` then misses is split wherever it can."""
+    listed = next((axes for end, axes in _TABLE.items() if re.search(f"(^|/){end}$", path)), ())
+    spec: list[tuple[str, ...]] = [()] * len(shape)
+    for index, axis in zip(range(len(shape))[::-1], listed[::-1], strict=False):
+        spec[index] = () if shape[index] % sizes[axis] else (axis,)
+    own_axes = range("blocks" in path.split("/"), len(shape))  # A stack's first counts layers.
+    left = {
+        index: shape[index] // math.prod(map(sizes.__getitem__, spec[index])) for index in own_axes
+    }
+    divisible = [index for index in own_axes if left[index] % sizes["fsdp"] == 0]
+    if len(own_axes) > 1 and divisible and ("fsdp",) not in spec:
+        spec[max(divisible, key=left.__getitem__)] += ("fsdp",)
+    return PartitionSpec(*(axes or None for axes in spec))

@@ -1,0 +1,83 @@
+"""The accelerators' own attention kernels: cuDNN on a GPU, and Splash on a TPU."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Bool, Float, Int
+
+from tformer.kernels.mesh import ROWS, on_each_device, padded, shards
+
+SPLASH_TILE = 128
+
+
+def cudnn_attention(
+    query: Float[Array, "rows heads q d_k"],
+    key: Float[Array, "rows heads k d_k"],
+    value: Float[Array, "rows heads k d_v"],
+    mask: Bool[Array, "rows q k"] | None,
+    causal: bool,
+) -> Float[Array, "rows heads q d_v"]:
+    """Needs bfloat16 or float16. Each query must have a key to attend to."""
+    queries = query.shape[2]
+    if mask is not None:  # With a mask, the backward pass takes only even lengths.
+        query, key, value = (padded(each, 2, 2) for each in (query, key, value))
+        mask = ~padded(~padded(mask, 2, 2), 2, 1)
+
+    def kernel(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+        query, key, value = (each.swapaxes(1, 2) for each in (query, key, value))
+        return jax.nn.dot_product_attention(
+            query,
+            key,
+            value,
+            mask=None if mask is None else mask[:, None],
+            is_causal=causal,
+            implementation="cudnn",
+        ).swapaxes(1, 2)
+
+    return _over_rows_and_heads(kernel, query, key, value, mask)[:, :, :queries]
+
+
+def splash_attention(
+    query: Float[Array, "rows heads q d_k"],
+    key: Float[Array, "rows heads k d_k"],
+    value: Float[Array, "rows heads k d_v"],
+    segment_ids: tuple[Int[Array, "rows q"], Int[Array, "rows k"]],
+    causal: bool,
+    window: int | None,
+) -> Float[Array, "rows heads q d_v"]:
+    """A query with no key to attend to gets finite nonsense. Off a TPU it is interpreted."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    queries, query = query.shape[2], query * query.shape[-1] ** -0.5
+    query, key, value = (padded(each, SPLASH_TILE, 2) for each in (query, key, value))
+    segment_ids = jax.tree.map(lambda ids: padded(ids, SPLASH_TILE, 1), segment_ids)
+    shape, reach = (query.shape[2], key.shape[2]), None if window is None else window - 1
+    mask: splash.Mask = splash.CausalMask(shape) if causal else splash.FullMask(shape)
+    if reach is not None:
+        mask = splash.LocalMask(shape, (reach, 0 if causal else reach), offset=0)
+    q, k = (math.gcd(length, 4 * SPLASH_TILE) for length in shape)
+
+    def kernel(query: Array, key: Array, value: Array, ids: tuple, interpret: bool) -> Array:
+        of_row = splash.make_splash_mha_single_device(
+            splash.MultiHeadMask([mask] * query.shape[1]),
+            block_sizes=splash.BlockSizes(q, k, k, q, k, k, q, k),
+            interpret=interpret,
+        )
+        return jax.vmap(of_row)(query, key, value, splash.SegmentIds(*ids))
+
+    def on_any_platform(*arrays: Array) -> Array:
+        real, interpreted = (functools.partial(kernel, interpret=each) for each in (False, True))
+        return jax.lax.platform_dependent(*arrays, tpu=real, default=interpreted)
+
+    return _over_rows_and_heads(on_any_platform, query, key, value, segment_ids)[:, :, :queries]
+
+
+def _over_rows_and_heads(
+    kernel: Callable, query: Array, key: Array, value: Array, by_row: object
+) -> Array:
+    heads = P(ROWS, None if query.shape[1] % shards("tensor") else "tensor")
+    arrays = jax.tree.map(lambda each: padded(each, shards(*ROWS)), (query, key, value, by_row))
+    return on_each_device(kernel, (heads, heads, heads, P(ROWS)), heads)(*arrays)[: len(query)]

@@ -1,0 +1,53 @@
+"""The little that array code must know of a mesh. Outside one, these functions change nothing."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array
+
+AXES = ("data", "fsdp", "tensor")
+ROWS = AXES[:2]  # The axes over which a batch's rows are spread.
+
+
+def shards(*axes: str) -> int:
+    """How many devices lie along these axes of the current mesh, if that is one of tformer's."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.axis_names != AXES or set(mesh.axis_types) != {AxisType.Auto}:
+        return 1
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def by_rows(x: Array, axis: int = 0) -> Array:
+    """Spreads `axis` over the devices. XLA pads it if need be, which it can only under `jit`."""
+    if shards(*AXES) == 1 or x.shape[axis] == 1 or not isinstance(x, jax.core.Tracer):
+        return x
+    return jax.lax.with_sharding_constraint(x, P(*[None] * axis, ROWS))
+
+
+def spread(vectors: Array) -> Array:
+    """`by_rows` for [..., length, features], if that is a batch."""
+    return by_rows(vectors) if vectors.ndim > 2 else vectors
+
+
+def replicated(tree: Any) -> Any:
+    """Whole on every device, so that every process can read it."""
+    return tree if shards(*AXES) == 1 else jax.lax.with_sharding_constraint(tree, P())
+
+
+def on_each_device(function: Callable, in_specs: Any, out_specs: Any) -> Callable:
+    """Runs a kernel that XLA cannot split by itself on each device's own part."""
+    if shards(*AXES) == 1:
+        return function
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def padded(x: Array, multiple: int, axis: int = 0) -> Array:
+    """With zeros at the end of `axis`, until its length is a multiple."""
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % multiple)
+    return jnp.pad(x, widths) if widths[axis][1] else x

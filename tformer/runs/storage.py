@@ -1,0 +1,29 @@
+"""The difference between a run folder on a disk and one in object storage, such as gs://."""
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+from etils import epath
+
+from tformer.data.files import write_atomically
+from tformer.errors import ConfigError
+
+Place: TypeAlias = Path | epath.Path
+
+
+def place_of(name: str | os.PathLike) -> Place:
+    """An absolute path, or a gs:// address."""
+    scheme, is_url, rest = (text := os.fspath(name)).partition("://")
+    if is_url and (scheme != "gs" or not rest.strip("/")):
+        raise ConfigError(f"a run folder is a local path or gs://BUCKET/PATH, not {text}")
+    return epath.Path(text) if is_url else Path(text).expanduser().resolve()
+
+
+def write_whole(place: Place, text: str) -> None:
+    """A reader sees the old contents or the new. An object is replaced whole by its nature."""
+    if not isinstance(place, Path):
+        place.write_bytes(text.encode())
+        return
+    with write_atomically(place) as file:
+        file.write(text)

@@ -1,0 +1,80 @@
+"""Chooses attention's kernel from the device and the model, and says why."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from tformer.config.experiment import Experiment
+from tformer.config.model import ModelConfig
+from tformer.devices.features import compute_dtype
+from tformer.errors import ConfigError
+from tformer.kernels.fused_attention import SPLASH_TILE, cudnn_attention
+from tformer.kernels.implementation import LONG, Implementation
+from tformer.layers.placing import init_positions, place
+
+_FUSED: dict[str, Implementation] = {"gpu": "cudnn", "tpu": "splash"}
+
+
+def choose_implementation(experiment: Experiment, platform: str) -> tuple[Implementation, str]:
+    """That of `train.implementation`, and the reason if `auto` had to pass a kernel over."""
+    asked, length = experiment.train.implementation, experiment.data.max_length
+    if asked != "auto":
+        if obstacle := _obstacle(experiment, asked):
+            raise ConfigError(f"train.implementation={asked} cannot be used: {obstacle}")
+        return asked, ""
+    reason = ""
+    kernels: list[Implementation] = [_FUSED[platform]] if platform in _FUSED else []
+    kernels += ["blockwise"] if length >= LONG else []
+    for kernel in kernels:
+        obstacle = _obstacle(experiment, kernel)
+        if kernel == "splash" and length < SPLASH_TILE:
+            obstacle = f"data.max_length is below its tile of {SPLASH_TILE}"
+        if not obstacle:
+            return kernel, reason
+        reason = reason or f"no {kernel} attention, because {obstacle}"
+    return "tuned", reason
+
+
+def _obstacle(experiment: Experiment, kernel: str) -> str | None:
+    model, dtype = experiment.model, compute_dtype(experiment.train.precision)
+    if kernel in ("plain", "tuned"):
+        return None
+    if model.attention != "softmax":
+        return f"model.attention={model.attention} is a layer of your own"
+    if kernel == "blockwise":
+        return None
+    if model.attention_dropout:
+        return "model.attention_dropout is on"
+    if _has_bias(model):
+        return f"model.positions={model.positions} adds a bias to the scores"
+    if kernel == "splash":
+        return None
+    if dtype != jnp.bfloat16:
+        return "it needs train.precision=bfloat16"
+    return _cudnn_refusal(model.key_width, model.value_width)
+
+
+def _has_bias(model: ModelConfig) -> bool:
+    def placed(key: jax.Array) -> object:
+        return place(init_positions(key, model), model, jnp.arange(2), jnp.arange(2), False)
+
+    return jax.eval_shape(placed, jax.random.key(0)).bias is not None
+
+
+@functools.cache
+def _cudnn_refusal(d_k: int, d_v: int) -> str | None:
+    """The widths that it takes depend on the GPU and on cuDNN's version, so it is asked."""
+    if jax.default_backend() != "gpu":  # A plan, for a GPU elsewhere.
+        return None if d_k == d_v <= 128 and d_k % 8 == 0 else f"it refuses d_k={d_k}, d_v={d_v}"
+
+    def total(key: jax.Array, value: jax.Array, mask: jax.Array) -> jax.Array:
+        return cudnn_attention(key, key, value, mask, True).astype(jnp.float32).sum()
+
+    key, value = (jax.ShapeDtypeStruct((2, 2, 64, d), jnp.bfloat16) for d in (d_k, d_v))
+    try:
+        with jax.set_mesh(None):
+            jax.jit(jax.grad(total)).lower(key, value, jnp.ones((2, 64, 64), bool)).compile()
+    except Exception as error:
+        return f"it refuses d_k={d_k} and d_v={d_v} here ({str(error).splitlines()[0]})"
+    return None

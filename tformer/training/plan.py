@@ -1,0 +1,126 @@
+"""What an experiment will need, worked out with no data and no devices."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from tformer.config.experiment import Experiment, override
+from tformer.config.record import resolve
+from tformer.data.tokenizer import Tokenizer
+from tformer.devices.features import compute_dtype
+from tformer.devices.mesh import abstract_mesh
+from tformer.devices.sharding import bytes_per_device, placed
+from tformer.kernels.implementation import Implementation
+from tformer.kernels.mesh import ROWS
+from tformer.models.costs import activation_bytes, flops_per_token
+from tformer.models.transformer import init_model
+from tformer.training.feeding import Fed
+from tformer.training.optimizers import optimizer_for
+from tformer.training.paths import choose_implementation
+from tformer.training.step import TrainState, compile_step, init_state
+from tformer.training.text import check_sections, token_loss
+
+_CHARACTER_TOKENS = 512  # Bytes, special tokens and an alphabet.
+
+
+def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
+    """What `tformer plan` prints. Of a user's own task, only the parameters can be known."""
+    given = experiment.mesh
+    data = given.data or max(1, jax.device_count() // (given.fsdp * given.tensor))
+    mesh = abstract_mesh((data, given.fsdp, given.tensor))
+    if platform not in (None, jax.default_backend()) and experiment.train.precision == "auto":
+        precision = "float32" if platform == "cpu" else "bfloat16"
+        experiment = override(experiment, {"train.precision": precision})
+    if experiment.task:
+        state = _state(experiment, experiment.task(experiment).init)
+    else:
+        experiment = _sized(experiment)
+        state = _state(experiment, functools.partial(init_model, config=experiment.model))
+    weights = bytes_per_device(state.params, mesh)
+    memory = {"weights": weights, "optimizer": bytes_per_device(state, mesh) - weights}
+    found = {"parameters": _count(state.params), "devices": mesh.size, "mesh": dict(mesh.shape)}
+    if not experiment.task:
+        config, train = experiment.model, experiment.train
+        path, _ = choose_implementation(experiment, platform or jax.default_backend())
+        memory |= _step_memory(experiment, state, mesh, path)
+        memory["total"] = sum(memory.values())
+        found |= {
+            "vocab_size": config.vocab_size,
+            "precision": compute_dtype(train.precision).name,
+            "implementation": path,
+            "flops_per_token": flops_per_token(config, experiment.data.max_length, train.mask_rate),
+        }
+    return found | {"gigabytes_per_device": {name: round(x / 1e9, 4) for name, x in memory.items()}}
+
+
+def _step_memory(
+    experiment: Experiment, state: TrainState, mesh: AbstractMesh, path: Implementation
+) -> dict[str, int]:
+    """The bytes that a device needs during a step, beside the state."""
+    config, train, length = experiment.model, experiment.train, experiment.data.max_length
+    data, fsdp, tensor = mesh.axis_sizes
+    tokens = length * math.ceil(train.batch_tokens // length / train.micro_batches / (data * fsdp))
+    width = compute_dtype(train.precision).itemsize
+    activations = tokens * activation_bytes(config, length, width, tensor, path, train.remat)
+    gradients = bytes_per_device(state.params, mesh) * (2 if train.micro_batches > 1 else 1)
+    # The loss holds the whole table and its gradient; the plain one every logit, three times.
+    loss = 4 * (config.vocab_size or 0) * (3 * tokens if path == "plain" else 2 * config.d_model)
+    copy = bytes_per_device(state, mesh) if path == "plain" else 0  # It donates nothing.
+    return {"gradients": gradients + copy, "activations": round(activations + loss)}
+
+
+def _count(params: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(params))
+
+
+def abstract_step(
+    experiment: Experiment, mesh: Mesh | AbstractMesh, platform: str
+) -> tuple[Callable, tuple]:
+    """The text task's step, and the shapes and shardings of its arguments, to lower or compile."""
+    experiment = _sized(experiment)
+    config, train, length = experiment.model, experiment.train, experiment.data.max_length
+    path, _ = choose_implementation(experiment, platform)
+    loss = token_loss(
+        config, train.label_smoothing, compute_dtype(train.precision), path, train.remat
+    )
+    rows = train.batch_tokens // length
+    padded = rows + -rows % (mesh.shape["data"] * mesh.shape["fsdp"])
+
+    def array(width: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            (padded, width), dtype, sharding=NamedSharding(mesh, PartitionSpec(ROWS))
+        )
+
+    scored = length if config.decoder_layers else max(1, round(train.mask_rate * length))
+    names = ["tokens", "segment_ids", *["source", "source_segment_ids"] * config.translates]
+    batch = dict.fromkeys(names, array(length))
+    batch |= {"targets": array(scored), "weights": array(scored, jnp.float32)}
+    batch |= {} if config.decoder_layers else {"places": array(scored)}
+    state = placed(_state(experiment, functools.partial(init_model, config=config)), mesh)
+    key = jax.eval_shape(jax.random.key, 0)
+    return compile_step(loss, optimizer_for(experiment), train), (
+        state,
+        Fed(batch, rows),
+        key,
+        1,
+        0.0,
+    )
+
+
+def _sized(experiment: Experiment) -> Experiment:
+    """With the vocabulary that the tokenizer has, or will have on enough text."""
+    check_sections(experiment)
+    tokenizer, fills = experiment.tokenizer, not experiment.model.decoder_layers
+    size = min(tokenizer.vocab_size, _CHARACTER_TOKENS if tokenizer.kind == "characters" else 2**31)
+    size = Tokenizer(tokenizer.file, mask=fills).vocab_size if tokenizer.file else size
+    return resolve(experiment, experiment.model.vocab_size or size)
+
+
+def _state(experiment: Experiment, init: Callable) -> TrainState:
+    optimizer = optimizer_for(experiment)
+    return jax.eval_shape(lambda: init_state(init(jax.random.key(0)), optimizer, experiment.train))
