@@ -157,3 +157,17 @@ def test_gaps_follow_berts_shares_and_never_hide_an_end(letters):
     assert letters.end_id not in hidden
     assert (shown == letters.mask_id).mean() == pytest.approx(0.8, abs=0.02)
     assert (shown == hidden).mean() == pytest.approx(0.1 + 0.1 / 9, abs=0.02)
+
+
+def test_a_part_of_a_batch_equals_those_rows_of_the_whole(tmp_path, letters):
+    texts = [("abcdefgh" * 3)[n % 7 : n % 11 + 8] for n in range(50)]
+    for packed in (
+        PackedPairs(corpus_of(tmp_path, zip(texts, texts[::-1], strict=True)), letters, 32, True),
+        PackedDocuments(documents_of(texts), letters, 16),
+        PackedDocuments(documents_of(texts), letters, 16, 0.5),
+    ):
+        for part in (slice(0, 2), slice(3, 8), slice(6, 8)):
+            whole, own = packed.batch(1, 9, 5), packed.batch(1, 9, 5, part)
+            assert {name: x.tolist() for name, x in own.items()} == {
+                name: x[part].tolist() for name, x in whole.items()
+            }

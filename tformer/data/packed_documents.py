@@ -41,7 +41,9 @@ class PackedDocuments:
             row * self._length + _shift(seed, epoch, self._length)
             for epoch, row in shuffled_rows(len(self), seed, step, rows, part)
         ]
-        places = np.add.outer(starts, np.arange(-1, self._length)) % len(self._tokens)
+        places = np.add.outer(np.array(starts, int), np.arange(-1, self._length)) % len(
+            self._tokens
+        )
         window = self._tokens[places].astype(np.int32)
         before, text = window[:, :-1], window[:, 1:]
         opens = before == self._tokenizer.end_id
