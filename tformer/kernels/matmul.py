@@ -16,6 +16,8 @@ def matmul(
     """x W. The tuned path has a backward pass of its own, so it has no forward-mode derivative."""
     if not is_tuned(implementation):
         return x @ weights.astype(x.dtype)
+    if shards(*AXES) > 1:  # Joining axes would shuffle rows that the devices do not divide.
+        return _tuned_matmul(x, weights)
     rows = x.reshape(-1, x.shape[-1])
     return _tuned_matmul(rows, weights).reshape(*x.shape[:-1], weights.shape[-1])
 
@@ -26,10 +28,12 @@ def wide_dot(a: Float[Array, "m k"], b: Float[Array, "k n"]) -> Float[Array, "m 
     return jnp.matmul(a, b.astype(a.dtype), preferred_element_type=wide)
 
 
-def transposed_dot(a: Float[Array, "k m"], b: Float[Array, "k n"]) -> Float[Array, "m n"]:
+def transposed_dot(a: Float[Array, "... m"], b: Float[Array, "... n"]) -> Float[Array, "m n"]:
     """aᵀ b, the form of a weight's gradient."""
     if jax.default_backend() != "cpu" or shards(*AXES) > 1:
-        return wide_dot(a.T, b)
+        wide, summed = jnp.promote_types(a.dtype, jnp.float32), [list(range(a.ndim - 1))] * 2
+        return jnp.tensordot(a, b.astype(a.dtype), summed, preferred_element_type=wide)
+    a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
     # XLA would fold the transpose into the product, and its CPU kernels for that form are slow.
     return wide_dot(jax.lax.optimization_barrier(a.T.reshape(-1)).reshape(a.T.shape), b)
 

@@ -22,11 +22,11 @@ def shards(*axes: str) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def by_rows(x: Array, axis: int = 0) -> Array:
-    """Spreads `axis` over the devices. XLA pads it if need be, which it can only under `jit`."""
-    if shards(*AXES) == 1 or x.shape[axis] == 1 or not isinstance(x, jax.core.Tracer):
+def by_rows(x: Array) -> Array:
+    """Spreads the first axis over the devices. XLA pads it if need be, which it can only under `jit`."""
+    if shards(*AXES) == 1 or len(x) == 1 or not isinstance(x, jax.core.Tracer):
         return x
-    return jax.lax.with_sharding_constraint(x, P(*[None] * axis, ROWS))
+    return jax.lax.with_sharding_constraint(x, P(ROWS))
 
 
 def spread(vectors: Array) -> Array:

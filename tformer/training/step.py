@@ -13,7 +13,7 @@ from jaxtyping import Array
 from tformer.config.sections import TrainConfig
 from tformer.devices.sharding import shardings
 from tformer.errors import ConfigError
-from tformer.kernels.mesh import AXES, by_rows, replicated, shards
+from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
 from tformer.layers.linear import Params
 from tformer.training.feeding import Fed
 from tformer.training.optimizers import Optimizer
@@ -98,11 +98,10 @@ def mean_gradient(
     if parts == 1:
         sums = of_part(inputs)
     else:
-        size = -(-rows // parts)
+        size = min(rows, -(-rows // (parts * shards(*ROWS))) * shards(*ROWS))
         whole = rows - rows % size  # The rows after these form one smaller part.
-        equal = jax.tree.map(
-            lambda x: by_rows(x[:whole].reshape(-1, size, *x.shape[1:]), 1), inputs
-        )
+        inputs = replicated(inputs)  # Each part is spread over all devices anew.
+        equal = jax.tree.map(lambda x: x[:whole].reshape(-1, size, *x.shape[1:]), inputs)
         if whole < rows:
             sums = of_part(jax.tree.map(lambda x: x[whole:], inputs))
         else:
