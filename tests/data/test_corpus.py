@@ -116,3 +116,9 @@ def test_training_never_sees_a_held_out_number_and_short_ones_are_held_out_too()
     assert not (train & valid or train & test or valid & test)
     assert {len(str(number)) for number in test} == {2, 3, 4, 5, 6}
     assert set(range(21)) <= train and max(train) <= 999_999
+
+
+def test_a_source_with_most_of_the_rows_stays_in_training(tmp_path):
+    write_pairs(tmp_path / "c", [(f"p{n}" if n < 3 else "Poem:", f"t{n}") for n in range(100)])
+    data = DataConfig(dir=str(tmp_path), train="c", source="en", target="nl", held_out=0.45)
+    assert len(list(open_split(Experiment(data=data), "valid").examples())) == 1

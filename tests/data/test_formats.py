@@ -60,6 +60,7 @@ SAME = {
     "lines.jsonl.xz": lzma.compress(JSON_LINES.encode()),
     "array.json": json.dumps(RECORDS),
     "pretty.json": json.dumps(RECORDS, indent=2).encode("utf-16"),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "nested.json": json.dumps([{"translation": {"NL": nl, "en": en}} for en, nl in PAIRS]),
 }
 
@@ -75,6 +76,7 @@ def test_columns_by_name(tmp_path, name):
         ("a.txt", TABBED, {}),
         ("a.tsv", "\n" + TABBED.replace("\n", "\r\n\t\t\r\n"), {"source": "1", "target": "2"}),
         ("a.csv", table().partition("\n")[2], {"source": "2", "target": "3"}),
+        ("a.csv", table(delimiter=";").partition("\n")[2], {"source": "2", "target": "3"}),
         ("a.csv", TABBED, {"format": "tsv"}),
         ("a.txt", TABBED.replace("\t", "|"), {"delimiter": "|"}),
         ("a.dat", JSON_LINES, {"format": "json", "source": "2", "target": "3"}),
@@ -82,7 +84,7 @@ def test_columns_by_name(tmp_path, name):
         ("a.jsonl", "\n".join(map(json.dumps, PAIRS)), {}),
         ("a.jsonl", "\n".join(json.dumps({"q": en, "a": nl}) for en, nl in PAIRS), {}),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_columns_by_number(tmp_path, name, data, fields):
     assert read(tmp_path, name, data, **fields) == PAIRS
@@ -93,6 +95,21 @@ def test_parquet(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     (tmp_path / "a.parquet").rename(tmp_path / "[a].parquet")
     assert read(tmp_path, "[a].parquet", **NAMES) == PAIRS
+    packed = gzip.compress((tmp_path / "[a].parquet").read_bytes())
+    assert read(tmp_path, "b.parquet.gz", packed, **NAMES) == PAIRS
+
+
+def test_a_title_that_is_a_columns_name_is_left_out_with_a_warning(tmp_path, caplog):
+    assert read(tmp_path, "a.csv", "Dutch,\nEnglish,Dutch\none,een\n", 1, target="dutch") == [
+        ("een",)
+    ]
+    assert "line 2 is the header" in caplog.text
+
+
+def test_files_may_list_their_fields_in_different_orders(tmp_path):
+    (tmp_path / "a.json").write_text('{"en": "one", "nl": "een"}')
+    (tmp_path / "b.json").write_text('{"nl": "twee", "en": "two"}')
+    assert read(tmp_path, "*.json") == [("one", "een"), ("two", "twee")]
 
 
 def test_a_tsv_keeps_a_quote_that_never_closes(tmp_path):
@@ -136,6 +153,7 @@ REFUSED = {
     "header-only.csv": ("en,nl\n", "header-only.csv has no row with text"),
     "empty.json": ("[]", "empty.json has no row with text"),
     "binary.txt": (b"\x89PNG\r\n\x1a\n\0\0", "binary.txt, line 1.*binary"),
+    "old-mac.csv": ("en,nl\ra,b\r", "CR alone"),
     "nul.csv": ("en,nl\na,\0", "nul.csv, line 2: a NUL"),
     "old.csv": ("en,nl\none,één".encode("cp1252"), "old.csv, line 2.*--data.encoding"),
     "cut.csv.gz": (gzip.compress(table().encode())[:-9], "cannot read .*cut.csv.gz"),
@@ -166,8 +184,10 @@ def test_a_fault_is_named(tmp_path, name):
         ("a.txt", TABBED, NAMES, "no column 'en': choose by name, or by number"),
         ("a.txt", "a,b\n", {}, "--data.delimiter.*no column '2'"),
         ("a.txt", TABBED, {"source": "0", "target": "1"}, "from 1, not from 0"),
+        ("a.csv", "Hi, Tom;Hoi, Tom\n", {"source": "1", "target": "2"}, "set --data.delimiter"),
+        ("a.csv", "id,nl\n1,example.en\n", NAMES, "no column 'en'"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_columns_are_never_guessed(tmp_path, name, data, fields, message):
     with pytest.raises((InputError, ConfigError), match=message):
@@ -194,6 +214,8 @@ def test_a_folder_and_a_glob_give_their_files_in_order(tmp_path):
         (root / name).write_bytes(data)
     assert read(tmp_path, root.name, None, 1) == [("a\nb\n",), ("c\n",), ("d\n",)]
     assert read(root, "**/*.txt*", None, 1) == [("a\nb\n",), ("c\n",)]
+    assert read(root, ".", None, 1, valid="b", test="d") == [("a\nb\n",)]
+    assert read(root, ".", None, 1, max_rows=1) == [("a\n",)]
     with pytest.raises(InputError, match=r"no file .*\*.md"):
         read(root, "*.md", None, 1)
 

@@ -45,10 +45,7 @@ def test_a_stream_gives_whole_characters_and_goes_on_where_the_prompt_ended(toke
     ids = tokenizer.encode(text)
     prompt = ids[: len(tokenizer.encode(text[:cut]))]
     if prompt == tokenizer.encode(text[:cut]):
-        assert (
-            "".join(tokenizer.decode_stream(ids[len(prompt) :], continues=bool(prompt)))
-            == text[cut:]
-        )
+        assert "".join(tokenizer.decode_stream(ids[len(prompt) :], prompt)) == text[cut:]
 
 
 def test_an_id_outside_the_vocabulary_is_refused(tokenizer):
@@ -97,3 +94,12 @@ def test_a_users_tokenizer_gains_the_special_tokens_that_it_lacks(tmp_path):
     for each in (tokenizer, Tokenizer(tmp_path / "saved")):
         assert (each.start_id, each.end_id, each.mask_id, each.vocab_size) == (4, 5, 6, 7)
         assert each.encode("a cats </s>")[:4] == [1, 2, 3, 0]
+
+
+def test_a_stream_keeps_spaces_that_belong_to_the_token_before(tmp_path):
+    own = tokenizers.implementations.CharBPETokenizer()
+    own.train_from_iterator(["we are poor citizens"] * 3, show_progress=False)
+    own.save(str(tmp_path / "own.json"))
+    tokenizer = Tokenizer(tmp_path / "own.json")
+    prompt, rest = tokenizer.encode_batch(["we", "are poor"])
+    assert "".join(tokenizer.decode_stream(rest, prompt)) == " are poor"

@@ -1,6 +1,7 @@
 """Two real processes on loopback, with two virtual devices each."""
 
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -58,7 +59,16 @@ def test_a_signal_to_one_makes_all_save_the_same_step(launch_two, tmp_path, numb
     assert saved_steps(RunFolder(tmp_path)) == [rows_of(tmp_path)[-1]["step"]]
 
 
+def test_a_sigterm_before_a_resumed_runs_first_step_is_not_lost(launch_two, trained, tmp_path):
+    shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
+    first, other = launch_two(0, "--train.steps=400")
+    assert any("Resuming from step 300" in line for line in first.stderr)
+    other.send_signal(signal.SIGTERM)
+    assert [first.wait(300), other.wait(300)] == [128 + signal.SIGTERM] * 2
+    assert saved_steps(RunFolder(tmp_path))[-1] == rows_of(tmp_path)[-1]["step"] < 400
+
+
 def test_processes_with_other_flags_are_refused_before_anything_is_written(launch_two, tmp_path):
-    first, other = launch_two(0, second=["--train.seed=1"])
-    assert "the processes differ in train.seed" in first.communicate(timeout=300)[1]
+    first, other = launch_two(0, second=["--train.seed=1", f"--workdir={tmp_path}/other"])
+    assert "the processes differ in train.seed, --workdir" in first.communicate(timeout=300)[1]
     assert first.returncode and other.wait(2 * HEARTBEAT_SECONDS) and not list(tmp_path.iterdir())

@@ -90,6 +90,11 @@ def test_a_score_covers_the_text_and_its_end_but_no_prompt(model):
     np.testing.assert_allclose(completion.token_log_probs, expected[4:], 1e-4)
     assert completion.tokens == ["t", "w", "o", "</s>"]
     assert len(model.score(["x" * 100])[0].token_log_probs) == 101
+    long, short = model.score(["two"] * 2, sources=["x" * 100 + "one ", "x" * 16 + "one "])
+    assert long.log_prob == pytest.approx(short.log_prob) != completion.log_prob
+    assert model.score(["two"], sources=["y" * 23 + " "]) != model.score(
+        ["two"], sources=["z" * 23 + " "]
+    )
 
 
 def test_misuse_is_named(model):

@@ -37,6 +37,12 @@ def test_a_gap_stands_for_a_word_with_its_space(model):
     assert found.text == "De{} zit op de{}.".format(*(gap[0].token for gap in found.gaps))
 
 
+def test_no_special_token_fills_a_gap(model):
+    [[candidates]] = [each.gaps for each in model.fill(["[MASK]"], count=999)]
+    assert len(candidates) == model.config.vocab_size - 4
+    assert not {"[MASK]", "</s>"} & {each.token for each in candidates}
+
+
 def test_a_score_hides_each_token_in_turn(model):
     text = "De kat zit op de mat."
     passes = [hidden(model, text, place) for place in range(7)]

@@ -30,10 +30,8 @@ def join(options: Mapping[str, Any]) -> None:
     try:
         jax.distributed.initialize(**settings, heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
     except (ValueError, RuntimeError) as error:
-        raise RunError(
-            f"cannot join the other processes ({str(error).splitlines()[0]}): outside Slurm and "
-            "TPU pods, give --coordinator=HOST:PORT, --num_processes and --process_id"
-        ) from None
+        cure = "" if settings else ": outside Slurm and TPU pods, name a --coordinator"
+        raise RunError(f"cannot join the cluster ({str(error).splitlines()[0]}){cure}") from None
     is_first = jax.process_index() == 0
     sys.stdout = open(results if is_first else os.devnull, "w")  # noqa: SIM115
     logging.getLogger("tformer").setLevel(logging.INFO if is_first else logging.ERROR)

@@ -46,7 +46,7 @@ MODEL_OPTIONS = {
 def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str, ...]) -> Arguments:
     """Parses `options`, and the config fields whose names start with one of `fields`."""
     # An experiment may add flags of its own, so it is found first.
-    name = _parsed(argv, options, {}, known_only=True).flag_values_dict().get("experiment")
+    name = peek(argv, options).get("experiment")
     experiment = load_experiment(name) if name else None
     chosen = _chosen(experiment, fields)
     values = _parsed(argv, options, chosen, known_only=False)
@@ -58,6 +58,11 @@ def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str,
     present = [name for name in chosen if values[name].present]
     overrides = {name: chosen[name].parse(str(values[name].value)) for name in present}
     return Arguments(given, overrides, experiment)
+
+
+def peek(argv: Sequence[str], options: Mapping[str, Option]) -> dict[str, Any]:
+    """The options' values, with no experiment loaded and nothing else checked."""
+    return _parsed(argv, options, {}, known_only=True).flag_values_dict()
 
 
 def _chosen(experiment: Experiment | None, fields: tuple[str, ...]) -> dict[str, FieldSpec]:

@@ -71,11 +71,16 @@ def _dispatch(argv: list[str]) -> None:
         hint = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(COMMANDS)}"
         raise ConfigError(f"there is no command {name!r}; {hint}")
     command = COMMANDS[name]
-    arguments = flags.parse(argv, command.OPTIONS | flags.SHARED_OPTIONS, command.FIELDS)
+    options = command.OPTIONS | flags.SHARED_OPTIONS
+    process.set_up_logging()
+    given = flags.peek(argv, options)
+    if any(given.get(name) for name in cluster.OPTIONS) and not given["help"]:
+        process.keep_freed_memory()
+        cluster.join(given)  # First, because an experiment's file may already compute with JAX.
+    arguments = flags.parse(argv, options, command.FIELDS)
     if arguments.options["help"]:
         print(_help(name, arguments))
         return
-    process.set_up_logging()
     with explained_failures("a smaller --decode.batch_size or --decode.beam_size, or --mesh.fsdp"):
         command.run(arguments)
 

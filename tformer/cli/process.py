@@ -30,20 +30,19 @@ def keep_freed_memory() -> None:
 
 
 def set_up_jax(options: Mapping[str, object]) -> None:
-    """The allocator, the compilation cache unless the user has one, debugging, and the cluster."""
+    """The allocator, the compilation cache unless the user has placed one, and debugging aids."""
     import jax
 
     from tformer.data.cache import cache_folder
 
     keep_freed_memory()
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    # In a cluster only the first process fills the cache, and would then leave the others waiting.
+    if jax.config.jax_compilation_cache_dir is None and not cluster.has_joined():  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     for name in ("jax_debug_nans", "jax_disable_jit"):
         if options[name]:
             jax.config.update(name, True)
-    if any(options.get(name) for name in cluster.OPTIONS):
-        cluster.join(options)
 
 
 class _Stderr(logging.Handler):

@@ -149,7 +149,7 @@ class TrainConfig(Section):
     )
     remat: bool = field(False, "Compute each block again in the backward pass, to save memory.")
     profile_after: int | None = field(
-        None, "Trace the three steps after this one, into tensorboard/.", at_least=1
+        None, "After this many steps of a launch, trace three into tensorboard/.", at_least=1
     )
     log_every: int = field(100, "Steps between rows of training metrics.", at_least=1)
     eval_every: int = field(1000, "Steps between validations.", at_least=1)

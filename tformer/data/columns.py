@@ -37,26 +37,26 @@ class Columns:
         """Whether no header is needed to find them."""
         return all(name.isdecimal() for name in self.names)
 
-    def matches(self, header: Sequence[str]) -> list[list[int]]:
+    def matches(self, header: Sequence[str], nested: bool = True) -> list[list[int]]:
         """For each of `names`, the places in `header` that it may mean."""
-        return [_places(name, header) for name in self.names]
+        return [_places(name, header, nested) for name in self.names]
 
-    def find(self, header: Sequence[str], origin: object) -> list[int]:
+    def find(self, header: Sequence[str], origin: object, nested: bool = True) -> list[int]:
         """The one place in `header` of each column."""
         if not self.names and len(header) == self.count:
             return list(range(self.count))
         if not self.names:
-            if self.count == 1 and len(text := _places("text", header)) == 1:
+            if self.count == 1 and len(text := _places("text", header, False)) == 1:
                 return text
             raise self.unnamed(header, origin)
-        for name, places in zip(self.names, self.matches(header), strict=True):
+        for name, places in zip(self.names, self.matches(header, nested), strict=True):
             if len(places) != 1:
                 fault = "several columns named" if places else "no column"
                 raise InputError(
                     f"{origin} has {fault} {name!r}: choose by name, or by number from 1, among "
                     f"{_listed(header)}"
                 )
-        return [places[0] for places in self.matches(header)]
+        return [places[0] for places in self.matches(header, nested)]
 
     def unnamed(self, header: Sequence[str], origin: object) -> InputError:
         """The error for a file in which they are not plain to see."""
@@ -67,13 +67,15 @@ class Columns:
         )
 
 
-def _places(name: str, header: Sequence[str]) -> list[int]:
-    """Case and outer spaces do not count, and `en` also finds the nested `translation.en`."""
+def _places(name: str, header: Sequence[str], nested: bool) -> list[int]:
+    """Case and outer spaces do not count. If `nested`, `en` also finds `translation.en`."""
     if name.isdecimal():
         return [int(name) - 1] if int(name) <= len(header) else []
     folded, wanted = [cell.strip().casefold() for cell in header], name.strip().casefold()
     whole = [place for place, cell in enumerate(folded) if cell == wanted]
-    return whole or [place for place, cell in enumerate(folded) if cell.endswith(f".{wanted}")]
+    if whole or not nested:
+        return whole
+    return [place for place, cell in enumerate(folded) if cell.endswith(f".{wanted}")]
 
 
 def _listed(header: Sequence[str]) -> str:

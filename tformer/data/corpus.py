@@ -70,7 +70,8 @@ def open_corpus(config: DataConfig, split: str, sides: int) -> Corpus:
 
     def examples() -> Iterator[Example]:
         has_text = False
-        for example in itertools.islice(whole.examples(), most):
+        first: Callable = _first_lines if whole.running and most else itertools.islice
+        for example in first(whole.examples(), most):
             has_text = has_text or is_complete(example)
             yield example
         if not has_text:
@@ -78,6 +79,15 @@ def open_corpus(config: DataConfig, split: str, sides: int) -> Corpus:
             raise InputError(f"{whole.name} has {lack}")
 
     return Corpus(whole.name, fingerprint(whole.fingerprint, sides, most), examples, whole.running)
+
+
+def _first_lines(stretches: Iterable[Example], count: int) -> Iterator[Example]:
+    for (text,) in stretches:
+        *lines, rest = text.split("\n", count)
+        if (count := count - len(lines)) == 0:
+            yield (text.removesuffix(rest),)
+            return
+        yield (text,)
 
 
 def _open(config: DataConfig, split: str, columns: Columns) -> Corpus:
@@ -100,10 +110,16 @@ def _open(config: DataConfig, split: str, columns: Columns) -> Corpus:
     contents = [(file_fingerprint(path), kind) for path, kind in formats.items()]
     key = fingerprint(contents, columns.names, config.encoding, config.delimiter, config.documents)
     plain = columns == Columns(1, ()) and set(formats.values()) == {"text"}
+
+    def examples() -> Iterator[Example]:
+        chosen: list[str] = []
+        for path, kind in formats.items():
+            yield from _read(path, kind, columns, config, chosen)
+
     return Corpus(
         str(next(iter(formats))) if len(formats) == 1 and not config.checksums else name,
         key,
-        lambda: (each for file in formats.items() for each in _read(*file, columns, config)),
+        examples,
         running=plain and config.documents == "files",
     )
 
@@ -121,11 +137,13 @@ def _read_aligned(paths: list[Path], encoding: str) -> Iterable[Example]:
     return zip(read_lines(paths[0], encoding, corpus=True))
 
 
-def _read(path: Path, kind: str, columns: Columns, config: DataConfig) -> Iterable[Example]:
+def _read(
+    path: Path, kind: str, columns: Columns, config: DataConfig, chosen: list[str]
+) -> Iterable[Example]:
     if kind == "parquet":
-        return read_parquet(path, columns)
+        return read_parquet(path, columns, chosen)
     if kind == "json":
-        return read_json(path, columns, config.encoding)
+        return read_json(path, columns, config.encoding, chosen)
     if kind != "text" or columns != Columns(1, ()):
         return read_table(path, kind, columns, config)
     if config.documents == "lines":

@@ -57,6 +57,8 @@ def read_lines(path: str | Path, encoding: str, *, corpus: bool = False) -> Iter
         *lines, pending = pending + first, *others
         yield from (line.removesuffix("\r") for line in lines)
         number += len(lines)
+    if corpus and number == 1 and pending.count("\r") > 1:
+        raise InputError(f"{path} ends its lines with CR alone: save it with LF or CRLF")
     if pending:
         yield pending
 

@@ -44,7 +44,7 @@ class HubSplit:
 
     def examples(self, columns: Columns) -> Iterator[Example]:
         """Downloads no more than is read."""
-        return examples_of(enumerate(self._rows(), 1), columns, self.name)
+        return examples_of(enumerate(self._rows(), 1), columns, self.name, [])
 
     def _rows(self) -> Iterator[Any]:
         import datasets

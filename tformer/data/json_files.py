@@ -18,11 +18,21 @@ _BETWEEN = re.compile(r"[ \t\r\n,]*")
 _ARRAY_OF_ROWS = re.compile(r"\[\s*[\[{\]]")
 
 
-def read_json(path: Path, columns: Columns, encoding: str) -> Iterator[Example]:
+def read_json(path: Path, columns: Columns, encoding: str, chosen: list[str]) -> Iterator[Example]:
     """A row is an object, a list of cells or a string."""
     # ["a", "b"] is two texts if one unnamed column is wanted, and otherwise the cells of a row.
     opening = re.compile(r"\[") if columns == Columns(1, ()) else _ARRAY_OF_ROWS
-    return examples_of(_rows(path, encoding, opening), columns, path, "line")
+    return examples_of(_unwrapped(_rows(path, encoding, opening)), columns, path, chosen, "line")
+
+
+def _unwrapped(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """A file that is one object around one list of objects, as in {"data": […]}, holds those."""
+    head = list(itertools.islice(rows, 2))
+    if len(head) == 1 and isinstance(only := head[0][1], dict):
+        lists = [each for each in only.values() if isinstance(each, list) and len(each) > 1]
+        if len(lists) == 1 and isinstance(lists[0][0], dict):
+            return ((head[0][0], row) for row in lists[0])
+    return itertools.chain(head, rows)
 
 
 def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int, Any]]:

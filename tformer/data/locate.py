@@ -27,7 +27,10 @@ def aligned_files(config: DataConfig, name: str, languages: tuple[str, ...]) -> 
 
 
 def files(config: DataConfig, split: str, languages: tuple[str, ...]) -> list[Path]:
-    """A file, all in and under a folder, or a glob's matches. Hidden files are passed over."""
+    """A file, all in and under a folder, or a glob's matches. Hidden files are passed over.
+
+    Training leaves out the files of the other splits.
+    """
     name = getattr(config, split)
     if path := _file(config, name):
         return [path]
@@ -38,10 +41,10 @@ def files(config: DataConfig, split: str, languages: tuple[str, ...]) -> list[Pa
             "add NAME=SHA256 to it, or give a local folder as --data.dir"
         )
     path = local(config, name)
-    root, pattern = (path, "**") if path.is_dir() else (local(config, ""), os.path.expanduser(name))
-    matches = sorted(root / each for each in glob.glob(pattern, root_dir=root, recursive=True))
-    if found := [each for each in matches if each.is_file()]:
-        return found
+    if found := _matches(config, name):
+        others = (config.valid, config.test) if split == "train" else ()
+        held_out = {each.resolve() for other in others if other for each in _matches(config, other)}
+        return [each for each in found if each.resolve() not in held_out] or found
     if path.is_dir():
         raise InputError(f"the folder {path} holds no file")
     tried = " or ".join([str(path), *(f"{path}.{language}" for language in languages[:1])])
@@ -50,6 +53,15 @@ def files(config: DataConfig, split: str, languages: tuple[str, ...]) -> list[Pa
         "glob, from --data.dir on, or the prefix of files whose extensions are --data.source and "
         "--data.target"
     )
+
+
+def _matches(config: DataConfig, name: str) -> list[Path]:
+    if not _is_url(config.dir) and (file := _file(config, name)):
+        return [file]
+    path = local(config, name)
+    root, pattern = (path, "**") if path.is_dir() else (local(config, ""), os.path.expanduser(name))
+    matches = sorted(root / each for each in glob.glob(pattern, root_dir=root, recursive=True))
+    return [each for each in matches if each.is_file()]
 
 
 def local(config: DataConfig, name: str) -> Path:

@@ -1,21 +1,33 @@
 """Examples from records with named fields, as JSON, Parquet and Hugging Face data sets have."""
 
+import contextlib
 import itertools
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from xopen import xopen
 
 from tformer.data.columns import HEAD_ROWS, Columns, Example
-from tformer.data.files import MOST_CHARACTERS
+from tformer.data.files import COMPRESSIONS, MOST_CHARACTERS
 from tformer.errors import InputError
 
 MOST_NESTING = 100
 
 
 def examples_of(
-    records: Iterable[tuple[int, Any]], columns: Columns, origin: object, unit: str = "row"
+    records: Iterable[tuple[int, Any]],
+    columns: Columns,
+    origin: object,
+    chosen: list[str],
+    unit: str = "row",
 ) -> Iterator[Example]:
-    """Takes numbered records. A field that one lacks, or that is null, is empty text."""
+    """Takes numbered records. A field that one lacks, or that is null, is empty text.
+
+    `chosen` keeps the fields' names, so that a later file may list them in another order.
+    """
 
     def refusal(number: int, fault: str) -> InputError:
         return InputError(f"{origin}, {unit} {number}: {fault}")
@@ -45,19 +57,34 @@ def examples_of(
     rows = ((number, dict(fields(number, record, "", 0))) for number, record in records)
     head = list(itertools.islice(rows, HEAD_ROWS))
     header = list(dict.fromkeys(name for _, row in head for name in row))
-    names = [header[place] for place in columns.find(header, origin)] if header else []
+    if header and not (chosen and set(chosen) <= set(header)):
+        chosen[:] = [header[place] for place in columns.find(header, origin)]
     for number, row in itertools.chain(head, rows) if header else ():
-        yield tuple(text(number, name, row.get(name)) for name in names)
+        yield tuple(text(number, name, row.get(name)) for name in chosen)
 
 
-def read_parquet(path: Path, columns: Columns) -> Iterator[Example]:
+def read_parquet(path: Path, columns: Columns, chosen: list[str]) -> Iterator[Example]:
     """A few rows at a time."""
     import pyarrow.parquet
 
     try:
-        with path.open("rb") as file:
+        with _seekable(path) as file:
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(256)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from examples_of(enumerate(rows, 1), columns, path)
-    except (pyarrow.ArrowException, OSError) as error:
+            yield from examples_of(enumerate(rows, 1), columns, path, chosen)
+    except InputError:
+        raise
+    except Exception as error:  # Arrow and each decompressor have classes of their own.
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
+
+
+@contextlib.contextmanager
+def _seekable(path: Path) -> Iterator[IO[bytes]]:
+    """Parquet is read from its end, so a compressed file is unpacked first."""
+    if path.suffix.lower() not in COMPRESSIONS:
+        with path.open("rb") as file:
+            yield file
+        return
+    with xopen(path, "rb", threads=0) as packed, tempfile.TemporaryFile() as file:
+        shutil.copyfileobj(packed, file)
+        yield file

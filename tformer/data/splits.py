@@ -1,5 +1,6 @@
 """An experiment's splits. Without `data.valid`, a part of the training text is held out."""
 
+import collections
 import dataclasses
 import functools
 import zlib
@@ -62,14 +63,21 @@ def _split_rows(whole: Corpus, share: float | None) -> dict[str, Corpus]:
             for text in map(_plain, row):
                 if (owner := owners.setdefault(text, source)) != source:
                     entangled |= {owner, source}
+        sizes = collections.Counter(_plain(row[0]) for row in rows)
         sources = sorted(
-            {_plain(row[0]) for row in rows},
+            sizes,
             key=lambda source: (source in entangled, zlib.crc32(source.encode()), source),
         )
         if len(sources) < 2:
             raise _too_small(whole)
         count = len(sources) * share if share else min(len(sources) * _SHARE, _MOST_SOURCES)
-        chosen = set(sources[: max(1, int(count))])
+        # A source with very many rows must not take training's data with it.
+        chosen, room = set[str](), 2 * (share or _SHARE) * len(rows)
+        for source in sources:
+            if len(chosen) < int(count) and sizes[source] <= room:
+                chosen.add(source)
+                room -= sizes[source]
+        chosen = chosen or {min(sources, key=sizes.__getitem__)}
         return [row for row in rows if _plain(row[0]) in chosen]
 
     def rest() -> Iterator[Example]:

@@ -1,7 +1,9 @@
 """Examples from TSV and CSV files. Every cell stays the string that it is."""
 
 import csv
+import functools
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,6 +15,7 @@ from tformer.errors import InputError
 
 # `csv` ends a row at a lone CR. Strictly decoded text never holds this stand-in for one.
 _CR = "\ud800"
+_warn_once = functools.cache(logging.getLogger(__name__).warning)  # A file is read several times.
 
 
 def read_table(path: Path, kind: str, columns: Columns, config: DataConfig) -> Iterator[Example]:
@@ -32,7 +35,8 @@ def read_table(path: Path, kind: str, columns: Columns, config: DataConfig) -> I
     if stated:
         delimiters, head[0] = stated[1], ""
     if columns.numbered:
-        start, delimiter = 0, delimiters[0]
+        start = 0
+        delimiter = _even_delimiter(head, delimiters, path) if kind == "csv" else delimiters[0]
         header = _cells(next(filter(str.strip, head), ""), delimiter, quoted)
         if not columns.names and kind == "csv":  # Its first row may or may not be a header.
             raise columns.unnamed(_find_header(head, delimiters, quoted, columns)[2], path)
@@ -40,7 +44,9 @@ def read_table(path: Path, kind: str, columns: Columns, config: DataConfig) -> I
     else:
         start, delimiter, header = _find_header(head, delimiters, quoted, columns)
     hint = f" (read with --data.delimiter={delimiter!r})" if len(header) == 1 else ""
-    places, width = columns.find(header, f"{path}{hint}"), len(header)
+    places, width = columns.find(header, f"{path}{hint}", nested=False), len(header)
+    if "".join(head[:start]).strip():
+        _warn_once(f"{path}: line {start + 1} is the header, so what is above it is left out")
 
     rest = itertools.chain(head[start:], lines)
     if quoted:
@@ -60,6 +66,18 @@ def read_table(path: Path, kind: str, columns: Columns, config: DataConfig) -> I
             yield tuple(cells[place] if place < len(cells) else "" for place in places)
 
 
+def _even_delimiter(head: list[str], delimiters: str, path: Path) -> str:
+    """With no header to go by, the one that gives all rows the same several cells."""
+    widths = {
+        each: {len(_cells(line, each, True)) for line in head if line.strip()}
+        for each in delimiters
+    }
+    even = [each for each, found in widths.items() if len(found) == 1 and min(found) > 1]
+    if len(even) > 1:
+        raise InputError(f"{path} can be split at {even[0]!r} or {even[1]!r}: set --data.delimiter")
+    return even[0] if even else delimiters[0]
+
+
 def _find_header(
     head: list[str], delimiters: str, quoted: bool, columns: Columns
 ) -> tuple[int, str, list[str]]:
@@ -73,8 +91,8 @@ def _find_header(
 
     def merit(candidate: tuple[int, str, list[str]]) -> tuple:
         index, _, cells = candidate
-        found = sum(map(bool, columns.matches(cells)))
-        return found, bool(found) or len(cells) > 1, -index, len(cells)
+        found = sum(map(bool, columns.matches(cells, nested=False)))
+        return found, sum(map(bool, map(str.strip, cells))) > 1, -index, len(cells)
 
     return max(candidates, key=merit, default=(0, delimiters[0], []))
 

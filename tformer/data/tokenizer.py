@@ -63,15 +63,20 @@ class Tokenizer:
             raise InputError(f"id {outside[0]} is outside the vocabulary of {self.vocab_size}")
         return self._backend.decode(ids)
 
-    def decode_stream(self, ids: Iterable[int], *, continues: bool = False) -> Iterator[str]:
-        """The text of `ids` as they come, in whole characters, alone or as it `continues` one."""
-        pending = []
+    def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text that `ids` add to that of `after`, as they come, in whole characters."""
+        # What a token adds may depend on the one before, and a character may span four tokens.
+        endings = (list(after[-count:]) for count in range(1, 5))
+        shown = next((each for each in endings if "\ufffd" not in self._inside(each)), [])
+        decode, pending = self._inside if after else self.decode, list[int]()
         for token in ids:
             pending.append(token)
-            text = self._inside(pending) if continues else self.decode(pending)
+            text = decode(shown + pending)
             if not text.endswith("\ufffd") or len(pending) > 8:
-                yield text
-                continues, pending = True, []
+                yield text[len(decode(shown)) :]
+                decode, shown, pending = self._inside, pending, []
+        if pending:
+            yield decode(shown + pending)[len(decode(shown)) :]
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token as it reads inside a text. Part of a character shows as U+FFFD."""

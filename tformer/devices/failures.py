@@ -6,8 +6,14 @@ from collections.abc import Iterator
 
 from tformer.errors import RunError, TformerError
 
-_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
-_LOST_PEER = re.compile("Gloo|NCCL|[Cc]oordination service|heartbeat")
+_LOST_PEER = re.compile("Gloo.*(closed|reset|[Tt]imed out)|[Cc]oordination service|heartbeat")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On the host or on a device."""
+    return isinstance(error, MemoryError) or bool(
+        re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
+    )
 
 
 @contextlib.contextmanager
@@ -19,8 +25,8 @@ def explained_failures(to_save_memory: str) -> Iterator[None]:
         cause = str(error).partition("\n")[0][:200]
         if isinstance(error, TformerError):
             raise
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(cause):
+        if is_out_of_memory(error):
             raise RunError(f"out of memory ({cause}). Try {to_save_memory}") from error
-        if _LOST_PEER.search(cause):
+        if _LOST_PEER.search(str(error)):
             raise RunError(f"lost another process ({cause}); the same command resumes") from error
         raise

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 # By a pattern in the device's kind. The first that matches counts.
 _TERAFLOPS = {
     **{"TPU v3": 61.5, "TPU v4": 275, "TPU v5( lite|e)": 197, "TPU v5": 459, "TPU v6": 918},
-    **{"A100": 312, "H100 PCIe": 756, "H(100|200) NVL": 835, "H(100|200)": 989, r"\bB200": 2250},
+    **{r"A100\b": 312, "H100 PCIe": 756, "H(100|200) NVL": 835, "H(100|200)": 989, r"\bB200": 2250},
     **{"L40S": 362, r"L4\b": 121},
 }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from tformer.config.sections import MeshConfig
@@ -33,11 +34,9 @@ def mesh_shape(config: MeshConfig, devices: int) -> tuple[int, int, int]:
 def make_mesh(config: MeshConfig) -> Mesh:
     """Over the devices of all processes. The last axis, which talks most, joins the nearest."""
     shape, devices = mesh_shape(config, jax.device_count()), jax.devices()
-    if (
-        devices[0].platform == "tpu"
-        and len({getattr(each, "slice_index", 0) for each in devices}) == 1
-    ):
-        return jax.make_mesh(shape, AXES, _AUTO)  # Follows the slice's torus.
+    # It follows the torus of one TPU slice. Any other devices are in the order of their hosts.
+    if len({getattr(each, "slice_index", 0) for each in devices}) == 1:
+        devices = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)  # type: ignore[assignment]
     return Mesh(np.array(devices).reshape(shape), AXES, _AUTO)
 
 

@@ -23,7 +23,7 @@ def shards(*axes: str) -> int:
 
 
 def by_rows(x: Array) -> Array:
-    """Spreads the first axis over the devices. XLA pads it if need be, which it can only under `jit`."""
+    """Spreads the first axis over the devices. Under `jit`, XLA pads it if need be."""
     if shards(*AXES) == 1 or len(x) == 1 or not isinstance(x, jax.core.Tracer):
         return x
     return jax.lax.with_sharding_constraint(x, P(ROWS))

@@ -9,6 +9,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from tformer.devices.failures import is_out_of_memory
 from tformer.devices.processes import by_first
 from tformer.devices.sharding import placed
 from tformer.errors import RunError
@@ -62,6 +63,8 @@ def restore(run: RunFolder, step: int, shapes: dict[str, Any], mesh: Mesh) -> di
                 shapes = shapes | {name: saved[name] for name in unknown}
             return ocp.load_checkpointables(folder / str(step), placed(shapes, mesh))
     except Exception as error:  # Orbax and TensorStore raise many kinds.
+        if is_out_of_memory(error):
+            raise RunError(f"{path} does not fit in memory: split it with --mesh.fsdp") from error
         raise RunError(
             f"{path} is damaged, or does not fit config.json ({_root_cause(error)}); load another "
             "--step, or move this one away to resume from the one before"

@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tformer.data.batches import UNSCORED, Encoded, with_gaps
 from tformer.data.tokenizer import GAP
 from tformer.errors import InputError
@@ -37,7 +39,7 @@ def next_tokens(model: "Model", prompts: Sequence[str], count: int) -> list[list
     for ids in model.tokenizer.encode_batch(prompts):
         tokens = [model.tokenizer.start_id, *ids][-model.context :]
         examples.append(Encoded(tokens, [UNSCORED] * (len(tokens) - 1) + [0], []))
-    return [candidates for (candidates,) in _candidates(model, examples, count)]
+    return [candidates for (candidates,) in _candidates(model, examples, count, frozenset())]
 
 
 def fill_gaps(model: "Model", texts: Sequence[str], count: int) -> list[Fill]:
@@ -65,16 +67,21 @@ def fill_gaps(model: "Model", texts: Sequence[str], count: int) -> list[Fill]:
         tokens = (candidates[0].token for candidates in gaps)
         return Fill(gap.sub(best, text), gaps)
 
-    return list(map(filled, texts, _candidates(model, examples, count)))
+    return list(
+        map(filled, texts, _candidates(model, examples, count, model.tokenizer.special_ids))
+    )
 
 
-def _candidates(model: "Model", examples: list[Encoded], count: int) -> list[list[list[Candidate]]]:
+def _candidates(
+    model: "Model", examples: list[Encoded], count: int, banned: frozenset[int]
+) -> list[list[list[Candidate]]]:
     if count < 1:
         raise InputError(f"the count of candidates must be at least 1, not {count}")
-    return [
-        [
-            list(map(Candidate, model.tokenizer.pieces(tokens), map(math.exp, log_probs)))
-            for log_probs, tokens in zip(found.best_log_probs, found.best_tokens, strict=True)
-        ]
-        for found in predict(model.params, model.config, examples, count)
-    ]
+
+    def best(log_probs: np.ndarray, tokens: np.ndarray) -> list[Candidate]:
+        kept = np.flatnonzero(~np.isin(tokens, list(banned)))[:count]
+        pieces = model.tokenizer.pieces(tokens[kept].tolist())
+        return list(map(Candidate, pieces, map(math.exp, log_probs[kept])))
+
+    found = predict(model.params, model.config, examples, count + len(banned))
+    return [list(map(best, each.best_log_probs, each.best_tokens)) for each in found]

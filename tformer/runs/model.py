@@ -54,16 +54,13 @@ class Model:
         new: list[list[int]] = [[] for _ in encoded]
         for index, token in continue_prompts(model, encoded):
             new[index].append(token)
-        return [
-            "".join(self.tokenizer.decode_stream(ids, continues=bool(prompt)))
-            for prompt, ids in zip(encoded, new, strict=True)
-        ]
+        return ["".join(pieces) for pieces in map(self.tokenizer.decode_stream, new, encoded)]
 
     def stream(self, prompt: str, **decode: Any) -> Iterator[str]:
         """`generate` for one prompt, piece by piece as the tokens are chosen."""
         model, ids = self._to("generate", **decode), self.tokenizer.encode(prompt)
         new = (token for _, token in continue_prompts(model, [ids]))
-        return self.tokenizer.decode_stream(new, continues=bool(ids))
+        return self.tokenizer.decode_stream(new, ids)
 
     def next_tokens(
         self, prompts: Iterable[str], *, count: int = 5

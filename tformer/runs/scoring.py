@@ -36,9 +36,9 @@ def score_ids(
 ) -> list[Prediction]:
     """A prediction for each text, of all its tokens.
 
-    A text that is longer than the model's context is read in consecutive parts. A model without a
-    decoder reads it once for each token, with that token hidden, or else in `passes` that each
-    hide a random share; that leaves the tokens out of order.
+    A text that is longer than the model's context is read in consecutive parts, after the end of
+    any prompt. A model without a decoder reads it once for each token, with that token hidden, or
+    else in `passes` that each hide a random share; that leaves the tokens out of order.
     """
     random, tokenizer, context = np.random.RandomState(0), model.tokenizer, model.context
 
@@ -48,7 +48,8 @@ def score_ids(
                 raise InputError(f"line {number} has {length} tokens; at most {most} can be scored")
             yield translation(given, ids, tokenizer)
         elif model.config.decoder_layers:
-            yield from continuation(given, ids, tokenizer).in_windows(context)
+            kept = max(context - len(ids) - 1, context // 2)
+            yield from continuation(given[-kept:], ids, tokenizer).in_windows(context)
         else:
             closed = [*ids, tokenizer.end_id]
             for start in range(0, max(len(ids), 1), context):

@@ -65,7 +65,8 @@ def _of_translator(
     metrics = {"loss": _loss(joined(score_ids(model, kept)))}
     if samples == 0:
         return metrics
-    sources, references = zip(*pairs[:samples], strict=True)
+    stride = max(1, len(pairs) // samples) if samples else 1  # A corpus may be sorted by length.
+    sources, references = zip(*pairs[::stride][:samples], strict=True)
     outputs, cuts = translate_lines(model, sources)
     scores = translation_scores(outputs, references, language)
     if samples:

@@ -35,7 +35,7 @@ def fit(experiment: Experiment, task: Task, run: RunFolder, start: int, mesh: Me
     feed, saved_at = Feeder(task.batch, mesh, start + 1), time.monotonic()
     monitor = Monitor(experiment, run, start, tokens, task.flops_per_weight)
 
-    with monitor, deferred_signals() as should_stop:
+    with monitor, deferred_signals(start) as should_stop:
         for step in range(start + 1, train.steps + 1):
             rate = learning_rate_at(experiment.optimizer, step, train.steps)
             state, metrics = train_step(state, feed(step), dropout_key, step, rate)

@@ -38,6 +38,7 @@ class Monitor(contextlib.ExitStack):
         if is_first():
             self._reporter = self.enter_context(Reporter(run, start, experiment.train.steps))
         self._trace = self.enter_context(contextlib.ExitStack())
+        self._trace_after = (after := experiment.train.profile_after) and start + after
         peak = peak_flops(compute_dtype(experiment.train.precision))
         self._peak_speed = peak and flops and peak * jax.device_count() / flops
 
@@ -46,7 +47,7 @@ class Monitor(contextlib.ExitStack):
         self._pending[step] = metrics
         if self._reporter:
             self._reporter.advance()
-        after = self._experiment.train.profile_after
+        after = self._trace_after
         if self._reporter and after and step in (after, after + _TRACED_STEPS):
             jax.block_until_ready(metrics)
             self._trace.close()

@@ -46,13 +46,13 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
     found = {"parameters": _count(state.params), "devices": mesh.size, "mesh": dict(mesh.shape)}
     if not experiment.task:
         config, train = experiment.model, experiment.train
-        path, _ = choose_implementation(experiment, platform or jax.default_backend())
+        path, reason = choose_implementation(experiment, platform or jax.default_backend())
         memory |= _step_memory(experiment, state, mesh, path)
         memory["total"] = sum(memory.values())
         found |= {
             "vocab_size": config.vocab_size,
             "precision": compute_dtype(train.precision).name,
-            "implementation": path,
+            "implementation": f"{path}; {reason}" if reason else path,
             "flops_per_token": flops_per_token(config, experiment.data.max_length, train.mask_rate),
         }
     return found | {"gigabytes_per_device": {name: round(x / 1e9, 4) for name, x in memory.items()}}

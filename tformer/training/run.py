@@ -62,12 +62,14 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
     experiment, steps = override(experiment, paths), experiment.train.steps
     by_first(lambda: run.check_usable(experiment, None))  # Reading the data takes its time.
     task = build_task(experiment, run)
-    _check_processes_agree(experiment, task)
+    _check_processes_agree(experiment, task, run)
 
     with contextlib.ExitStack() as held, explained_failures(_TO_SAVE_MEMORY):
         start = by_first(lambda: _claim(run, experiment, task, held))
         if start is None:
             return by_first(run.results)
+        if in_any(not run.config_file.exists())[0]:
+            raise RunError(f"not every process sees {run.path}: give a --workdir on shared storage")
         with jax.set_mesh(mesh):
             if start < steps:
                 fit(experiment, task, run, start, mesh)
@@ -101,9 +103,10 @@ def _claim(
     return start
 
 
-def _check_processes_agree(experiment: Experiment, task: Task) -> None:
-    """Processes that differ would hang, or train on nonsense. Only their paths may differ."""
+def _check_processes_agree(experiment: Experiment, task: Task, run: RunFolder) -> None:
+    """Processes that differ would hang, or train on nonsense. Only their data may lie apart."""
     values = {name: repr(x) for name, x in flatten(experiment).items() if name not in _PATHS}
+    values["--workdir"] = str(run.path)
     values["the data"] = repr(task.fingerprints)
     values["the tokenizer"] = fingerprint(task.tokenizer and task.tokenizer.to_json())
     first = by_first(lambda: values)

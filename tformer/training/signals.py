@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 
 
 @contextlib.contextmanager
-def deferred_signals() -> Iterator[Callable[[int], bool]]:
+def deferred_signals(start: int) -> Iterator[Callable[[int], bool]]:
     """Holds Ctrl-C and SIGTERM back until the block has ended, and says at which step to end it.
 
     A second Ctrl-C ends the process at once. Only the main thread can handle signals. In a cluster
@@ -31,6 +31,9 @@ def deferred_signals() -> Iterator[Callable[[int], bool]]:
             received.append(signal.SIGTERM)
         return bool(received)
 
+    if start:  # JAX counted from 0 so far: a SIGTERM during the launch has named step 1.
+        should_stop(1)
+        should_stop(start)
     handled = [signal.SIGINT] if in_cluster else [signal.SIGINT, signal.SIGTERM]
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, note) for number in handled if is_main}

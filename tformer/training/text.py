@@ -10,14 +10,14 @@ from jaxtyping import Array
 from tformer.config.experiment import Experiment
 from tformer.config.model import ModelConfig
 from tformer.config.record import resolve
-from tformer.data.corpus import Corpus
+from tformer.data.corpus import Corpus, is_complete
 from tformer.data.packed_documents import PackedDocuments
 from tformer.data.packed_pairs import PackedPairs
 from tformer.data.splits import open_split
 from tformer.data.tokenizer import Tokenizer
 from tformer.data.vocabulary import tokenizer_for
 from tformer.devices.features import compute_dtype
-from tformer.errors import ConfigError
+from tformer.errors import ConfigError, InputError
 from tformer.kernels.implementation import Implementation
 from tformer.kernels.vocabulary_loss import vocabulary_loss
 from tformer.layers.embedding import output_table
@@ -51,6 +51,8 @@ def text_task(experiment: Experiment) -> Task:
     splits = ("valid", "test") if data.test else ("valid",)
     corpora = {split: open_split(experiment, split) for split in ("train", *splits)}
     held_out = {split: list(corpora[split].examples()) for split in splits}
+    if not any(map(is_complete, held_out["valid"])):
+        raise InputError(f"the held-out end of {corpora['valid'].name} is blank: set --data.valid")
     tokenizer = tokenizer_for(corpora["train"], experiment.tokenizer, experiment.model)
     if experiment.model.vocab_size not in (None, tokenizer.vocab_size):
         raise ConfigError(
