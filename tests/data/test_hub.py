@@ -61,11 +61,11 @@ def test_what_does_not_exist_is_listed_beside_what_does(stand_in, tmp_path, name
 @pytest.mark.slow
 def test_the_papers_base_model_takes_steps(cli, stand_in, tmp_path):
     flags = "--train.steps=2 --train.batch_tokens=1000 --train.log_every=1 --train.eval_samples=0"
-    flags += " --decode.max_new_tokens=2 --decode.batch_size=4"
+    flags += " --decode.max_new_tokens=2 --decode.batch_size=4 --optimizer.warmup_steps=10"
     where = f"--data.dir={tmp_path}", f"--workdir={tmp_path}/run"
     result = cli("--experiment=wmt14_base", *where, *flags.split())
     first, second = rows_of(tmp_path / "run")
-    assert first["parameter_norm"] != second["parameter_norm"]
+    assert second["loss"] < first["loss"]
     assert "Training 44," in result.err and "bleu" in json.loads(result.out)["test"]
 
 
