@@ -13,11 +13,11 @@ from tests.helpers import MODERN, assert_trees_close, normal, random_params, sma
 from tformer import ConfigError, InputError, Layer, Positions, check_contract
 from tformer.config.experiment import specs
 from tformer.config.model import SLOTS
-from tformer.layers.attention import ATTENTIONS
 from tformer.layers.feed_forward import ACTIVATIONS, FEED_FORWARDS, feed_forward, init_feed_forward
 from tformer.layers.norm import NORMS
 from tformer.layers.placing import place
 from tformer.layers.positions import POSITIONS, rotate
+from tformer.layers.softmax_layer import ATTENTIONS
 
 VARIANTS = [
     *({slot: name} for slot, names in SLOTS.items() for name in names[1:]),
