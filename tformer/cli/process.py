@@ -7,7 +7,6 @@ import platform
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 from tformer.cli import cluster
 
@@ -63,10 +62,11 @@ def set_up_logging() -> None:
     for used_by_orbax in ("absl", "asyncio"):
         logging.getLogger(used_by_orbax).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-    sys.excepthook = _report_uncaught
+    # TensorStore reports from its own threads, through one hook or the other.
+    sys.excepthook = lambda *error: None if _is_noise(error[1]) else sys.__excepthook__(*error)
+    sys.unraisablehook = lambda it: None if _is_noise(it.exc_value) else sys.__unraisablehook__(it)
 
 
-def _report_uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    # After a save or a load has failed, each transfer still in flight reports this, to no use.
-    if str(error) != "Event loop is closed":
-        sys.__excepthook__(kind, error, trace)
+def _is_noise(error: BaseException | None) -> bool:
+    """After a save or a load has failed, each transfer still in flight reports this, to no use."""
+    return str(error) == "Event loop is closed"
