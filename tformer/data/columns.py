@@ -37,7 +37,7 @@ class Columns:
         """Whether no header is needed to find them."""
         return all(name.isdecimal() for name in self.names)
 
-    def matches(self, header: Sequence[str], nested: bool = True) -> list[list[int]]:
+    def matches(self, header: Sequence[str], nested: bool) -> list[list[int]]:
         """For each of `names`, the places in `header` that it may mean."""
         return [_places(name, header, nested) for name in self.names]
 
@@ -49,14 +49,15 @@ class Columns:
             if self.count == 1 and len(text := _places("text", header, False)) == 1:
                 return text
             raise self.unnamed(header, origin)
-        for name, places in zip(self.names, self.matches(header, nested), strict=True):
+        matches = self.matches(header, nested)
+        for name, places in zip(self.names, matches, strict=True):
             if len(places) != 1:
                 fault = "several columns named" if places else "no column"
                 raise InputError(
                     f"{origin} has {fault} {name!r}: choose by name, or by number from 1, among "
                     f"{_listed(header)}"
                 )
-        return [places[0] for places in self.matches(header, nested)]
+        return [places[0] for places in matches]
 
     def unnamed(self, header: Sequence[str], origin: object) -> InputError:
         """The error for a file in which they are not plain to see."""

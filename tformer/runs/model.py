@@ -77,11 +77,11 @@ class Model:
 
         A model without a decoder scores each token given all the others.
         """
-        columns = [_texts(texts, "texts")]
-        if sources is None and self._to("score").config.translates:
+        columns, config = [_texts(texts, "texts")], self._to("score").config
+        if sources is None and config.translates:
             raise InputError("a translator scores a text given its source: pass sources=")
         if sources is not None:
-            if not self._to("score").config.decoder_layers:
+            if not config.decoder_layers:
                 raise InputError("a model that fills gaps scores a text alone, with no source")
             columns.insert(0, _texts(sources, "sources"))
         if len(columns[0]) != len(columns[-1]):

@@ -74,10 +74,9 @@ def _starting_state(
         return init_state(task.init(key), optimizer_for(experiment), experiment.train)
 
     shapes = jax.eval_shape(fresh, key)
-    size = sum(leaf.size for leaf in jax.tree.leaves(shapes.params))
     layout = " × ".join(f"{name} {count}" for name, count in mesh.shape.items())
     devices = f"{mesh.size} × {mesh.devices.flat[0].device_kind}"
-    _log.info("Training %s parameters on %s (%s)", f"{size:,}", devices, layout)
+    _log.info("Training %s parameters on %s (%s)", f"{shapes.size:,}", devices, layout)
     if not start:
         return jax.jit(fresh, out_shardings=shardings(shapes, mesh))(key), 0
     _log.info("Resuming from step %d", start)

@@ -43,7 +43,7 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
         state = _state(experiment, functools.partial(init_model, config=experiment.model))
     weights = bytes_per_device(state.params, mesh)
     memory = {"weights": weights, "optimizer": bytes_per_device(state, mesh) - weights}
-    found = {"parameters": _count(state.params), "devices": mesh.size, "mesh": dict(mesh.shape)}
+    found = {"parameters": state.size, "devices": mesh.size, "mesh": dict(mesh.shape)}
     if not experiment.task:
         config, train = experiment.model, experiment.train
         path, reason = choose_implementation(experiment, platform or jax.default_backend())
@@ -72,10 +72,6 @@ def _step_memory(
     loss = 4 * (config.vocab_size or 0) * (3 * tokens if path == "plain" else 2 * config.d_model)
     copy = bytes_per_device(state, mesh) if path == "plain" else 0  # It donates nothing.
     return {"gradients": gradients + copy, "activations": round(activations + loss)}
-
-
-def _count(params: Any) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
 def abstract_step(

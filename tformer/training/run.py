@@ -88,11 +88,12 @@ def _claim(
     held.enter_context(run.locked())
     run.check_usable(experiment, task.fingerprints)
     start, steps = max(checkpoints.saved_steps(run), default=0), experiment.train.steps
-    if run.results() and not start:
+    results = run.results()
+    if results and not start:
         raise RunError(f"{run.path} has results but no checkpoint: choose another --workdir")
     if start > steps:
         raise RunError(f"{run.path} is at step {start} already, past train.steps={steps}")
-    if {run.results().get(split, {}).get("trained_steps") for split in task.splits} == {steps}:
+    if {results.get(split, {}).get("trained_steps") for split in task.splits} == {steps}:
         _log.warning(
             "%s is finished, and these are its earlier results. Raise --train.steps to train "
             "on, or use `evaluate` to try another search",

@@ -35,6 +35,11 @@ class TrainState:
         """The parameters to evaluate and to use."""
         return self.params if self.average is None else self.average
 
+    @property
+    def size(self) -> int:
+        """How many parameters there are. Their shapes are enough."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.params))
+
 
 def init_state(params: Params, optimizer: Optimizer, train: TrainConfig) -> TrainState:
     """The state before the first step."""
