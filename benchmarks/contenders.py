@@ -34,7 +34,7 @@ _GPT2 = ModelConfig(
 SIZES: dict[str, tuple[ModelConfig, tuple[Shape, ...]]] = {
     "tiny": (_TINY, ((256, 16), (64, 64))),
     "base": (ModelConfig(vocab_size=8000), ((256, 16), (64, 64))),
-    "gpt2": (_GPT2, ((32, 1024),)),
+    "gpt2": (_GPT2, ((16, 1024),)),
 }
 
 # steps(shape, count) returns when the updates are done; the other gives the most memory so far.

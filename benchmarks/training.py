@@ -59,9 +59,7 @@ def measure(size: str, rounds: int, machine: Machine) -> None:
         **{f"PyTorch, tuned, {each}": ((pytorch, each), TUNED_MALLOC) for each in settings},
         "PyTorch, as installed": ((pytorch, "float32"), {}),
     }
-    if (
-        size == "gpt2"
-    ):  # The contenders share one device, and these two hold every logit in float32.
+    if size == "gpt2":  # All share one device, and these two hold every logit in float32.
         del entrants["tformer, plain"], entrants["PyTorch, as installed"]
     speeds: dict[str, dict[tuple, list[float]]] = {name: {} for name in entrants}
     pipes, peaks = {}, {}
@@ -73,7 +71,8 @@ def measure(size: str, rounds: int, machine: Machine) -> None:
                 process.start()
             cleanup.callback(process.kill)
             far_end.close()
-            pipes[name].recv()
+        for pipe in pipes.values():
+            pipe.recv()
         for shape in shapes * rounds:
             for name, pipe in pipes.items():
                 pipe.send(shape)
