@@ -10,6 +10,7 @@ from tformer import (
     OptimizerConfig,
     TokenizerConfig,
     TrainConfig,
+    grid,
 )
 
 experiment = Experiment(
@@ -38,3 +39,9 @@ experiment = Experiment(
         steps=500, batch_tokens=640, log_every=50, eval_every=250, checkpoint_every=250
     ),
 )
+
+sweeps = {
+    "learning_rate": grid(
+        {"optimizer.learning_rate": [0.001, 0.003, 0.01, 0.03], "train.seed": [0, 1]}
+    )
+}

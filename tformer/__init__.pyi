@@ -34,6 +34,12 @@ from .models.transformer import apply_model as apply_model
 from .models.transformer import init_model as init_model
 from .runs.loading import load as load
 from .runs.model import Model as Model
+from .sweeps.reporting import report as report
+from .sweeps.running import sweep as sweep
+from .sweeps.spaces import Range as Range
+from .sweeps.spaces import adaptive as adaptive
+from .sweeps.spaces import grid as grid
+from .sweeps.spaces import random as random
 from .training.run import train as train
 from .training.task import Task as Task
 from .training.text import text_task as text_task

@@ -15,3 +15,9 @@ class InputError(TformerError, ValueError):
 
 class RunError(TformerError):
     """A run folder cannot be opened, resumed or written, or training diverged."""
+
+
+def one_line(error: BaseException) -> str:
+    """What went wrong, with the error's class unless it is one of these."""
+    message = " ".join(str(error).split())
+    return message if isinstance(error, TformerError) else f"{type(error).__name__}: {message:.500}"

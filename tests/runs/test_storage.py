@@ -52,7 +52,7 @@ def test_logs_arrive_at_each_flush_and_a_resume_rewinds_them(run):
 def test_the_setup_is_read_back_and_another_run_is_refused(run, letters):
     experiment = tformer.load_experiment("numbers", {"train.seed": 7})
     run.check_usable(experiment, None)
-    run.write_setup(experiment, letters, {})
+    run.write_setup(experiment, letters)
     run.write_results({"valid": {"step": 1}})
     assert tformer.load_experiment(str(run.config_file)) == experiment
     assert tformer.Tokenizer(run.tokenizer_file).encode("é") == letters.encode("é")

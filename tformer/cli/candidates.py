@@ -4,19 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from tformer.cli.flags import Arguments
-from tformer.errors import ConfigError
-
 if TYPE_CHECKING:
     from tformer.runs.guessing import Candidate
-
-
-def candidate_count(arguments: Arguments) -> int:
-    """The flag's value, or 0 if it is unset."""
-    text = arguments.options["top"]
-    if text is not None and not (text.isdecimal() and int(text)):
-        raise ConfigError(f"--top must be a whole number of at least 1, not {text!r}")
-    return int(text or 0)
 
 
 def candidate_table(candidates: Iterable["Candidate"]) -> str:

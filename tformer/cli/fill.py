@@ -1,7 +1,7 @@
 """Prints the most probable tokens for each [MASK] in a text."""
 
-from tformer.cli.candidates import candidate_count, candidate_table
-from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.candidates import candidate_table
+from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option, whole_number
 from tformer.cli.opening import open_model, open_output
 
 OPTIONS = MODEL_OPTIONS | {
@@ -13,7 +13,7 @@ FIELDS = ("mesh.",)
 
 def run(arguments: Arguments) -> None:
     """The text with the best candidates in it, then each gap's, with their probabilities."""
-    count = candidate_count(arguments)
+    count = whole_number(arguments, "top", 1) or 1
     model, _ = open_model(arguments)
     [filled] = model.fill([arguments.options["text"]], count=count)
     with open_output("-") as output:

@@ -15,10 +15,13 @@ from tformer.errors import ConfigError
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """A flag that is no config field. A default of False makes a switch; "" allows empty text."""
+    """A flag that is no config field.
+
+    A default of False makes a switch, () a flag that may be repeated, and "" allows empty text.
+    """
 
     doc: str
-    default: str | bool | None = None
+    default: str | bool | tuple[()] | None = None
     required: bool = False
 
 
@@ -60,6 +63,14 @@ def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str,
     return Arguments(given, overrides, experiment)
 
 
+def whole_number(arguments: Arguments, name: str, least: int) -> int | None:
+    """An option's value, or None if it is unset."""
+    text = arguments.options[name]
+    if text is not None and not (text.isdecimal() and len(text) < 19 and int(text) >= least):
+        raise ConfigError(f"--{name} must be a whole number of at least {least}, not {text!r}")
+    return None if text is None else int(text)
+
+
 def peek(argv: Sequence[str], options: Mapping[str, Option]) -> dict[str, Any]:
     """The options' values, with no experiment loaded and nothing else checked."""
     return _parsed(argv, options, {}, known_only=True).flag_values_dict()
@@ -80,6 +91,8 @@ def _parsed(
     for name, option in options.items():
         if isinstance(option.default, bool):
             flags.DEFINE_bool(name, option.default, option.doc, flag_values=values)
+        elif isinstance(option.default, tuple):
+            flags.DEFINE_multi_string(name, [], option.doc, flag_values=values)
         else:
             flags.DEFINE_string(name, option.default, option.doc, flag_values=values)
     for name, spec in fields.items():

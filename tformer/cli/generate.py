@@ -3,8 +3,8 @@
 import re
 import sys
 
-from tformer.cli.candidates import candidate_count, candidate_table
-from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.candidates import candidate_table
+from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option, whole_number
 from tformer.cli.opening import open_model, open_output
 from tformer.errors import ConfigError
 
@@ -19,7 +19,7 @@ _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey 
 
 def run(arguments: Arguments) -> None:
     """Prints the continuation alone. A terminal is shown the prompt before it."""
-    prompt, count = arguments.options["prompt"], candidate_count(arguments)
+    prompt, count = arguments.options["prompt"], whole_number(arguments, "top", 1)
     if count and any(name.startswith("decode.") for name in arguments.overrides):
         raise ConfigError("--top prints the model's own probabilities: leave out --decode.*")
     model, _ = open_model(arguments)

@@ -1,4 +1,4 @@
-"""Lists the built-in experiments."""
+"""Lists the built-in experiments and their sweeps."""
 
 import ast
 
@@ -10,10 +10,15 @@ FIELDS = ()
 
 
 def run(arguments: Arguments) -> None:
-    """Each name, with the first line of its file's docstring."""
+    """Each name, with the first line of its file's docstring and its sweeps. No file is run."""
     experiments = built_in_experiments()
     width = max(map(len, experiments))
     for name, path in experiments.items():
-        doc = ast.get_docstring(ast.parse(path.read_bytes())) or ""
-        summary = doc.partition("\n")[0]
+        module = ast.parse(path.read_bytes())
+        summary = (ast.get_docstring(module) or "").partition("\n")[0]
         print(f"{name:<{width}}  {summary}")
+        for statement in module.body:
+            match statement:
+                case ast.Assign([ast.Name("sweeps")], ast.Dict(keys)):
+                    names = ", ".join(ast.literal_eval(key) for key in keys if key)
+                    print(f"{'':<{width}}  Sweeps: {names}")

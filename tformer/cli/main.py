@@ -16,7 +16,10 @@ from tformer.cli import (
     list_experiments,
     plan,
     process,
+    report,
     score,
+    supervisor,
+    sweep,
     train,
     translate,
 )
@@ -32,6 +35,8 @@ COMMANDS: dict[str, ModuleType] = {
     "generate": generate,
     "fill": fill,
     "score": score,
+    "sweep": sweep,
+    "report": report,
     "plan": plan,
     "list": list_experiments,
 }
@@ -40,7 +45,7 @@ COMMANDS: dict[str, ModuleType] = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
         return cluster.leave(130)
@@ -55,10 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
             cluster.leave(1)
         raise
-    return 0
+    return status
 
 
-def _dispatch(argv: list[str]) -> None:
+def _dispatch(argv: list[str]) -> int:
     # A word is the command unless it can be the value of the flag before it, as in --split train.
     words = (
         index
@@ -77,12 +82,15 @@ def _dispatch(argv: list[str]) -> None:
     if any(given.get(name) for name in cluster.OPTIONS) and not given["help"]:
         process.keep_freed_memory()
         cluster.join(given)  # First, because an experiment's file may already compute with JAX.
+    if command is sweep and not given["help"] and not supervisor.is_child():
+        return supervisor.supervise(main, [name, *argv])
     arguments = flags.parse(argv, options, command.FIELDS)
     if arguments.options["help"]:
         print(_help(name, arguments))
-        return
+        return 0
     with explained_failures("a smaller --decode.batch_size or --decode.beam_size, or --mesh.fsdp"):
         command.run(arguments)
+    return 0
 
 
 def _help(name: str, arguments: flags.Arguments) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from tformer.cli import cluster
 from tformer.cli.flags import Arguments, Option
 from tformer.cli.process import set_up_jax
-from tformer.config.experiment import override
+from tformer.config.experiment import Experiment, override
 from tformer.config.record import to_record
 
 OPTIONS = {
@@ -22,12 +22,21 @@ _log = logging.getLogger(__name__)
 
 def run(arguments: Arguments) -> None:
     """Prints the results as JSON."""
-    options = arguments.options
-    assert arguments.experiment, "--experiment has a default"
-    experiment = override(arguments.experiment, arguments.overrides)
+    options, experiment = arguments.options, chosen_experiment(arguments)
     if options["print_config"]:
         print(json.dumps(to_record(experiment), indent=2))
         return
+    set_up_jax(options)
+    from tformer.training.run import run_experiment
+
+    workdir = options["workdir"] or Path("runs", Path(options["experiment"]).stem)
+    print(json.dumps(run_experiment(experiment, workdir), indent=2))
+
+
+def chosen_experiment(arguments: Arguments) -> Experiment:
+    """That of `--experiment`, with the flags' values."""
+    assert arguments.experiment, "--experiment has a default"
+    experiment = override(arguments.experiment, arguments.overrides)
     for split in ("valid", "test"):
         name, given = getattr(experiment.data, split), arguments.overrides
         if name and "data.train" in given and f"data.{split}" not in given:
@@ -36,8 +45,4 @@ def run(arguments: Arguments) -> None:
                 "give your own, or clear it with --data.%s=",
                 *(split, name, split),
             )
-    set_up_jax(options)
-    from tformer.training.run import run_experiment
-
-    workdir = options["workdir"] or Path("runs", Path(options["experiment"]).stem)
-    print(json.dumps(run_experiment(experiment, workdir), indent=2))
+    return experiment

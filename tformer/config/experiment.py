@@ -41,6 +41,7 @@ class Experiment:
     - `make_optimizer(experiment, learning_rate)` returns an optax transformation. The rate is the
       schedule's at each step, and is traced.
     - `on_metrics(row)` is called with each row of metrics, and with the results.
+    - `sweeps` are lists of overrides, by name. A file's own `sweeps` end up here.
     """
 
     model: ModelConfig = ModelConfig()
@@ -54,6 +55,7 @@ class Experiment:
     task: Callable[["Experiment"], Any] | None = None
     make_optimizer: Callable[["Experiment", Any], Any] | None = None
     on_metrics: Callable[[dict[str, Any]], object] | None = None
+    sweeps: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, section in SECTIONS.items():
@@ -62,6 +64,8 @@ class Experiment:
         for name in ("task", "make_optimizer", "on_metrics"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise ConfigError(f"an experiment's {name} must be a function")
+        if not isinstance(self.sweeps, Mapping):
+            raise ConfigError("an experiment's sweeps must be a dict from names to sweeps")
         if self.options is not None:
             if isinstance(self.options, type) or not dataclasses.is_dataclass(self.options):
                 raise ConfigError("an experiment's options must be an instance of a dataclass")
@@ -85,6 +89,15 @@ def specs(experiment: Experiment) -> dict[str, FieldSpec]:
     }
 
 
+def spec_named(name: str, known: Mapping[str, FieldSpec]) -> FieldSpec:
+    """That field, or a refusal that names the nearest."""
+    if name not in known:
+        meant = [each for each in known if each.endswith(f".{name}")]
+        meant = meant or difflib.get_close_matches(str(name), known, n=1, cutoff=0)
+        raise ConfigError(f"there is no field {name!r}; did you mean {' or '.join(meant)}?")
+    return known[name]
+
+
 def flatten(experiment: Experiment) -> dict[str, Any]:
     """Every value by its dotted name."""
     return {
@@ -98,9 +111,8 @@ def override(experiment: Experiment, overrides: Mapping[str, Any]) -> Experiment
     """A copy with values replaced by dotted name. They are checked together, in no order."""
     known, changes = specs(experiment), dict[str, dict[str, Any]]()
     for name, value in overrides.items():
-        if name not in known and name != "model.own_layers":
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise ConfigError(f"there is no field {name!r}; did you mean {nearest}?")
+        if name != "model.own_layers":
+            spec_named(name, known)
         section, key = name.split(".")
         changes.setdefault(section, {})[key] = value
     return dataclasses.replace(

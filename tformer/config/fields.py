@@ -92,6 +92,13 @@ class Section:
             object.__setattr__(self, name, value)
 
 
+def as_text(value: Any) -> str:
+    """A field's value as a flag would give it, but for None."""
+    if isinstance(value, tuple):
+        return ",".join(map(as_text, value))
+    return "unset" if value is None else str(value).lower() if type(value) is bool else str(value)
+
+
 def cleaned_values(instance: Any, section: str) -> dict[str, Any]:
     """The checked JSON values of any dataclass, by field."""
     specs = field_specs(instance.__class__, section)

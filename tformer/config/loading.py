@@ -1,5 +1,6 @@
 """Finds an experiment by name, in a Python file, or in a run's `config.json`."""
 
+import dataclasses
 import runpy
 import sys
 import traceback
@@ -31,6 +32,14 @@ def load_experiment(
     return override(name if isinstance(name, Experiment) else _read(str(name)), overrides or {})
 
 
+def named_sweep(experiment: Experiment, name: str) -> Any:
+    """One of the experiment's `sweeps`."""
+    if name not in experiment.sweeps:
+        known = ", ".join(map(str, experiment.sweeps)) or "none"
+        raise ConfigError(f"there is no sweep {name!r}: this experiment has {known}")
+    return experiment.sweeps[name]
+
+
 def _read(name: str) -> Experiment:
     built_in = built_in_experiments()
     if name.startswith("gs://") and name.endswith(".json"):
@@ -50,13 +59,13 @@ def _read(name: str) -> Experiment:
     if name not in built_in and (folder := str(path.parent.resolve())) not in sys.path:
         sys.path.append(folder)  # Like a script, it may import the modules beside it.
     try:
-        experiment = runpy.run_path(str(path)).get("experiment")
+        defined = runpy.run_path(str(path))
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         raise ConfigError(
             f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
         ) from error
-    if not isinstance(experiment, Experiment):
+    if not isinstance(experiment := defined.get("experiment"), Experiment):
         raise ConfigError(f"{path} must set `experiment = tformer.Experiment(...)`")
-    return experiment
+    return dataclasses.replace(experiment, sweeps=defined.get("sweeps", experiment.sweeps))

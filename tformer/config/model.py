@@ -88,6 +88,9 @@ class ModelConfig(Section):
     norm_epsilon: float = field(1e-5, "Added under the norm's square root.", above=0)
     bias: bool = field(True, "Give linear maps and layer norms a bias.")
     tie_embeddings: bool = field(True, "Use the table of embeddings as the last linear layer.")
+    base_width: int | None = field(
+        None, "Turns µP on: a learning rate tuned at this d_model holds at any other.", at_least=1
+    )
     own_layers: Sequence[Layer] = code_field(())
 
     def __post_init__(self) -> None:
@@ -131,6 +134,11 @@ class ModelConfig(Section):
     def translates(self) -> bool:
         """Whether there is both an encoder and a decoder."""
         return self.encoder_layers > 0 and self.decoder_layers > 0
+
+    @property
+    def widening(self) -> float:
+        """How many times wider than `base_width` the model is; 1 without µP."""
+        return self.d_model / (self.base_width or self.d_model)
 
     @property
     def key_width(self) -> int:

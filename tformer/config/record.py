@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 Record = dict[str, Any]
 
 _SECTIONS = (*SECTIONS, "options")
+_DEFAULTS = flatten(Experiment())
 
 
 def resolve(experiment: Experiment, vocab_size: int | None) -> Experiment:
@@ -55,6 +56,11 @@ def record_values(record: Record) -> dict[str, Any]:
         for section in _SECTIONS
         for key, value in record.get(section, {}).items()
     }
+
+
+def given_values(record: Record) -> dict[str, Any]:
+    """The same as they were given: what was derived is unset, and a newer field at its default."""
+    return _DEFAULTS | record_values(record) | dict.fromkeys(record.get("derived", ()))
 
 
 def from_record(
@@ -99,7 +105,7 @@ def read_record(path: "Path | epath.Path") -> Record:
             f"{path} has format {record['format_version']}, and this tformer reads up to "
             f"{FORMAT_VERSION}: upgrade tformer"
         )
-    kinds = dict.fromkeys([*_SECTIONS, "fingerprints", "versions"], dict) | {
+    kinds = dict.fromkeys([*_SECTIONS, "fingerprints", "costs", "versions"], dict) | {
         "format_version": int,
         "derived": list,
         "own_code": list,

@@ -16,7 +16,7 @@ def init_embedding(key: Array, config: ModelConfig) -> Params:
         raise ConfigError("model.vocab_size is not set: use ModelConfig(vocab_size=...)")
     names = ["tokens"] if config.tie_embeddings else ["tokens", "output"]
     return {
-        name: init_table(jax.random.fold_in(key, index), config.vocab_size, config.d_model)
+        name: init_table(jax.random.fold_in(key, index), config.vocab_size, config)
         for index, name in enumerate(names)
     }
 
@@ -28,15 +28,16 @@ def embed(
     position_vectors: Float[Array, "... length d_model"] | None,
 ) -> Float[Array, "... length d_model"]:
     """√d_model times each token's embedding, plus the vector of its position."""
-    x = look_up(params["tokens"], tokens) * config.d_model**0.5
+    x = look_up(params["tokens"], tokens) * table_scale(config)
     if position_vectors is None:
         return x
     return x + jnp.broadcast_to(position_vectors.astype(x.dtype), x.shape)
 
 
 def output_table(params: Params, config: ModelConfig) -> Float[Array, "vocab d_model"]:
-    """The weights of the last linear layer."""
-    return params["tokens" if config.tie_embeddings else "output"]
+    """The weights of the last linear layer. Under µP, logits do not grow with the width."""
+    table = params["tokens" if config.tie_embeddings else "output"]
+    return table / config.widening if config.base_width else table
 
 
 def to_logits(
@@ -46,9 +47,15 @@ def to_logits(
     return wide_dot(x, output_table(params, config).T)
 
 
-def init_table(key: Array, rows: int, d_model: int) -> Float[Array, "rows d_model"]:
-    """Vectors that have a variance of one once they are multiplied by √d_model."""
-    return jax.nn.initializers.normal(d_model**-0.5, jnp.float32)(key, (rows, d_model))
+def init_table(key: Array, rows: int, config: ModelConfig) -> Float[Array, "rows d_model"]:
+    """Vectors that have a variance of one once they are multiplied by `table_scale`."""
+    normal = jax.nn.initializers.normal(1 / table_scale(config), jnp.float32)
+    return normal(key, (rows, config.d_model))
+
+
+def table_scale(config: ModelConfig) -> float:
+    """√d_model. Under µP it stays that of the base width."""
+    return (config.base_width or config.d_model) ** 0.5
 
 
 def look_up(table: Float[Array, "rows d"], ids: Int[Array, "..."]) -> Float[Array, "... d"]:

@@ -9,7 +9,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from tformer.config.model import Layer, ModelConfig
-from tformer.layers.embedding import init_table, look_up
+from tformer.layers.embedding import init_table, look_up, table_scale
 from tformer.layers.linear import Params
 from tformer.layers.slots import Call, by_name, no_parameters
 
@@ -43,14 +43,14 @@ def sinusoidal(
 
 def init_learned(key: Array, config: ModelConfig) -> Params:
     """A vector for each position."""
-    return {"table": init_table(key, config.max_positions, config.d_model)}
+    return {"table": init_table(key, config.max_positions, config)}
 
 
 def learned(
     params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
 ) -> Positions:
     """Rows of a table, scaled as the tokens' are."""
-    return Positions(vectors=look_up(params["table"], positions) * config.d_model**0.5)
+    return Positions(vectors=look_up(params["table"], positions) * table_scale(config))
 
 
 def rotary(

@@ -1,6 +1,7 @@
 """The files of a run folder, other than its checkpoints."""
 
 import contextlib
+import functools
 import importlib.metadata
 import json
 import os
@@ -32,6 +33,10 @@ _FREE_ON_RESUME = (
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sacrebleu")
 
 
+class BusyError(RunError):
+    """Another launch holds the folder's lock."""
+
+
 class RunFolder:
     """Making one touches nothing on the disk."""
 
@@ -41,7 +46,9 @@ class RunFolder:
         self.tokenizer_file = self.path / "tokenizer.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.results_file = self.path / "results.json"
+        self.stopped_file = self.path / "stopped.json"
         self._staging: Path | None = None
+        self._is_locked = False
 
     def record(self) -> dict[str, Any]:
         """The contents of `config.json`."""
@@ -92,25 +99,30 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Creates the folder and keeps other launches out. The lock dies with its process."""
-        if not isinstance(self.path, Path):  # Object storage has no lock.
+        if self._is_locked or not isinstance(self.path, Path):  # Object storage has no lock.
             yield
             return
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout:
-            raise RunError(
+            raise BusyError(
                 f"another launch is using {self.path}: stop it, or choose another --workdir"
             ) from None
         with held:
-            yield
+            try:
+                self._is_locked = True
+                yield
+            finally:
+                self._is_locked = False
 
     def write_setup(
-        self, experiment: Experiment, tokenizer: Tokenizer | None, fingerprints: dict[str, str]
+        self, experiment: Experiment, tokenizer: Tokenizer | None, **facts: dict[str, Any]
     ) -> None:
-        """Writes `config.json` and, if there is one, `tokenizer.json`."""
+        """Writes `config.json`, with its `fingerprints` and `costs`, and any `tokenizer.json`."""
         record = to_record(experiment, tokenizer.vocab_size if tokenizer else None)
-        _write_json(self.config_file, record | {"fingerprints": fingerprints} | _provenance())
+        self.stopped_file.unlink(missing_ok=True)
+        _write_json(self.config_file, record | facts | _provenance())
         if tokenizer is None:
             self.tokenizer_file.unlink(missing_ok=True)  # Left by a launch that never began.
             return
@@ -178,6 +190,20 @@ class RunFolder:
         """Writes `results.json`."""
         _write_json(self.results_file, results)
 
+    def is_finished(self, steps: int, splits: tuple[str, ...] = ("valid",)) -> bool:
+        """Whether these splits were scored after that many steps."""
+        results = self.results()
+        return all(results.get(split, {}).get("trained_steps") == steps for split in splits)
+
+    def stopped(self) -> dict[str, str]:
+        """The `state`, "failed" or "pruned", and the `cause`, if the last launch ended that way."""
+        file = self.stopped_file
+        return _parse(file.read_bytes(), file, "state", "cause") if file.exists() else {}
+
+    def write_stopped(self, state: str, cause: str) -> None:
+        """Writes `stopped.json`, which stays until the run is launched again."""
+        _write_json(self.stopped_file, {"state": state, "cause": cause})
+
 
 def _parse(text: bytes, path: Place, *keys: str) -> dict[str, Any]:
     try:
@@ -193,6 +219,7 @@ def _write_json(path: Place, value: Any) -> None:
     write_whole(path, json.dumps(value, indent=2) + "\n")
 
 
+@functools.cache
 def _provenance() -> dict[str, Any]:
     """Library versions, and the commit of the checkout that is running, if this is one."""
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}

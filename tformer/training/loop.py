@@ -1,44 +1,66 @@
 """The training loop: next batch, step, log, evaluate, save."""
 
+import contextlib
 import logging
 import time
+from collections.abc import Callable, Generator
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
-from tformer.config.experiment import Experiment
 from tformer.devices.processes import in_any
-from tformer.devices.sharding import shardings
 from tformer.errors import RunError
 from tformer.runs import checkpoints
-from tformer.runs.folder import RunFolder
 from tformer.training.feeding import Feeder
+from tformer.training.job import Job
 from tformer.training.monitor import Monitor
-from tformer.training.optimizers import learning_rate_at, optimizer_for
+from tformer.training.optimizers import learning_rate_at
 from tformer.training.signals import deferred_signals
-from tformer.training.step import TrainState, compile_step, init_state
-from tformer.training.task import Task, evaluate
+from tformer.training.step import TrainState
+from tformer.training.task import evaluate
+
+# Yields the arguments of each step, and is sent what the step returns.
+Loop = Generator[tuple, Any, None]
 
 _log = logging.getLogger(__name__)
 
 
-def fit(experiment: Experiment, task: Task, run: RunFolder, start: int, mesh: Mesh) -> None:
-    """Trains from the checkpoint of step `start`, or from 0, to `train.steps`.
+def fit(job: Job) -> None:
+    """Runs one job's loop."""
+    with (
+        deferred_signals(job.start) as should_stop,
+        contextlib.closing(loop(job, should_stop)) as steps,
+        contextlib.suppress(StopIteration),
+    ):
+        arguments = next(steps)
+        while True:
+            arguments = steps.send(job.programs.step(*arguments))
 
-    Between the steps that log, evaluate or save, the host never waits for a device.
+
+def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
+    """Trains from the checkpoint of step `job.start`, or from 0, to `train.steps`.
+
+    The caller computes each step, so that it can compute those of several jobs at once. Between
+    the steps that log, evaluate or save, the host never waits for a device.
     """
-    train = experiment.train
+    train, optimizer, task, run = job.experiment.train, job.experiment.optimizer, job.task, job.run
+    if job.start == train.steps:
+        return
     init_key, dropout_key = jax.random.split(jax.random.key(train.seed))
-    state, tokens = _starting_state(experiment, task, run, start, mesh, init_key)
-    train_step = compile_step(task.loss, optimizer_for(experiment), train)
-    feed, saved_at = Feeder(task.batch, mesh, start + 1), time.monotonic()
-    monitor = Monitor(experiment, run, start, tokens, task.flops_per_weight)
+    state, tokens = _starting_state(job, init_key)
+    feed, saved_at = Feeder(task.batch, job.mesh, job.start + 1), time.monotonic()
 
-    with monitor, deferred_signals(start) as should_stop:
-        for step in range(start + 1, train.steps + 1):
-            rate = learning_rate_at(experiment.optimizer, step, train.steps)
-            state, metrics = train_step(state, feed(step), dropout_key, step, rate)
+    with Monitor(job, tokens) as monitor:
+        for step in range(job.start + 1, train.steps + 1):
+            rate = learning_rate_at(optimizer, step, train.steps)
+            state, metrics = yield (
+                state,
+                feed(step),
+                dropout_key,
+                step,
+                rate,
+                optimizer.weight_decay,
+            )
             monitor.advance(step, metrics)
 
             last, is_best = step == train.steps, False
@@ -53,34 +75,28 @@ def fit(experiment: Experiment, task: Task, run: RunFolder, start: int, mesh: Me
             if logs or validates or jax.process_count() == 1:  # To agree, processes must wait.
                 is_late = time.monotonic() - saved_at > 60 * train.checkpoint_minutes
                 overdue, failed = in_any(is_late, monitor.failure is not None)
-            stops = should_stop(step) or failed
-            if last or stops or is_best or overdue or step % train.checkpoint_every == 0:
+            stops = should_stop(step)
+            if last or stops or failed or is_best or overdue or step % train.checkpoint_every == 0:
                 monitor.flush()
                 checkpoints.save(run, step, _items(state, monitor.tokens), train.keep_checkpoints)
                 saved_at = time.monotonic()
+            if failed:
+                raise monitor.failure or RunError("the first process's on_metrics failed")
             if stops:
-                _log.info("Saved step %d and stopped; the same command resumes", step)
-                break
-    if failed:
-        raise monitor.failure or RunError("the first process's on_metrics failed")
+                _log.info("%sSaved step %d and stopped; the same command resumes", job.label, step)
+                return
 
 
-def _starting_state(
-    experiment: Experiment, task: Task, run: RunFolder, start: int, mesh: Mesh, key: jax.Array
-) -> tuple[TrainState, int]:
-    """The state, and the count of tokens trained on so far. No device ever holds all of it."""
-
-    def fresh(key: jax.Array) -> TrainState:
-        return init_state(task.init(key), optimizer_for(experiment), experiment.train)
-
-    shapes = jax.eval_shape(fresh, key)
+def _starting_state(job: Job, key: jax.Array) -> tuple[TrainState, int]:
+    """The state, and the count of tokens trained on so far."""
+    shapes, mesh = job.programs.shapes, job.mesh
     layout = " × ".join(f"{name} {count}" for name, count in mesh.shape.items())
     devices = f"{mesh.size} × {mesh.devices.flat[0].device_kind}"
-    _log.info("Training %s parameters on %s (%s)", f"{shapes.size:,}", devices, layout)
-    if not start:
-        return jax.jit(fresh, out_shardings=shardings(shapes, mesh))(key), 0
-    _log.info("Resuming from step %d", start)
-    items = checkpoints.restore(run, start, _items(shapes, 0), mesh)
+    _log.info("%sTraining %s parameters on %s (%s)", job.label, f"{shapes.size:,}", devices, layout)
+    if not job.start:
+        return job.programs.init(key), 0
+    _log.info("%sResuming from step %d", job.label, job.start)
+    items = checkpoints.restore(job.run, job.start, _items(shapes, 0), mesh)
     weights, rest = items["params"], items["training"]
     average = None if shapes.average is None else weights
     return TrainState(rest.get("params", weights), rest["optimizer"], average), rest["tokens"]

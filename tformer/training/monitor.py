@@ -7,38 +7,37 @@ from typing import Any
 
 import jax
 
-from tformer.config.experiment import Experiment
 from tformer.devices.features import compute_dtype, peak_flops
 from tformer.devices.processes import is_first
 from tformer.errors import RunError
 from tformer.runs import checkpoints
-from tformer.runs.folder import Metrics, RunFolder
+from tformer.runs.folder import Metrics
+from tformer.training.job import Job
 from tformer.training.reporting import Reporter
 
 _TRACED_STEPS = 3
 
 
 class Monitor(contextlib.ExitStack):
-    """Follows the steps after `start`, at which `tokens` had been trained on.
+    """Follows the steps after a job's start, at which `tokens` had been trained on.
 
     What the experiment's callback raises is kept as `failure`, so that the loop can save first.
     """
 
-    def __init__(
-        self, experiment: Experiment, run: RunFolder, start: int, tokens: int, flops: float | None
-    ) -> None:
+    def __init__(self, job: Job, tokens: int) -> None:
         super().__init__()
+        experiment, flops = job.experiment, job.task.flops_per_weight
         self.tokens = tokens
         self.failure: Exception | None = None
-        self._experiment, self._run = experiment, run
+        self._experiment, self._run = experiment, job.run
         self._pending: dict[int, Any] = {}
         self._latest: Metrics = {}
         self._last_row = time.monotonic(), tokens
         self._reporter = None
         if is_first():
-            self._reporter = self.enter_context(Reporter(run, start, experiment.train.steps))
+            self._reporter = self.enter_context(Reporter(job))
         self._trace = self.enter_context(contextlib.ExitStack())
-        self._trace_after = (after := experiment.train.profile_after) and start + after
+        self._trace_after = (after := experiment.train.profile_after) and job.start + after
         peak = peak_flops(compute_dtype(experiment.train.precision))
         self._peak_speed = peak and flops and peak * jax.device_count() / flops
 

@@ -1,6 +1,5 @@
 """Optimizers and learning-rate schedules (section 5.3 of the paper)."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +12,9 @@ from tformer.config.experiment import Experiment
 from tformer.config.sections import OptimizerConfig
 from tformer.layers.linear import Params
 
-# Takes the learning rate. That may be traced, so one compiled step serves every rate and schedule.
-Optimizer = Callable[[float | Array], optax.GradientTransformation]
+# Takes the learning rate and, if it is not the config's, the weight decay. Both may be traced, so
+# one compiled step serves every rate, schedule and decay.
+Optimizer = Callable[..., optax.GradientTransformation]
 
 
 def learning_rate_at(config: OptimizerConfig, step: int, steps: int) -> float:
@@ -35,13 +35,22 @@ def learning_rate_at(config: OptimizerConfig, step: int, steps: int) -> float:
 
 def optimizer_for(experiment: Experiment) -> Optimizer:
     """Clipping, then the experiment's own optimizer or else the one that its config names."""
-    make = functools.partial(experiment.make_optimizer or _built_in, experiment)
-    most = experiment.optimizer.clip_norm
-    clip = optax.clip_by_global_norm(most) if most else optax.identity()
-    return lambda learning_rate: optax.chain(clip, make(learning_rate))
+    config, own = experiment.optimizer, experiment.make_optimizer
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+
+    def optimizer(
+        rate: float | Array, decay: float | Array = config.weight_decay
+    ) -> optax.GradientTransformation:
+        return optax.chain(
+            clip, own(experiment, rate) if own else _built_in(experiment, rate, decay)
+        )
+
+    return optimizer
 
 
-def _built_in(experiment: Experiment, learning_rate: float | Array) -> optax.GradientTransformation:
+def _built_in(
+    experiment: Experiment, learning_rate: float | Array, weight_decay: float | Array
+) -> optax.GradientTransformation:
     config = experiment.optimizer
     if config.name == "muon":
         direction = optax.contrib.muon(
@@ -54,9 +63,13 @@ def _built_in(experiment: Experiment, learning_rate: float | Array) -> optax.Gra
         )
     else:
         direction = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    # Under µP a matrix's update keeps its spectral norm at any width. That of Adam's grows with
+    # the width, and that of Muon's with its root.
+    narrowing = experiment.model.widening ** (-0.5 if config.name == "muon" else -1)
     return optax.chain(
         direction,
-        optax.add_decayed_weights(config.weight_decay, _decays),
+        optax.masked(optax.scale(narrowing), _matrices),
+        optax.add_decayed_weights(0.0 if config.name == "adam" else weight_decay, _decays),
         optax.scale_by_learning_rate(learning_rate),
     )
 
@@ -64,9 +77,12 @@ def _built_in(experiment: Experiment, learning_rate: float | Array) -> optax.Gra
 def _muon_axes(params: Params) -> Any:
     """Each layer's slice of a stacked kernel is one matrix. None sends a leaf to Adam."""
     matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-    return jax.tree.map_with_path(
-        lambda path, _: matrix if _name(path) == "kernel" else None, params
-    )
+    return jax.tree.map(lambda is_matrix: matrix if is_matrix else None, _matrices(params))
+
+
+def _matrices(params: Params) -> Any:
+    """Those inside the blocks, and no table of embeddings."""
+    return jax.tree.map_with_path(lambda path, _: _name(path) == "kernel", params)
 
 
 def _decays(params: Params) -> Any:

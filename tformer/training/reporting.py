@@ -3,22 +3,25 @@
 import contextlib
 import datetime
 import logging
+import sys
 
-from rich import console, progress
+from rich import console, file_proxy, progress
 
-from tformer.runs.folder import Metrics, RunFolder
+from tformer.runs.folder import Metrics
+from tformer.training.job import Job
 
 _log = logging.getLogger(__name__)
 
 
 class Reporter(contextlib.ExitStack):
-    """Reports on the steps after `start`, of `steps`. The bar shows if there is a terminal."""
+    """A terminal shows a bar: of jobs that train together, only the first one's."""
 
-    def __init__(self, run: RunFolder, start: int, steps: int) -> None:
+    def __init__(self, job: Job) -> None:
         import tensorboardX
 
         super().__init__()
-        self._run, self._steps = run, steps
+        run, start, steps = job.run, job.start, job.experiment.train.steps
+        self._run, self._steps, self._label = run, steps, job.label
         self.board_folder = str(self.enter_context(run.writing_logs(start)) / "tensorboard")
         self._board = self.enter_context(
             tensorboardX.SummaryWriter(self.board_folder, purge_step=start + 1, flush_secs=10)
@@ -36,7 +39,8 @@ class Reporter(contextlib.ExitStack):
             speed_estimate_period=300,
         )
         self._task = self._bar.add_task("", total=steps, completed=start)
-        if self._bar.console.is_terminal:
+        # A bar that shows stands in for stderr.
+        if self._bar.console.is_terminal and not isinstance(sys.stderr, file_proxy.FileProxy):
             self.enter_context(self._bar)
 
     def advance(self) -> None:
@@ -53,7 +57,7 @@ class Reporter(contextlib.ExitStack):
                 shown.append(f"{name} {value:,.0f}" if value >= 1000 else f"{name} {value:.4g}")
         if split == "train" and (left := self._bar.tasks[0].time_remaining):
             shown.append(f"{datetime.timedelta(seconds=left)} left")
-        _log.info("%s %d/%d: %s", split, step, self._steps, ", ".join(shown))
+        _log.info("%s%s %d/%d: %s", self._label, split, step, self._steps, ", ".join(shown))
 
     def flush(self) -> None:
         """Returns when the rows so far are in the run folder."""

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jax
-from jax.sharding import Mesh
 
 from tformer.config.experiment import Experiment, flatten, override
 from tformer.config.loading import load_experiment
@@ -17,17 +16,18 @@ from tformer.data.locate import absolute
 from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.devices.processes import by_first, in_any, is_first
-from tformer.errors import ConfigError, RunError
+from tformer.errors import ConfigError, RunError, one_line
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics, RunFolder
 from tformer.runs.loading import load
 from tformer.runs.model import Model
+from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
 from tformer.training.task import Task, evaluate
 from tformer.training.text import text_task
 
 _PATHS = ("data.dir", "tokenizer.file")
-_TO_SAVE_MEMORY = (
+TO_SAVE_MEMORY = (
     "more --train.micro_batches, --train.remat, --train.implementation=blockwise for long rows, "
     "a larger --mesh.fsdp or a smaller --decode.batch_size; `plan` estimates the need"
 )
@@ -57,50 +57,65 @@ def train(
 
 def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Metrics]:
     """Trains or resumes, and returns the results. Bad input is refused before the folder exists."""
-    run, own, mesh = RunFolder(workdir), experiment.tokenizer.file, make_mesh(experiment.mesh)
-    paths = {"data.dir": absolute(experiment.data.dir), "tokenizer.file": own and absolute(own)}
-    experiment, steps = override(experiment, paths), experiment.train.steps
+    run, mesh = RunFolder(workdir), make_mesh(experiment.mesh)
+    experiment = with_absolute_paths(experiment)
     by_first(lambda: run.check_usable(experiment, None))  # Reading the data takes its time.
     task = build_task(experiment, run)
     _check_processes_agree(experiment, task, run)
+    with jax.set_mesh(mesh):
+        programs = make_programs(experiment, task, mesh)
 
-    with contextlib.ExitStack() as held, explained_failures(_TO_SAVE_MEMORY):
-        start = by_first(lambda: _claim(run, experiment, task, held))
+    with contextlib.ExitStack() as held:
+        start = by_first(lambda: claim(run, experiment, task, programs, held))
         if start is None:
             return by_first(run.results)
         if in_any(not run.config_file.exists())[0]:
             raise RunError(f"not every process sees {run.path}: give a --workdir on shared storage")
-        with jax.set_mesh(mesh):
-            if start < steps:
-                fit(experiment, task, run, start, mesh)
-            results = _score_best(task, run, steps, mesh)
-        by_first(lambda: run.write_results(results))
+        job = Job(experiment, task, programs, run, mesh, start)
+        try:
+            with explained_failures(TO_SAVE_MEMORY), jax.set_mesh(mesh):
+                fit(job)
+                score(job)
+        except Exception as error:
+            if is_first():
+                with contextlib.suppress(OSError):  # The disk may be what failed.
+                    run.write_stopped("failed", one_line(error))
+            raise
     _log.info("The run is in %s", run.path)
-    for split, metrics in results.items() if experiment.on_metrics and is_first() else ():
-        experiment.on_metrics({"split": split, **metrics, "final": True})  # type: ignore[misc]
-    return results
+    return announce(job)
 
 
-def _claim(
-    run: RunFolder, experiment: Experiment, task: Task, held: contextlib.ExitStack
+def with_absolute_paths(experiment: Experiment) -> Experiment:
+    """So that the run folder says where its files are, from any directory."""
+    own = experiment.tokenizer.file
+    paths = {"data.dir": absolute(experiment.data.dir), "tokenizer.file": own and absolute(own)}
+    return override(experiment, paths)
+
+
+def claim(
+    run: RunFolder,
+    experiment: Experiment,
+    task: Task,
+    programs: Programs,
+    held: contextlib.ExitStack,
 ) -> int | None:
     """Locks the folder and sets it up. Returns the step to go on from, or None if none is left."""
     held.enter_context(run.locked())
     run.check_usable(experiment, task.fingerprints)
     start, steps = max(checkpoints.saved_steps(run), default=0), experiment.train.steps
-    results = run.results()
-    if results and not start:
+    if run.results() and not start:
         raise RunError(f"{run.path} has results but no checkpoint: choose another --workdir")
     if start > steps:
         raise RunError(f"{run.path} is at step {start} already, past train.steps={steps}")
-    if {results.get(split, {}).get("trained_steps") for split in task.splits} == {steps}:
+    if run.is_finished(steps, task.splits):
         _log.warning(
             "%s is finished, and these are its earlier results. Raise --train.steps to train "
             "on, or use `evaluate` to try another search",
             run.path,
         )
         return None
-    run.write_setup(experiment, task.tokenizer, task.fingerprints)
+    costs = {"parameters": programs.shapes.size, "flops_per_token": task.flops_per_weight}
+    run.write_setup(experiment, task.tokenizer, fingerprints=task.fingerprints, costs=costs)
     return start
 
 
@@ -127,10 +142,22 @@ def build_task(experiment: Experiment, run: RunFolder) -> Task:
     return task
 
 
-def _score_best(task: Task, run: RunFolder, steps: int, mesh: Mesh) -> dict[str, Metrics]:
+def score(job: Job) -> None:
+    """Writes the results of the best checkpoint."""
+    task, run = job.task, job.run
     step = by_first(lambda: checkpoints.choose_step(run, "best"))
-    _log.info("Scoring the weights of step %d", step)
-    shapes = jax.eval_shape(task.init, jax.random.key(0))
-    params = checkpoints.restore(run, step, {"params": shapes}, mesh)["params"]
-    origin = {"step": step, "trained_steps": steps}
-    return {split: evaluate(task, params, split, final=True) | origin for split in task.splits}
+    _log.info("%sScoring the weights of step %d", job.label, step)
+    shapes = {"params": job.programs.shapes.params}
+    params = checkpoints.restore(run, step, shapes, job.mesh)["params"]
+    origin = {"step": step, "trained_steps": job.experiment.train.steps}
+    results = {split: evaluate(task, params, split, final=True) | origin for split in task.splits}
+    by_first(lambda: run.write_results(results))
+
+
+def announce(job: Job) -> dict[str, Metrics]:
+    """Returns the results, once the experiment's callback has had them."""
+    results, callback = by_first(job.run.results), job.experiment.on_metrics
+    if callback and is_first():
+        for split, metrics in results.items():
+            callback({"split": split, **metrics, "final": True})
+    return results

@@ -63,15 +63,16 @@ def train_step(
     fed: Fed,
     key: Array,
     step: Array,
-    learning_rate: Array,
+    *rates: Array,
 ) -> tuple[TrainState, dict[str, Array]]:
-    """Update number `step`, counted from 1. Its randomness comes from `key` and `step` alone."""
+    """Update number `step`, counted from 1. Its randomness comes from `key` and `step` alone.
+
+    `rates` are the arguments of `optimizer`.
+    """
     step_key = jax.random.fold_in(key, step)
     batch = jax.tree.map(lambda x: x[: fed.rows], fed.arrays)
     metrics, gradient = mean_gradient(loss, state.params, batch, step_key, train.micro_batches)
-    updates, optimizer_state = optimizer(learning_rate).update(
-        gradient, state.optimizer, state.params
-    )
+    updates, optimizer_state = optimizer(*rates).update(gradient, state.optimizer, state.params)
     params: Any = optax.apply_updates(state.params, updates)
     average: Any = state.average
     if average is not None:

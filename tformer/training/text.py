@@ -43,13 +43,9 @@ def text_task(experiment: Experiment) -> Task:
     translator it also has `source` and `source_segment_ids`; for gaps, the targets' `places`.
     Every split is read here, so that a fault in any of them shows before training starts.
     """
-    check_sections(experiment)
+    corpora = open_text(experiment)
     path, reason = choose_implementation(experiment, jax.default_backend())
-    if path == "cudnn" and jax.default_backend() != "gpu":
-        raise ConfigError("train.implementation=cudnn needs a GPU, and JAX finds none")
-    data, train = experiment.data, experiment.train
-    splits = ("valid", "test") if data.test else ("valid",)
-    corpora = {split: open_split(experiment, split) for split in ("train", *splits)}
+    data, train, splits = experiment.data, experiment.train, tuple(corpora)[1:]
     held_out = {split: list(corpora[split].examples()) for split in splits}
     if not any(map(is_complete, held_out["valid"])):
         raise InputError(f"the held-out end of {corpora['valid'].name} is blank: set --data.valid")
@@ -81,6 +77,16 @@ def text_task(experiment: Experiment) -> Task:
         fingerprints={split: corpus.fingerprint for split, corpus in corpora.items()},
         flops_per_weight=flops_per_token(config, data.max_length, train.mask_rate) / scored,
     )
+
+
+def open_text(experiment: Experiment) -> dict[str, Corpus]:
+    """Each split, `train` first, if this machine can train the experiment on them."""
+    check_sections(experiment)
+    path, _ = choose_implementation(experiment, jax.default_backend())
+    if path == "cudnn" and jax.default_backend() != "gpu":
+        raise ConfigError("train.implementation=cudnn needs a GPU, and JAX finds none")
+    splits = ("train", "valid", "test") if experiment.data.test else ("train", "valid")
+    return {split: open_split(experiment, split) for split in splits}
 
 
 def token_loss(

@@ -1,0 +1,21 @@
+"""Ranks all runs under a folder in a table, and writes it as CSV, Markdown, LaTeX and a page."""
+
+from tformer.cli.flags import Arguments, Option
+
+METRIC = Option(
+    "The validation metric to rank by. Write min:NAME or max:NAME for one of your own.", "loss"
+)
+OPTIONS = {
+    "workdir": Option("A sweep, a run, or any folder with runs under it.", required=True),
+    "metric": METRIC,
+    "baseline": Option("The row to give differences from: a run's name, or FIELD=VALUE,…"),
+    "output": Option("The folder for the files. Unset: report/ in the workdir."),
+}
+FIELDS = ()
+
+
+def run(arguments: Arguments) -> None:
+    """Prints the table."""
+    from tformer.sweeps.reporting import report
+
+    print(report(**{name: arguments.options[name] for name in OPTIONS}))

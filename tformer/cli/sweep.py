@@ -1,0 +1,51 @@
+"""Runs an experiment with many settings, and reports; the same command finishes what is missing."""
+
+import json
+from pathlib import Path
+
+from tformer.cli import supervisor, train, varying
+from tformer.cli.flags import Arguments, Option, whole_number
+from tformer.cli.process import set_up_jax
+from tformer.cli.report import METRIC
+from tformer.errors import RunError
+
+OPTIONS = {
+    "experiment": train.OPTIONS["experiment"],
+    "workdir": Option("The folder for trials/ and report/. Unset: sweeps/ and the experiment."),
+    **varying.OPTIONS,
+    "metric": METRIC,
+    "trial": Option("Run only the trial with this number, from 0, and print its results."),
+    "print_trials": Option(
+        "Check the trials, print the number and state of each, and stop.", False
+    ),
+    "score_test": Option("Score the test split too, that of finished trials included.", False),
+    "retry": Option("Run the trials that failed again.", False),
+    "together": Option("Train up to this many trials under vmap. Unset: if it measures faster."),
+}
+FIELDS = ("",)
+
+
+def run(arguments: Arguments) -> None:
+    """Prints the report's table. It fails only if no trial has finished or may still."""
+    options, experiment = arguments.options, train.chosen_experiment(arguments)
+    chosen = varying.chosen_sweep(arguments, experiment)
+    number, together = whole_number(arguments, "trial", 0), whole_number(arguments, "together", 1)
+    set_up_jax(options)
+    from tformer.sweeps import running
+    from tformer.sweeps.trials import SweepFolder
+    from tformer.sweeps.worker import Worker
+
+    workdir = options["workdir"] or Path("sweeps", Path(options["experiment"]).stem)
+    folder, link = SweepFolder(experiment, workdir), supervisor.link()
+    worker = Worker(together, options["score_test"], link.pipe.send, link.crashes)
+    retry = options["retry"] and not link.crashes  # What has failed since stays failed.
+    if options["print_trials"]:
+        for trial in running.listed_trials(folder, chosen):
+            trial.check()
+            print(trial.number, trial.state(), trial.name, sep="\t")
+    elif number is not None:
+        print(json.dumps(running.run_one(folder, chosen, worker, number, retry), indent=2))
+    else:
+        print(report := running.run_sweep(folder, chosen, worker, options["metric"], retry))
+        if not any(row["finished"] or row["unfinished"] for row in report.rows):
+            raise RunError("every trial failed")

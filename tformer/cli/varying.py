@@ -1,0 +1,82 @@
+"""The sweep that `--sweep`, `--vary` and `--search` describe."""
+
+import csv
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tformer.cli.flags import Arguments, Option, whole_number
+from tformer.config.experiment import Experiment, spec_named, specs
+from tformer.config.fields import FieldSpec
+from tformer.config.loading import named_sweep
+from tformer.errors import ConfigError
+from tformer.sweeps.spaces import (
+    Overrides,
+    Range,
+    Search,
+    adaptive,
+    check_count,
+    checked_sweep,
+    grid,
+    random,
+)
+
+OPTIONS = {
+    "sweep": Option("One of the experiment's sweeps. With --vary, each trial of it is varied."),
+    "vary": Option(
+        'FIELD=A,B,C, with "quotes" around a value that holds a comma. Repeat it for more fields. '
+        "A random or adaptive search also takes FIELD=LOW..HIGH and FIELD=LOW..HIGH:log.",
+        (),
+    ),
+    "search": Option("How --vary's values combine: grid, random or adaptive (Optuna).", "grid"),
+    "count": Option("How many trials a random or adaptive search has."),
+}
+
+
+def chosen_sweep(arguments: Arguments, experiment: Experiment) -> list[Overrides] | Search:
+    """Refuses a field that is varied twice, or varied and also set by its flag."""
+    options = arguments.options
+    if not options["sweep"] and not options["vary"]:
+        names = "".join(f"--sweep={name}, " for name in experiment.sweeps)
+        raise ConfigError(f"say what to sweep: {names}or --vary=optimizer.learning_rate=1e-3,3e-3")
+    named = checked_sweep(named_sweep(experiment, options["sweep"]) if options["sweep"] else [{}])
+    varied = _varied(arguments, experiment)
+    if options["sweep"] and options["vary"] and Search in (type(named), type(varied)):
+        raise ConfigError("an adaptive search stands alone: give --sweep or --vary, not both")
+    fields = [*_fields(named), *_fields(varied), *arguments.overrides]
+    if twice := [name for name in fields if fields.count(name) > 1]:
+        raise ConfigError(f"{twice[0]} is varied, and set or varied again by another flag")
+    if isinstance(named, Search) or isinstance(varied, Search):
+        return named if options["sweep"] else varied
+    check_count(len(named) * len(varied))
+    return [{**first, **second} for first in named for second in varied]
+
+
+def _varied(arguments: Arguments, experiment: Experiment) -> list[Overrides] | Search:
+    axes, search = dict[str, Any](), arguments.options["search"]
+    for text in arguments.options["vary"]:
+        name, equals, values = text.partition("=")
+        if not equals or (name := name.strip()) in axes:
+            raise ConfigError(f"--vary takes FIELD=A,B,C, once for each field, and not {text!r}")
+        axes[name] = _values(spec_named(name, specs(experiment)), values)
+    count = whole_number(arguments, "count", 1)
+    if search == "grid" and count is None:
+        return grid(axes) if axes else [{}]
+    if search not in ("random", "adaptive") or not count or not axes:
+        raise ConfigError("--search is grid, or else random or adaptive with --count=N and --vary")
+    return random(axes, count) if search == "random" else adaptive(axes, count)
+
+
+def _values(spec: FieldSpec, text: str) -> Sequence[Any] | Range:
+    ends = re.fullmatch(r"([^,]+?)\.\.([^,]+?)(:log)?", text)
+    if ends and spec.kind in (int, float) and not spec.many:
+        return Range(spec.parse(ends[1]), spec.parse(ends[2]), log=bool(ends[3]))
+    try:
+        [texts] = csv.reader([text], skipinitialspace=True, strict=True)
+    except csv.Error as error:
+        raise ConfigError(f"--vary={spec.name}={text} cannot be read: {error}") from None
+    return [spec.parse(each) for each in texts]
+
+
+def _fields(sweep: list[Overrides] | Search) -> set[str]:
+    return set(sweep.axes) if isinstance(sweep, Search) else set().union(*sweep)

@@ -1,0 +1,40 @@
+"""The validation metric by which runs are compared, and which way is better."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tformer.errors import ConfigError
+
+_BETTER = {"min": "loss|perplexity|bits|error", "max": "bleu|chrf|accuracy|match"}
+
+
+class Ranking:
+    """From `NAME`, or from `min:NAME` or `max:NAME` if the name does not say which is better."""
+
+    def __init__(self, text: str) -> None:
+        way, name = re.fullmatch(r"(?:(min|max):)?(?:valid[./])?(.*)", text, re.S).groups()  # type: ignore[union-attr]
+        if re.match(r"(test|train)[./]", name):
+            raise ConfigError(f"runs rank by a validation metric, never by {name}")
+        ways = [way] if way else [key for key, words in _BETTER.items() if re.search(words, name)]
+        if len(ways) != 1:
+            raise ConfigError(f"say which {name!r} is better: --metric=min:{name} or max:{name}")
+        self.name, self.is_lower_better = name, ways == ["min"]
+
+    def cost(self, metrics: Mapping[str, Any], *, or_sampled: bool = False) -> float | None:
+        """Lower is better. During training a translator's scores are of a sample of lines."""
+        value = metrics.get(self.name, metrics.get(f"sample_{self.name}") if or_sampled else None)
+        return (value if self.is_lower_better else -value) if is_number(value) else None
+
+    def check_among(self, names: Iterable[str]) -> None:
+        """Refuses a metric that finished runs do not have."""
+        if self.name not in (names := list(names)):
+            raise ConfigError(
+                f"there is no validation metric {self.name!r}: --metric takes {', '.join(names)}"
+            )
+
+
+def is_number(value: Any) -> bool:
+    """A finite one."""
+    return type(value) in (int, float) and math.isfinite(value)

@@ -1,0 +1,96 @@
+"""A sweep from start to finish."""
+
+import contextlib
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tformer.config.experiment import Experiment
+from tformer.config.loading import load_experiment, named_sweep
+from tformer.errors import ConfigError, RunError
+from tformer.runs.folder import BusyError
+from tformer.sweeps.ranking import Ranking
+from tformer.sweeps.reporting import Report, report
+from tformer.sweeps.spaces import Overrides, Search, checked_sweep
+from tformer.sweeps.trials import SweepFolder, Trial
+from tformer.sweeps.worker import Worker
+
+Sweep = list[Overrides] | Search
+
+_log = logging.getLogger(__name__)
+
+
+def sweep(
+    experiment: Experiment | str | Path,
+    workdir: str | Path,
+    trials: Iterable[Mapping[str, Any]] | Search | str,
+    *,
+    metric: str = "loss",
+    together: int | None = None,
+    score_test: bool = False,
+    retry: bool = False,
+) -> Report:
+    """Runs what is missing of a sweep, as the command does but in this process, and reports.
+
+    `trials` is a list of dicts of overrides, what `adaptive` returns, or the name of one of the
+    experiment's sweeps. The experiment's `on_metrics` finds the trial's name in `row["trial"]`.
+    """
+    experiment = load_experiment(experiment)
+    chosen = checked_sweep(named_sweep(experiment, trials) if isinstance(trials, str) else trials)
+    worker = Worker(together, score_test)
+    return run_sweep(SweepFolder(experiment, workdir), chosen, worker, metric, retry)
+
+
+def run_sweep(
+    folder: SweepFolder, chosen: Sweep, worker: Worker, metric: str, retry: bool
+) -> Report:
+    """The report covers all trials in the folder, those of earlier sweeps too."""
+    ranking = Ranking(metric)
+    if isinstance(chosen, Search):
+        from tformer.sweeps.searching import Searcher
+
+        searcher = Searcher(chosen, folder, ranking)
+        _prepare(searcher.trials(), retry)
+        busy = searcher.run(worker)
+    else:
+        _prepare(trials := folder.trials(chosen), retry)
+        _log.info("%d of %d trials are left to do", sum(map(worker.wants, trials)), len(trials))
+        busy = worker.work(trials)
+    if busy:
+        _log.info("Other workers hold the last %d; the last to finish reports on all", len(busy))
+    with folder.in_turn():
+        return report(str(folder.root.path), metric=metric)
+
+
+def run_one(
+    folder: SweepFolder, chosen: Sweep, worker: Worker, number: int, retry: bool
+) -> dict[str, Any]:
+    """The results of one trial. Unlike a whole sweep, this fails if the trial does."""
+    trials = listed_trials(folder, chosen)
+    if number >= len(trials):
+        raise ConfigError(f"--trial={number} is past the last trial: use 0 to {len(trials) - 1}")
+    _prepare([trial := trials[number]], retry)
+    if worker.work([trial]):
+        raise RunError(f"another worker is running {trial.run.path}")
+    if trial.state() != "finished":
+        raise RunError(f"{trial.name} did not finish: {trial.run.stopped().get('cause')}")
+    return trial.run.results()
+
+
+def listed_trials(folder: SweepFolder, chosen: Sweep) -> list[Trial]:
+    """Refuses a search, whose trials are not known in advance."""
+    if isinstance(chosen, Search):
+        raise ConfigError("an adaptive search has no list of trials: start several workers instead")
+    return folder.trials(chosen)
+
+
+def _prepare(trials: list[Trial], retry: bool) -> None:
+    for trial in trials:
+        trial.check()
+    failed = [trial for trial in trials if trial.state() == "failed"]
+    if failed and not retry:
+        _log.warning("%d trials failed earlier, and run again only with --retry", len(failed))
+    for trial in failed if retry else ():
+        with contextlib.suppress(BusyError), trial.run.locked():
+            trial.run.stopped_file.unlink(missing_ok=True)

@@ -1,0 +1,161 @@
+"""Optuna's sampler and pruner over a sweep's folder.
+
+The run folders are the only record. Each decision builds a study from them anew, so a search
+resumes, and several workers share it, as any other sweep.
+"""
+
+import contextlib
+import dataclasses
+import logging
+from typing import Any
+
+from tformer.config.experiment import spec_named, specs
+from tformer.config.record import given_values
+from tformer.errors import ConfigError
+from tformer.runs.folder import Metrics
+from tformer.sweeps.ranking import Ranking
+from tformer.sweeps.spaces import Range, Search
+from tformer.sweeps.trials import SweepFolder, Trial
+from tformer.sweeps.worker import Pruned, Worker
+
+try:
+    import optuna
+except ImportError:
+    raise ConfigError("an adaptive search needs Optuna: pip install 'tformer[optuna]'") from None
+
+_RANDOM_TRIALS = 5  # Until so many have finished, values are drawn at random and none is pruned.
+_DRAWS = 200
+_STATES = optuna.trial.TrialState
+_log = logging.getLogger(__name__)
+
+
+class Searcher:
+    """Its trials are all those in the folder that lie in its space, whichever sweep ran them."""
+
+    def __init__(self, search: Search, folder: SweepFolder, ranking: Ranking) -> None:
+        self._search, self._folder, self._ranking = search, folder, ranking
+        self._space: dict[str, Any] = {}
+        self._lists: dict[str, list] = {}
+        for name, values in search.axes.items():
+            clean = spec_named(name, specs(folder.experiment)).clean
+            if isinstance(values, Range):
+                values = Range(clean(values.low), clean(values.high), log=values.log)
+                kinds = optuna.distributions
+                kind: Any = kinds.IntDistribution if values.is_whole else kinds.FloatDistribution
+                self._space[name] = kind(values.low, values.high, log=values.log)
+            else:  # By their places, because Optuna takes no tuples.
+                self._lists[name] = list(dict.fromkeys(map(clean, values)))
+                places = range(len(self._lists[name]))
+                self._space[name] = optuna.distributions.CategoricalDistribution(places)
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+    def run(self, worker: Worker) -> list[Trial]:
+        """Finishes what was begun, and adds trials up to the count. Returns those of others."""
+        while True:
+            busy = worker.work([self._watched(trial) for trial in self.trials()])
+            if not self._propose():
+                return busy
+
+    def trials(self) -> list[Trial]:
+        """Those in the folder."""
+        found: list[Trial] = []
+        for run in self._folder.existing():
+            if self._point(values := given_values(run.record())):
+                with contextlib.suppress(ConfigError):  # Its values fit only another experiment.
+                    trial = self._folder.trial(len(found), {x: values[x] for x in self._space})
+                    if trial.name == run.path.name or trial.values == values:
+                        found.append(dataclasses.replace(trial, run=run))
+        return found
+
+    def _point(self, values: dict[str, Any]) -> dict[str, Any] | None:
+        """Optuna's parameters for these values, if they lie in the space."""
+        point = {}
+        for name, axis in self._space.items():
+            value, listed = values.get(name), self._lists.get(name)
+            if listed and value in listed:
+                point[name] = listed.index(value)
+            elif not listed and value is not None and axis.low <= value <= axis.high:
+                point[name] = value
+            else:
+                return None
+        return point
+
+    def _propose(self) -> bool:
+        """Sets a new trial's folder up, unless there are enough or the space is used up."""
+        with self._folder.in_turn():
+            trials = self.trials()
+            if len(trials) >= self._search.count:
+                return False
+            study, known, refusal = self._study(trials), [each.values for each in trials], None
+            for draw in range(_DRAWS):
+                seed = hash((self._search.seed, len(trials), draw)) % 2**32
+                study.sampler = optuna.samplers.TPESampler(
+                    seed=seed,
+                    # A sampler that keeps to what has been tried, or is refused, gives way to luck.
+                    n_startup_trials=_RANDOM_TRIALS if draw < 5 else self._search.count,
+                    constant_liar=True,
+                )
+                study.tell(asked := study.ask(self._space), state=_STATES.FAIL)
+                try:
+                    trial = self._folder.trial(len(trials), self._values(asked.params))
+                    if trial.values in known:
+                        continue
+                    trial.check()
+                except ConfigError as error:  # Such as heads that do not divide the width.
+                    refusal = error
+                    continue
+                with trial.run.locked():
+                    trial.run.write_setup(trial.experiment, None)
+                return True
+        if refusal and not trials:
+            raise refusal
+        _log.warning("the search found no values to try after %d trials", len(trials))
+        return False
+
+    def _values(self, point: dict[str, Any]) -> dict[str, Any]:
+        def value(name: str, x: Any) -> Any:
+            axis: Any = self._space[name]
+            if name in self._lists:
+                return self._lists[name][x]
+            return Range(axis.low, axis.high).rounded(x)
+
+        return {name: value(name, x) for name, x in point.items()}
+
+    def _study(self, trials: list[Trial]) -> optuna.Study:
+        study = optuna.create_study(direction="minimize")
+        study.add_trials(map(self._frozen, trials))
+        return study
+
+    def _frozen(self, trial: Trial) -> optuna.trial.FrozenTrial:
+        """A failed trial counts as pruned before its first validation, which is the worst."""
+        state, value, curve = trial.state(), None, {}
+        if state == "finished":
+            self._ranking.check_among(valid := trial.run.results()["valid"])
+            value = self._ranking.cost(valid)
+        if state != "failed":
+            rows = [row for row in trial.run.metrics() if row["split"] == "valid"]
+            curve = {row["step"]: self._ranking.cost(row, or_sampled=True) for row in rows}
+        unscored = _STATES.RUNNING if state == "to do" else _STATES.PRUNED
+        return optuna.trial.create_trial(
+            state=unscored if value is None else _STATES.COMPLETE,
+            value=value,
+            params=self._point(trial.values),
+            distributions=self._space,
+            intermediate_values={step: x for step, x in curve.items() if x is not None},
+        )
+
+    def _watched(self, trial: Trial) -> Trial:
+        """With a callback that asks the pruner at each validation but the last."""
+        callback = trial.experiment.on_metrics
+
+        def watch(row: Metrics) -> None:
+            if callback:
+                callback(dict(row))
+            early = not row.get("final") and row["step"] < trial.experiment.train.steps
+            if row["split"] == "valid" and early:
+                pruner = optuna.pruners.MedianPruner(n_startup_trials=_RANDOM_TRIALS)
+                if pruner.prune(self._study(self.trials()), self._frozen(trial)):
+                    raise Pruned(f"behind the median of finished trials at step {row['step']}")
+
+        watched = dataclasses.replace(trial.experiment, on_metrics=watch)
+        return dataclasses.replace(trial, experiment=watched)

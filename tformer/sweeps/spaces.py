@@ -1,0 +1,120 @@
+"""Ways to write a sweep down. Each takes its axes as a dict from a field's name to its values."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from random import Random
+from typing import Any
+
+from tformer.errors import ConfigError
+
+Overrides = dict[str, Any]
+
+MOST_TRIALS = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The numbers from `low` to `high`: whole ones if both are. `log` draws each scale as often."""
+
+    low: float
+    high: float
+    log: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        numbers = all(type(end) in (int, float) for end in (self.low, self.high))
+        if not (numbers and (0 if self.log else -math.inf) < self.low < self.high < math.inf):
+            raise ConfigError(
+                "a range goes from a number up to a larger one, both above 0 if it is logarithmic, "
+                f"and not from {self.low!r} to {self.high!r}"
+            )
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it holds whole numbers only."""
+        return isinstance(self.low, int) and isinstance(self.high, int)
+
+    def rounded(self, value: float) -> float:
+        """To about a thousandth of itself and of the range, which keeps a trial's name short."""
+        scale = min(abs(value) or math.inf, self.high - self.low)
+        near = round(value) if self.is_whole else round(value, 2 - math.floor(math.log10(scale)))
+        return min(max(near, self.low), self.high)
+
+
+Axes = Mapping[str, Range | Iterable[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """What `adaptive` returns."""
+
+    axes: dict[str, Range | Sequence[Any]]
+    count: int
+    seed: int
+
+
+def grid(axes: Mapping[str, Iterable[Any]]) -> list[Overrides]:
+    """Every combination. The last axis changes fastest."""
+    lists = {}
+    for name, values in _checked(axes).items():
+        if isinstance(values, Range):
+            raise ConfigError(f"a grid needs a list for {name}: a range takes a random search")
+        lists[name] = values
+    check_count(math.prod(map(len, lists.values())))
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+
+
+def random(axes: Axes, count: int, *, seed: int = 0) -> list[Overrides]:
+    """`count` draws from lists and `Range`s. A higher count starts with the same ones."""
+    checked = _checked(axes)
+    return [
+        {name: _draw(values, Random(f"{seed} {index} {name}")) for name, values in checked.items()}
+        for index in range(check_count(count))
+    ]
+
+
+def adaptive(axes: Axes, count: int, *, seed: int = 0) -> Search:
+    """`count` trials that Optuna chooses from the results so far, and stops if they fall behind."""
+    return Search(_checked(axes), check_count(count), seed)
+
+
+def checked_sweep(sweep: Any) -> list[Overrides] | Search:
+    """A search as it is, and anything else as a list of dicts."""
+    if isinstance(sweep, Search):
+        return sweep
+    listed = list(
+        itertools.islice(sweep if isinstance(sweep, Iterable) else [sweep], MOST_TRIALS + 1)
+    )
+    if not all(isinstance(each, Mapping) for each in listed):
+        raise ConfigError("a sweep is a list of dicts of overrides, such as `grid` returns")
+    check_count(len(listed))
+    return [dict(each) for each in listed]
+
+
+def check_count(count: int) -> int:
+    """Refuses a sweep that is empty, or too large to be meant."""
+    if not isinstance(count, int) or not 0 < count <= MOST_TRIALS:
+        raise ConfigError(f"a sweep has from 1 to {MOST_TRIALS:,} trials, not {count!r}")
+    return count
+
+
+def _checked(axes: Axes) -> dict[str, Range | Sequence[Any]]:
+    if not isinstance(axes, Mapping) or not axes:
+        raise ConfigError("a sweep's axes are a dict, as in {'train.seed': [0, 1]}")
+    checked: dict[str, Range | Sequence[Any]] = {}
+    for name, values in axes.items():
+        listed = isinstance(values, Iterable) and not isinstance(values, str | set | Mapping)
+        checked[name] = list(itertools.islice(values, MOST_TRIALS + 1)) if listed else values  # type: ignore[arg-type, assignment]
+        if not (listed and checked[name] or isinstance(values, Range)):
+            raise ConfigError(f"{name} needs a list of values to try, not {values!r}")
+    return checked
+
+
+def _draw(values: Range | Sequence[Any], source: Random) -> Any:
+    if not isinstance(values, Range):
+        return source.choice(values)
+    low, high = values.low - values.is_whole / 2, values.high + values.is_whole / 2
+    if values.log:
+        return values.rounded(math.exp(source.uniform(math.log(low), math.log(high))))
+    return values.rounded(source.uniform(low, high))

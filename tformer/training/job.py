@@ -1,0 +1,54 @@
+"""A run that is ready to train, and its compiled functions, which several runs may share."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jax.sharding import Mesh
+
+from tformer.config.experiment import Experiment
+from tformer.devices.sharding import shardings
+from tformer.runs.folder import RunFolder
+from tformer.training.optimizers import optimizer_for
+from tformer.training.step import TrainState, compile_step, init_state
+from tformer.training.task import Task
+
+# These reach the programs as arguments, so runs that differ in nothing else can share them.
+TRACED_FIELDS = (
+    *("optimizer.learning_rate", "optimizer.schedule", "optimizer.warmup_steps"),
+    *("optimizer.weight_decay", "train.seed"),
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Programs:
+    """`init(key)` makes a state of these `shapes`, and no device ever holds all of it."""
+
+    shapes: TrainState
+    init: Callable[[jax.Array], TrainState]
+    step: Callable
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """It goes on after step `start`. `label` opens its lines in a log that others share."""
+
+    experiment: Experiment
+    task: Task
+    programs: Programs
+    run: RunFolder
+    mesh: Mesh
+    start: int
+    label: str = ""
+
+
+def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
+    """Each is compiled when it is first called."""
+    optimizer = optimizer_for(experiment)
+
+    def init(key: jax.Array) -> TrainState:
+        return init_state(task.init(key), optimizer, experiment.train)
+
+    shapes = jax.eval_shape(init, jax.random.key(0))
+    step = compile_step(task.loss, optimizer, experiment.train)
+    return Programs(shapes, jax.jit(init, out_shardings=shardings(shapes, mesh)), step)
