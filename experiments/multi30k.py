@@ -56,3 +56,19 @@ experiment = Experiment(
     train=TrainConfig(steps=1400, batch_tokens=3072, eval_every=350, checkpoint_every=350),
     decode=DecodeConfig(length_penalty=1.0),
 )
+
+# The paper's Table 3, scaled to this model.
+sweeps = {
+    "table3": [
+        {},
+        *({"model.num_heads": heads} for heads in (1, 2, 8, 16)),
+        *({"model.d_k": d_k} for d_k in (8, 16)),
+        *({"model.encoder_layers": n, "model.decoder_layers": n} for n in (1, 2, 6)),
+        *({"model.d_model": d_model} for d_model in (64, 256)),
+        *({"model.d_ff": d_ff} for d_ff in (128, 512)),
+        *({"model.dropout": rate} for rate in (0.0, 0.2)),
+        *({"train.label_smoothing": share} for share in (0.0, 0.2)),
+        {"model.positions": "learned"},
+        {"model.d_model": 256, "model.d_ff": 512, "model.num_heads": 8, "model.dropout": 0.3},
+    ]
+}

@@ -49,3 +49,12 @@ experiment = Experiment(
     train=TrainConfig(steps=600, batch_tokens=2048, label_smoothing=0.0, checkpoint_every=200),
     decode=DecodeConfig(beam_size=1, temperature=0.8, max_new_tokens=500),
 )
+
+# With --model.base_width=32, one learning rate is best at all three widths.
+sweeps = {
+    "width": [
+        {"model.d_model": width, "model.d_ff": 3 * width, "optimizer.learning_rate": rate}
+        for width in (32, 96, 256)
+        for rate in (0.004, 0.008, 0.016, 0.032, 0.064, 0.128)
+    ]
+}
