@@ -40,3 +40,9 @@ experiment = tformer.load_experiment(
         "model.attention": "differential",
     },
 )
+
+sweeps = {
+    "attention": tformer.grid(
+        {"model.attention": ["softmax", "differential"], "train.seed": [0, 1, 2]}
+    )
+}

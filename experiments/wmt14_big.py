@@ -18,3 +18,5 @@ experiment = load_experiment(
         "train.average_decay": 0.99982,  # Twenty checkpoints span some 11,000 steps.
     },
 )
+
+sweeps: dict = {}  # Those of the base model do not carry over.

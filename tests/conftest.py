@@ -111,3 +111,25 @@ def cli(capsys, monkeypatch, tmp_path_factory):
         return SimpleNamespace(status=status, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def open_page():
+    """Opens a file in Chromium. The test fails if it logs an error or asks for anything else."""
+    from playwright.sync_api import sync_playwright
+
+    faults = []
+
+    def open_file(path, **options):
+        page = browser.new_page(offline=True, **options)
+        page.on("console", lambda it: it.type == "error" and faults.append(it.text))
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda it: it.url != path.as_uri() and faults.append(it.url))
+        page.goto(path.as_uri())
+        return page
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield open_file
+        browser.close()
+    assert faults == []

@@ -9,6 +9,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import tformer
 from tformer.runs.checkpoints import saved_steps
 from tformer.runs.folder import RunFolder
+from tformer.training.job import Job
 from tformer.training.reporting import Reporter
 
 
@@ -32,19 +33,23 @@ def run(monkeypatch):
     return RunFolder("gs://bucket/my run")
 
 
+def job(run, start):
+    return Job(tformer.Experiment(), None, None, run, None, start)
+
+
 def row(step):
     return {"split": "valid", "step": step, "loss": 1 / step}
 
 
 def test_logs_arrive_at_each_flush_and_a_resume_rewinds_them(run):
-    with run.locked(), Reporter(run, 0, 9) as reporter:
+    with run.locked(), Reporter(job(run, 0)) as reporter:
         reporter.write(row(1))
         assert RunFolder(run.path).metrics() == [] and run.best_step([1]) == 1
         reporter.flush()
         assert RunFolder(run.path).metrics() == [row(1)]
         reporter.write(row(2))
     assert run.metrics() == [row(1), row(2)] and list((run.path / "tensorboard").iterdir())
-    with Reporter(run, 1, 9) as reporter:
+    with Reporter(job(run, 1)) as reporter:
         reporter.write(row(3))
     assert run.metrics() == [row(1), row(3)]
 

@@ -1,0 +1,83 @@
+"""A sweep beside the launches that it replaces, trials under `vmap`, and a report on 1,000 runs.
+
+    python -m benchmarks.sweeps
+
+Both the sweep and the launches start from an empty cache; the launches share theirs.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tformer
+
+LAUNCH = [sys.executable, str(Path(__file__).parents[1] / "launch.py")]
+TINY = {"model.d_model": 32, "model.d_ff": 64, "model.encoder_layers": 1, "model.decoder_layers": 1}
+SHORT = {"train.steps": 60, "train.log_every": 1, "data.test": ""}
+AXES: dict[str, list] = {
+    "optimizer.learning_rate": [0.001, 0.003, 0.01, 0.03],
+    "train.seed": [0, 1],
+}
+
+
+def seconds(cache: Path, command: str, workdir: Path, *words: str, values: dict) -> float:
+    """Of one command, with `values` as flags."""
+    flags = [f"--{name}={value}" for name, value in values.items()]
+    environment, start = os.environ | {"XDG_CACHE_HOME": str(cache)}, time.perf_counter()
+    argv = [*LAUNCH, command, f"--workdir={workdir}", *words, *flags]
+    subprocess.run(argv, env=environment, capture_output=True, check=True)
+    return time.perf_counter() - start
+
+
+def losses(run: Path) -> list[float]:
+    """Of training and validation."""
+    return [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def name_of(trial: dict) -> str:
+    """Its folder in a sweep."""
+    return ",".join(f"{name}={value}" for name, value in trial.items())
+
+
+def main() -> None:
+    """Prints a line for each contender."""
+    varied = [f"--vary={name}={','.join(map(str, values))}" for name, values in AXES.items()]
+    trials, values = tformer.grid(AXES), TINY | SHORT
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        launches = sum(
+            seconds(root / "cache", "train", root / name_of(trial), values=values | trial)
+            for trial in trials
+        )
+        print(f"{'':<22}seconds  × launches  largest difference in a loss")
+        print(f"{'8 launches':<22}{launches:>7.1f}{1:>12.2f}", flush=True)
+        for label, words in {"sweep": [], "sweep --together=4": ["--together=4"]}.items():
+            workdir = root / label
+            spent = seconds(workdir / "cache", "sweep", workdir, *varied, *words, values=values)
+            difference = max(
+                abs(own - swept)
+                for name in map(name_of, trials)
+                for own, swept in zip(
+                    losses(root / name), losses(workdir / "trials" / name), strict=True
+                )
+            )
+            print(f"{label:<22}{spent:>7.1f}{spent / launches:>12.2f}{difference:>14.1e}")
+
+        source = root / name_of(trials[0])
+        record = json.loads((source / "config.json").read_text())
+        for number in range(1000):
+            run = root / "many" / str(number)
+            shutil.copytree(source, run, ignore=shutil.ignore_patterns("check*", "tensorboard"))
+            record["optimizer"]["learning_rate"], record["train"]["seed"] = divmod(number + 2, 2)
+            (run / "config.json").write_text(json.dumps(record))
+        spent = seconds(root / "cache", "report", root / "many", values={})
+        print(f"{'report on 1,000 runs':<22}{spent:>7.1f}")
+
+
+if __name__ == "__main__":
+    main()

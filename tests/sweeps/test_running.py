@@ -1,0 +1,175 @@
+import json
+import logging
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+import tformer
+from tests.helpers import LAUNCH, ROOT, contents, rows_of, run, tiny_experiment
+from tformer.runs.folder import RunFolder
+
+LINE = ROOT / "tests" / "sweeps" / "line.py"
+RATE = "optimizer.learning_rate"
+
+
+def losses(folder):
+    return [row["loss"] for row in rows_of(folder)]
+
+
+def trials(workdir):
+    return {path.name: path for path in sorted((workdir / "trials").iterdir())}
+
+
+def sweep_command(workdir, *flags):
+    return [*LAUNCH, "sweep", f"--experiment={LINE}", f"--workdir={workdir}", *flags]
+
+
+def test_a_grid_runs_once_and_a_wider_one_adds_only_what_is_new(tmp_path):
+    tformer.sweep(LINE, tmp_path, [{RATE: 0.1}, {RATE: 0.3}])
+    first = contents(tmp_path / "trials")
+    report = tformer.sweep(LINE, tmp_path, "square")
+    second = contents(tmp_path / "trials")
+    assert first.items() < second.items()
+    assert list(trials(tmp_path)) == [
+        f"{RATE}={rate}{seed}" for rate in (0.1, 0.3) for seed in ("", ",train.seed=1")
+    ]
+    assert [(row[RATE], row["finished"]) for row in report.rows] == [(0.3, 2), (0.1, 2)]
+    assert tformer.sweep(LINE, tmp_path, "square") == report
+    assert contents(tmp_path / "trials") == second
+
+
+def test_the_test_split_is_scored_only_when_asked_and_without_training_again(tmp_path):
+    assert "test.loss" not in tformer.sweep(LINE, tmp_path, [{}]).rows[0]
+    before = (tmp_path / "trials/base/metrics.jsonl").read_bytes()
+    assert tformer.sweep(LINE, tmp_path, [{}], score_test=True).rows[0]["test.loss"] > 0
+    assert (tmp_path / "trials/base/metrics.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "last, message",
+    [
+        ({"model.num_heads": 3}, "trial model.num_heads=3: .*does not divide"),
+        ({"learning_rate": 1}, f"did you mean {RATE}"),
+        ({"data.train": "missing"}, "trial data.train=missing"),
+        ({"mesh.fsdp": 64}, "needs 64 devices"),
+    ],
+)
+def test_a_bad_last_trial_is_refused_before_the_first_starts(corpus_dir, tmp_path, last, message):
+    with pytest.raises(tformer.TformerError, match=message):
+        tformer.sweep(tiny_experiment(corpus_dir), tmp_path / "sweep", [{}, last])
+    assert not (tmp_path / "sweep").exists()
+
+
+def test_a_trial_that_diverges_crashes_or_runs_out_of_memory_fails_alone(tmp_path, caplog):
+    sweep = [{RATE: 1e30}, {"options.fault": "raise"}, {"options.fault": "memory"}, {}]
+    report = tformer.sweep(LINE, tmp_path, sweep, together=4)
+    assert [(row["finished"], row["failed"]) for row in report.rows] == [(1, 0), *[(0, 1)] * 3]
+    for cause in ("diverged at step 2", "KeyError: 'no such row'", "out of memory"):
+        assert cause in report.text
+    with caplog.at_level(logging.INFO, "tformer"):
+        for retry, count in ((False, 0), (True, 1)):
+            caplog.clear()
+            tformer.sweep(LINE, tmp_path, sweep[1::2], retry=retry)
+            assert caplog.text.count("Trial ") == count
+
+
+def test_a_trial_that_another_worker_holds_is_left_to_it(tmp_path):
+    with RunFolder(tmp_path / "trials" / "train.seed=1").locked():
+        assert tformer.sweep(LINE, tmp_path, [{"train.seed": 1}, {}]).rows[0]["runs"] == "base"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("together", [1, 3])
+def test_each_trial_logs_the_losses_of_its_own_launch(corpus_dir, tmp_path, together, caplog):
+    base = tiny_experiment(corpus_dir, {"train.steps": 20, "optimizer.name": "adamw"})
+    sweep = [{RATE: 0.003}, {"train.seed": 1}, {"optimizer.weight_decay": 3.0}]
+    with caplog.at_level(logging.INFO, "tformer"):
+        tformer.sweep(base, tmp_path, sweep, together=together)
+    assert ("[2] train 20/20" in caplog.text) == (together > 1) and "one by one" not in caplog.text
+    for overrides in sweep:
+        [(name, value)] = overrides.items()
+        tformer.train(tformer.load_experiment(base, overrides), tmp_path / name)
+        in_sweep = losses(tmp_path / "trials" / f"{name}={value}")
+        assert len(in_sweep) == 20 and in_sweep == pytest.approx(losses(tmp_path / name), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_an_adaptive_search_resumes_prunes_and_closes_in(tmp_path):
+    experiment = tformer.load_experiment(LINE, {"train.steps": 12, "train.eval_every": 6})
+    space = {RATE: tformer.Range(1e-3, 0.3, log=True)}
+    tformer.sweep(experiment, tmp_path, tformer.adaptive(space, 5))
+    first, at_random = contents(tmp_path / "trials"), tformer.report(tmp_path).rows
+    rows = tformer.sweep(experiment, tmp_path, tformer.adaptive(space, 16)).rows
+    assert first.items() < contents(tmp_path / "trials").items() and len(rows) == 16
+    chosen = [row[RATE] for row in rows if row["runs"] not in {x["runs"] for x in at_random}]
+    assert sum(rate > 0.05 for rate in chosen) > 7  # Luck would put 3 or 4 of the 11 there.
+    pruned = [row["runs"] for row in rows if row["pruned"]]
+    assert pruned and all(len(losses(trials(tmp_path)[name])) == 6 for name in pruned)
+
+
+@pytest.mark.slow
+def test_a_sweep_killed_half_way_is_finished_by_two_workers_with_each_trial_done_once(
+    tmp_path, launch_until
+):
+    flags = "--vary=train.seed=0,1,2,3,4,5", "--options.pause=0.3", "--train.checkpoint_every=2"
+    argv = sweep_command(tmp_path, *flags, "--together=1")
+    killed = launch_until(argv, tmp_path / "trials/train.seed=2", 4, start_new_session=True)
+    os.killpg(killed.pid, signal.SIGKILL)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    workers = [launch_until(argv, None, 0, **pipes) for _ in range(2)]
+    logs = [worker.communicate(timeout=300)[1] for worker in workers]
+    assert [worker.returncode for worker in workers] == [0, 0]
+    assert all("Trial " in log for log in logs) and "".join(logs).count("Resuming from") == 1
+    assert ["".join(logs).count(f"Trial {n}:") for n in range(6)] == [0, 0, 1, 1, 1, 1]
+    for folder in trials(tmp_path).values():
+        assert [row["step"] for row in rows_of(folder)] == [1, 2, 3, 4, 5, 6]
+    assert tformer.report(tmp_path).rows[0]["finished"] == 6
+
+
+@pytest.mark.slow
+def test_a_trial_that_kills_its_process_fails_alone(tmp_path):
+    result = run(sweep_command(tmp_path, '--vary=options.fault=kill,""'))
+    assert result.returncode == 0, result.stderr
+    assert "Failed: options.fault=kill: it ended its process twice: SIGKILL" in result.stdout
+    assert [row["finished"] for row in tformer.report(tmp_path).rows] == [1, 0]
+
+
+@pytest.mark.slow
+def test_sigterm_saves_the_trial_in_hand_and_starts_no_other(tmp_path, launch_until):
+    flags = "--vary=train.seed=0,1", "--options.pause=0.1", "--train.steps=9999", "--together=1"
+    first = tmp_path / "trials/train.seed=0"
+    process = launch_until(sweep_command(tmp_path, *flags), first, 2)
+    process.terminate()
+    assert process.wait(60) == 128 + signal.SIGTERM
+    time.sleep(0.5)
+    assert (first / "checkpoints" / str(len(losses(first)))).exists()
+    assert len(trials(tmp_path)) == 1
+
+
+@pytest.mark.slow
+def test_one_trial_runs_by_its_number(tmp_path):
+    argv = sweep_command(tmp_path, "--sweep=square")
+    assert json.loads(run([*argv, "--trial=2"]).stdout)["valid"]["step"] == 6
+    lines = [line.split("\t") for line in run([*argv, "--print_trials"]).stdout.splitlines()]
+    assert [line for line in lines if line[1] != "to do"] == [["2", "finished", *trials(tmp_path)]]
+    assert "use 0 to 3" in run([*argv, "--trial=4"]).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ([], "say what to sweep: --sweep=square"),
+        (["--sweep=cube"], "this experiment has square"),
+        (["--vary=train.seed=0,x"], "train.seed must be a whole number, not 'x'"),
+        (["--vary=train.seed=0,1", "--train.seed=2"], "train.seed is varied, and set"),
+        ([f"--vary={RATE}=0.1..1"], "a range takes a random search"),
+        (["--vary=train.seed=0,1", "--search=random"], "--count=N"),
+    ],
+)
+def test_bad_flags_get_one_line(tmp_path, flags, message):
+    result = run(sweep_command(tmp_path, *flags))
+    assert result.returncode == 2 and message in result.stderr and result.stderr.count("\n") == 1
