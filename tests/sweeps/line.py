@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import signal
+import sys
 import time
 
 import jax
@@ -34,6 +35,8 @@ def task(experiment):
         time.sleep(options.pause)
         if step == 3 and options.fault == "raise":
             raise KeyError("no such row")
+        if step == 3 and options.fault == "exit":
+            sys.exit()
         if step == 3 and options.fault == "memory":
             raise MemoryError("8 TB")
         if step == 3 and options.fault == "kill":

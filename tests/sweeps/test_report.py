@@ -86,6 +86,14 @@ def test_what_cannot_be_ranked_is_refused(runs, keywords, message):
         tformer.report(runs, **keywords)
 
 
+def test_baselines_are_found_by_name_and_a_repeated_seed_is_pointed_out(tmp_path):
+    for name, rate, loss in [("train.seed=0", 0.1, 2), ("other", 0.2, 1), ("again", 0.2, 1)]:
+        write_run(tmp_path / "sweep" / "trials" / name, {RATE: rate}, loss)
+    report = tformer.report(tmp_path / "sweep")
+    assert report.rows[0]["difference"] == -1 and "Row 1 has runs of one seed" in report.text
+    assert tformer.report(tmp_path, baseline="sweep/trials/other").rows[1]["difference"] == 1
+
+
 def test_a_damaged_run_is_named_and_left_out(runs):
     (runs / "0.1" / "2" / "results.json").write_text("{")
     report = tformer.report(runs)

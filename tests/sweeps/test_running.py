@@ -37,7 +37,10 @@ def test_a_grid_runs_once_and_a_wider_one_adds_only_what_is_new(tmp_path):
         f"{RATE}={rate}{seed}" for rate in (0.1, 0.3) for seed in ("", ",train.seed=1")
     ]
     assert [(row[RATE], row["finished"]) for row in report.rows] == [(0.3, 2), (0.1, 2)]
-    assert tformer.sweep(LINE, tmp_path, "square") == report
+    assert (
+        tformer.sweep(tformer.load_experiment(LINE, {"train.log_every": 2}), tmp_path, "square")
+        == report
+    )
     assert contents(tmp_path / "trials") == second
 
 
@@ -64,16 +67,28 @@ def test_a_bad_last_trial_is_refused_before_the_first_starts(corpus_dir, tmp_pat
 
 
 def test_a_trial_that_diverges_crashes_or_runs_out_of_memory_fails_alone(tmp_path, caplog):
-    sweep = [{RATE: 1e30}, {"options.fault": "raise"}, {"options.fault": "memory"}, {}]
+    sweep = [{RATE: 1e30}, *tformer.grid({"options.fault": ["raise", "memory", "exit"]}), {}]
     report = tformer.sweep(LINE, tmp_path, sweep, together=4)
-    assert [(row["finished"], row["failed"]) for row in report.rows] == [(1, 0), *[(0, 1)] * 3]
+    assert [(row["finished"], row["failed"]) for row in report.rows] == [(1, 0), *[(0, 1)] * 4]
     for cause in ("diverged at step 2", "KeyError: 'no such row'", "out of memory"):
         assert cause in report.text
     with caplog.at_level(logging.INFO, "tformer"):
         for retry, count in ((False, 0), (True, 1)):
             caplog.clear()
-            tformer.sweep(LINE, tmp_path, sweep[1::2], retry=retry)
+            tformer.sweep(LINE, tmp_path, sweep[1::3], retry=retry)
             assert caplog.text.count("Trial ") == count
+
+
+def test_a_decayed_trial_does_not_go_on_and_other_settings_are_pointed_out(tmp_path, caplog):
+    def sweep(overrides):
+        experiment = tformer.load_experiment(LINE, {"optimizer.schedule": "linear"} | overrides)
+        tformer.sweep(experiment, tmp_path, [{}])
+
+    sweep({})
+    sweep({"train.precision": "bfloat16"})
+    assert "trial base finished with another train.precision" in caplog.text
+    with pytest.raises(tformer.RunError, match="has decayed its rate over train.steps=6"):
+        sweep({"train.steps": 12})
 
 
 def test_a_trial_that_another_worker_holds_is_left_to_it(tmp_path):

@@ -21,7 +21,7 @@ from tformer.sweeps.tables import printable
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 
 _GREY = "#c4c4c4"
-_MOST_FIELDS, _MOST_TICKS = 24, 10
+_MOST_FIELDS, _MOST_TICKS = 24, 14
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "tformer",
@@ -60,7 +60,7 @@ def _curves(comparison: Comparison, name: str) -> str:
             peaks += [curve[:, 1].max() for curve in curves]
     axes.autoscale_view()
     if name.endswith("loss") and (low := axes.dataLim.y0) > 0:
-        high = min(max(peaks), 2 * np.median(peaks))  # A run that blew up leaves the chart.
+        high = min(max(peaks), 20 * np.median(peaks))  # A run that blew up leaves the chart.
         _set_scale(axes, "y", high > 10 * low)
         axes.set_ylim(0.95 * low, 1.05 * high)
     return _svg(axes)
@@ -105,7 +105,8 @@ def _places(axes: Axes, values: Sequence[Any]) -> dict[Any, float]:
     else:
         ordered = sorted(values, key=lambda x: (0, x) if is_number(x) else (1, as_text(x)))
         places = {value: place for place, value in enumerate(ordered)}
-    if len(places) <= _MOST_TICKS:
+    spots = np.sort(axes.xaxis.get_transform().transform(np.array([*places.values()], float)))
+    if not all(map(is_number, values)) or (np.diff(spots) > np.ptp(spots) / _MOST_TICKS).all():
         labels = [_cut(as_text(value), 16) for value in places]
         tilt = {"rotation": 20} if len(labels) * max(map(len, labels)) > 50 else {}
         axes.set_xticks(list(places.values()), labels, **tilt)  # type: ignore[arg-type]
@@ -126,7 +127,9 @@ def _set_scale(axes: Axes, side: str, is_log: bool) -> None:
         axes.set(**{f"{side}scale": "log"})
         axis = axes.xaxis if side == "x" else axes.yaxis
         axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(1, 0.4)))
+        sparse = ticker.LogFormatter(minor_thresholds=(1, 0.4))
+        sparse.set_axis(axis)
+        axis.set_minor_formatter(lambda x, _: (sparse.set_locs() or sparse(x)) and f"{x:g}")
 
 
 def _cut(text: str, most: int) -> str:

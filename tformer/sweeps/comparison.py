@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import statistics
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ class Row:
         """Of one run: the mean over the finished ones, if there are any."""
         runs = [run for run in self.runs if run.state == "finished"] or self.runs
         known = [run.costs[name] for run in runs if name in run.costs]
-        return statistics.fmean(known) if known else None
+        return statistics.mean(known) if known else None
 
 
 class Comparison:
@@ -80,7 +81,10 @@ class Comparison:
         self.other_metrics = sorted(
             (name for name in metrics if name != self.metric), key=lambda x: x[:6] != "valid."
         )
-        self.baseline = self._named("base") if baseline is None else self._chosen(baseline)
+        self.baseline = (
+            self._named(r"base|train\.seed=\d+") if baseline is None else self._chosen(baseline)
+        )
+        self.baseline = self.baseline if len(rows) > 1 else None
 
     def difference(self, row: Row) -> Estimate | None:
         """In the metric, from the baseline."""
@@ -102,12 +106,14 @@ class Comparison:
         found = row.metrics.get(self.metric)
         return self.ranking.cost({self.ranking.name: found.mean}) if found else math.inf  # type: ignore[return-value]
 
-    def _named(self, name: str) -> Row | None:
-        return next((row for row in self.rows if any(run.name == name for run in row.runs)), None)
+    def _named(self, pattern: str) -> Row | None:
+        rows = (row for row in self.rows for run in row.runs if re.fullmatch(pattern, run.name))
+        return next(rows, None)
 
     def _chosen(self, text: str) -> Row:
-        if row := self._named(text.rstrip("/").rpartition("trials/")[2]):
-            return row
+        for name in (text.rstrip("/"), text.rstrip("/").rpartition("trials/")[2]):
+            if row := self._named(re.escape(name)):
+                return row
         wanted = [part.partition("=")[::2] for part in text.split(",")]
         rows = [row for row in self.rows if all(_has(row, *each) for each in wanted)]
         if len(rows) != 1:

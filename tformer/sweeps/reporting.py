@@ -59,6 +59,9 @@ def _notes(comparison: Comparison, unreadable: list[str]) -> list[str]:
     other_tokens = any(name.startswith("tokenizer.") for name in comparison.fields)
     if other_tokens and comparison.ranking.name in ("loss", "perplexity"):
         notes.append("Tokenizers differ, so losses do not compare: rank by bits_per_byte or bleu.")
+    for rank, row in enumerate(comparison.rows, 1):
+        if len({run.values["train.seed"] for run in row.runs}) < len(row.runs):
+            notes.append(f"Row {rank} has runs of one seed, so its error is too small.")
     runs = [run for row in comparison.rows for run in row.runs]
     notes += [f"Failed: {run.name}: {run.cause}" for run in runs if run.state == "failed"]
     return notes + [f"Left out: {reason}" for reason in unreadable]

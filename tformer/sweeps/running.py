@@ -39,20 +39,20 @@ def sweep(
     experiment = load_experiment(experiment)
     chosen = checked_sweep(named_sweep(experiment, trials) if isinstance(trials, str) else trials)
     worker = Worker(together, score_test)
-    return run_sweep(SweepFolder(experiment, workdir), chosen, worker, metric, retry)
+    return run_sweep(SweepFolder(experiment, workdir), chosen, worker, metric, retry)[0]
 
 
 def run_sweep(
     folder: SweepFolder, chosen: Sweep, worker: Worker, metric: str, retry: bool
-) -> Report:
-    """The report covers all trials in the folder, those of earlier sweeps too."""
+) -> tuple[Report, list[Trial]]:
+    """A report on all trials in the folder, those of earlier sweeps too, and its own trials."""
     ranking = Ranking(metric)
     if isinstance(chosen, Search):
         from tformer.sweeps.searching import Searcher
 
         searcher = Searcher(chosen, folder, ranking)
         _prepare(searcher.trials(), retry)
-        busy = searcher.run(worker)
+        busy, trials = searcher.run(worker), searcher.trials()
     else:
         _prepare(trials := folder.trials(chosen), retry)
         _log.info("%d of %d trials are left to do", sum(map(worker.wants, trials)), len(trials))
@@ -60,7 +60,7 @@ def run_sweep(
     if busy:
         _log.info("Other workers hold the last %d; the last to finish reports on all", len(busy))
     with folder.in_turn():
-        return report(str(folder.root.path), metric=metric)
+        return report(str(folder.root.path), metric=metric), trials
 
 
 def run_one(

@@ -1,12 +1,13 @@
 """What a report needs to know of each run under a folder."""
 
 import dataclasses
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tformer.config.record import given_values
+from tformer.config.record import deciding, given_values
 from tformer.data.cache import fingerprint
 from tformer.errors import RunError, TformerError
 from tformer.runs.folder import Metrics, RunFolder
@@ -66,7 +67,7 @@ def _run_folders(folder: Place, seen: set) -> Iterator[Place]:
 
 def _summary(name: str, run: RunFolder, curves: list[str]) -> Summary:
     record, rows, results = run.record(), run.metrics(), run.results()
-    values = given_values(record)
+    values = deciding(given_values(record))
     values["own_code"] = tuple(each for each in record.get("own_code", []) if " " not in each)
     hash(frozenset(values.items()))  # A hand-edited value may be a dict.
     steps, ending = values["train.steps"], {"state": "finished"}
@@ -91,12 +92,10 @@ def _summary(name: str, run: RunFolder, curves: list[str]) -> Summary:
 
 
 def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:
-    """A row's speed is over the wall time since the row before, so the times add up."""
-    tokens = seconds = 0
-    for row in rows:
-        if row.get("tokens_per_second") and "tokens" in row:
-            tokens, before = row["tokens"], tokens
-            seconds += (tokens - before) / row["tokens_per_second"]
+    """Time is at the median speed, so that no run counts a compilation that others share."""
+    speeds = [row["tokens_per_second"] for row in rows if row.get("tokens_per_second")]
+    tokens = rows[-1].get("tokens", 0) if rows else 0
+    seconds = tokens / statistics.median_high(speeds) if speeds else 0
     costs = {
         "parameters": recorded.get("parameters"),
         "tokens": tokens,

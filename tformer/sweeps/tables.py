@@ -16,10 +16,12 @@ from tformer.sweeps.comparison import COSTS, Comparison, Estimate, Row
 Cells = list[list[str]]  # The first row is the header.
 
 _MARKDOWN = re.compile(r"[][\\`*<>|&~$@#!]|:(?=//)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
+_GREEK = "alpha beta gamma delta epsilon eta theta lambda mu mu sigma"
 _LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"},
     **{'"': r'\texttt{"}', "±": r"$\pm$", "−": "$-$", "↑": r"$\uparrow$", "↓": r"$\downarrow$"},
+    **{letter: f"$\\{name}$" for letter, name in zip("αβγδεηθλμµσ", _GREEK.split(), strict=True)},
 }
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -14,16 +15,18 @@ import jax
 
 from tformer.config.experiment import Experiment, flatten, override, spec_named, specs
 from tformer.config.fields import as_text
-from tformer.config.record import given_values
+from tformer.config.record import deciding, given_values
 from tformer.data.cache import fingerprint
 from tformer.devices.mesh import mesh_shape
 from tformer.errors import ConfigError, RunError, TformerError
 from tformer.runs import checkpoints
 from tformer.runs.folder import RunFolder
-from tformer.training.run import with_absolute_paths
+from tformer.training.finetuning import check_overrides
+from tformer.training.run import settled
 from tformer.training.text import open_text
 
 _LONGEST_NAME = 150
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +68,17 @@ class Trial:
         self.run.check_usable(experiment, found)
         if (saved := max(checkpoints.saved_steps(self.run), default=0)) > experiment.train.steps:
             raise RunError(f"{self.run.path} is at step {saved} already, past train.steps")
+        if not saved:
+            return
+        before = deciding(given_values(self.run.record()))
+        changed = [name for name, value in before.items() if self.values.get(name) != value]
+        if "train.steps" in changed and experiment.optimizer.schedule in ("cosine", "linear"):
+            raise RunError(
+                f"trial {self.name} has decayed its rate over train.steps={before['train.steps']}, "
+                "and would not compare with a new one: choose another --workdir"
+            )
+        if changed and self.state() == "finished":
+            _log.warning("trial %s finished with another %s", self.name, ", ".join(changed))
 
 
 class SweepFolder:
@@ -93,23 +107,24 @@ class SweepFolder:
     def trial(self, number: int, overrides: Mapping[str, Any]) -> Trial:
         """In the folder that is named for the overrides."""
         values = {name: spec_named(name, self._specs).clean(x) for name, x in overrides.items()}
-        name = _name(values)
+        run = RunFolder(self.path / (name := _name(values)))
         try:
-            experiment = with_absolute_paths(override(self.experiment, values))
+            experiment = settled(override(self.experiment, values), run)
+            check_overrides(experiment, values)
         except ConfigError as error:
             raise ConfigError(f"trial {name}: {error}") from None
-        return Trial(number, experiment, RunFolder(self.path / name))
+        return Trial(number, experiment, run)
 
     def trials(self, sweep: Iterable[Mapping[str, Any]]) -> list[Trial]:
         """Each config once. One that has a folder already keeps it, though more fields vary now."""
         unique: dict[frozenset, Trial] = {}
         for overrides in sweep:
             trial = self.trial(len(unique), overrides)
-            unique.setdefault(frozenset(trial.values.items()), trial)
+            unique.setdefault(frozenset(deciding(trial.values).items()), trial)
         names = {trial.name for trial in unique.values()}
         for run in self.existing():
             if run.path.name not in names:
-                same = unique.get(values := frozenset(given_values(run.record()).items()))
+                same = unique.get(values := frozenset(deciding(given_values(run.record())).items()))
                 if same and not same.run.config_file.exists():
                     unique[values] = dataclasses.replace(same, run=run)
         return list(unique.values())

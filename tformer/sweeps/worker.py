@@ -158,7 +158,7 @@ def _failing_alone(run: RunFolder) -> Iterator[None]:
     except Pruned as error:
         _log.info("%s is pruned: %s", run.path.name, error)
         run.write_stopped("pruned", str(error))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         details = "" if isinstance(error, TformerError) else f"\n{traceback.format_exc()}"
         _log.warning("%s failed: %s%s", run.path.name, one_line(error), details)
         run.write_stopped("failed", one_line(error))
