@@ -16,6 +16,11 @@ from .errors import ConfigError as ConfigError
 from .errors import InputError as InputError
 from .errors import RunError as RunError
 from .errors import TformerError as TformerError
+from .interop.attention_fn import attention_fn as attention_fn
+from .interop.nnx_modules import NNXAttention as NNXAttention
+from .interop.nnx_modules import NNXBlock as NNXBlock
+from .interop.nnx_modules import NNXModel as NNXModel
+from .interop.nnx_modules import NNXStack as NNXStack
 from .layers.attention import attention as attention
 from .layers.attention import attention_weights as attention_weights
 from .layers.block import block as block
@@ -32,6 +37,7 @@ from .models.stack import init_stack as init_stack
 from .models.stack import stack as stack
 from .models.transformer import apply_model as apply_model
 from .models.transformer import init_model as init_model
+from .runs.exporting import export as export
 from .runs.loading import load as load
 from .runs.model import Model as Model
 from .sweeps.reporting import report as report

@@ -1,4 +1,4 @@
-"""Prints a run's metrics on a split, as JSON."""
+"""Prints a model's metrics on a split, as JSON."""
 
 import json
 import logging
@@ -20,15 +20,16 @@ _log = logging.getLogger(__name__)
 
 def run(arguments: Arguments) -> None:
     """The data is the run's own, unless `--data.*` names other files."""
-    model, experiment = open_model(arguments)
+    model, opened = open_model(arguments)
     from tformer.data.splits import open_split
-    from tformer.runs.folder import RunFolder
     from tformer.training.evaluation import evaluate_text
     from tformer.training.run import build_task
     from tformer.training.task import evaluate
 
-    run = RunFolder(arguments.options["checkpoint"])
-    if experiment.task:
+    experiment, run = opened.experiment, opened.run
+    if not (run or experiment.data.test or experiment.data.valid or experiment.data.train):
+        raise ConfigError("an imported model has no data of its own: give --data.test=FILE")
+    if run and experiment.task:
         task = build_task(experiment, run)
         split = _chosen(arguments, task.splits, "test" in task.splits)
         found = task.fingerprints.get(split)
@@ -38,7 +39,7 @@ def run(arguments: Arguments) -> None:
         corpus = open_split(experiment, split)
         found = corpus.fingerprint
         metrics = evaluate_text(model, list(corpus.examples()), experiment, final=True)
-    known = run.record().get("fingerprints", {}).get(split)
+    known = run.record().get("fingerprints", {}).get(split) if run else found
     if f"data.{split}" not in arguments.overrides and found != known:
         _log.warning("the %s data is not what it was when the run trained", split)
     print(json.dumps(metrics, indent=2))

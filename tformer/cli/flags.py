@@ -40,7 +40,7 @@ SHARED_OPTIONS = {
     "help": Option("Show this text.", False),
 }
 MODEL_OPTIONS = {
-    "checkpoint": Option("A run folder.", required=True),
+    "checkpoint": Option("A run folder, a Hugging Face folder or a hub id.", required=True),
     "step": Option("best, latest or a number. Unset: the step that results.json describes."),
     "experiment": Option("The experiment's name or file, if the run used its own layer or task."),
 }

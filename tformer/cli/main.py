@@ -10,6 +10,7 @@ from types import ModuleType
 from tformer.cli import (
     cluster,
     evaluate,
+    export,
     fill,
     flags,
     generate,
@@ -37,6 +38,7 @@ COMMANDS: dict[str, ModuleType] = {
     "score": score,
     "sweep": sweep,
     "report": report,
+    "export": export,
     "plan": plan,
     "list": list_experiments,
 }

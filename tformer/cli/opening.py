@@ -10,30 +10,22 @@ from typing import TYPE_CHECKING, TextIO
 from tformer.cli.flags import Arguments
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, override
-from tformer.config.record import from_record
-from tformer.config.sections import MeshConfig
 from tformer.data.files import COMPRESSIONS, write_atomically
 from tformer.errors import InputError
 
 if TYPE_CHECKING:
+    from tformer.runs.loading import Checkpoint
     from tformer.runs.model import Model
 
 
-def open_model(arguments: Arguments) -> tuple["Model", Experiment]:
-    """The model of `--checkpoint` and `--step`, and its experiment, with the overrides in both.
+def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
+    """The model of `--checkpoint` and `--step`, and its origin, with the overrides in both."""
+    set_up_jax(options := arguments.options)
+    from tformer.runs.loading import open_checkpoint
 
-    The mesh on which it trained says nothing about this machine.
-    """
-    set_up_jax(arguments.options)
-    from tformer.runs.folder import RunFolder
-    from tformer.runs.loading import load
-
-    run = RunFolder(arguments.options["checkpoint"])
-    ran = dataclasses.replace(from_record(run.record(), arguments.experiment), mesh=MeshConfig())
-    experiment, step = override(ran, arguments.overrides), arguments.options["step"]
-    model = load(str(run.path), step=step, experiment=arguments.experiment, mesh=experiment.mesh)
-    context = experiment.data.max_length
-    return dataclasses.replace(model, decode=experiment.decode, context=context), experiment
+    opened = open_checkpoint(options["checkpoint"], options["step"], arguments.experiment)
+    experiment = override(opened.experiment, arguments.overrides)
+    return opened.model(experiment), dataclasses.replace(opened, experiment=experiment)
 
 
 def input_encoding(arguments: Arguments) -> str:

@@ -14,7 +14,7 @@ OPTIONS = MODEL_OPTIONS | {
     "source": Option("A file of sources or prompts, line-aligned with the texts of --input."),
     "output": Option("The file to write; - is stdout.", "-"),
 }
-FIELDS = ("data.encoding", "mesh.")
+FIELDS = ("data.encoding", "data.prefix", "mesh.")
 
 
 def run(arguments: Arguments) -> None:

@@ -26,7 +26,7 @@ FIELDS = ("",)
 
 
 def run(arguments: Arguments) -> None:
-    """Prints the report's table. It fails only if no trial has finished or may still."""
+    """Prints the report's table. It fails if every trial has."""
     options, experiment = arguments.options, train.chosen_experiment(arguments)
     chosen = varying.chosen_sweep(arguments, experiment)
     number, together = whole_number(arguments, "trial", 0), whole_number(arguments, "together", 1)
@@ -46,6 +46,7 @@ def run(arguments: Arguments) -> None:
     elif number is not None:
         print(json.dumps(running.run_one(folder, chosen, worker, number, retry), indent=2))
     else:
-        print(report := running.run_sweep(folder, chosen, worker, options["metric"], retry))
-        if not any(row["finished"] or row["unfinished"] for row in report.rows):
+        report, trials = running.run_sweep(folder, chosen, worker, options["metric"], retry)
+        print(report)
+        if all(trial.state() == "failed" for trial in trials):
             raise RunError("every trial failed")

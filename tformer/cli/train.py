@@ -22,14 +22,22 @@ _log = logging.getLogger(__name__)
 
 def run(arguments: Arguments) -> None:
     """Prints the results as JSON."""
-    options, experiment = arguments.options, chosen_experiment(arguments)
+    options = arguments.options
+    workdir = options["workdir"] or Path("runs", Path(options["experiment"]).stem)
+    experiment = chosen_experiment(arguments)
+    if experiment.train.init_from:
+        from tformer.runs.folder import RunFolder
+        from tformer.training.finetuning import check_overrides, with_starting_model
+
+        set_up_jax(options)
+        experiment = with_starting_model(experiment, RunFolder(workdir))
+        check_overrides(experiment, arguments.overrides)
     if options["print_config"]:
         print(json.dumps(to_record(experiment), indent=2))
         return
     set_up_jax(options)
     from tformer.training.run import run_experiment
 
-    workdir = options["workdir"] or Path("runs", Path(options["experiment"]).stem)
     print(json.dumps(run_experiment(experiment, workdir), indent=2))
 
 

@@ -11,7 +11,7 @@ OPTIONS = MODEL_OPTIONS | {
     "input": Option("A text file, compressed or not; - is stdin.", "-"),
     "output": Option("The file to write; - is stdout.", "-"),
 }
-FIELDS = ("decode.", "mesh.", "data.encoding")
+FIELDS = ("decode.", "mesh.", "data.encoding", "data.prefix")
 
 _LINES_AT_ONCE = 10_000
 

@@ -68,6 +68,7 @@ class ModelConfig(Section):
     )
     attention: str = _slot("attention", "How the heads weigh their values.")
     attention_dropout: float = field(0.0, "Dropout on the attention weights.", at_least=0, below=1)
+    attention_scale: float | None = field(None, "Multiplies the scores. Unset: 1/√d_k.", above=0)
     qk_norm: bool = field(False, "Apply RMSNorm to each head's queries and keys.")
     window: int | None = field(
         None, "Self-attention sees only tokens fewer than this many places away.", at_least=1
@@ -79,6 +80,10 @@ class ModelConfig(Section):
     positions: str = _slot("positions", "How a token learns where it stands.")
     max_positions: int = field(512, "Rows in a table of learned positions.", at_least=2)
     rotary_base: float = field(10000.0, "Sets the slowest turn of rotary positions.", above=1)
+    rotary_stretch: float = field(1.0, "Slows rotary positions down by this factor.", above=0)
+    rotary_ramp: tuple[float, ...] = field(
+        (), "Two wavelengths between which that stretch sets in, as in Llama 3.", above=0
+    )
     relative_buckets: int = field(32, "Distances that relative positions tell apart.", at_least=4)
     relative_distance: int = field(128, "Relative positions are alike from here on.", at_least=3)
     norm: str = _slot("norm", "The normalisation around each sub-layer.")
@@ -87,6 +92,13 @@ class ModelConfig(Section):
     )
     norm_epsilon: float = field(1e-5, "Added under the norm's square root.", above=0)
     bias: bool = field(True, "Give linear maps and layer norms a bias.")
+    embedding_scale: float | None = field(None, "Multiplies embeddings. Unset: √d_model.", above=0)
+    embedding_norm: bool = field(False, "Normalise the sum of embeddings and positions.")
+    output_transform: bool = field(
+        False, "Put a linear map, the activation and a norm before the last linear layer."
+    )
+    logit_scale: float = field(1.0, "Multiplies the input of the last linear layer.", above=0)
+    logit_bias: bool = field(False, "Give the last linear layer a bias.")
     tie_embeddings: bool = field(True, "Use the table of embeddings as the last linear layer.")
     base_width: int | None = field(
         None, "Turns µP on: a learning rate tuned at this d_model holds at any other.", at_least=1
@@ -110,6 +122,8 @@ class ModelConfig(Section):
             )
         if self.positions == "rotary" and self.key_width % 2:
             raise ConfigError(f"rotary positions need an even model.d_k, not {self.key_width}")
+        if (ramp := self.rotary_ramp) and not (len(ramp) == 2 and ramp[0] < ramp[1]):
+            raise ConfigError(f"model.rotary_ramp must be two rising numbers, not {ramp}")
         if self.relative_distance <= self.relative_buckets // 2:
             raise ConfigError("model.relative_distance must be over half of model.relative_buckets")
 
@@ -139,6 +153,23 @@ class ModelConfig(Section):
     def widening(self) -> float:
         """How many times wider than `base_width` the model is; 1 without µP."""
         return self.d_model / (self.base_width or self.d_model)
+
+    @property
+    def input_scale(self) -> float:
+        """`embedding_scale`, or its default, which under µP stays that of the base width."""
+        return self.embedding_scale or (self.base_width or self.d_model) ** 0.5
+
+    @property
+    def query_scale(self) -> float:
+        """The scores' factor beside 1/√d_k. µP's 8/d_k in all is the paper's at d_k = 64."""
+        if self.attention_scale:
+            return self.attention_scale * self.key_width**0.5
+        return 8 / self.key_width**0.5 if self.base_width else 1.0
+
+    @property
+    def output_scale(self) -> float:
+        """`logit_scale`. Under µP, logits do not grow with the width."""
+        return self.logit_scale / self.widening
 
     @property
     def key_width(self) -> int:

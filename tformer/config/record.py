@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 Record = dict[str, Any]
 
 _SECTIONS = (*SECTIONS, "options")
+_BOOKKEEPING = ("train.log_", "train.checkpoint_", "train.keep_", "train.profile_")
 _DEFAULTS = flatten(Experiment())
 
 
@@ -61,6 +62,11 @@ def record_values(record: Record) -> dict[str, Any]:
 def given_values(record: Record) -> dict[str, Any]:
     """The same as they were given: what was derived is unset, and a newer field at its default."""
     return _DEFAULTS | record_values(record) | dict.fromkeys(record.get("derived", ()))
+
+
+def deciding(values: dict[str, Any]) -> dict[str, Any]:
+    """Without the fields that only say how a run keeps its books."""
+    return {name: value for name, value in values.items() if not name.startswith(_BOOKKEEPING)}
 
 
 def from_record(

@@ -26,6 +26,7 @@ class DataConfig(Section):
         "", "What is translated, or the prompt: a column's name or number, or a file's extension."
     )
     target: str = field("", "The same for the translation, the completion, or the only text.")
+    prefix: str = field("", "Put before each source that a translator reads, such as T5's task.")
     target_language: str = field("", "Picks BLEU's tokenizer, if data.target is no language code.")
     format: Literal["auto", "text", "tsv", "csv", "json", "parquet"] = field(
         "auto", "Overrules the files' extensions. In csv, quotes enclose cells; in tsv, never."
@@ -139,6 +140,12 @@ class TrainConfig(Section):
         "Evaluate and keep a moving average of the weights with this decay. 0: off.",
         at_least=0,
         below=1,
+    )
+    init_from: str = field(
+        "", "A run, a Hugging Face folder or a hub id: its architecture, tokenizer and weights."
+    )
+    freeze: tuple[str, ...] = field(
+        (), "Paths of parameters that stay as they are, such as encoder or */feed_forward."
     )
     seed: int = field(0, "Seeds the weights, the batches and dropout.", at_least=0, below=2**31)
     precision: Literal["auto", "float32", "bfloat16"] = field(

@@ -30,13 +30,17 @@ class Encoded(NamedTuple):
 
 def translation(source: list[int], target: list[int], tokenizer: Tokenizer) -> Encoded:
     """Each token of the target, and then its end, from the source and the tokens before it."""
-    return continuation([], target, tokenizer)._replace(source=[*source, tokenizer.end_id])
+    return _after(tokenizer.roles.start, target, tokenizer, tokenizer.as_source(source))
 
 
 def continuation(prompt: list[int], text: list[int], tokenizer: Tokenizer) -> Encoded:
     """Each token of the text, and then its end. The prompt is only read."""
-    targets = [UNSCORED] * len(prompt) + [*text, tokenizer.end_id]
-    return Encoded([tokenizer.start_id, *prompt, *text], targets, [])
+    return _after(tokenizer.as_prompt(prompt), text, tokenizer, [])
+
+
+def _after(given: list[int], text: list[int], tokenizer: Tokenizer, source: list[int]) -> Encoded:
+    targets = [UNSCORED] * (len(given) - 1) + [*text, tokenizer.end_id]
+    return Encoded([*given, *text], targets, source)
 
 
 def with_gaps(ids: list[int], places: Iterable[int], tokenizer: Tokenizer) -> Encoded:

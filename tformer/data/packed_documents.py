@@ -22,8 +22,10 @@ class PackedDocuments:
     def __init__(
         self, corpus: Corpus, tokenizer: Tokenizer, max_length: int, mask_rate: float | None = None
     ) -> None:
-        build = functools.partial(_build, corpus, tokenizer)
-        self._tokens, _, self._summary = token_cache(corpus, tokenizer, "documents", build)
+        self._opening = tokenizer.roles.before_source if mask_rate else []
+        build = functools.partial(_build, corpus, tokenizer, self._opening)
+        layout = "documents", self._opening
+        self._tokens, _, self._summary = token_cache(corpus, tokenizer, layout, build)
         self._tokenizer, self._length, self._mask_rate = tokenizer, max_length, mask_rate
 
     def __len__(self) -> int:
@@ -63,13 +65,14 @@ class PackedDocuments:
 
         Each row chooses equally many `places`, so that only those need logits.
         """
-        is_end, rows = text == self._tokenizer.end_id, np.arange(len(text))[:, None]
+        is_frame = np.isin(text, [*self._opening, self._tokenizer.end_id])
+        rows = np.arange(len(text))[:, None]
         count = max(1, round(rate * self._length))
-        places = (dice[0] + is_end).argsort(1)[:, :count].astype(np.int32)
+        places = (dice[0] + is_frame).argsort(1)[:, :count].astype(np.int32)
         targets, fate = text[rows, places], dice[1, :, :count]
         others = self._tokens[(dice[2, :, :count] * len(self._tokens)).astype(int)]
         shown = np.select([fate < 0.8, fate < 0.9], [self._tokenizer.mask_id or 0, others], targets)
-        tokens, scored = text.copy(), ~is_end[rows, places]
+        tokens, scored = text.copy(), ~is_frame[rows, places]
         tokens[rows, places] = np.where(scored, shown, targets)
         weights = scored.astype(np.float32)
         return {"tokens": tokens, "places": places, "targets": targets, "weights": weights}
@@ -80,14 +83,16 @@ def _shift(seed: int, epoch: int, length: int) -> int:
     return int(np.random.RandomState([seed, epoch, 0]).randint(length))
 
 
-def _build(corpus: Corpus, tokenizer: Tokenizer, folder: Path, write: Write) -> dict:
+def _build(
+    corpus: Corpus, tokenizer: Tokenizer, opening: list[int], folder: Path, write: Write
+) -> dict:
     documents = empty = tokens = 0
     for chunk in in_chunks(corpus.examples()):
         texts = [example[0] for example in chunk if is_complete(example)]
         documents, empty = documents + len(texts), empty + len(chunk) - len(texts)
         for parts in in_chunks((part,) for text in texts for part in in_parts([text])):
             encoded = tokenizer.encode_batch([part for (part,) in parts])
-            write([*ids, tokenizer.end_id] for ids in encoded)
+            write([*opening, *ids, tokenizer.end_id] for ids in encoded)
             tokens += sum(map(len, encoded))
     if not tokens:
         raise InputError(f"no text of {corpus.name} is left to train on")

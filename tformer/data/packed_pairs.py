@@ -18,10 +18,15 @@ class PackedPairs:
     """If the model `translates`, sources have rows of their own; if not, they are prompts."""
 
     def __init__(
-        self, corpus: Corpus, tokenizer: Tokenizer, max_length: int, translates: bool
+        self,
+        corpus: Corpus,
+        tokenizer: Tokenizer,
+        max_length: int,
+        translates: bool,
+        prefix: str = "",
     ) -> None:
-        build = functools.partial(_build, corpus, tokenizer, max_length, translates)
-        layout = "pairs", max_length, translates
+        build = functools.partial(_build, corpus, tokenizer, max_length, translates, prefix)
+        layout = "pairs", max_length, translates, prefix
         self._tokens, folder, self._summary = token_cache(corpus, tokenizer, layout, build)
         self._starts, self._members, self._row_starts = (
             np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
@@ -60,18 +65,24 @@ def _build(
     tokenizer: Tokenizer,
     max_length: int,
     translates: bool,
+    prefix: str,
     folder: Path,
     write: Write,
 ) -> dict:
     """Writes source, target, source, …, where each starts, and which pairs share a row."""
 
     def needs(lengths: np.ndarray) -> np.ndarray:
-        """The room that pairs take among the sources and among the targets, with end tokens."""
-        return lengths + 1 if translates else np.outer(lengths.sum(1) + 1, [0, 1])
+        """The room that pairs take among the sources and among the targets, with special tokens."""
+        if translates:
+            return lengths + [len(tokenizer.as_source([])), len(tokenizer.roles.start)]
+        return np.outer(lengths.sum(1) + len(tokenizer.as_prompt([])), [0, 1])
 
     kept, empty, too_long = [np.zeros((0, 2), np.int32)], 0, 0
     for chunk in in_chunks(corpus.examples()):
-        ids = tokenizer.encode_batch([text for pair in chunk if is_complete(pair) for text in pair])
+        pairs = list(filter(is_complete, chunk))
+        sources = tokenizer.encode_batch([prefix + source for source, _ in pairs])
+        targets = tokenizer.of_targets.encode_batch([target for _, target in pairs])
+        ids = [side for pair in zip(sources, targets, strict=True) for side in pair]
         lengths = np.fromiter(map(len, ids), np.int32).reshape(-1, 2)
         fits = needs(lengths).max(1) <= max_length
         write(side for side, keep in zip(ids, fits.repeat(2).tolist(), strict=True) if keep)

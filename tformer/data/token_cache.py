@@ -39,7 +39,7 @@ def token_cache(
             os.fsync(file.fileno())
         return summary
 
-    contents = corpus.fingerprint, tokenizer.to_json(), layout
+    contents = corpus.fingerprint, tokenizer.files(), layout
     key = fingerprint(_LAYOUT_VERSION, READER_VERSION, contents)
     folder, summary = cached_files("tokens", key, build_files)
     return np.asarray(np.memmap(folder / "tokens.bin", dtype, "r")), folder, summary

@@ -1,7 +1,10 @@
 """Text to token ids and back, through a `tokenizer.json`."""
 
+import dataclasses
 import functools
+import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import tokenizers
@@ -10,6 +13,7 @@ from etils import epath
 from tformer.errors import InputError
 
 GAP = "[MASK]"
+ROLES_FILE = "tokenizer_roles.json"
 
 # The spellings under which a user's own tokenizer may have each special token; ours is the first.
 _START = ("<s>", "<bos>", "[CLS]", "[BOS]", "<|begin_of_text|>", "<|endoftext|>")
@@ -18,29 +22,88 @@ _MASK = (GAP, "<mask>")
 _PAD = ("<pad>", "[PAD]")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Roles:
+    """Which special tokens go where. A `tokenizer.json` cannot say all this."""
+
+    start: list[int]  # Open a translation, or a text that has no prompt.
+    ends: list[int]  # Any of them ends a text; training uses the first.
+    before_prompt: list[int]
+    before_source: list[int]  # These two are around all that an encoder reads.
+    after_source: list[int]
+    pad: int
+    banned: list[int]  # A search never chooses these,
+    never_blank: bool  # nor, with this, a translation without a visible character.
+    spellings_are_text: bool  # Whether "</s>" in a text is four characters.
+    target_scores: list[float] | None = None  # Marian's Unigram splits targets by other scores.
+
+
 class Tokenizer:
-    """A special token's spelling in a text is ordinary text.
+    """Unless it was imported with a model, a special token's spelling in a text is ordinary text.
 
     `start_id` and `end_id` always exist: a file that lacks them is extended. So it is for
     `mask_id`, with `mask=True`. `pad_id` is `end_id` if there is no token for padding.
     """
 
     def __init__(self, path: str | os.PathLike, *, mask: bool = False) -> None:
+        file = epath.Path(path)
         try:
-            self._backend = backend = tokenizers.Tokenizer.from_str(
-                epath.Path(path).read_bytes().decode("utf-8-sig")
-            )
+            self._backend = tokenizers.Tokenizer.from_str(file.read_bytes().decode("utf-8-sig"))
+            beside = file.name == "tokenizer.json" and (file.parent / ROLES_FILE).exists()
+            roles = Roles(**json.loads((file.parent / ROLES_FILE).read_bytes())) if beside else None
         except Exception as error:  # `tokenizers` raises the bare class.
             raise InputError(f"cannot read the tokenizer {path}: {error}") from None
-        backend.no_padding()
-        backend.no_truncation()
-        backend.encode_special_tokens = True  # The JSON does not hold this setting.
-        self.start_id, self.end_id = self._require(_START), self._require(_END)
-        self.mask_id = self._require(_MASK) if mask else self._find(_MASK)
-        self.pad_id = self.end_id if (pad_id := self._find(_PAD)) is None else pad_id
+        self._set_up(roles, mask)
+
+    @classmethod
+    def with_roles(cls, backend: tokenizers.Tokenizer, roles: Roles) -> "Tokenizer":
+        """For an imported model."""
+        tokenizer = cls.__new__(cls)
+        tokenizer._backend = backend
+        tokenizer._set_up(roles, False)
+        return tokenizer
+
+    def _set_up(self, roles: Roles | None, mask: bool) -> None:
+        self.is_imported, backend = roles is not None, self._backend
+        if roles is None:
+            start, end = self._require(_START), self._require(_END)
+        self.mask_id = self._require(_MASK) if mask and not roles else self._find(_MASK)
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
         added = backend.get_added_tokens_decoder().items()
         self.special_ids = frozenset(token for token, details in added if details.special)
+        self.roles = roles = roles or Roles(
+            start=[start],
+            ends=[end],
+            before_prompt=[start],
+            before_source=[],
+            after_source=[end],
+            pad=end if (pad := self._find(_PAD)) is None else pad,
+            banned=sorted(self.special_ids - {end}),
+            never_blank=True,
+            spellings_are_text=True,
+        )
+        self.start_id, self.end_id, self.pad_id = roles.start[0], roles.ends[0], roles.pad
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = roles.spellings_are_text  # The JSON does not hold this.
+
+    def as_source(self, ids: Sequence[int]) -> list[int]:
+        """What an encoder reads of a text's ids."""
+        return [*self.roles.before_source, *ids, *self.roles.after_source]
+
+    def as_prompt(self, ids: Sequence[int]) -> list[int]:
+        """What a language model reads of a prompt's ids, which is at least one token."""
+        return [*self.roles.before_prompt, *ids] or [*self.roles.start]
+
+    @functools.cached_property
+    def of_targets(self) -> "Tokenizer":
+        """The one that encodes a translator's targets: as a rule, this one."""
+        if not (scores := self.roles.target_scores):
+            return self
+        whole = json.loads(self.to_json())
+        for entry, score in zip(whole["model"]["vocab"], scores, strict=False):
+            entry[1] = score
+        return self.with_roles(tokenizers.Tokenizer.from_str(json.dumps(whole)), self.roles)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
@@ -69,7 +132,7 @@ class Tokenizer:
         endings = (list(after[-count:]) for count in range(1, 5))
         shown = next((each for each in endings if "\ufffd" not in self._inside(each)), [])
         decode, pending = self._inside if after else self.decode, list[int]()
-        for token in ids:
+        for token in (token for token in ids if token not in self.special_ids):
             pending.append(token)
             text = decode(shown + pending)
             if not text.endswith("\ufffd") or len(pending) > 8:
@@ -83,13 +146,20 @@ class Tokenizer:
         return [self._inside([int(token)]) for token in ids]
 
     @functools.cached_property
-    def joins_spaces(self) -> bool:
-        """Whether a word's token includes the space before it."""
-        return any(len(token) > 1 and token[0] in "Ġ▁ " for token in self._backend.get_vocab())
+    def gap_pattern(self) -> re.Pattern:
+        """Finds each gap in a text, with the space before it if a word's token includes that."""
+        joins = any(len(token) > 1 and token[0] in "Ġ▁ " for token in self._backend.get_vocab())
+        spellings = [GAP] if self.roles.spellings_are_text else _MASK
+        return re.compile(f"{' ?' * joins}(?:{'|'.join(map(re.escape, spellings))})", re.IGNORECASE)
 
     def to_json(self) -> str:
         """The contents of `tokenizer.json`."""
         return self._backend.to_str()
+
+    def files(self) -> dict[str, str]:
+        """By name, all that opens it again. Only an import's roles need to be written down."""
+        roles = {ROLES_FILE: json.dumps(dataclasses.asdict(self.roles))} if self.is_imported else {}
+        return roles | {"tokenizer.json": self.to_json()}
 
     def _inside(self, ids: list[int]) -> str:
         """Decodes after another token, because a decoder may treat a text's first one apart."""

@@ -7,18 +7,26 @@ from jaxtyping import Array, Float, Int
 from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
 from tformer.kernels.matmul import wide_dot
-from tformer.layers.linear import Params
+from tformer.layers.feed_forward import ACTIVATIONS
+from tformer.layers.linear import Params, init_linear, linear
+from tformer.layers.norm import init_norm, norm
+from tformer.layers.slots import Call
 
 
 def init_embedding(key: Array, config: ModelConfig) -> Params:
-    """The table of `tokens` and, unless the two are tied, that of the `output`."""
+    """The table of `tokens`, and whatever else the last linear layer has."""
     if config.vocab_size is None:
         raise ConfigError("model.vocab_size is not set: use ModelConfig(vocab_size=...)")
-    names = ["tokens"] if config.tie_embeddings else ["tokens", "output"]
-    return {
-        name: init_table(jax.random.fold_in(key, index), config.vocab_size, config)
-        for index, name in enumerate(names)
-    }
+    keys, width = [jax.random.fold_in(key, index) for index in range(4)], config.d_model
+    params: Params = {"tokens": init_table(keys[0], config.vocab_size, config)}
+    if not config.tie_embeddings:
+        params["output"] = init_table(keys[1], config.vocab_size, config)
+    if config.output_transform:
+        params["transform"] = init_linear(keys[2], width, width, config.bias)
+        params["transform_norm"] = init_norm(keys[3], config)
+    if config.logit_bias:
+        params["bias"] = jnp.zeros(config.vocab_size, jnp.float32)
+    return params
 
 
 def embed(
@@ -28,34 +36,42 @@ def embed(
     position_vectors: Float[Array, "... length d_model"] | None,
 ) -> Float[Array, "... length d_model"]:
     """√d_model times each token's embedding, plus the vector of its position."""
-    x = look_up(params["tokens"], tokens) * table_scale(config)
+    x = look_up(params["tokens"], tokens) * config.input_scale
     if position_vectors is None:
         return x
     return x + jnp.broadcast_to(position_vectors.astype(x.dtype), x.shape)
-
-
-def output_table(params: Params, config: ModelConfig) -> Float[Array, "vocab d_model"]:
-    """The weights of the last linear layer. Under µP, logits do not grow with the width."""
-    table = params["tokens" if config.tie_embeddings else "output"]
-    return table / config.widening if config.base_width else table
 
 
 def to_logits(
     params: Params, config: ModelConfig, x: Float[Array, "... d_model"]
 ) -> Float[Array, "... vocab"]:
     """The last linear layer: a token's logit is the dot product of `x` with its row."""
-    return wide_dot(x, output_table(params, config).T)
+    x, table = _output_layer(params, config, x)
+    logits = wide_dot(x, table.T)
+    return logits + jnp.broadcast_to(params["bias"], logits.shape) if config.logit_bias else logits
+
+
+def logit_factors(
+    params: Params, config: ModelConfig, x: Float[Array, "... d_model"]
+) -> tuple[Float[Array, "... d"], Float[Array, "vocab d"]]:
+    """Two matrices whose product is `to_logits`, for a loss that never forms all of it."""
+    x, table = _output_layer(params, config, x)
+    if not config.logit_bias:
+        return x, table
+    return jnp.append(x, jnp.ones_like(x[..., :1]), -1), jnp.column_stack([table, params["bias"]])
+
+
+def _output_layer(params: Params, config: ModelConfig, x: Array) -> tuple[Array, Array]:
+    if config.output_transform:
+        x = ACTIVATIONS[config.activation](linear(params["transform"], x))
+        x = norm(params["transform_norm"], config, x, Call())
+    return x * config.output_scale, params["tokens" if config.tie_embeddings else "output"]
 
 
 def init_table(key: Array, rows: int, config: ModelConfig) -> Float[Array, "rows d_model"]:
-    """Vectors that have a variance of one once they are multiplied by `table_scale`."""
-    normal = jax.nn.initializers.normal(1 / table_scale(config), jnp.float32)
+    """Vectors of length one, or under µP with the elements that give that at the base width."""
+    normal = jax.nn.initializers.normal((config.base_width or config.d_model) ** -0.5, jnp.float32)
     return normal(key, (rows, config.d_model))
-
-
-def table_scale(config: ModelConfig) -> float:
-    """√d_model. Under µP it stays that of the base width."""
-    return (config.base_width or config.d_model) ** 0.5
 
 
 def look_up(table: Float[Array, "rows d"], ids: Int[Array, "..."]) -> Float[Array, "... d"]:

@@ -111,8 +111,7 @@ def attend(
     """The other half: the queries of `x` gather values, and W^O joins the heads."""
     query = _split_heads(linear(params["query"], x, call.implementation), config.key_width)
     query = rms_norm(params["query_norm"], config, query, call) if config.qk_norm else query
-    if config.base_width:  # µP scales the scores by 8 / d_k, which is the paper's at d_k = 64.
-        query *= 8 / config.key_width**0.5
+    query *= config.query_scale
     query, group = rotate(query, placed.angles), config.num_heads // config.key_value_heads
     key, value = (jnp.repeat(each, group, axis=-3) for each in (offered.key, offered.value))
 

@@ -9,7 +9,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from tformer.config.model import Layer, ModelConfig
-from tformer.layers.embedding import init_table, look_up, table_scale
+from tformer.layers.embedding import init_table, look_up
 from tformer.layers.linear import Params
 from tformer.layers.slots import Call, by_name, no_parameters
 
@@ -29,7 +29,7 @@ class Positions:
 
 def sinusoidal_positions(positions: Int[Array, "..."], d_model: int) -> Float[Array, "... d_model"]:
     """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)), and PE(pos, 2i + 1) is its cosine."""
-    angles = _angles(positions, d_model, 10000.0)
+    angles = _angles(positions, _frequencies(d_model, 10000.0))
     pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
     return jax.lax.collapse(pairs, pairs.ndim - 2)[..., :d_model]
 
@@ -50,14 +50,18 @@ def learned(
     params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
 ) -> Positions:
     """Rows of a table, scaled as the tokens' are."""
-    return Positions(vectors=look_up(params["table"], positions) * table_scale(config))
+    return Positions(vectors=look_up(params["table"], positions) * config.input_scale)
 
 
 def rotary(
     params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
 ) -> Positions:
     """Turns queries and keys, so that their product depends on the distance (Su et al., 2021)."""
-    return Positions(angles=_angles(positions, config.key_width, config.rotary_base))
+    frequencies, kept = _frequencies(config.key_width, config.rotary_base), np.zeros(())
+    if config.rotary_ramp:
+        kept = np.interp(frequencies, 2 * np.pi / np.flip(config.rotary_ramp), [0, 1])
+    frequencies *= kept + (1 - kept) / config.rotary_stretch
+    return Positions(angles=_angles(positions, frequencies))
 
 
 def init_relative(key: Array, config: ModelConfig) -> Params:
@@ -101,7 +105,10 @@ def rotate(
     return jnp.concatenate([*(half.astype(x.dtype) for half in turned), rest], axis=-1)
 
 
-def _angles(positions: Int[Array, "..."], width: int, base: float) -> Float[Array, "... pairs"]:
+def _frequencies(width: int, base: float) -> np.ndarray:
+    return base ** (-np.arange(0, width, 2) / width)
+
+
+def _angles(positions: Int[Array, "..."], frequencies: np.ndarray) -> Float[Array, "... pairs"]:
     """In at least float32: bfloat16 cannot count past 256."""
-    frequencies = base ** (-np.arange(0, width, 2) / width)
     return jnp.tensordot(jnp.asarray(positions, float), frequencies, axes=0, precision="highest")

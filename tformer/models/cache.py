@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from tformer.config.model import ModelConfig
 from tformer.kernels.implementation import for_reading
 from tformer.layers.block import Sight, cached_block, project_memory
-from tformer.layers.embedding import embed, to_logits
+from tformer.layers.embedding import to_logits
 from tformer.layers.linear import Params
 from tformer.layers.masks import Visibility
 from tformer.layers.multi_head import KeyValues
@@ -15,7 +15,7 @@ from tformer.layers.placing import place
 from tformer.layers.slots import Call
 from tformer.models.stack import final_norm, unstack_blocks
 from tformer.models.tokens import Tokens
-from tformer.models.transformer import read
+from tformer.models.transformer import first_vectors, read
 
 Cache = tuple[KeyValues, ...]
 
@@ -78,7 +78,7 @@ def decode_step(
         Visibility(key_ids=decoder.memory_segment_ids),
         place(own, config, jnp.maximum(positions, 0), jnp.maximum(key_positions, 0), causal=True),
     )
-    x, written = embed(params["embedding"], config, tokens, sight.placed.vectors), []
+    x, written = first_vectors(params, config, "decoder", tokens, sight.placed), []
     for index, (block, memory) in enumerate(zip(decoder.blocks, decoder.memories, strict=True)):
         call = Call(layer=index, causal=True, implementation=for_reading(tokens.shape[-1]))
         x, seen = cached_block(block, config, x, memory, sight, cache[index], call)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 from jax.typing import DTypeLike
@@ -13,7 +14,10 @@ from tformer.kernels.dropout import dropout, split_dropout_key
 from tformer.kernels.implementation import Implementation
 from tformer.layers.embedding import embed, init_embedding, to_logits
 from tformer.layers.linear import Params
+from tformer.layers.norm import init_norm, norm
 from tformer.layers.placing import place
+from tformer.layers.positions import Positions
+from tformer.layers.slots import Call
 from tformer.models.stack import init_stack, stack
 from tformer.models.tokens import Tokens, checked_tokens
 
@@ -28,6 +32,9 @@ def init_model(key: Array, config: ModelConfig) -> Params:
         params["decoder"] = init_stack(
             keys[2], config, config.decoder_layers, cross_attention=config.encoder_layers > 0
         )
+    for name in ("encoder", "decoder") if config.embedding_norm else ():
+        if name in params:
+            params[name]["embedding_norm"] = init_norm(key, config)
     return params
 
 
@@ -112,7 +119,7 @@ def read(
     embedding_key, stack_key = split_dropout_key(dropout_key, 2)
     positions, causal = tokens.positions, stack_name == "decoder"
     placed = place(params[stack_name].get("positions", {}), config, positions, positions, causal)
-    x = embed(params["embedding"], config, tokens.ids, placed.vectors).astype(dtype)
+    x = first_vectors(params, config, stack_name, tokens.ids, placed).astype(dtype)
     return stack(
         params[stack_name],
         config,
@@ -128,12 +135,23 @@ def read(
     )
 
 
+def first_vectors(
+    params: Params, config: ModelConfig, stack_name: str, ids: Array, placed: Positions
+) -> Float[Array, "... length d_model"]:
+    """What the first block of a stack reads."""
+    x = embed(params["embedding"], config, ids, placed.vectors)
+    if config.embedding_norm:
+        x = norm(params[stack_name]["embedding_norm"], config, x, Call())
+    return x
+
+
 def _check_parameters(params: Params, config: ModelConfig) -> None:
     """Refuses parameters made for another config, some of which would be ignored in silence."""
-    expected = _expected_shapes(config, config.vocab_size or len(params["embedding"]["tokens"]))
-    found = _shapes(
-        {name: params[name] for name in ("embedding", "encoder", "decoder") if name in params}
-    )
+    expected = parameter_shapes(config, config.vocab_size or len(params["embedding"]["tokens"]))
+    own: Params = {
+        name: params[name] for name in ("embedding", "encoder", "decoder") if name in params
+    }
+    found = {path: leaf.shape for path, leaf in by_path(own).items()}
     for path in sorted(expected.keys() | found.keys()):
         if expected.get(path) != found.get(path):
             raise InputError(
@@ -143,13 +161,16 @@ def _check_parameters(params: Params, config: ModelConfig) -> None:
 
 
 @functools.lru_cache(maxsize=16)
-def _expected_shapes(config: ModelConfig, vocab_size: int) -> dict[str, tuple[int, ...]]:
+def parameter_shapes(config: ModelConfig, vocab_size: int) -> dict[str, tuple[int, ...]]:
+    """By path."""
     sized = dataclasses.replace(config, vocab_size=vocab_size)
-    return _shapes(jax.eval_shape(lambda: init_model(jax.random.key(0), sized)))
+    shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), sized))
+    return {path: leaf.shape for path, leaf in by_path(shapes).items()}
 
 
-def _shapes(params: Params) -> dict[str, tuple[int, ...]]:
+def by_path(params: Params) -> dict[str, Any]:
+    """Each array under a name such as "decoder/blocks/feed_forward/expand/kernel"."""
     return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): leaf.shape
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
         for path, leaf in jax.tree.leaves_with_path(params)
     }

@@ -17,7 +17,7 @@ import filelock
 from tformer import __version__
 from tformer.config.experiment import Experiment, flatten
 from tformer.config.record import read_record, record_values, to_record
-from tformer.data.tokenizer import Tokenizer
+from tformer.data.tokenizer import ROLES_FILE, Tokenizer
 from tformer.errors import RunError
 from tformer.runs.storage import Place, place_of, write_whole
 
@@ -123,10 +123,12 @@ class RunFolder:
         record = to_record(experiment, tokenizer.vocab_size if tokenizer else None)
         self.stopped_file.unlink(missing_ok=True)
         _write_json(self.config_file, record | facts | _provenance())
-        if tokenizer is None:
-            self.tokenizer_file.unlink(missing_ok=True)  # Left by a launch that never began.
-            return
-        write_whole(self.tokenizer_file, tokenizer.to_json())
+        files = tokenizer.files() if tokenizer else {}
+        for name in (ROLES_FILE, self.tokenizer_file.name):
+            if name in files:
+                write_whole(self.path / name, files[name])
+            else:  # It may be left by a launch that never began.
+                (self.path / name).unlink(missing_ok=True)
 
     def metrics(self) -> list[Metrics]:
         """The rows of `metrics.jsonl`, without a last one that a kill left unfinished."""

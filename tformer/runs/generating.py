@@ -54,12 +54,13 @@ def continue_prompts(model: "Model", prompts: Sequence[list[int]]) -> Iterator[t
     size = 1 if len(order) == 1 else padded_batch(len(order), model.decode.batch_size)
     for start in range(0, len(order), size):
         chosen = order[start : start + size]
-        texts = {index: [model.tokenizer.start_id, *prompts[index]] for index in chosen}
+        texts = {index: model.tokenizer.as_prompt(prompts[index]) for index in chosen}
         left = dict.fromkeys(chosen, model.decode.max_new_tokens or _NEW_TOKENS)
         while texts:
             for index, token in _fill_context(model, dict(texts), dict(left), size):
-                left[index] = 0 if token == model.tokenizer.end_id else left[index] - 1
-                if token != model.tokenizer.end_id:
+                goes_on = left[index] and token not in model.tokenizer.roles.ends
+                left[index] = left[index] - 1 if goes_on else 0
+                if goes_on:
                     texts[index].append(token)
                     yield index, token
             texts = {index: text for index, text in texts.items() if left[index]}
@@ -87,7 +88,7 @@ def _fill_context(
     room = padded_length(int(limits.max()))
     decoder, cache = _read_prompts(model.params, model.config, tokens[:, :-1], padding, room)
     allowed = np.ones(model.tokenizer.vocab_size, bool)
-    allowed[list(model.tokenizer.special_ids - {end_id})] = False
+    allowed[model.tokenizer.roles.banned] = False
     decode, last = dataclasses.replace(model.decode, seed=0), jnp.asarray(tokens[:, -1])
     reader = _Reader(model.params, decoder, jnp.asarray(allowed), width - 1, model.config, decode)
 
@@ -103,7 +104,7 @@ def _fill_context(
         last, cache = _draw_next(reader, cache, last, position, model.decode.seed, rows, lengths)
         chosen, going = np.asarray(last), position < limits
         yield from ((indices[row], int(chosen[row])) for row in going.nonzero()[0])
-        limits[chosen == end_id] = 0
+        limits[np.isin(chosen, model.tokenizer.roles.ends)] = 0
         if position + 1 >= limits.max():
             return
 

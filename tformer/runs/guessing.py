@@ -37,20 +37,20 @@ def next_tokens(model: "Model", prompts: Sequence[str], count: int) -> list[list
     """Of a prompt that is longer than the context, the end is read."""
     examples = []
     for ids in model.tokenizer.encode_batch(prompts):
-        tokens = [model.tokenizer.start_id, *ids][-model.context :]
+        tokens = model.tokenizer.as_prompt(ids)[-model.context :]
         examples.append(Encoded(tokens, [UNSCORED] * (len(tokens) - 1) + [0], []))
     return [candidates for (candidates,) in _candidates(model, examples, count, frozenset())]
 
 
 def fill_gaps(model: "Model", texts: Sequence[str], count: int) -> list[Fill]:
     """Each gap stands for one token. All of a text's gaps are guessed at once."""
-    gap = re.compile(" ?" * model.tokenizer.joins_spaces + re.escape(GAP), re.IGNORECASE)
-    examples = []
+    gap, roles, examples = model.tokenizer.gap_pattern, model.tokenizer.roles, []
     for number, text in enumerate(texts, 1):
-        ids, places = [], []
+        ids, places = [*roles.before_source], []
         for between in model.tokenizer.encode_batch(gap.split(text)):
-            ids += [*between, model.tokenizer.end_id]  # Each but the last becomes a gap.
+            ids += [*between, roles.pad]  # Each but the last becomes a gap.
             places.append(len(ids) - 1)
+        ids[-1:] = roles.after_source
         if len(places) == 1:
             raise InputError(f"text {number} has no gap: write {GAP} where a word is missing")
         if len(ids) > model.context:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tformer.config.experiment import Experiment, override
 from tformer.config.model import ModelConfig
+from tformer.config.record import resolve
 from tformer.config.sections import DecodeConfig
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
@@ -30,7 +31,8 @@ class Model:
     """What `load` and `train` return. Keywords named `decode` replace fields of `DecodeConfig`.
 
     `context` is the most tokens that a model with one stack reads at once, as in its training.
-    After a task without a tokenizer, `tokenizer` is None, and the methods are of no use.
+    A translator puts `prefix` before each source.
+    Where a task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
     """
 
     params: Params = dataclasses.field(repr=False)
@@ -39,6 +41,7 @@ class Model:
     _: dataclasses.KW_ONLY
     decode: DecodeConfig = DecodeConfig()
     context: int = 512
+    prefix: str = ""
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def translate(self, lines: Iterable[str], **decode: Any) -> list[str]:
@@ -95,7 +98,7 @@ class Model:
     def _to(self, action: str, **decode: Any) -> "Model":
         """This model with other `decode` settings, if it can do `action`."""
         if self.tokenizer is None:
-            raise InputError(f"this run's task has no tokenizer, so it cannot {action} text")
+            raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
         able = "generate" if self.config.decoder_layers else "fill"
         able = "translate" if self.config.translates else able
         if action not in (able, "score"):
@@ -106,6 +109,13 @@ class Model:
         overrides = {f"decode.{name}": value for name, value in decode.items()}
         settings = override(Experiment(decode=self.decode), overrides).decode
         return dataclasses.replace(self, decode=settings)
+
+
+def model_of(experiment: Experiment, params: Params, tokenizer: Any, **results: Any) -> Model:
+    """With the experiment's settings."""
+    config, data = resolve(experiment, tokenizer and tokenizer.vocab_size).model, experiment.data
+    settings: Any = {"decode": experiment.decode, "context": data.max_length, "prefix": data.prefix}
+    return Model(params, config, tokenizer, results=results, **settings)
 
 
 def _texts(texts: Iterable[str], name: str) -> list[str]:

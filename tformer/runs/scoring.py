@@ -21,13 +21,15 @@ _EXAMPLES_AT_ONCE = 10_000
 
 def most_tokens(model: "Model") -> int:
     """The longest side, with its end token, that a translator can score."""
-    return within_positions(model.config, _MOST_TOKENS)
+    roles = model.tokenizer.roles
+    opening = max(len(roles.before_source), len(roles.start) - 1)
+    return within_positions(model.config, _MOST_TOKENS) - opening
 
 
 def encode_examples(model: "Model", examples: Sequence[Example]) -> list[tuple[list, list]]:
     """The ids of each source or prompt, if there is one, and of each text."""
-    texts = model.tokenizer.encode_batch([example[-1] for example in examples])
-    given = model.tokenizer.encode_batch(["".join(example[:-1]) for example in examples])
+    texts = model.tokenizer.of_targets.encode_batch([example[-1] for example in examples])
+    given = model.tokenizer.encode_batch([model.prefix + "".join(each[:-1]) for each in examples])
     return list(zip(given, texts, strict=True))
 
 
@@ -51,9 +53,9 @@ def score_ids(
             kept = max(context - len(ids) - 1, context // 2)
             yield from continuation(given[-kept:], ids, tokenizer).in_windows(context)
         else:
-            closed = [*ids, tokenizer.end_id]
-            for start in range(0, max(len(ids), 1), context):
-                places = np.arange(min(context, len(ids) - start))
+            closed, first = tokenizer.as_source(ids), len(tokenizer.roles.before_source)
+            for start in range(0, max(first + len(ids), 1), context):
+                places = np.arange(max(0, first - start), min(context, first + len(ids) - start))
                 order = random.permutation(places) if passes else places
                 for hidden in np.array_split(order, max(1, min(passes or context, len(order)))):
                     yield with_gaps(closed[start : start + context], hidden, tokenizer)

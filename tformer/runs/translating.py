@@ -41,8 +41,9 @@ _log = logging.getLogger(__name__)
 class _Vocabulary:
     """What the search must know of the tokens."""
 
-    start_id: int = struct.field(pytree_node=False)
+    start: tuple[int, ...] = struct.field(pytree_node=False)
     end_id: int = struct.field(pytree_node=False)
+    never_blank: bool = struct.field(pytree_node=False)
     is_text: Bool[Array, " vocab"]
     is_visible: Bool[Array, " vocab"]
 
@@ -50,13 +51,13 @@ class _Vocabulary:
 def translate_lines(model: "Model", lines: Sequence[str]) -> tuple[list[str], list[Cut]]:
     """One line for each line, and what had to be cut, in the lines' order."""
     config, tokenizer, decode, cuts = model.config, model.tokenizer, model.decode, []
-    most = within_positions(config, decode.max_source_tokens)
+    most = within_positions(config, decode.max_source_tokens) - len(tokenizer.as_source([]))
     sources = {}
-    for index, ids in enumerate(tokenizer.encode_batch(lines)):
+    for index, ids in enumerate(tokenizer.encode_batch([model.prefix + line for line in lines])):
         if lines[index].strip():
-            sources[index] = [*ids[: most - 1], tokenizer.end_id]
-            if len(ids) >= most:
-                cuts.append((index, f"only the first {most - 1} of {len(ids)} tokens are read"))
+            sources[index] = tokenizer.as_source(ids[:most])
+            if len(ids) > most:
+                cuts.append((index, f"only the first {most} of {len(ids)} tokens are read"))
 
     def limit(source_length: int) -> int:
         return within_positions(config, decode.max_new_tokens or source_length + _EXTRA_TOKENS)
@@ -93,12 +94,10 @@ def warn_of_cuts(cuts: list[Cut], first_line: int = 1) -> None:
 @functools.lru_cache(maxsize=4)
 def _vocabulary(tokenizer: Tokenizer) -> _Vocabulary:
     texts = [tokenizer.decode([token]) for token in range(tokenizer.vocab_size)]
-    special = list(tokenizer.special_ids - {tokenizer.end_id})
+    roles = tokenizer.roles
     visible = [any(letter.isprintable() and letter != " " for letter in text) for text in texts]
-    is_text = ~np.isin(np.arange(len(texts)), special)
-    return _Vocabulary(
-        tokenizer.start_id, tokenizer.end_id, *jax.device_put((is_text, np.array(visible)))
-    )
+    masks = jax.device_put((~np.isin(np.arange(len(texts)), roles.banned), np.array(visible)))
+    return _Vocabulary(tuple(roles.start), tokenizer.end_id, roles.never_blank, *masks)
 
 
 @on_mesh_of_first_argument
@@ -122,10 +121,15 @@ def _search(
         logits, cache = decode_step(params, config, decoder, cache, tokens[..., None], position)
         shown |= vocabulary.is_visible[tokens]
         overdue = (position > 0) | (limits[:, None] == 1)
-        return _constrained(logits[..., 0, :], vocabulary, shown, overdue), (cache, shown)
+        log_probs = _constrained(logits[..., 0, :], vocabulary, shown, overdue)
+        for place, token in enumerate(vocabulary.start[1:]):  # The rest of the opening is forced.
+            forced = jnp.full_like(log_probs, -jnp.inf).at[..., token].set(0)
+            log_probs = jnp.where(position == place, forced, log_probs)
+        return log_probs, (cache, shown)
 
     batch = len(limits)
-    state = empty_cache(params, config, (batch,), max_new_tokens), jnp.zeros(batch, bool)
+    shown = jnp.full(batch, not vocabulary.never_blank)
+    state = empty_cache(params, config, (batch,), max_new_tokens), shown
     search: Callable[..., Hypotheses] = greedy_search
     if decode.temperature:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), line_numbers)
@@ -138,7 +142,7 @@ def _search(
     found = search(
         step,
         state,
-        jnp.full(batch, vocabulary.start_id),
+        jnp.full(batch, vocabulary.start[0]),
         end_id=vocabulary.end_id,
         max_new_tokens=max_new_tokens,
         limits=limits,

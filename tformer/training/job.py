@@ -8,7 +8,9 @@ from jax.sharding import Mesh
 
 from tformer.config.experiment import Experiment
 from tformer.devices.sharding import shardings
+from tformer.layers.linear import Params
 from tformer.runs.folder import RunFolder
+from tformer.training.finetuning import replacing
 from tformer.training.optimizers import optimizer_for
 from tformer.training.step import TrainState, compile_step, init_state
 from tformer.training.task import Task
@@ -22,10 +24,13 @@ TRACED_FIELDS = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Programs:
-    """`init(key)` makes a state of these `shapes`, and no device ever holds all of it."""
+    """`init(key, given)` makes a state of these `shapes`, and no device ever holds all of it.
+
+    `given` are parameters to start from, by their first name, in place of the task's own.
+    """
 
     shapes: TrainState
-    init: Callable[[jax.Array], TrainState]
+    init: Callable[..., TrainState]
     step: Callable
 
 
@@ -46,8 +51,9 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     """Each is compiled when it is first called."""
     optimizer = optimizer_for(experiment)
 
-    def init(key: jax.Array) -> TrainState:
-        return init_state(task.init(key), optimizer, experiment.train)
+    def init(key: jax.Array, given: Params | None = None) -> TrainState:
+        params = task.init(key) if given is None else replacing(task.init(key), given)
+        return init_state(params, optimizer, experiment.train)
 
     shapes = jax.eval_shape(init, jax.random.key(0))
     step = compile_step(task.loss, optimizer, experiment.train)

@@ -12,6 +12,7 @@ from tformer.devices.processes import in_any
 from tformer.errors import RunError
 from tformer.runs import checkpoints
 from tformer.training.feeding import Feeder
+from tformer.training.finetuning import starting_params
 from tformer.training.job import Job
 from tformer.training.monitor import Monitor
 from tformer.training.optimizers import learning_rate_at
@@ -94,7 +95,7 @@ def _starting_state(job: Job, key: jax.Array) -> tuple[TrainState, int]:
     devices = f"{mesh.size} × {mesh.devices.flat[0].device_kind}"
     _log.info("%sTraining %s parameters on %s (%s)", job.label, f"{shapes.size:,}", devices, layout)
     if not job.start:
-        return job.programs.init(key), 0
+        return job.programs.init(key, starting_params(job.experiment, mesh)), 0
     _log.info("%sResuming from step %d", job.label, job.start)
     items = checkpoints.restore(job.run, job.start, _items(shapes, 0), mesh)
     weights, rest = items["params"], items["training"]

@@ -20,6 +20,7 @@ from tformer.kernels.mesh import ROWS
 from tformer.models.costs import activation_bytes, flops_per_token
 from tformer.models.transformer import init_model
 from tformer.training.feeding import Fed
+from tformer.training.finetuning import with_starting_model
 from tformer.training.optimizers import optimizer_for
 from tformer.training.paths import choose_implementation
 from tformer.training.step import TrainState, compile_step, init_state
@@ -30,7 +31,7 @@ _CHARACTER_TOKENS = 512  # Bytes, special tokens and an alphabet.
 
 def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
     """What `tformer plan` prints. Of a user's own task, only the parameters can be known."""
-    given = experiment.mesh
+    experiment, given = with_starting_model(experiment), experiment.mesh
     data = given.data or max(1, jax.device_count() // (given.fsdp * given.tensor))
     mesh = abstract_mesh((data, given.fsdp, given.tensor))
     if platform not in (None, jax.default_backend()) and experiment.train.precision == "auto":

@@ -21,12 +21,13 @@ from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics, RunFolder
 from tformer.runs.loading import load
 from tformer.runs.model import Model
+from tformer.training.finetuning import with_starting_model
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
 from tformer.training.task import Task, evaluate
 from tformer.training.text import text_task
 
-_PATHS = ("data.dir", "tokenizer.file")
+_PATHS = ("data.dir", "tokenizer.file", "train.init_from")
 TO_SAVE_MEMORY = (
     "more --train.micro_batches, --train.remat, --train.implementation=blockwise for long rows, "
     "a larger --mesh.fsdp or a smaller --decode.batch_size; `plan` estimates the need"
@@ -58,7 +59,7 @@ def train(
 def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Metrics]:
     """Trains or resumes, and returns the results. Bad input is refused before the folder exists."""
     run, mesh = RunFolder(workdir), make_mesh(experiment.mesh)
-    experiment = with_absolute_paths(experiment)
+    experiment = settled(experiment, run)
     by_first(lambda: run.check_usable(experiment, None))  # Reading the data takes its time.
     task = build_task(experiment, run)
     _check_processes_agree(experiment, task, run)
@@ -85,11 +86,11 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
     return announce(job)
 
 
-def with_absolute_paths(experiment: Experiment) -> Experiment:
-    """So that the run folder says where its files are, from any directory."""
+def settled(experiment: Experiment, run: RunFolder) -> Experiment:
+    """With the architecture of `train.init_from`, and paths that hold from any directory."""
     own = experiment.tokenizer.file
     paths = {"data.dir": absolute(experiment.data.dir), "tokenizer.file": own and absolute(own)}
-    return override(experiment, paths)
+    return with_starting_model(override(experiment, paths), run)
 
 
 def claim(
@@ -124,7 +125,7 @@ def _check_processes_agree(experiment: Experiment, task: Task, run: RunFolder) -
     values = {name: repr(x) for name, x in flatten(experiment).items() if name not in _PATHS}
     values["--workdir"] = str(run.path)
     values["the data"] = repr(task.fingerprints)
-    values["the tokenizer"] = fingerprint(task.tokenizer and task.tokenizer.to_json())
+    values["the tokenizer"] = fingerprint(task.tokenizer and task.tokenizer.files())
     first = by_first(lambda: values)
     differs = in_any(*(values.get(name) != value for name, value in first.items()))
     if any(differs):

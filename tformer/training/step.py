@@ -16,6 +16,7 @@ from tformer.errors import ConfigError
 from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
 from tformer.layers.linear import Params
 from tformer.training.feeding import Fed
+from tformer.training.freezing import rejoined, trainable
 from tformer.training.optimizers import Optimizer
 from tformer.training.task import Loss
 
@@ -44,7 +45,7 @@ class TrainState:
 def init_state(params: Params, optimizer: Optimizer, train: TrainConfig) -> TrainState:
     """The state before the first step."""
     average = jax.tree.map(jnp.zeros_like, params) if train.average_decay else None
-    return TrainState(params, optimizer(0.0).init(params), average)
+    return TrainState(params, optimizer(0.0).init(trainable(params, train.freeze)), average)
 
 
 def compile_step(loss: Loss, optimizer: Optimizer, train: TrainConfig) -> Callable:
@@ -71,14 +72,20 @@ def train_step(
     """
     step_key = jax.random.fold_in(key, step)
     batch = jax.tree.map(lambda x: x[: fed.rows], fed.arrays)
-    metrics, gradient = mean_gradient(loss, state.params, batch, step_key, train.micro_batches)
-    updates, optimizer_state = optimizer(*rates).update(gradient, state.optimizer, state.params)
-    params: Any = optax.apply_updates(state.params, updates)
+    free = trainable(state.params, train.freeze)
+
+    def loss_of(free: Params, batch: dict[str, Array], keys: Array) -> tuple:
+        return loss(rejoined(free, state.params), batch, keys)
+
+    metrics, gradient = mean_gradient(loss_of, free, batch, step_key, train.micro_batches)
+    updates, optimizer_state = optimizer(*rates).update(gradient, state.optimizer, free)
+    params = rejoined(optax.apply_updates(free, updates), state.params)
     average: Any = state.average
     if average is not None:
         # This share makes the average unbiased: after step 1 it is that step's parameters.
         share = (1 - train.average_decay) / (1 - train.average_decay**step)
         average = optax.incremental_update(params, average, share)
+        average = rejoined(trainable(average, train.freeze), params)
     metrics |= {
         "gradient_norm": optax.tree.norm(gradient),
         "parameter_norm": optax.tree.norm(params),

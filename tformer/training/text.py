@@ -20,15 +20,16 @@ from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError, InputError
 from tformer.kernels.implementation import Implementation
 from tformer.kernels.vocabulary_loss import vocabulary_loss
-from tformer.layers.embedding import output_table
+from tformer.layers.embedding import logit_factors
 from tformer.layers.linear import Params
 from tformer.models.costs import flops_per_token
 from tformer.models.packed import predicting_vectors
 from tformer.models.tokens import within_positions
 from tformer.models.transformer import init_model
 from tformer.runs.folder import Metrics
-from tformer.runs.model import Model
+from tformer.runs.model import model_of
 from tformer.training.evaluation import evaluate_text
+from tformer.training.finetuning import starting_tokenizer
 from tformer.training.paths import choose_implementation
 from tformer.training.task import Loss, Task
 
@@ -49,7 +50,9 @@ def text_task(experiment: Experiment) -> Task:
     held_out = {split: list(corpora[split].examples()) for split in splits}
     if not any(map(is_complete, held_out["valid"])):
         raise InputError(f"the held-out end of {corpora['valid'].name} is blank: set --data.valid")
-    tokenizer = tokenizer_for(corpora["train"], experiment.tokenizer, experiment.model)
+    tokenizer = starting_tokenizer(experiment) or tokenizer_for(
+        corpora["train"], experiment.tokenizer, experiment.model
+    )
     if experiment.model.vocab_size not in (None, tokenizer.vocab_size):
         raise ConfigError(
             f"model.vocab_size={experiment.model.vocab_size}, but the tokenizer has "
@@ -64,7 +67,7 @@ def text_task(experiment: Experiment) -> Task:
     scored = 1 if config.decoder_layers else train.mask_rate
 
     def evaluate(params: Params, split: str, final: bool) -> Metrics:
-        model = Model(params, config, tokenizer, decode=experiment.decode, context=data.max_length)
+        model = model_of(experiment, params, tokenizer)
         return evaluate_text(model, held_out[split], experiment, final=final)
 
     return Task(
@@ -100,7 +103,7 @@ def token_loss(
 
     def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
         x = predicting_vectors(params, config, batch, dtype, implementation, keys, remat)
-        table, weights = output_table(params["embedding"], config), batch["weights"]
+        (x, table), weights = logit_factors(params["embedding"], config, x), batch["weights"]
         total = vocabulary_loss(
             x, table, batch["targets"], weights, label_smoothing, implementation
         )
@@ -114,7 +117,7 @@ def _packed(
 ) -> PackedPairs | PackedDocuments:
     model, length = experiment.model, experiment.data.max_length
     if paired:
-        return PackedPairs(corpus, tokenizer, length, model.translates)
+        return PackedPairs(corpus, tokenizer, length, model.translates, experiment.data.prefix)
     mask_rate = None if model.decoder_layers else experiment.train.mask_rate
     return PackedDocuments(corpus, tokenizer, length, mask_rate)
 
@@ -124,6 +127,8 @@ def check_sections(experiment: Experiment) -> None:
     model, train, length = experiment.model, experiment.train, experiment.data.max_length
     if model.translates and length > _LONGEST_PAIR_ROW:
         raise ConfigError(f"a translator's data.max_length can be {_LONGEST_PAIR_ROW} at most")
+    if experiment.data.prefix and not model.translates:
+        raise ConfigError("data.prefix is for a translator: a model with one stack has no source")
     if within_positions(model, length) < length:
         raise ConfigError(
             f"data.max_length={length} is more than model.max_positions={model.max_positions}"

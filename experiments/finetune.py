@@ -1,0 +1,32 @@
+"""Goes on from a pretrained model or an earlier run, on your own data.
+
+    tformer --experiment=finetune --train.init_from=openai-community/gpt2 --data.train=books/
+
+The model decides whether it translates, continues or fills text.
+"""
+
+from tformer import DataConfig, DecodeConfig, Experiment, OptimizerConfig, TrainConfig
+
+experiment = Experiment(
+    data=DataConfig(max_length=128),
+    optimizer=OptimizerConfig(
+        name="adamw",
+        learning_rate=2e-4,
+        schedule="linear",
+        warmup_steps=10,
+        weight_decay=0.01,
+        epsilon=1e-8,
+        clip_norm=1.0,
+    ),
+    train=TrainConfig(
+        steps=500,
+        batch_tokens=1024,
+        label_smoothing=0.0,
+        log_every=10,
+        eval_every=250,
+        eval_samples=8,
+        checkpoint_every=250,
+        keep_checkpoints=1,
+    ),
+    decode=DecodeConfig(beam_size=1),
+)

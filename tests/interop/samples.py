@@ -1,0 +1,33 @@
+"""Small models with random weights, from configs that each family can express."""
+
+import jax
+
+import tformer
+from tests.helpers import MODERN, random_params, small_config
+
+DECODER = dict(encoder_layers=0, norm_placement="pre")
+ENCODER = dict(decoder_layers=0, positions="learned", embedding_norm=True, output_transform=True)
+RELATIVE = dict(positions="relative", norm="rms", norm_placement="pre", bias=False, d_k=6, d_v=6)
+LLAMA = DECODER | MODERN | dict(qk_norm=False)
+
+EXPORTS = {
+    "gpt2": DECODER | dict(positions="learned", activation="gelu_tanh"),
+    "gpt2 from sinusoids": DECODER | dict(bias=False, num_kv_heads=1, base_width=4),
+    "llama": LLAMA | dict(d_k=6, d_v=6),
+    "llama stretched": LLAMA | dict(rotary_stretch=8, rotary_ramp=(10, 70), tie_embeddings=True),
+    "t5": RELATIVE,
+    "t5 gated": RELATIVE | dict(feed_forward="gated", activation="gelu", tie_embeddings=False),
+    "bart": dict(positions="learned", embedding_norm=True, logit_bias=True, embedding_scale=2),
+    "marian": {},
+    "marian untied": dict(tie_embeddings=False, activation="silu", bias=False),
+    "pegasus": dict(norm_placement="pre", decoder_layers=1),
+    "bert": ENCODER | dict(activation="gelu"),
+}
+
+
+def sample(name, tokenizer):
+    config = small_config(vocab_size=tokenizer.vocab_size, **EXPORTS[name])
+    params = jax.tree.map_with_path(
+        lambda path, x: x + (path[-1].key == "scale"), random_params(tformer.init_model, config)
+    )
+    return tformer.Model(params, config, tokenizer, decode=tformer.DecodeConfig(beam_size=1))

@@ -1,0 +1,148 @@
+"""Export and import with nothing but each other. `test_transformers.py` has the outside view."""
+
+import dataclasses
+import json
+import shutil
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import tformer
+from tests.helpers import LAUNCH, assert_trees_close, contents, run, small_config
+from tests.interop.samples import sample
+
+QUERY = "model.layers.1.self_attn.q_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def exported(letters, tmp_path_factory):
+    tformer.export(sample("llama", letters), folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+@pytest.fixture
+def folder(exported, tmp_path):
+    return shutil.copytree(exported, tmp_path / "model")
+
+
+def edit_config(folder, **keys):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
+def log_probs(model):
+    tokens = np.array([[1, 270, 265, 280, 261]])
+    inputs = [tokens] * (1 + model.config.translates)
+    logits = jax.jit(tformer.apply_model, static_argnums=1)(model.params, model.config, *inputs)
+    return jax.nn.log_softmax(logits)[..., :280]
+
+
+@pytest.mark.parametrize("name", ["gpt2 from sinusoids", "llama stretched", "t5", "marian", "bert"])
+def test_a_model_comes_back_from_two_round_trips(letters, tmp_path, name):
+    model = original = sample(name, letters)
+    for trip in "ab":
+        tformer.export(model, tmp_path / trip)
+        model = tformer.load(tmp_path / trip)
+    assert json.loads((tmp_path / "b/config.json").read_text())["model_type"] == name.split()[0]
+    assert_trees_close(log_probs(model), log_probs(original), 1e-4)
+    assert model.tokenizer.encode("a </s> é") == letters.encode("a </s> é")
+
+
+def test_shards_in_bfloat16_under_bare_names_load(folder, exported):
+    tensors, index = load_file(folder / "model.safetensors"), {}
+    (folder / "model.safetensors").unlink()
+    for number, (name, tensor) in enumerate(tensors.items()):
+        index[name := name.removeprefix("model.")] = f"model-{number}.safetensors"
+        save_file({name: tensor.astype(ml_dtypes.bfloat16)}, folder / index[name])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    assert_trees_close(tformer.load(folder).params, tformer.load(exported).params, 0.005)
+    (folder / "model-3.safetensors").write_bytes(b"cut")
+    with pytest.raises(tformer.InputError, match="model-3.safetensors is missing or damaged"):
+        tformer.load(folder)
+
+
+@pytest.mark.parametrize(
+    "keys, message",
+    [
+        ({"model_type": "mamba"}, "'mamba' is unknown: tformer imports gpt2, llama, t5"),
+        ({"hidden_act": "mish"}, "hidden_act='mish' is not supported"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type='yarn'"),
+        ({"mlp_bias": True}, "mlp_bias=True is not supported beside attention_bias=False"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config="),
+        ({"vocab_size": 99}, r"embed_tokens.weight has shape \(\d+, 16\), not \(99, 16\)"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused_by_name(folder, keys, message):
+    edit_config(folder, **keys)
+    with pytest.raises(tformer.InputError, match=message):
+        tformer.load(folder)
+
+
+@pytest.mark.parametrize(
+    "name, tensor, message",
+    [
+        (QUERY, None, "is missing"),
+        (QUERY, np.zeros((16, 12), np.float32), "has shape"),
+        (QUERY, np.zeros((12, 16), np.int8), "is I8"),
+        ("model.layers.2.mlp.up_proj.weight", np.zeros(1), "is unknown"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_refused_by_name(folder, name, tensor, message):
+    tensors = load_file(folder / "model.safetensors") | {name: tensor}
+    save_file({x: y for x, y in tensors.items() if y is not None}, folder / "model.safetensors")
+    with pytest.raises(tformer.InputError, match=f"{name} {message}"):
+        tformer.load(folder)
+
+
+def test_pickled_weights_are_refused_with_the_way_to_convert_them(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(tformer.InputError, match="pickled.*save_pretrained"):
+        tformer.load(folder)
+
+
+def test_offline_a_cached_model_opens_and_another_gets_one_line(exported, tmp_path):
+    cached, commit = tmp_path / "hub" / "models--someone--tiny", "a" * 40
+    shutil.copytree(exported, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    offline = ["env", "HF_HUB_OFFLINE=1", f"HF_HUB_CACHE={cached.parent}", *LAUNCH, "export"]
+    found, absent = (
+        run([*offline, f"--checkpoint=someone/{name}", f"--output={tmp_path / name}"])
+        for name in ("tiny", "huge")
+    )
+    assert (tmp_path / "tiny" / "model.safetensors").exists(), found.stderr
+    assert absent.returncode == 1 and absent.stderr.count("\n") == 1
+    assert "someone/huge is no folder here, is not in the Hugging Face cache" in absent.stderr
+
+
+@pytest.mark.parametrize(
+    "traits, message",
+    [
+        ({"positions": "rotary"}, "marian needs model.positions=sinusoidal;"),
+        (
+            {"encoder_layers": 0, "window": 4},
+            "gpt2 needs model.window=unset, model.norm_placement=pre",
+        ),
+        ({"d_v": 4}, "marian needs model.d_v=8"),
+        (
+            {"decoder_layers": 0},
+            "bert needs model.embedding_norm=true, model.output_transform=true",
+        ),
+    ],
+)
+def test_an_export_names_the_fields_in_the_way(letters, tmp_path, traits, message):
+    with pytest.raises(tformer.ConfigError, match=message):
+        tformer.export(tformer.Model({}, small_config(**traits), letters), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_export_overwrites_nothing_and_its_card_keeps_text_as_text(letters, folder, tmp_path):
+    model, before = dataclasses.replace(sample("t5", letters), prefix="\n# <b>"), contents(folder)
+    with pytest.raises(tformer.InputError, match="new or empty"):
+        tformer.export(model, folder)
+    tformer.export(model, tmp_path / "new")
+    assert contents(folder) == before
+    assert '\n    "\\n# <b>"\n' in (tmp_path / "new" / "README.md").read_text()

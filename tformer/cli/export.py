@@ -1,0 +1,15 @@
+"""Writes a model as a folder that Hugging Face `transformers` loads."""
+
+from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.opening import open_model
+
+OPTIONS = MODEL_OPTIONS | {"output": Option("The folder to write: new, or empty.", required=True)}
+FIELDS = ()
+
+
+def run(arguments: Arguments) -> None:
+    """Prints nothing."""
+    model, _ = open_model(arguments)
+    from tformer.runs.exporting import export
+
+    export(model, arguments.options["output"])

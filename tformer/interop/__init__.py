@@ -1,0 +1,1 @@
+"""Other libraries: Flax modules, and Hugging Face models in both directions."""

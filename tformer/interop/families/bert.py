@@ -1,0 +1,86 @@
+"""BERT and RoBERTa. All tokens have type 0, whose vector is added to the table of positions."""
+
+import dataclasses
+
+from tformer.interop.family import Family, attention, blocks
+
+
+def _body(prefix: str) -> dict[str, str]:
+    parts = "self.query self.key self.value output.dense"
+    return {
+        "embedding/tokens": f"{prefix}.embeddings.word_embeddings.weight",
+        "encoder/positions": f"{prefix}.embeddings.position_embeddings",
+        "encoder/embedding_norm": f"{prefix}.embeddings.LayerNorm",
+        **blocks(
+            "encoder",
+            f"{prefix}.encoder.layer",
+            self_attention=attention("attention.{}", parts, "attention.output.LayerNorm"),
+            feed_forward={
+                "expand": "intermediate.dense",
+                "contract": "output.dense",
+                "norm": "output.LayerNorm",
+            },
+        ),
+    }
+
+
+BERT = Family(
+    model_type="bert",
+    architecture="BertForMaskedLM",
+    traits=dict(
+        decoder_layers=0,
+        positions="learned",
+        embedding_scale=1,
+        embedding_norm=True,
+        output_transform=True,
+        logit_bias=True,
+    ),
+    keys={
+        "vocab_size": ("vocab_size", 30522),
+        "hidden_size": ("d_model", 768),
+        "intermediate_size": ("d_ff", 3072),
+        "num_attention_heads": ("num_heads", 12),
+        "num_hidden_layers": ("encoder_layers", 12),
+        "max_position_embeddings": ("max_positions", 512),
+        "hidden_act": ("activation", "gelu"),
+        "layer_norm_eps": ("norm_epsilon", 1e-12),
+        "hidden_dropout_prob": ("dropout", 0.1),
+        "attention_probs_dropout_prob": ("attention_dropout", 0.1),
+        "tie_word_embeddings": ("tie_embeddings", True),
+    },
+    fixed={"is_decoder": False, "position_embedding_type": "absolute"},
+    token_ids={"pad_token_id": 0},
+    names=_body("bert")
+    | {
+        "embedding/output": "cls.predictions.decoder.weight",
+        "embedding/bias": "cls.predictions.bias",
+        "embedding/transform": "cls.predictions.transform.dense",
+        "embedding/transform_norm": "cls.predictions.transform.LayerNorm",
+    },
+    prefix="bert.",
+    copies={"cls.predictions.bias": ("cls.predictions.decoder.bias",)},
+    skipped=r"embeddings\.\w+_ids|(pooler|cls\.seq_relationship|classifier|qa_outputs)\..*",
+    head=r"(cls\.predictions|lm_head)\..*",
+)
+ROBERTA = dataclasses.replace(
+    BERT,
+    model_type="roberta",
+    architecture="RobertaForMaskedLM",
+    keys=BERT.keys | {"vocab_size": ("vocab_size", 50265)},
+    fixed=BERT.fixed | {"hidden_act": "gelu"},  # Its head has that one, whatever the blocks have.
+    token_ids={"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2},
+    names=_body("roberta")
+    | {
+        "embedding/output": "lm_head.decoder.weight",
+        "embedding/bias": "lm_head.bias",
+        "embedding/transform": "lm_head.dense",
+        "embedding/transform_norm": "lm_head.layer_norm",
+    },
+    prefix="roberta.",
+    copies={"lm_head.bias": ("lm_head.decoder.bias",)},
+    unused_positions=lambda keys: keys["pad_token_id"] + 1,
+    counts_unused=True,
+)
+XLM_ROBERTA = dataclasses.replace(
+    ROBERTA, model_type="xlm-roberta", architecture="XLMRobertaForMaskedLM"
+)

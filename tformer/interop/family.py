@@ -1,0 +1,120 @@
+"""A family of Hugging Face models as tables, and how those are read in both directions."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tformer.config.model import ModelConfig
+from tformer.errors import ConfigError
+
+Values = dict[str, Any]
+
+# Ours by theirs. The first spelling of each is the one that is written.
+ACTIVATIONS = {
+    **{"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "silu": "silu", "swish": "silu"},
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
+    "relu2": "squared_relu",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """Keys are those of their `config.json`, and fields those of `ModelConfig`."""
+
+    model_type: str
+    architecture: str
+    traits: Values  # Fields that are the same in the whole family.
+    keys: dict[str, tuple[str, Any]]  # Each key's field, and the key's default.
+    fixed: Values  # Keys that change the arithmetic, each with the one value that is supported.
+    token_ids: Values  # The defaults of the keys that name special tokens.
+    # For keys that are no single field: those fields from all keys, and those keys from a config.
+    read_rest: Callable[[Values], Values] = lambda keys: {}
+    write_rest: Callable[[ModelConfig], Values] = lambda config: {}
+
+    names: dict[str, str]  # Theirs by ours, of a tensor or a module; {} is a block's index.
+    prefix: str  # A folder that holds the bare model has no such start to its names.
+    copies: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # Tied ones.
+    skipped: str  # A pattern for the tensors that play no part in the logits.
+    head: str = ""  # A pattern for tensors that all may be absent: those of an encoder's head.
+    transposed: bool = True  # Whether a block's matrices are [outputs, inputs].
+    unused_positions: Callable[[Values], int] = lambda keys: 0  # First rows of that table.
+    counts_unused: bool = False  # Whether `max_position_embeddings` includes them.
+    sines_first: bool = False  # Whether sines and cosines stand in halves, not in turns.
+
+    def read(self, given: Mapping[str, Any]) -> ModelConfig:
+        """The config of a `config.json`."""
+        keys = self.with_defaults(given)
+        for key, value in ({"quantization_config": None} | self.fixed).items():
+            if keys.get(key) not in (None, value):
+                raise unsupported(key, keys[key], [value])
+        fields, origins = dict[str, Any](), dict[str, str]()
+        for key, (field, _) in self.keys.items():
+            value = activation(key, keys[key]) if field == "activation" else keys[key]
+            if fields.setdefault(field, value) != value:
+                other = origins[field]
+                raise ConfigError(f"{key}={value} is not supported beside {other}={keys[other]}")
+            origins[field] = key
+        config = ModelConfig(**self.traits | fields | self.read_rest(keys))
+        rows = config.max_positions - self.counts_unused * self.unused_positions(keys)
+        return dataclasses.replace(config, max_positions=rows)
+
+    def write(self, config: ModelConfig, token_ids: Values) -> Values:
+        """The nearest `config.json`. Reading it back shows what it could not express."""
+        keys = {key: getattr(config, field) for key, (field, _) in self.keys.items()}
+        for key, (field, _) in self.keys.items():
+            if field == "activation":
+                keys[key] = their_activation(config)
+            elif field == "max_positions" and self.counts_unused:
+                keys[key] += self.unused_positions(self.token_ids | token_ids)
+        about = {"architectures": [self.architecture], "model_type": self.model_type}
+        return about | keys | self.fixed | self.write_rest(config) | self.token_ids | token_ids
+
+    def with_defaults(self, given: Mapping[str, Any]) -> Values:
+        """A `config.json` may leave out what equals its family's default."""
+        return (
+            {key: default for key, (_, default) in self.keys.items()} | self.token_ids | {**given}
+        )
+
+    def name_of(self, path: str) -> str:
+        """Their name for a parameter of ours."""
+        module, _, leaf = path.rpartition("/")
+        ending = "bias" if leaf == "bias" else "weight"
+        return self.names.get(path) or f"{self.names[module]}.{ending}"
+
+    def bare(self, name: str) -> str:
+        """A tensor's name without what differs between checkpoints of one model."""
+        name = re.sub(r"(?<=LayerNorm\.)beta$", "bias", name.removeprefix(self.prefix))
+        return re.sub(r"(?<=LayerNorm\.)gamma$", "weight", name)
+
+
+def activation(key: str, name: Any) -> str:
+    """Ours for theirs."""
+    if name not in list(ACTIVATIONS):
+        raise unsupported(key, name, list(ACTIVATIONS))
+    return ACTIVATIONS[name]
+
+
+def their_activation(config: ModelConfig) -> str:
+    """Theirs for ours."""
+    return next(name for name, ours in ACTIVATIONS.items() if ours == config.activation)
+
+
+def unsupported(key: str, value: Any, known: list) -> ConfigError:
+    """The refusal of a value that changes the arithmetic."""
+    return ConfigError(f"{key}={value!r} is not supported, only {', '.join(map(repr, known))}")
+
+
+def blocks(stack: str, theirs: str, **sublayers: dict[str, str]) -> dict[str, str]:
+    """The names of a stack's modules, from each sub-layer's own. Its norm goes by "norm"."""
+    return {
+        f"{stack}/blocks/{sublayer}/{part}".replace("/norm", "_norm"): f"{theirs}.{{}}.{name}"
+        for sublayer, parts in sublayers.items()
+        for part, name in parts.items()
+    }
+
+
+def attention(pattern: str, parts: str, norm: str) -> dict[str, str]:
+    """`parts` are the four words that make `pattern` name the query, key, value and output."""
+    names = zip(("query", "key", "value", "output"), parts.split(), strict=True)
+    return {ours: pattern.format(theirs) for ours, theirs in names} | {"norm": norm}

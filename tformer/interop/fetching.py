@@ -1,0 +1,66 @@
+"""Tells a Hugging Face folder or a hub id from a run folder, and downloads the id."""
+
+import json
+import re
+from pathlib import Path
+
+from tformer.errors import InputError, RunError
+from tformer.interop.families import FAMILIES
+from tformer.interop.family import Family, Values
+
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt", "*.spm"]
+_FILES = ["model*.safetensors*", "generation_config.json", *_TOKENIZER_FILES]
+
+
+def find_pretrained(name: str) -> Path | None:
+    """The model's folder, or None if `name` can only mean a run. A local path comes first."""
+    path = Path(name).expanduser()
+    if (config := path / "config.json").is_file():
+        return path if b'"model_type"' in config.read_bytes() and not _is_run(config) else None
+    parts = re.fullmatch(r"((\w[\w.-]*)(?:/\w[\w.-]*)?)(?:@(.+))?", name, re.ASCII)
+    if not parts or Path(parts[2]).exists():
+        return None
+    family_of(read_json(_download(name, parts[1], parts[3], ["config.json"]) / "config.json"))
+    return _download(name, parts[1], parts[3], ["config.json", *_FILES])
+
+
+def family_of(keys: Values) -> Family:
+    """That of a `config.json`."""
+    if (name := keys.get("model_type")) not in list(FAMILIES):
+        raise InputError(f"model_type={name!r} is unknown: tformer imports {', '.join(FAMILIES)}")
+    return FAMILIES[name]
+
+
+def read_json(path: Path) -> Values:
+    """A file that is absent holds nothing."""
+    try:
+        value = json.loads(path.read_bytes()) if path.exists() else {}
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return value
+
+
+def _is_run(config: Path) -> bool:
+    return "format_version" in read_json(config)
+
+
+def _download(name: str, repository: str, revision: str | None, patterns: list[str]) -> Path:
+    """Without a network, the hub's client falls back on its cache."""
+    import huggingface_hub
+
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+    except Exception as error:  # The hub, the network and the cache each have their own.
+        reason = str(error).strip().partition("\n")[0]
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            reason = "HF_HUB_OFFLINE is set"
+        raise RunError(
+            f"{name} is no folder here, is not in the Hugging Face cache, and cannot be downloaded "
+            f"({reason}): check the name and the network, and for a gated model set HF_TOKEN"
+        ) from error

@@ -1,0 +1,119 @@
+"""A Hugging Face folder as a `ModelConfig`, a tokenizer and parameters."""
+
+import dataclasses
+import logging
+import math
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax.traverse_util import unflatten_dict
+from jax.sharding import Mesh
+
+from tformer.config.experiment import Experiment
+from tformer.config.model import ModelConfig
+from tformer.config.sections import DataConfig, DecodeConfig
+from tformer.devices.sharding import placed
+from tformer.errors import InputError, TformerError, one_line
+from tformer.interop.fetching import family_of, read_json
+from tformer.interop.layout import LOGIT_BIAS_ROW, TOKEN_TYPES, pieces
+from tformer.interop.tensors import Tensors
+from tformer.interop.vocabularies import read_tokenizer
+from tformer.layers.linear import Params
+from tformer.models.transformer import by_path, init_model
+
+_log = logging.getLogger(__name__)
+
+
+class Pretrained:
+    """Making one checks the config and every tensor's name and shape."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._family = family_of(given := read_json(folder / "config.json"))
+            keys, config = self._family.with_defaults(given), self._family.read(given)
+            self._tensors = Tensors(folder)
+            self._stored = {self._family.bare(name): name for name in self._tensors.shapes}
+            self._config = config = self._as_stored(config, keys)
+            self._pieces = pieces(self._family, config, keys)
+            self._check_tensors(keys)
+            self.tokenizer = read_tokenizer(folder, config, keys)
+        except TformerError as error:
+            raise InputError(f"cannot import {folder}: {error}") from None
+        except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+            raise InputError(
+                f"cannot import {folder}: a config is malformed: {one_line(error)}"
+            ) from None
+        length = min(config.max_positions, 2**20)
+        decode = DecodeConfig(beam_size=4 if config.translates else 1, max_source_tokens=length)
+        self.experiment = Experiment(
+            model=config, data=DataConfig(max_length=length), decode=decode
+        )
+
+    def read(self, mesh: Mesh) -> Params:
+        """As float32, one parameter at a time. The largest go first, while memory is emptiest."""
+        shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), self._config))
+        wanted, params = by_path(placed(shapes, mesh)), {}
+        for path in sorted(wanted, key=lambda path: -math.prod(wanted[path].shape)):
+            array, sharding = self._array(path, wanted[path].shape), wanted[path].sharding
+            params[path] = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+            del array
+            params[path].block_until_ready()
+        return unflatten_dict(params, sep="/")
+
+    def _array(self, path: str, shape: tuple[int, ...]) -> np.ndarray:
+        array = np.zeros(shape, np.float32)
+        for part, piece in zip(
+            array if "/blocks/" in path else [array], self._pieces[path], strict=True
+        ):
+            for name in self._names(piece.name)[:1]:
+                part[...] = piece.ours(self._tensors.read(name))
+        if path == "encoder/positions/table" and self._family.head:
+            array += self._tensors.read(self._stored[TOKEN_TYPES])[0]
+        return array
+
+    def _names(self, name: str) -> list[str]:
+        """Those under which a tensor is stored, its tied copies included."""
+        family, names = self._family, [name, *self._family.copies.get(name, ())]
+        if name == family.names["embedding/tokens"] and self._config.tie_embeddings:
+            names.append(family.names["embedding/output"])
+        return [self._stored[bare] for bare in map(family.bare, names) if bare in self._stored]
+
+    def _as_stored(self, config: ModelConfig, keys: dict) -> ModelConfig:
+        """The tensors decide whether the tables are tied, and whether an encoder has its head."""
+        family = self._family
+        self._config = dataclasses.replace(config, tie_embeddings=False)
+        tables = [self._names(family.names[f"embedding/{x}"])[:1] for x in ("tokens", "output")]
+        if config.tie_embeddings and all(tables):
+            tied = self._tensors.are_equal(tables[0][0], tables[1][0])
+            return dataclasses.replace(config, tie_embeddings=tied)
+        promised = re.search("MaskedLM|PreTraining", str(keys.get("architectures")))
+        if not family.head or promised or any(re.fullmatch(family.head, x) for x in self._stored):
+            return config
+        _log.warning("this encoder has no head for gaps: until it is fine-tuned, it fills in noise")
+        bare = {"output_transform": False, "logit_bias": False, "tie_embeddings": True}
+        return dataclasses.replace(config, **bare)  # type: ignore[arg-type]
+
+    def _check_tensors(self, keys: dict) -> None:
+        family, stored = self._family, self._tensors.shapes
+        expected = {piece.name: piece.shape for each in self._pieces.values() for piece in each}
+        if family.head:
+            rows = keys.get("type_vocab_size", 2)
+            expected[family.prefix + TOKEN_TYPES] = rows, self._config.d_model
+        faults, used = [], set()
+        for name, shape in expected.items():
+            used.update(names := self._names(name))
+            if not names and name != LOGIT_BIAS_ROW:
+                faults.append(f"the tensor {name} is missing")
+            elif names and stored[names[0]] != shape:
+                faults.append(f"the tensor {names[0]} has shape {stored[names[0]]}, not {shape}")
+            unlike = (each for each in names[1:] if not self._tensors.are_equal(names[0], each))
+            faults += [f"the tensor {each} must be a copy of {names[0]}" for each in unlike]
+        extra = (
+            x for x in stored if x not in used and not re.fullmatch(family.skipped, family.bare(x))
+        )
+        faults += [f"the tensor {name} is unknown" for name in extra]
+        if faults:
+            more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+            raise InputError("; ".join(faults[:5]) + more)

@@ -1,0 +1,81 @@
+"""The layers as Flax NNX modules. Each holds a parameter tree, and calls the pure function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from tformer.config.model import ModelConfig
+from tformer.errors import InputError
+from tformer.layers.block import block, init_block
+from tformer.layers.linear import Params
+from tformer.layers.multi_head import init_multi_head_attention, multi_head_attention
+from tformer.models.stack import init_stack, stack
+from tformer.models.transformer import apply_model, init_model
+
+
+class _Module(nnx.Module):
+    """Starts from `params`, or else from random ones.
+
+    With `rngs`, dropout is on until `eval()`, as in Flax's own modules.
+    """
+
+    _init: Callable[..., Params]
+    _apply: Callable[..., Array]
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *arguments: Any,
+        rngs: nnx.Rngs | None = None,
+        params: Params | None = None,
+        **keywords: Any,
+    ) -> None:
+        if params is None:
+            if rngs is None:
+                raise InputError("pass rngs=nnx.Rngs(seed) for random parameters, or params=")
+            params = type(self)._init(rngs.params(), config, *arguments, **keywords)
+        self.config = config
+        self.weights = nnx.data(jax.tree.map(lambda x: nnx.Param(jnp.asarray(x)), params))
+        rate = max(config.dropout, config.attention_dropout) if rngs else 0.0
+        self.dropout = nnx.Dropout(rate, rngs=rngs if rate else None)
+
+    @property
+    def params(self) -> Params:
+        """The present parameters, as the pure functions take them."""
+        return jax.tree.map(
+            lambda x: x[...], self.weights, is_leaf=lambda x: isinstance(x, nnx.Variable)
+        )
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Array:
+        """Takes the function's arguments after `config`."""
+        if self.dropout.rate and not self.dropout.deterministic and "dropout_key" not in keywords:
+            keywords["dropout_key"] = self.dropout.rngs()
+        return type(self)._apply(self.params, self.config, *arguments, **keywords)
+
+
+class NNXAttention(_Module):
+    """`multi_head_attention`: `NNXAttention(config, rngs=rngs)(x, memory=None, ...)`."""
+
+    _init, _apply = init_multi_head_attention, multi_head_attention
+
+
+class NNXBlock(_Module):
+    """`block`: `NNXBlock(config, cross_attention=False, rngs=rngs)(x, memory=None, ...)`."""
+
+    _init, _apply = init_block, block
+
+
+class NNXStack(_Module):
+    """`stack`: `NNXStack(config, layers, cross_attention=False, rngs=rngs)(x, memory=None)`."""
+
+    _init, _apply = init_stack, stack
+
+
+class NNXModel(_Module):
+    """`apply_model`: `NNXModel(config, rngs=rngs)(tokens, source=None, ...)`."""
+
+    _init, _apply = init_model, apply_model

@@ -1,0 +1,87 @@
+"""The same function under another config, for a family that has no field for some trait."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from tformer.config.fields import cleaned_values
+from tformer.config.model import ModelConfig
+from tformer.layers.positions import sinusoidal_positions
+from tformer.models.transformer import parameter_shapes
+
+Flat = dict[str, np.ndarray]
+
+_FOLDED = ("embedding_scale", "attention_scale", "logit_scale", "base_width", "num_kv_heads")
+_UNSEEN = ("dropout", "attention_dropout", "max_positions", "rotary_ramp")  # Llama takes any ramp.
+_NEVER = -1e4  # A logit.
+
+
+def obstacles(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
+    """The target's values of the fields that `recast` cannot bridge."""
+    ours, theirs = (
+        cleaned_values(each, "model") | {"d_k": each.key_width, "d_v": each.value_width}
+        for each in (config, target)
+    )
+    free = {*_FOLDED, *_UNSEEN, *(name for name in ("bias", "logit_bias") if theirs[name])}
+    free |= {x for x in ours if x.startswith(("rotary", "relative")) and config.positions not in x}
+    if config.positions in ("sinusoidal", "none") and target.positions == "learned":
+        free.add("positions")
+    return {name: x for name, x in theirs.items() if x != ours[name] and name not in free}
+
+
+def recast(params: Flat, config: ModelConfig, target: ModelConfig) -> Flat:
+    """Scales go into the weights, shared heads are repeated, and what is new is zero."""
+    assert target.vocab_size
+    inputs, outputs = (
+        config.input_scale / target.input_scale,
+        config.output_scale / target.output_scale,
+    )
+    if config.tie_embeddings:
+        outputs, last = outputs / inputs, _last_norm(config)
+    else:
+        last = "embedding/output"
+    found = {}
+    for path, shape in parameter_shapes(target, target.vocab_size).items():
+        x = np.array(params[path], np.float32) if path in params else np.zeros(shape, np.float32)
+        if path.endswith("positions/table") and config.positions == "sinusoidal":
+            x += np.asarray(sinusoidal_positions(np.arange(len(x)), config.d_model))  # type: ignore[arg-type]
+            x /= target.input_scale
+        elif path == "embedding/tokens" or (config.positions == "learned" and "positions" in path):
+            x *= inputs
+        elif "/query/" in path:
+            x *= config.query_scale / target.query_scale
+        elif path.startswith(last):
+            x[-1 if "/blocks/" in path else ...] *= outputs
+        elif x.shape != shape:
+            heads = x.reshape(*x.shape[:-1], config.key_value_heads, -1)
+            x = heads.repeat(shape[-1] // x.shape[-1], -2).reshape(shape)
+        found[path] = x
+    return found
+
+
+def starting_from_zero(params: Flat, config: ModelConfig, start: int) -> tuple[Flat, ModelConfig]:
+    """Marian's decoder starts from a zero vector, and CTranslate2 drops the table's last row.
+
+    So the start token's vector is taken off all others, and the first self-attentions' biases put
+    it back. That lowers a position's logits all alike. Unless that token is last, a row is added.
+    """
+    params, shift = dict(params), params["embedding/tokens"][start]
+    params["embedding/tokens"] = params["embedding/tokens"] - shift
+    for first in (f"{stack}/blocks/self_attention" for stack in ("encoder", "decoder")):
+        params[f"{first}/output/bias"][0] += config.input_scale * shift
+        for name in ("query", "key", "value"):
+            kernel = params[f"{first}/{name}/kernel"][0]
+            params[f"{first}/{name}/bias"][0] += config.input_scale * shift @ kernel
+    if start + 1 == (size := len(params["embedding/tokens"])):
+        return params, config
+    for path in (path for path in params if path.startswith("embedding/")):
+        last = np.full_like(params[path][:1], _NEVER if path.endswith("bias") else 0)
+        params[path] = np.concatenate([params[path], last])
+    return params, dataclasses.replace(config, vocab_size=size + 1)
+
+
+def _last_norm(config: ModelConfig) -> str:
+    stack = "decoder" if config.decoder_layers else "encoder"
+    own = "final_norm" if config.norm_placement == "pre" else "blocks/feed_forward_norm"
+    return "embedding/transform_norm" if config.output_transform else f"{stack}/{own}"

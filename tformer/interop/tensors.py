@@ -1,0 +1,56 @@
+"""The safetensors files of a folder, sharded or not."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from tformer.errors import InputError
+from tformer.interop.fetching import read_json
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_ROWS_AT_ONCE = 2048
+
+_open = functools.partial(safetensors.safe_open, framework="numpy")
+
+
+class Tensors:
+    """A file is mapped for one read at a time, or its pages would double the memory in use."""
+
+    def __init__(self, folder: Path) -> None:
+        index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
+        single = folder / "model.safetensors"
+        files = [single] if single.exists() else [folder / Path(x).name for x in {*index.values()}]
+        if not files:
+            raise InputError(
+                "there is no model.safetensors, and pickled weights are never opened, because they "
+                "can run code. If you trust them, convert them with transformers: the model's "
+                "class's from_pretrained(OLD).save_pretrained(NEW), and its tokenizer's"
+            )
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._origins: dict[str, tuple[Path, str]] = {}
+        for path in sorted(files):
+            try:
+                with _open(path) as file:
+                    for name in list(file.keys()):
+                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                        self._origins[name] = path, file.get_slice(name).get_dtype()
+            except (safetensors.SafetensorError, OSError) as error:
+                raise InputError(f"{path.name} is missing or damaged: {error}") from None
+
+    def read(self, name: str, rows: slice | None = None) -> np.ndarray:
+        """In the dtype in which it is stored."""
+        path, dtype = self._origins[name]
+        if dtype not in _FLOATS:
+            raise InputError(f"the tensor {name} is {dtype}: quantized weights are not supported")
+        with _open(path) as file:
+            return file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Compared a part at a time."""
+        count = (*self.shapes[first], 0)[0]
+        parts = (slice(at, min(count, at + _ROWS_AT_ONCE)) for at in range(0, count, _ROWS_AT_ONCE))
+        return self.shapes[first] == self.shapes[second] and all(
+            np.array_equal(self.read(first, rows), self.read(second, rows)) for rows in parts
+        )

@@ -1,0 +1,73 @@
+"""What `train.init_from` brings to a run: the architecture, the tokenizer and the first weights."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from tformer.config.experiment import Experiment, flatten, override
+from tformer.config.record import record_values
+from tformer.data.locate import absolute
+from tformer.data.tokenizer import Tokenizer
+from tformer.errors import ConfigError
+from tformer.layers.linear import Params
+from tformer.runs import checkpoints
+from tformer.runs.folder import RunFolder
+from tformer.runs.loading import Checkpoint, open_checkpoint
+
+_OF_THE_RECIPE = ("model.dropout", "model.attention_dropout")
+
+
+def with_starting_model(experiment: Experiment, run: RunFolder | None = None) -> Experiment:
+    """A `run` that has a checkpoint remembers the architecture, and needs the original no more."""
+    if not (name := experiment.train.init_from):
+        return experiment
+    resumes = run and run.config_file.exists() and checkpoints.saved_steps(run)
+    values = record_values(run.record()) if run and resumes else {}
+    if values.get("train.init_from") not in (name, absolute(name)):
+        if experiment.tokenizer.file:
+            raise ConfigError("train.init_from brings its own tokenizer: clear --tokenizer.file")
+        values = flatten(_opened(experiment).experiment)
+        values["train.init_from"] = absolute(name) if os.path.isdir(absolute(name)) else name
+    taken = [x for x in values if x.startswith("model.") and x not in _OF_THE_RECIPE]
+    return override(experiment, {x: values[x] for x in [*taken, "train.init_from"]})
+
+
+def check_overrides(settled: Experiment, overrides: Mapping[str, Any]) -> None:
+    """An experiment's own architecture gives way in silence, but one that was asked for may not."""
+    values = flatten(settled)
+    for name, value in overrides.items() if settled.train.init_from else ():
+        if name.startswith("tokenizer.") or (name.startswith("model.") and values[name] != value):
+            raise ConfigError(f"{name} comes from train.init_from, and cannot be set beside it")
+
+
+def starting_tokenizer(experiment: Experiment) -> Tokenizer | None:
+    """None if there is no `train.init_from`, or if the run has its own copy by now."""
+    if not experiment.train.init_from or experiment.tokenizer.file:
+        return None
+    if not (tokenizer := _opened(experiment).tokenizer):
+        raise ConfigError(f"train.init_from={experiment.train.init_from} has no tokenizer.json")
+    return tokenizer
+
+
+def starting_params(experiment: Experiment, mesh: Mesh) -> Params | None:
+    """None without `train.init_from`."""
+    return _opened(experiment).read(mesh) if experiment.train.init_from else None
+
+
+def replacing(own: Params, given: Params) -> Params:
+    """A task's parameters, with the given ones for the parts that both have, as `encoder`."""
+    shared = {name: given[name] for name in given if isinstance(own, dict) and name in own}
+    if not shared or jax.tree.map(jnp.shape, own | shared) != jax.tree.map(jnp.shape, own):
+        raise ConfigError(
+            f"the task's init must return {', '.join(given)} as init_model(key, experiment.model) "
+            "does, for train.init_from to replace them"
+        )
+    return own | shared
+
+
+def _opened(experiment: Experiment) -> Checkpoint:
+    return open_checkpoint(experiment.train.init_from, None, experiment)
