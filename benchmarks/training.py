@@ -9,42 +9,45 @@ should be running.
 """
 
 import argparse
-import contextlib
-import multiprocessing
+import functools
 import os
 import statistics
 import time
-from multiprocessing.connection import Connection
-from unittest import mock
+from collections.abc import Callable
 
-from benchmarks.contenders import SIZES, Contender, Machine, describe_machine, pytorch, tformer
+from benchmarks.contenders import (
+    SIZES,
+    Contender,
+    Machine,
+    Shape,
+    describe_machine,
+    pytorch,
+    tformer,
+)
+from benchmarks.turns import SPAWN, TUNED_MALLOC, taking_turns
 from tformer.models.costs import flops_per_token
 
-TUNED_MALLOC = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": "8000000000",
-    "MALLOC_ARENA_MAX": "1",
-}
-SPAWN = multiprocessing.get_context("spawn")
 
-
-def serve(pipe: Connection, contender: Contender, size: str) -> None:
-    """Answers each shape with tokens a second, over at least a second, and the peak memory."""
+def timer(contender: Contender, size: str) -> Callable[[Shape], tuple[float, int]]:
+    """Answers a shape with tokens a second, over about a second, and the peak memory."""
     build, setting = contender
     config, shapes = SIZES[size]
     steps, peak_bytes = build(config, max(length for _, length in shapes), setting)
     for shape in shapes:
         steps(shape, 1)
     count = 1
-    pipe.send("ready")
-    while shape := pipe.recv():
+
+    def timed(shape: Shape) -> tuple[float, int]:
+        nonlocal count
         elapsed = 0.0
         while elapsed < 0.5:
             start = time.perf_counter()
             steps(shape, count)
             elapsed = time.perf_counter() - start
             speed, count = count * shape[0] * shape[1] / elapsed, max(1, round(count / elapsed))
-        pipe.send((speed, peak_bytes()))
+        return speed, peak_bytes()
+
+    return timed
 
 
 def measure(size: str, rounds: int, machine: Machine) -> None:
@@ -62,21 +65,15 @@ def measure(size: str, rounds: int, machine: Machine) -> None:
     if size == "gpt2":  # All share one device, and these two hold every logit in float32.
         del entrants["tformer, plain"], entrants["PyTorch, as installed"]
     speeds: dict[str, dict[tuple, list[float]]] = {name: {} for name in entrants}
-    pipes, peaks = {}, {}
-    with contextlib.ExitStack() as cleanup:
-        for name, (contender, environment) in entrants.items():
-            pipes[name], far_end = SPAWN.Pipe()
-            process = SPAWN.Process(target=serve, args=(far_end, contender, size))
-            with mock.patch.dict(os.environ, environment):
-                process.start()
-            cleanup.callback(process.kill)
-            far_end.close()
-        for pipe in pipes.values():
-            pipe.recv()
+    builders = {
+        name: (functools.partial(timer, contender, size), environment)
+        for name, (contender, environment) in entrants.items()
+    }
+    peaks = {}
+    with taking_turns(builders) as contenders:
         for shape in shapes * rounds:
-            for name, pipe in pipes.items():
-                pipe.send(shape)
-                speed, peaks[name] = pipe.recv()
+            for name, timed in contenders.items():
+                speed, peaks[name] = timed(shape)
                 speeds[name].setdefault(shape, []).append(speed)
 
     best = {

@@ -61,8 +61,11 @@ def _backend(folder: Path, model_type: str, settings: Values) -> tuple[Any, list
     words, merges = folder / "vocab.txt", folder / "merges.txt"
     if (folder / "tokenizer.json").exists():
         backend = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
-        if str(settings.get("tokenizer_class")).startswith("T5"):  # Its class overrules the file.
+        # These two classes of `transformers` overrule the file.
+        if (kind := str(settings.get("tokenizer_class"))).startswith("T5"):
             backend.pre_tokenizer = _between_words()
+        elif kind.startswith("GPT2"):
+            backend.pre_tokenizer = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
         return backend, None
     if (folder / "source.spm").exists():
         return _marian(folder)
