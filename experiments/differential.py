@@ -29,7 +29,8 @@ def apply(
     )
     start = 0.8 - 0.6 * math.exp(-0.3 * call.layer)  # Deeper layers start by subtracting more.
     weights = first - jnp.einsum("h,...hqk->...hqk", start + params["lambda"], second)
-    context = jnp.concatenate([weights, weights], -3) @ value  # Both heads' values, one weighting.
+    # Both heads' values get one weighting, which the tap also shows to `explain`.
+    context = call.tap("weights", jnp.concatenate([weights, weights], -3)) @ value
     return (1 - start) * context * jax.lax.rsqrt(jnp.mean(context**2, -1, keepdims=True) + 1e-5)
 
 

@@ -16,6 +16,9 @@ from .errors import ConfigError as ConfigError
 from .errors import InputError as InputError
 from .errors import RunError as RunError
 from .errors import TformerError as TformerError
+from .explain.tapping import ablate as ablate
+from .explain.tapping import capture as capture
+from .explain.tapping import patch as patch
 from .interop.attention_fn import attention_fn as attention_fn
 from .interop.nnx_modules import NNXAttention as NNXAttention
 from .interop.nnx_modules import NNXBlock as NNXBlock

@@ -28,7 +28,7 @@ from tformer.config.experiment import specs
         ("--model.positions=learned --model.max_positions=8", "more than model.max_positions"),
         ("--train.batch_tokens=8", "must hold a row"),
         ("--learning_rate=1", "did you mean --optimizer.learning_rate"),
-        ("--checkpoint=nowhere translate", "not a run folder"),
+        ("--checkpoint=./nowhere translate", "not a run folder"),
         ("--train.steps", "Missing value"),
         ("--workdir=", "--workdir needs a value"),
         ("--experiment=numbres", "multi30k, numbers"),
@@ -43,7 +43,7 @@ from tformer.config.experiment import specs
         ("train stray", "'stray' is not a flag"),
         ("trnaslate", "did you mean translate"),
         ("translate", "--checkpoint needs a value"),
-        ("translate --checkpoint=nowhere", "not a run folder"),
+        ("translate --checkpoint=./nowhere", "not a run folder"),
         ("translate --checkpoint=x --model.d_ff=8", "Unknown command line flag 'model.d_ff'"),
     ],
 )
@@ -59,7 +59,7 @@ def test_help_and_list(cli):
     assert all(f"--{name}" in cli("--help").out for name in specs(tformer.Experiment()))
     assert "--checkpoint" in cli("translate", "-h").out
     assert "--options.modulus=53" in cli("--experiment=grokking", "--help").out
-    listed = [line.split()[0] for line in cli("list").out.splitlines()]
+    listed = [line.split()[0] for line in cli("list").out.splitlines() if line[0] != " "]
     assert listed == sorted(path.stem for path in ROOT.glob("experiments/[a-z]*.py"))
 
 

@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 
 import tformer
+from tests.helpers import assert_trees_close
 from tests.interop.samples import EXPORTS, sample
 
 LAYERS = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24)
@@ -212,6 +213,35 @@ def test_marians_two_sentencepiece_models_split_as_in_transformers(corpus_dir, t
     target = [ids[piece] for piece in spm.encode("zevenentachtig honderd", out_type=str)]
     assert ours.of_targets.encode("zevenentachtig honderd") == target
     assert ours.decode(target) == "zevenentachtig honderd"
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google-t5/t5-small"])
+def test_captured_weights_are_those_of_transformers(name):
+    import torch
+
+    ours, (theirs, _) = tformer.load(name), open_theirs(name)
+    theirs = type(theirs).from_pretrained(name, attn_implementation="eager")
+    ids = [np.array([ours.tokenizer.encode(text)]) for text in TEXTS[: 1 + ours.config.translates]]
+    logits, seen = tformer.capture(tformer.apply_model, "*/weights")(ours.params, ours.config, *ids)
+    np.testing.assert_array_equal(logits, tformer.apply_model(ours.params, ours.config, *ids))
+    inputs = dict(
+        zip(("input_ids", "decoder_input_ids"), map(torch.tensor, ids[::-1]), strict=False)
+    )
+    with torch.no_grad():
+        output = theirs(**inputs, output_attentions=True)
+    names = {
+        "attentions": "decoder/{}/self",
+        "encoder_attentions": "encoder/{}/self",
+        "decoder_attentions": "decoder/{}/self",
+        "cross_attentions": "decoder/{}/cross",
+    }
+    expected = {
+        f"{name.format(layer)}_attention/weights": weights
+        for key, name in names.items()
+        for layer, weights in enumerate(output.get(key, ()))
+    }
+    assert_trees_close(seen, jax.tree.map(np.asarray, expected), 1e-4)
 
 
 @pytest.mark.hub

@@ -10,6 +10,7 @@ from types import ModuleType
 from tformer.cli import (
     cluster,
     evaluate,
+    explain,
     export,
     fill,
     flags,
@@ -36,6 +37,7 @@ COMMANDS: dict[str, ModuleType] = {
     "generate": generate,
     "fill": fill,
     "score": score,
+    "explain": explain,
     "sweep": sweep,
     "report": report,
     "export": export,

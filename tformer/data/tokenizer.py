@@ -145,6 +145,15 @@ class Tokenizer:
         """Each token as it reads inside a text. Part of a character shows as U+FFFD."""
         return [self._inside([int(token)]) for token in ids]
 
+    def labels(self, ids: Sequence[int]) -> list[str]:
+        """`pieces` of a whole text. Tokens that share a character read "😀 1/2" and "😀 2/2"."""
+        found: list[str] = []
+        for end in range(1, len(ids) + 1):
+            text, parts = self._inside(list(ids[len(found) : end])), end - len(found)
+            if not text.endswith("\ufffd") or parts == 8 or end == len(ids):
+                found += [f"{text} {n + 1}/{parts}" for n in range(parts)] if parts > 1 else [text]
+        return found
+
     @functools.cached_property
     def gap_pattern(self) -> re.Pattern:
         """Finds each gap in a text, with the space before it if a word's token includes that."""

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from tformer.errors import InputError, RunError
 from tformer.interop.families import FAMILIES
@@ -48,12 +49,22 @@ def _is_run(config: Path) -> bool:
 
 def _download(name: str, repository: str, revision: str | None, patterns: list[str]) -> Path:
     """Without a network, the hub's client falls back on its cache."""
-    import huggingface_hub
+    import huggingface_hub.utils
+
+    class Patient(huggingface_hub.utils.tqdm):
+        """Shows no bar for files that are in the cache."""
+
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords | {"delay": 2})
 
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                repository,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns="*/*",
+                tqdm_class=Patient,
             )
         )
     except Exception as error:  # The hub, the network and the cache each have their own.

@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float
 
 from tformer.errors import InputError
 from tformer.layers.masks import boolean
+from tformer.layers.taps import Tap, no_tap
 
 
 def attention(
@@ -16,9 +17,10 @@ def attention(
     *,
     scale: float | Array | None = None,
     bias: Float[Array, "... q k"] | None = None,
+    tap: Tap = no_tap,
 ) -> Float[Array, "... q d_v"]:
     """softmax(Q Kᵀ / √d_k) V: each query's context vector is a weighted mean of the values."""
-    weights = attention_weights(query, key, mask, scale=scale, bias=bias)
+    weights = attention_weights(query, key, mask, scale=scale, bias=bias, tap=tap)
     value = jnp.asarray(value)
     if value.shape[-2:-1] != weights.shape[-1:]:
         raise InputError(f"{weights.shape[-1]} keys need as many values, not shape {value.shape}")
@@ -32,11 +34,12 @@ def attention_weights(
     *,
     scale: float | Array | None = None,
     bias: Float[Array, "... q k"] | None = None,
+    tap: Tap = no_tap,
 ) -> Float[Array, "... q k"]:
     """softmax(Q Kᵀ · scale + bias) over the keys that `mask` allows; `scale` defaults to 1/√d_k.
 
     A bias of -inf masks too. A query that may attend to nothing gets zeros. The softmax runs in
-    at least float32.
+    at least float32. `tap` sees the `scores` before the mask, and the `weights`.
     """
     query, key = jnp.asarray(query), jnp.asarray(key)
     if min(query.ndim, key.ndim) < 2 or query.shape[-1] != key.shape[-1]:
@@ -51,8 +54,9 @@ def attention_weights(
     if bias is not None:
         scores = jnp.add(*jnp.broadcast_arrays(scores, jnp.asarray(bias)))
         mask = jnp.where(scores == -jnp.inf, False, True if mask is None else mask)
+    scores = tap("scores", scores)
     if mask is None:
-        return jax.nn.softmax(scores).astype(dtype)
+        return tap("weights", jax.nn.softmax(scores).astype(dtype))
     # The lowest finite score, because -inf makes NaN of a row that is masked whole.
     weights = jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(wide).min))
-    return jnp.where(mask, weights, 0).astype(dtype)
+    return tap("weights", jnp.where(mask, weights, 0).astype(dtype))

@@ -23,7 +23,8 @@ from tformer.layers.multi_head import (
 from tformer.layers.norm import init_norm, norm
 from tformer.layers.placing import count_positions, place_outside_stack
 from tformer.layers.positions import Positions
-from tformer.layers.slots import Call
+from tformer.layers.slots import Call, within
+from tformer.layers.taps import Tap, checks_its_tap, no_tap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,7 @@ def init_block(key: Array, config: ModelConfig, *, cross_attention: bool = False
     return sublayers | {f"{name}_norm": init_norm(key, config) for name, key in norms}
 
 
+@checks_its_tap
 def block(
     params: Params,
     config: ModelConfig,
@@ -61,6 +63,7 @@ def block(
     positions: Int[Array, "... length"] | None = None,
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
+    tap: Tap = no_tap,
 ) -> Float[Array, "... length d_model"]:
     """Self-attention, cross-attention to `memory` if there is one, and the feed-forward network.
 
@@ -73,7 +76,7 @@ def block(
         Visibility(False, segment_ids, memory_segment_ids),
         place_outside_stack(config, count_positions(x.shape[-2], segment_ids, positions), causal),
     )
-    call = Call(dropout_key=dropout_key, implementation=implementation, causal=causal)
+    call = Call(dropout_key=dropout_key, implementation=implementation, causal=causal, tap=tap)
     offered = project_memory(params, config, memory, call)
     return cached_block(params, config, x, offered, sight, None, call)[0]
 
@@ -86,7 +89,8 @@ def project_memory(
         raise InputError("pass a memory if, and only if, the block has cross_attention=True")
     if memory is None:
         return None
-    return project_key_values(params["cross_attention"], config, memory, Positions(), call)
+    inner = within(call, "cross_attention")
+    return project_key_values(params["cross_attention"], config, memory, Positions(), inner)
 
 
 def cached_block(
@@ -100,17 +104,22 @@ def cached_block(
 ) -> tuple[Float[Array, "... length d_model"], KeyValues]:
     """The block itself. `x` continues `past`, if any; returns the keys and values of both too."""
     keys = split_dropout_key(call.dropout_key, 6)
-    pre_norm, quiet = config.norm_placement == "pre", dataclasses.replace(call, dropout_key=None)
+    pre_norm = config.norm_placement == "pre"
+
+    def normed(name: str, x: Array) -> Array:
+        inner = within(call, f"{name}_norm", dropout_key=None)
+        return norm(params[f"{name}_norm"], config, x, inner)
 
     def enter(name: str, x: Array) -> Array:
-        return norm(params[f"{name}_norm"], config, x, quiet) if pre_norm else x
+        return call.tap(f"{name}/input", normed(name, x) if pre_norm else x)
 
     def leave(name: str, x: Array, output: Array, key: Array | None) -> Array:
+        output = call.tap(f"{name}/output", output)
         x = spread(x + dropout(output, config.dropout, key, call.implementation))
-        return x if pre_norm else norm(params[f"{name}_norm"], config, x, quiet)
+        return x if pre_norm else normed(name, x)
 
     x = spread(x)
-    h, inner = enter("self_attention", x), dataclasses.replace(call, dropout_key=keys[0])
+    h, inner = enter("self_attention", x), within(call, "self_attention", dropout_key=keys[0])
     seen = project_key_values(params["self_attention"], config, h, sight.placed, inner)
     seen = seen if past is None else past.write(seen, sight.own.offset)
     h = attend(params["self_attention"], config, h, seen, sight.own, sight.placed, inner)
@@ -118,10 +127,10 @@ def cached_block(
 
     if memory is not None:
         h = enter("cross_attention", x)
-        inner = dataclasses.replace(call, dropout_key=keys[2], cross=True)
+        inner = within(call, "cross_attention", dropout_key=keys[2], cross=True)
         h = attend(params["cross_attention"], config, h, memory, sight.cross, Positions(), inner)
         x = leave("cross_attention", x, h, keys[3])
 
-    h, inner = enter("feed_forward", x), dataclasses.replace(call, dropout_key=keys[5])
+    h, inner = enter("feed_forward", x), within(call, "feed_forward", dropout_key=keys[5])
     h = feed_forward(params["feed_forward"], config, h, inner)
-    return leave("feed_forward", x, h, keys[4]), seen
+    return call.tap("output", leave("feed_forward", x, h, keys[4])), seen

@@ -11,6 +11,7 @@ from tformer.layers.feed_forward import ACTIVATIONS
 from tformer.layers.linear import Params, init_linear, linear
 from tformer.layers.norm import init_norm, norm
 from tformer.layers.slots import Call
+from tformer.layers.taps import Tap, no_tap
 
 
 def init_embedding(key: Array, config: ModelConfig) -> Params:
@@ -34,12 +35,13 @@ def embed(
     config: ModelConfig,
     tokens: Int[Array, "... length"],
     position_vectors: Float[Array, "... length d_model"] | None,
+    tap: Tap = no_tap,
 ) -> Float[Array, "... length d_model"]:
     """√d_model times each token's embedding, plus the vector of its position."""
-    x = look_up(params["tokens"], tokens) * config.input_scale
+    x = tap("embeddings", look_up(params["tokens"], tokens) * config.input_scale)
     if position_vectors is None:
         return x
-    return x + jnp.broadcast_to(position_vectors.astype(x.dtype), x.shape)
+    return x + tap("positions", jnp.broadcast_to(position_vectors.astype(x.dtype), x.shape))
 
 
 def to_logits(

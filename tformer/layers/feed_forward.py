@@ -46,7 +46,7 @@ def dense(
 ) -> Float[Array, "... d_model"]:
     """activation(x W1 + b1) W2 + b2."""
     hidden = ACTIVATIONS[config.activation](linear(params["expand"], x, call.implementation))
-    return linear(params["contract"], hidden, call.implementation)
+    return linear(params["contract"], call.tap("hidden", hidden), call.implementation)
 
 
 def init_gated(key: Array, config: ModelConfig) -> Params:
@@ -62,7 +62,7 @@ def gated(
     """(activation(x Wg + bg) ⊙ (x W1 + b1)) W2 + b2 (Shazeer, 2020)."""
     gate = ACTIVATIONS[config.activation](linear(params["gate"], x, call.implementation))
     hidden = gate * linear(params["expand"], x, call.implementation)
-    return linear(params["contract"], hidden, call.implementation)
+    return linear(params["contract"], call.tap("hidden", hidden), call.implementation)
 
 
 FEED_FORWARDS = by_name(Layer("dense", init_dense, dense), Layer("gated", init_gated, gated))

@@ -17,6 +17,7 @@ from tformer.layers.placing import count_positions, place_outside_stack
 from tformer.layers.positions import Positions, rotate
 from tformer.layers.slots import Call, shaped_like
 from tformer.layers.softmax_layer import ATTENTIONS
+from tformer.layers.taps import Tap, checks_its_tap, no_tap
 
 
 @struct.dataclass
@@ -53,6 +54,7 @@ def init_multi_head_attention(key: Array, config: ModelConfig) -> Params:
     return params
 
 
+@checks_its_tap
 def multi_head_attention(
     params: Params,
     config: ModelConfig,
@@ -66,6 +68,7 @@ def multi_head_attention(
     positions: Int[Array, "... q"] | None = None,
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
+    tap: Tap = no_tap,
 ) -> Float[Array, "... q d_model"]:
     """Concat(head_1, …, head_h) W^O, where head_i = attention(x W_i^Q, m W_i^K, m W_i^V).
 
@@ -74,7 +77,9 @@ def multi_head_attention(
     rotary positions concern self-attention only.
     """
     x, memory = checked_vectors(config, x, memory, segment_ids, memory_segment_ids, mask)
-    call = Call(dropout_key=dropout_key, implementation=implementation, cross=memory is not None)
+    call = Call(
+        dropout_key=dropout_key, implementation=implementation, cross=memory is not None, tap=tap
+    )
     if memory is None:
         memory, visibility = x, Visibility(causal, segment_ids, segment_ids, mask, config.window)
         positions = count_positions(x.shape[-2], segment_ids, positions)
@@ -96,7 +101,7 @@ def project_key_values(
     key = _split_heads(linear(params["key"], memory, call.implementation), config.key_width)
     value = _split_heads(linear(params["value"], memory, call.implementation), config.value_width)
     key = rms_norm(params["key_norm"], config, key, call) if config.qk_norm else key
-    return KeyValues(rotate(key, placed.angles), value)
+    return KeyValues(call.tap("keys", rotate(key, placed.angles)), call.tap("values", value))
 
 
 def attend(
@@ -111,8 +116,8 @@ def attend(
     """The other half: the queries of `x` gather values, and W^O joins the heads."""
     query = _split_heads(linear(params["query"], x, call.implementation), config.key_width)
     query = rms_norm(params["query_norm"], config, query, call) if config.qk_norm else query
-    query *= config.query_scale
-    query, group = rotate(query, placed.angles), config.num_heads // config.key_value_heads
+    query = call.tap("queries", rotate(query, placed.angles)) * config.query_scale
+    group = config.num_heads // config.key_value_heads
     key, value = (jnp.repeat(each, group, axis=-3) for each in (offered.key, offered.value))
 
     mask = visibility.dense(query.shape[-2], key.shape[-2])
@@ -126,7 +131,8 @@ def attend(
         *(each.shape[:-2] for each in (query, key, mask) if each is not None)
     )
     context = shaped_like((*heads, query.shape[-2], config.value_width), layer, context)
-    return linear(params["output"], _join_heads(context.astype(x.dtype)), call.implementation)
+    context = call.tap("context", context.astype(x.dtype))
+    return linear(params["output"], _join_heads(context), call.implementation)
 
 
 def _split_heads(x: Float[Array, "... n heads*d"], d: int) -> Float[Array, "... heads n d"]:

@@ -1,6 +1,7 @@
 """What the layers of the four slots share, whether they are built in or a user's own."""
 
 import dataclasses
+from typing import Any
 
 from jaxtyping import Array, Bool, Float
 
@@ -9,6 +10,7 @@ from tformer.errors import InputError
 from tformer.kernels.implementation import Implementation
 from tformer.layers.linear import Params
 from tformer.layers.masks import Visibility
+from tformer.layers.taps import Tap, no_tap, under
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,7 +20,8 @@ class Call:
     `layer` is the block's index in its stack, from 0. `dropout_key` is None outside training, and
     in training has a key for each row. Only an attention is given `cross`, `mask` and `bias`;
     the mask includes causality, padding, packing and the window. `visibility`, which is not
-    public, describes that mask to the kernels that never form it.
+    public, describes that mask to the kernels that never form it. `tap(name, value)` offers a
+    value to the caller's tap, under this layer's own name.
     """
 
     layer: int = 0
@@ -29,6 +32,12 @@ class Call:
     mask: Bool[Array, "... 1 q k"] | None = None
     visibility: Visibility = Visibility()
     bias: Float[Array, "... heads q k"] | None = None
+    tap: Tap = no_tap
+
+
+def within(call: Call, part: str, **changes: Any) -> Call:
+    """The call of a block's `part`."""
+    return dataclasses.replace(call, tap=under(part, call.tap), **changes)
 
 
 def by_name(*layers: Layer) -> dict[str, Layer]:

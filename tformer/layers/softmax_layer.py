@@ -12,6 +12,7 @@ from tformer.kernels.fused_attention import cudnn_attention, splash_attention
 from tformer.layers.attention import attention_weights
 from tformer.layers.linear import Params
 from tformer.layers.slots import Call, by_name, no_parameters
+from tformer.layers.taps import no_tap
 
 
 def softmax_attention(
@@ -31,13 +32,15 @@ def softmax_attention(
             key[..., keys, :],
             None if mask is None else mask[..., None, :, :],
             bias=None if call.bias is None else call.bias[..., places, keys],
+            tap=call.tap,
         )
         weights = dropout(weights, config.attention_dropout, dropout_key, call.implementation)
         return jnp.einsum("...qk,...kd->...qd", weights, value[..., keys, :])
 
-    if call.implementation in ("cudnn", "splash"):
+    path = call.implementation if call.tap is no_tap else "plain"  # A tap needs all the weights.
+    if path in ("cudnn", "splash"):
         return _fused(config, query, key, value, call)
-    if call.implementation != "blockwise" or query.shape[-2] <= BLOCK:
+    if path != "blockwise" or query.shape[-2] <= BLOCK:
         return attend(slice(None), slice(None), call.dropout_key)
     return in_blocks(
         lambda at, keys: attend(at, keys, fold_into_dropout_key(call.dropout_key, at[0])),

@@ -19,6 +19,7 @@ from tformer.layers.masks import Visibility
 from tformer.layers.norm import init_norm, norm
 from tformer.layers.placing import count_positions, init_positions, place
 from tformer.layers.slots import Call
+from tformer.layers.taps import Tap, checks_its_tap, no_tap, under
 
 
 def init_stack(
@@ -37,6 +38,7 @@ def init_stack(
     return params
 
 
+@checks_its_tap
 def stack(
     params: Params,
     config: ModelConfig,
@@ -51,12 +53,15 @@ def stack(
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
     remat: bool = False,
+    tap: Tap = no_tap,
 ) -> Float[Array, "... length d_model"]:
     """Applies each block in turn; the arguments are those of `block`.
 
     With `remat` the backward pass computes each block again, and only their inputs are kept.
+    A `tap` turns that off, because what it reads could not leave such a block.
     """
     x, memory = checked_vectors(config, x, memory, segment_ids, memory_segment_ids, mask)
+    x, remat = tap("input", x), remat and tap is no_tap
     positions = count_positions(x.shape[-2], segment_ids, positions)
     sight = Sight(
         Visibility(causal, segment_ids, segment_ids, mask, config.window),
@@ -66,7 +71,13 @@ def stack(
 
     def apply(index: int, x: Array, layer: tuple[Params, Array | None]) -> tuple[Array, None]:
         own, key = layer
-        call = Call(layer=index, dropout_key=key, implementation=implementation, causal=causal)
+        call = Call(
+            layer=index,
+            dropout_key=key,
+            implementation=implementation,
+            causal=causal,
+            tap=under(index, tap),
+        )
         offered = project_memory(own, config, memory, call)
         return cached_block(own, config, x, offered, sight, None, call)[0], None
 
@@ -77,15 +88,15 @@ def stack(
     count = len(jax.tree.leaves(params["blocks"])[0])
     keys = split_dropout_key(dropout_key, count)
     # Unrolled blocks are faster, but XLA then keeps recomputed values and gathered weights alive.
-    # A user's own layer is never scanned: its index stays a Python number.
-    if (remat or shards("fsdp") > 1) and not config.own_layers:
+    # For a user's own layer or tap, the index must stay a Python number.
+    if (remat or shards("fsdp") > 1) and not config.own_layers and tap is no_tap:
         stacked = None if dropout_key is None else jnp.stack(keys)  # type: ignore[arg-type]
         shape = jax.eval_shape(block_at(0), x, (unstack_blocks(params)[0], keys[0]))[0].shape
         x, _ = jax.lax.scan(block_at(0), jnp.broadcast_to(x, shape), (params["blocks"], stacked))
     else:
         for index, layer in enumerate(zip(unstack_blocks(params), keys, strict=True)):
             x, _ = block_at(index)(x, layer)
-    return final_norm(params, config, x, Call(layer=count, causal=causal))
+    return tap("output", final_norm(params, config, x, Call(layer=count, causal=causal)))
 
 
 def unstack_blocks(params: Params) -> list[Params]:

@@ -18,6 +18,7 @@ from tformer.layers.norm import init_norm, norm
 from tformer.layers.placing import place
 from tformer.layers.positions import Positions
 from tformer.layers.slots import Call
+from tformer.layers.taps import Tap, checks_its_tap, no_tap, under
 from tformer.models.stack import init_stack, stack
 from tformer.models.tokens import Tokens, checked_tokens
 
@@ -38,6 +39,7 @@ def init_model(key: Array, config: ModelConfig) -> Params:
     return params
 
 
+@checks_its_tap
 def apply_model(
     params: Params,
     config: ModelConfig,
@@ -51,12 +53,14 @@ def apply_model(
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
     remat: bool = False,
+    tap: Tap = no_tap,
 ) -> Float[Array, "... length vocab_size"]:
     """The logits at each of `tokens`, in the parameters' dtype.
 
     An encoder-decoder reads `source` with its encoder and `tokens` with its decoder; a model
     with one stack takes `tokens` alone. Nothing is shifted and no id means padding: segment ids
     mark padding (0) and the sequences that share a row, and positions count within each segment.
+    `tap(name, value)` is called on each intermediate, and what it returns takes its place.
     """
     if (source is None) == config.translates:
         raise InputError("pass source= if, and only if, the model has an encoder and a decoder")
@@ -68,9 +72,9 @@ def apply_model(
         )
     dtype = params["embedding"]["tokens"].dtype
     x = final_vectors(
-        params, config, inputs, source_inputs, dtype, implementation, dropout_key, remat
+        params, config, inputs, source_inputs, dtype, implementation, dropout_key, remat, tap
     )
-    return to_logits(params["embedding"], config, x).astype(dtype)
+    return tap("logits", to_logits(params["embedding"], config, x).astype(dtype))
 
 
 def final_vectors(
@@ -82,25 +86,17 @@ def final_vectors(
     implementation: Implementation,
     dropout_key: Array | None = None,
     remat: bool = False,
+    tap: Tap = no_tap,
 ) -> Float[Array, "... length d_model"]:
     """All of the model but its last linear layer, computed in `dtype`."""
     source_key, key = split_dropout_key(dropout_key, 2)
+    how: Any = {"dtype": dtype, "implementation": implementation, "remat": remat, "tap": tap}
     if source is None:
         name = "decoder" if config.decoder_layers else "encoder"
-        return read(params, config, name, tokens, dtype, implementation, key, remat)
-    memory = read(params, config, "encoder", source, dtype, implementation, source_key, remat)
-    return read(
-        params,
-        config,
-        "decoder",
-        tokens,
-        dtype,
-        implementation,
-        key,
-        remat,
-        memory,
-        source.segment_ids,
-    )
+        return read(params, config, name, tokens, dropout_key=key, **how)
+    memory = read(params, config, "encoder", source, dropout_key=source_key, **how)
+    how |= {"memory": memory, "memory_segment_ids": source.segment_ids}
+    return read(params, config, "decoder", tokens, dropout_key=key, **how)
 
 
 def read(
@@ -114,12 +110,14 @@ def read(
     remat: bool = False,
     memory: Float[Array, "... source_length d_model"] | None = None,
     memory_segment_ids: Int[Array, "... source_length"] | None = None,
+    tap: Tap = no_tap,
 ) -> Float[Array, "... length d_model"]:
     """Embeds tokens and passes them through the encoder or the decoder."""
     embedding_key, stack_key = split_dropout_key(dropout_key, 2)
     positions, causal = tokens.positions, stack_name == "decoder"
     placed = place(params[stack_name].get("positions", {}), config, positions, positions, causal)
-    x = first_vectors(params, config, stack_name, tokens.ids, placed).astype(dtype)
+    tap = under(stack_name, tap)
+    x = first_vectors(params, config, stack_name, tokens.ids, placed, tap).astype(dtype)
     return stack(
         params[stack_name],
         config,
@@ -132,14 +130,20 @@ def read(
         dropout_key=stack_key,
         implementation=implementation,
         remat=remat,
+        tap=tap,
     )
 
 
 def first_vectors(
-    params: Params, config: ModelConfig, stack_name: str, ids: Array, placed: Positions
+    params: Params,
+    config: ModelConfig,
+    stack_name: str,
+    ids: Array,
+    placed: Positions,
+    tap: Tap = no_tap,
 ) -> Float[Array, "... length d_model"]:
     """What the first block of a stack reads."""
-    x = embed(params["embedding"], config, ids, placed.vectors)
+    x = embed(params["embedding"], config, ids, placed.vectors, tap)
     if config.embedding_norm:
         x = norm(params[stack_name]["embedding_norm"], config, x, Call())
     return x

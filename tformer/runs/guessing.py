@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tformer.data.batches import UNSCORED, Encoded, with_gaps
-from tformer.data.tokenizer import GAP
+from tformer.data.tokenizer import GAP, Tokenizer
 from tformer.errors import InputError
 from tformer.runs.predicting import predict
 
@@ -44,20 +44,14 @@ def next_tokens(model: "Model", prompts: Sequence[str], count: int) -> list[list
 
 def fill_gaps(model: "Model", texts: Sequence[str], count: int) -> list[Fill]:
     """Each gap stands for one token. All of a text's gaps are guessed at once."""
-    gap, roles, examples = model.tokenizer.gap_pattern, model.tokenizer.roles, []
-    for number, text in enumerate(texts, 1):
-        ids, places = [*roles.before_source], []
-        for between in model.tokenizer.encode_batch(gap.split(text)):
-            ids += [*between, roles.pad]  # Each but the last becomes a gap.
-            places.append(len(ids) - 1)
-        ids[-1:] = roles.after_source
-        if len(places) == 1:
+    gap, examples = model.tokenizer.gap_pattern, [with_masks(model.tokenizer, x) for x in texts]
+    for number, (ids, targets, _) in enumerate(examples, 1):
+        if max(targets, default=UNSCORED) == UNSCORED:
             raise InputError(f"text {number} has no gap: write {GAP} where a word is missing")
         if len(ids) > model.context:
             raise InputError(
                 f"text {number} has {len(ids)} tokens, and this model reads {model.context} at most"
             )
-        examples.append(with_gaps(ids, places[:-1], model.tokenizer))
 
     def filled(text: str, gaps: list[list[Candidate]]) -> Fill:
         def best(match: re.Match) -> str:
@@ -70,6 +64,16 @@ def fill_gaps(model: "Model", texts: Sequence[str], count: int) -> list[Fill]:
     return list(
         map(filled, texts, _candidates(model, examples, count, model.tokenizer.special_ids))
     )
+
+
+def with_masks(tokenizer: Tokenizer, text: str) -> Encoded:
+    """What an encoder reads of a text, with the mask token for each gap."""
+    ids, places = [*tokenizer.roles.before_source], []
+    for between in tokenizer.encode_batch(tokenizer.gap_pattern.split(text)):
+        ids += [*between, tokenizer.pad_id]  # Each but the last becomes a gap.
+        places.append(len(ids) - 1)
+    ids[-1:] = tokenizer.roles.after_source
+    return with_gaps(ids, places[:-1], tokenizer)
 
 
 def _candidates(

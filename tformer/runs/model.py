@@ -1,7 +1,7 @@
 """A trained model with its tokenizer: text in, text out."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from tformer.config.experiment import Experiment, override
@@ -10,8 +10,9 @@ from tformer.config.record import resolve
 from tformer.config.sections import DecodeConfig
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
+from tformer.explain.rendering import Page
 from tformer.layers.linear import Params
-from tformer.runs import guessing
+from tformer.runs import explaining, guessing
 from tformer.runs.generating import continue_prompts
 from tformer.runs.scoring import encode_examples, score_ids
 from tformer.runs.translating import translate_lines, warn_of_cuts
@@ -95,13 +96,29 @@ class Model:
             for targets, values, *_ in found
         ]
 
+    def explain(
+        self,
+        text: str,
+        *,
+        target: str | None = None,
+        compare: str | None = None,
+        layers: Collection[int] | None = None,
+        **decode: Any,
+    ) -> Page:
+        """The attention page, which a notebook shows inline, and `save` writes to a file.
+
+        A translator follows `target`, or else its own output. `compare` is a second sentence, and
+        `layers` narrows the page to the attention of those.
+        """
+        return explaining.explain(self._to("explain", **decode), text, target, compare, layers)
+
     def _to(self, action: str, **decode: Any) -> "Model":
         """This model with other `decode` settings, if it can do `action`."""
         if self.tokenizer is None:
             raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
         able = "generate" if self.config.decoder_layers else "fill"
         able = "translate" if self.config.translates else able
-        if action not in (able, "score"):
+        if action not in (able, "score", "explain"):
             raise InputError(
                 f"a model with {self.config.encoder_layers} encoder and "
                 f"{self.config.decoder_layers} decoder layers cannot {action}: use {able}"

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 Cut = tuple[int, str]  # A line's index, and what happened to it.
 
-_EXTRA_TOKENS = 50  # The paper lets an output be this much longer than its input.
+EXTRA_TOKENS = 50  # The paper lets an output be this much longer than its input.
 _log = logging.getLogger(__name__)
 
 
@@ -50,6 +50,12 @@ class _Vocabulary:
 
 def translate_lines(model: "Model", lines: Sequence[str]) -> tuple[list[str], list[Cut]]:
     """One line for each line, and what had to be cut, in the lines' order."""
+    outputs, cuts = search_lines(model, lines)
+    return [" ".join(model.tokenizer.decode(ids).splitlines()) for ids in outputs], cuts
+
+
+def search_lines(model: "Model", lines: Sequence[str]) -> tuple[list[list[int]], list[Cut]]:
+    """`translate_lines`, as ids."""
     config, tokenizer, decode, cuts = model.config, model.tokenizer, model.decode, []
     most = within_positions(config, decode.max_source_tokens) - len(tokenizer.as_source([]))
     sources = {}
@@ -60,11 +66,11 @@ def translate_lines(model: "Model", lines: Sequence[str]) -> tuple[list[str], li
                 cuts.append((index, f"only the first {most} of {len(ids)} tokens are read"))
 
     def limit(source_length: int) -> int:
-        return within_positions(config, decode.max_new_tokens or source_length + _EXTRA_TOKENS)
+        return within_positions(config, decode.max_new_tokens or source_length + EXTRA_TOKENS)
 
     unseeded = dataclasses.replace(decode, seed=0)  # Another seed needs no new compilation.
     search = functools.partial(_search, model.params, config, unseeded, _vocabulary(tokenizer))
-    outputs = [""] * len(lines)
+    outputs: list[list[int]] = [[] for _ in lines]
     by_length = sorted(sources, key=lambda index: len(sources[index]))
     for length, group in itertools.groupby(by_length, lambda at: padded_length(len(sources[at]))):
         indices = list(group)
@@ -78,8 +84,7 @@ def translate_lines(model: "Model", lines: Sequence[str]) -> tuple[list[str], li
             source = Tokens(*jax.device_put((batch["source"], batch["source_segment_ids"])))
             found = jax.device_get(search(source, limits, numbers, decode.seed, limit(length)))
             for row, index in enumerate(chosen):
-                text = tokenizer.decode(found.tokens[row, : found.lengths[row]])
-                outputs[index] = " ".join(text.splitlines())
+                outputs[index] = found.tokens[row, : found.lengths[row]].tolist()
                 if not found.ended[row]:
                     cuts.append((index, f"the translation was cut at {limits[row]} tokens"))
     return outputs, sorted(cuts)

@@ -1,0 +1,208 @@
+"""Clicks through the page in Chromium, and compares what it shows with NumPy."""
+
+import html
+import re
+from xml.etree import ElementTree
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tformer
+from tests.helpers import MODERN, ROOT, random_params, small_config
+from tests.interop.samples import RELATIVE, sample
+
+pytestmark = pytest.mark.browser
+
+HOSTILE = '</script><img src=x onerror="throw 1"> שלום 😀 \x01&amp;'
+
+
+def numbers(page, selector):
+    texts = " ".join(page.locator(selector).all_inner_texts()).replace("−", "-").replace("∞", "inf")
+    return np.array(re.findall(r"-?(?:\d+\.\d+|inf)", texts), float)
+
+
+def column(page, table, index):
+    return numbers(page, f"#{table} tbody tr > :nth-child({index})")
+
+
+def choose(page, group, value):
+    page.check(f'[name="{group}"][value="{value}"]')
+
+
+def softmax(scores):
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def close(shown, expected, digits=2):
+    np.testing.assert_allclose(shown, expected, atol=0.6 * 10**-digits)
+
+
+def check_steps(page, query, keys, values, scale, allowed, bias=0):
+    scores = np.where(allowed, keys @ query * scale + bias, -np.inf)
+    close(column(page, "arithmetic", 2), keys @ query)
+    close(column(page, "arithmetic", 3), keys @ query * scale)
+    close(numbers(page, "#arithmetic tbody td:nth-last-child(2)"), scores)
+    close(numbers(page, "#arithmetic tbody td:last-child"), softmax(scores), 3)
+    close(numbers(page, "#context p:nth-child(2)"), softmax(scores)[allowed], 3)
+    close(numbers(page, "#context p:last-child"), (softmax(scores) @ values)[:4])
+    close(numbers(page, "#offering tbody td:last-child"), values[:, :4].ravel())
+    assert numbers(page, "#arithmetic tfoot") == [1]
+
+
+def shown_weights(page):
+    cells = page.locator("#map [data-row] rect")
+    return np.array(
+        cells.evaluate_all("all => all.map(x => x.getAttribute('fill-opacity'))"), float
+    )
+
+
+@pytest.fixture
+def show(open_page, tmp_path):
+    def show(page, **options):
+        page.save(tmp_path / "page.html")
+        return open_page(tmp_path / "page.html", **options)
+
+    return show
+
+
+def model_with(letters, **traits):
+    config = small_config(vocab_size=letters.vocab_size, **traits)
+    params = jax.tree.map_with_path(
+        lambda path, x: x + (path[-1].key == "scale"), random_params(tformer.init_model, config)
+    )
+    return tformer.Model(params, config, letters)
+
+
+def run(model, *ids, config=None):
+    inputs = model.params, config or model.config, *map(jnp.array, ids)
+    return jax.device_get(tformer.capture(tformer.apply_model)(*inputs)[1])
+
+
+@pytest.mark.parametrize("traits", [{}, MODERN | {"window": 2}, RELATIVE | {"attention_scale": 1}])
+def test_every_attention_and_head_shows_the_models_numbers(letters, show, traits):
+    model = model_with(letters, **traits)
+    page = show(model.explain("abc", target="wx yz"))
+    target = [letters.start_id, *letters.encode("wx yz")]
+    seen = run(model, target, letters.as_source(letters.encode("abc")))
+    names = page.locator('[name="attention"]').evaluate_all("all => all.map(x => x.value)")
+    assert {f"{name}/weights" for name in names} == {x for x in seen if x.endswith("weights")}
+    for name in names:
+        choose(page, "attention", name)
+        for group, head in ("glance", 1), ("heads", 0):
+            choose(page, group, head)
+            choose(page, "words", 2)
+            query, weights = (seen[f"{name}/{x}"][head] for x in ("queries", "weights"))
+            keys, values = (seen[f"{name}/{x}"][-head] for x in ("keys", "values"))
+            close(shown_weights(page), np.where(weights > 0, weights, np.nan).ravel(), 3)
+            scale = traits.get("attention_scale", 8**-0.5)
+            bias = seen[f"{name}/scores"][head, 2] - keys @ query[2] * scale
+            check_steps(page, query[2], keys, values, scale, weights[2] > 0, bias)
+            assert page.locator('#lines path[stroke*="blue"]').count() == sum(weights[2] >= 0.005)
+
+
+def test_the_switches_recompute_the_formula(letters, show):
+    model = model_with(letters, encoder_layers=0)
+    page, seen = show(model.explain("abcd")), run(model, letters.as_prompt(letters.encode("abcd")))
+    x, places = seen["decoder/input"], np.arange(5)
+    page.click('#map [data-row="3"] > text >> nth=0')
+    page.uncheck("#learned")
+    check_steps(page, x[3], x, x, 16**-0.5, places <= 3)
+    page.uncheck("#scaled")
+    check_steps(page, x[3], x, x, 1, places <= 3)
+    page.check("#learned")
+    page.check("#alone")
+    close(numbers(page, "#context p:last-child"), seen["decoder/0/self_attention/values"][0, 3, :4])
+    assert page.inner_text("#context p") == "y4 = w44v4"
+
+
+def test_a_word_is_followed_through_two_sentences_and_without_positions(letters, show):
+    model = model_with(letters, decoder_layers=0)
+    page = show(model.explain("abc", compare="cba"))
+    choose(page, "first", 0)
+    choose(page, "second", 2)
+
+    def journey(text, place, positions):
+        config = small_config(vocab_size=letters.vocab_size, decoder_layers=0, positions=positions)
+        seen = run(model, letters.as_source(letters.encode(text)), config=config)
+        vectors = np.stack([seen[f"encoder/{x}"][place] for x in ("input", "0/output", "1/output")])
+        return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+    own = journey("abc", 0, "sinusoidal")
+    between, without, unplaced = numbers(page, "#cosines tbody").reshape(3, 3)
+    close(between, (own * journey("cba", 2, "sinusoidal")).sum(-1))
+    close(unplaced, (own * journey("abc", 0, "none")).sum(-1))
+    assert without.tolist() == [1, 1, 1] and between.max() < 0.99
+
+
+def test_the_last_step_and_each_layers_guess_are_those_for_the_gap(letters, show):
+    model = model_with(letters, decoder_layers=0)
+    page = show(model.explain("a[MASK]c"))
+    seen = run(
+        model, letters.as_source([*letters.encode("a"), letters.mask_id, *letters.encode("c")])
+    )
+    for place in 1, 2:
+        best = np.argsort(-seen["logits"][place])[:8]
+        assert page.locator("#candidates q").all_text_contents() == letters.pieces(best)
+        close(column(page, "candidates", 2), seen["logits"][place, best])
+        close(column(page, "candidates", 3), 100 * softmax(seen["logits"][place])[best], 1)
+        early = softmax(model.params["embedding"]["tokens"] @ seen["encoder/0/output"][place])
+        close(numbers(page, "#lens tbody tr:nth-child(2)"), 100 * np.sort(early)[:-4:-1], 1)
+        choose(page, "places", 2)
+
+
+def test_three_word_vectors_can_be_edited(cli, open_page, tmp_path):
+    assert cli("explain", f"--output={tmp_path}/toy.html").status == 0
+    page = open_page(tmp_path / "toy.html")
+    page.get_by_label("Word 2, number 1").fill("-2.5")
+    page.get_by_label("Matrix K, row 1, column 2").fill("3")
+    values = page.locator('[type="number"]').evaluate_all("all => all.map(x => x.valueAsNumber)")
+    x, (query, key, value) = np.reshape(values[:6], (3, 2)), np.reshape(values[6:], (3, 2, 2))
+    page.get_by_label("Word 1, number 1").fill("")  # Half typed: the last number holds.
+    check_steps(page, x[2] @ query, x @ key, x @ value, 2**-0.5, np.ones(3, bool))
+    assert page.inner_text("#context p") == "y3 = w31v1 + w32v2 + w33v3"
+    page.uncheck("#learned")
+    page.check("#causal")
+    choose(page, "words", 1)
+    check_steps(page, x[1], x, x, 2**-0.5, np.arange(3) <= 1)
+
+
+def test_text_stays_text_on_a_phone_and_in_the_saved_heat_map(trained, show):
+    explained = tformer.load(trained).explain(HOSTILE, target=HOSTILE, compare=HOSTILE)
+    page = show(explained, viewport={"width": 360, "height": 700}, color_scheme="dark")
+    assert [page.text_content(x) for x in ("h1", "#target bdi", "#compare")] == [HOSTILE] * 3
+    assert page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    with page.expect_download() as saving:
+        page.click("#save")
+    picture = ElementTree.parse(saving.value.path()).getroot()
+    labels = [each.text for each in picture.findall("{*}text")]
+    assert {"<", "😀 1/4", "😀 4/4", "␁"} <= set(labels) and "\ufffd" not in "".join(labels)
+
+
+def test_the_keyboard_chooses_and_a_notebook_shows_the_page(letters, open_page, tmp_path):
+    inline = sample("gpt2", letters).explain("abc", layers=[1])._repr_html_()
+    (tmp_path / "notebook.html").write_text(f'<meta charset="utf-8">{inline}', "utf-8")
+    page = open_page(tmp_path / "notebook.html")
+    frame = page.frame_locator("iframe")
+    assert frame.get_by_label("layer 0, self").is_disabled()
+    for key in "Tab ArrowRight Tab Tab ArrowLeft".split():
+        page.keyboard.press(key)
+    assert "layer 1, self-attention, head 1" in frame.locator("#choice").inner_text()
+    assert frame.locator("#asking tbody th").inner_text() == "3 b"
+    assert html.unescape(inline).count("decoder/0/self_attention") == 0
+
+
+@pytest.mark.parametrize("taps", [True, False])
+def test_an_attention_of_ones_own_shows_its_weights_or_says_that_it_cannot(letters, show, taps):
+    [layer] = tformer.load_experiment(ROOT / "experiments/differential.py").model.own_layers
+    if not taps:
+        layer = tformer.Layer("differential", layer.init, lambda _, config, query, *rest: query)
+    model = model_with(letters, decoder_layers=0, attention="differential", own_layers=[layer])
+    page, seen = show(model.explain("abc")), run(model, letters.as_source(letters.encode("abc")))
+    own = {name.split("/")[-1]: x[0] for name, x in seen.items() if "/0/self_attention" in name}
+    expected = own["weights"] if taps else softmax(own["queries"] @ own["keys"].T / 8**0.5)
+    close(shown_weights(page), abs(expected).ravel(), 3)
+    assert page.is_visible("#own") and page.is_visible("#untapped") != taps

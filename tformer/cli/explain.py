@@ -1,0 +1,46 @@
+"""Writes a page that shows attention at work on a sentence."""
+
+import re
+
+from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.opening import open_model, open_output
+from tformer.errors import ConfigError
+
+OPTIONS = MODEL_OPTIONS | {
+    "checkpoint": Option(f"{MODEL_OPTIONS['checkpoint'].doc} Unset: three made-up word vectors."),
+    "text": Option("The sentence. For a model that fills gaps, it may hold [MASK]."),
+    "target": Option("For a translator: the translation to follow. Unset: the model's own."),
+    "compare": Option("A second sentence, to follow a word in both."),
+    "layers": Option("The layers whose attention to show, such as 0,5,11. Unset: all."),
+    "output": Option("The HTML file to write; - is stdout.", "page.html"),
+}
+FIELDS = ("decode.", "data.prefix")
+
+
+def run(arguments: Arguments) -> None:
+    """Prints the path of the page."""
+    options = arguments.options
+    with open_output(options["output"]) as output:
+        output.write(_of_model(arguments) if options["checkpoint"] else _of_toy(arguments))
+    if options["output"] != "-":
+        print(options["output"])
+
+
+def _of_model(arguments: Arguments) -> str:
+    text, layers = arguments.options["text"], arguments.options["layers"]
+    if text is None:
+        raise ConfigError(f"--text needs a value. {OPTIONS['text'].doc}")
+    if layers and not re.fullmatch(r" *\d{1,6}( *, *\d{1,6})* *", layers):
+        raise ConfigError(f"--layers must be whole numbers with commas between, not {layers!r}")
+    model, _ = open_model(arguments)
+    texts = {name: arguments.options[name] for name in ("target", "compare")}
+    return model.explain(text, **texts, layers=layers and [*map(int, layers.split(","))]).html
+
+
+def _of_toy(arguments: Arguments) -> str:
+    from tformer.explain.rendering import toy_page
+
+    of_a_model = ("step", "experiment", "target", "compare", "layers")
+    if given := [*(name for name in of_a_model if arguments.options[name]), *arguments.overrides]:
+        raise ConfigError(f"--{given[0]} needs a --checkpoint")
+    return toy_page(arguments.options["text"] or "the river bank").html

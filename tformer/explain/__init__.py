@@ -1,0 +1,1 @@
+"""Looking inside a model: helpers for taps, and the attention page."""

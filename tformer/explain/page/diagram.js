@@ -1,0 +1,35 @@
+// The model from its embeddings to its softmax. Each attention is a button.
+
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
+
+function showDiagram(first) {
+  const { positions } = data.config;
+  const added = { rotary: "; rotary positions in each block", relative: "; position biases in each block", none: "" };
+  const narrow = data.memory !== null;
+
+  function block(stack, layer) {
+    const button = (kind) => {
+      const name = `${stack}/${layer}/${kind}_attention`;
+      const disabled = !data.attentions.some((each) => each.name === name);
+      const label = `${capital(stack)}, layer ${layer}, ${kind}-attention`;
+      return radio("attention", name, name === first.name, narrow ? kind : `${kind}-attention`, { disabled, "aria-label": label });
+    };
+    const kinds = narrow && stack === "decoder" ? ["self", "cross"] : ["self"];
+    const network = h("span", {}, narrow ? h("abbr", { title: "feed-forward network" }, "FF") : "feed-forward");
+    return h("div", { class: "block" }, h("span", {}, String(layer)), kinds.map(button), network);
+  }
+
+  const column = (stack) =>
+    h(
+      "div",
+      { class: "stack" },
+      h("h3", {}, `${capital(stack)} × ${data.stacks[stack].layers}`),
+      h("div", {}, `Embeddings${added[positions] ?? " + positions"}`),
+      range(data.stacks[stack].layers).map((layer) => block(stack, layer)),
+      narrow && stack === "encoder"
+        ? h("div", { class: "memory" }, "Keys and values for each cross-attention ↗")
+        : [h("div", {}, "Linear"), h("div", {}, "Softmax")],
+    );
+  put("diagram", ["encoder", "decoder"].filter((stack) => stack in data.stacks).map(column));
+  put("heads", h("span", { class: "quiet" }, "Head "), range(data.config.num_heads).map((head) => radio("heads", head, !head, String(head))));
+}

@@ -1,0 +1,74 @@
+"""Joins the numbers and the files in `page/` into one HTML file that needs no network."""
+
+import base64
+import dataclasses
+import html
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jinja2
+import numpy as np
+
+from tformer.data.files import write_atomically
+from tformer.errors import InputError
+
+_TOY_VECTORS = [[1.0, 0.2], [0.2, 1.4], [-0.9, 0.7]]
+_TOY_MATRICES = {
+    "Q": [[0.6, -0.8], [0.3, 1.0]],
+    "K": [[1.0, 0.3], [-0.4, 1.0]],
+    "V": [[1.2, -0.6], [0.1, 1.0]],
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Page:
+    """A notebook shows it inline."""
+
+    html: str = dataclasses.field(repr=False)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes the file, whole or not at all."""
+        with write_atomically(Path(path).expanduser()) as file:
+            file.write(self.html)
+
+    def _repr_html_(self) -> str:
+        return (
+            '<iframe title="Attention" sandbox="allow-scripts allow-downloads" '
+            f'style="width: 100%; height: 50rem; border: 0" srcdoc="{html.escape(self.html)}">'
+            "</iframe>"
+        )
+
+
+def model_page(numbers: dict[str, Any], **texts: Any) -> Page:
+    """`texts` are what `page/model.html` shows of the user's own."""
+    return _render("model.html", data=jax.tree.map(_packed, numbers), **texts)
+
+
+def toy_page(text: str) -> Page:
+    """Three made-up vectors, named after the first words of `text`."""
+    if any("\ud800" <= letter <= "\udfff" for letter in text):
+        raise InputError("a text must be a str, without lone surrogates")
+    words = [*text.split(), *(f"word {number}" for number in range(len(text.split()) + 1, 4))][:3]
+    data = {"words": words, "vectors": _TOY_VECTORS, "matrices": _TOY_MATRICES}
+    return _render("toy.html", data=data, text=text)
+
+
+def _render(template: str, **values: Any) -> Page:
+    """Jinja escapes each text, also inside JSON; the scripts then set only text nodes."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tformer.explain", "page"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return Page(environment.get_template(template).render(values))
+
+
+def _packed(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray | jax.Array):
+        return leaf
+    return {
+        "shape": leaf.shape,
+        "float32": base64.b64encode(np.asarray(leaf, "<f4").tobytes()).decode(),
+    }

@@ -1,0 +1,84 @@
+"""Ready-made taps. A name may be a pattern, in which `*` stands for anything."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tformer.errors import InputError
+from tformer.layers.taps import Tap, checks_its_tap, no_tap
+
+
+@dataclasses.dataclass(frozen=True)
+class _Aimed:
+    """A tap that tells the forward pass which names it expects."""
+
+    tap: Tap
+    patterns: tuple[str, ...]
+
+    def __call__(self, name: str, value: Array) -> Array:
+        return self.tap(name, value)
+
+
+def capture(forward: Callable[..., Any], *patterns: str) -> Callable[..., tuple[Any, dict]]:
+    """`forward`, returning its output and, by name, the intermediates that fit a pattern.
+
+    With no pattern, all are returned. If the call has a `tap=` too, they are as it left them.
+    """
+    if not callable(forward) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise InputError('capture takes a function and patterns: capture(apply_model, "*/weights")')
+
+    def capturing(*arguments: Any, tap: Tap | None = None, **keywords: Any) -> tuple[Any, dict]:
+        seen = {}
+
+        def keep(name: str, value: Array) -> Array:
+            value = (tap or no_tap)(name, value)
+            if any(fnmatchcase(name, pattern) for pattern in patterns or "*"):
+                seen[name] = value
+            return value
+
+        aimed = _Aimed(keep, (*patterns, *getattr(tap, "patterns", ())))
+        return checks_its_tap(forward)(*arguments, tap=aimed, **keywords), seen
+
+    return capturing
+
+
+def ablate(heads: Mapping[str, int | Sequence[int]]) -> Tap:
+    """Zeroes those heads' context vectors: `ablate({"decoder/0/self_attention": [1, 3]})`."""
+    contexts = {f"{name}/context".lstrip("/"): chosen for name, chosen in heads.items()}
+
+    def tap(name: str, value: Array) -> Array:
+        for pattern, chosen in contexts.items():
+            if fnmatchcase(name, pattern):
+                value = value.at[..., _indices(chosen, value.shape[-3], name, "head"), :, :].set(0)
+        return value
+
+    return _Aimed(tap, tuple(contexts))
+
+
+def patch(values: Mapping[str, Array], *, positions: int | Sequence[int] | None = None) -> Tap:
+    """Puts in what `capture` returned from another run: everywhere, or at some `positions`."""
+
+    def tap(name: str, value: Array) -> Array:
+        if name not in values:
+            return value
+        if (new := values[name]).shape != value.shape:
+            raise InputError(f"{name} has shape {value.shape} here, but its patch {new.shape}")
+        if positions is None:
+            return new
+        at = _indices(positions, value.shape[-2], name, "position")
+        return jnp.asarray(value).at[..., at, :].set(new[..., at, :].astype(value.dtype))
+
+    return _Aimed(tap, tuple(values))
+
+
+def _indices(chosen: int | Sequence[int], count: int, name: str, noun: str) -> np.ndarray:
+    """JAX would pass over one that is out of range in silence."""
+    indices = np.ravel(chosen)
+    if outside := [index for index in indices.tolist() if index not in range(-count, count)]:
+        raise InputError(f"{name} has no {noun} {outside[0]!r}: choose from 0 to {count - 1}")
+    return indices.astype(int)

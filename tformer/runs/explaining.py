@@ -1,0 +1,90 @@
+"""From a sentence to the ids that each stack reads, and on to the attention page."""
+
+import dataclasses
+import logging
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from tformer.errors import InputError
+from tformer.explain.measuring import measure
+from tformer.explain.rendering import Page, model_page
+from tformer.models.tokens import within_positions
+from tformer.runs.guessing import with_masks
+from tformer.runs.translating import EXTRA_TOKENS, search_lines
+
+if TYPE_CHECKING:
+    from tformer.runs.model import Model
+
+# The page grows with the tokens times the layers, and a heat map with the tokens squared.
+_TOKENS, _TOKENS_IN_FEW_LAYERS, _FEW_LAYERS = 128, 256, 4
+_log = logging.getLogger(__name__)
+
+
+def explain(
+    model: "Model",
+    text: str,
+    target: str | None,
+    compare: str | None,
+    layers: Collection[int] | None,
+) -> Page:
+    """The arguments are those of `Model.explain`."""
+    config, tokenizer = model.config, model.tokenizer
+    depth = max(config.encoder_layers, config.decoder_layers)
+    shown = set(range(depth) if layers is None else layers)
+    if not shown or not shown <= set(range(depth)):
+        raise InputError(f"--layers must be among 0 to {depth - 1}, not {list(layers or ())}")
+    if target is not None and not config.translates:
+        raise InputError("only a translator takes a --target: put all of the text in --text")
+    most = _TOKENS_IN_FEW_LAYERS if len(shown) <= _FEW_LAYERS else _TOKENS
+    readable = within_positions(config, most if config.translates else min(most, model.context))
+
+    def fitting(flag: str, ids: list[int]) -> list[int]:
+        if len(ids) > readable:
+            own = f", and this model reads {readable}" if readable < most else ""
+            raise InputError(
+                f"{flag} has {len(ids)} tokens. A page shows {_TOKENS}, or {_TOKENS_IN_FEW_LAYERS} "
+                f"if --layers narrows it to {_FEW_LAYERS} layers at most{own}"
+            )
+        return ids
+
+    ids = fitting("--text", _first_ids(model, "--text", text))
+    other = (
+        None if compare is None else fitting("--compare", _first_ids(model, "--compare", compare))
+    )
+    reading, cut, given = {"encoder" if config.encoder_layers else "decoder": ids}, False, target
+    if target is not None:
+        written = [*tokenizer.roles.start, *tokenizer.of_targets.encode(target)]
+        reading["decoder"] = fitting("--target", written)
+    elif config.translates:
+        written, cut = _own_output(model, text, len(ids), readable - 1)
+        reading["decoder"], target = [tokenizer.start_id, *written], tokenizer.decode(written)
+    numbers = measure(model.params, config, tokenizer, reading, other, shown)
+    numbers |= {
+        "config": {**vars(config), "own_layers": None, "d_k": config.key_width},
+        "scale": config.query_scale * config.key_width**-0.5,
+        "gaps": [place for place, token in enumerate(ids) if token == tokenizer.mask_id],
+        "ending": "…" if cut else tokenizer.labels([tokenizer.end_id])[0],
+    }
+    texts = {"text": text, "target": target, "compare": compare, "prefix": model.prefix}
+    return model_page(numbers, **texts, config=config, given=given is not None, cut=cut)
+
+
+def _first_ids(model: "Model", flag: str, text: str) -> list[int]:
+    tokenizer = model.tokenizer
+    if not isinstance(text, str) or not text.strip():
+        raise InputError(f"{flag} must be a string with a word in it")
+    if model.config.translates:
+        return tokenizer.as_source(tokenizer.encode(model.prefix + text))
+    if model.config.decoder_layers:
+        return tokenizer.as_prompt(tokenizer.encode(text))
+    return with_masks(tokenizer, text).tokens
+
+
+def _own_output(model: "Model", text: str, length: int, most: int) -> tuple[list[int], bool]:
+    """The very tokens that the search chose, and whether they were cut."""
+    limit = min(most, model.decode.max_new_tokens or length + EXTRA_TOKENS)
+    decode = dataclasses.replace(model.decode, max_new_tokens=limit, max_source_tokens=length)
+    [written], cuts = search_lines(dataclasses.replace(model, decode=decode), [text])
+    for _, message in cuts:
+        _log.warning("%s", message)
+    return written, bool(cuts)
