@@ -42,7 +42,7 @@ def transformers(model: str, folder: str) -> Translate:
     loaded = AutoModelForSeq2SeqLM.from_pretrained(folder, dtype="float32").eval()
 
     def translate(lines: list[str], beam: int) -> list[str]:
-        order, found = sorted(lines, key=lambda line: len(tokenizer.encode(line))), {}
+        order, found = sorted(lines, key=lambda line: len(tokenizer.encode(line))), dict[str, str]()
         search = {"num_beams": beam} | ({"length_penalty": 0} if beam > 1 else {})
         for batch in (order[at : at + _BATCH] for at in range(0, len(order), _BATCH)):
             inputs = tokenizer(batch, padding=True, return_tensors="pt")
@@ -78,7 +78,7 @@ def ctranslate2(model: str, folder: str) -> Translate:
             length_penalty=0,
             max_decoding_length=limit,
         )
-        ids = [tokenizer.convert_tokens_to_ids(each.hypotheses[0]) for each in results]
+        ids: list = [tokenizer.convert_tokens_to_ids(each.hypotheses[0]) for each in results]
         return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
     return translate

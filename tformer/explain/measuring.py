@@ -100,7 +100,7 @@ def _attention(
     name = f"{stack}/{layer}/{'cross' if cross else 'self'}_attention"
     found = {part: seen[f"{name}/{part}"] for part in ("input", "queries", "keys", "values")}
     queries, keys = found["queries"], found["keys"]
-    weights = seen.get(f"{name}/weights")
+    weights = seen.get(f"{name}/weights", ())
     tapped = np.shape(weights) == (*queries.shape[:2], keys.shape[1])
     if not tapped:  # A user's own attention need not offer any.
         mask, bias = (None if cross else shared[part] for part in ("mask", "bias"))

@@ -129,7 +129,12 @@ def _set_scale(axes: Axes, side: str, is_log: bool) -> None:
         axis.set_major_formatter("{x:g}")
         sparse = ticker.LogFormatter(minor_thresholds=(1, 0.4))
         sparse.set_axis(axis)
-        axis.set_minor_formatter(lambda x, _: (sparse.set_locs() or sparse(x)) and f"{x:g}")
+
+        def label(x: float, place: int) -> str:
+            sparse.set_locs()
+            return sparse(x) and f"{x:g}"
+
+        axis.set_minor_formatter(label)
 
 
 def _cut(text: str, most: int) -> str:

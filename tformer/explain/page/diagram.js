@@ -27,7 +27,7 @@ function showDiagram(first) {
       h("div", {}, `Embeddings${added[positions] ?? " + positions"}`),
       range(data.stacks[stack].layers).map((layer) => block(stack, layer)),
       narrow && stack === "encoder"
-        ? h("div", { class: "memory" }, "Keys and values for each cross-attention ↗")
+        ? h("div", { class: "memory" }, "To cross-attention\u00a0↗")
         : [h("div", {}, "Linear"), h("div", {}, "Softmax")],
     );
   put("diagram", ["encoder", "decoder"].filter((stack) => stack in data.stacks).map(column));

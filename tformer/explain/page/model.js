@@ -37,7 +37,7 @@ function showAttention() {
 function showHead() {
   const view = current();
   choose("glance", view.head);
-  const hint = view.attention.cross ? "Each row is a token read → the token written next. Follow:" : "Follow a word:";
+  const hint = view.attention.cross ? "Rows show: token read → token written." : "Follow a word:";
   put("choice", h("b", {}, view.title), ". ", h("span", { class: "quiet" }, hint));
   put("map", heatMap(view, view.title));
   showWord(view);
