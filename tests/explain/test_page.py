@@ -122,7 +122,7 @@ def test_a_word_is_followed_through_two_sentences_and_without_positions(letters,
     model = model_with(letters, decoder_layers=0)
     page = show(model.explain("abc", compare="cba"))
     choose(page, "first", 0)
-    choose(page, "second", 2)
+    assert page.is_checked('[name="second"][value="2"]') and page.is_hidden("#unlike")
 
     def journey(text, place, positions):
         config = small_config(vocab_size=letters.vocab_size, decoder_layers=0, positions=positions)
@@ -131,9 +131,11 @@ def test_a_word_is_followed_through_two_sentences_and_without_positions(letters,
         return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
     own = journey("abc", 0, "sinusoidal")
-    between, without, unplaced = numbers(page, "#cosines tbody").reshape(3, 3)
+    between, without, unplaced, mean = numbers(page, "#cosines tbody").reshape(4, 3)
     close(between, (own * journey("cba", 2, "sinusoidal")).sum(-1))
     close(unplaced, (own * journey("abc", 0, "none")).sum(-1))
+    firsts, seconds = (sum(journey(x, at, "sinusoidal") for at in range(4)) for x in ("abc", "cba"))
+    close(mean, (firsts * seconds).sum(-1) / 16)
     assert without.tolist() == [1, 1, 1] and between.max() < 0.99
 
 

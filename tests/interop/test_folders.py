@@ -146,3 +146,29 @@ def test_an_export_overwrites_nothing_and_its_card_keeps_text_as_text(letters, f
     tformer.export(model, tmp_path / "new")
     assert contents(folder) == before
     assert '\n    "\\n# <b>"\n' in (tmp_path / "new" / "README.md").read_text()
+
+
+def test_an_encoder_without_its_head_gets_a_new_one_and_exports(letters, tmp_path, caplog):
+    tformer.export(sample("bert", letters), folder := tmp_path / "hf")
+    weights, config = folder / "model.safetensors", folder / "config.json"
+    assert weights.stat().st_mode == config.stat().st_mode
+    whole = tformer.load(folder)
+    tensors = load_file(weights)
+    save_file({x: tensors[x] for x in tensors if "cls." not in x}, weights)
+    config.write_text(config.read_text().replace("BertForMaskedLM", "BertModel"))
+    tformer.export(tformer.load(folder), tmp_path / "again")
+    params = tformer.load(tmp_path / "again").params
+    assert "no head for gaps" in caplog.text
+    assert_trees_close(params["encoder"], whole.params["encoder"], 0)
+    np.testing.assert_array_equal(params["embedding"]["transform"]["kernel"], np.eye(16))
+
+
+def test_a_vocabulary_as_windows_saves_it_follows_its_settings_and_added_tokens(letters, tmp_path):
+    tformer.export(sample("bert", letters), folder := tmp_path / "hf")
+    (folder / "tokenizer.json").unlink()
+    words = "[PAD] [CLS] [SEP] [MASK] [UNK] Cat cat 中 ##文".split()
+    (folder / "vocab.txt").write_bytes("\r\n".join([*words, ""]).encode("utf-8-sig"))
+    settings = {"do_lower_case": False, "tokenize_chinese_chars": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "added_tokens.json").write_text('{"covid19": 9}')
+    assert tformer.load(folder).tokenizer.encode("Cat 中文 covid19 [PAD]") == [5, 7, 8, 9, 0]

@@ -91,6 +91,7 @@ def test_patching_an_embedding_equals_changing_that_token():
     np.testing.assert_array_equal(
         forward(tap=tformer.patch(seen, positions=2)), forward(tokens=mixed)
     )
+    seen = {"d*/embeddings": seen["decoder/embeddings"]}
     np.testing.assert_array_equal(forward(tap=tformer.patch(seen)), forward(tokens=TOKENS[::-1]))
 
 
@@ -119,6 +120,10 @@ def test_a_layer_names_its_values_from_itself_even_past_the_blockwise_length(fun
         (lambda: tformer.capture(forward)(tap=tformer.patch({"logit": TOKENS})), "mean 'logits'"),
         (lambda: forward(tap=tformer.ablate({"*": 2})), "no head 2: choose from 0 to 1"),
         (lambda: forward(tap=tformer.patch({"logits": TOKENS})), r"but its patch \(2, 4\)"),
+        (lambda: forward(tap=tformer.ablate({"*": [False, True]})), "no head False"),
+        (lambda: tformer.capture(forward, "weights")(), r"mean '\*/weights'"),
+        (lambda: tformer.capture(lambda tap: forward())(), "must pass its tap= on"),
+        (lambda: tformer.attention(*normal(0, 3, 2, 2), tap=lambda *_: None), "for scores"),
         (lambda: forward(tap=lambda name, value: None), "encoder/embeddings, a tap must return"),
     ],
 )

@@ -10,6 +10,7 @@ from tests.helpers import assert_trees_close, rows_of, tiny_experiment
 from tests.interop.samples import sample
 from tformer.data.batches import UNSCORED, continuation, translation
 from tformer.models.transformer import by_path
+from tformer.training.finetuning import with_starting_model
 
 SHORT = {"train.steps": 2, "train.eval_samples": 0, "data.test": "", "decode.max_new_tokens": 2}
 
@@ -83,6 +84,8 @@ def test_a_run_from_an_import_keeps_its_roles_and_prefix_without_it(
     tformer.train(experiment, tmp_path / "run")
     shutil.rmtree(like_bart)
     tuned = tformer.load(tmp_path / "run")
+    again = tformer.load_experiment("finetune", {"train.init_from": f"{tmp_path}/run"})
+    assert with_starting_model(again).data.prefix == "nl "
     assert tuned.tokenizer.roles == original.tokenizer.roles
     assert tuned.score(["tien"], sources=["ten"])[0].log_prob == pytest.approx(
         original.score(["tien"], sources=["nl ten"])[0].log_prob, abs=1e-4
@@ -98,6 +101,7 @@ def test_a_model_with_one_stack_learns_on(name, letters, corpus_dir, tmp_path):
     tformer.train(tformer.load_experiment("finetune", overrides), tmp_path / "run")
     losses = [row["loss"] for row in rows_of(tmp_path / "run", "valid")]
     assert losses[-1] < losses[0] - 1
+    assert tformer.load(tmp_path / "run").context == tformer.load(tmp_path / "hf").context > 128
 
 
 def test_a_task_of_ones_own_keeps_its_head_beside_the_given_parameters(trained, tmp_path):

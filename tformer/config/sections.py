@@ -26,6 +26,12 @@ class DataConfig(Section):
         "", "What is translated, or the prompt: a column's name or number, or a file's extension."
     )
     target: str = field("", "The same for the translation, the completion, or the only text.")
+    context: int | None = field(
+        None,
+        "Most tokens that a trained model with one stack reads at once. Unset: max_length, or that "
+        "of train.init_from if it is more.",
+        at_least=2,
+    )
     prefix: str = field("", "Put before each source that a translator reads, such as T5's task.")
     target_language: str = field("", "Picks BLEU's tokenizer, if data.target is no language code.")
     format: Literal["auto", "text", "tsv", "csv", "json", "parquet"] = field(

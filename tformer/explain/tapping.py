@@ -28,6 +28,7 @@ def capture(forward: Callable[..., Any], *patterns: str) -> Callable[..., tuple[
     """`forward`, returning its output and, by name, the intermediates that fit a pattern.
 
     With no pattern, all are returned. If the call has a `tap=` too, they are as it left them.
+    Apply `jit` and `vmap` to the result, not to `forward`.
     """
     if not callable(forward) or not all(isinstance(pattern, str) for pattern in patterns):
         raise InputError('capture takes a function and patterns: capture(apply_model, "*/weights")')
@@ -41,7 +42,7 @@ def capture(forward: Callable[..., Any], *patterns: str) -> Callable[..., tuple[
                 seen[name] = value
             return value
 
-        aimed = _Aimed(keep, (*patterns, *getattr(tap, "patterns", ())))
+        aimed = _Aimed(keep, (*(patterns or "*"), *getattr(tap, "patterns", ())))
         return checks_its_tap(forward)(*arguments, tap=aimed, **keywords), seen
 
     return capturing
@@ -49,7 +50,10 @@ def capture(forward: Callable[..., Any], *patterns: str) -> Callable[..., tuple[
 
 def ablate(heads: Mapping[str, int | Sequence[int]]) -> Tap:
     """Zeroes those heads' context vectors: `ablate({"decoder/0/self_attention": [1, 3]})`."""
-    contexts = {f"{name}/context".lstrip("/"): chosen for name, chosen in heads.items()}
+    if not isinstance(heads, Mapping):
+        raise InputError('ablate takes heads by attention: {"decoder/0/self_attention": [1, 3]}')
+    scopes = {name.removesuffix("context").rstrip("/"): x for name, x in heads.items()}
+    contexts = {f"{scope}/context".lstrip("/"): chosen for scope, chosen in scopes.items()}
 
     def tap(name: str, value: Array) -> Array:
         for pattern, chosen in contexts.items():
@@ -62,11 +66,14 @@ def ablate(heads: Mapping[str, int | Sequence[int]]) -> Tap:
 
 def patch(values: Mapping[str, Array], *, positions: int | Sequence[int] | None = None) -> Tap:
     """Puts in what `capture` returned from another run: everywhere, or at some `positions`."""
+    if not isinstance(values, Mapping):
+        raise InputError("patch takes arrays by name: the second of the two that capture returns")
 
     def tap(name: str, value: Array) -> Array:
-        if name not in values:
+        new = next((x for pattern, x in values.items() if fnmatchcase(name, pattern)), None)
+        if new is None:
             return value
-        if (new := values[name]).shape != value.shape:
+        if new.shape != value.shape:
             raise InputError(f"{name} has shape {value.shape} here, but its patch {new.shape}")
         if positions is None:
             return new
@@ -78,7 +85,7 @@ def patch(values: Mapping[str, Array], *, positions: int | Sequence[int] | None 
 
 def _indices(chosen: int | Sequence[int], count: int, name: str, noun: str) -> np.ndarray:
     """JAX would pass over one that is out of range in silence."""
-    indices = np.ravel(chosen)
-    if outside := [index for index in indices.tolist() if index not in range(-count, count)]:
-        raise InputError(f"{name} has no {noun} {outside[0]!r}: choose from 0 to {count - 1}")
-    return indices.astype(int)
+    indices = np.ravel(chosen).tolist()
+    if wrong := [x for x in indices if type(x) is not int or not -count <= x < count]:
+        raise InputError(f"{name} has no {noun} {wrong[0]!r}: choose from 0 to {count - 1}")
+    return np.array(indices, int)

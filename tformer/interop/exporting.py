@@ -107,9 +107,12 @@ def tokenizer_files(tokenizer: Tokenizer, config: ModelConfig, keys: Values) -> 
         "unk_token": roles.pad if unknown is None else unknown,
         "mask_token": tokenizer.mask_id,
     }
+    if not config.decoder_layers:
+        named |= {"cls_token": next(iter(before), None), "sep_token": tokenizer.end_id}
     return backend.to_str(), {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": config.max_positions,
         "split_special_tokens": roles.spellings_are_text,
         "clean_up_tokenization_spaces": False,
         **{name: backend.id_to_token(token) for name, token in named.items() if token is not None},

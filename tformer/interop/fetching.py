@@ -10,6 +10,7 @@ from tformer.interop.families import FAMILIES
 from tformer.interop.family import Family, Values
 
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt", "*.spm"]
+_TOKENIZER_FILES += ["added_tokens.json", "spiece.model", "tokenizer.model"]
 _FILES = ["model*.safetensors*", "generation_config.json", *_TOKENIZER_FILES]
 
 
@@ -18,8 +19,9 @@ def find_pretrained(name: str) -> Path | None:
     path = Path(name).expanduser()
     if (config := path / "config.json").is_file():
         return path if b'"model_type"' in config.read_bytes() and not _is_run(config) else None
-    parts = re.fullmatch(r"((\w[\w.-]*)(?:/\w[\w.-]*)?)(?:@(.+))?", name, re.ASCII)
-    if not parts or Path(parts[2]).exists():
+    bare = name.removeprefix("https://huggingface.co/").rstrip("/")
+    parts = re.fullmatch(r"((\w[\w.-]*)(?:/\w[\w.-]*)?)(?:@(.+))?", bare, re.ASCII)
+    if not parts or path.exists() or (Path(parts[2]).exists() and not parts[3]):
         return None
     family_of(read_json(_download(name, parts[1], parts[3], ["config.json"]) / "config.json"))
     return _download(name, parts[1], parts[3], ["config.json", *_FILES])

@@ -35,6 +35,7 @@ class Pretrained:
             keys, config = self._family.with_defaults(given), self._family.read(given)
             self._tensors = Tensors(folder)
             self._stored = {self._family.bare(name): name for name in self._tensors.shapes}
+            self._headless = self._lacks_head(keys)
             self._config = config = self._as_stored(config, keys)
             self._pieces = pieces(self._family, config, keys)
             self._check_tensors(keys)
@@ -69,6 +70,8 @@ class Pretrained:
         ):
             for name in self._names(piece.name)[:1]:
                 part[...] = piece.ours(self._tensors.read(name))
+        if self._headless and path.startswith("embedding/transform") and "bias" not in path:
+            array += np.eye(len(array), dtype=np.float32) if array.ndim > 1 else 1  # A new head.
         if path == "encoder/positions/table" and self._family.head:
             array += self._tensors.read(self._stored[TOKEN_TYPES])[0]
         return array
@@ -81,19 +84,22 @@ class Pretrained:
         return [self._stored[bare] for bare in map(family.bare, names) if bare in self._stored]
 
     def _as_stored(self, config: ModelConfig, keys: dict) -> ModelConfig:
-        """The tensors decide whether the tables are tied, and whether an encoder has its head."""
+        """The tensors decide whether the tables are tied."""
         family = self._family
         self._config = dataclasses.replace(config, tie_embeddings=False)
         tables = [self._names(family.names[f"embedding/{x}"])[:1] for x in ("tokens", "output")]
         if config.tie_embeddings and all(tables):
             tied = self._tensors.are_equal(tables[0][0], tables[1][0])
             return dataclasses.replace(config, tie_embeddings=tied)
+        return dataclasses.replace(config, tie_embeddings=True) if self._headless else config
+
+    def _lacks_head(self, keys: dict) -> bool:
+        head = self._family.head
         promised = re.search("MaskedLM|PreTraining", str(keys.get("architectures")))
-        if not family.head or promised or any(re.fullmatch(family.head, x) for x in self._stored):
-            return config
+        if not head or promised or any(re.fullmatch(head, name) for name in self._stored):
+            return False
         _log.warning("this encoder has no head for gaps: until it is fine-tuned, it fills in noise")
-        bare = {"output_transform": False, "logit_bias": False, "tie_embeddings": True}
-        return dataclasses.replace(config, **bare)  # type: ignore[arg-type]
+        return True
 
     def _check_tensors(self, keys: dict) -> None:
         family, stored = self._family, self._tensors.shapes
@@ -104,7 +110,8 @@ class Pretrained:
         faults, used = [], set()
         for name, shape in expected.items():
             used.update(names := self._names(name))
-            if not names and name != LOGIT_BIAS_ROW:
+            is_new = self._headless and re.fullmatch(family.head, name)
+            if not names and name != LOGIT_BIAS_ROW and not is_new:
                 faults.append(f"the tensor {name} is missing")
             elif names and stored[names[0]] != shape:
                 faults.append(f"the tensor {names[0]} has shape {stored[names[0]]}, not {shape}")

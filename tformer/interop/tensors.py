@@ -25,8 +25,8 @@ class Tensors:
         if not files:
             raise InputError(
                 "there is no model.safetensors, and pickled weights are never opened, because they "
-                "can run code. If you trust them, convert them with transformers: the model's "
-                "class's from_pretrained(OLD).save_pretrained(NEW), and its tokenizer's"
+                "can run code. If it has some that you trust, convert them with transformers: "
+                "the model's class's from_pretrained(OLD).save_pretrained(NEW), and its tokenizer's"
             )
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._origins: dict[str, tuple[Path, str]] = {}

@@ -58,35 +58,58 @@ def read_tokenizer(folder: Path, config: ModelConfig, keys: Values) -> Tokenizer
 
 def _backend(folder: Path, model_type: str, settings: Values) -> tuple[Any, list[float] | None]:
     built: Any
-    words, merges = folder / "vocab.txt", folder / "merges.txt"
+    words, pieces, merges = (folder / x for x in ("vocab.txt", "vocab.json", "merges.txt"))
     if (folder / "tokenizer.json").exists():
         backend = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
-        # These two classes of `transformers` overrule the file.
+        # These classes of `transformers` overrule the file.
         if (kind := str(settings.get("tokenizer_class"))).startswith("T5"):
             backend.pre_tokenizer = _between_words()
         elif kind.startswith("GPT2"):
             backend.pre_tokenizer = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
+        elif (
+            isinstance(backend.normalizer, normalizers.BertNormalizer)
+            and "do_lower_case" in settings
+        ):
+            backend.normalizer = _bert_normalizer(settings)
         return backend, None
     if (folder / "source.spm").exists():
         return _marian(folder)
     if words.exists():
-        lower, accents = settings.get("do_lower_case", True), settings.get("strip_accents")
-        built = implementations.BertWordPieceTokenizer(
-            str(words), lowercase=lower, strip_accents=accents
-        )
-    elif merges.exists():
-        spaced = bool(settings.get("add_prefix_space"))
-        built = implementations.ByteLevelBPETokenizer(
-            str(folder / "vocab.json"), str(merges), spaced
-        )
+        ids = {
+            word: token
+            for token, word in enumerate(words.read_text("utf-8-sig").rstrip("\n").split("\n"))
+        }
+        built = implementations.BertWordPieceTokenizer(ids)
+        built.normalizer = _bert_normalizer(settings)
+    elif merges.exists() or pieces.exists():
+        spaced, ids = bool(settings.get("add_prefix_space")), json.loads(pieces.read_bytes())
+        lines = merges.read_text("utf-8-sig").splitlines()
+        pairs: Any = [tuple(x.split(" ")) for x in lines if x and not x.startswith("#version")]
+        built = implementations.ByteLevelBPETokenizer(ids, pairs, spaced)
         special = ["<|endoftext|>", "<s>", "</s>", "<pad>", "<unk>", "<mask>"]
         built.add_special_tokens([each for each in special if built.token_to_id(each) is not None])
         if model_type in ("roberta", "bart"):
             end, start = ((each, built.token_to_id(each)) for each in ("</s>", "<s>"))
             built.post_processor = processors.RobertaProcessing(end, start, add_prefix_space=spaced)
+    elif any(folder.glob("*.model")):
+        raise InputError(
+            "a SentencePiece model alone is not read: write tokenizer.json with transformers' "
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+        )
     else:
         return None, None
+    added = {token: {"content": x} for x, token in read_json(folder / "added_tokens.json").items()}
+    added |= {int(token): x for token, x in settings.get("added_tokens_decoder", {}).items()}
+    built.add_tokens([tokenizers.AddedToken(**added[token]) for token in sorted(added)])
     return tokenizers.Tokenizer.from_str(built.to_str()), None
+
+
+def _bert_normalizer(settings: Values) -> Any:
+    return normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
 
 
 def _marian(folder: Path) -> tuple[tokenizers.Tokenizer, list[float]]:

@@ -6,9 +6,10 @@ from jaxtyping import Array, Bool, Float
 
 from tformer.errors import InputError
 from tformer.layers.masks import boolean
-from tformer.layers.taps import Tap, no_tap
+from tformer.layers.taps import Tap, checks_its_tap, no_tap
 
 
+@checks_its_tap
 def attention(
     query: Float[Array, "... q d_k"],
     key: Float[Array, "... k d_k"],
@@ -27,6 +28,7 @@ def attention(
     return jnp.einsum("...qk,...kd->...qd", weights, value)
 
 
+@checks_its_tap
 def attention_weights(
     query: Float[Array, "... q d_k"],
     key: Float[Array, "... k d_k"],

@@ -32,6 +32,8 @@ def checks_its_tap(forward: _Forward) -> _Forward:
     def checked_forward(*arguments: Any, tap: Tap | None = None, **keywords: Any) -> Any:
         if tap is None or tap is no_tap:
             return forward(*arguments, **keywords)
+        if not callable(tap):
+            raise InputError(f"a tap is one function of (name, value), not a {type(tap).__name__}")
         names: list[str] = []
 
         def checked(name: str, value: Array) -> Array:
@@ -43,10 +45,19 @@ def checks_its_tap(forward: _Forward) -> _Forward:
 
         output = forward(*arguments, tap=checked, **keywords)
         for pattern in getattr(tap, "patterns", ()):
-            if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
-                nearest = difflib.get_close_matches(pattern, names, n=1, cutoff=0)
-                hint = "".join(f": did you mean {name!r}?" for name in nearest)
-                raise InputError(f"no tap is named {pattern!r}{hint}")
+            if not _fits(pattern, names):
+                raise InputError(f"no tap is named {pattern!r}: {_hint(pattern, names)}")
         return output
 
     return cast(_Forward, checked_forward)
+
+
+def _fits(pattern: str, names: list[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for name in names)
+
+
+def _hint(pattern: str, names: list[str]) -> str:
+    if not names:
+        return "the function must pass its tap= on to the model"
+    [nearest] = difflib.get_close_matches(pattern, names, n=1, cutoff=0)
+    return f"did you mean {f'*/{pattern}' if _fits(f'*/{pattern}', names) else nearest!r}?"

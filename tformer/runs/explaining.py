@@ -30,9 +30,9 @@ def explain(
     """The arguments are those of `Model.explain`."""
     config, tokenizer = model.config, model.tokenizer
     depth = max(config.encoder_layers, config.decoder_layers)
-    shown = set(range(depth) if layers is None else layers)
+    shown = set(range(depth) if layers is None else [layers] if isinstance(layers, int) else layers)
     if not shown or not shown <= set(range(depth)):
-        raise InputError(f"--layers must be among 0 to {depth - 1}, not {list(layers or ())}")
+        raise InputError(f"--layers must be among 0 to {depth - 1}, not {layers}")
     if target is not None and not config.translates:
         raise InputError("only a translator takes a --target: put all of the text in --text")
     most = _TOKENS_IN_FEW_LAYERS if len(shown) <= _FEW_LAYERS else _TOKENS

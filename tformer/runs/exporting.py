@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import shutil
 import tempfile
 import textwrap
 from pathlib import Path
@@ -27,6 +28,8 @@ def export(model: Model, folder: str | Path) -> None:
     path, config, tokenizer = Path(folder).expanduser().resolve(), model.config, model.tokenizer
     if "://" in str(folder) or path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"cannot export to {folder}: choose a local folder that is new or empty")
+    if path == Path.cwd():  # It is replaced whole, which would leave the shell in a deleted one.
+        raise InputError("cannot export into the current folder: name a new one")
     if config.positions != "learned":  # There, even sinusoids are a table with a last row.
         rows = max(config.max_positions, model.context, _TRANSLATOR_POSITIONS * config.translates)
         config = dataclasses.replace(config, max_positions=rows)
@@ -48,6 +51,7 @@ def export(model: Model, folder: str | Path) -> None:
             safetensors.numpy.save_file(tensors, draft / "model.safetensors", {"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
+        shutil.copymode(draft / "config.json", draft / "model.safetensors")
         draft.replace(path)
     _log.info("Wrote a %s to %s", keys["architectures"][0], path)
 

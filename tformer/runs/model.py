@@ -12,6 +12,7 @@ from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 from tformer.explain.rendering import Page
 from tformer.layers.linear import Params
+from tformer.models.tokens import within_positions
 from tformer.runs import explaining, guessing
 from tformer.runs.generating import continue_prompts
 from tformer.runs.scoring import encode_examples, score_ids
@@ -131,7 +132,8 @@ class Model:
 def model_of(experiment: Experiment, params: Params, tokenizer: Any, **results: Any) -> Model:
     """With the experiment's settings."""
     config, data = resolve(experiment, tokenizer and tokenizer.vocab_size).model, experiment.data
-    settings: Any = {"decode": experiment.decode, "context": data.max_length, "prefix": data.prefix}
+    context = within_positions(config, data.context or data.max_length)
+    settings: Any = {"decode": experiment.decode, "context": context, "prefix": data.prefix}
     return Model(params, config, tokenizer, results=results, **settings)
 
 

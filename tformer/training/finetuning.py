@@ -31,8 +31,11 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
         if experiment.tokenizer.file:
             raise ConfigError("train.init_from brings its own tokenizer: clear --tokenizer.file")
         values = flatten(_opened(experiment).experiment)
+        context = values["data.context"] or values["data.max_length"]
+        values["data.context"] = max(context, experiment.data.max_length)
         values["train.init_from"] = absolute(name) if os.path.isdir(absolute(name)) else name
     taken = [x for x in values if x.startswith("model.") and x not in _OF_THE_RECIPE]
+    taken += [f"data.{x}" for x in ("context", "prefix") if not getattr(experiment.data, x)]
     return override(experiment, {x: values[x] for x in [*taken, "train.init_from"]})
 
 

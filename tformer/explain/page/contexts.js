@@ -2,20 +2,28 @@
 
 const lastWord = (stack) => Math.max(0, stack.special.lastIndexOf(false));
 
+// The same token in the second sentence or else the same word, or −1.
+function twinOf(token) {
+  const { words } = data.contexts;
+  const loosely = (text) => text.trim().toLowerCase();
+  return words.includes(token) ? words.lastIndexOf(token) : words.map(loosely).lastIndexOf(loosely(token));
+}
+
 function setUpContexts() {
-  const { stack, words, between } = data.contexts;
-  const own = data.stacks[stack];
-  let pair = [lastWord(own), 0];
-  if (between) {
-    // Of the words that both sentences have, the one whose two vectors part most.
-    const stages = unpack(between);
-    const parting = (i, j) =>
-      own.special[i] ? -Infinity : 10 * (own.words[i].trim() === words[j].trim()) + stages[0][i][j] - Math.min(...stages.map((each) => each[i][j]));
-    const pairs = own.words.flatMap((_, i) => words.map((_, j) => [i, j]));
-    pair = pairs[argmax(pairs.map((each) => parting(...each)))];
-    chips("second", words, pair[1]);
+  const own = data.stacks[data.contexts.stack];
+  let first = lastWord(own);
+  if (data.contexts.between) {
+    const lengths = own.words.map((token, at) => (own.special[at] || twinOf(token) < 0 ? 0 : token.trim().length + at / 1000));
+    if (Math.max(...lengths)) first = argmax(lengths); // The longest shared word is seldom "the".
+    chips("second", data.contexts.words, Math.max(0, twinOf(own.words[first])));
   }
-  chips("first", own.words, pair[0]);
+  chips("first", own.words, first);
+}
+
+function followTwin() {
+  const twin = data.contexts.between ? twinOf(data.stacks[data.contexts.stack].words[chosen("first")]) : -1;
+  if (twin >= 0) choose("second", twin);
+  showContexts();
 }
 
 function showContexts() {
@@ -23,31 +31,38 @@ function showContexts() {
   const stages = range(unplaced.shape[0]);
   const along = (packed, ...places) => stages.map((stage) => unpack(packed, stage, ...places));
   const first = +chosen("first");
-  const series = [["The word with and without positions", along(unplaced, first), "var(--quiet)", "2 4"]];
+  const token = data.stacks[data.contexts.stack].words[first];
+  const series = [[[word(token), " with and without positions"], along(unplaced, first), "var(--ink)", "2 4"]];
   if (between) {
+    const second = +chosen("second");
+    const pair = () => [word(token), " and ", word(data.contexts.words[second])];
+    const mean = (values) => sum(values) / values.length;
+    $("unlike").hidden = token === data.contexts.words[second];
     series.unshift(
-      ["The two words", along(between, first, +chosen("second")), "var(--blue)", "none"],
-      ["The two words, both without positions", along(betweenUnplaced, first, +chosen("second")), "var(--orange)", "9 5"],
+      [pair(), along(between, first, second), "var(--blue)", "none"],
+      [[pair(), ", without positions"], along(betweenUnplaced, first, second), "var(--orange)", "9 5"],
     );
+    series.push(["Any two words, on average", along(between).map((pairs) => mean(pairs.flat())), "var(--quiet)", "12 3 2 3"]);
   }
   const names = stages.map((stage) => (stage ? String(stage - 1) : "Input"));
   const low = Math.min(0.75, Math.floor(4 * Math.min(...series.flatMap(([, values]) => values))) / 4);
-  const x = (stage) => 50 + (450 * stage) / (stages.length - 1);
+  const width = Math.min(600, $("chart").clientWidth);
+  const x = (stage) => 50 + ((width - 70) * stage) / (stages.length - 1);
   const y = (value) => 12 + (170 * (1 - value)) / (1 - low);
   const stroke = (colour, dashes) => ({ fill: "none", stroke: colour, "stroke-width": 2.5, "stroke-dasharray": dashes });
   put(
     "chart",
     svg(
       "svg",
-      { viewBox: "0 0 520 225", role: "img", "aria-label": "The table below, as a chart", ...FONT, "font-size": 12 },
+      { width, height: 225, role: "img", "aria-label": "The table below, as a chart", ...FONT, "font-size": 12 },
       range(Math.round(4 * (1 - low)) + 1).map((step) => [
-        svg("path", { d: `M50 ${y(1 - step / 4)}H500`, stroke: "var(--rule)" }),
+        svg("path", { d: `M50 ${y(1 - step / 4)}H${width - 20}`, stroke: "var(--rule)" }),
         svg("text", { x: 42, y: y(1 - step / 4) + 4, "text-anchor": "end" }, fixed(1 - step / 4)),
       ]),
       names.map((name, stage) =>
-        stage % Math.ceil(stages.length / 14) ? [] : svg("text", { x: x(stage), y: 200, "text-anchor": "middle" }, name),
+        stage % Math.ceil((stages.length * 36) / width) ? [] : svg("text", { x: x(stage), y: 200, "text-anchor": "middle" }, name),
       ),
-      svg("text", { x: 275, y: 219, "text-anchor": "middle" }, `Cosine after each layer of the ${data.contexts.stack}`),
+      svg("text", { x: width / 2 + 15, y: 219, "text-anchor": "middle" }, `Cosine after each layer of the ${data.contexts.stack}`),
       series.map(([, values, ...style]) =>
         svg("polyline", { points: values.map((value, stage) => [x(stage), y(value)]).join(" "), ...stroke(...style) }),
       ),

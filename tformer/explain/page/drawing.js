@@ -26,7 +26,7 @@ const visible = (text) =>
   text
     .replace(/[\0-\x1f]/g, (each) => ({ "\n": "↵", "\t": "⇥" })[each] ?? String.fromCharCode(0x2400 + each.charCodeAt(0)))
     .replace(/[\ufffe\uffff\u202a-\u202e\u2066-\u2069]/g, "�");
-const wordOf = (token) => visible(token).trim() || "␣";
+const wordOf = (token) => visible(token).trim().replace(/^[\p{Cf}\ufe0f]+(?=$| )/u, "◌") || "␣";
 const word = (token) => h("bdi", {}, wordOf(token));
 
 function radio(group, value, checked, label, attributes = {}) {
@@ -34,7 +34,15 @@ function radio(group, value, checked, label, attributes = {}) {
 }
 const chosen = (group) => document.querySelector(`[name="${group}"]:checked`).value;
 const choose = (group, value) => (document.querySelector(`[name="${group}"][value="${value}"]`).checked = true);
-const chips = (id, tokens, first) => put(id, tokens.map((token, at) => radio(id, at, at === first, word(token))));
+
+// The parts of one word touch, and the row runs the way that its language does.
+function chips(id, tokens, first) {
+  const isLetter = (character) => /[\p{L}\p{N}]/u.test(character ?? "");
+  const all = tokens.map((token, at) => radio(id, at, at === first, word(token)));
+  all.forEach((chip, at) => chip.classList.toggle("joined", isLetter(tokens[at][0]) && isLetter(tokens[at - 1]?.at(-1))));
+  $(id).dir = "auto";
+  put(id, h("span", { hidden: true }, tokens.join("").replace(/<.*?>|\[.*?\]/g, "")), all);
+}
 
 // Each row is its cells, or an object with `cells` and a `kind`. The first cell heads the row.
 function table(id, head, rows, foot) {

@@ -12,7 +12,7 @@ const thumbnail = (weights, allowed) =>
   pixels(weights.map((row, i) => row.map((weight, j) => (allowed[i][j] ? Math.sign(weight) * Math.abs(weight) ** 0.5 : null))));
 
 // The colours are attributes, so that a saved file has them. On the page, the style sheet's win.
-function heatMap({ rows, columns, weights, allowed }, title) {
+function heatMap({ rows, columns, weights, allowed }, title, captioned = false) {
   const size = rowHeight(Math.max(rows.length, columns.length));
   const [left, top] = [widest(rows) + 12, Math.ceil(0.87 * widest(columns)) + 22];
   const [right, bottom] = [left + size * columns.length, top + size * rows.length];
@@ -38,13 +38,14 @@ function heatMap({ rows, columns, weights, allowed }, title) {
       weights[i].map((weight, j) => cell(weight, i, j)),
     );
   const outline = { fill: "none", stroke: "#888", "stroke-width": 0.6 };
-  const [width, height] = [Math.max(right + widest(columns.slice(-3)) / 2, left + 220), bottom + 34];
+  const [width, height] = [Math.max(right + widest(columns.slice(-3)) / 2, left + 220, 420 * captioned), bottom + (captioned ? 76 : 34)];
   return svg(
     "svg",
     { width, height, viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title, ...FONT },
     svg("pattern", { id: "masked", width: 6, height: 6, patternUnits: "userSpaceOnUse" }, svg("path", { d: "M0 6L6 0", ...outline })),
     columns.map((label, j) => svg("text", { transform: `translate(${left + size * (j + 0.5) + 2} ${top - 7}) rotate(-60)` }, label)),
     rows.map(row),
+    captioned ? [title, "Rows are queries, and columns keys."].map((line, at) => svg("text", { x: 4, y: bottom + 50 + 17 * at }, line)) : [],
     svg("rect", { x: left, y: top, width: right - left, height: bottom - top, ...outline }),
     svg("text", { x: left, y: bottom + 23, "font-size": 11 }, "Weight 0"),
     range(20).map((step) => svg("rect", { x: left + 52 + 4 * step, y: bottom + 14, width: 4, height: 10, ...blue, "fill-opacity": step / 19 })),

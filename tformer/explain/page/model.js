@@ -75,7 +75,7 @@ const redraw = {
     choose("heads", chosen("glance"));
     showHead();
   },
-  first: showContexts,
+  first: followTwin,
   second: showContexts,
   places: showPredictions,
 };
@@ -88,7 +88,7 @@ document.addEventListener("click", ({ target }) => {
 });
 $("save").addEventListener("click", () => {
   const view = current();
-  save(heatMap(view, view.title), `${view.attention.name.replaceAll("/", "-")}-head-${view.head}`);
+  save(heatMap(view, view.title, true), `${view.attention.name.replaceAll("/", "-")}-head-${view.head}`);
 });
 
 if (Math.abs(data.scale - 1) < 1e-6) {

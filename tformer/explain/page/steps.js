@@ -3,8 +3,10 @@
 function showSteps({ at, token, x, query, tokens, xs, keys, values, scale, bias, allowed, cross, remark = "" }) {
   const learned = $("learned").checked;
   $("alone").disabled = cross;
+  $("alone").checked &&= !cross;
+  put("aloneHint", cross ? "only in self-attention" : "then y = v");
   if (!learned) [query, keys, values] = [x, xs, xs];
-  if ($("alone").checked && !cross) allowed = allowed.map((_, other) => other === at);
+  if ($("alone").checked) allowed = allowed.map((_, other) => other === at);
   const usual = query.length ** -0.5;
   const factor = !$("scaled").checked ? 1 : learned && scale !== 1 ? scale : usual;
   const found = attend(query, keys, values, factor, bias, allowed);
@@ -15,7 +17,7 @@ function showSteps({ at, token, x, query, tokens, xs, keys, values, scale, bias,
   const offered = cross ? "m" : "x";
   const kind = (other) => (allowed[other] ? false : "masked");
   const source = cross ? " The keys and values come from the encoder’s output, m." : "";
-  put("projection", (learned ? `Three matrices make them${remark}.` : "Here all three are the word’s vector itself.") + source);
+  put("projection", (learned ? `Three matrices make them${remark}.` : "Here all three are that vector itself.") + source);
   table("asking", ["Looks", ["Vector ", h("i", {}, "x")], made("q", "x")], [[numbered(token, at), vector(x), vector(query)]]);
   table(
     "offering",
@@ -33,6 +35,7 @@ function showSteps({ at, token, x, query, tokens, xs, keys, values, scale, bias,
   const total = ` = ${fixed(found.dots[best])}`;
   put("dot", symbol("q", at), " · ", symbol("k", best), " = ", terms(query.length > 3 ? [...products, "…"] : products), total);
   const scaling = factor === 1 ? "Not scaled" : Math.abs(factor / usual - 1) < 1e-6 ? `÷ √${query.length}` : `× ${fixed(factor, 3)}`;
+  put("width", String(query.length));
   const ifBias = (cell) => (bias ? [cell] : []);
   table(
     "arithmetic",

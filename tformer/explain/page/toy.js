@@ -35,7 +35,7 @@ function showToy() {
   put("plane", plane(showSteps({ at, token: tokens[at], x: xs[at], tokens, xs, allowed, cross: false, ...projected }), at));
 }
 
-chips("words", data.words, 2);
+chips("words", data.words.map((each) => ` ${each}`), 2);
 table(
   "given",
   [],
