@@ -11,13 +11,12 @@ import argparse
 import functools
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import sacrebleu
 
-from benchmarks.turns import SPAWN, TUNED_MALLOC, Entrant, taking_turns
+from benchmarks.turns import SPAWN, TUNED_MALLOC, Entrant, timed_rounds
 from tformer.data.files import read_lines
 
 Translate = Callable[[list[str], int], list[str]]
@@ -119,12 +118,7 @@ def main() -> None:
             for name, build in builders.items()
             if name in given.only
         }
-        outputs, seconds = {}, {name: list[float]() for name in entrants}
-        with taking_turns(entrants) as contenders:
-            for name, translate in [*contenders.items()] * (given.rounds + 1):
-                start = time.perf_counter()
-                outputs[name] = translate(lines, given.beam)
-                seconds[name].append(time.perf_counter() - start)
+        outputs, seconds = timed_rounds(entrants, given.rounds + 1, lines, given.beam)
 
     print(f"{'':<14}  BLEU  same lines  first round  seconds  × {(first := next(iter(outputs)))}")
     medians = {

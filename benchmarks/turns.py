@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
@@ -34,6 +35,19 @@ def taking_turns(entrants: Mapping[str, Entrant]) -> Iterator[dict[str, Callable
         for pipe in pipes.values():
             pipe.recv()
         yield {name: functools.partial(_ask, pipe) for name, pipe in pipes.items()}
+
+
+def timed_rounds(
+    entrants: Mapping[str, Entrant], rounds: int, *arguments: Any
+) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    """By name, each one's last answer to `arguments`, and the seconds of all its rounds."""
+    outputs, seconds = {}, {name: list[float]() for name in entrants}
+    with taking_turns(entrants) as contenders:
+        for name, function in [*contenders.items()] * rounds:
+            start = time.perf_counter()
+            outputs[name] = function(*arguments)
+            seconds[name].append(time.perf_counter() - start)
+    return outputs, seconds
 
 
 def _serve(pipe: Connection, build: Callable[[], Callable]) -> None:

@@ -10,7 +10,8 @@ import scipy.special
 import tformer
 from tests.helpers import contents, pair, rows_of
 from tformer import InputError, RunError
-from tformer.runs import predicting, translating
+from tformer.runs import predicting
+from tformer.runs.searching import Searcher
 
 LINES = [
     "two hundred forty-one",
@@ -100,10 +101,10 @@ def test_a_huge_line_is_cut_with_a_warning_and_spares_its_neighbours(model, capl
 
 
 def test_lines_of_every_length_need_a_handful_of_compilations(model):
-    before = translating._search.__wrapped__._cache_size()
+    before = Searcher.work.__wrapped__._cache_size()
     lines = ["q" * length for length in range(1, 65)]
     assert len(model.translate(lines, max_new_tokens=2, beam_size=1)) == 64
-    assert translating._search.__wrapped__._cache_size() - before <= 4
+    assert Searcher.work.__wrapped__._cache_size() - before <= 4
 
 
 def test_learned_positions_bound_the_source_and_the_output(model, caplog):

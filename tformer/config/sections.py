@@ -199,7 +199,7 @@ class DecodeConfig(Section):
     )
     seed: int = field(0, "Seeds the draws.", at_least=0, below=2**31)
     max_source_tokens: int = field(256, "A longer source is cut, with a warning.", at_least=2)
-    batch_size: int = field(64, "Lines decoded at once.", at_least=1)
+    batch_size: int = field(64, "Most lines decoded at once.", at_least=1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,26 +1,13 @@
 """Beam search with the paper's length penalty (section 6.1)."""
 
+import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from tformer.decoding.hypotheses import Hypotheses, StepFunction, no_hypotheses, row_limits
+from tformer.decoding.search import Hypotheses, Rows, StepFunction, run_search, top_k, where
 from tformer.errors import InputError
-
-
-@struct.dataclass
-class _Beams:
-    """The unfinished hypotheses, most probable first, and the best finished one."""
-
-    position: Int[Array, ""]
-    tokens: Int[Array, "batch beams max_new_tokens"]
-    last: Int[Array, "batch beams"]
-    log_probs: Float[Array, "batch beams"]
-    state: Any
-    best: Hypotheses
 
 
 def beam_search(
@@ -42,59 +29,51 @@ def beam_search(
     """
     if beam_size < 1 or length_penalty < 0:
         raise InputError("beam_size must be at least 1, and length_penalty at least 0")
-    batch = len(first_tokens)
-    rows, most = jnp.arange(batch), row_limits(batch, max_new_tokens, limits)
+    search = Beam(end_id, beam_size, length_penalty)
+    return run_search(search, step, state, first_tokens, max_new_tokens, limits)
 
-    def score(log_probs: Array, length: Array) -> Array:
-        return (log_probs / ((5 + length) / 6) ** length_penalty).astype(jnp.float32)
 
-    def active(beams: _Beams) -> Bool[Array, " batch"]:
-        # A log-probability can only fall, and the penalty is largest at the limit.
-        return (beams.position < most) & (score(beams.log_probs[:, 0], most) > beams.best.scores)
+@dataclasses.dataclass(frozen=True)
+class Beam:
+    """Keeps the most probable unfinished hypotheses, and the finished one that scores best."""
 
-    def extend(beams: _Beams) -> _Beams:
-        position, going = beams.position, active(beams)
-        next_log_probs, state = step(beams.state, beams.last, position)
-        totals = beams.log_probs[..., None] + next_log_probs.astype(jnp.float32)
-        vocab = totals.shape[-1]
-        continuing = jnp.where(jnp.arange(vocab)[None, None] == end_id, -jnp.inf, totals)
-        # Without the barrier XLA merges later slices into top_k, and then sorts all candidates.
-        top = jax.lax.top_k(continuing.reshape(batch, -1), beam_size)
-        log_probs, chosen = jax.lax.optimization_barrier(top)
-        parents, last = (rows[:, None], chosen // vocab), chosen % vocab
-        tokens = beams.tokens[parents].at[..., position].set(last)
+    end_id: int
+    beams: int
+    length_penalty: float
+
+    def is_open(self, rows: Rows) -> Bool[Array, " batch"]:
+        """A log-probability can only fall, and the penalty is largest at the limit."""
+        return self._score(rows.log_probs[:, 0], rows.limits) > rows.best.scores
+
+    def extend(self, rows: Rows, log_probs: Float[Array, "batch beams vocab"]) -> Rows:
+        """The best of all beams' continuations are the new beams."""
+        batch, _, vocab = log_probs.shape
+        each, length = jnp.arange(batch), rows.position + 1
+        totals = rows.log_probs[..., None] + log_probs
+        # The best continuations all use tokens that are among the best for some beam.
+        _, short_list = top_k(totals.max(1), min(vocab, self.beams + 1))
+        continuing = jnp.take_along_axis(totals, short_list[:, None], -1)
+        continuing = jnp.where(short_list[:, None] == self.end_id, -jnp.inf, continuing)
+        kept, chosen = top_k(continuing.reshape(batch, -1), self.beams)
+        parent, listed = jnp.divmod(chosen, short_list.shape[-1])
+        parents, last = (each[:, None], parent), short_list[each[:, None], listed]
+        ahead = jnp.arange(rows.tokens.shape[-1])[None, None] - rows.position[:, None, None]
+        tokens = jnp.where(ahead == 0, last[..., None], rows.tokens[parents])
+        lineage = jnp.where(ahead > 0, rows.lineage, rows.lineage[parents])
 
         # An ending counts only if it is probable enough to have had a place in the beam.
-        endings = jnp.where(totals[..., end_id] >= log_probs[:, -1:], totals[..., end_id], -jnp.inf)
+        endings = rows.log_probs + log_probs[..., self.end_id]
+        endings = jnp.where(endings >= kept[:, -1:], endings, -jnp.inf)
         ending = Hypotheses(
-            tokens=beams.tokens[rows, endings.argmax(-1)],
-            lengths=jnp.full(batch, position),
-            scores=score(endings.max(-1), position + 1),
+            tokens=rows.tokens[each, endings.argmax(-1)],
+            lengths=rows.position,
+            scores=self._score(endings.max(-1), length),
             ended=jnp.ones(batch, bool),
         )
-        cut = Hypotheses(
-            tokens[:, 0], ending.lengths + 1, score(log_probs[:, 0], position + 1), ~ending.ended
-        )
-        best = _better(_better(beams.best, ending, going), cut, going & (position + 1 == most))
-        state = jax.tree.map(lambda leaf: leaf[parents], state)
-        return _Beams(position + 1, tokens, last, log_probs, state, best)
+        best = where(ending.scores > rows.best.scores, ending, rows.best)
+        cut = Hypotheses(tokens[:, 0], length, self._score(kept[:, 0], length), ~ending.ended)
+        best = where((length == rows.limits) & (cut.scores > best.scores), cut, best)
+        return Rows(length, rows.limits, tokens, lineage, last, kept, best, rows.keys)
 
-    def tile(leaf: Array) -> Array:
-        return jnp.repeat(jnp.asarray(leaf)[:, None], beam_size, axis=1)
-
-    best = no_hypotheses(batch, max_new_tokens, -jnp.inf)
-    start = _Beams(
-        position=jnp.int32(0),
-        tokens=tile(best.tokens),
-        last=tile(first_tokens).astype(jnp.int32),
-        # All beams start alike, so only the first may be extended.
-        log_probs=tile(best.scores).at[:, 0].set(0),
-        state=jax.tree.map(tile, state),
-        best=best,
-    )
-    return jax.lax.while_loop(lambda beams: active(beams).any(), extend, start).best
-
-
-def _better(best: Hypotheses, rival: Hypotheses, allowed: Bool[Array, " batch"]) -> Hypotheses:
-    wins = allowed & (rival.scores > best.scores)
-    return jax.tree.map(jax.vmap(jnp.where), Hypotheses(wins, wins, wins, wins), rival, best)
+    def _score(self, log_probs: Array, length: Array) -> Array:
+        return (log_probs / ((5 + length) / 6) ** self.length_penalty).astype(jnp.float32)

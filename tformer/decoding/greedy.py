@@ -1,13 +1,12 @@
-"""Greedy search, and the loop that it shares with sampling."""
+"""Greedy search: one path, which takes the most probable token each time."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from tformer.decoding.hypotheses import Hypotheses, StepFunction, no_hypotheses, row_limits
+from tformer.decoding.search import Hypotheses, Rows, StepFunction, run_search, top_k
 
 
 def greedy_search(
@@ -20,43 +19,31 @@ def greedy_search(
     limits: Int[Array, " batch"] | None = None,
 ) -> Hypotheses:
     """Takes the most probable token each time. The arguments are those of `beam_search`."""
-    return follow_one_path(
-        lambda log_probs, _: log_probs.argmax(-1),
-        *(step, state, first_tokens, end_id, max_new_tokens, limits),
-    )
+    return run_search(Greedy(end_id), step, state, first_tokens, max_new_tokens, limits)
 
 
-def follow_one_path(
-    choose: Callable[[Array, Array], Array],
-    step: StepFunction,
-    state: Any,
-    first_tokens: Int[Array, " batch"],
-    end_id: int,
-    max_new_tokens: int,
-    limits: Int[Array, " batch"] | None,
-) -> Hypotheses:
-    """Extends each row by `choose(log_probs, position)`, until it ends or reaches its limit."""
-    batch = len(first_tokens)
-    most = row_limits(batch, max_new_tokens, limits)
+@dataclasses.dataclass(frozen=True)
+class Greedy:
+    """Its one beam is also its best hypothesis."""
 
-    def active(position: Array, found: Hypotheses) -> Array:
-        return ~found.ended & (position < most)
+    end_id: int
+    beams = 1
 
-    def extend(carry: tuple) -> tuple:
-        position, found, last, state = carry
-        log_probs, state = step(state, last[:, None], position)
-        log_probs = log_probs[:, 0].astype(jnp.float32)
-        token, going = choose(log_probs, position).astype(jnp.int32), active(position, found)
-        grows = going & (token != end_id)
-        found = Hypotheses(
-            tokens=found.tokens.at[:, position].set(jnp.where(grows, token, 0)),
-            lengths=found.lengths + grows,
-            scores=found.scores + jnp.where(going, log_probs[jnp.arange(batch), token], 0),
-            ended=found.ended | (going & ~grows),
+    def choose(self, rows: Rows, log_probs: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
+        """Each row's next token."""
+        return top_k(log_probs, 1)[1][:, 0]
+
+    def is_open(self, rows: Rows) -> Bool[Array, " batch"]:
+        """Until the end token."""
+        return ~rows.best.ended
+
+    def extend(self, rows: Rows, log_probs: Float[Array, "batch 1 vocab"]) -> Rows:
+        """By `choose`."""
+        each, token = jnp.arange(len(log_probs)), self.choose(rows, log_probs[:, 0])
+        ended, last = token == self.end_id, token[:, None].astype(jnp.int32)
+        tokens = rows.tokens.at[each, :, rows.position].set(jnp.where(ended[:, None], 0, last))
+        totals = rows.log_probs + log_probs[each, :, token]
+        best = Hypotheses(tokens[:, 0], rows.position + ~ended, totals[:, 0], ended)
+        return Rows(
+            rows.position + 1, rows.limits, tokens, rows.lineage, last, totals, best, rows.keys
         )
-        return position + 1, found, token, state
-
-    state = jax.tree.map(lambda leaf: jnp.asarray(leaf)[:, None], state)
-    found = no_hypotheses(batch, max_new_tokens, 0.0)
-    start = (jnp.int32(0), found, jnp.asarray(first_tokens, jnp.int32), state)
-    return jax.lax.while_loop(lambda carry: active(*carry[:2]).any(), extend, start)[1]

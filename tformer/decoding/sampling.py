@@ -1,13 +1,14 @@
 """Draws tokens at random, with a temperature, top-k and top-p."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tformer.decoding.greedy import follow_one_path
-from tformer.decoding.hypotheses import Hypotheses, StepFunction
+from tformer.decoding.greedy import Greedy
+from tformer.decoding.search import Hypotheses, Rows, StepFunction, run_search
 from tformer.errors import InputError
 
 
@@ -32,13 +33,27 @@ def sample_search(
     if temperature < 0 or not 0 < top_p <= 1 or (top_k is not None and top_k < 1):
         raise InputError("temperature must be at least 0, top_k at least 1, and top_p in (0, 1]")
     keys = key if jax.random.key_data(key).ndim > 1 else jax.random.split(key, len(first_tokens))
+    search = Sampling(end_id, temperature, top_k, top_p)
+    return run_search(search, step, state, first_tokens, max_new_tokens, limits, keys)
 
-    def choose(log_probs: Array, position: Array) -> Array:
-        return jax.vmap(
-            lambda key, row: draw(jax.random.fold_in(key, position), row, temperature, top_k, top_p)
-        )(keys, log_probs)
 
-    return follow_one_path(choose, step, state, first_tokens, end_id, max_new_tokens, limits)
+@dataclasses.dataclass(frozen=True)
+class Sampling(Greedy):
+    """One path too, whose tokens are drawn."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+
+    def choose(self, rows: Rows, log_probs: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
+        """A draw depends on the row's key and its position."""
+
+        def of_row(key: Array, position: Array, log_probs: Array) -> Array:
+            key = jax.random.fold_in(key, position)
+            return draw(key, log_probs, self.temperature, self.top_k, self.top_p)
+
+        assert rows.keys is not None
+        return jax.vmap(of_row)(rows.keys, rows.position, log_probs)
 
 
 def draw(

@@ -29,11 +29,15 @@ from tformer.layers.taps import Tap, checks_its_tap, no_tap
 
 @dataclasses.dataclass(frozen=True)
 class Sight:
-    """What all blocks of a stack share: who sees whom in each attention, and the positions."""
+    """What all blocks of a stack share: who sees whom in each attention, and the positions.
+
+    New keys and values go into a cache at `start`.
+    """
 
     own: Visibility
     cross: Visibility
     placed: Positions
+    start: int | Array = 0
 
 
 def init_block(key: Array, config: ModelConfig, *, cross_attention: bool = False) -> Params:
@@ -121,7 +125,7 @@ def cached_block(
     x = spread(x)
     h, inner = enter("self_attention", x), within(call, "self_attention", dropout_key=keys[0])
     seen = project_key_values(params["self_attention"], config, h, sight.placed, inner)
-    seen = seen if past is None else past.write(seen, sight.own.offset)
+    seen = seen if past is None else past.write(seen, sight.start)
     h = attend(params["self_attention"], config, h, seen, sight.own, sight.placed, inner)
     x = leave("self_attention", x, h, keys[1])
 

@@ -22,16 +22,17 @@ from tformer.layers.taps import Tap, checks_its_tap, no_tap
 
 @struct.dataclass
 class KeyValues:
-    """What a sequence offers to each head. Decoding keeps it from one step to the next."""
+    """What a sequence offers to each head, as Kᵀ and V. Decoding keeps it from step to step."""
 
-    key: Float[Array, "... kv_heads length d_k"]
+    key: Float[Array, "... kv_heads d_k length"]
     value: Float[Array, "... kv_heads length d_v"]
 
     def write(self, new: "KeyValues", start: int | Array) -> "KeyValues":
-        """A copy with `new` at the positions from `start` on."""
-        return jax.tree.map(
-            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, -2), self, new
-        )
+        """A copy with `new` at the positions from `start` on, which may differ by row."""
+        if jnp.ndim(start):
+            return jax.vmap(KeyValues.write)(self, new, start)
+        put = jax.lax.dynamic_update_slice_in_dim
+        return KeyValues(put(self.key, new.key, start, -1), put(self.value, new.value, start, -2))
 
 
 def init_multi_head_attention(key: Array, config: ModelConfig) -> Params:
@@ -101,7 +102,7 @@ def project_key_values(
     key = _split_heads(linear(params["key"], memory, call.implementation), config.key_width)
     value = _split_heads(linear(params["value"], memory, call.implementation), config.value_width)
     key = rms_norm(params["key_norm"], config, key, call) if config.qk_norm else key
-    return KeyValues(call.tap("keys", rotate(key, placed.angles)), call.tap("values", value))
+    return KeyValues(call.tap("keys", rotate(key, placed.angles)).mT, call.tap("values", value))
 
 
 def attend(
@@ -118,7 +119,7 @@ def attend(
     query = rms_norm(params["query_norm"], config, query, call) if config.qk_norm else query
     query = call.tap("queries", rotate(query, placed.angles)) * config.query_scale
     group = config.num_heads // config.key_value_heads
-    key, value = (jnp.repeat(each, group, axis=-3) for each in (offered.key, offered.value))
+    key, value = (jnp.repeat(each, group, axis=-3) for each in (offered.key.mT, offered.value))
 
     mask = visibility.dense(query.shape[-2], key.shape[-2])
     mask = None if mask is None else mask[..., None, :, :]

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from tformer.config.model import ModelConfig
 from tformer.kernels.implementation import for_reading
+from tformer.kernels.unfused import unfused
 from tformer.layers.block import Sight, cached_block, project_memory
 from tformer.layers.embedding import to_logits
 from tformer.layers.linear import Params
@@ -51,10 +52,9 @@ def prepare_decoder(
 
 def empty_cache(params: Params, config: ModelConfig, batch: tuple[int, ...], length: int) -> Cache:
     """Room for `length` tokens in each block."""
-    key, value = (
-        jnp.zeros((*batch, config.key_value_heads, length, width), _dtype(params))
-        for width in (config.key_width, config.value_width)
-    )
+    heads = *batch, config.key_value_heads
+    key = jnp.zeros((*heads, config.key_width, length), _dtype(params))
+    value = jnp.zeros((*heads, length, config.value_width), _dtype(params))
     return (KeyValues(key, value),) * config.decoder_layers
 
 
@@ -67,7 +67,7 @@ def decode_step(
     start: int | Array,
 ) -> tuple[Float[Array, "... n vocab_size"], Cache]:
     """The logits for `tokens`, which follow the `start` tokens in `cache`, and the fuller cache."""
-    places, room = start + jnp.arange(tokens.shape[-1]), jnp.arange(cache[0].key.shape[-2])
+    places, room = start + jnp.arange(tokens.shape[-1]), jnp.arange(cache[0].value.shape[-2])
     positions, key_positions = (
         jnp.subtract(*jnp.broadcast_arrays(each, decoder.padding[..., None]))
         for each in (places, room)
@@ -77,7 +77,43 @@ def decode_step(
         Visibility(True, key_ids=(key_positions >= 0) * 1, window=config.window, offset=start),
         Visibility(key_ids=decoder.memory_segment_ids),
         place(own, config, jnp.maximum(positions, 0), jnp.maximum(key_positions, 0), causal=True),
+        start,
     )
+    return _through_blocks(params, config, decoder, cache, tokens, sight)
+
+
+def beam_step(
+    params: Params,
+    config: ModelConfig,
+    decoder: Decoder,
+    cache: Cache,
+    tokens: Int[Array, "batch beams"],
+    position: Int[Array, " batch"],
+    lineage: Int[Array, "batch beams room"],
+) -> tuple[Float[Array, "batch beams vocab_size"], Cache]:
+    """`decode_step` for one token of each beam, with each row at its own `position`.
+
+    A row's beams share one sequence in the cache, which holds their tokens step after step. A mask
+    shows each beam its own ancestors, so nothing is moved when beams overtake each other.
+    """
+    _, beams, room = lineage.shape
+    key_positions, writers = jnp.divmod(jnp.arange(room * beams)[None], beams)
+    behind = position[:, None] - key_positions
+    near = (behind >= 0) & (behind < (config.window or room))
+    mask = unfused(lambda: near[:, None] & (lineage.repeat(beams, -1) == writers[None]))
+    own, positions = params["decoder"].get("positions", {}), position[:, None]
+    sight = Sight(
+        Visibility(True, mask=mask, offset=room * beams),
+        Visibility(key_ids=decoder.memory_segment_ids),
+        place(own, config, positions, jnp.broadcast_to(key_positions, near.shape), causal=True),
+        position * beams,
+    )
+    return _through_blocks(params, config, decoder, cache, tokens, sight)
+
+
+def _through_blocks(
+    params: Params, config: ModelConfig, decoder: Decoder, cache: Cache, tokens: Array, sight: Sight
+) -> tuple[Array, Cache]:
     x, written = first_vectors(params, config, "decoder", tokens, sight.placed), []
     for index, (block, memory) in enumerate(zip(decoder.blocks, decoder.memories, strict=True)):
         call = Call(layer=index, causal=True, implementation=for_reading(tokens.shape[-1]))

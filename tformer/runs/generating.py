@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Int
 from tformer.config.model import ModelConfig
 from tformer.config.sections import DecodeConfig
 from tformer.decoding.beam import beam_search
-from tformer.decoding.hypotheses import Hypotheses
 from tformer.decoding.sampling import draw
+from tformer.decoding.search import Hypotheses
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.kernels.mesh import replicated
 from tformer.layers.linear import Params

@@ -8,6 +8,13 @@ def padded_length(length: int, least: int = 16) -> int:
     return max(least, 1 << (length - 1).bit_length())
 
 
+def pool_size(count: int, batch_size: int) -> int:
+    """`batch_size`, or a quarter as often as needed for `count` lines to fill it twice."""
+    while batch_size > max(1, count // 2):
+        batch_size = max(1, batch_size // 4)
+    return batch_size
+
+
 def padded_batch(count: int, batch_size: int) -> int:
     """A small batch if `count` rows fit one, and else a whole one."""
     return min(batch_size, _SMALL_BATCH) if count <= _SMALL_BATCH else batch_size

@@ -130,7 +130,7 @@ def _set_scale(axes: Axes, side: str, is_log: bool) -> None:
         sparse = ticker.LogFormatter(minor_thresholds=(1, 0.4))
         sparse.set_axis(axis)
 
-        def label(x: float, place: int) -> str:
+        def label(x: float, place: float) -> str:
             sparse.set_locs()
             return sparse(x) and f"{x:g}"
 
