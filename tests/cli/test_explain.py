@@ -20,6 +20,7 @@ def test_a_translator_is_followed_through_its_own_output(cli, trained, tmp_path)
     assert ["".join(written).strip()] == tformer.load(trained).translate(["forty-two"])
 
 
+@pytest.mark.slow
 def test_an_output_that_never_ends_is_cut_to_the_page(letters):
     config = small_config(vocab_size=letters.vocab_size, logit_bias=True, encoder_layers=1)
     params = random_params(tformer.init_model, config)

@@ -15,6 +15,7 @@ from tformer.training.finetuning import with_starting_model
 SHORT = {"train.steps": 2, "train.eval_samples": 0, "data.test": "", "decode.max_new_tokens": 2}
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_another_keeps_frozen_parts_and_resumes_without_it(
     corpus_dir, copy_of_trained, tmp_path
 ):
