@@ -105,7 +105,7 @@ def read_record(path: "Path | epath.Path") -> Record:
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
-        raise ConfigError(f"{path} is not a tformer config: it has no format_version")
+        raise ConfigError(f"{path} is not a tformer config: it has no format_version or model_type")
     if record["format_version"] > FORMAT_VERSION:
         raise ConfigError(
             f"{path} has format {record['format_version']}, and this tformer reads up to "
