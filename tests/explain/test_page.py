@@ -194,10 +194,18 @@ def test_the_keyboard_chooses_and_a_notebook_shows_the_page(letters, open_page, 
     page = open_page(tmp_path / "notebook.html")
     frame = page.frame_locator("iframe")
     assert frame.get_by_label("layer 0, self").is_disabled()
-    for key in "Tab ArrowRight Tab Tab ArrowLeft".split():
-        page.keyboard.press(key)
-    assert "layer 1, self-attention, head 1" in frame.locator("#choice").inner_text()
-    assert frame.locator("#asking tbody th").inner_text() == "3 b"
+    frame.locator('[name="heads"]:checked').focus()
+    # The frame is a process of its own, so each key's effect is awaited before the next.
+    for key, selector in [
+        ("ArrowRight", '[name="heads"][value="1"]'),
+        ("Tab", '[name="attention"]:checked'),
+        ("Tab", '[name="words"][value="3"]'),
+        ("ArrowLeft", '[name="words"][value="2"]'),
+    ]:
+        frame.locator(":focus").press(key)
+        frame.locator(f"{selector}:focus").wait_for()
+    frame.locator("#choice").get_by_text("layer 1, self-attention, head 1").wait_for()
+    frame.locator("#asking tbody th", has_text="3 b").wait_for()
     assert html.unescape(inline).count("decoder/0/self_attention") == 0
 
 

@@ -120,7 +120,8 @@ def test_an_adaptive_search_resumes_prunes_and_closes_in(tmp_path):
     rows = tformer.sweep(experiment, tmp_path, tformer.adaptive(space, 16)).rows
     assert first.items() < contents(tmp_path / "trials").items() and len(rows) == 16
     chosen = [row[RATE] for row in rows if row["runs"] not in {x["runs"] for x in at_random}]
-    assert sum(rate > 0.05 for rate in chosen) > 7  # Luck would put 3 or 4 of the 11 there.
+    # The best rate is the highest. Luck would put three of the 11 so near it in one search of 200.
+    assert sum(rate > 0.25 for rate in chosen) >= 3
     pruned = [row["runs"] for row in rows if row["pruned"]]
     assert pruned and all(len(losses(trials(tmp_path)[name])) == 6 for name in pruned)
 
