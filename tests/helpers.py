@@ -42,6 +42,15 @@ def random_params(init, *arguments, **keywords):
     return tree.unflatten(0.3 * normal(seed, *leaf.shape) for seed, leaf in enumerate(leaves))
 
 
+def random_model(tokenizer, **traits):
+    """A small one whose norms' scales lie around one, so that its output depends on its input."""
+    config = small_config(vocab_size=tokenizer.vocab_size, **traits)
+    params = jax.tree.map_with_path(
+        lambda path, x: x + (path[-1].key == "scale"), random_params(tformer.init_model, config)
+    )
+    return tformer.Model(params, config, tokenizer)
+
+
 def assert_trees_close(actual, expected, tolerance):
     def compare(path, a, b):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)

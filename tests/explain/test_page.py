@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import MODERN, ROOT, random_params, small_config
+from tests.helpers import MODERN, ROOT, random_model, small_config
 from tests.interop.samples import RELATIVE, sample
 
 pytestmark = pytest.mark.browser
@@ -68,14 +68,6 @@ def show(open_page, tmp_path):
     return show
 
 
-def model_with(letters, **traits):
-    config = small_config(vocab_size=letters.vocab_size, **traits)
-    params = jax.tree.map_with_path(
-        lambda path, x: x + (path[-1].key == "scale"), random_params(tformer.init_model, config)
-    )
-    return tformer.Model(params, config, letters)
-
-
 def run(model, *ids, config=None):
     inputs = model.params, config or model.config, *map(jnp.array, ids)
     return jax.device_get(tformer.capture(tformer.apply_model)(*inputs)[1])
@@ -83,7 +75,7 @@ def run(model, *ids, config=None):
 
 @pytest.mark.parametrize("traits", [{}, MODERN | {"window": 2}, RELATIVE | {"attention_scale": 1}])
 def test_every_attention_and_head_shows_the_models_numbers(letters, show, traits):
-    model = model_with(letters, **traits)
+    model = random_model(letters, **traits)
     page = show(model.explain("abc", target="wx yz"))
     target = [letters.start_id, *letters.encode("wx yz")]
     seen = run(model, target, letters.as_source(letters.encode("abc")))
@@ -104,7 +96,7 @@ def test_every_attention_and_head_shows_the_models_numbers(letters, show, traits
 
 
 def test_the_switches_recompute_the_formula(letters, show):
-    model = model_with(letters, encoder_layers=0)
+    model = random_model(letters, encoder_layers=0)
     page, seen = show(model.explain("abcd")), run(model, letters.as_prompt(letters.encode("abcd")))
     x, places = seen["decoder/input"], np.arange(5)
     page.click('#map [data-row="3"] > text >> nth=0')
@@ -119,7 +111,7 @@ def test_the_switches_recompute_the_formula(letters, show):
 
 
 def test_a_word_is_followed_through_two_sentences_and_without_positions(letters, show):
-    model = model_with(letters, decoder_layers=0)
+    model = random_model(letters, decoder_layers=0)
     page = show(model.explain("abc", compare="cba"))
     choose(page, "first", 0)
     assert page.is_checked('[name="second"][value="2"]') and page.is_hidden("#unlike")
@@ -140,7 +132,7 @@ def test_a_word_is_followed_through_two_sentences_and_without_positions(letters,
 
 
 def test_the_last_step_and_each_layers_guess_are_those_for_the_gap(letters, show):
-    model = model_with(letters, decoder_layers=0)
+    model = random_model(letters, decoder_layers=0)
     page = show(model.explain("a[MASK]c"))
     seen = run(
         model, letters.as_source([*letters.encode("a"), letters.mask_id, *letters.encode("c")])
@@ -214,7 +206,7 @@ def test_an_attention_of_ones_own_shows_its_weights_or_says_that_it_cannot(lette
     [layer] = tformer.load_experiment(ROOT / "experiments/differential.py").model.own_layers
     if not taps:
         layer = tformer.Layer("differential", layer.init, lambda _, config, query, *rest: query)
-    model = model_with(letters, decoder_layers=0, attention="differential", own_layers=[layer])
+    model = random_model(letters, decoder_layers=0, attention="differential", own_layers=[layer])
     page, seen = show(model.explain("abc")), run(model, letters.as_source(letters.encode("abc")))
     own = {name.split("/")[-1]: x[0] for name, x in seen.items() if "/0/self_attention" in name}
     expected = own["weights"] if taps else softmax(own["queries"] @ own["keys"].T / 8**0.5)

@@ -1,9 +1,9 @@
 """Small models with random weights, from configs that each family can express."""
 
-import jax
+import dataclasses
 
 import tformer
-from tests.helpers import MODERN, random_params, small_config
+from tests.helpers import MODERN, random_model
 
 DECODER = dict(encoder_layers=0, norm_placement="pre")
 ENCODER = dict(decoder_layers=0, positions="learned", embedding_norm=True, output_transform=True)
@@ -26,8 +26,5 @@ EXPORTS = {
 
 
 def sample(name, tokenizer):
-    config = small_config(vocab_size=tokenizer.vocab_size, **EXPORTS[name])
-    params = jax.tree.map_with_path(
-        lambda path, x: x + (path[-1].key == "scale"), random_params(tformer.init_model, config)
-    )
-    return tformer.Model(params, config, tokenizer, decode=tformer.DecodeConfig(beam_size=1))
+    model = random_model(tokenizer, **EXPORTS[name])
+    return dataclasses.replace(model, decode=tformer.DecodeConfig(beam_size=1))

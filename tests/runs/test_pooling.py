@@ -1,12 +1,14 @@
 """The pool and the shared cache, against the plain search over whole passes of the model."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import MODERN, random_params, small_config
+from tests.helpers import MODERN, random_model
 from tests.interop.samples import RELATIVE
 from tformer.runs.pooling import Line, search_in_pools
 from tformer.runs.translating import search_lines
@@ -15,15 +17,12 @@ ROOM = 8
 
 
 def model_with(letters, **traits):
-    config = small_config(
-        vocab_size=letters.vocab_size, encoder_layers=1, logit_bias=True, **traits
-    )
-    params = jax.tree.map_with_path(
-        lambda path, x: x + (path[-1].key == "scale"), random_params(tformer.init_model, config)
-    )
+    model = random_model(letters, encoder_layers=1, logit_bias=True, **traits)
     allowed = [*letters.encode("abcde"), letters.end_id]
-    params["embedding"]["bias"][:] = np.where(np.isin(range(letters.vocab_size), allowed), 0, -50)
-    return tformer.Model(params, config, letters, decode=tformer.DecodeConfig(batch_size=3))
+    model.params["embedding"]["bias"][:] = np.where(
+        np.isin(range(letters.vocab_size), allowed), 0, -50
+    )
+    return dataclasses.replace(model, decode=tformer.DecodeConfig(batch_size=3))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jinja2
 import numpy as np
 
 from tformer.data.files import write_atomically
@@ -57,6 +56,8 @@ def toy_page(text: str) -> Page:
 
 def _render(template: str, **values: Any) -> Page:
     """Jinja escapes each text, also inside JSON; the scripts then set only text nodes."""
+    import jinja2  # Here, because every command that opens a model imports this module.
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tformer.explain", "page"),
         autoescape=True,

@@ -9,8 +9,16 @@ from tformer.errors import InputError, RunError
 from tformer.interop.families import FAMILIES
 from tformer.interop.family import Family, Values
 
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt", "*.spm"]
-_TOKENIZER_FILES += ["added_tokens.json", "spiece.model", "tokenizer.model"]
+_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.*",
+    "merges.txt",
+    "*.spm",
+    "added_tokens.json",
+    "spiece.model",
+    "tokenizer.model",
+]
 _FILES = ["model*.safetensors*", "generation_config.json", *_TOKENIZER_FILES]
 
 

@@ -60,7 +60,7 @@ def explain(
         reading["decoder"], target = [tokenizer.start_id, *written], tokenizer.decode(written)
     numbers = measure(model.params, config, tokenizer, reading, other, shown)
     numbers |= {
-        "config": {**vars(config), "own_layers": None, "d_k": config.key_width},
+        "config": {**vars(config), "own_layers": None},
         "scale": config.query_scale * config.key_width**-0.5,
         "gaps": [place for place, token in enumerate(ids) if token == tokenizer.mask_id],
         "ending": "…" if cut else tokenizer.labels([tokenizer.end_id])[0],
