@@ -3,6 +3,8 @@
 import typing
 from typing import Literal
 
+import jax
+
 from tformer.errors import InputError
 
 # The last three are "tuned" with that kernel for attention.
@@ -23,3 +25,13 @@ def is_tuned(implementation: Implementation) -> bool:
 def for_reading(length: int) -> Implementation:
     """The path on which a trained model reads that many tokens at once."""
     return "blockwise" if length >= LONG else "plain"
+
+
+def compiler_options(implementation: str) -> dict[str, str]:
+    """For a whole training step. On a CPU, XLA's library of kernels gets the matmuls alone.
+
+    It would take norms and softmaxes too, no faster, and keep their inputs in float32.
+    """
+    if implementation == "plain" or jax.default_backend() != "cpu":
+        return {}
+    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}

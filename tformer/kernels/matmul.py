@@ -34,8 +34,20 @@ def transposed_dot(a: Float[Array, "... m"], b: Float[Array, "... n"]) -> Float[
         wide, summed = jnp.promote_types(a.dtype, jnp.float32), [list(range(a.ndim - 1))] * 2
         return jnp.tensordot(a, b.astype(a.dtype), summed, preferred_element_type=wide)
     a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
-    # XLA would fold the transpose into the product, and its CPU kernels for that form are slow.
-    return wide_dot(jax.lax.optimization_barrier(a.T.reshape(-1)).reshape(a.T.shape), b)
+    if a.size > b.size:  # Transposing the smaller one is less work.
+        return _stored(wide_dot(transposed(b.astype(a.dtype)), a)).T
+    return wide_dot(transposed(a), b)
+
+
+def transposed(a: Float[Array, "... m n"]) -> Float[Array, "... n m"]:
+    """aᵀ. XLA would fold it into a product, which on a CPU then runs at half the speed."""
+    if jax.default_backend() != "cpu" or shards(*AXES) > 1:
+        return a.mT
+    return _stored(a.mT)
+
+
+def _stored(a: Array) -> Array:
+    return jax.lax.optimization_barrier(a.reshape(-1)).reshape(a.shape)
 
 
 @jax.custom_vjp
@@ -49,7 +61,7 @@ def _forward(x: Array, weights: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     x, weights = saved
-    x_gradient = wide_dot(gradient, weights.T).astype(x.dtype)
+    x_gradient = wide_dot(gradient, transposed(weights.astype(x.dtype))).astype(x.dtype)
     return x_gradient, transposed_dot(x, gradient).astype(weights.dtype)
 
 

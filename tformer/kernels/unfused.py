@@ -7,8 +7,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
 
-def unfused(compute: Callable[[], Array]) -> Array:
-    """`compute()`, stored whole. An `optimization_barrier` is gone by the time that XLA fuses."""
+def unfused(compute: Callable[..., Array], *arguments: Array) -> Array:
+    """Its result, stored whole. An `optimization_barrier` is gone by the time that XLA fuses."""
     if jax.default_backend() != "cpu":
-        return compute()
-    return set_xla_metadata(jax.jit(compute)(), inlineable="false")
+        return compute(*arguments)
+    return set_xla_metadata(jax.jit(compute)(*arguments), inlineable="false")

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from tformer.kernels.implementation import Implementation, is_tuned
-from tformer.kernels.matmul import transposed_dot, wide_dot
+from tformer.kernels.matmul import transposed, transposed_dot, wide_dot
 from tformer.kernels.mesh import AXES, ROWS, on_each_device, padded, shards
 
 # Rows of logits at a time: what stays in a CPU's cache, and what keeps an accelerator busy.
@@ -64,13 +64,14 @@ def _loss_and_gradients(
     count = -(-len(x) // (_CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS))
     rows = -(-len(x) // count)
     narrow_table = table.astype(x.dtype)
+    columns = transposed(narrow_table)
 
     def chunks(array: Array) -> Array:
         return padded(array, count * rows).reshape(count, rows, *array.shape[1:])
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple]:
         x, weights = chunk
-        logits = wide_dot(x, narrow_table.T)
+        logits = wide_dot(x, columns)
         peak = logits.max(-1, keepdims=True)
         odds = jnp.exp(logits - peak)
         total = odds.sum(-1, keepdims=True)

@@ -9,6 +9,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from tformer.config.model import Layer, ModelConfig
+from tformer.kernels.unfused import unfused
 from tformer.layers.embedding import init_table, look_up
 from tformer.layers.linear import Params
 from tformer.layers.slots import Call, by_name, no_parameters
@@ -99,10 +100,11 @@ def rotate(
     if angles is None:
         return x
     pairs, angles = angles.shape[-1], angles[..., None, :, :]
-    first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-    cos, sin = (jnp.broadcast_to(wave(angles), first.shape) for wave in (jnp.cos, jnp.sin))
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    first, second, rest = jnp.split(wide, [pairs, 2 * pairs], axis=-1)
+    cos, sin = (jnp.broadcast_to(unfused(f, angles), first.shape) for f in (jnp.cos, jnp.sin))
     turned = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate([*(half.astype(x.dtype) for half in turned), rest], axis=-1)
+    return jnp.concatenate([*turned, rest], axis=-1).astype(x.dtype)
 
 
 def _frequencies(width: int, base: float) -> np.ndarray:

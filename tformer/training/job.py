@@ -57,4 +57,6 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
 
     shapes = jax.eval_shape(init, jax.random.key(0))
     step = compile_step(task.loss, optimizer, experiment.train)
-    return Programs(shapes, jax.jit(init, out_shardings=shardings(shapes, mesh)), step)
+    hasty = {"xla_backend_optimization_level": 1}  # It runs once, and compiles in half the time.
+    start = jax.jit(init, out_shardings=shardings(shapes, mesh), compiler_options=hasty)
+    return Programs(shapes, start, step)

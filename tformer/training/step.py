@@ -13,6 +13,7 @@ from jaxtyping import Array
 from tformer.config.sections import TrainConfig
 from tformer.devices.sharding import shardings
 from tformer.errors import ConfigError
+from tformer.kernels.implementation import compiler_options
 from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
 from tformer.layers.linear import Params
 from tformer.training.feeding import Fed
@@ -52,8 +53,9 @@ def compile_step(loss: Loss, optimizer: Optimizer, train: TrainConfig) -> Callab
     """`train_step` from its `state` argument on, under `jit`."""
     # A donated state is updated in place. To find a NaN, JAX must run the step again on the old.
     donate = train.implementation != "plain" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
+    options = compiler_options(train.implementation)
     step = functools.partial(train_step, loss, optimizer, train)
-    return jax.jit(step, donate_argnums=0 if donate else ())
+    return jax.jit(step, donate_argnums=0 if donate else (), compiler_options=options)
 
 
 def train_step(

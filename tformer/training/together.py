@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from tformer.errors import one_line
+from tformer.kernels.implementation import compiler_options
 from tformer.training.feeding import Feeder
 from tformer.training.job import Job
 from tformer.training.loop import Loop, loop
@@ -31,7 +32,9 @@ class Team:
 
     def __init__(self, job: Job, size: int) -> None:
         self.programs, self.size, self.least = job.programs, size, 2
-        self._step = jax.jit(functools.partial(_each, job.programs.step))
+        each = functools.partial(_each, job.programs.step.__wrapped__)  # type: ignore[attr-defined]
+        options = compiler_options(job.experiment.train.implementation)
+        self._step = jax.jit(each, compiler_options=options)
 
     def __call__(self, arguments: Sequence[tuple]) -> list[Any]:
         """Empty places repeat the first job, so that one compilation serves to the end."""
