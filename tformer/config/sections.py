@@ -33,7 +33,9 @@ class DataConfig(Section):
         at_least=2,
     )
     prefix: str = field("", "Put before each source that a translator reads, such as T5's task.")
-    target_language: str = field("", "Picks BLEU's tokenizer, if data.target is no language code.")
+    bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = field(
+        "auto", "How sacreBLEU splits words. auto: by data.target. none: the text is tokenised."
+    )
     format: Literal["auto", "text", "tsv", "csv", "json", "parquet"] = field(
         "auto", "Overrules the files' extensions. In csv, quotes enclose cells; in tsv, never."
     )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tformer.config.experiment import Experiment
+from tformer.config.sections import DataConfig
 from tformer.data.columns import Example
 from tformer.data.corpus import is_complete
 from tformer.data.documents import in_parts
@@ -30,8 +31,7 @@ def evaluate_text(
     """`loss` is in nats per token, without label smoothing. Unless `final`, samples are logged."""
     samples = 0 if final else experiment.train.eval_samples
     if model.config.translates:
-        language = experiment.data.target_language or experiment.data.target
-        return _of_translator(model, examples, language, None if final else samples)
+        return _of_translator(model, examples, experiment.data, None if final else samples)
     whole = filter(is_complete, examples)
     examples = [(*each[:-1], part) for each in whole for part in in_parts(each[-1:])]
     if model.config.decoder_layers:
@@ -39,13 +39,19 @@ def evaluate_text(
     return _of_gap_filler(model, examples, experiment.train.mask_rate)
 
 
-def translation_scores(outputs: Sequence[str], references: Sequence[str], language: str) -> Metrics:
+def translation_scores(
+    outputs: Sequence[str], references: Sequence[str], data: DataConfig
+) -> Metrics:
     """What `sacrebleu` gives on the raw text, and the share of lines that are exactly right."""
     import sacrebleu
 
-    tokenize = _BLEU_TOKENIZERS.get(re.split("[-_]", language.lower().split(".")[-1])[0], "13a")
+    language, asked = re.split("[-_]", data.target.lower().split(".")[-1])[0], data.bleu_tokenizer
+    tokenize = _BLEU_TOKENIZERS.get(language, "13a") if asked == "auto" else asked
+    bleu = sacrebleu.BLEU(
+        tokenize=tokenize, force=asked == "none"
+    )  # Or it warns of tokenised text.
     scores: Metrics = {}
-    for name, metric in (("bleu", sacrebleu.BLEU(tokenize=tokenize)), ("chrf", sacrebleu.CHRF())):
+    for name, metric in (("bleu", bleu), ("chrf", sacrebleu.CHRF())):
         scores[name] = metric.corpus_score(outputs, [references]).score
         scores[f"{name}_signature"] = str(metric.get_signature())
     pairs = zip(outputs, references, strict=True)
@@ -53,7 +59,7 @@ def translation_scores(outputs: Sequence[str], references: Sequence[str], langua
 
 
 def _of_translator(
-    model: Model, pairs: Sequence[Example], language: str, samples: int | None
+    model: Model, pairs: Sequence[Example], data: DataConfig, samples: int | None
 ) -> Metrics:
     """The loss on all pairs, and the scores of its translations: of all, or of some samples."""
     most = most_tokens(model)
@@ -68,7 +74,7 @@ def _of_translator(
     stride = max(1, len(pairs) // samples) if samples else 1  # A corpus may be sorted by length.
     sources, references = zip(*pairs[::stride][:samples], strict=True)
     outputs, cuts = translate_lines(model, sources)
-    scores = translation_scores(outputs, references, language)
+    scores = translation_scores(outputs, references, data)
     if samples:
         _show(sources, outputs, references)
         return metrics | {f"sample_{key}": scores[key] for key in ("bleu", "chrf", "exact_match")}
