@@ -4,21 +4,22 @@ import importlib.metadata
 import itertools
 import resource
 import sys
-import time
+import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tformer.config.experiment import Experiment
+from tformer.config.loading import load_experiment
 from tformer.config.model import ModelConfig
 from tformer.config.sections import DataConfig, TrainConfig
 
 Shape = tuple[int, int]
 
-_TINY = ModelConfig(
-    vocab_size=8000, d_model=128, d_ff=256, num_heads=4, encoder_layers=4, decoder_layers=4
-)
+_TINY = load_experiment(
+    "multi30k_published", {"model.vocab_size": 8000, "model.dropout": 0.1}
+).model
 _GPT2 = ModelConfig(
     vocab_size=50304,
     d_model=768,
@@ -80,71 +81,35 @@ def tformer(config: ModelConfig, length: int, implementation: Any) -> Trainer:
 
 
 def pytorch(config: ModelConfig, length: int, setting: str) -> Trainer:
-    """`torch.nn`'s Transformer doing the same work: tied embeddings, label smoothing, fused Adam.
-
-    Its attention is `scaled_dot_product_attention`, which picks a fused kernel where there is one.
-    """
+    """The peer, with label smoothing and fused Adam."""
     import torch
-    from torch import nn
 
-    device, width = "cuda" if torch.cuda.is_available() else "cpu", config.d_model
+    from benchmarks.pytorch_model import DEVICE, Peer
+
     torch.backends.cuda.matmul.allow_tf32 = True
-    traits: dict[str, Any] = {
-        "dim_feedforward": config.d_ff,
-        "dropout": config.dropout,
-        "activation": config.activation,
-        "norm_first": config.norm_placement == "pre",
-        "batch_first": True,
-    }
-    model: Any
-    if config.translates:
-        depths = config.encoder_layers, config.decoder_layers
-        model = nn.Transformer(width, config.num_heads, *depths, **traits)
-        model.encoder.norm = model.decoder.norm = None  # The paper has no final norms.
-    else:
-        layer = nn.TransformerEncoderLayer(width, config.num_heads, **traits)
-        model = nn.TransformerEncoder(layer, config.decoder_layers, nn.LayerNorm(width), False)
-    # The paper drops out only embeddings and the sub-layers' outputs.
-    for module in list(model.to(device).modules()):
-        if isinstance(module, nn.MultiheadAttention):
-            module.dropout = 0.0
-        if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
-            module.dropout.p = 0.0
-    table = nn.Parameter(torch.randn(config.vocab_size or 0, width, device=device) * width**-0.5)
-    positions = torch.randn(length, width, device=device)
-    adam = torch.optim.Adam([table, *model.parameters()], 1e-4, (0.9, 0.98), 1e-9, fused=True)
+    model = Peer(config, length)
+    adam = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
 
-    def embed(ids: torch.Tensor) -> torch.Tensor:
-        x = nn.functional.embedding(ids, table) * width**0.5 + positions[: ids.shape[1]]
-        return nn.functional.dropout(x, config.dropout)
-
-    def plain_loss(source: torch.Tensor, target: torch.Tensor, causal: torch.Tensor) -> Any:
-        with torch.autocast(device, torch.bfloat16, enabled="bfloat16" in setting):
-            x = embed(target.roll(1, 1))
-            if config.translates:
-                x = model(embed(source), x, None, causal, tgt_is_causal=True)
-            else:
-                x = model(x, causal, is_causal=True)
-            logits = x.flatten(0, 1) @ table.T
-            return nn.functional.cross_entropy(logits, target.flatten(), label_smoothing=0.1)
+    def plain_loss(source: torch.Tensor, target: torch.Tensor) -> Any:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled="bfloat16" in setting):
+            return model(source, target.roll(1, 1), target, 0.1, False) / target.numel()
 
     loss = torch.compile(plain_loss, dynamic=False) if "compiled" in setting else plain_loss
 
     def steps(shape: Shape, count: int) -> None:
-        source, target = torch.from_numpy(_random_ids(config, shape)).long().to(device)
-        causal = nn.Transformer.generate_square_subsequent_mask(shape[1], torch.device(device))
+        source, target = torch.from_numpy(_random_ids(config, shape)).long().to(DEVICE)
         for _ in range(count):
-            loss(source, target, causal).backward()
+            loss(source, target).backward()
             adam.step()
             adam.zero_grad()
-        if device == "cuda":
+        if DEVICE == "cuda":
             torch.cuda.synchronize()
 
-    return steps, torch.cuda.max_memory_allocated if device == "cuda" else peak_resident
+    return steps, torch.cuda.max_memory_allocated if DEVICE == "cuda" else peak_resident
 
 
 class Machine(NamedTuple):
-    """`peak` is FLOP/s: an accelerator's in bfloat16 if known, else a large float32 matmul's."""
+    """`peak` is FLOP/s: an accelerator's in bfloat16 if known, else the fastest large matmul's."""
 
     description: str
     is_cpu: bool
@@ -156,25 +121,21 @@ def describe_machine() -> Machine:
     """The default device, as JAX sees it."""
     import jax
 
-    from tformer.devices.features import has_native_bfloat16, peak_flops
+    from tformer.devices.features import compute_dtype, has_native_bfloat16, peak_flops
+    from tformer.kernels.matmul import wide_dot
 
-    matrix, times = jax.random.normal(jax.random.key(0), (2048, 2048)), []
-    for _ in range(10):
-        start = time.perf_counter()
-        (matrix @ matrix).block_until_ready()
-        times.append(time.perf_counter() - start)
+    def matmul_speed(dtype: str) -> float:
+        matrix, dot = jax.random.normal(jax.random.key(0), (2048, 2048), dtype), jax.jit(wide_dot)
+        times = timeit.repeat(lambda: dot(matrix, matrix).block_until_ready(), number=1, repeat=20)
+        return 2 * 2048**3 / min(times)
+
+    device, best = jax.local_devices()[0], compute_dtype("auto")
+    speeds = {name: matmul_speed(name) for name in dict.fromkeys(["float32", best.name])}
+    matmuls = " and ".join(f"{speed / 1e9:,.0f} in {name}" for name, speed in speeds.items())
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "torch"))
-    device, bfloat16, speed = (
-        jax.local_devices()[0],
-        has_native_bfloat16(),
-        2 * 2048**3 / min(times),
-    )
-    description = (
-        f"{device.device_kind}: {speed / 1e9:,.0f} GFLOP/s on a float32 matmul, "
-        f"{'with' if bfloat16 else 'no'} native bfloat16; {versions}"
-    )
-    peak = peak_flops(jax.numpy.dtype("bfloat16")) or speed
-    return Machine(description, device.platform == "cpu", bfloat16, peak)
+    description = f"{device.device_kind}: a large matmul's GFLOP/s are {matmuls}; {versions}"
+    peak = peak_flops(best) or max(speeds.values())
+    return Machine(description, device.platform == "cpu", has_native_bfloat16(), peak)
 
 
 def _random_ids(config: ModelConfig, shape: Shape) -> np.ndarray:

@@ -68,6 +68,10 @@ def _step_memory(
     tokens = length * math.ceil(train.batch_tokens // length / train.micro_batches / (data * fsdp))
     width = compute_dtype(train.precision).itemsize
     activations = tokens * activation_bytes(config, length, width, tensor, path, train.remat)
+    # Where the tuned path's blocks are unrolled, XLA forms a quarter of those arrays anew. With
+    # bfloat16 it keeps others in float32, which takes as much.
+    if path != "plain" and not train.remat and fsdp == 1 and width == 4:
+        activations *= 0.75
     gradients = bytes_per_device(state.params, mesh) * (2 if train.micro_batches > 1 else 1)
     # The loss holds the whole table and its gradient; the plain one every logit, three times.
     loss = 4 * (config.vocab_size or 0) * (3 * tokens if path == "plain" else 2 * config.d_model)
