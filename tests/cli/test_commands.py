@@ -31,7 +31,7 @@ from tformer.config.experiment import specs
         ("--checkpoint=./nowhere translate", "not a run folder"),
         ("--train.steps", "Missing value"),
         ("--workdir=", "--workdir needs a value"),
-        ("--experiment=numbres", "multi30k, numbers"),
+        ("--experiment=numbres", "multi30k_tokenized, numbers"),
         ("--experiment=missing.py", "missing.py does not exist"),
         ("--experiment=multi30k --data.dir=nowhere", "nowhere/raw/train.en"),
         ("--mesh.fsdp=7", "use --mesh.data="),

@@ -140,6 +140,9 @@ class TrainConfig(Section):
     label_smoothing: float = field(
         0.1, "Share of a target's probability spread over all tokens.", at_least=0, below=1
     )
+    token_dropout: float = field(
+        0.0, "Share of the tokens read that are hidden from the model.", at_least=0, below=1
+    )
     mask_rate: float = field(
         0.15, "Share of the tokens that a model without a decoder must fill in.", above=0, below=1
     )

@@ -32,6 +32,7 @@ from tformer.training.evaluation import evaluate_text
 from tformer.training.finetuning import starting_tokenizer
 from tformer.training.paths import choose_implementation
 from tformer.training.task import Loss, Task
+from tformer.training.token_dropout import with_token_dropout
 
 _LONGEST_PAIR_ROW = 4096  # Packing keeps a table of every source length by every target length.
 _log = logging.getLogger(__name__)
@@ -64,6 +65,7 @@ def text_task(experiment: Experiment) -> Task:
     _log.info("Data: %s; %.1f epochs", packed.describe(), train.steps * count / len(packed))
     _log.info("Validation opens with %s", " -> ".join(repr(text[:60]) for text in example))
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
+    loss = token_loss(config, train.label_smoothing, dtype, path, train.remat)
     scored = 1 if config.decoder_layers else train.mask_rate
 
     def evaluate(params: Params, split: str, final: bool) -> Metrics:
@@ -73,7 +75,7 @@ def text_task(experiment: Experiment) -> Task:
     return Task(
         init=functools.partial(init_model, config=config),
         batch=lambda step, rows=slice(None): packed.batch(train.seed, step, count, rows),
-        loss=token_loss(config, train.label_smoothing, dtype, path, train.remat),
+        loss=with_token_dropout(loss, train.token_dropout, tokenizer, path),
         evaluate=evaluate,
         splits=splits,
         tokenizer=tokenizer,

@@ -1,0 +1,50 @@
+"""Tokenised, lower-cased Multi30k, scored as papers do, in half an hour on two cores.
+
+It has the data of `multi30k_published` and learns from those 29,000 pairs alone.
+"""
+
+import dataclasses
+
+from tformer import (
+    DecodeConfig,
+    Experiment,
+    ModelConfig,
+    OptimizerConfig,
+    TokenizerConfig,
+    TrainConfig,
+    load_experiment,
+)
+
+experiment = Experiment(
+    model=ModelConfig(
+        d_model=128,
+        d_ff=512,
+        num_heads=4,
+        encoder_layers=4,
+        decoder_layers=2,
+        dropout=0.1,
+        positions="rotary",
+        norm="rms",
+        norm_placement="pre",
+        bias=False,
+    ),
+    data=dataclasses.replace(load_experiment("multi30k_published").data, max_length=48),
+    tokenizer=TokenizerConfig(vocab_size=5000),
+    optimizer=OptimizerConfig(
+        name="muon",
+        learning_rate=0.012,
+        schedule="linear",
+        warmup_steps=150,
+        weight_decay=0.15,
+        clip_norm=1.0,
+    ),
+    train=TrainConfig(
+        steps=3200,
+        batch_tokens=4032,
+        token_dropout=0.1,
+        eval_every=200,
+        eval_samples=0,
+        checkpoint_every=400,
+    ),
+    decode=DecodeConfig(beam_size=5, length_penalty=1.5),
+)
