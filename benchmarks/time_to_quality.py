@@ -27,6 +27,7 @@ from tformer.data.batches import Encoded, translation
 from tformer.data.splits import open_split
 from tformer.data.tokenizer import Tokenizer
 from tformer.data.vocabulary import tokenizer_for
+from tformer.runs.folder import RunFolder
 from tformer.sweeps.charts import COLOURS
 
 Curve = list[tuple[float, float]]  # Minutes, and nats per word.
@@ -34,18 +35,17 @@ Curve = list[tuple[float, float]]  # Minutes, and nats per word.
 _POINTS = 15
 
 
-def ours(overrides: dict[str, Any], run: Path) -> tuple[Curve, float]:
+def ours(overrides: dict[str, Any], run: RunFolder) -> tuple[Curve, float]:
     """The curve, and the launch's seconds."""
     flags = [f"--{name}={value}" for name, value in overrides.items()]
     with tempfile.TemporaryDirectory() as cache:
         log = list(
-            timed_log(["--experiment=multi30k_tokenized", f"--workdir={run}", *flags], cache)
+            timed_log(["--experiment=multi30k_tokenized", f"--workdir={run.path}", *flags], cache)
         )
-    experiment = tformer.load_experiment(run / "config.json")
-    valid = _encoded(experiment, "valid", Tokenizer(run / "tokenizer.json"))
+    experiment = tformer.load_experiment(run.config_file)
+    valid = _encoded(experiment, "valid", Tokenizer(run.tokenizer_file))
     per_word = sum(len(each.targets) for each in valid) / _words(experiment)
-    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    losses = [row["loss"] * per_word for row in rows if row["split"] == "valid"]
+    losses = [row["loss"] * per_word for row in run.metrics() if row["split"] == "valid"]
     minutes = [seconds / 60 for seconds, line in log if line.startswith("valid ")]
     return list(zip(minutes, losses, strict=True)), log[-1][0]
 
@@ -93,7 +93,7 @@ def main() -> None:
     overrides = {"data.dir": arguments.data} if arguments.data else {}
     if arguments.workdir.exists():
         parser.error(f"{arguments.workdir} exists: the clock needs a run from its start")
-    curve, seconds = ours(overrides, arguments.workdir / "run")
+    curve, seconds = ours(overrides, RunFolder(arguments.workdir / "run"))
     print(f"The launch took {seconds / 60:.1f} minutes", flush=True)
     curves = {"tformer's recipe": curve}
     curves["The published recipe in PyTorch"] = published(overrides, seconds)

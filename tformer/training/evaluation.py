@@ -47,9 +47,8 @@ def translation_scores(
 
     language, asked = re.split("[-_]", data.target.lower().split(".")[-1])[0], data.bleu_tokenizer
     tokenize = _BLEU_TOKENIZERS.get(language, "13a") if asked == "auto" else asked
-    bleu = sacrebleu.BLEU(
-        tokenize=tokenize, force=asked == "none"
-    )  # Or it warns of tokenised text.
+    # Without `force`, it warns of text that is tokenised already.
+    bleu = sacrebleu.BLEU(tokenize=tokenize, force=asked == "none")
     scores: Metrics = {}
     for name, metric in (("bleu", bleu), ("chrf", sacrebleu.CHRF())):
         scores[name] = metric.corpus_score(outputs, [references]).score
