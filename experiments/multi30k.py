@@ -27,10 +27,10 @@ SHA256 = {
 experiment = Experiment(
     model=ModelConfig(
         d_model=128,
-        d_ff=256,
+        d_ff=512,
         num_heads=4,
         encoder_layers=4,
-        decoder_layers=4,
+        decoder_layers=2,
         dropout=0.1,
         norm_placement="pre",
     ),
@@ -41,20 +41,20 @@ experiment = Experiment(
         test="raw/test_2016_flickr",
         source="en",
         target="de",
-        max_length=64,
+        max_length=48,
         checksums=tuple(f"raw/{name}={digest}" for name, digest in SHA256.items()),
     ),
-    tokenizer=TokenizerConfig(vocab_size=4000),
+    tokenizer=TokenizerConfig(vocab_size=5000),
     optimizer=OptimizerConfig(
         name="muon",
-        learning_rate=0.005,
+        learning_rate=0.012,
         schedule="linear",
-        warmup_steps=200,
+        warmup_steps=100,
         weight_decay=0.1,
         clip_norm=1.0,
     ),
-    train=TrainConfig(steps=1400, batch_tokens=3072, eval_every=350, checkpoint_every=350),
-    decode=DecodeConfig(length_penalty=1.0),
+    train=TrainConfig(steps=1500, batch_tokens=3072, eval_every=375, checkpoint_every=375),
+    decode=DecodeConfig(length_penalty=1.5),
 )
 
 # The paper's Table 3, scaled to this model.
@@ -65,10 +65,10 @@ sweeps = {
         *({"model.d_k": d_k} for d_k in (8, 16)),
         *({"model.encoder_layers": n, "model.decoder_layers": n} for n in (1, 2, 6)),
         *({"model.d_model": d_model} for d_model in (64, 256)),
-        *({"model.d_ff": d_ff} for d_ff in (128, 512)),
+        *({"model.d_ff": d_ff} for d_ff in (256, 1024)),
         *({"model.dropout": rate} for rate in (0.0, 0.2)),
         *({"train.label_smoothing": share} for share in (0.0, 0.2)),
         {"model.positions": "learned"},
-        {"model.d_model": 256, "model.d_ff": 512, "model.num_heads": 8, "model.dropout": 0.3},
+        {"model.d_model": 256, "model.d_ff": 1024, "model.num_heads": 8, "model.dropout": 0.3},
     ]
 }
