@@ -3,6 +3,7 @@ import re
 import pytest
 
 import tformer
+from docs import flags
 from tests.helpers import ROOT
 
 API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
@@ -25,3 +26,7 @@ def test_the_examples_of_the_manual_run(name, trained, tmp_path, monkeypatch):
 def test_every_public_name_is_on_the_api_page():
     assert len(tformer.__all__) > 20
     assert [name for name in tformer.__all__ if f"`{name}`" not in API] == []
+
+
+def test_the_page_of_flags_is_current():
+    assert flags.PAGE.read_text("utf-8") == flags.page(), "run python docs/flags.py"

@@ -1,4 +1,5 @@
 import gzip
+import importlib.metadata
 import json
 import shutil
 import sys
@@ -61,6 +62,12 @@ def test_help_and_list(cli):
     assert "--options.modulus=53" in cli("--experiment=grokking", "--help").out
     listed = [line.split()[0] for line in cli("list").out.splitlines() if line[0] != " "]
     assert listed == sorted(path.stem for path in ROOT.glob("experiments/[a-z]*.py"))
+
+
+@pytest.mark.parametrize("command", [[], ["translate"], ["sweep"]])
+def test_the_version_is_the_installed_one(cli, command):
+    result = cli(*command, "--version")
+    assert (result.status, result.out) == (0, f"tformer {importlib.metadata.version('tformer')}\n")
 
 
 def test_print_config_takes_flagfiles_and_derives_anew_from_a_runs_config(cli, trained, tmp_path):

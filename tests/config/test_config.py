@@ -3,9 +3,11 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given, reject
+from hypothesis import strategies as st
 
 from tformer import ConfigError, Experiment, Layer, ModelConfig
-from tformer.config.experiment import override
+from tformer.config.experiment import flatten, override, specs
 from tformer.config.loading import built_in_experiments, load_experiment
 from tformer.config.record import from_record, to_record
 
@@ -64,6 +66,30 @@ def test_an_experiment_survives_json(name):
     assert hash(from_record(record, experiment, again=True)) == hash(expected)
     assert from_record(record, experiment, again=True) == expected
     assert from_record(record, experiment).model.vocab_size == 300
+
+
+SPECS = specs(Experiment())
+
+
+def values_of(spec):
+    low = spec.bounds.get("at_least", spec.bounds.get("above", 0))
+    high = spec.bounds.get("at_most", spec.bounds.get("below", 2**62))
+    kinds = {int: st.integers(low, high), float: st.floats(low, high)}
+    one = kinds.get(spec.kind, st.from_type(spec.kind))
+    one = st.sampled_from(spec.choices) if spec.choices else one
+    values = st.lists(one, max_size=2).map(tuple) if spec.many else one
+    return values | st.none() if spec.optional else values
+
+
+@given(st.data(), st.lists(st.sampled_from(list(SPECS)), min_size=1, max_size=4, unique=True))
+def test_any_settings_survive_json(data, names):
+    changes = {name: data.draw(values_of(SPECS[name])) for name in names}
+    try:
+        experiment = override(Experiment(), changes)
+    except ConfigError:
+        reject()
+    record = json.loads(json.dumps(to_record(experiment), allow_nan=False))
+    assert flatten(from_record(record, again=True)) == flatten(Experiment()) | changes
 
 
 @pytest.mark.parametrize(

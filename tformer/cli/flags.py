@@ -37,7 +37,8 @@ class Arguments:
 SHARED_OPTIONS = {
     "jax_debug_nans": Option("Stop with a traceback at the operation that makes a NaN.", False),
     "jax_disable_jit": Option("Run operation by operation, for print and a debugger.", False),
-    "help": Option("Show this text.", False),
+    "help": Option("Show the commands and flags.", False),
+    "version": Option("Show tformer's version.", False),
 }
 MODEL_OPTIONS = {
     "checkpoint": Option("A run folder, a Hugging Face folder or a hub id.", required=True),
@@ -126,8 +127,7 @@ def describe(
     values = flatten(experiment) if experiment else {}
     for name, spec in _chosen(experiment, fields).items():
         shown = values.get(name) is not None and not spec.many
-        choices = f" One of {', '.join(map(str, spec.choices))}." if spec.choices else ""
-        entries.append((f"{name}={values[name]}" if shown else name, spec.doc + choices))
+        entries.append((f"{name}={values[name]}" if shown else name, spec.described))
     return "\n".join(
         f"  --{flag}\n" + textwrap.indent(textwrap.fill(doc, 90), " " * 6) for flag, doc in entries
     )

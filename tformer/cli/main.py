@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
+from tformer import __version__
 from tformer.cli import (
     cluster,
     evaluate,
@@ -83,6 +84,9 @@ def _dispatch(argv: list[str]) -> int:
     options = command.OPTIONS | flags.SHARED_OPTIONS
     process.set_up_logging()
     given = flags.peek(argv, options)
+    if given["version"]:
+        print("tformer", __version__)
+        return 0
     if any(given.get(name) for name in cluster.OPTIONS) and not given["help"]:
         process.keep_freed_memory()
         cluster.join(given)  # First, because an experiment's file may already compute with JAX.

@@ -42,6 +42,11 @@ class FieldSpec:
     choices: tuple[Any, ...]
     bounds: dict[str, float]
 
+    @property
+    def described(self) -> str:
+        """`doc`, with the choices if there are any."""
+        return self.doc + (f" One of {', '.join(map(str, self.choices))}." if self.choices else "")
+
     def clean(self, value: Any) -> Any:
         """Returns `value` as the field's own hashable type, or raises `ConfigError`."""
         if value is None and self.optional:
