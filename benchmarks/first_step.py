@@ -16,15 +16,16 @@ from collections.abc import Generator
 def timed_log(flags: list[str], cache: str) -> Generator[tuple[float, str], None, None]:
     """Each line that a launch logs, with the seconds since it began. Closing this ends it."""
     start, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
-    argv, line = [sys.executable, "launch.py", *flags], ""
+    argv = [sys.executable, "launch.py", *flags]
     with subprocess.Popen(
         argv, stderr=subprocess.PIPE, text=True, env=environment, start_new_session=True
     ) as process:
         try:
             for line in process.stderr or ():
+                sys.stderr.write(line)
                 yield time.perf_counter() - start, line
             if process.wait():
-                raise SystemExit(line)
+                raise SystemExit(process.returncode)
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)

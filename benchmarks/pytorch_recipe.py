@@ -49,11 +49,17 @@ def validation_losses(
     return found
 
 
+def _lengths(example: Encoded) -> tuple[int, int, int]:
+    """The longer side first, which leaves the least padding on both."""
+    source, target = len(example.source), len(example.tokens)
+    return max(source, target), target, source
+
+
 def _batches(examples: list[Encoded]) -> list[tuple[Tensor, ...]]:
     """Sources, tokens and targets."""
     groups: list[list[Encoded]] = [[]]
-    for example in sorted(examples, key=lambda each: (len(each.tokens), len(each.source))):
-        if (len(groups[-1]) + 1) * len(example.tokens) > _PART_TOKENS:
+    for example in sorted(examples, key=_lengths):
+        if (len(groups[-1]) + 1) * _lengths(example)[0] > _PART_TOKENS:
             groups.append([])
         groups[-1].append(example)
 

@@ -95,9 +95,10 @@ def main() -> None:
         parser.error(f"{arguments.workdir} exists: the clock needs a run from its start")
     curve, seconds = ours(overrides, RunFolder(arguments.workdir / "run"))
     print(f"The launch took {seconds / 60:.1f} minutes", flush=True)
-    curves = {"tformer's recipe": curve}
+    curves, kept = {"tformer's recipe": curve}, arguments.workdir / "curves.json"
+    kept.write_text(json.dumps(curves))  # In case PyTorch's half fails.
     curves["The published recipe in PyTorch"] = published(overrides, seconds)
-    (arguments.workdir / "curves.json").write_text(json.dumps(curves))
+    kept.write_text(json.dumps(curves))
     for name, curve in curves.items():
         print(f"{name}: {curve[-1][1]:.3f} nats per word after {curve[-1][0]:.1f} minutes")
     draw(curves, Path(__file__).parents[1] / "docs/time_to_quality.svg")

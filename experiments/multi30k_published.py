@@ -1,7 +1,8 @@
-"""The published Transformer-Tiny on tokenised, lower-cased Multi30k: 41.02 BLEU after hours.
+"""The published Transformer-Tiny on tokenised, lower-cased Multi30k, which takes hours.
 
-The recipe is that of Wu, Kong, Bi, Li and Kao (2021), "Good for Misconceived Reasons". A moving
-average of the weights stands in for their mean of the last ten epochs.
+The recipe is that of Wu, Kong, Bi, Li and Kao (2021), "Good for Misconceived Reasons", who
+report 41.02 BLEU. A moving average of the weights stands in for their mean of the last ten epochs,
+and the subwords are tformer's own. For a local copy, --data.dir names the folder that holds tok/.
 """
 
 from tformer import (

@@ -75,6 +75,11 @@ def test_a_finished_run_is_left_alone(corpus_dir, copy_of_trained):
     assert contents(copy_of_trained) == before
 
 
+def test_a_resume_may_change_how_bleu_splits_words(corpus_dir, copy_of_trained):
+    changed = tiny_experiment(corpus_dir, {"train.steps": 301, "data.bleu_tokenizer": "char"})
+    assert "tok:char" in run_experiment(changed, copy_of_trained)["valid"]["bleu_signature"]
+
+
 @pytest.mark.parametrize(
     "overrides, message",
     [

@@ -26,7 +26,7 @@ Metrics = dict[str, Any]
 # A resumed run may change these. Data is compared by its fingerprints, so it may move.
 _FREE_ON_RESUME = (
     *("data.dir", "data.train", "data.valid", "data.test", "data.checksums", "decode."),
-    *("mesh.", "train.remat", "train.profile_after"),
+    *("data.bleu_tokenizer", "mesh.", "train.remat", "train.profile_after"),
     *("train.steps", "train.micro_batches", "train.precision", "train.implementation"),
     *("train.log_", "train.eval_", "train.checkpoint_", "train.keep_", "model.vocab_size"),
 )

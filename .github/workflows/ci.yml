@@ -1,0 +1,18 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  checks:
+    runs-on: ubuntu-latest
+    container: python:3.11  # Debian, as root: .ci/run installs Chromium with apt.
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - run: .ci/run
