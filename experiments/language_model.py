@@ -34,7 +34,7 @@ experiment = Experiment(
     tokenizer=TokenizerConfig(vocab_size=2000),
     optimizer=OptimizerConfig(
         name="muon",
-        learning_rate=0.005,
+        learning_rate=0.012,
         schedule="linear",
         warmup_steps=100,
         weight_decay=0.1,

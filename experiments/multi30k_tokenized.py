@@ -39,7 +39,7 @@ experiment = Experiment(
         clip_norm=1.0,
     ),
     train=TrainConfig(
-        steps=2900,
+        steps=3200,
         batch_tokens=4032,
         token_dropout=0.1,
         eval_every=200,
