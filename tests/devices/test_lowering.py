@@ -7,9 +7,9 @@ import jax
 import pytest
 
 import tformer
+from tests.abstract_step import abstract_step
 from tests.helpers import MODERN, ROOT, cpus, run
 from tformer.devices.mesh import make_mesh
-from tformer.training.plan import abstract_step
 
 SEVEN_BILLION = tformer.Experiment(
     model=tformer.ModelConfig(

@@ -66,6 +66,14 @@ def by_index(params, config, positions, key_positions, call):
     return Positions(vectors=tformer.sinusoidal_positions(jnp.arange(positions.shape[-1]), 16))
 
 
+def by_distance_in_memory(params, config, query, key, value, call):
+    """Right for one sequence, but the keys of other beams lie between a beam's own."""
+    if call.mask is None:
+        return tformer.attention(query, key, value)
+    places = jnp.broadcast_to(jnp.arange(key.shape[-2]), call.mask.shape)
+    return tformer.attention(query, key, value, call.mask, bias=0.5 * places * call.causal)
+
+
 def minus_infinity(params, config, query, key, value, call):
     scores = jnp.where(call.mask, query @ key.mT, -jnp.inf)
     return jnp.nan_to_num(jax.nn.softmax(scores + query.sum(-1, keepdims=True))) @ value
@@ -77,8 +85,12 @@ def minus_infinity(params, config, query, key, value, call):
         (own("attention", unmasked), "padding before.*padding after.*packing.*causality.*cached"),
         (own("positions", by_index), "padding before .*; packing .*; cached decoding"),
         (own("attention", minus_infinity), "contract: a row of padding makes the gradients NaN"),
+        (
+            own("attention", by_distance_in_memory, encoder_layers=1),
+            "contract: another beam [^;]*$",
+        ),
     ],
-    ids=["mask", "positions", "gradient"],
+    ids=["mask", "positions", "gradient", "beams"],
 )
 def test_the_contract_names_what_a_layer_breaks(config, message):
     with pytest.raises(ConfigError, match=message):

@@ -61,7 +61,8 @@ def test_memory_is_within_a_fifth_of_the_compilers_analysis(name, overrides, dev
     script = f"""
 import jax, tformer
 from tformer.devices.mesh import make_mesh
-from tformer.training.plan import abstract_step, plan
+from tests.abstract_step import abstract_step
+from tformer.training.plan import plan
 experiment = tformer.load_experiment({name!r}, {overrides | {"train.precision": "float32"}})
 with jax.set_mesh(mesh := make_mesh(experiment.mesh)):
     step, arguments = abstract_step(experiment, mesh, "cpu")

@@ -32,7 +32,7 @@ def layer_norm(
     params: Params, config: ModelConfig, x: Float[Array, "... d"], call: Call
 ) -> Float[Array, "... d"]:
     """(x - mean) / √(variance + ε) · scale + bias."""
-    wide = _widened(x)
+    wide = widened(x)
     y = rms_norm(params, config, wide - wide.mean(-1, keepdims=True), call)
     return (y + jnp.broadcast_to(params["bias"], y.shape) if config.bias else y).astype(x.dtype)
 
@@ -46,12 +46,13 @@ def rms_norm(
     params: Params, config: ModelConfig, x: Float[Array, "... d"], call: Call
 ) -> Float[Array, "... d"]:
     """x / √(mean(x²) + ε) · scale."""
-    wide = _widened(x)
+    wide = widened(x)
     inverse = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + config.norm_epsilon)
     return (wide * inverse * jnp.broadcast_to(params["scale"], x.shape)).astype(x.dtype)
 
 
-def _widened(x: Array) -> Array:
+def widened(x: Array) -> Array:
+    """In at least float32."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 

@@ -12,6 +12,7 @@ from tformer.config.model import Layer, ModelConfig
 from tformer.kernels.unfused import unfused
 from tformer.layers.embedding import init_table, look_up
 from tformer.layers.linear import Params
+from tformer.layers.norm import widened
 from tformer.layers.slots import Call, by_name, no_parameters
 
 
@@ -100,8 +101,7 @@ def rotate(
     if angles is None:
         return x
     pairs, angles = angles.shape[-1], angles[..., None, :, :]
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    first, second, rest = jnp.split(wide, [pairs, 2 * pairs], axis=-1)
+    first, second, rest = jnp.split(widened(x), [pairs, 2 * pairs], axis=-1)
     cos, sin = (jnp.broadcast_to(unfused(f, angles), first.shape) for f in (jnp.cos, jnp.sin))
     turned = [first * cos - second * sin, second * cos + first * sin]
     return jnp.concatenate([*turned, rest], axis=-1).astype(x.dtype)

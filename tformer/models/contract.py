@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
 from tformer.layers.linear import Params
-from tformer.models.cache import decode_step, empty_cache, prepare_decoder
+from tformer.models.cache import Cache, beam_step, decode_step, empty_cache, prepare_decoder
 from tformer.models.tokens import Tokens, within_positions
 from tformer.models.transformer import apply_model, init_model
 
@@ -24,7 +24,8 @@ def check_contract(config: ModelConfig) -> None:
 
     Causality: a later token changes no earlier logit. Padding, packing: what lies before or after
     a sequence changes none of its logits. Cache: decoding step by step gives the logits of the
-    full pass. Gradients: they are finite, even beside a row of nothing but padding.
+    full pass, whatever a translator's other beams hold. Gradients: they are finite, even beside a
+    row of nothing but padding.
     """
     config = dataclasses.replace(config, vocab_size=29)
     random = np.random.RandomState(0)
@@ -86,12 +87,13 @@ def _decoded(
 ) -> dict[str, np.ndarray]:
     half = len(tokens) // 2
     other_ending = np.append(tokens[:half], 0 * tokens[half:])
-    return {
-        "a later token (causality)": np.asarray(_apply(params, config, other_ending, source))[
-            :half
-        ],
-        "cached decoding": np.asarray(_step_by_step(params, config, tokens, source)),
+    found = {
+        "a later token (causality)": _apply(params, config, other_ending, source)[:half],
+        "cached decoding": _step_by_step(params, config, tokens, source),
     }
+    if source is not None:
+        found["another beam"] = _among_beams(params, config, tokens, source)
+    return jax.device_get(found)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -109,3 +111,22 @@ def _step_by_step(
         jnp.arange(prompt, len(padded)),
     )
     return jnp.concatenate([logits[_EXTRA:], later[:, 0]])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _among_beams(
+    params: Params, config: ModelConfig, tokens: Array, source: Array
+) -> Float[Array, "length vocab"]:
+    """As one of two beams, which change places at every step."""
+    decoder = prepare_decoder(params, config, Tokens(source[None]))
+    beams, places = jnp.arange(2), jnp.arange(len(tokens))
+
+    def step(cache: Cache, place: Array) -> tuple[Cache, Array]:
+        last = jnp.where(beams == place % 2, tokens[place], 0)
+        lineage = (beams[:, None] + places[None] + place) % 2
+        logits, cache = beam_step(
+            params, config, decoder, cache, last[None], place[None], lineage[None]
+        )
+        return cache, logits[0, place % 2]
+
+    return jax.lax.scan(step, empty_cache(params, config, (1,), 2 * len(tokens)), places)[1]

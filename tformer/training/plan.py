@@ -6,25 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh
 
 from tformer.config.experiment import Experiment, override
 from tformer.config.record import resolve
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.features import compute_dtype
 from tformer.devices.mesh import abstract_mesh
-from tformer.devices.sharding import bytes_per_device, placed
+from tformer.devices.sharding import bytes_per_device
 from tformer.kernels.implementation import Implementation
-from tformer.kernels.mesh import ROWS
 from tformer.models.costs import activation_bytes, flops_per_token
 from tformer.models.transformer import init_model
-from tformer.training.feeding import Fed
 from tformer.training.finetuning import with_starting_model
 from tformer.training.optimizers import optimizer_for
 from tformer.training.paths import choose_implementation
-from tformer.training.step import TrainState, compile_step, init_state
-from tformer.training.text import check_sections, token_loss
+from tformer.training.step import TrainState, init_state
+from tformer.training.text import check_sections
 
 _CHARACTER_TOKENS = 512  # Bytes, special tokens and an alphabet.
 
@@ -38,10 +35,10 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
         precision = "float32" if platform == "cpu" else "bfloat16"
         experiment = override(experiment, {"train.precision": precision})
     if experiment.task:
-        state = _state(experiment, experiment.task(experiment).init)
+        state = abstract_state(experiment, experiment.task(experiment).init)
     else:
-        experiment = _sized(experiment)
-        state = _state(experiment, functools.partial(init_model, config=experiment.model))
+        experiment = sized(experiment)
+        state = abstract_state(experiment, functools.partial(init_model, config=experiment.model))
     weights = bytes_per_device(state.params, mesh)
     memory = {"weights": weights, "optimizer": bytes_per_device(state, mesh) - weights}
     found = {"parameters": state.size, "devices": mesh.size, "mesh": dict(mesh.shape)}
@@ -79,41 +76,7 @@ def _step_memory(
     return {"gradients": gradients + copy, "activations": round(activations + loss)}
 
 
-def abstract_step(
-    experiment: Experiment, mesh: Mesh | AbstractMesh, platform: str
-) -> tuple[Callable, tuple]:
-    """The text task's step, and the shapes and shardings of its arguments, to lower or compile."""
-    experiment = _sized(experiment)
-    config, train, length = experiment.model, experiment.train, experiment.data.max_length
-    path, _ = choose_implementation(experiment, platform)
-    loss = token_loss(
-        config, train.label_smoothing, compute_dtype(train.precision), path, train.remat
-    )
-    rows = train.batch_tokens // length
-    padded = rows + -rows % (mesh.shape["data"] * mesh.shape["fsdp"])
-
-    def array(width: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            (padded, width), dtype, sharding=NamedSharding(mesh, PartitionSpec(ROWS))
-        )
-
-    scored = length if config.decoder_layers else max(1, round(train.mask_rate * length))
-    names = ["tokens", "segment_ids", *["source", "source_segment_ids"] * config.translates]
-    batch = dict.fromkeys(names, array(length))
-    batch |= {"targets": array(scored), "weights": array(scored, jnp.float32)}
-    batch |= {} if config.decoder_layers else {"places": array(scored)}
-    state = placed(_state(experiment, functools.partial(init_model, config=config)), mesh)
-    key = jax.eval_shape(jax.random.key, 0)
-    return compile_step(loss, optimizer_for(experiment), train), (
-        state,
-        Fed(batch, rows),
-        key,
-        1,
-        0.0,
-    )
-
-
-def _sized(experiment: Experiment) -> Experiment:
+def sized(experiment: Experiment) -> Experiment:
     """With the vocabulary that the tokenizer has, or will have on enough text."""
     check_sections(experiment)
     tokenizer, fills = experiment.tokenizer, not experiment.model.decoder_layers
@@ -122,6 +85,7 @@ def _sized(experiment: Experiment) -> Experiment:
     return resolve(experiment, experiment.model.vocab_size or size)
 
 
-def _state(experiment: Experiment, init: Callable) -> TrainState:
+def abstract_state(experiment: Experiment, init: Callable) -> TrainState:
+    """The shapes of the state whose parameters `init` makes."""
     optimizer = optimizer_for(experiment)
     return jax.eval_shape(lambda: init_state(init(jax.random.key(0)), optimizer, experiment.train))
