@@ -1,4 +1,4 @@
-"""`multi30k_tokenized` with two and a half times the steps, aimed at the published 41.0 BLEU."""
+"""`multi30k_tokenized` with two and a half times the steps, to pass the published 41.0 BLEU."""
 
 import dataclasses
 
