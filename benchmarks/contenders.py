@@ -51,8 +51,8 @@ def tformer(config: ModelConfig, length: int, implementation: Any) -> Trainer:
     from tformer.devices.features import compute_dtype
     from tformer.models.transformer import init_model
     from tformer.training.feeding import Fed
+    from tformer.training.kernel_choice import choose_implementation
     from tformer.training.optimizers import optimizer_for
-    from tformer.training.paths import choose_implementation
     from tformer.training.step import compile_step, init_state
     from tformer.training.text import token_loss
 

@@ -47,7 +47,7 @@ def name_of(trial: dict) -> str:
 def main() -> None:
     """Prints a line for each contender."""
     varied = [f"--vary={name}={','.join(map(str, values))}" for name, values in AXES.items()]
-    trials, values = tformer.grid(AXES), TINY | SHORT
+    trials, values = tformer.grid_sweep(AXES), TINY | SHORT
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         launches = sum(

@@ -71,7 +71,7 @@ def published(overrides: dict[str, Any], seconds: float) -> Curve:
 
 
 def draw(curves: dict[str, Curve], path: Path) -> None:
-    """Each line is named at its end."""
+    """Each line ends in its last value."""
     axes = Figure((7, 3.2), layout="constrained").subplots()
     for (name, curve), colour in zip(curves.items(), COLOURS, strict=False):
         axes.plot(*zip(*curve, strict=True), ".-", color=colour, label=name)

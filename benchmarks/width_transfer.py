@@ -28,9 +28,9 @@ def main() -> None:
         SHORT | {"data.held_out": 0.03} | ({"data.dir": arguments.data} if arguments.data else {})
     )
     figure = Figure((8, 3.2), layout="constrained")
-    kinds = ("plain", "Without µP", None), ("mup", "With model.base_width=32", 32)
+    kinds = ("plain", "Without µP", None), ("mup", "With model.mup_base_width=32", 32)
     for axes, (name, title, base) in zip(figure.subplots(1, 2, sharey=True), kinds, strict=True):
-        experiment = tformer.load_experiment("shakespeare", values | {"model.base_width": base})
+        experiment = tformer.load_experiment("shakespeare", values | {"model.mup_base_width": base})
         rows = tformer.sweep(experiment, arguments.workdir / name, "width").rows
         for width, colour in zip(sorted({x["model.d_model"] for x in rows}), COLOURS, strict=False):
             points = [(x[RATE], x["valid.loss"]) for x in rows if x["model.d_model"] == width]

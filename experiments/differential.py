@@ -43,7 +43,7 @@ experiment = tformer.load_experiment(
 )
 
 sweeps = {
-    "attention": tformer.grid(
+    "attention": tformer.grid_sweep(
         {"model.attention": ["softmax", "differential"], "train.seed": [0, 1, 2]}
     )
 }

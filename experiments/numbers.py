@@ -10,7 +10,7 @@ from tformer import (
     OptimizerConfig,
     TokenizerConfig,
     TrainConfig,
-    grid,
+    grid_sweep,
 )
 
 experiment = Experiment(
@@ -41,7 +41,7 @@ experiment = Experiment(
 )
 
 sweeps = {
-    "learning_rate": grid(
+    "learning_rate": grid_sweep(
         {"optimizer.learning_rate": [0.001, 0.003, 0.01, 0.03], "train.seed": [0, 1]}
     )
 }

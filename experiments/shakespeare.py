@@ -50,7 +50,7 @@ experiment = Experiment(
     decode=DecodeConfig(beam_size=1, temperature=0.8, max_new_tokens=500),
 )
 
-# With --model.base_width=32, the best learning rate hardly moves with the width.
+# With --model.mup_base_width=32, the best learning rate hardly moves with the width.
 sweeps = {
     "width": [
         {"model.d_model": width, "model.d_ff": 3 * width, "optimizer.learning_rate": rate}

@@ -11,8 +11,8 @@ from tformer.devices.features import compute_dtype
 from tformer.devices.sharding import placed
 from tformer.kernels.mesh import ROWS
 from tformer.training.feeding import Fed
+from tformer.training.kernel_choice import choose_implementation
 from tformer.training.optimizers import optimizer_for
-from tformer.training.paths import choose_implementation
 from tformer.training.plan import abstract_state, sized
 from tformer.training.step import compile_step
 from tformer.training.text import token_loss

@@ -130,7 +130,7 @@ def test_score_reads_tabbed_pairs_or_two_files(cli, trained, tmp_path):
     right, wrong = map(json.loads, tabbed.splitlines())
     assert right["log_prob"] > wrong["log_prob"] and "".join(right["tokens"]) == " zestig</s>"
     (tmp_path / "en").write_text("sixty\nsixty\n")
-    assert cli(*command, f"--source={tmp_path}/en", stdin=b"zestig\nveertig\n").out == tabbed
+    assert cli(*command, f"--sources={tmp_path}/en", stdin=b"zestig\nveertig\n").out == tabbed
     assert "line 1 of --input=- has 0 tabs" in cli(*command, stdin=b"zestig\n").err
 
 
@@ -162,3 +162,15 @@ def test_a_run_saves_although_nobody_reads_its_log(cli, trained, tmp_path, monke
     monkeypatch.setattr(sys.stderr, "write", broken)
     result = cli(f"--experiment={trained}/config.json", f"--workdir={tmp_path}", "--train.steps=2")
     assert result.status == 0 and (tmp_path / "checkpoints" / "2").is_dir()
+
+
+def test_a_repeat_without_a_workdir_is_named_for_its_run(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli(f"--experiment={trained}/config.json", "--train.steps=3").status == 0
+    assert [path.name for path in (tmp_path / "runs").iterdir()] == ["één run_again"]
+
+
+def test_a_setting_that_the_temperature_leaves_idle_gets_a_warning(cli, trained):
+    command = "translate", f"--checkpoint={trained}", "--decode.top_k=3"
+    assert "decode.top_k does nothing at decode.temperature=0" in cli(*command).err
+    assert cli(*command, "--decode.temperature=1").err == ""

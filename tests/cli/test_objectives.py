@@ -52,6 +52,7 @@ def test_a_gap_filler_learns_from_both_sides(cli, tmp_path):
     assert "use fill" in cli("generate", run).err
 
 
+@pytest.mark.slow
 def test_a_run_keeps_a_users_tokenizer_after_its_file_is_gone(cli, letters, tmp_path):
     (own := tmp_path / "own.json").write_text(letters.to_json(), encoding="utf-8")
     flags = f"--experiment=language_model --model.decoder_layers=1 --tokenizer.file={own}"

@@ -12,7 +12,7 @@ LLAMA = DECODER | MODERN | dict(qk_norm=False)
 
 EXPORTS = {
     "gpt2": DECODER | dict(positions="learned", activation="gelu_tanh"),
-    "gpt2 from sinusoids": DECODER | dict(bias=False, num_kv_heads=1, base_width=4),
+    "gpt2 from sinusoids": DECODER | dict(bias=False, num_kv_heads=1, mup_base_width=4),
     "llama": LLAMA | dict(d_k=6, d_v=6),
     "llama stretched": LLAMA | dict(rotary_stretch=8, rotary_ramp=(10, 70), tie_embeddings=True),
     "t5": RELATIVE,

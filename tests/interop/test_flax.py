@@ -42,7 +42,7 @@ def test_nnx_gets_the_same_from_our_attention_with_grouped_heads(keywords):
 @pytest.mark.parametrize(
     "module, function, sizes, inputs",
     [
-        (tformer.NNXAttention, tformer.multi_head_attention, (), X),
+        (tformer.NNXMultiHeadAttention, tformer.multi_head_attention, (), X),
         (tformer.NNXBlock, tformer.block, (), X),
         (tformer.NNXStack, tformer.stack, (2,), X),
         (tformer.NNXModel, tformer.apply_model, (), np.array([3, 1, 4])),

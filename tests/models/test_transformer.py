@@ -179,3 +179,13 @@ def test_parameters_of_another_config_are_refused(change, path):
     params = random_params(init_model, small_config(**change))
     with pytest.raises(InputError, match=f"another config.*{path}"):
         apply_model(params, small_config(), TOKENS, SOURCE)
+
+
+def test_packed_targets_all_read_a_source_that_has_no_segments():
+    config, source = small_config(), np.array([4, 5, 6])
+    params = random_params(tformer.init_model, config)
+    alone = tformer.apply_model(params, config, np.array([7, 8]), source)
+    packed = tformer.apply_model(
+        params, config, np.array([9, 7, 8, 0]), source, segment_ids=np.array([1, 2, 2, 0])
+    )
+    np.testing.assert_allclose(packed[1:3], alone, atol=1e-5)

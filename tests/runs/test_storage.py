@@ -10,7 +10,7 @@ import tformer
 from tformer.runs.checkpoints import saved_steps
 from tformer.runs.folder import RunFolder
 from tformer.training.job import Job
-from tformer.training.reporting import Reporter
+from tformer.training.reporter import Reporter
 
 
 class Bucket(MemoryFileSystem):

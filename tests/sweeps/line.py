@@ -55,4 +55,6 @@ experiment = tformer.Experiment(
     optimizer=tformer.OptimizerConfig(learning_rate=0.1, warmup_steps=0, schedule="constant"),
     train=tformer.TrainConfig(steps=6, log_every=1),
 )
-sweeps = {"square": tformer.grid({"optimizer.learning_rate": [0.1, 0.3], "train.seed": [0, 1]})}
+sweeps = {
+    "square": tformer.grid_sweep({"optimizer.learning_rate": [0.1, 0.3], "train.seed": [0, 1]})
+}

@@ -67,10 +67,10 @@ def test_a_bad_last_trial_is_refused_before_the_first_starts(corpus_dir, tmp_pat
 
 
 def test_a_trial_that_diverges_crashes_or_runs_out_of_memory_fails_alone(tmp_path, caplog):
-    sweep = [{RATE: 1e30}, *tformer.grid({"options.fault": ["raise", "memory", "exit"]}), {}]
+    sweep = [{RATE: 1e30}, *tformer.grid_sweep({"options.fault": ["raise", "memory", "exit"]}), {}]
     report = tformer.sweep(LINE, tmp_path, sweep, together=4)
     assert [(row["finished"], row["failed"]) for row in report.rows] == [(1, 0), *[(0, 1)] * 4]
-    for cause in ("diverged at step 2", "KeyError: 'no such row'", "out of memory"):
+    for cause in ("diverged at step", "KeyError: 'no such row'", "out of memory"):
         assert cause in report.text
     with caplog.at_level(logging.INFO, "tformer"):
         for retry, count in ((False, 0), (True, 1)):
@@ -115,9 +115,9 @@ def test_each_trial_logs_the_losses_of_its_own_launch(corpus_dir, tmp_path, toge
 def test_an_adaptive_search_resumes_prunes_and_closes_in(tmp_path):
     experiment = tformer.load_experiment(LINE, {"train.steps": 12, "train.eval_every": 6})
     space = {RATE: tformer.Range(1e-3, 0.3, log=True)}
-    tformer.sweep(experiment, tmp_path, tformer.adaptive(space, 5))
+    tformer.sweep(experiment, tmp_path, tformer.adaptive_sweep(space, 5))
     first, at_random = contents(tmp_path / "trials"), tformer.report(tmp_path).rows
-    rows = tformer.sweep(experiment, tmp_path, tformer.adaptive(space, 16)).rows
+    rows = tformer.sweep(experiment, tmp_path, tformer.adaptive_sweep(space, 16)).rows
     assert first.items() < contents(tmp_path / "trials").items() and len(rows) == 16
     chosen = [row[RATE] for row in rows if row["runs"] not in {x["runs"] for x in at_random}]
     # The best rate is the highest. Luck would put three of the 11 so near it in one search of 200.

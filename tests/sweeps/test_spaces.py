@@ -14,14 +14,14 @@ LINE = ROOT / "tests" / "sweeps" / "line.py"
 
 
 def test_a_grid_is_every_combination_with_the_last_axis_fastest():
-    found = tformer.grid({"a": [1, 2], "b": (x for x in "xy")})
+    found = tformer.grid_sweep({"a": [1, 2], "b": (x for x in "xy")})
     assert [tuple(each.values()) for each in found] == [(1, "x"), (1, "y"), (2, "x"), (2, "y")]
 
 
 def test_random_draws_cover_their_ranges_evenly_and_extend_earlier_ones():
     axes = {"rate": tformer.Range(1e-4, 1.0, log=True), "depth": tformer.Range(1, 4)}
-    draws = tformer.random(axes, 2000)
-    assert draws[:5] == tformer.random(axes, 5) != tformer.random(axes, 5, seed=1)
+    draws = tformer.random_sweep(axes, 2000)
+    assert draws[:5] == tformer.random_sweep(axes, 5) != tformer.random_sweep(axes, 5, seed=1)
     decades = collections.Counter(math.ceil(math.log10(each["rate"])) for each in draws)
     depths = collections.Counter(each["depth"] for each in draws)
     assert [decades[n] for n in range(-3, 1)] == pytest.approx([500] * 4, abs=75)
@@ -31,12 +31,12 @@ def test_random_draws_cover_their_ranges_evenly_and_extend_earlier_ones():
 @pytest.mark.parametrize(
     "make, message",
     [
-        (lambda: tformer.grid({"a": "relu"}), "needs a list"),
-        (lambda: tformer.grid({"a": []}), "needs a list"),
-        (lambda: tformer.grid({"a": tformer.Range(0, 1)}), "takes a random search"),
-        (lambda: tformer.grid(dict.fromkeys("abcdefgh", range(100))), "100,000 trials"),
+        (lambda: tformer.grid_sweep({"a": "relu"}), "needs a list"),
+        (lambda: tformer.grid_sweep({"a": []}), "needs a list"),
+        (lambda: tformer.grid_sweep({"a": tformer.Range(0, 1)}), "takes a random search"),
+        (lambda: tformer.grid_sweep(dict.fromkeys("abcdefgh", range(100))), "100,000 trials"),
         (lambda: tformer.Range(0, 1, log=True), "above 0"),
-        (lambda: tformer.random({"a": [1]}, 0), "from 1 to"),
+        (lambda: tformer.random_sweep({"a": [1]}, 0), "from 1 to"),
     ],
 )
 def test_a_space_that_cannot_be_meant_is_refused(make, message):

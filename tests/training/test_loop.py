@@ -49,7 +49,7 @@ def test_the_share_of_a_known_peak_is_logged(tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "peak_flops", lambda dtype: 1e6)
     rows = []
     experiment = tformer.Experiment(
-        task=lambda _: dataclasses.replace(TASK, flops_per_weight=50),
+        task=lambda _: dataclasses.replace(TASK, flops_per_token=50),
         train=tformer.TrainConfig(steps=2),
     )
     tformer.train(experiment, tmp_path, on_metrics=rows.append)
@@ -66,7 +66,7 @@ def test_a_trace_is_written_even_if_the_run_ends_first(tmp_path, after):
 
 def test_running_out_of_memory_names_the_flags_that_help(tmp_path):
     def greedy(params, batch, keys):
-        huge = jnp.sort(jnp.broadcast_to(batch["x"][0] * params["w"], (2**23, 2**23)))
+        huge = jnp.sort(jnp.broadcast_to(batch["x"][0] * params["w"], (9_000_001, 7_000_003)))
         return huge[0, 0] + huge[-1, 1], 1, {}
 
     with pytest.raises(tformer.RunError, match="out of memory.*micro_batches.*remat.*mesh.fsdp"):

@@ -108,6 +108,7 @@ def test_a_task_of_the_wrong_shape_is_named(file, tmp_path, change, message):
         tformer.train(wrong, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_loss_of_ones_own_keeps_the_text_task_and_its_tokenizer(corpus_dir, trained, tmp_path):
     def doubled(experiment):
         task = tformer.text_task(experiment)

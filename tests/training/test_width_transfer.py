@@ -12,7 +12,7 @@ from tformer.training.optimizers import optimizer_for
 TOKENS = np.random.RandomState(0).randint(32, size=(8, 17))
 
 
-def sizes(name, width, base_width):
+def sizes(name, width, mup_base_width):
     """How far four steps move the logits and the block's output, as root mean squares."""
     seen = []
 
@@ -21,7 +21,9 @@ def sizes(name, width, base_width):
         return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6)
 
     config = tformer.ModelConfig(
-        **dict(vocab_size=32, d_model=width, d_ff=2 * width, num_heads=4, base_width=base_width),
+        **dict(
+            vocab_size=32, d_model=width, d_ff=2 * width, num_heads=4, mup_base_width=mup_base_width
+        ),
         **dict(encoder_layers=0, decoder_layers=1, norm_placement="pre", norm="noting"),
         tie_embeddings=False,
         own_layers=[tformer.Layer("noting", lambda key, config: {}, noting_norm)],

@@ -13,9 +13,9 @@ FIELDS = ("mesh.",)
 
 def run(arguments: Arguments) -> None:
     """The text with the best candidates in it, then each gap's, with their probabilities."""
-    count = whole_number(arguments, "top", 1) or 1
+    top = whole_number(arguments, "top", 1) or 1
     model, _ = open_model(arguments)
-    [filled] = model.fill([arguments.options["text"]], count=count)
+    [filled] = model.fill([arguments.options["text"]], top=top)
     with open_output("-") as output:
         print(filled.text, file=output)
         for number, candidates in enumerate(filled.gaps, 1):

@@ -19,13 +19,13 @@ _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey 
 
 def run(arguments: Arguments) -> None:
     """Prints the continuation alone. A terminal is shown the prompt before it."""
-    prompt, count = arguments.options["prompt"], whole_number(arguments, "top", 1)
-    if count and any(name.startswith("decode.") for name in arguments.overrides):
+    prompt, top = arguments.options["prompt"], whole_number(arguments, "top", 1)
+    if top and any(name.startswith("decode.") for name in arguments.overrides):
         raise ConfigError("--top prints the model's own probabilities: leave out --decode.*")
     model, _ = open_model(arguments)
     with open_output("-") as output:
-        if count:
-            print(candidate_table(model.next_tokens([prompt], count=count)[0]), file=output)
+        if top:
+            print(candidate_table(model.next_tokens([prompt], top=top)[0]), file=output)
             return
         pieces = model.stream(prompt)
         if output.isatty():

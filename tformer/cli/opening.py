@@ -14,17 +14,19 @@ from tformer.data.files import COMPRESSIONS, write_atomically
 from tformer.errors import InputError
 
 if TYPE_CHECKING:
+    from tformer.inference.model import Model
     from tformer.runs.loading import Checkpoint
-    from tformer.runs.model import Model
 
 
 def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     """The model of `--checkpoint` and `--step`, and its origin, with the overrides in both."""
     set_up_jax(options := arguments.options)
+    from tformer.inference.model import warn_of_idle_settings
     from tformer.runs.loading import open_checkpoint
 
     opened = open_checkpoint(options["checkpoint"], options["step"], arguments.experiment)
     experiment = override(opened.experiment, arguments.overrides)
+    warn_of_idle_settings(experiment.decode, arguments.overrides)
     return opened.model(experiment), dataclasses.replace(opened, experiment=experiment)
 
 

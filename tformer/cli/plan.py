@@ -2,12 +2,13 @@
 
 import json
 
+from tformer.cli import train
 from tformer.cli.flags import Arguments, Option
 from tformer.config.experiment import override
 from tformer.errors import ConfigError
 
 OPTIONS = {
-    "experiment": Option("A name from `list`, a Python file, or a run's config.json.", "numbers"),
+    "experiment": train.OPTIONS["experiment"],
     "platform": Option(
         "cpu, gpu or tpu: whose precision and attention to assume. Unset: this one."
     ),

@@ -11,7 +11,7 @@ from tformer.errors import InputError
 
 OPTIONS = MODEL_OPTIONS | {
     "input": Option("Lines of text; for a translator, of a source, a tab and it. - is stdin.", "-"),
-    "source": Option("A file of sources or prompts, line-aligned with the texts of --input."),
+    "sources": Option("A file of sources or prompts, line-aligned with the texts of --input."),
     "output": Option("The file to write; - is stdout.", "-"),
 }
 FIELDS = ("data.encoding", "data.prefix", "mesh.")
@@ -22,13 +22,13 @@ def run(arguments: Arguments) -> None:
     options, encoding = arguments.options, input_encoding(arguments)
     model, _ = open_model(arguments)
     rows: list[tuple[str, ...]]
-    if options["source"]:
-        rows = list(zip_lines(options["source"], options["input"], encoding))
+    if options["sources"]:
+        rows = list(zip_lines(options["sources"], options["input"], encoding))
     elif model.config.translates:
         rows = list(_tabbed_pairs(options["input"], encoding))
     else:
         rows = list(zip(read_lines(options["input"], encoding)))
-    paired = options["source"] or model.config.translates
+    paired = options["sources"] or model.config.translates
     sources = [row[0] for row in rows] if paired else None
     with open_output(options["output"]) as output:
         for score in model.score([row[-1] for row in rows], sources=sources):
@@ -40,7 +40,7 @@ def _tabbed_pairs(path: str, encoding: str) -> Iterator[tuple[str, str]]:
         if line.strip() and (tabs := line.count("\t")) != 1:
             raise InputError(
                 f"line {number} of --input={path} has {tabs} tabs: write a source, one tab and its "
-                "translation, or give the sources as --source=FILE"
+                "translation, or give the sources as --sources=FILE"
             )
         source, _, text = line.partition("\t")
         yield source, text

@@ -1,7 +1,6 @@
 """Runs an experiment with many settings, and reports; the same command finishes what is missing."""
 
 import json
-from pathlib import Path
 
 from tformer.cli import supervisor, train, varying
 from tformer.cli.flags import Arguments, Option, whole_number
@@ -35,7 +34,7 @@ def run(arguments: Arguments) -> None:
     from tformer.sweeps.trials import SweepFolder
     from tformer.sweeps.worker import Worker
 
-    workdir = options["workdir"] or Path("sweeps", Path(options["experiment"]).stem)
+    workdir = train.chosen_workdir(arguments, "sweeps")
     folder, link = SweepFolder(experiment, workdir), supervisor.link()
     worker = Worker(together, options["score_test"], link.pipe.send, link.crashes)
     retry = options["retry"] and not link.crashes  # What has failed since stays failed.

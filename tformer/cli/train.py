@@ -12,7 +12,9 @@ from tformer.config.record import to_record
 
 OPTIONS = {
     "experiment": Option("A name from `list`, a Python file, or a run's config.json.", "numbers"),
-    "workdir": Option("The run folder. Unset: runs/ and the experiment's name."),
+    "workdir": Option(
+        "The run folder. Unset: runs/ and the experiment's name, or a run's with _again."
+    ),
     "print_config": Option("Print the config as JSON, with all overrides in, and stop.", False),
 } | cluster.OPTIONS
 FIELDS = ("",)
@@ -23,14 +25,13 @@ _log = logging.getLogger(__name__)
 def run(arguments: Arguments) -> None:
     """Prints the results as JSON."""
     options = arguments.options
-    workdir = options["workdir"] or Path("runs", Path(options["experiment"]).stem)
     experiment = chosen_experiment(arguments)
     if experiment.train.init_from:
         from tformer.runs.folder import RunFolder
         from tformer.training.finetuning import check_overrides, with_starting_model
 
         set_up_jax(options)
-        experiment = with_starting_model(experiment, RunFolder(workdir))
+        experiment = with_starting_model(experiment, RunFolder(chosen_workdir(arguments, "runs")))
         check_overrides(experiment, arguments.overrides)
     if options["print_config"]:
         print(json.dumps(to_record(experiment), indent=2))
@@ -38,7 +39,15 @@ def run(arguments: Arguments) -> None:
     set_up_jax(options)
     from tformer.training.run import run_experiment
 
-    print(json.dumps(run_experiment(experiment, workdir), indent=2))
+    print(json.dumps(run_experiment(experiment, chosen_workdir(arguments, "runs")), indent=2))
+
+
+def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:
+    """That of `--workdir`, or one under `parent` that is named for the experiment."""
+    file = Path(arguments.options["experiment"])
+    # Every run's file has this name. Its own folder says which run it is.
+    name = f"{file.resolve().parent.name}_again" if file.name == "config.json" else file.stem
+    return arguments.options["workdir"] or Path(parent, name)
 
 
 def chosen_experiment(arguments: Arguments) -> Experiment:

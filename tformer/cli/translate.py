@@ -20,7 +20,7 @@ def run(arguments: Arguments) -> None:
     """Works in parts, so memory stays bounded. A line typed at a terminal is answered at once."""
     options = arguments.options
     model, _ = open_model(arguments)
-    from tformer.runs.translating import translate_lines, warn_of_cuts
+    from tformer.inference.translating import translate_lines, warn_of_cuts
 
     model.translate([])  # Refuses a model of another kind before any input is awaited.
     lines = read_lines(options["input"], input_encoding(arguments))

@@ -11,14 +11,14 @@ from tformer.config.fields import FieldSpec
 from tformer.config.loading import named_sweep
 from tformer.errors import ConfigError
 from tformer.sweeps.spaces import (
+    Adaptive,
     Overrides,
     Range,
-    Search,
-    adaptive,
+    adaptive_sweep,
     check_count,
     checked_sweep,
-    grid,
-    random,
+    grid_sweep,
+    random_sweep,
 )
 
 OPTIONS = {
@@ -33,7 +33,7 @@ OPTIONS = {
 }
 
 
-def chosen_sweep(arguments: Arguments, experiment: Experiment) -> list[Overrides] | Search:
+def chosen_sweep(arguments: Arguments, experiment: Experiment) -> list[Overrides] | Adaptive:
     """Refuses a field that is varied twice, or varied and also set by its flag."""
     options = arguments.options
     if not options["sweep"] and not options["vary"]:
@@ -41,18 +41,18 @@ def chosen_sweep(arguments: Arguments, experiment: Experiment) -> list[Overrides
         raise ConfigError(f"say what to sweep: {names}or --vary=optimizer.learning_rate=1e-3,3e-3")
     named = checked_sweep(named_sweep(experiment, options["sweep"]) if options["sweep"] else [{}])
     varied = _varied(arguments, experiment)
-    if options["sweep"] and options["vary"] and Search in (type(named), type(varied)):
+    if options["sweep"] and options["vary"] and Adaptive in (type(named), type(varied)):
         raise ConfigError("an adaptive search stands alone: give --sweep or --vary, not both")
     fields = [*_fields(named), *_fields(varied), *arguments.overrides]
     if twice := [name for name in fields if fields.count(name) > 1]:
         raise ConfigError(f"{twice[0]} is varied, and set or varied again by another flag")
-    if isinstance(named, Search) or isinstance(varied, Search):
+    if isinstance(named, Adaptive) or isinstance(varied, Adaptive):
         return named if options["sweep"] else varied
     check_count(len(named) * len(varied))
     return [{**first, **second} for first in named for second in varied]
 
 
-def _varied(arguments: Arguments, experiment: Experiment) -> list[Overrides] | Search:
+def _varied(arguments: Arguments, experiment: Experiment) -> list[Overrides] | Adaptive:
     axes, search = dict[str, Any](), arguments.options["search"]
     for text in arguments.options["vary"]:
         name, equals, values = text.partition("=")
@@ -61,10 +61,10 @@ def _varied(arguments: Arguments, experiment: Experiment) -> list[Overrides] | S
         axes[name] = _values(spec_named(name, specs(experiment)), values)
     count = whole_number(arguments, "count", 1)
     if search == "grid" and count is None:
-        return grid(axes) if axes else [{}]
+        return grid_sweep(axes) if axes else [{}]
     if search not in ("random", "adaptive") or not count or not axes:
         raise ConfigError("--search is grid, or else random or adaptive with --count=N and --vary")
-    return random(axes, count) if search == "random" else adaptive(axes, count)
+    return random_sweep(axes, count) if search == "random" else adaptive_sweep(axes, count)
 
 
 def _values(spec: FieldSpec, text: str) -> Sequence[Any] | Range:
@@ -78,5 +78,5 @@ def _values(spec: FieldSpec, text: str) -> Sequence[Any] | Range:
     return [spec.parse(each) for each in texts]
 
 
-def _fields(sweep: list[Overrides] | Search) -> set[str]:
-    return set(sweep.axes) if isinstance(sweep, Search) else set().union(*sweep)
+def _fields(sweep: list[Overrides] | Adaptive) -> set[str]:
+    return set(sweep.axes) if isinstance(sweep, Adaptive) else set().union(*sweep)

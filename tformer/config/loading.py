@@ -22,14 +22,15 @@ def built_in_experiments() -> dict[str, Path]:
 
 
 def load_experiment(
-    name: str | Path | Experiment, overrides: Mapping[str, Any] | None = None
+    experiment: str | Path | Experiment, overrides: Mapping[str, Any] | None = None
 ) -> Experiment:
     """A built-in experiment, a Python file's or a `config.json`'s, with values replaced.
 
     `overrides` go by the flags' names, as in {"train.steps": 100}. A Python file is run, and must
     define `experiment`. JSON is only read.
     """
-    return override(name if isinstance(name, Experiment) else _read(str(name)), overrides or {})
+    found = experiment if isinstance(experiment, Experiment) else _read(str(experiment))
+    return override(found, overrides or {})
 
 
 def named_sweep(experiment: Experiment, name: str) -> Any:

@@ -100,7 +100,7 @@ class ModelConfig(Section):
     logit_scale: float = field(1.0, "Multiplies the input of the last linear layer.", above=0)
     logit_bias: bool = field(False, "Give the last linear layer a bias.")
     tie_embeddings: bool = field(True, "Use the table of embeddings as the last linear layer.")
-    base_width: int | None = field(
+    mup_base_width: int | None = field(
         None, "Turns µP on: a learning rate tuned at this d_model holds at any other.", at_least=1
     )
     own_layers: Sequence[Layer] = code_field(())
@@ -151,20 +151,20 @@ class ModelConfig(Section):
 
     @property
     def widening(self) -> float:
-        """How many times wider than `base_width` the model is; 1 without µP."""
-        return self.d_model / (self.base_width or self.d_model)
+        """How many times wider than `mup_base_width` the model is; 1 without µP."""
+        return self.d_model / (self.mup_base_width or self.d_model)
 
     @property
     def input_scale(self) -> float:
         """`embedding_scale`, or its default, which under µP stays that of the base width."""
-        return self.embedding_scale or (self.base_width or self.d_model) ** 0.5
+        return self.embedding_scale or (self.mup_base_width or self.d_model) ** 0.5
 
     @property
     def query_scale(self) -> float:
         """The scores' factor beside 1/√d_k. µP's 8/d_k in all is the paper's at d_k = 64."""
         if self.attention_scale:
             return self.attention_scale * self.key_width**0.5
-        return 8 / self.key_width**0.5 if self.base_width else 1.0
+        return 8 / self.key_width**0.5 if self.mup_base_width else 1.0
 
     @property
     def output_scale(self) -> float:

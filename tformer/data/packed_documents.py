@@ -43,10 +43,8 @@ class PackedDocuments:
             row * self._length + _shift(seed, epoch, self._length)
             for epoch, row in shuffled_rows(len(self), seed, step, rows, part)
         ]
-        places = np.add.outer(np.array(starts, int), np.arange(-1, self._length)) % len(
-            self._tokens
-        )
-        window = self._tokens[places].astype(np.int32)
+        places = np.add.outer(np.array(starts, int), np.arange(-1, self._length))
+        window = self._tokens[places % len(self._tokens)].astype(np.int32)
         before, text = window[:, :-1], window[:, 1:]
         opens = before == self._tokenizer.end_id
         batch = {"segment_ids": opens.cumsum(1, np.int32) + ~opens[:, :1]}

@@ -1,5 +1,6 @@
 """A batch in which a row that finishes gives its place to one that waits."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,10 @@ class Jobs:
     rows: Rows
     numbers: Int[Array, " batch"]
     inputs: Any
+
+    def leaving(self) -> "Jobs":
+        """Without the inputs, which a finished row needs no more."""
+        return Jobs(self.rows, self.numbers, None)
 
 
 def work_through(
@@ -42,7 +47,7 @@ def work_through(
     def swap(carry: tuple) -> tuple:
         pool, left, taken = carry
         place = going(search, pool.rows).argmin()
-        left = _copy_row(Jobs(pool.rows, pool.numbers, None), place, left, taken)
+        left = _copy_row(pool.leaving(), place, left, taken)
         return _copy_row(waiting, taken, pool, place), left, taken + 1
 
     def has_work(carry: tuple) -> Array:
@@ -52,16 +57,13 @@ def work_through(
     def move(carry: tuple) -> tuple:
         pool, left, taken = jax.lax.while_loop(has_place, swap, carry[0])
         log_probs, cache = step(pool, carry[1])
-        return (
-            Jobs(advance(search, pool.rows, log_probs), pool.numbers, pool.inputs),
-            left,
-            taken,
-        ), cache
+        pool = dataclasses.replace(pool, rows=advance(search, pool.rows, log_probs))
+        return (pool, left, taken), cache
 
-    left = Jobs(waiting.rows, waiting.numbers, None)
-    (pool, left, _), cache = jax.lax.while_loop(has_work, move, ((pool, left, 0), cache))
-    stayed = Jobs(pool.rows, pool.numbers, None)
-    return pool, cache, jax.tree.map(lambda *both: jnp.where(count == 0, *both), stayed, left)
+    carry = (pool, waiting.leaving(), 0), cache
+    (pool, left, _), cache = jax.lax.while_loop(has_work, move, carry)
+    left = jax.tree.map(lambda *both: jnp.where(count == 0, *both), pool.leaving(), left)
+    return pool, cache, left
 
 
 def _copy_row(source: Jobs, row: Array, target: Jobs, place: Array) -> Jobs:

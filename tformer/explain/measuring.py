@@ -127,9 +127,8 @@ def _predictions(
     @jax.jit
     def best_of(embedding: Params, x: jax.Array) -> tuple[jax.Array, ...]:
         logits = to_logits(embedding, config, x)
-        return *jax.lax.top_k(logits, min(_CANDIDATES, logits.shape[-1])), jax.nn.logsumexp(
-            logits, -1
-        )
+        best = jax.lax.top_k(logits, min(_CANDIDATES, logits.shape[-1]))
+        return *best, jax.nn.logsumexp(logits, -1)
 
     found = [best_of(params["embedding"], x) for x in vectors]
     logits, best, totals = map(np.stack, zip(*found, strict=True))

@@ -57,8 +57,8 @@ class _Module(nnx.Module):
         return type(self)._apply(self.params, self.config, *arguments, **keywords)
 
 
-class NNXAttention(_Module):
-    """`multi_head_attention`: `NNXAttention(config, rngs=rngs)(x, memory=None, ...)`."""
+class NNXMultiHeadAttention(_Module):
+    """`multi_head_attention`: `NNXMultiHeadAttention(config, rngs=rngs)(x, memory=None, ...)`."""
 
     _init, _apply = init_multi_head_attention, multi_head_attention
 

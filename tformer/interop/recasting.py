@@ -12,7 +12,7 @@ from tformer.models.transformer import parameter_shapes
 
 Flat = dict[str, np.ndarray]
 
-_FOLDED = ("embedding_scale", "attention_scale", "logit_scale", "base_width", "num_kv_heads")
+_FOLDED = ("embedding_scale", "attention_scale", "logit_scale", "mup_base_width", "num_kv_heads")
 _UNSEEN = ("dropout", "attention_dropout", "max_positions", "rotary_ramp")  # Llama takes any ramp.
 _NEVER = -1e4  # A logit.
 

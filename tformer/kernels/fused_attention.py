@@ -5,12 +5,46 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
 from tformer.kernels.mesh import ROWS, on_each_device, padded, shards
 
 SPLASH_TILE = 128
+
+
+def fused_attention(
+    kernel: str,
+    query: Float[Array, "... heads q d_k"],
+    key: Float[Array, "... heads k d_k"],
+    value: Float[Array, "... heads k d_v"],
+    mask: Bool[Array, "... q k"] | None,
+    segment_ids: tuple[Array, ...] | None,
+    causal: bool,
+    window: int | None,
+) -> Float[Array, "... heads q d_v"]:
+    """Gives "cudnn" or "splash" its one axis of rows, and zeros to the queries that have no key.
+
+    The last three arguments describe `mask`. Without segment ids, it is causal at most.
+    """
+    lengths = query.shape[-2], key.shape[-2]
+    mask = jnp.ones(lengths, bool) if mask is None else mask
+    batch = jnp.broadcast_shapes(query.shape[:-3], key.shape[:-3], mask.shape[:-2])
+
+    def rows(x: Array, axes: int) -> Array:
+        return jnp.broadcast_to(x, batch + x.shape[-axes:]).reshape(-1, *x.shape[-axes:])
+
+    mask, (query, key, value) = rows(mask, 2), (rows(each, 3) for each in (query, key, value))
+    attends = mask.any(-1, keepdims=True)
+    if kernel == "splash":
+        of_queries, of_keys = segment_ids or (jnp.ones(length, int) for length in lengths)
+        ids = rows(of_queries, 1), rows(of_keys, 1)
+        context = splash_attention(query, key, value, ids, causal, window)
+    else:
+        given = mask | ~attends if segment_ids else None
+        context = cudnn_attention(query, key, value, given, causal)
+    return jnp.where(attends[:, None], context, 0).reshape(batch + context.shape[1:])
 
 
 def cudnn_attention(

@@ -68,9 +68,11 @@ class Visibility:
         return functools.reduce(jnp.logical_and, jnp.broadcast_arrays(*masks)) if masks else None
 
     def segment_ids(self, queries: int, keys: int) -> tuple[Array, ...]:
-        """Those of the queries and of the keys. Missing ones count as segment 1."""
+        """Those of the queries and of the keys. Without both, they only mark padding."""
+        if self.query_ids is not None and self.key_ids is not None:
+            return jnp.asarray(self.query_ids), jnp.asarray(self.key_ids)
         given = (self.query_ids, queries), (self.key_ids, keys)
-        return tuple(jnp.ones(n, int) if ids is None else jnp.asarray(ids) for ids, n in given)
+        return tuple(jnp.ones(n, int) if x is None else (jnp.asarray(x) != 0) * 1 for x, n in given)
 
     def reach(self, first: int, last: int) -> slice:
         """The keys that causality and the window leave to the queries from `first` to `last`."""

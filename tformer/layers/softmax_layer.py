@@ -1,6 +1,5 @@
 """The paper's attention as the layer that a block calls, on the path that the call asks for."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -8,7 +7,7 @@ from tformer.config.model import Layer, ModelConfig
 from tformer.errors import InputError
 from tformer.kernels.blockwise import BLOCK, in_blocks
 from tformer.kernels.dropout import dropout, fold_into_dropout_key
-from tformer.kernels.fused_attention import cudnn_attention, splash_attention
+from tformer.kernels.fused_attention import fused_attention
 from tformer.layers.attention import attention_weights
 from tformer.layers.linear import Params
 from tformer.layers.slots import Call, by_name, no_parameters
@@ -53,7 +52,6 @@ ATTENTIONS = by_name(Layer("softmax", no_parameters, softmax_attention))
 
 
 def _fused(config: ModelConfig, query: Array, key: Array, value: Array, call: Call) -> Array:
-    """Gives a kernel its one axis of rows, and zeros to the queries that have no key."""
     sees, lengths = call.visibility, (query.shape[-2], key.shape[-2])
     drops = config.attention_dropout and call.dropout_key is not None
     if drops or call.bias is not None or sees.mask is not None:
@@ -61,21 +59,8 @@ def _fused(config: ModelConfig, query: Array, key: Array, value: Array, call: Ca
             f"implementation={call.implementation!r} takes no mask=, position bias or attention "
             "dropout: use 'blockwise'"
         )
-    mask = sees.dense(*lengths)
-    mask = jnp.ones(lengths, bool) if mask is None else mask
-    batch = jnp.broadcast_shapes(query.shape[:-3], key.shape[:-3], mask.shape[:-2])
-
-    def rows(x: Array, axes: int) -> Array:
-        return jnp.broadcast_to(x, batch + x.shape[-axes:]).reshape(-1, *x.shape[-axes:])
-
-    mask, (query, key, value) = rows(mask, 2), (rows(each, 3) for each in (query, key, value))
-    attends = mask.any(-1, keepdims=True)
-    if call.implementation == "splash":
-        ids = jax.tree.map(lambda each: rows(each, 1), sees.segment_ids(*lengths))
-        context = splash_attention(query, key, value, ids, sees.causal, sees.window)
-    else:
-        causal_at_most = all(each is None for each in (sees.query_ids, sees.key_ids, sees.window))
-        context = cudnn_attention(
-            query, key, value, None if causal_at_most else mask | ~attends, sees.causal
-        )
-    return jnp.where(attends[:, None], context, 0).reshape(batch + context.shape[1:])
+    causal_at_most = all(each is None for each in (sees.query_ids, sees.key_ids, sees.window))
+    ids = None if causal_at_most else sees.segment_ids(*lengths)
+    return fused_attention(
+        call.implementation, query, key, value, sees.dense(*lengths), ids, sees.causal, sees.window
+    )

@@ -90,13 +90,15 @@ def final_vectors(
 ) -> Float[Array, "... length d_model"]:
     """All of the model but its last linear layer, computed in `dtype`."""
     source_key, key = split_dropout_key(dropout_key, 2)
-    how: Any = {"dtype": dtype, "implementation": implementation, "remat": remat, "tap": tap}
+    through = functools.partial(
+        read, params, config, dtype=dtype, implementation=implementation, remat=remat, tap=tap
+    )
     if source is None:
-        name = "decoder" if config.decoder_layers else "encoder"
-        return read(params, config, name, tokens, dropout_key=key, **how)
-    memory = read(params, config, "encoder", source, dropout_key=source_key, **how)
-    how |= {"memory": memory, "memory_segment_ids": source.segment_ids}
-    return read(params, config, "decoder", tokens, dropout_key=key, **how)
+        return through("decoder" if config.decoder_layers else "encoder", tokens, dropout_key=key)
+    memory = through("encoder", source, dropout_key=source_key)
+    return through(
+        "decoder", tokens, dropout_key=key, memory=memory, memory_segment_ids=source.segment_ids
+    )
 
 
 def read(

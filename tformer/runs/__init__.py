@@ -1,1 +1,1 @@
-"""The run folder, and the trained model that it holds."""
+"""The run folder and its checkpoints, and how a model is loaded and exported."""

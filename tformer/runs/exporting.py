@@ -12,22 +12,22 @@ import safetensors.numpy
 
 from tformer import __version__
 from tformer.errors import InputError
+from tformer.inference.model import Model
 from tformer.interop.exporting import convert, search_keys, tokenizer_files
 from tformer.models.transformer import by_path
-from tformer.runs.model import Model
 
 _TRANSLATOR_POSITIONS = 1024
 _log = logging.getLogger(__name__)
 
 
-def export(model: Model, folder: str | Path) -> None:
-    """Writes a new or empty `folder` that `transformers` loads.
+def export(model: Model, output: str | Path) -> None:
+    """Writes `output`, a new or empty folder, which `transformers` loads.
 
     If none of its families can express the config, the error names the fields in the way.
     """
-    path, config, tokenizer = Path(folder).expanduser().resolve(), model.config, model.tokenizer
-    if "://" in str(folder) or path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"cannot export to {folder}: choose a local folder that is new or empty")
+    path, config, tokenizer = Path(output).expanduser().resolve(), model.config, model.tokenizer
+    if "://" in str(output) or path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"cannot export to {output}: choose a local folder that is new or empty")
     if path == Path.cwd():  # It is replaced whole, which would leave the shell in a deleted one.
         raise InputError("cannot export into the current folder: name a new one")
     if config.positions != "learned":  # There, even sinusoids are a table with a last row.

@@ -5,7 +5,6 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -17,13 +16,13 @@ from tformer.config.sections import MeshConfig
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.mesh import make_mesh
 from tformer.errors import ConfigError, RunError
+from tformer.inference.model import Model, model_of
 from tformer.interop.fetching import find_pretrained
 from tformer.interop.importing import Pretrained
 from tformer.layers.linear import Params
 from tformer.models.transformer import init_model
 from tformer.runs.checkpoints import choose_step, restore
 from tformer.runs.folder import RunFolder
-from tformer.runs.model import Model, model_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +36,9 @@ class Checkpoint:
 
     def model(self, experiment: Experiment) -> Model:
         """With the mesh and the other settings of a changed `experiment`."""
-        results: dict[str, Any] = self.run.results() if self.run else {}
-        params = self.read(make_mesh(experiment.mesh))
-        return model_of(experiment, params, self.tokenizer, **results)
+        results = self.run.results() if self.run else {}
+        model = model_of(experiment, self.read(make_mesh(experiment.mesh)), self.tokenizer)
+        return dataclasses.replace(model, results=results)
 
 
 def load(

@@ -12,11 +12,11 @@ from tformer.errors import ConfigError, RunError
 from tformer.runs.folder import BusyError
 from tformer.sweeps.ranking import Ranking
 from tformer.sweeps.reporting import Report, report
-from tformer.sweeps.spaces import Overrides, Search, checked_sweep
+from tformer.sweeps.spaces import Adaptive, Overrides, checked_sweep
 from tformer.sweeps.trials import SweepFolder, Trial
 from tformer.sweeps.worker import Worker
 
-Sweep = list[Overrides] | Search
+Sweep = list[Overrides] | Adaptive
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 def sweep(
     experiment: Experiment | str | Path,
     workdir: str | Path,
-    trials: Iterable[Mapping[str, Any]] | Search | str,
+    trials: Iterable[Mapping[str, Any]] | Adaptive | str,
     *,
     metric: str = "loss",
     together: int | None = None,
@@ -33,8 +33,8 @@ def sweep(
 ) -> Report:
     """Runs what is missing of a sweep, as the command does but in this process, and reports.
 
-    `trials` is a list of dicts of overrides, what `adaptive` returns, or the name of one of the
-    experiment's sweeps. The experiment's `on_metrics` finds the trial's name in `row["trial"]`.
+    `trials` is a list of dicts of overrides, what `adaptive_sweep` returns, or the name of one of
+    the experiment's sweeps. Its `on_metrics` finds the trial's name in `row["trial"]`.
     """
     experiment = load_experiment(experiment)
     chosen = checked_sweep(named_sweep(experiment, trials) if isinstance(trials, str) else trials)
@@ -47,12 +47,12 @@ def run_sweep(
 ) -> tuple[Report, list[Trial]]:
     """A report on all trials in the folder, those of earlier sweeps too, and its own trials."""
     ranking = Ranking(metric)
-    if isinstance(chosen, Search):
-        from tformer.sweeps.searching import Searcher
+    if isinstance(chosen, Adaptive):
+        from tformer.sweeps.proposing import Proposer
 
-        searcher = Searcher(chosen, folder, ranking)
-        _prepare(searcher.trials(), retry)
-        busy, trials = searcher.run(worker), searcher.trials()
+        proposer = Proposer(chosen, folder, ranking)
+        _prepare(proposer.trials(), retry)
+        busy, trials = proposer.run(worker), proposer.trials()
     else:
         _prepare(trials := folder.trials(chosen), retry)
         _log.info("%d of %d trials are left to do", sum(map(worker.wants, trials)), len(trials))
@@ -80,7 +80,7 @@ def run_one(
 
 def listed_trials(folder: SweepFolder, chosen: Sweep) -> list[Trial]:
     """Refuses a search, whose trials are not known in advance."""
-    if isinstance(chosen, Search):
+    if isinstance(chosen, Adaptive):
         raise ConfigError("an adaptive search has no list of trials: start several workers instead")
     return folder.trials(chosen)
 

@@ -46,15 +46,15 @@ Axes = Mapping[str, Range | Iterable[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Search:
-    """What `adaptive` returns."""
+class Adaptive:
+    """What `adaptive_sweep` returns."""
 
     axes: dict[str, Range | Sequence[Any]]
     count: int
     seed: int
 
 
-def grid(axes: Mapping[str, Iterable[Any]]) -> list[Overrides]:
+def grid_sweep(axes: Mapping[str, Iterable[Any]]) -> list[Overrides]:
     """Every combination. The last axis changes fastest."""
     lists = {}
     for name, values in _checked(axes).items():
@@ -65,7 +65,7 @@ def grid(axes: Mapping[str, Iterable[Any]]) -> list[Overrides]:
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
-def random(axes: Axes, count: int, *, seed: int = 0) -> list[Overrides]:
+def random_sweep(axes: Axes, count: int, *, seed: int = 0) -> list[Overrides]:
     """`count` draws from lists and `Range`s. A higher count starts with the same ones."""
     checked = _checked(axes)
     return [
@@ -74,20 +74,20 @@ def random(axes: Axes, count: int, *, seed: int = 0) -> list[Overrides]:
     ]
 
 
-def adaptive(axes: Axes, count: int, *, seed: int = 0) -> Search:
+def adaptive_sweep(axes: Axes, count: int, *, seed: int = 0) -> Adaptive:
     """`count` trials that Optuna chooses from the results so far, and stops if they fall behind."""
-    return Search(_checked(axes), check_count(count), seed)
+    return Adaptive(_checked(axes), check_count(count), seed)
 
 
-def checked_sweep(sweep: Any) -> list[Overrides] | Search:
+def checked_sweep(sweep: Any) -> list[Overrides] | Adaptive:
     """A search as it is, and anything else as a list of dicts."""
-    if isinstance(sweep, Search):
+    if isinstance(sweep, Adaptive):
         return sweep
     listed = list(
         itertools.islice(sweep if isinstance(sweep, Iterable) else [sweep], MOST_TRIALS + 1)
     )
     if not all(isinstance(each, Mapping) for each in listed):
-        raise ConfigError("a sweep is a list of dicts of overrides, such as `grid` returns")
+        raise ConfigError("a sweep is a list of dicts of overrides, such as `grid_sweep` returns")
     check_count(len(listed))
     return [dict(each) for each in listed]
 

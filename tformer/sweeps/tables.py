@@ -75,7 +75,7 @@ def cells(comparison: Comparison) -> Cells:
     )
     for name in comparison.other_metrics:
         add(name.replace(".", " ", 1), estimates(name))
-    add("runs", [str(row.count("finished")) for row in rows])
+    add("finished", [str(row.count("finished")) for row in rows])
     for state in ("failed", "pruned", "unfinished"):
         add(state, [str(row.count(state) or "") for row in rows])
     for name, header, write in zip(

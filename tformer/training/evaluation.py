@@ -13,11 +13,11 @@ from tformer.data.columns import Example
 from tformer.data.corpus import is_complete
 from tformer.data.documents import in_parts
 from tformer.errors import InputError
+from tformer.inference.model import Model
+from tformer.inference.predicting import Prediction, joined
+from tformer.inference.scoring import encode_examples, most_tokens, score_ids
+from tformer.inference.translating import translate_lines
 from tformer.runs.folder import Metrics
-from tformer.runs.model import Model
-from tformer.runs.predicting import Prediction, joined
-from tformer.runs.scoring import encode_examples, most_tokens, score_ids
-from tformer.runs.translating import translate_lines
 
 # sacreBLEU's own choices for Japanese and Korean need MeCab; characters need nothing.
 _BLEU_TOKENIZERS = {"zh": "zh", "ja": "char", "ko": "char"}

@@ -48,20 +48,14 @@ def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
     if job.start == train.steps:
         return
     init_key, dropout_key = jax.random.split(jax.random.key(train.seed))
+    decay = optimizer.weight_decay
     state, tokens = _starting_state(job, init_key)
     feed, saved_at = Feeder(task.batch, job.mesh, job.start + 1), time.monotonic()
 
     with Monitor(job, tokens) as monitor:
         for step in range(job.start + 1, train.steps + 1):
             rate = learning_rate_at(optimizer, step, train.steps)
-            state, metrics = yield (
-                state,
-                feed(step),
-                dropout_key,
-                step,
-                rate,
-                optimizer.weight_decay,
-            )
+            state, metrics = yield state, feed(step), dropout_key, step, rate, decay
             monitor.advance(step, metrics)
 
             last, is_best = step == train.steps, False

@@ -13,7 +13,7 @@ from tformer.errors import RunError
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics
 from tformer.training.job import Job
-from tformer.training.reporting import Reporter
+from tformer.training.reporter import Reporter
 
 _TRACED_STEPS = 3
 
@@ -26,7 +26,7 @@ class Monitor(contextlib.ExitStack):
 
     def __init__(self, job: Job, tokens: int) -> None:
         super().__init__()
-        experiment, flops = job.experiment, job.task.flops_per_weight
+        experiment, flops = job.experiment, job.task.flops_per_token
         self.tokens = tokens
         self.failure: Exception | None = None
         self._experiment, self._run = experiment, job.run

@@ -18,8 +18,8 @@ from tformer.kernels.implementation import Implementation
 from tformer.models.costs import activation_bytes, flops_per_token
 from tformer.models.transformer import init_model
 from tformer.training.finetuning import with_starting_model
+from tformer.training.kernel_choice import choose_implementation
 from tformer.training.optimizers import optimizer_for
-from tformer.training.paths import choose_implementation
 from tformer.training.step import TrainState, init_state
 from tformer.training.text import check_sections
 

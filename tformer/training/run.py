@@ -17,10 +17,10 @@ from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.devices.processes import by_first, in_any, is_first
 from tformer.errors import ConfigError, RunError, one_line
+from tformer.inference.model import Model
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics, RunFolder
 from tformer.runs.loading import load
-from tformer.runs.model import Model
 from tformer.training.finetuning import with_starting_model
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
@@ -115,7 +115,7 @@ def claim(
             run.path,
         )
         return None
-    costs = {"parameters": programs.shapes.size, "flops_per_token": task.flops_per_weight}
+    costs = {"parameters": programs.shapes.size, "flops_per_token": task.flops_per_token}
     run.write_setup(experiment, task.tokenizer, fingerprints=task.fingerprints, costs=costs)
     return start
 

@@ -30,8 +30,8 @@ class Task:
       the best checkpoint. `final` is True once for each of `splits`, at the end.
 
     A `tokenizer` is saved with the run. A resume is refused if `fingerprints`, which may name the
-    data of each split in any way, have changed. With `flops_per_weight`, the FLOPs of a step for
-    each unit of its weight, the log shows the share of the device's peak.
+    data of each split in any way, have changed. With `flops_per_token`, the FLOPs of a step for
+    each unit of the loss's weight, the log shows the share of the device's peak.
     """
 
     init: Callable[[Array], Params]
@@ -42,7 +42,7 @@ class Task:
     splits: tuple[str, ...] = ("valid",)
     tokenizer: Tokenizer | None = None
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
-    flops_per_weight: float | None = None
+    flops_per_token: float | None = None
 
     def __post_init__(self) -> None:
         if "valid" not in self.splits or isinstance(self.splits, str):

@@ -18,6 +18,7 @@ from tformer.data.tokenizer import Tokenizer
 from tformer.data.vocabulary import tokenizer_for
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError, InputError
+from tformer.inference.model import model_of
 from tformer.kernels.implementation import Implementation
 from tformer.kernels.vocabulary_loss import vocabulary_loss
 from tformer.layers.embedding import logit_factors
@@ -27,10 +28,9 @@ from tformer.models.packed import predicting_vectors
 from tformer.models.tokens import within_positions
 from tformer.models.transformer import init_model
 from tformer.runs.folder import Metrics
-from tformer.runs.model import model_of
 from tformer.training.evaluation import evaluate_text
 from tformer.training.finetuning import starting_tokenizer
-from tformer.training.paths import choose_implementation
+from tformer.training.kernel_choice import choose_implementation
 from tformer.training.task import Loss, Task
 from tformer.training.token_dropout import with_token_dropout
 
@@ -80,7 +80,7 @@ def text_task(experiment: Experiment) -> Task:
         splits=splits,
         tokenizer=tokenizer,
         fingerprints={split: corpus.fingerprint for split, corpus in corpora.items()},
-        flops_per_weight=flops_per_token(config, data.max_length, train.mask_rate) / scored,
+        flops_per_token=flops_per_token(config, data.max_length, train.mask_rate) / scored,
     )
 
 

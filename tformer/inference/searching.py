@@ -15,13 +15,13 @@ from tformer.decoding.pool import Jobs, work_through
 from tformer.decoding.sampling import Sampling
 from tformer.decoding.search import Hypotheses, Search, start, unfinished
 from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.inference.constraints import Constraints
 from tformer.kernels.mesh import padded, replicated
 from tformer.layers.linear import Params
 from tformer.layers.multi_head import KeyValues
 from tformer.models.cache import Cache, Decoder, beam_step, empty_cache, prepare_decoder
 from tformer.models.stack import unstack_blocks
 from tformer.models.tokens import Tokens
-from tformer.runs.constraints import Constraints
 
 
 def search_of(decode: DecodeConfig, end_id: int) -> Search:

@@ -1,6 +1,7 @@
 """A trained model with its tokenizer: text in, text out."""
 
 import dataclasses
+import logging
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -11,12 +12,14 @@ from tformer.config.sections import DecodeConfig
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 from tformer.explain.rendering import Page
+from tformer.inference import explaining, guessing
+from tformer.inference.generating import continue_prompts
+from tformer.inference.scoring import encode_examples, score_ids
+from tformer.inference.translating import translate_lines, warn_of_cuts
 from tformer.layers.linear import Params
 from tformer.models.tokens import within_positions
-from tformer.runs import explaining, guessing
-from tformer.runs.generating import continue_prompts
-from tformer.runs.scoring import encode_examples, score_ids
-from tformer.runs.translating import translate_lines, warn_of_cuts
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,9 @@ class Model:
     prefix: str = ""
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "context", within_positions(self.config, self.context))
+
     def translate(self, lines: Iterable[str], **decode: Any) -> list[str]:
         """One line for each line, in order."""
         outputs, cuts = translate_lines(self._to("translate", **decode), _texts(lines, "lines"))
@@ -68,14 +74,14 @@ class Model:
         return self.tokenizer.decode_stream(new, ids)
 
     def next_tokens(
-        self, prompts: Iterable[str], *, count: int = 5
+        self, prompts: Iterable[str], *, top: int = 5
     ) -> list[list[guessing.Candidate]]:
         """The most probable tokens to follow each prompt, best first."""
-        return guessing.next_tokens(self._to("generate"), _texts(prompts, "prompts"), count)
+        return guessing.next_tokens(self._to("generate"), _texts(prompts, "prompts"), top)
 
-    def fill(self, texts: Iterable[str], *, count: int = 5) -> list[guessing.Fill]:
+    def fill(self, texts: Iterable[str], *, top: int = 5) -> list[guessing.Fill]:
         """The most probable tokens for each [MASK] of each text."""
-        return guessing.fill_gaps(self._to("fill"), _texts(texts, "texts"), count)
+        return guessing.fill_gaps(self._to("fill"), _texts(texts, "texts"), top)
 
     def score(self, texts: Iterable[str], *, sources: Iterable[str] | None = None) -> list[Score]:
         """How probable each text is: alone, or as the translation or completion of its source.
@@ -126,15 +132,27 @@ class Model:
             )
         overrides = {f"decode.{name}": value for name, value in decode.items()}
         settings = override(Experiment(decode=self.decode), overrides).decode
+        warn_of_idle_settings(settings, overrides)
         return dataclasses.replace(self, decode=settings)
 
 
-def model_of(experiment: Experiment, params: Params, tokenizer: Any, **results: Any) -> Model:
+def model_of(experiment: Experiment, params: Params, tokenizer: Any) -> Model:
     """With the experiment's settings."""
     config, data = resolve(experiment, tokenizer and tokenizer.vocab_size).model, experiment.data
-    context = within_positions(config, data.context or data.max_length)
-    settings: Any = {"decode": experiment.decode, "context": context, "prefix": data.prefix}
-    return Model(params, config, tokenizer, results=results, **settings)
+    context, decode = data.context or data.max_length, experiment.decode
+    return Model(params, config, tokenizer, decode=decode, context=context, prefix=data.prefix)
+
+
+def warn_of_idle_settings(decode: DecodeConfig, overrides: Collection[str]) -> None:
+    """Of those that were asked for, and that the model's own temperature leaves without effect."""
+    idle = ("beam_size", "length_penalty") if decode.temperature else ("top_k", "top_p", "seed")
+    asked = [name for name in idle if f"decode.{name}" in overrides]
+    if asked and "decode.temperature" not in overrides:
+        cure = "to 0 for a search" if decode.temperature else "above 0 to draw tokens"
+        _log.warning(
+            "decode.%s does nothing at decode.temperature=%g: set that %s",
+            *(asked[0], decode.temperature, cure),
+        )
 
 
 def _texts(texts: Iterable[str], name: str) -> list[str]:

@@ -5,16 +5,16 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tformer.inference.pooling import Line, search_in_pools
+from tformer.inference.shapes import padded_length
 from tformer.models.tokens import within_positions
-from tformer.runs.pooling import Line, search_in_pools
-from tformer.runs.shapes import padded_length
 
 if TYPE_CHECKING:
-    from tformer.runs.model import Model
+    from tformer.inference.model import Model
 
 Cut = tuple[int, str]  # A line's index, and what happened to it.
 
-EXTRA_TOKENS = 50  # The paper lets an output be this much longer than its input.
+_EXTRA_TOKENS = 50  # The paper lets an output be this much longer than its input.
 _LEAST_ROOM = 32
 _log = logging.getLogger(__name__)
 
@@ -41,8 +41,7 @@ def search_lines(model: "Model", lines: Sequence[str]) -> tuple[list[list[int]],
     for index, ids in enumerate(tokenizer.encode_batch([model.prefix + line for line in lines])):
         if lines[index].strip():
             source = tokenizer.as_source(ids[:most])
-            limit = within_positions(config, decode.max_new_tokens or len(source) + EXTRA_TOKENS)
-            enlist(Line(index, source, limit), len(source) * 5 // 4)
+            enlist(Line(index, source, output_limit(model, len(source))), len(source) * 5 // 4)
             if len(ids) > most:
                 cuts.append((index, f"only the first {most} of {len(ids)} tokens are read"))
 
@@ -58,6 +57,11 @@ def search_lines(model: "Model", lines: Sequence[str]) -> tuple[list[list[int]],
             if not ended:
                 cuts.append((index, f"the translation was cut at {listed[index].limit} tokens"))
     return outputs, sorted(cuts)
+
+
+def output_limit(model: "Model", length: int) -> int:
+    """The most tokens in the translation of a source of that length."""
+    return within_positions(model.config, model.decode.max_new_tokens or length + _EXTRA_TOKENS)
 
 
 def warn_of_cuts(cuts: list[Cut], first_line: int = 1) -> None:

@@ -17,13 +17,13 @@ from tformer.decoding.beam import beam_search
 from tformer.decoding.sampling import draw
 from tformer.decoding.search import Hypotheses
 from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.inference.shapes import padded_batch, padded_length
 from tformer.kernels.mesh import replicated
 from tformer.layers.linear import Params
 from tformer.models.cache import Cache, Decoder, decode_step, empty_cache, prepare_decoder
-from tformer.runs.shapes import padded_batch, padded_length
 
 if TYPE_CHECKING:
-    from tformer.runs.model import Model
+    from tformer.inference.model import Model
 
 _NEW_TOKENS = 200
 
@@ -95,9 +95,8 @@ def _fill_context(
     if decode.beam_size > 1 and not decode.temperature:
         found = jax.device_get(_search(reader, cache, last, limits, end_id, room))
         for row, index in enumerate(indices):
-            ids = found.tokens[row, : found.lengths[row]].tolist() + [end_id] * int(
-                found.ended[row]
-            )
+            ids = found.tokens[row, : found.lengths[row]].tolist()
+            ids += [end_id] if found.ended[row] else []
             yield from ((index, token) for token in ids)
         return
     for position in range(limits.max()):

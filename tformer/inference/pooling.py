@@ -13,13 +13,13 @@ import numpy as np
 
 from tformer.data.batches import Encoded, lay_out
 from tformer.decoding.pool import Jobs
+from tformer.inference.constraints import constraints_of
+from tformer.inference.searching import Searcher, blocks_of, search_of
+from tformer.inference.shapes import padded_length, pool_size
 from tformer.models.tokens import Tokens
-from tformer.runs.constraints import constraints_of
-from tformer.runs.searching import Searcher, blocks_of, search_of
-from tformer.runs.shapes import padded_length, pool_size
 
 if TYPE_CHECKING:
-    from tformer.runs.model import Model
+    from tformer.inference.model import Model
 
 _LEAST_ROWS = 16
 

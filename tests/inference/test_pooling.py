@@ -10,8 +10,8 @@ import pytest
 import tformer
 from tests.helpers import MODERN, random_model
 from tests.interop.samples import RELATIVE
-from tformer.runs.pooling import Line, search_in_pools
-from tformer.runs.translating import search_lines
+from tformer.inference.pooling import Line, search_in_pools
+from tformer.inference.translating import search_lines
 
 ROOM = 8
 

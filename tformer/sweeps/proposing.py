@@ -14,7 +14,7 @@ from tformer.config.record import given_values
 from tformer.errors import ConfigError
 from tformer.runs.folder import Metrics
 from tformer.sweeps.ranking import Ranking
-from tformer.sweeps.spaces import Range, Search
+from tformer.sweeps.spaces import Adaptive, Range
 from tformer.sweeps.trials import SweepFolder, Trial
 from tformer.sweeps.worker import Pruned, Worker
 
@@ -29,10 +29,10 @@ _STATES = optuna.trial.TrialState
 _log = logging.getLogger(__name__)
 
 
-class Searcher:
+class Proposer:
     """Its trials are all those in the folder that lie in its space, whichever sweep ran them."""
 
-    def __init__(self, search: Search, folder: SweepFolder, ranking: Ranking) -> None:
+    def __init__(self, search: Adaptive, folder: SweepFolder, ranking: Ranking) -> None:
         self._search, self._folder, self._ranking = search, folder, ranking
         self._space: dict[str, Any] = {}
         self._lists: dict[str, list] = {}

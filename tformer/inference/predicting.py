@@ -13,12 +13,12 @@ from tformer.config.model import ModelConfig
 from tformer.data.batches import Encoded, lay_out
 from tformer.data.packing import pack
 from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.inference.shapes import padded_length
 from tformer.kernels.implementation import for_reading
 from tformer.kernels.mesh import replicated
 from tformer.layers.embedding import to_logits
 from tformer.layers.linear import Params
 from tformer.models.packed import predicting_vectors
-from tformer.runs.shapes import padded_length
 
 _BATCH_TOKENS = 1024  # For each device.
 

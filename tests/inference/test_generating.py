@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import MODERN, random_params, small_config
+from tests.helpers import MODERN, random_model, random_params, small_config
 
 LEARNED = {"positions": "learned", "max_positions": 24}
 PROMPTS = ["ab", "", "a rather longer one"]
@@ -75,7 +75,7 @@ def test_the_end_token_ends_a_text_and_no_other_special_token_is_written(model, 
 
 def test_next_tokens_are_the_most_probable(model):
     tokenizer = model.tokenizer
-    for prompt, found in zip(PROMPTS, model.next_tokens(PROMPTS, count=3), strict=True):
+    for prompt, found in zip(PROMPTS, model.next_tokens(PROMPTS, top=3), strict=True):
         expected = np.exp(log_probs(model, [tokenizer.start_id, *tokenizer.encode(prompt)])[-1])
         best = np.argsort(-expected)[:3]
         assert [each.token for each in found] == [tokenizer.decode([token]) for token in best]
@@ -104,3 +104,10 @@ def test_misuse_is_named(model):
         model.generate("a")
     with pytest.raises(tformer.ConfigError, match="did you mean decode.temperature"):
         model.generate(["a"], temprature=1)
+
+
+def test_a_model_made_by_hand_reads_no_further_than_its_positions(letters):
+    model = random_model(letters, encoder_layers=0, positions="learned", max_positions=8)
+    [candidates] = model.next_tokens(["a prompt of more than eight letters"])
+    assert candidates == model.next_tokens(["other letters"])[0]
+    assert all(0 < each.probability < 1 for each in candidates)

@@ -11,10 +11,10 @@ import numpy as np
 from tformer.data.batches import UNSCORED, Encoded, with_gaps
 from tformer.data.tokenizer import GAP, Tokenizer
 from tformer.errors import InputError
-from tformer.runs.predicting import predict
+from tformer.inference.predicting import predict
 
 if TYPE_CHECKING:
-    from tformer.runs.model import Model
+    from tformer.inference.model import Model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,16 +33,16 @@ class Fill:
     gaps: list[list[Candidate]]
 
 
-def next_tokens(model: "Model", prompts: Sequence[str], count: int) -> list[list[Candidate]]:
+def next_tokens(model: "Model", prompts: Sequence[str], top: int) -> list[list[Candidate]]:
     """Of a prompt that is longer than the context, the end is read."""
     examples = []
     for ids in model.tokenizer.encode_batch(prompts):
         tokens = model.tokenizer.as_prompt(ids)[-model.context :]
         examples.append(Encoded(tokens, [UNSCORED] * (len(tokens) - 1) + [0], []))
-    return [candidates for (candidates,) in _candidates(model, examples, count, frozenset())]
+    return [candidates for (candidates,) in _candidates(model, examples, top, frozenset())]
 
 
-def fill_gaps(model: "Model", texts: Sequence[str], count: int) -> list[Fill]:
+def fill_gaps(model: "Model", texts: Sequence[str], top: int) -> list[Fill]:
     """Each gap stands for one token. All of a text's gaps are guessed at once."""
     gap, examples = model.tokenizer.gap_pattern, [with_masks(model.tokenizer, x) for x in texts]
     for number, (ids, targets, _) in enumerate(examples, 1):
@@ -61,9 +61,7 @@ def fill_gaps(model: "Model", texts: Sequence[str], count: int) -> list[Fill]:
         tokens = (candidates[0].token for candidates in gaps)
         return Fill(gap.sub(best, text), gaps)
 
-    return list(
-        map(filled, texts, _candidates(model, examples, count, model.tokenizer.special_ids))
-    )
+    return list(map(filled, texts, _candidates(model, examples, top, model.tokenizer.special_ids)))
 
 
 def with_masks(tokenizer: Tokenizer, text: str) -> Encoded:
@@ -77,15 +75,15 @@ def with_masks(tokenizer: Tokenizer, text: str) -> Encoded:
 
 
 def _candidates(
-    model: "Model", examples: list[Encoded], count: int, banned: frozenset[int]
+    model: "Model", examples: list[Encoded], top: int, banned: frozenset[int]
 ) -> list[list[list[Candidate]]]:
-    if count < 1:
-        raise InputError(f"the count of candidates must be at least 1, not {count}")
+    if top < 1:
+        raise InputError(f"top must be at least 1, not {top}")
 
     def best(log_probs: np.ndarray, tokens: np.ndarray) -> list[Candidate]:
-        kept = np.flatnonzero(~np.isin(tokens, list(banned)))[:count]
+        kept = np.flatnonzero(~np.isin(tokens, list(banned)))[:top]
         pieces = model.tokenizer.pieces(tokens[kept].tolist())
         return list(map(Candidate, pieces, map(math.exp, log_probs[kept])))
 
-    found = predict(model.params, model.config, examples, count + len(banned))
+    found = predict(model.params, model.config, examples, top + len(banned))
     return [list(map(best, each.best_log_probs, each.best_tokens)) for each in found]

@@ -9,11 +9,11 @@ import numpy as np
 from tformer.data.batches import Encoded, continuation, translation, with_gaps
 from tformer.data.columns import Example
 from tformer.errors import InputError
+from tformer.inference.predicting import Prediction, joined, predict
 from tformer.models.tokens import within_positions
-from tformer.runs.predicting import Prediction, joined, predict
 
 if TYPE_CHECKING:
-    from tformer.runs.model import Model
+    from tformer.inference.model import Model
 
 _MOST_TOKENS = 2048
 _EXAMPLES_AT_ONCE = 10_000

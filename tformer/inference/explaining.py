@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from tformer.errors import InputError
 from tformer.explain.measuring import measure
 from tformer.explain.rendering import Page, model_page
+from tformer.inference.guessing import with_masks
+from tformer.inference.translating import output_limit, search_lines
 from tformer.models.tokens import within_positions
-from tformer.runs.guessing import with_masks
-from tformer.runs.translating import EXTRA_TOKENS, search_lines
 
 if TYPE_CHECKING:
-    from tformer.runs.model import Model
+    from tformer.inference.model import Model
 
 # The page grows with the tokens times the layers, and a heat map with the tokens squared.
 _TOKENS, _TOKENS_IN_FEW_LAYERS, _FEW_LAYERS = 128, 256, 4
@@ -82,7 +82,7 @@ def _first_ids(model: "Model", flag: str, text: str) -> list[int]:
 
 def _own_output(model: "Model", text: str, length: int, most: int) -> tuple[list[int], bool]:
     """The very tokens that the search chose, and whether they were cut."""
-    limit = min(most, model.decode.max_new_tokens or length + EXTRA_TOKENS)
+    limit = min(most, output_limit(model, length))
     decode = dataclasses.replace(model.decode, max_new_tokens=limit, max_source_tokens=length)
     [written], cuts = search_lines(dataclasses.replace(model, decode=decode), [text])
     for _, message in cuts:

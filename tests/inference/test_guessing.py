@@ -28,7 +28,7 @@ def hidden(model, text, *places):
 
 
 def test_a_gap_stands_for_a_word_with_its_space(model):
-    [found] = model.fill(["De [mask] zit op de [MASK]."], count=3)
+    [found] = model.fill(["De [mask] zit op de [MASK]."], top=3)
     _, expected = hidden(model, "De kat zit op de mat.", 1, 5)
     for candidates, row in zip(found.gaps, expected, strict=True):
         best = np.argsort(-row)[:3]
@@ -38,7 +38,7 @@ def test_a_gap_stands_for_a_word_with_its_space(model):
 
 
 def test_no_special_token_fills_a_gap(model):
-    [[candidates]] = [each.gaps for each in model.fill(["[MASK]"], count=999)]
+    [[candidates]] = [each.gaps for each in model.fill(["[MASK]"], top=999)]
     assert len(candidates) == model.config.vocab_size - 4
     assert not {"[MASK]", "</s>"} & {each.token for each in candidates}
 
