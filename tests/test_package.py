@@ -1,0 +1,57 @@
+import json
+import os
+import shutil
+import sys
+import tarfile
+import zipfile
+
+import pytest
+
+from tests.helpers import ROOT, run
+
+pytestmark = pytest.mark.slow
+
+
+def files_under(*folders):
+    paths = (path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file())
+    return {path.relative_to(ROOT).as_posix() for path in paths if path.suffix != ".pyc"}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The source archive, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("package")
+    ignored = [".*", "*.egg-info", "build", "dist", "runs", "sweeps"]
+    top = shutil.ignore_patterns(*ignored)(ROOT, os.listdir(ROOT))
+    shutil.copytree(ROOT, folder / "tree", ignore=lambda at, _: top if at == str(ROOT) else ())
+    result = run([sys.executable, "-m", "build", "--outdir", folder, folder / "tree"])
+    assert result.returncode == 0, result.stderr
+    return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
+
+
+def test_the_archives_lack_no_file(built):
+    with tarfile.open(built[0]) as source, zipfile.ZipFile(built[1]) as wheel:
+        in_source = {name.partition("/")[2] for name in source.getnames()}
+        in_wheel = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    assert files_under("tformer", "experiments", "tests", "docs") | {"launch.py"} <= in_source
+    assert in_wheel == files_under("tformer") | {f"tformer/{x}" for x in files_under("experiments")}
+
+
+def test_an_installed_wheel_trains_translates_sweeps_and_explains(built, tmp_path):
+    site = tmp_path / "site"
+    run([sys.executable, "-m", "pip", "install", "--no-deps", f"--target={site}", built[1]])
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    origin = run([sys.executable, "-c", "import tformer; print(tformer.__file__)"], **outside)
+    assert origin.stdout.startswith(str(site))
+
+    def tformer(*argv, **keywords):
+        result = run([site / "bin" / "tformer", *argv], **outside, **keywords)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    short = "--train.steps=2", "--train.eval_samples=0", "--decode.max_new_tokens=4"
+    model = "--checkpoint=runs/numbers"
+    assert json.loads(tformer("train", *short))["valid"]["step"] == 2
+    assert tformer("translate", model, input="one\ntwo\n").count("\n") == 2
+    assert "±" in tformer("sweep", "--vary=train.seed=0,1", *short)
+    assert "<script" in tformer("explain", model, "--text=one", "--output=-")
