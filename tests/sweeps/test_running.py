@@ -70,7 +70,7 @@ def test_a_trial_that_diverges_crashes_or_runs_out_of_memory_fails_alone(tmp_pat
     sweep = [{RATE: 1e30}, *tformer.grid_sweep({"options.fault": ["raise", "memory", "exit"]}), {}]
     report = tformer.sweep(LINE, tmp_path, sweep, together=4)
     assert [(row["finished"], row["failed"]) for row in report.rows] == [(1, 0), *[(0, 1)] * 4]
-    for cause in ("diverged at step", "KeyError: 'no such row'", "out of memory"):
+    for cause in ("diverged at step 2", "KeyError: 'no such row'", "out of memory"):
         assert cause in report.text
     with caplog.at_level(logging.INFO, "tformer"):
         for retry, count in ((False, 0), (True, 1)):

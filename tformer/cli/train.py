@@ -25,13 +25,13 @@ _log = logging.getLogger(__name__)
 def run(arguments: Arguments) -> None:
     """Prints the results as JSON."""
     options = arguments.options
-    experiment = chosen_experiment(arguments)
+    experiment, workdir = chosen_experiment(arguments), chosen_workdir(arguments, "runs")
     if experiment.train.init_from:
         from tformer.runs.folder import RunFolder
         from tformer.training.finetuning import check_overrides, with_starting_model
 
         set_up_jax(options)
-        experiment = with_starting_model(experiment, RunFolder(chosen_workdir(arguments, "runs")))
+        experiment = with_starting_model(experiment, RunFolder(workdir))
         check_overrides(experiment, arguments.overrides)
     if options["print_config"]:
         print(json.dumps(to_record(experiment), indent=2))
@@ -39,7 +39,7 @@ def run(arguments: Arguments) -> None:
     set_up_jax(options)
     from tformer.training.run import run_experiment
 
-    print(json.dumps(run_experiment(experiment, chosen_workdir(arguments, "runs")), indent=2))
+    print(json.dumps(run_experiment(experiment, workdir), indent=2))
 
 
 def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:

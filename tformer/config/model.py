@@ -150,14 +150,19 @@ class ModelConfig(Section):
         return self.encoder_layers > 0 and self.decoder_layers > 0
 
     @property
+    def base_width(self) -> int:
+        """`mup_base_width`, or without µP the model's own."""
+        return self.mup_base_width or self.d_model
+
+    @property
     def widening(self) -> float:
-        """How many times wider than `mup_base_width` the model is; 1 without µP."""
-        return self.d_model / (self.mup_base_width or self.d_model)
+        """How many times wider than its base the model is; 1 without µP."""
+        return self.d_model / self.base_width
 
     @property
     def input_scale(self) -> float:
         """`embedding_scale`, or its default, which under µP stays that of the base width."""
-        return self.embedding_scale or (self.mup_base_width or self.d_model) ** 0.5
+        return self.embedding_scale or self.base_width**0.5
 
     @property
     def query_scale(self) -> float:

@@ -20,16 +20,16 @@ def fused_attention(
     key: Float[Array, "... heads k d_k"],
     value: Float[Array, "... heads k d_v"],
     mask: Bool[Array, "... q k"] | None,
-    segment_ids: tuple[Array, ...] | None,
+    segment_ids: tuple[Array, ...],
     causal: bool,
     window: int | None,
+    causal_at_most: bool,
 ) -> Float[Array, "... heads q d_v"]:
     """Gives "cudnn" or "splash" its one axis of rows, and zeros to the queries that have no key.
 
-    The last three arguments describe `mask`. Without segment ids, it is causal at most.
+    The arguments after `mask` describe it, as each kernel is faster with a description.
     """
-    lengths = query.shape[-2], key.shape[-2]
-    mask = jnp.ones(lengths, bool) if mask is None else mask
+    mask = jnp.ones((query.shape[-2], key.shape[-2]), bool) if mask is None else mask
     batch = jnp.broadcast_shapes(query.shape[:-3], key.shape[:-3], mask.shape[:-2])
 
     def rows(x: Array, axes: int) -> Array:
@@ -38,11 +38,10 @@ def fused_attention(
     mask, (query, key, value) = rows(mask, 2), (rows(each, 3) for each in (query, key, value))
     attends = mask.any(-1, keepdims=True)
     if kernel == "splash":
-        of_queries, of_keys = segment_ids or (jnp.ones(length, int) for length in lengths)
-        ids = rows(of_queries, 1), rows(of_keys, 1)
+        ids = rows(segment_ids[0], 1), rows(segment_ids[1], 1)
         context = splash_attention(query, key, value, ids, causal, window)
     else:
-        given = mask | ~attends if segment_ids else None
+        given = None if causal_at_most else mask | ~attends
         context = cudnn_attention(query, key, value, given, causal)
     return jnp.where(attends[:, None], context, 0).reshape(batch + context.shape[1:])
 

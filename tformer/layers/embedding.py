@@ -72,8 +72,8 @@ def _output_layer(params: Params, config: ModelConfig, x: Array) -> tuple[Array,
 
 def init_table(key: Array, rows: int, config: ModelConfig) -> Float[Array, "rows d_model"]:
     """Vectors of length one, or under µP with the elements that give that at the base width."""
-    width = config.mup_base_width or config.d_model
-    return jax.nn.initializers.normal(width**-0.5, jnp.float32)(key, (rows, config.d_model))
+    draw = jax.nn.initializers.normal(config.base_width**-0.5, jnp.float32)
+    return draw(key, (rows, config.d_model))
 
 
 def look_up(table: Float[Array, "rows d"], ids: Int[Array, "..."]) -> Float[Array, "... d"]:

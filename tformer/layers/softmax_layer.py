@@ -52,15 +52,16 @@ ATTENTIONS = by_name(Layer("softmax", no_parameters, softmax_attention))
 
 
 def _fused(config: ModelConfig, query: Array, key: Array, value: Array, call: Call) -> Array:
-    sees, lengths = call.visibility, (query.shape[-2], key.shape[-2])
+    sees, kernel = call.visibility, call.implementation
+    lengths = query.shape[-2], key.shape[-2]
     drops = config.attention_dropout and call.dropout_key is not None
     if drops or call.bias is not None or sees.mask is not None:
         raise InputError(
-            f"implementation={call.implementation!r} takes no mask=, position bias or attention "
-            "dropout: use 'blockwise'"
+            f"implementation={kernel!r} takes no mask=, position bias or attention dropout: "
+            "use 'blockwise'"
         )
     causal_at_most = all(each is None for each in (sees.query_ids, sees.key_ids, sees.window))
-    ids = None if causal_at_most else sees.segment_ids(*lengths)
+    mask, ids = sees.dense(*lengths), sees.segment_ids(*lengths)
     return fused_attention(
-        call.implementation, query, key, value, sees.dense(*lengths), ids, sees.causal, sees.window
+        kernel, query, key, value, mask, ids, sees.causal, sees.window, causal_at_most
     )
