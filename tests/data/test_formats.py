@@ -112,6 +112,21 @@ def test_files_may_list_their_fields_in_different_orders(tmp_path):
     assert read(tmp_path, "*.json") == [("one", "een"), ("two", "twee")]
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+def test_a_tsv_with_the_quotes_of_csv_is_read_right_or_warned_of(tmp_path, caplog, quoting):
+    pairs, text = [("one", "een"), ('Say "hi"', '"Hoi", zei hij')], io.StringIO()
+    csv.writer(text, delimiter="\t", quoting=quoting).writerows([("en", "nl"), *pairs])
+    found = read(tmp_path, "a.tsv", text.getvalue(), **NAMES)
+    assert found == pairs if quoting == csv.QUOTE_ALL else "line 3: a cell's quotes" in caplog.text
+    assert read(tmp_path, "a.tsv", format="csv", **NAMES) == pairs
+
+
+def test_a_tsv_keeps_quotations_without_a_warning(tmp_path, caplog):
+    pairs = [('"Yes." "No."', '"Ja.""Nee."'), ('""', 'the "" string')]
+    assert read(tmp_path, "a.tsv", "".join(f"{a}\t{b}\n" for a, b in pairs)) == pairs
+    assert not caplog.text
+
+
 def test_a_tsv_keeps_a_quote_that_never_closes(tmp_path):
     assert read(tmp_path, "a.tsv", 'en\tnl\n"a\tb\nc\td"\n', **NAMES) == [('"a', "b"), ("c", 'd"')]
 

@@ -37,7 +37,8 @@ class DataConfig(Section):
         "auto", "How sacreBLEU splits words. auto: by data.target. none: the text is tokenised."
     )
     format: Literal["auto", "text", "tsv", "csv", "json", "parquet"] = field(
-        "auto", "Overrules the files' extensions. In csv, quotes enclose cells; in tsv, never."
+        "auto",
+        "Overrules the files' extensions. In csv, quotes enclose cells; in tsv, they are text.",
     )
     delimiter: str = field("", "Between a table's cells. Empty: the header or the format decides.")
     encoding: str = field("utf-8", "The encoding of files that have no byte-order mark.")

@@ -15,13 +15,15 @@ from tformer.errors import InputError
 
 # `csv` ends a row at a lone CR. Strictly decoded text never holds this stand-in for one.
 _CR = "\ud800"
+_ESCAPED = re.compile(r'"(?:[^"]*+""){2,}+[^"]*+"')  # How CSV writes a cell with a quotation in it.
 _warn_once = functools.cache(logging.getLogger(__name__).warning)  # A file is read several times.
 
 
 def read_table(path: Path, kind: str, columns: Columns, config: DataConfig) -> Iterator[Example]:
     """`kind` is csv, tsv or text. Columns by name need a header; those by number mean none.
 
-    Text read by name is what a spreadsheet saves, with quotes. Text read by number has none.
+    Text read by name is what a spreadsheet saves, with quotes. Text read by number has none, nor
+    has a TSV file, unless its header is quoted.
     """
     quoted = kind == "csv" or (kind == "text" and not columns.numbered)
     lines = read_lines(path, config.encoding, corpus=True)
@@ -39,10 +41,11 @@ def read_table(path: Path, kind: str, columns: Columns, config: DataConfig) -> I
         delimiter = _even_delimiter(head, delimiters, path) if kind == "csv" else delimiters[0]
         header = _cells(next(filter(str.strip, head), ""), delimiter, quoted)
         if not columns.names and kind == "csv":  # Its first row may or may not be a header.
-            raise columns.unnamed(_find_header(head, delimiters, quoted, columns)[2], path)
+            raise columns.unnamed(_find_header(head, delimiters, columns)[2], path)
         columns = Columns(columns.count, columns.names or ("1", "2")[: columns.count])
     else:
-        start, delimiter, header = _find_header(head, delimiters, quoted, columns)
+        start, delimiter, header = _find_header(head, delimiters, columns)
+        quoted |= header != _cells(head[start], delimiter, False)
     hint = f" (read with --data.delimiter={delimiter!r})" if len(header) == 1 else ""
     places, width = columns.find(header, f"{path}{hint}", nested=False), len(header)
     if "".join(head[:start]).strip():
@@ -52,15 +55,16 @@ def read_table(path: Path, kind: str, columns: Columns, config: DataConfig) -> I
     if quoted:
         rows = _quoted_rows(rest, delimiter, start + 1, path)
     else:
-        rows = enumerate((line.split(delimiter) for line in rest), start + 1)
+        rows = _plain_rows(rest, delimiter, start + 1, path)
     if not columns.numbered:
         next(rows)
     for line, cells in rows:
         # Without quotes and without a header, nothing says how many cells a row should have.
         if (quoted or not columns.numbered) and "".join(cells[width:]).strip():
+            also = "" if quoted else " and pass --data.format=csv"
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells, where the first row has {width}. Quote "
-                f"a cell that holds {delimiter!r}, or set --data.delimiter or --data.format"
+                f"a cell that holds {delimiter!r}{also}, or set --data.delimiter"
             )
         if "".join(cells).strip():
             yield tuple(cells[place] if place < len(cells) else "" for place in places)
@@ -78,12 +82,10 @@ def _even_delimiter(head: list[str], delimiters: str, path: Path) -> str:
     return even[0] if even else delimiters[0]
 
 
-def _find_header(
-    head: list[str], delimiters: str, quoted: bool, columns: Columns
-) -> tuple[int, str, list[str]]:
+def _find_header(head: list[str], delimiters: str, columns: Columns) -> tuple[int, str, list[str]]:
     """The first row that holds the columns, so not a title; failing that, the likeliest."""
     candidates = [
-        (index, delimiter, _cells(line, delimiter, quoted))
+        (index, delimiter, _cells(line, delimiter, True))
         for index, line in enumerate(head)
         for delimiter in delimiters
         if line.strip()
@@ -101,6 +103,22 @@ def _cells(line: str, delimiter: str, quoted: bool) -> list[str]:
     if not quoted:
         return line.split(delimiter)
     return next(_reader([line], delimiter, strict=False), [])
+
+
+def _plain_rows(
+    lines: Iterable[str], delimiter: str, first_line: int, path: Path
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row with its line. Warns at the first that a spreadsheet or pandas may have quoted."""
+    warned = False
+    for number, line in enumerate(lines, first_line):
+        cells = line.split(delimiter)
+        if not warned and '""' in line and any(map(_ESCAPED.fullmatch, cells)):
+            warned = True
+            _warn_once(
+                f"{path}, line {number}: a cell's quotes are doubled, and are kept as text. If "
+                "they enclose the cell, pass --data.format=csv and choose the columns"
+            )
+        yield number, cells
 
 
 def _quoted_rows(
