@@ -22,7 +22,9 @@ from tformer.config.experiment import specs
         ("--experiment=grokking --options.modulo=5", "options.modulus"),
         ("--experiment=translation", "--data.train=FILE"),
         ("--data.source=", "both --data.source and --data.target"),
-        ("--data.train=hf:wmt14", "hf:NAME"),
+        ("--experiment=translation --data.train=hf:wmt14", "hf:NAME"),
+        ("--data.train=pairs.csv", "add --experiment=translation"),
+        ("translate --text=one", "has --help, --checkpoint, --step, --experiment, --input"),
         ("--tokenizer.file=missing.json", "cannot read the tokenizer"),
         ("fill --checkpoint=x --text=a --top=0", "--top must be"),
         ("--model.vocab_size=999", "use --tokenizer.vocab_size"),
@@ -151,8 +153,8 @@ def test_changed_or_inherited_data_gets_a_warning(cli, trained, corpus_dir, tmp_
         "not what it was" in cli("evaluate", f"--checkpoint={trained}", f"--data.dir={changed}").err
     )
     assert not cli("evaluate", f"--checkpoint={trained}").err
-    result = cli("--data.train=missing", "--data.test=", f"--workdir={tmp_path}/run")
-    assert result.err.count("warning:") == 1 and "experiment's numbers:valid" in result.err
+    result = cli("--data.train=missing", "--data.valid=", f"--workdir={tmp_path}/run")
+    assert result.err.count("warning:") == 1 and "experiment's numbers:test" in result.err
 
 
 def test_a_run_saves_although_nobody_reads_its_log(cli, trained, tmp_path, monkeypatch):

@@ -71,5 +71,7 @@ def test_dropout_draws_anew_in_training_and_stops_for_evaluation():
         tformer.block(params, config, X),
     )
     assert not np.allclose(call(model), call(model))
+    assert_trees_close(model(X, deterministic=True), plain, 1e-5)
     model.eval()
+    assert not np.allclose(model(X, deterministic=False), plain, atol=1e-3)
     assert_trees_close([call(model), tformer.NNXBlock(config, params=params)(X)], [plain] * 2, 1e-5)

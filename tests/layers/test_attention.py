@@ -91,6 +91,8 @@ def test_shapes_that_do_not_fit_are_named():
         attention(QKV[0], QKV[2], QKV[2])
     with pytest.raises(InputError, match="5 keys need as many values"):
         attention(QKV[0], QKV[1], QKV[0])
+    with pytest.raises(InputError, match=r"5 keys\], not \(7,\)"):
+        attention(*QKV, np.ones(7, bool))
 
 
 def test_multi_head_attention_is_the_one_head_function_under_vmap():
@@ -147,6 +149,10 @@ def test_a_bias_of_minus_infinity_masks():
     "arguments, message",
     [
         (dict(mask=np.ones((2, 1, 3, 3), bool)), "no axis for heads"),
+        (
+            dict(mask=np.ones((2, 3), bool)),
+            r"3 queries, 3 keys\], not \(2, 3\).*mask\[:, None, :\]",
+        ),
         (dict(x=normal(0, 3, 8)), r"x must be \[..., length, 16\]"),
         (dict(memory=normal(0, 16)), "memory must be"),
         (dict(segment_ids=[1, 1]), r"segment ids have \(2,\)"),

@@ -67,7 +67,8 @@ def test_a_bad_last_trial_is_refused_before_the_first_starts(corpus_dir, tmp_pat
 
 
 def test_a_trial_that_diverges_crashes_or_runs_out_of_memory_fails_alone(tmp_path, caplog):
-    sweep = [{RATE: 1e30}, *tformer.grid_sweep({"options.fault": ["raise", "memory", "exit"]}), {}]
+    wild = {RATE: 1.5e19}  # float32 holds the slope's square after one step, but not the next loss.
+    sweep = [wild, *tformer.grid_sweep({"options.fault": ["raise", "memory", "exit"]}), {}]
     report = tformer.sweep(LINE, tmp_path, sweep, together=4)
     assert [(row["finished"], row["failed"]) for row in report.rows] == [(1, 0), *[(0, 1)] * 4]
     for cause in ("diverged at step 2", "KeyError: 'no such row'", "out of memory"):

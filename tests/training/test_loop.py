@@ -1,6 +1,7 @@
 """What the loop does around the step, on a task too small to take any time."""
 
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +30,37 @@ def train(workdir, task=TASK, **flags):
     return tformer.train(tformer.Experiment(task=lambda _: task, train=config), workdir)
 
 
-def test_the_host_fetches_metrics_only_at_logged_steps_and_counts_every_step(tmp_path, monkeypatch):
+def test_the_host_fetches_metrics_only_at_the_first_and_logged_steps(tmp_path, monkeypatch):
     fetched, real = [], jax.device_get
     monkeypatch.setattr(jax, "device_get", lambda tree: fetched.append([*tree]) or real(tree))
     train(tmp_path)
-    assert [steps for steps in fetched if steps] == [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]]
+    assert [steps for steps in fetched if steps] == [[1], [2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]]
     assert [row["tokens"] for row in rows_of(tmp_path)] == [16, 32, 48]
+
+
+@pytest.mark.parametrize("log_every, speeds", [(4, [4, 4, 4]), (1, [4 / 101] + [4] * 11)])
+def test_the_speed_leaves_out_compilation_if_it_can(tmp_path, monkeypatch, log_every, speeds):
+    """On this clock a step takes one second, and compiling a hundred."""
+    clock, rows, advance = types.SimpleNamespace(monotonic=lambda: 0), [], monitor.Monitor.advance
+
+    def timed(self, step, metrics):
+        clock.monotonic = lambda: 100 + step
+        advance(self, step, metrics)
+
+    monkeypatch.setattr(monitor, "time", clock)
+    monkeypatch.setattr(monitor.Monitor, "advance", timed)
+    config = tformer.TrainConfig(steps=12, log_every=log_every)
+    experiment = tformer.Experiment(task=lambda _: TASK, train=config)
+    tformer.train(experiment, tmp_path, on_metrics=rows.append)
+    assert [row["tokens_per_second"] for row in rows if row["split"] == "train"] == speeds
+
+
+@pytest.mark.parametrize("warmup", [11, 12])
+def test_a_run_that_is_all_warm_up_gets_a_warning(tmp_path, caplog, warmup):
+    changes = {"train.steps": 12, "optimizer.warmup_steps": warmup}
+    experiment = tformer.load_experiment(tformer.Experiment(task=lambda _: TASK), changes)
+    tformer.train(experiment, tmp_path)
+    assert ("all 12 steps are warm-up" in caplog.text) == (warmup == 12)
 
 
 def test_a_nan_between_logged_steps_is_traced_to_its_step(tmp_path):

@@ -106,7 +106,8 @@ def _parsed(
         _, *extra = values(words, known_only=known_only)
     except flags.UnrecognizedFlagError as error:
         meant = [f"--{name}" for name in fields if name.endswith(f".{error.flagname}")]
-        hint = f"did you mean {' or '.join(meant)}?" if meant else "see `tformer COMMAND --help`"
+        own = "".join(f", --{name}" for name in options if name not in SHARED_OPTIONS)
+        hint = f"did you mean {' or '.join(meant)}?" if meant else f"the command has --help{own}"
         raise ConfigError(f"{error} ({hint})") from None
     except (flags.Error, UnicodeDecodeError) as error:
         raise ConfigError(str(error).removeprefix("ERROR:: ")) from None

@@ -9,6 +9,7 @@ from tformer.cli.flags import Arguments, Option
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, override
 from tformer.config.record import to_record
+from tformer.errors import ConfigError
 
 OPTIONS = {
     "experiment": Option("A name from `list`, a Python file, or a run's config.json.", "numbers"),
@@ -53,10 +54,15 @@ def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:
 def chosen_experiment(arguments: Arguments) -> Experiment:
     """That of `--experiment`, with the flags' values."""
     assert arguments.experiment, "--experiment has a default"
-    experiment = override(arguments.experiment, arguments.overrides)
+    experiment, given = override(arguments.experiment, arguments.overrides), arguments.overrides
     for split in ("valid", "test"):
-        name, given = getattr(experiment.data, split), arguments.overrides
+        name = getattr(experiment.data, split)
         if name and "data.train" in given and f"data.{split}" not in given:
+            if name == "numbers:valid":  # Most likely, --experiment was forgotten.
+                raise ConfigError(
+                    "the experiment `numbers` would validate your --data.train on number words: "
+                    "add --experiment=translation, language_model or cloze"
+                )
             _log.warning(
                 "--data.train is yours, but data.%s is still the experiment's %s: "
                 "give your own, or clear it with --data.%s=",

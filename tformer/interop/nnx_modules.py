@@ -50,9 +50,12 @@ class _Module(nnx.Module):
             lambda x: x[...], self.weights, is_leaf=lambda x: isinstance(x, nnx.Variable)
         )
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Array:
-        """Takes the function's arguments after `config`."""
-        if self.dropout.rate and not self.dropout.deterministic and "dropout_key" not in keywords:
+    def __call__(
+        self, *arguments: Any, deterministic: bool | None = None, **keywords: Any
+    ) -> Array:
+        """Takes the function's arguments after `config`. `deterministic` overrules the mode."""
+        deterministic = self.dropout.deterministic if deterministic is None else deterministic
+        if self.dropout.rate and not deterministic and "dropout_key" not in keywords:
             keywords["dropout_key"] = self.dropout.rngs()
         return type(self)._apply(self.params, self.config, *arguments, **keywords)
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from tformer.errors import InputError
-from tformer.layers.masks import boolean
+from tformer.layers.masks import checked_mask
 from tformer.layers.taps import Tap, checks_its_tap, no_tap
 
 
@@ -52,7 +52,7 @@ def attention_weights(
     wide = jnp.promote_types(dtype, jnp.float32)
     scores = jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=wide)
     scores *= query.shape[-1] ** -0.5 if scale is None else scale
-    mask = None if mask is None else boolean(mask)
+    mask = None if mask is None else checked_mask(mask, *scores.shape[-2:])
     if bias is not None:
         scores = jnp.add(*jnp.broadcast_arrays(scores, jnp.asarray(bias)))
         mask = jnp.where(scores == -jnp.inf, False, True if mask is None else mask)

@@ -28,13 +28,18 @@ def segment_mask(
     return (query_ids == key_ids) & (key_ids != 0)
 
 
-def boolean(mask: Bool[Array, "*shape"]) -> Bool[Array, "*shape"]:
-    """Refuses other dtypes: in a float mask, some libraries attend at 0 and others at 1."""
+def checked_mask(mask: Bool[Array, "*shape"], queries: int, keys: int) -> Bool[Array, "*shape"]:
+    """Only booleans pass: in a float mask, some libraries attend at 0 and others at 1."""
     mask = jnp.asarray(mask)
     if mask.dtype != bool:
         raise InputError(
             f"mask must be boolean, with True for 'may attend', not {mask.dtype}: "
             "pass mask.astype(bool) for ones and zeros, or bias= for values to add to the scores"
+        )
+    if any(n not in (1, size) for n, size in zip(mask.shape[::-1], (keys, queries), strict=False)):
+        raise InputError(
+            f"mask must be [..., {queries} queries, {keys} keys], not {mask.shape}: for a "
+            "[batch, keys] mask of padding, pass mask[:, None, :]"
         )
     return mask
 
@@ -59,7 +64,7 @@ class Visibility:
         if self.window is not None:
             masks.append(jnp.abs(behind) < self.window)
         if self.mask is not None:
-            mask = boolean(self.mask)
+            mask = checked_mask(self.mask, queries, keys)
             whole = jnp.broadcast_to(mask, (*mask.shape[:-2], queries, keys))
             masks.append(whole[..., rows, columns])
         if self.query_ids is not None or self.key_ids is not None:

@@ -19,7 +19,10 @@ class Ranking:
             raise ConfigError(f"runs rank by a validation metric, never by {name}")
         ways = [way] if way else [key for key, words in _BETTER.items() if re.search(words, name)]
         if len(ways) != 1:
-            raise ConfigError(f"say which {name!r} is better: --metric=min:{name} or max:{name}")
+            raise ConfigError(
+                f"{name!r} is none of loss, bleu, chrf, exact_match, perplexity, bits_per_byte and "
+                f"accuracy. For your own, say which is better: --metric=min:{name} or max:{name}"
+            )
         self.name, self.is_lower_better = name, ways == ["min"]
 
     def cost(self, metrics: Mapping[str, Any], *, or_sampled: bool = False) -> float | None:

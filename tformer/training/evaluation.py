@@ -77,8 +77,11 @@ def _of_translator(
     if samples:
         _show(sources, outputs, references)
         return metrics | {f"sample_{key}": scores[key] for key in ("bleu", "chrf", "exact_match")}
-    if lines := sorted({index + 1 for index, _ in cuts}):
-        _log.warning("%d of %d lines were cut, from line %d on", len(lines), len(pairs), lines[0])
+    if cuts:
+        _log.warning(
+            "%d of %d translations met decode.max_new_tokens or max_source_tokens; in line %d, %s",
+            *(len(dict(cuts)), len(pairs), cuts[0][0] + 1, cuts[0][1]),
+        )
     return metrics | scores
 
 

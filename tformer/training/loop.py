@@ -41,8 +41,8 @@ def fit(job: Job) -> None:
 def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
     """Trains from the checkpoint of step `job.start`, or from 0, to `train.steps`.
 
-    The caller computes each step, so that it can compute those of several jobs at once. Between
-    the steps that log, evaluate or save, the host never waits for a device.
+    The caller computes each step, so that it can compute those of several jobs at once. The
+    host waits for a device only at the first step, and at those that log, evaluate or save.
     """
     train, optimizer, task, run = job.experiment.train, job.experiment.optimizer, job.task, job.run
     if job.start == train.steps:

@@ -32,7 +32,7 @@ class Monitor(contextlib.ExitStack):
         self._experiment, self._run = experiment, job.run
         self._pending: dict[int, Any] = {}
         self._latest: Metrics = {}
-        self._last_row = time.monotonic(), tokens
+        self._first_step, self._last_row = job.start + 1, (time.monotonic(), tokens)
         self._reporter = None
         if is_first():
             self._reporter = self.enter_context(Reporter(job))
@@ -43,7 +43,11 @@ class Monitor(contextlib.ExitStack):
 
     def advance(self, step: int, metrics: Metrics) -> None:
         """Notes a step that the device may not have finished yet."""
-        self._pending[step] = metrics
+        self._pending[step], train = metrics, self._experiment.train
+        # The first step compiles. The speed leaves it out, unless a row has no other step.
+        if step == self._first_step < train.steps and step % train.log_every:
+            self.catch_up()
+            self._last_row = time.monotonic(), self.tokens
         if self._reporter:
             self._reporter.advance()
         after = self._trace_after

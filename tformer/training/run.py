@@ -115,6 +115,12 @@ def claim(
             run.path,
         )
         return None
+    if steps <= (warmup := experiment.optimizer.warmup_steps):
+        _log.warning(
+            "all %d steps are warm-up, in which the learning rate only rises: set "
+            "--optimizer.warmup_steps, now %d, well below --train.steps",
+            *(steps, warmup),
+        )
     costs = {"parameters": programs.shapes.size, "flops_per_token": task.flops_per_token}
     run.write_setup(experiment, task.tokenizer, fingerprints=task.fingerprints, costs=costs)
     return start
