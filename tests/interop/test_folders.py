@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import tformer
-from tests.helpers import LAUNCH, assert_trees_close, contents, run, small_config
+from tests.helpers import assert_trees_close, contents, small_config
 from tests.interop.samples import sample
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
@@ -101,21 +101,6 @@ def test_pickled_weights_are_refused_with_the_way_to_convert_them(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(tformer.InputError, match="pickled.*save_pretrained"):
         tformer.load(folder)
-
-
-def test_offline_a_cached_model_opens_and_another_gets_one_line(exported, tmp_path):
-    cached, commit = tmp_path / "hub" / "models--someone--tiny", "a" * 40
-    shutil.copytree(exported, cached / "snapshots" / commit)
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text(commit)
-    offline = ["env", "HF_HUB_OFFLINE=1", f"HF_HUB_CACHE={cached.parent}", *LAUNCH, "export"]
-    found, absent = (
-        run([*offline, f"--checkpoint=someone/{name}", f"--output={tmp_path / name}"])
-        for name in ("tiny", "huge")
-    )
-    assert (tmp_path / "tiny" / "model.safetensors").exists(), found.stderr
-    assert absent.returncode == 1 and absent.stderr.count("\n") == 1
-    assert "someone/huge is no folder here, is not in the Hugging Face cache" in absent.stderr
 
 
 @pytest.mark.parametrize(

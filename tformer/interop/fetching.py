@@ -31,8 +31,7 @@ def find_pretrained(name: str) -> Path | None:
     parts = re.fullmatch(r"((\w[\w.-]*)(?:/\w[\w.-]*)?)(?:@(.+))?", bare, re.ASCII)
     if not parts or path.exists() or (Path(parts[2]).exists() and not parts[3]):
         return None
-    family_of(read_json(_download(name, parts[1], parts[3], ["config.json"]) / "config.json"))
-    return _download(name, parts[1], parts[3], ["config.json", *_FILES])
+    return _download(name, parts[1], parts[3])
 
 
 def family_of(keys: Values) -> Family:
@@ -57,8 +56,9 @@ def _is_run(config: Path) -> bool:
     return "format_version" in read_json(config)
 
 
-def _download(name: str, repository: str, revision: str | None, patterns: list[str]) -> Path:
-    """Without a network, the hub's client falls back on its cache."""
+def _download(name: str, repository: str, revision: str | None) -> Path:
+    """The config comes first, so that an unknown family costs no weights, and the rest from its
+    commit. Without a network, the hub's client falls back on its cache."""
     import huggingface_hub.utils
 
     class Patient(huggingface_hub.utils.tqdm):
@@ -68,15 +68,22 @@ def _download(name: str, repository: str, revision: str | None, patterns: list[s
             super().__init__(*arguments, **keywords | {"delay": 2})
 
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                repository,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns="*/*",
-                tqdm_class=Patient,
+        config = Path(
+            huggingface_hub.hf_hub_download(
+                repository, "config.json", revision=revision, tqdm_class=Patient
             )
         )
+        family_of(read_json(config))
+        huggingface_hub.snapshot_download(
+            repository,
+            revision=config.parent.name,
+            allow_patterns=_FILES,
+            ignore_patterns="*/*",
+            tqdm_class=Patient,
+        )
+        return config.parent
+    except InputError:
+        raise
     except Exception as error:  # The hub, the network and the cache each have their own.
         reason = str(error).strip().partition("\n")[0]
         if huggingface_hub.constants.HF_HUB_OFFLINE:
