@@ -2,8 +2,10 @@
 
 import http.server
 import json
+import shutil
 import threading
 
+import pytest
 from safetensors.numpy import load_file
 
 import tformer
@@ -13,25 +15,24 @@ from tests.interop.samples import sample
 COMMIT = "a" * 40
 
 
-def hub_for(folder):
-    """Holds one commit of `someone/tiny`, but says that `main` has moved on to another."""
-    listing = [
-        {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": COMMIT}
-        for path in folder.iterdir()
-    ]
-    answers = {
-        "/someone/tiny/resolve/main/config.json": (folder / "config.json").read_bytes(),
-        "/api/models/someone/tiny/revision/main": b'{"id": "tiny", "sha": "%s"}' % (b"b" * 40),
-        f"/api/models/someone/tiny/tree/{COMMIT}": json.dumps(listing).encode(),
-    }
+def fetch(folder, tmp_path, lists=True):
+    """Exports `folder` from a hub that holds one commit, but says that `main` has moved on."""
+    answers = {"/api/models/someone/tiny/revision/main": b'{"id": "", "sha": "%s"}' % (b"b" * 40)}
+    listing = []
     for path in folder.iterdir():
-        answers[f"/someone/tiny/resolve/{COMMIT}/{path.name}"] = path.read_bytes()
+        listing += [{"type": "file", "path": path.name, "size": path.stat().st_size, "oid": COMMIT}]
+        for revision in ("main", COMMIT):
+            answers[f"/someone/tiny/resolve/{revision}/{path.name}"] = path.read_bytes()
+    if lists:
+        answers[f"/api/models/someone/tiny/tree/{COMMIT}"] = json.dumps(listing).encode()
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             body = answers.get(self.path.split("?")[0], b"")
             self.send_response(200 if body else 404)
             headers = {"Content-Length": len(body), "X-Repo-Commit": COMMIT, "ETag": hash(body)}
+            if not body and "/resolve/" in self.path:
+                headers["X-Error-Code"] = "EntryNotFound"
             for name, value in headers.items():
                 self.send_header(name, str(value))
             self.end_headers()
@@ -39,26 +40,45 @@ def hub_for(folder):
 
         do_HEAD = do_GET
 
-    return http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-
-
-def test_the_weights_come_from_the_commit_of_the_config(letters, tmp_path):
-    tformer.export(sample("llama", letters), tmp_path / "served")
-    with hub_for(tmp_path / "served") as hub:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         settings = [f"HF_ENDPOINT=http://127.0.0.1:{hub.server_port}", "no_proxy=127.0.0.1"]
         settings += [f"HF_HOME={tmp_path}/hf", "HF_HUB_OFFLINE=0", "HF_HUB_DISABLE_TELEMETRY=1"]
         flags = "--checkpoint=someone/tiny", f"--output={tmp_path}/fetched"
         result = run(["env", *settings, *LAUNCH, "export", *flags])
         hub.shutdown()
+    return result
+
+
+@pytest.fixture
+def served(letters, tmp_path):
+    tformer.export(sample("llama", letters), tmp_path / "served")
+    return tmp_path / "served"
+
+
+def test_the_weights_come_from_the_commit_of_the_config(served, tmp_path):
+    result = fetch(served, tmp_path)
     assert result.returncode == 0, result.stderr
-    served, fetched = (tmp_path / name / "model.safetensors" for name in ("served", "fetched"))
-    assert_trees_close(load_file(fetched), load_file(served), 0)
+    fetched = load_file(tmp_path / "fetched" / "model.safetensors")
+    assert_trees_close(fetched, load_file(served / "model.safetensors"), 0)
 
 
-def test_offline_a_cached_model_opens_and_another_gets_one_line(letters, tmp_path):
+def test_a_listing_that_fails_is_a_failed_download(served, tmp_path):
+    assert "cannot be downloaded (Client error '404" in fetch(served, tmp_path, lists=False).stderr
+
+
+@pytest.mark.parametrize(
+    "name, message", [("config.json", "has no config.json"), ("model.safetensors", "pickled")]
+)
+def test_a_file_that_the_repository_lacks_is_named(served, tmp_path, name, message):
+    (served / name).unlink()
+    error = fetch(served, tmp_path).stderr
+    assert message in error and name in error and error.count("\n") == 1
+
+
+def test_offline_a_cached_model_opens_and_another_gets_one_line(served, tmp_path):
     cached = tmp_path / "hub" / "models--someone--tiny"
-    tformer.export(sample("llama", letters), cached / "snapshots" / COMMIT)
+    shutil.copytree(served, cached / "snapshots" / COMMIT)
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(COMMIT)
     offline = ["env", "HF_HUB_OFFLINE=1", f"HF_HUB_CACHE={cached.parent}", *LAUNCH, "export"]

@@ -19,7 +19,8 @@ _TOKENIZER_FILES = [
     "spiece.model",
     "tokenizer.model",
 ]
-_FILES = ["model*.safetensors*", "generation_config.json", *_TOKENIZER_FILES]
+_WEIGHTS = "model*.safetensors*"
+_FILES = ["config.json", "generation_config.json", _WEIGHTS, *_TOKENIZER_FILES]
 
 
 def find_pretrained(name: str) -> Path | None:
@@ -74,14 +75,20 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
             )
         )
         family_of(read_json(config))
+        commit = config.parent.name
         huggingface_hub.snapshot_download(
             repository,
-            revision=config.parent.name,
+            revision=commit,
             allow_patterns=_FILES,
             ignore_patterns="*/*",
             tqdm_class=Patient,
         )
+        if not any(config.parent.glob(_WEIGHTS)):  # The snapshot hides a listing that failed.
+            huggingface_hub.list_repo_files(repository, revision=commit)
         return config.parent
+    except huggingface_hub.errors.RemoteEntryNotFoundError as error:
+        absent = Path(error.response.url.path).name
+        raise InputError(f"{name} has no {absent}: tformer reads what transformers saves") from None
     except InputError:
         raise
     except Exception as error:  # The hub, the network and the cache each have their own.
