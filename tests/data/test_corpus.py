@@ -2,11 +2,11 @@ import functools
 import gzip
 import hashlib
 import http.server
-import threading
 
 import pytest
 
 from tests.helpers import small_config, write_pairs
+from tests.servers import serving
 from tformer import DataConfig, Experiment, InputError
 from tformer.data.number_words import dutch, english, split_numbers
 from tformer.data.splits import open_split
@@ -79,17 +79,12 @@ def test_downloads_are_checked_and_then_kept(tmp_path, monkeypatch):
         (tmp_path / name).write_bytes(data)
     sums = [f"{name}={hashlib.sha256(data).hexdigest()}" for name, data in files.items()]
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        try:
-            with pytest.raises(InputError, match="c.nl.*does not match"):
-                pairs_of(url, valid="c", checksums=[sums[0], f"c.nl={'0' * 64}"])
-            with pytest.raises(InputError, match="but no c.nl"):
-                pairs_of(url, valid="c", checksums=sums[:1])
-            assert pairs_of(url, valid="c", checksums=sums) == [("one", "een")]
-        finally:
-            server.shutdown()
+    with serving(handler) as url:
+        with pytest.raises(InputError, match="c.nl.*does not match"):
+            pairs_of(url, valid="c", checksums=[sums[0], f"c.nl={'0' * 64}"])
+        with pytest.raises(InputError, match="but no c.nl"):
+            pairs_of(url, valid="c", checksums=sums[:1])
+        assert pairs_of(url, valid="c", checksums=sums) == [("one", "een")]
     assert pairs_of(url, valid="c", checksums=sums) == [("one", "een")]
 
 

@@ -1,23 +1,21 @@
 """`hf:` names, on a stand-in with the layout of wmt/wmt14: in a folder, and on a loopback hub."""
 
-import http.server
 import json
 import os
 import re
 import subprocess
-import threading
 import urllib.parse
 
 import pyarrow.parquet
 import pytest
 
 from tests.helpers import LAUNCH, rows_of
+from tests.servers import COMMIT, HubHandler, serving
 from tformer import DataConfig, InputError
 from tformer.data.corpus import open_corpus
 from tformer.data.number_words import dutch, english
 
 SPLITS = {"train": range(100, 500), "validation": range(20, 24), "test": range(30, 34)}
-COMMIT = "1" * 40
 
 
 @pytest.fixture
@@ -76,7 +74,7 @@ def hub_for(folder):
         kind, size = "file" if path.is_file() else "directory", path.stat().st_size
         return {"type": kind, "path": str(path.relative_to(folder)), "size": size, "oid": COMMIT}
 
-    class Hub(http.server.BaseHTTPRequestHandler):
+    class Hub(HubHandler):
         def do_GET(self):
             url = urllib.parse.unquote(self.path.split("?")[0])
             asked = re.fullmatch(r"(?:/api)?/datasets/wmt/wmt14/([\w-]+)/[^/]+/?(.*)", url)
@@ -98,23 +96,13 @@ def hub_for(folder):
 
         do_HEAD = do_POST = do_GET
 
-        def answer(self, status, body, headers=None):
-            self.send_response(status)
-            usual = {"Content-Length": len(body), "X-Repo-Commit": COMMIT, "ETag": hash(body)}
-            for name, value in (usual | (headers or {})).items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else body)
-
-    return http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    return Hub
 
 
 @pytest.mark.slow
 def test_a_data_set_streams_from_a_hub_and_then_resumes_without_it(stand_in, tmp_path):
-    hub = hub_for(stand_in)
-    # With these, and a revision other than main, `datasets` asks no other host.
+    # With these, the endpoint and a revision other than main, `datasets` asks no other host.
     environment = os.environ | {
-        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HOME": str(tmp_path / "hf"),
         "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -128,10 +116,9 @@ def test_a_data_set_streams_from_a_hub_and_then_resumes_without_it(stand_in, tmp
         command = [*LAUNCH, f"--workdir={tmp_path}/run", *flags.split()]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
-    with hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+    with serving(hub_for(stand_in)) as url:
+        environment["HF_ENDPOINT"] = url
         missing, first = launch("wmt/typo", 1), launch("wmt/wmt14", 1)
-        hub.shutdown()
     assert missing.stderr.startswith("error: cannot read the data set wmt/typo"), missing.stderr
     assert first.returncode == 0 and "95 pairs" in first.stderr, first.stderr
     assert json.loads(launch("wmt/wmt14", 2).stdout)["valid"]["trained_steps"] == 2

@@ -1,18 +1,13 @@
 """Hub ids, against the client's cache and a hub on the loopback address."""
 
-import http.server
 import json
 import shutil
-import threading
 
 import pytest
 from safetensors.numpy import load_file
 
-import tformer
 from tests.helpers import LAUNCH, assert_trees_close, run
-from tests.interop.samples import sample
-
-COMMIT = "a" * 40
+from tests.servers import COMMIT, HubHandler, serving
 
 
 def fetch(folder, tmp_path, lists=True):
@@ -26,59 +21,45 @@ def fetch(folder, tmp_path, lists=True):
     if lists:
         answers[f"/api/models/someone/tiny/tree/{COMMIT}"] = json.dumps(listing).encode()
 
-    class Hub(http.server.BaseHTTPRequestHandler):
+    class Hub(HubHandler):
         def do_GET(self):
-            body = answers.get(self.path.split("?")[0], b"")
-            self.send_response(200 if body else 404)
-            headers = {"Content-Length": len(body), "X-Repo-Commit": COMMIT, "ETag": hash(body)}
-            if not body and "/resolve/" in self.path:
-                headers["X-Error-Code"] = "EntryNotFound"
-            for name, value in headers.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else body)
+            if body := answers.get(self.path.split("?")[0]):
+                return self.answer(200, body)
+            fault = {"X-Error-Code": "EntryNotFound"} if "/resolve/" in self.path else {}
+            self.answer(404, b"", fault)
 
         do_HEAD = do_GET
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        settings = [f"HF_ENDPOINT=http://127.0.0.1:{hub.server_port}", "no_proxy=127.0.0.1"]
+    with serving(Hub) as url:
+        settings = [f"HF_ENDPOINT={url}", "no_proxy=127.0.0.1"]
         settings += [f"HF_HOME={tmp_path}/hf", "HF_HUB_OFFLINE=0", "HF_HUB_DISABLE_TELEMETRY=1"]
         flags = "--checkpoint=someone/tiny", f"--output={tmp_path}/fetched"
-        result = run(["env", *settings, *LAUNCH, "export", *flags])
-        hub.shutdown()
-    return result
+        return run(["env", *settings, *LAUNCH, "export", *flags])
 
 
-@pytest.fixture
-def served(letters, tmp_path):
-    tformer.export(sample("llama", letters), tmp_path / "served")
-    return tmp_path / "served"
-
-
-def test_the_weights_come_from_the_commit_of_the_config(served, tmp_path):
-    result = fetch(served, tmp_path)
+def test_the_weights_come_from_the_commit_of_the_config(folder, tmp_path):
+    result = fetch(folder, tmp_path)
     assert result.returncode == 0, result.stderr
     fetched = load_file(tmp_path / "fetched" / "model.safetensors")
-    assert_trees_close(fetched, load_file(served / "model.safetensors"), 0)
+    assert_trees_close(fetched, load_file(folder / "model.safetensors"), 0)
 
 
-def test_a_listing_that_fails_is_a_failed_download(served, tmp_path):
-    assert "cannot be downloaded (Client error '404" in fetch(served, tmp_path, lists=False).stderr
+def test_a_listing_that_fails_is_a_failed_download(folder, tmp_path):
+    assert "cannot be downloaded (Client error '404" in fetch(folder, tmp_path, lists=False).stderr
 
 
 @pytest.mark.parametrize(
     "name, message", [("config.json", "has no config.json"), ("model.safetensors", "pickled")]
 )
-def test_a_file_that_the_repository_lacks_is_named(served, tmp_path, name, message):
-    (served / name).unlink()
-    error = fetch(served, tmp_path).stderr
+def test_a_file_that_the_repository_lacks_is_named(folder, tmp_path, name, message):
+    (folder / name).unlink()
+    error = fetch(folder, tmp_path).stderr
     assert message in error and name in error and error.count("\n") == 1
 
 
-def test_offline_a_cached_model_opens_and_another_gets_one_line(served, tmp_path):
+def test_offline_a_cached_model_opens_and_another_gets_one_line(folder, tmp_path):
     cached = tmp_path / "hub" / "models--someone--tiny"
-    shutil.copytree(served, cached / "snapshots" / COMMIT)
+    shutil.copytree(folder, cached / "snapshots" / COMMIT)
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(COMMIT)
     offline = ["env", "HF_HUB_OFFLINE=1", f"HF_HUB_CACHE={cached.parent}", *LAUNCH, "export"]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 
 import jax
 import ml_dtypes
@@ -15,17 +14,6 @@ from tests.helpers import assert_trees_close, contents, small_config
 from tests.interop.samples import sample
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
-
-
-@pytest.fixture(scope="module")
-def exported(letters, tmp_path_factory):
-    tformer.export(sample("llama", letters), folder := tmp_path_factory.mktemp("llama"))
-    return folder
-
-
-@pytest.fixture
-def folder(exported, tmp_path):
-    return shutil.copytree(exported, tmp_path / "model")
 
 
 def edit_config(folder, **keys):
