@@ -16,6 +16,7 @@ def init(key: jax.Array, config: tformer.ModelConfig) -> dict:
     return {"lambda": jnp.zeros(config.num_heads // 2)}
 
 
+@tformer.ignores("model.attention_dropout")
 def apply(
     params: dict,
     config: tformer.ModelConfig,

@@ -3,6 +3,8 @@
 A task of one's own with no tokens at all, and an optimizer of one's own.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,8 +34,18 @@ def draw(seed: list[int], count: int) -> dict:
     return {"image": np.float32(np.tanh(ink) + 0.2 * random.randn(*ink.shape)), "digit": digit}
 
 
+@tformer.ignores(
+    *("data.*", "tokenizer.*", "decode.*", "model.vocab_size", "model.decoder_layers"),
+    *("model.*embedding*", "model.logit_*", "model.output_transform", "model.*positions"),
+    *("train.label_smoothing", "train.token_dropout", "train.mask_rate", "train.eval_samples"),
+)
 def task(experiment: tformer.Experiment) -> tformer.Task:
     config, train = experiment.model, experiment.train
+    dtype = train.precision.replace("auto", "float32")
+    path: Any = {
+        "implementation": train.implementation.replace("auto", "plain"),
+        "remat": train.remat,
+    }
 
     def init(key: jax.Array) -> dict:
         keys, glorot = jax.random.split(key), jax.nn.initializers.glorot_uniform()
@@ -45,9 +57,8 @@ def task(experiment: tformer.Experiment) -> tformer.Task:
     def loss(params: dict, batch: dict, keys: jax.Array | None) -> tuple:
         patches = batch["image"].reshape(-1, 4, 4, 4, 4).swapaxes(2, 3).reshape(-1, 16, 16)
         places = tformer.sinusoidal_positions(jnp.arange(16)[None], config.d_model)
-        x = tformer.stack(
-            params["stack"], config, patches @ params["patch"] + places, dropout_key=keys
-        )
+        x = (patches @ params["patch"] + places).astype(dtype)
+        x = tformer.stack(params["stack"], config, x, dropout_key=keys, **path)
         logits = x.mean(1) @ params["classes"]
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["digit"])
         return losses.sum(), len(losses), {"accuracy": (logits.argmax(-1) == batch["digit"]).sum()}
@@ -62,12 +73,19 @@ def task(experiment: tformer.Experiment) -> tformer.Task:
     return tformer.Task(init, batch, loss, evaluate, splits=("valid", "test"))
 
 
+@tformer.ignores("optimizer.name", "optimizer.weight_decay", "optimizer.beta?", "optimizer.epsilon")
+def lion(experiment: tformer.Experiment, learning_rate: float) -> optax.GradientTransformation:
+    return optax.lion(learning_rate)
+
+
 experiment = tformer.Experiment(
     task=task,
-    make_optimizer=lambda experiment, learning_rate: optax.lion(learning_rate),
+    make_optimizer=lion,
     model=tformer.ModelConfig(
         d_model=64, d_ff=128, encoder_layers=3, decoder_layers=0, dropout=0.0, norm_placement="pre"
     ),
     optimizer=tformer.OptimizerConfig(learning_rate=0.001, schedule="cosine", warmup_steps=100),
-    train=tformer.TrainConfig(steps=2000, batch_tokens=64, log_every=250, eval_every=500),
+    train=tformer.TrainConfig(
+        steps=2000, batch_tokens=64, label_smoothing=0.0, log_every=250, eval_every=500
+    ),
 )

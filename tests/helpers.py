@@ -95,6 +95,23 @@ def tiny_experiment(corpus_dir, overrides=None):
     return override(experiment, overrides or {})
 
 
+# Flags for a run of a recipe that is over at once, and that compiles to the same few programs.
+BRIEF = (
+    "--model.d_model=8 --model.d_ff=8 --model.num_heads=1 --optimizer.name=adamw --train.steps=2 "
+    "--optimizer.warmup_steps=0 --tokenizer.vocab_size=270 --train.log_every=1 "
+    "--train.eval_samples=0 --train.precision=float32 --model.decoder_layers=1"
+).split()
+BRIEF_TRANSLATION = ["--experiment=translation", *BRIEF, "--model.encoder_layers=1"]
+
+
+def write_table(path, pairs):
+    Path(path).write_text("".join(f"{source}\t{target}\n" for source, target in pairs), "utf-8")
+
+
+def record_of(workdir):
+    return json.loads((Path(workdir) / "config.json").read_text("utf-8"))
+
+
 def command(trained, workdir, *flags):
     return [*LAUNCH, f"--experiment={trained}/config.json", f"--workdir={workdir}", *flags]
 

@@ -1,4 +1,5 @@
 from .config.experiment import Experiment as Experiment
+from .config.experiment import ignores as ignores
 from .config.loading import load_experiment as load_experiment
 from .config.model import Layer as Layer
 from .config.model import ModelConfig as ModelConfig

@@ -1,7 +1,6 @@
 import gzip
 import importlib.metadata
 import json
-import shutil
 import sys
 
 import pytest
@@ -42,6 +41,15 @@ from tformer.config.experiment import specs
         ("--distributed --coordinator=127.0.0.1:1 --num_processes=2", "give all of"),
         ("--workdir=s3://bucket/run", "gs://BUCKET/PATH"),
         ("plan --platform=npu", "cpu, gpu or tpu"),
+        ("translate --checkpoint=a --checkpoint=b", "--checkpoint is given more than once"),
+        ("score --checkpoint=a --input=b --input=c", "--input is given more than once"),
+        ("--data.train=x --data.valid=", "data.test is still numbers:test"),
+        ("--experiment=multi30k --data.train=x", "clear it with --data.valid= --data.test="),
+        ("--experiment=digits --optimizer.name=adamw", "own optimizer does not read it"),
+        ("--experiment=grokking --train.label_smoothing=0.2", "own task does not read it"),
+        ("--experiment=differential --model.attention_dropout=0.1", "would do nothing"),
+        ("--train.mask_rate=0.3", "only a model without a decoder masks"),
+        ("--train.select=f1", "--train.select=min:f1 or max:f1"),
         ("--flagfile=missing", "missing"),
         ("train stray", "'stray' is not a flag"),
         ("trnaslate", "did you mean translate"),
@@ -90,14 +98,15 @@ def test_a_run_repeats_from_its_config_into_a_relative_folder(cli, trained, tmp_
     assert json.loads(result.out)["valid"]["step"] == 3 and "(reference: '" in result.err
 
 
-def test_evaluate_repeats_the_results(cli, trained):
+def test_evaluate_repeats_the_results(cli, trained, corpus_dir):
     results = json.loads((trained / "results.json").read_text())
     for split, flags in (
         ("test", []),
         ("valid", ["--split=valid"]),
-        ("valid", ["--data.test=valid"]),
+        ("valid", ["--data.test=valid", f"--data.dir={corpus_dir}"]),
     ):
         printed = json.loads(cli("evaluate", f"--checkpoint={trained}", *flags).out)
+        printed.pop("data", None)
         assert "bleu_signature" in printed and printed.items() < results[split].items()
     assert "--split must be" in cli("evaluate", f"--checkpoint={trained}", "--split=dev").err
 
@@ -146,17 +155,6 @@ def test_an_output_keeps_its_mode_and_a_stream_is_not_replaced(cli, trained, tmp
     assert "plain text" in cli(*command, f"--output={path}.gz", stdin=b"sixty").err
 
 
-def test_changed_or_inherited_data_gets_a_warning(cli, trained, corpus_dir, tmp_path):
-    changed = shutil.copytree(corpus_dir, tmp_path / "data")
-    shutil.copy(changed / "valid.nl", changed / "test.nl")
-    assert (
-        "not what it was" in cli("evaluate", f"--checkpoint={trained}", f"--data.dir={changed}").err
-    )
-    assert not cli("evaluate", f"--checkpoint={trained}").err
-    result = cli("--data.train=missing", "--data.valid=", f"--workdir={tmp_path}/run")
-    assert result.err.count("warning:") == 1 and "experiment's numbers:test" in result.err
-
-
 def test_a_run_saves_although_nobody_reads_its_log(cli, trained, tmp_path, monkeypatch):
     def broken(text):
         raise BrokenPipeError
@@ -172,7 +170,21 @@ def test_a_repeat_without_a_workdir_is_named_for_its_run(cli, trained, tmp_path,
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["één run_again"]
 
 
-def test_a_setting_that_the_temperature_leaves_idle_gets_a_warning(cli, trained):
+def test_a_setting_that_the_temperature_would_leave_idle_is_refused(cli, trained):
     command = "translate", f"--checkpoint={trained}", "--decode.top_k=3"
-    assert "decode.top_k does nothing at decode.temperature=0" in cli(*command).err
+    refused = cli(*command)
+    assert refused.status == 2 and "top_k does nothing at decode.temperature=0" in refused.err
     assert cli(*command, "--decode.temperature=1").err == ""
+    assert (
+        "beam_size does nothing"
+        in cli(*command, "--decode.temperature=1", "--decode.beam_size=2").err
+    )
+
+
+@pytest.mark.parametrize("at_once", [1, 2], ids=["as at a terminal", "in parts"])
+def test_a_draw_depends_on_its_lines_number_in_the_whole_input(cli, trained, monkeypatch, at_once):
+    expected = tformer.load(trained).translate(["sixty"] * 4, temperature=3.0, max_new_tokens=4)
+    monkeypatch.setattr("tformer.cli.translate._LINES_AT_ONCE", at_once)
+    flags = "--decode.temperature=3", "--decode.max_new_tokens=4"
+    found = cli("translate", f"--checkpoint={trained}", *flags, stdin=b"sixty\n" * 4).out
+    assert found.split("\n")[:-1] == expected and len(set(expected)) == 4

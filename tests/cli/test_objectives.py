@@ -16,6 +16,7 @@ FACTS = {"kat": "melk", "hond": "water", "koe": "thee", "één": "koffie"}
 def train(cli, folder, name, text, flags):
     (folder / name).write_text(text, encoding="utf-8")
     data = f"--data.dir={folder}", f"--data.train={name}", f"--data.valid={name}"
+    flags += " --data.keep_overlap"
     result = cli(f"--workdir={folder}/run", *data, *SMALL.split(), *flags.split())
     assert result.status == 0, result.err
     return f"--checkpoint={folder}/run", json.loads(result.out)["valid"]
@@ -34,11 +35,17 @@ def test_a_language_model_learns_completions(cli, tmp_path):
 
     model = tformer.load(tmp_path / "run")
     texts = [row["completion"] for row in rows]
-    nats = -sum(each.log_prob for each in model.score(texts, sources=[r["prompt"] for r in rows]))
+    scores = model.score(texts, sources=[row["prompt"] for row in rows], end=True)
+    nats = -sum(each.log_prob for each in scores)
     assert results["perplexity"] == pytest.approx(math.exp(nats / 12), 1e-4)
     assert results["bits_per_byte"] == pytest.approx(nats / math.log(2) / len("".join(texts)), 1e-3)
     assert json.loads(cli("evaluate", run).out).items() < results.items()
-    assert json.loads(cli("score", run, stdin=b"De koe").out)["tokens"] == ["De", " koe", "</s>"]
+    for flags, end in (([], []), (["--end"], ["</s>"])):
+        assert json.loads(cli("score", run, *flags, stdin=b"De koe").out)["tokens"] == [
+            "De",
+            " koe",
+            *end,
+        ]
     assert "use generate" in cli("fill", run, "--text=[MASK]").err
 
 

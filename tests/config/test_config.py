@@ -62,9 +62,8 @@ def test_an_impossible_value_is_refused_by_name(name, value, message):
 def test_an_experiment_survives_json(name):
     experiment = load_experiment(name)
     record = json.loads(json.dumps(to_record(experiment, 300)))
-    expected = dataclasses.replace(experiment, make_optimizer=None)
-    assert hash(from_record(record, experiment, again=True)) == hash(expected)
-    assert from_record(record, experiment, again=True) == expected
+    assert hash(from_record(record, experiment, again=True)) == hash(experiment)
+    assert from_record(record, experiment, again=True) == experiment
     assert from_record(record, experiment).model.vocab_size == 300
 
 
@@ -101,7 +100,7 @@ def test_any_settings_survive_json(data, names):
         ("a.json", "{", "not valid JSON"),
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.json", '{"d_model": 8}', "no format_version"),
-        ("a.json", '{"format_version": 2}', "upgrade tformer"),
+        ("a.json", '{"format_version": 99}', "upgrade tformer"),
         ("a.json", '{"format_version": 1, "modle": {}}', "'modle' is unknown"),
         ("a.json", '{"format_version": 1, "model": {"d_ff": -1}}', "a.json: model.d_ff"),
     ],

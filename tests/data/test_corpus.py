@@ -54,8 +54,33 @@ def test_the_end_of_running_text_is_held_out(tmp_path):
 
 def test_max_rows_caps_the_training_data_alone(tmp_path):
     write_pairs(tmp_path / "c", [(f"a{n}", f"b{n}") for n in range(9)])
-    found = (pairs_of(tmp_path, split, valid="c", max_rows=2) for split in ("train", "valid"))
-    assert list(map(len, found)) == [2, 9]
+    fields = {"valid": "c", "max_rows": 2, "keep_overlap": True}
+    assert [len(pairs_of(tmp_path, split, **fields)) for split in ("train", "valid")] == [2, 9]
+
+
+def test_max_rows_changes_nothing_that_is_held_out(tmp_path):
+    write_pairs(tmp_path / "c", pairs := [(f"a{n}", f"b{n}") for n in range(200)])
+    valid = pairs_of(tmp_path, "valid")
+    assert pairs_of(tmp_path, "valid", max_rows=100) == valid
+    assert pairs_of(tmp_path, max_rows=100) == [each for each in pairs[:100] if each not in valid]
+
+    def text(split, most):
+        data = DataConfig(train=str(tmp_path / "c.en"), max_rows=most)
+        corpus = open_split(Experiment(model=small_config(encoder_layers=0), data=data), split)
+        return "".join(part for (part,) in corpus.examples())
+
+    whole = (tmp_path / "c.en").read_text()
+    assert text("valid", 3) == text("valid", None) and text("train", 3) == "a0\na1\na2\n"
+    assert text("train", 199) + text("valid", 199) == whole
+
+
+def test_only_its_owner_can_open_the_cache_of_held_out_rows(tmp_path, monkeypatch):
+    (tmp_path / "tformer").mkdir(0o755)  # As an earlier version left it.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    write_pairs(tmp_path / "c", [(f"secret {n}", f"geheim {n}") for n in range(40)])
+    pairs_of(tmp_path, "valid")
+    assert any("secret" in path.read_text() for path in tmp_path.glob("tformer/*/*.json"))
+    assert (tmp_path / "tformer").stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize(
@@ -84,8 +109,8 @@ def test_downloads_are_checked_and_then_kept(tmp_path, monkeypatch):
             pairs_of(url, valid="c", checksums=[sums[0], f"c.nl={'0' * 64}"])
         with pytest.raises(InputError, match="but no c.nl"):
             pairs_of(url, valid="c", checksums=sums[:1])
-        assert pairs_of(url, valid="c", checksums=sums) == [("one", "een")]
-    assert pairs_of(url, valid="c", checksums=sums) == [("one", "een")]
+        assert pairs_of(url, "valid", valid="c", checksums=sums) == [("one", "een")]
+    assert pairs_of(url, "valid", valid="c", checksums=sums) == [("one", "een")]
 
 
 @pytest.mark.parametrize(

@@ -113,11 +113,15 @@ def test_files_may_list_their_fields_in_different_orders(tmp_path):
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
-def test_a_tsv_with_the_quotes_of_csv_is_read_right_or_warned_of(tmp_path, caplog, quoting):
+def test_a_tsv_with_the_quotes_of_csv_is_read_right_or_refused(tmp_path, quoting):
     pairs, text = [("one", "een"), ('Say "hi"', '"Hoi", zei hij')], io.StringIO()
     csv.writer(text, delimiter="\t", quoting=quoting).writerows([("en", "nl"), *pairs])
-    found = read(tmp_path, "a.tsv", text.getvalue(), **NAMES)
-    assert found == pairs if quoting == csv.QUOTE_ALL else "line 3: a cell's quotes" in caplog.text
+    if quoting == csv.QUOTE_ALL:
+        assert read(tmp_path, "a.tsv", text.getvalue(), **NAMES) == pairs
+    else:
+        with pytest.raises(InputError, match="line 3: a cell's quotes are doubled"):
+            read(tmp_path, "a.tsv", text.getvalue(), **NAMES)
+        assert read(tmp_path, "a.tsv", format="tsv", **NAMES)[1][0] == '"Say ""hi"""'
     assert read(tmp_path, "a.tsv", format="csv", **NAMES) == pairs
 
 

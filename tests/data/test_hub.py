@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import urllib.parse
 
+import datasets
 import pyarrow.parquet
 import pytest
 
@@ -56,6 +58,38 @@ def test_what_does_not_exist_is_listed_beside_what_does(stand_in, tmp_path, name
         read(tmp_path, f"hf:wmt/wmt14:{name}", target=target)
 
 
+def held_out(name, folder):
+    """Through the cache, as a run reads it."""
+    config = DataConfig(dir=str(folder), valid=name, target="text")
+    return [text for (text,) in open_corpus(config, "valid", 1).examples()]
+
+
+def test_a_local_folder_gives_the_rows_that_it_has_now(tmp_path, monkeypatch):
+    for parent in ("here", "there"):
+        (folder := tmp_path / parent / "mine").mkdir(parents=True)
+        (folder / "test.jsonl").write_text(json.dumps({"text": parent}))
+        (folder / "train.jsonl").write_text(json.dumps({"text": "other"}))
+        monkeypatch.chdir(folder.parent)
+        assert held_out("hf:mine::test", tmp_path / "elsewhere") == [parent]
+    (folder / "test.jsonl").rename(folder / "dev.jsonl")
+    (folder / "train.jsonl").rename(folder / "test.jsonl")
+    assert held_out("hf:mine::test", tmp_path / "elsewhere") == ["other"]
+    assert held_out("hf:mine::test", folder.parent) == ["other"]
+    (folder / "test.jsonl").rename(folder / "validation.jsonl")
+    (folder / "dev.jsonl").rename(folder / "test.jsonl")
+    assert held_out("hf:mine::test", folder.parent) == ["there"]
+
+
+@pytest.mark.parametrize("in_splits", [True, False])
+def test_a_saved_data_set_gives_its_rows_once_after_a_map(tmp_path, in_splits):
+    rows = datasets.Dataset.from_dict({"text": ["a", "b"]})
+    (datasets.DatasetDict(train=rows) if in_splits else rows).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": row["text"].upper()})
+    assert held_out("hf:saved::train", tmp_path) == ["a", "b"]
+    with pytest.raises(InputError, match="no split 'test', only train"):
+        held_out("hf:saved::test", tmp_path)
+
+
 @pytest.mark.slow
 def test_the_papers_base_model_takes_steps(cli, stand_in, tmp_path):
     flags = "--train.steps=2 --train.batch_tokens=1000 --train.log_every=1 --train.eval_samples=0"
@@ -67,25 +101,31 @@ def test_the_papers_base_model_takes_steps(cli, stand_in, tmp_path):
     assert "Training 44," in result.err and "bleu" in json.loads(result.out)["test"]
 
 
-def hub_for(folder):
-    """Answers the few requests with which `datasets` streams one data set."""
-
-    def entry(path):
-        kind, size = "file" if path.is_file() else "directory", path.stat().st_size
-        return {"type": kind, "path": str(path.relative_to(folder)), "size": size, "oid": COMMIT}
+def hub_for(commits):
+    """Answers the few requests with which `datasets` streams a data set's commits."""
 
     class Hub(HubHandler):
         def do_GET(self):
             url = urllib.parse.unquote(self.path.split("?")[0])
+            url = re.sub("wmt14$", "wmt14/revision/main", url)
             asked = re.fullmatch(r"(?:/api)?/datasets/wmt/wmt14/([\w-]+)/[^/]+/?(.*)", url)
+            commit = next((each for each in commits if each in url), list(commits)[-1])
+            folder, header = commits[commit], {"X-Repo-Commit": commit}
+
+            def entry(path):
+                kind, name = "file" if path.is_file() else "directory", path.relative_to(folder)
+                return {"type": kind, "path": str(name), "size": path.stat().st_size, "oid": commit}
+
             if not asked or not (path := folder / asked[2]).exists():
                 fault = "EntryNotFound" if asked else "RepoNotFound"
                 return self.answer(404, b"", {"X-Error-Code": fault})
             if asked[1] == "resolve":
                 span = re.findall(r"\d+", self.headers.get("Range", ""))
                 start, last = map(int, span) if span else (0, path.stat().st_size)
-                return self.answer(206 if span else 200, path.read_bytes()[start : last + 1])
-            value = {"id": "wmt/wmt14", "sha": COMMIT}
+                return self.answer(
+                    206 if span else 200, path.read_bytes()[start : last + 1], header
+                )
+            value = {"id": "wmt/wmt14", "sha": commit}
             if asked[1] == "tree":
                 value = list(map(entry, path.glob("**/*" if "=true" in self.path.lower() else "*")))
             elif asked[1] == "paths-info":
@@ -99,26 +139,60 @@ def hub_for(folder):
     return Hub
 
 
+@pytest.fixture
+def launch(tmp_path):
+    """Runs a command in a process for which the hub is `url`."""
+
+    def run(url, *flags):
+        # With these, the endpoint and a revision other than main, `datasets` asks no other host.
+        environment = os.environ | {
+            "HF_ENDPOINT": url,
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
+            "no_proxy": "127.0.0.1",
+        }
+        return subprocess.run([*LAUNCH, *flags], env=environment, capture_output=True, text=True)
+
+    return run
+
+
+def training(name, workdir, steps):
+    flags = f"--data.train=hf:{name}@v1:de-en:train --data.valid= --data.test= --data.target=de"
+    flags += f" --train.steps={steps} --data.max_rows=100 --optimizer.name=adam"
+    return [f"--workdir={workdir}", *flags.split(), "--decode.max_new_tokens=2"]
+
+
 @pytest.mark.slow
-def test_a_data_set_streams_from_a_hub_and_then_resumes_without_it(stand_in, tmp_path):
-    # With these, the endpoint and a revision other than main, `datasets` asks no other host.
-    environment = os.environ | {
-        "HF_HOME": str(tmp_path / "hf"),
-        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_HUB_DISABLE_XET": "1",
-        "no_proxy": "127.0.0.1",
-    }
-
-    def launch(name, steps):
-        flags = f"--data.train=hf:{name}@v1:de-en:train --data.valid= --data.test= --data.target=de"
-        flags += f" --train.steps={steps} --data.max_rows=100 --optimizer.name=adam"
-        command = [*LAUNCH, f"--workdir={tmp_path}/run", *flags.split()]
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
-
-    with serving(hub_for(stand_in)) as url:
-        environment["HF_ENDPOINT"] = url
-        missing, first = launch("wmt/typo", 1), launch("wmt/wmt14", 1)
+def test_a_data_set_streams_from_a_hub_and_then_serves_without_it(stand_in, tmp_path, launch):
+    with serving(hub_for({COMMIT: stand_in})) as url:
+        missing, first = (
+            launch(url, *training(name, tmp_path / "run", 1)) for name in ("wmt/typo", "wmt/wmt14")
+        )
     assert missing.stderr.startswith("error: cannot read the data set wmt/typo"), missing.stderr
-    assert first.returncode == 0 and "95 pairs" in first.stderr, first.stderr
-    assert json.loads(launch("wmt/wmt14", 2).stdout)["valid"]["trained_steps"] == 2
+    assert first.returncode == 0 and re.search(r"Data: 9\d pairs", first.stderr), first.stderr
+    for workdir in ("run", "new"):
+        results = launch(url, *training("wmt/wmt14", tmp_path / workdir, 2)).stdout
+        assert json.loads(results)["valid"]["trained_steps"] == 2
+
+
+@pytest.mark.slow
+def test_a_run_keeps_to_the_commit_that_it_first_read_in_every_split(stand_in, tmp_path, launch):
+    later = shutil.copytree(stand_in, tmp_path / "later")
+    shutil.copy(*(later / f"de-en/{x}-00000-of-00001.parquet" for x in ("validation", "test")))
+    run, commits = tmp_path / "run", {COMMIT: stand_in}
+
+    def loss_on(split, checkpoint):
+        flags = f"--checkpoint={checkpoint}", f"--data.test=hf:wmt/wmt14@v1:de-en:{split}"
+        return json.loads(launch(url, "evaluate", *flags).stdout)["loss"]
+
+    with serving(hub_for(commits)) as url:
+        launch(url, *training("wmt/wmt14", run, 1))
+        commits["2" * 40] = later
+        assert loss_on("test", run) != loss_on("validation", run)
+        launch(url, *training("wmt/wmt14", new := tmp_path / "new", 1))
+        assert loss_on("test", new) == loss_on("validation", new)
+    for folder, commit in zip((run, new), commits, strict=True):
+        recorded = json.loads((folder / "config.json").read_text())["data"]["commits"]
+        assert recorded == [f"wmt/wmt14@v1={commit}"]

@@ -66,10 +66,16 @@ assert model.params["embedding"]["tokens"].addressable_shards[0].data.shape == (
 @pytest.mark.parametrize("experiment", ["language_model", "cloze", "grokking"])
 def test_other_tasks_give_the_results_of_one_device(corpus_dir, tmp_path, experiment):
     flags = f"--experiment={experiment} --train.steps=4 --train.log_every=1 --model.d_model=16"
-    flags += " --model.d_ff=32 --model.dropout=0.1 --train.precision=float32 --data.max_length=16"
-    flags += " --train.batch_tokens=99 --optimizer.warmup_steps=0 --train.eval_samples=0"
+    flags += " --model.d_ff=32 --model.dropout=0.1 --train.precision=float32"
+    flags += " --train.batch_tokens=99 --optimizer.warmup_steps=0"
     flags += f" --model.{'encoder' if experiment == 'cloze' else 'decoder'}_layers=1"
-    argv = [*LAUNCH, *flags.split(), f"--data.train={corpus_dir}/train.nl"]
+    argv = [*LAUNCH, *flags.split()]
+    if experiment != "grokking":
+        argv += [
+            f"--data.train={corpus_dir}/train.nl",
+            "--data.max_length=16",
+            "--train.eval_samples=0",
+        ]
     one = launch([*argv, f"--workdir={tmp_path}/1"], 1)
     many = launch([*argv, f"--workdir={tmp_path}/8", *mesh("222")], 8)
     assert losses(tmp_path / "8") == pytest.approx(losses(tmp_path / "1"), abs=1e-3)

@@ -82,19 +82,39 @@ def test_next_tokens_are_the_most_probable(model):
         np.testing.assert_allclose([each.probability for each in found], expected[best], 1e-4)
 
 
-def test_a_score_covers_the_text_and_its_end_but_no_prompt(model):
+def test_a_score_covers_the_text_and_its_end_only_if_asked_but_no_prompt(model):
     ids = [model.tokenizer.start_id, *model.tokenizer.encode("one two"), model.tokenizer.end_id]
     expected = log_probs(model, ids[:-1])[np.arange(8), ids[1:]]
-    [whole], [completion] = model.score(["one two"]), model.score(["two"], sources=["one "])
-    np.testing.assert_allclose(whole.token_log_probs, expected, 1e-4)
-    np.testing.assert_allclose(completion.token_log_probs, expected[4:], 1e-4)
-    assert completion.tokens == ["t", "w", "o", "</s>"]
-    assert len(model.score(["x" * 100])[0].token_log_probs) == 101
-    long, short = model.score(["two"] * 2, sources=["x" * 100 + "one ", "x" * 16 + "one "])
-    assert long.log_prob == pytest.approx(short.log_prob) != completion.log_prob
-    assert model.score(["two"], sources=["y" * 23 + " "]) != model.score(
-        ["two"], sources=["z" * 23 + " "]
+    [whole, empty], [completion] = (
+        model.score(["one two", ""]),
+        model.score(["two"], sources=["one "]),
     )
+    np.testing.assert_allclose(whole.token_log_probs, expected[:7], 1e-4)
+    np.testing.assert_allclose(completion.token_log_probs, expected[4:7], 1e-4)
+    assert completion.tokens == ["t", "w", "o"] and (empty.log_prob, empty.tokens) == (0, [])
+    [ended] = model.score(["two"], sources=["one "], end=True)
+    np.testing.assert_allclose(ended.token_log_probs, expected[4:], 1e-4)
+    assert len(model.score(["x" * 100])[0].token_log_probs) == 100
+
+
+def test_a_score_reads_all_of_its_prompt_or_refuses(model):
+    first, second = model.score(["two"] * 2, sources=[start + "x" * 20 for start in "ab"])
+    ids = [model.tokenizer.start_id, *model.tokenizer.encode("a" + "x" * 20 + "two")]
+    expected = log_probs(model, ids[:-1])[np.arange(21, 24), ids[22:]]
+    assert first.log_prob == pytest.approx(expected.sum(), 1e-4) and first != second
+    with pytest.raises(tformer.InputError, match="line 2 .* 22 tokens .* context of 24"):
+        model.score(["two"] * 2, sources=["a", "x" * 22])
+
+
+def test_generation_says_how_much_of_a_long_prompt_it_read(model, caplog):
+    model.generate(["x" * 23, "x" * 40], max_new_tokens=1)
+    assert "prompt 2" in caplog.text and "the last 18 of its 41 tokens" in caplog.text
+    assert "prompt 1" not in caplog.text
+
+
+def test_a_beam_size_asks_for_a_search_of_a_model_that_draws(model):
+    drawing = dataclasses.replace(model, decode=dataclasses.replace(model.decode, temperature=9.0))
+    assert drawing.generate(PROMPTS, beam_size=1) == model.generate(PROMPTS)
 
 
 def test_misuse_is_named(model):

@@ -78,11 +78,10 @@ def test_a_model_that_prefers_to_say_nothing_still_writes_a_visible_line(model, 
 
 def test_a_model_that_never_ends_is_cut_with_a_warning(model, caplog):
     endless = preferring(model, model.tokenizer.encode("q")[-1])
-    assert endless.translate(["", "sixty"]) == [
-        "",
-        "q" * (len(model.tokenizer.encode("sixty")) + 51),
-    ]
-    assert "line 2: the translation was cut" in caplog.text
+    by_hand = tformer.Model(endless.params, model.config, model.tokenizer)
+    limit = len(model.tokenizer.encode("sixty")) + 1 + 50
+    assert by_hand.translate(["", "sixty"]) == ["", "q" * limit]
+    assert f"line 2: the translation was cut at {limit} tokens" in caplog.text
 
 
 @pytest.mark.parametrize("line_break", ["\n", "\r", "\x0b"])
@@ -92,16 +91,25 @@ def test_a_model_that_emits_line_breaks_writes_one_line(model, line_break):
     assert line.splitlines() == [line] and "q" in line
 
 
-def test_a_huge_line_is_cut_with_a_warning_and_spares_its_neighbours(model, caplog):
-    first, middle, last = model.translate([LINES[0], "one " * 10_000, LINES[1]])
-    assert middle and [first, last] == model.translate(LINES[:2])
-    assert "line 2: only the first 255 of" in caplog.text
+def test_every_sentence_of_a_huge_line_is_translated_and_its_neighbours_are_spared(model):
+    sentences = ["sixty.", "two hundred five!", "ninety-nine?"]
+    first, middle, last = model.translate([LINES[0], " ".join(sentences * 100), LINES[1]])
+    assert middle == " ".join([each.strip() for each in model.translate(sentences)] * 100)
+    assert [first, last] == model.translate(LINES[:2])
+
+
+def test_a_source_is_read_in_pieces_if_it_is_longer_than_any_in_training(model, corpus_dir):
+    sources = (corpus_dir / "train.en").read_text().splitlines()
+    assert model.lengths.source == max(len(model.tokenizer.encode(each)) + 1 for each in sources)
+    line = " ".join(["sixty."] * 6)
+    pieces = " ".join(model.translate(["sixty."]) * 6)
+    assert model.translate([line]) == [pieces] != model.translate([line], max_source_tokens=64)
 
 
 def test_lines_of_every_length_need_a_handful_of_compilations(model):
     before = Searcher.work.__wrapped__._cache_size()
     lines = ["q" * length for length in range(1, 65)]
-    assert len(model.translate(lines, max_new_tokens=2, beam_size=1)) == 64
+    assert len(model.translate(lines, max_new_tokens=2, beam_size=1, max_source_tokens=99)) == 64
     assert Searcher.work.__wrapped__._cache_size() - before <= 4
 
 
@@ -111,7 +119,7 @@ def test_learned_positions_bound_the_source_and_the_output(model, caplog):
     table = {"positions": {"table": np.zeros((12, 32), np.float32)}}
     stacks = {name: endless.params[name] | table for name in ("encoder", "decoder")}
     short = tformer.Model(endless.params | stacks, config, model.tokenizer)
-    assert short.translate(["q" * 30]) == ["q" * 12]
+    assert short.translate(["q" * 30]) == [" ".join(["q" * 12] * 4)]  # Halved twice, to fit.
     with pytest.raises(InputError, match="line 2 has 32 tokens; at most 12"):
         short.score(["a", "q" * 30], sources=["a", "b"])
 

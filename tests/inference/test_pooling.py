@@ -61,7 +61,7 @@ def test_a_line_that_outgrows_its_room_gets_the_same_as_with_room_to_spare(lette
     line = Line(0, letters.as_source(letters.encode("k")), 52)
     assert [ids for _, ids, _ in search_in_pools(model, [line], 32)] == [None]
     [(_, ids, _)] = search_in_pools(model, [line], 64)
-    assert search_lines(model, ["k"])[0] == [ids] and len(ids) == 52
+    assert search_lines(model, [line]) == [(ids, False)] and len(ids) == 52
 
 
 def test_pools_on_several_threads_lose_no_line_and_change_none(letters, monkeypatch):

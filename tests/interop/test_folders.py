@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 
 import jax
 import ml_dtypes
@@ -14,6 +15,18 @@ from tests.helpers import assert_trees_close, contents, small_config
 from tests.interop.samples import sample
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
+
+
+@pytest.fixture
+def headless(letters, tmp_path):
+    tformer.export(sample("bert", letters), tmp_path / "whole")
+    folder = shutil.copytree(tmp_path / "whole", tmp_path / "hf")
+    weights, config = folder / "model.safetensors", folder / "config.json"
+    assert weights.stat().st_mode == config.stat().st_mode
+    tensors = load_file(weights)
+    save_file({x: tensors[x] for x in tensors if "cls." not in x}, weights)
+    config.write_text(config.read_text().replace("BertForMaskedLM", "BertModel"))
+    return folder
 
 
 def edit_config(folder, **keys):
@@ -121,19 +134,38 @@ def test_an_export_overwrites_nothing_and_its_card_keeps_text_as_text(letters, f
     assert '\n    "\\n# <b>"\n' in (tmp_path / "new" / "README.md").read_text()
 
 
-def test_an_encoder_without_its_head_gets_a_new_one_and_exports(letters, tmp_path, caplog):
-    tformer.export(sample("bert", letters), folder := tmp_path / "hf")
-    weights, config = folder / "model.safetensors", folder / "config.json"
-    assert weights.stat().st_mode == config.stat().st_mode
-    whole = tformer.load(folder)
-    tensors = load_file(weights)
-    save_file({x: tensors[x] for x in tensors if "cls." not in x}, weights)
-    config.write_text(config.read_text().replace("BertForMaskedLM", "BertModel"))
-    tformer.export(tformer.load(folder), tmp_path / "again")
-    params = tformer.load(tmp_path / "again").params
-    assert "no head for gaps" in caplog.text
-    assert_trees_close(params["encoder"], whole.params["encoder"], 0)
-    np.testing.assert_array_equal(params["embedding"]["transform"]["kernel"], np.eye(16))
+def test_an_encoder_without_its_head_gives_vectors_and_no_noise(cli, letters, headless, tmp_path):
+    model = tformer.load(headless)
+    assert_trees_close(
+        model.params["encoder"], tformer.load(tmp_path / "whole").params["encoder"], 0
+    )
+    (tmp_path / "text").write_text("a b\n")
+    for command in (
+        ["fill", "--text=a [MASK]"],
+        ["score", f"--input={tmp_path}/text"],
+        ["evaluate", f"--data.test={tmp_path}/text"],
+        ["export", f"--output={tmp_path}/again"],
+    ):
+        result = cli(*command, f"--checkpoint={headless}")
+        assert (result.status, result.out) == (1, "") and "without its head" in result.err
+    assert not (tmp_path / "again").exists()
+    assert '"predictions": null' in model.explain("a b").html
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("freeze", [(), ("embedding",)])
+def test_fine_tuning_gives_an_encoder_its_head(headless, corpus_dir, tmp_path, freeze):
+    overrides = {"train.init_from": str(headless), "data.train": f"{corpus_dir}/train.en"}
+    overrides |= {"train.steps": 2, "train.freeze": freeze}
+    model = tformer.train(tformer.load_experiment("finetune", overrides), tmp_path / "run")
+    assert len(model.fill(["a [MASK]"])[0].gaps[0]) == 5
+
+
+@pytest.mark.browser
+def test_the_page_of_an_encoder_without_its_head_has_no_predictions(headless, tmp_path, open_page):
+    tformer.load(headless).explain("a b").save(tmp_path / "page.html")
+    page = open_page(tmp_path / "page.html")
+    assert page.get_by_text("No predictions").is_visible() and page.locator("#cosines td").count()
 
 
 def test_a_vocabulary_as_windows_saves_it_follows_its_settings_and_added_tokens(letters, tmp_path):

@@ -1,14 +1,20 @@
 """`format_1/run` is a run folder as version 0.1.0 wrote it. Never write it anew or edit it.
 
 It has learned `format_1/pairs.tsv` by heart, with Muon and averaged weights.
+
+`others.tar.xz` holds more of that version's folders, with their generated data and the
+`commands.json` that made them: runs that today's rules would split otherwise or refuse, and a
+sweep. Their paths were made neutral.
 """
 
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import tformer
 from tests.helpers import contents, rows_of
@@ -22,6 +28,16 @@ ENGLISH, DUTCH = map(list, zip(*PAIRS, strict=True))
 @pytest.fixture
 def copy(tmp_path):
     return shutil.copytree(RUN, tmp_path / "run")
+
+
+@pytest.fixture
+def commands(tmp_path, monkeypatch):
+    with tarfile.open(FOLDER / "others.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    listed = json.loads((tmp_path / "commands.json").read_text())
+    return {name: line.split() for name, line in listed.items()}
 
 
 def resume(cli, run, *flags):
@@ -53,6 +69,47 @@ def test_it_resumes_to_the_weights_that_it_reached_unbroken(cli, copy):
     assert np.linalg.norm(resumed - unbroken) < 0.01 * np.linalg.norm(unbroken - before)
     assert resume(cli, copy, "--train.steps=122").status == 0
     assert tformer.load(copy, step=122).translate(ENGLISH) == DUTCH
+
+
+def test_finished_it_is_left_as_it_is(cli, copy):
+    assert json.loads(resume(cli, copy).out) == json.loads((RUN / "results.json").read_text())
+    assert contents(copy) == contents(RUN)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["state", *(pytest.param(x, marks=pytest.mark.slow) for x in ("pairs", "books", "saved"))],
+)
+def test_a_run_resumes_by_its_own_command_on_its_own_rows(cli, commands, name):
+    run = Path("runs", name)
+    unbroken = [rows_of(run, split)[-1] for split in ("train", "valid")]
+    shutil.rmtree(run / "checkpoints" / "4")
+    (run / "results.json").unlink()
+    assert "Resuming from step 2" in cli(*commands[name]).err
+    for before in unbroken:
+        now = rows_of(run, before.pop("split"))[-1]
+        assert {x: now[x] for x in before} == pytest.approx(before, rel=1e-4)
+    assert "Resuming from step 4" in cli(*commands[name], "--train.steps=5").err
+
+
+@pytest.mark.slow
+def test_a_run_repeats_on_its_own_rows(cli, commands):
+    assert cli("--experiment=runs/books/config.json", "--data.dir=.").status == 0
+    for split in ("train", "valid"):
+        first, again = (
+            [x["loss"] for x in rows_of(f"runs/{name}", split)] for name in ("books", "books_again")
+        )
+        assert again == pytest.approx(first, rel=1e-4)
+
+
+def test_a_sweep_keeps_its_trials_replaces_its_report_and_takes_more(commands):
+    before, rates = contents("runs/sweep/trials"), {"optimizer.learning_rate": [0.1, 0.2, 0.3]}
+    report = tformer.sweep("state.py", "runs/sweep", tformer.grid_sweep(rates), metric="min:size")
+    assert before.items() < contents("runs/sweep/trials").items()
+    assert [row["rank"] for row in report.rows] == [1, 2, 3] and "train.select" not in report.rows[
+        0
+    ]
+    assert isinstance(tformer.load("runs/state", experiment="state.py").params, nnx.State)
 
 
 def test_an_imported_tokenizers_roles_are_read(copy):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import contents, rows_of
+from tests.helpers import assert_trees_close, contents, rows_of
 from tformer import RunError
 
 
@@ -36,6 +36,18 @@ def test_a_mistyped_folder_is_not_created(tmp_path):
     with pytest.raises(RunError, match="not a run folder"):
         tformer.load(tmp_path / "typo")
     assert not (tmp_path / "typo").exists()
+
+
+def test_a_flipped_bit_in_a_checkpoint_never_loads_as_another_weight(trained, copy_of_trained):
+    random, right = np.random.RandomState(0), tformer.load(trained, step=300).params
+    files = (copy_of_trained / "checkpoints" / "300" / "params").rglob("d/*")
+    data = (file := max(files, key=lambda path: path.stat().st_size)).read_bytes()
+    for place in random.randint(len(data) // 4, len(data) // 2, 5):
+        file.write_bytes(data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :])
+        with pytest.raises(RunError, match="300 is damaged"):
+            tformer.load(copy_of_trained, step=300)
+    file.write_bytes(data)
+    assert_trees_close(tformer.load(copy_of_trained, step=300).params, right, 0)
 
 
 def test_a_config_that_does_not_fit_the_weights_is_refused(copy_of_trained):

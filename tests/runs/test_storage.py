@@ -1,6 +1,7 @@
 """A run folder in object storage, with a file system in memory standing in for Google's."""
 
 import json
+import logging
 
 import pytest
 from etils.epath import backend, gpath
@@ -9,6 +10,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 import tformer
 from tformer.runs.checkpoints import saved_steps
 from tformer.runs.folder import RunFolder
+from tformer.runs.log import recording_log
+from tformer.runs.resuming import check_usable
+from tformer.runs.stages import write_setup
 from tformer.training.job import Job
 from tformer.training.reporter import Reporter
 
@@ -56,14 +60,26 @@ def test_logs_arrive_at_each_flush_and_a_resume_rewinds_them(run):
 
 def test_the_setup_is_read_back_and_another_run_is_refused(run, letters):
     experiment = tformer.load_experiment("numbers", {"train.seed": 7})
-    run.check_usable(experiment, None)
-    run.write_setup(experiment, letters)
+    check_usable(run, experiment, None)
+    write_setup(run, experiment, letters)
     run.write_results({"valid": {"step": 1}})
     assert tformer.load_experiment(str(run.config_file)) == experiment
     assert tformer.Tokenizer(run.tokenizer_file).encode("é") == letters.encode("é")
     assert json.loads(Bucket().cat("bucket/my run/results.json")) == run.results()
     with pytest.raises(tformer.RunError, match="gs://bucket/my run holds another run"):
-        run.check_usable(tformer.load_experiment("numbers"), None)
+        check_usable(run, tformer.load_experiment("numbers"), None)
+
+
+def test_the_log_grows_and_the_experiment_file_is_kept(run):
+    write_setup(run, tformer.load_experiment("numbers"), None)
+    for launch in "ab":
+        with recording_log() as log:
+            log.keep_in(run, launch)
+            logging.getLogger("tformer.training").info("step")
+    assert [line.split()[-1] for line in run.log_file.read_text().splitlines()] == [
+        *"a step b step".split()
+    ]
+    assert "Dutch puts the units first" in (run.path / "code" / "numbers.py").read_text()
 
 
 def test_only_a_committed_checkpoint_counts(run):

@@ -44,7 +44,9 @@ def task(experiment):
         return {"x": np.random.RandomState([experiment.train.seed, step]).randn(8)}
 
     def evaluate(params, split, final):
-        return {"loss": (params["slope"] - 3) ** 2}
+        # As the loss falls, `nearness` rises and then falls again.
+        metrics = {"loss": (params["slope"] - 3) ** 2, "nearness": -abs(params["slope"] - 2)}
+        return metrics | {"at_the_end": params["slope"]} if final else metrics
 
     return tformer.Task(init, batch, loss, evaluate, splits=("valid", "test"))
 

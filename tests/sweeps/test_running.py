@@ -80,14 +80,14 @@ def test_a_trial_that_diverges_crashes_or_runs_out_of_memory_fails_alone(tmp_pat
             assert caplog.text.count("Trial ") == count
 
 
-def test_a_decayed_trial_does_not_go_on_and_other_settings_are_pointed_out(tmp_path, caplog):
+def test_a_decayed_trial_does_not_go_on_and_nor_does_a_finished_one_in_other_arithmetic(tmp_path):
     def sweep(overrides):
         experiment = tformer.load_experiment(LINE, {"optimizer.schedule": "linear"} | overrides)
         tformer.sweep(experiment, tmp_path, [{}])
 
     sweep({})
-    sweep({"train.precision": "bfloat16"})
-    assert "trial base finished with another train.precision" in caplog.text
+    with pytest.raises(tformer.RunError, match="train.precision was 'auto' and is 'bfloat16'"):
+        sweep({"train.precision": "bfloat16"})
     with pytest.raises(tformer.RunError, match="has decayed its rate over train.steps=6"):
         sweep({"train.steps": 12})
 

@@ -1,9 +1,12 @@
 import collections
 import math
+import random
 import re
 
 import jax
+import numpy as np
 import pytest
+import scipy.stats
 
 import tformer
 from tests.helpers import ROOT
@@ -26,6 +29,24 @@ def test_random_draws_cover_their_ranges_evenly_and_extend_earlier_ones():
     depths = collections.Counter(each["depth"] for each in draws)
     assert [decades[n] for n in range(-3, 1)] == pytest.approx([500] * 4, abs=75)
     assert depths == pytest.approx(dict.fromkeys([1, 2, 3, 4], 500), abs=75)
+
+
+def test_a_random_sweep_has_as_many_different_trials_as_were_asked_for():
+    axes = {"optimizer.learning_rate": tformer.Range(1e-4, 1e-2, log=True)}
+    rates = [each["optimizer.learning_rate"] for each in tformer.random_sweep(axes, 5000)]
+    assert len(set(rates)) == 5000
+    assert scipy.stats.kstest(np.log10(rates), "uniform", (-4, 2)).pvalue > 0.01
+    # As 0.1.0 drew them, with its repeats.
+    sources = (random.Random(f"0 {index} optimizer.learning_rate") for index in range(100))
+    earlier = {float(f"{math.exp(x.uniform(math.log(1e-4), math.log(1e-2))):.3g}") for x in sources}
+    assert len(earlier) == 97 and earlier < set(rates[:100])
+
+
+def test_a_space_that_is_too_small_is_tried_whole_and_says_so(caplog):
+    axes = {"a": ["x", "y", "x"], "b": tformer.Range(1, 3)}
+    assert len({tuple(each.values()) for each in tformer.random_sweep(axes, 6)}) == 6
+    assert not caplog.text
+    assert len(tformer.random_sweep(axes, 20)) == 6 and "in only 6 ways" in caplog.text
 
 
 @pytest.mark.parametrize(

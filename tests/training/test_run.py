@@ -87,7 +87,7 @@ def test_a_resume_may_change_how_bleu_splits_words(corpus_dir, copy_of_trained):
             {"model.d_ff": 8, "train.seed": 1},
             "model.d_ff was 64 and is 8; train.seed was 0 and is 1",
         ),
-        ({"data.train": "valid"}, "the train data is not the same"),
+        ({"data.train": "train", "data.valid": "test"}, "the valid data is not the same"),
         ({"train.steps": 10}, "at step 300 already"),
     ],
 )

@@ -58,7 +58,7 @@ def test_a_task_trains_as_gradient_descent_by_hand_does_across_a_resume(cli, fil
         x = np.arange(4) + step % 3
         assert row["error"] == pytest.approx(np.mean((slope - 3) * x), 1e-5)
         slope -= 0.01 * np.mean(2 * (slope - 3) * x * x)
-    model = tformer.load(tmp_path / "run", experiment=file)
+    model = tformer.load(tmp_path / "run")
     assert step == 6 and model.params["line"]["slope"] == pytest.approx(slope, 1e-5)
     assert results["test"]["loss"] == pytest.approx(14 * (slope - 3) ** 2, 1e-4)
     assert "options.shifted was False and is True" in cli(*run, "--options.shifted").err
@@ -123,7 +123,7 @@ def test_a_loss_of_ones_own_keeps_the_text_task_and_its_tokenizer(corpus_dir, tr
     model = tformer.train(dataclasses.replace(short, task=doubled), tmp_path)
     [row], plain = rows_of(tmp_path), rows_of(trained)[0]["loss"]
     assert (row["loss"], row["cross_entropy"]) == pytest.approx((2 * plain, plain))
-    assert len(model.translate(["sixty"])) == 1
+    assert tformer.load(tmp_path).translate(["sixty"]) == model.translate(["sixty"])
 
 
 @pytest.mark.slow

@@ -1,52 +1,121 @@
 """Prints a model's metrics on a split, as JSON."""
 
 import json
-import logging
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from tformer.cli import cluster
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
-from tformer.errors import ConfigError
+from tformer.config.experiment import Experiment, with_origin
+from tformer.errors import ConfigError, RunError
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
+    from tformer.runs.folder import Metrics, RunFolder
 
 OPTIONS = (
     MODEL_OPTIONS
-    | {"split": Option("test, valid or train. Unset: test if the run has one, else valid.")}
+    | {"split": Option("test, valid or train. Unset: the one that you name, or test, or valid.")}
     | cluster.OPTIONS
 )
 FIELDS = ("data.", "decode.", "mesh.", "options.")
 
-_log = logging.getLogger(__name__)
+# With one of these, the user asks to read a split's own files in another way.
+_OF_READING = ("source", "target", "format", "delimiter", "encoding", "documents", "commits")
 
 
 def run(arguments: Arguments) -> None:
     """The data is the run's own, unless `--data.*` names other files."""
     model, opened = open_model(arguments)
-    from tformer.data.splits import open_split
-    from tformer.training.evaluation import evaluate_text
-    from tformer.training.run import build_task
-    from tformer.training.task import evaluate
-
     experiment, run = opened.experiment, opened.run
     if not (run or experiment.data.test or experiment.data.valid or experiment.data.train):
         raise ConfigError("an imported model has no data of its own: give --data.test=FILE")
-    if run and experiment.task:
-        task = build_task(experiment, run)
-        split = _chosen(arguments, task.splits, "test" in task.splits)
-        found = task.fingerprints.get(split)
-        metrics = evaluate(task, model.params, split, final=True)
+    if run and "task" in run.record().get("own_code", ()):
+        metrics = _by_own_task(arguments, model, experiment, run)
     else:  # The built-in task would need the training data too.
-        split = _chosen(arguments, ("test", "valid", "train"), bool(experiment.data.test))
-        corpus = open_split(experiment, split)
-        found = corpus.fingerprint
-        metrics = evaluate_text(model, list(corpus.examples()), experiment, final=True)
-    known = run.record().get("fingerprints", {}).get(split) if run else found
-    if f"data.{split}" not in arguments.overrides and found != known:
-        _log.warning("the %s data is not what it was when the run trained", split)
+        metrics = _on_text(arguments, model, experiment, run)
     print(json.dumps(metrics, indent=2))
 
 
-def _chosen(arguments: Arguments, splits: tuple[str, ...], has_test: bool) -> str:
-    split = arguments.options["split"] or ("test" if has_test else "valid")
+def _on_text(
+    arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder | None"
+) -> "Metrics":
+    from tformer.data.splits import open_named, open_split
+    from tformer.training.evaluation import evaluate_text
+
+    model.require_head("evaluate")
+    data = experiment.data
+    split = _chosen(arguments, experiment, ("test", "valid", "train"), bool(data.test))
+    if is_named := split in _typed(arguments):
+        corpus = open_named(with_origin(experiment, format_1=False), split)
+    else:
+        corpus = open_split(experiment, split)
+        _check_unchanged(arguments, experiment, run, split, corpus.fingerprint)
+    metrics = evaluate_text(model, list(corpus.examples()), experiment, final=True)
+    if _typed(arguments):
+        return {"data": corpus.name if is_named else f"held out of {corpus.name}"} | metrics
+    return metrics
+
+
+def _by_own_task(
+    arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder"
+) -> "Metrics":
+    from tformer.config.record import require_code
+    from tformer.runs.resuming import check_code
+    from tformer.training.run import build_task
+    from tformer.training.task import evaluate
+
+    require_code(run.record(), arguments.experiment, ["task"])
+    check_code(run, run.record(), experiment, ["task"])
+    task = build_task(experiment, run)
+    split = _chosen(arguments, experiment, task.splits, "test" in task.splits)
+    if split in _typed(arguments):
+        named = {"data": getattr(experiment.data, split)}
+        return named | evaluate(task, model.params, split, final=True)
+    _check_unchanged(arguments, experiment, run, split, task.fingerprints.get(split))
+    return evaluate(task, model.params, split, final=True)
+
+
+def _typed(arguments: Arguments) -> list[str]:
+    return [x for x in ("test", "valid", "train") if arguments.overrides.get(f"data.{x}")]
+
+
+def _chosen(
+    arguments: Arguments, experiment: Experiment, splits: Collection[str], has_test: bool
+) -> str:
+    """Refuses a split that reads none of the text that the user has named."""
+    typed, valid = _typed(arguments), "valid" if experiment.data.valid else "train"
+    read_from = {"test": "test", "valid": valid, "train": "train"}
+    read = [split for split, named in read_from.items() if named in typed]
+    split = arguments.options["split"] or [*read, "test" if has_test else "valid"][0]
     if split not in splits:
         raise ConfigError(f"--split must be one of {', '.join(splits)}, not {split!r}")
+    if typed and split not in read:
+        raise ConfigError(
+            f"--split={split} would not score --data.{typed[0]}: leave one of them out"
+        )
     return split
+
+
+def _check_unchanged(
+    arguments: Arguments,
+    experiment: Experiment,
+    run: "RunFolder | None",
+    split: str,
+    fingerprint: str | None,
+) -> None:
+    """A split that the user has not named must be the one that the run knew."""
+    known = run.record().get("fingerprints", {}).get(split) if run else None
+    is_held_out = split == "valid" and experiment.data.train and not experiment.data.valid
+    asked = (*(f"data.{name}" for name in _OF_READING), "options.")
+    is_asked = not is_held_out and any(name.startswith(asked) for name in arguments.overrides)
+    if known in (None, fingerprint) or is_asked:
+        return
+    cause = f"the {split} data is not what it was when the run trained"
+    if is_held_out:
+        cause = (
+            "the training data is not what it was, or is read in another way, so the text that "
+            "was held out of it cannot be told from text that was trained on"
+        )
+    raise RunError(f"{cause}: restore it, or name the text to score with --data.{split}=FILE")

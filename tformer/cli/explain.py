@@ -1,16 +1,22 @@
 """Writes a page that shows attention at work on a sentence."""
 
 import re
+from pathlib import Path
 
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
-from tformer.cli.opening import open_model, open_output
+from tformer.cli.opening import is_stream, open_model, open_output
+from tformer.data.files import check_replaceable
 from tformer.errors import ConfigError
 
 OPTIONS = MODEL_OPTIONS | {
-    "checkpoint": Option(f"{MODEL_OPTIONS['checkpoint'].doc} Unset: three made-up word vectors."),
-    "text": Option("The sentence. For a model that fills gaps, it may hold [MASK]."),
-    "target": Option("For a translator: the translation to follow. Unset: the model's own."),
-    "compare": Option("A second sentence, to follow a word in both."),
+    "checkpoint": Option(
+        f"{MODEL_OPTIONS['checkpoint'].doc} Unset: three made-up word vectors.", once=True
+    ),
+    "text": Option("The sentence. For a model that fills gaps, it may hold [MASK].", once=True),
+    "target": Option(
+        "For a translator: the translation to follow. Unset: the model's own.", once=True
+    ),
+    "compare": Option("A second sentence, to follow a word in both.", once=True),
     "layers": Option("The layers whose attention to show, such as 0,5,11. Unset: all."),
     "output": Option("The HTML file to write; - is stdout.", "page.html"),
 }
@@ -19,9 +25,14 @@ FIELDS = ("decode.", "data.prefix")
 
 def run(arguments: Arguments) -> None:
     """Prints the path of the page."""
+    from tformer.explain.rendering import PAGE_MARK
+
     options = arguments.options
-    with open_output(options["output"]) as output:
-        output.write(_of_model(arguments) if options["checkpoint"] else _of_toy(arguments))
+    with open_output(name := options["output"]) as output:
+        page = _of_model(arguments) if options["checkpoint"] else _of_toy(arguments)
+        if not is_stream(name):
+            check_replaceable(Path(name), PAGE_MARK)
+        output.write(page)
     if options["output"] != "-":
         print(options["output"])
 

@@ -5,7 +5,7 @@ from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option, whole_number
 from tformer.cli.opening import open_model, open_output
 
 OPTIONS = MODEL_OPTIONS | {
-    "text": Option("A text with [MASK] for each missing token.", required=True),
+    "text": Option("A text with [MASK] for each missing token.", required=True, once=True),
     "top": Option("Candidates to show for a gap.", "5"),
 }
 FIELDS = ("mesh.",)

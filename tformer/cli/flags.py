@@ -1,13 +1,14 @@
 """A command's absl flags, made from its own options and from the config's fields."""
 
 import dataclasses
+import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
-from tformer.config.experiment import Experiment, flatten, specs
+from tformer.config.experiment import Experiment, flatten, specs, with_origin
 from tformer.config.fields import FieldSpec
 from tformer.config.loading import load_experiment
 from tformer.errors import ConfigError
@@ -18,11 +19,13 @@ class Option:
     """A flag that is no config field.
 
     A default of False makes a switch, () a flag that may be repeated, and "" allows empty text.
+    Of a flag that is given twice the last counts, unless it may be given only `once`.
     """
 
     doc: str
     default: str | bool | tuple[()] | None = None
     required: bool = False
+    once: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +35,20 @@ class Arguments:
     options: dict[str, Any]
     overrides: dict[str, Any]
     experiment: Experiment | None
+    typed: str  # All of the flags, as a shell takes them.
 
 
 SHARED_OPTIONS = {
+    "accept_code_change": Option("Use a run's weights though your own code has changed.", False),
     "jax_debug_nans": Option("Stop with a traceback at the operation that makes a NaN.", False),
     "jax_disable_jit": Option("Run operation by operation, for print and a debugger.", False),
     "help": Option("Show the commands and flags.", False),
     "version": Option("Show tformer's version.", False),
 }
 MODEL_OPTIONS = {
-    "checkpoint": Option("A run folder, a Hugging Face folder or a hub id.", required=True),
+    "checkpoint": Option(
+        "A run folder, a Hugging Face folder or a hub id.", required=True, once=True
+    ),
     "step": Option("best, latest or a number. Unset: the step that results.json describes."),
     "experiment": Option("The experiment's name or file, if the run used its own layer or task."),
 }
@@ -59,9 +66,13 @@ def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str,
         missing = option.required and given[name] is None and not given["help"]
         if missing or given[name] == "" != option.default:
             raise ConfigError(f"--{name} needs a value. {option.doc}")
+        if option.once and values[name].present > 1:
+            raise ConfigError(f"--{name} is given more than once, and takes one value")
     present = [name for name in chosen if values[name].present]
     overrides = {name: chosen[name].parse(str(values[name].value)) for name in present}
-    return Arguments(given, overrides, experiment)
+    accepts = given.get("accept_code_change", False)
+    experiment = experiment and with_origin(experiment, accepts_code_change=accepts)
+    return Arguments(given, overrides, experiment, shlex.join(argv))
 
 
 def whole_number(arguments: Arguments, name: str, least: int) -> int | None:

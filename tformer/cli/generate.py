@@ -9,7 +9,7 @@ from tformer.cli.opening import open_model, open_output
 from tformer.errors import ConfigError
 
 OPTIONS = MODEL_OPTIONS | {
-    "prompt": Option("The text to continue. Unset: the start of a document.", ""),
+    "prompt": Option("The text to continue. Unset: the start of a document.", "", once=True),
     "top": Option("Instead, print this many most probable next tokens, with their probabilities."),
 }
 FIELDS = ("decode.", "mesh.")

@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import os
+import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from tformer.cli.flags import Arguments
+from tformer.cli.paths import typed_here
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, override
 from tformer.data.files import COMPRESSIONS, write_atomically
@@ -21,18 +24,48 @@ if TYPE_CHECKING:
 def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     """The model of `--checkpoint` and `--step`, and its origin, with the overrides in both."""
     set_up_jax(options := arguments.options)
-    from tformer.inference.model import warn_of_idle_settings
+    from tformer.inference.model import searching_as_asked
     from tformer.runs.loading import open_checkpoint
 
     opened = open_checkpoint(options["checkpoint"], options["step"], arguments.experiment)
-    experiment = override(opened.experiment, arguments.overrides)
-    warn_of_idle_settings(experiment.decode, arguments.overrides)
+    if "output" in options:
+        _check_output(arguments, opened)
+    overrides = typed_here(arguments.overrides, opened.experiment.data, always=True)
+    decode = searching_as_asked(opened.experiment.decode, overrides)
+    experiment = dataclasses.replace(override(opened.experiment, overrides), decode=decode)
     return opened.model(experiment), dataclasses.replace(opened, experiment=experiment)
+
+
+def _check_output(arguments: Arguments, opened: "Checkpoint") -> None:
+    """Refuses an `--output` that the command also reads, under any name or through stdin."""
+    options = arguments.options
+    if not (written := _identity(options["output"], sys.stdout)):
+        return
+    read: dict[str, Iterable[Any]] = {x: [options.get(x)] for x in ("input", "sources")}
+    read["experiment"] = [arguments.experiment and arguments.experiment.origin.file]
+    read["checkpoint"] = opened.files()
+    for flag, names in read.items():
+        if any(_identity(str(name), sys.stdin) == written for name in names if name):
+            raise InputError(f"the output is also read as --{flag}: choose another --output")
+
+
+def _identity(name: str, stream: TextIO) -> tuple[int, int] | None:
+    """The device and inode of an ordinary file. "-" is the stream."""
+    with contextlib.suppress(OSError, ValueError):
+        status = os.fstat(stream.fileno()) if name == "-" else os.stat(name)
+        return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+    return None
 
 
 def input_encoding(arguments: Arguments) -> str:
     """That of `--data.encoding`, or UTF-8: how the training files were saved says nothing here."""
     return override(Experiment(), arguments.overrides).data.encoding
+
+
+def is_stream(name: str) -> bool:
+    """Whether an output is stdout, a pipe or a device, and no ordinary file."""
+    is_special = Path(name).exists() and not Path(name).is_file()
+    return name == "-" or name.startswith(("/dev/std", "/dev/fd/")) or is_special
 
 
 @contextlib.contextmanager
@@ -46,7 +79,7 @@ def open_output(name: str) -> Iterator[TextIO]:
         raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
     elif path.suffix in COMPRESSIONS:
         raise InputError(f"cannot write {path}: output is plain text, so pipe it to a compressor")
-    elif name.startswith(("/dev/std", "/dev/fd/")) or (path.exists() and not path.is_file()):
+    elif is_stream(name):
         with path.open("a", encoding="utf-8") as file:  # A stream or a device is never replaced.
             yield file
     else:

@@ -37,7 +37,8 @@ def set_up_jax(options: Mapping[str, object]) -> None:
     keep_freed_memory()
     # In a cluster only the first process fills the cache, and would then leave the others waiting.
     if jax.config.jax_compilation_cache_dir is None and not cluster.has_joined():  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        with contextlib.suppress(OSError):  # A model can be used where nothing can be written.
+            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     for name in ("jax_debug_nans", "jax_disable_jit"):
         if options[name]:

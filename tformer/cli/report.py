@@ -6,7 +6,9 @@ METRIC = Option(
     "The validation metric to rank by. Write min:NAME or max:NAME for one of your own.", "loss"
 )
 OPTIONS = {
-    "workdir": Option("A sweep, a run, or any folder with runs under it.", required=True),
+    "workdir": Option(
+        "A sweep, a run, or any folder with runs under it.", required=True, once=True
+    ),
     "metric": METRIC,
     "baseline": Option("The row to give differences from: a run's name, or FIELD=VALUE,…"),
     "output": Option("The folder for the files. Unset: report/ in the workdir."),

@@ -10,8 +10,15 @@ from tformer.data.files import read_lines, zip_lines
 from tformer.errors import InputError
 
 OPTIONS = MODEL_OPTIONS | {
-    "input": Option("Lines of text; for a translator, of a source, a tab and it. - is stdin.", "-"),
-    "sources": Option("A file of sources or prompts, line-aligned with the texts of --input."),
+    "input": Option(
+        "Lines of text; for a translator, of a source, a tab and it. - is stdin.", "-", once=True
+    ),
+    "sources": Option(
+        "A file of sources or prompts, line-aligned with the texts of --input.", once=True
+    ),
+    "end": Option(
+        "Have a language model score the end token too. A translator always does.", False
+    ),
     "output": Option("The file to write; - is stdout.", "-"),
 }
 FIELDS = ("data.encoding", "data.prefix", "mesh.")
@@ -31,7 +38,7 @@ def run(arguments: Arguments) -> None:
     paired = options["sources"] or model.config.translates
     sources = [row[0] for row in rows] if paired else None
     with open_output(options["output"]) as output:
-        for score in model.score([row[-1] for row in rows], sources=sources):
+        for score in model.score([row[-1] for row in rows], sources=sources, end=options["end"]):
             print(json.dumps(dataclasses.asdict(score), ensure_ascii=False), file=output)
 
 

@@ -26,7 +26,7 @@ FIELDS = ("",)
 
 def run(arguments: Arguments) -> None:
     """Prints the report's table. It fails if every trial has."""
-    options, experiment = arguments.options, train.chosen_experiment(arguments)
+    options, experiment = arguments.options, train.chosen_experiment(arguments, "sweep")
     chosen = varying.chosen_sweep(arguments, experiment)
     number, together = whole_number(arguments, "trial", 0), whole_number(arguments, "together", 1)
     set_up_jax(options)
@@ -43,7 +43,11 @@ def run(arguments: Arguments) -> None:
             trial.check()
             print(trial.number, trial.state(), trial.name, sep="\t")
     elif number is not None:
-        print(json.dumps(running.run_one(folder, chosen, worker, number, retry), indent=2))
+        print(
+            json.dumps(
+                running.run_one(folder, chosen, worker, options["metric"], number, retry), indent=2
+            )
+        )
     else:
         report, trials = running.run_sweep(folder, chosen, worker, options["metric"], retry)
         print(report)

@@ -8,7 +8,7 @@ from tformer.cli.opening import input_encoding, open_model, open_output
 from tformer.data.files import read_lines
 
 OPTIONS = MODEL_OPTIONS | {
-    "input": Option("A text file, compressed or not; - is stdin.", "-"),
+    "input": Option("A text file, compressed or not; - is stdin.", "-", once=True),
     "output": Option("The file to write; - is stdout.", "-"),
 }
 FIELDS = ("decode.", "mesh.", "data.encoding", "data.prefix")
@@ -26,9 +26,9 @@ def run(arguments: Arguments) -> None:
     lines = read_lines(options["input"], input_encoding(arguments))
     size = 1 if options["input"] == "-" and sys.stdin.isatty() else _LINES_AT_ONCE
     with open_output(options["output"]) as output:
-        first_line = 1
+        first = 0
         while part := list(itertools.islice(lines, size)):
-            translations, cuts = translate_lines(model, part)
-            warn_of_cuts(cuts, first_line)
-            print(*translations, sep="\n", file=output, flush=True)
-            first_line += len(part)
+            translations = translate_lines(model, part, first)
+            warn_of_cuts(translations, first)
+            print(*translations.lines, sep="\n", file=output, flush=True)
+            first += len(part)

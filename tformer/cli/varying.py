@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tformer.cli.flags import Arguments, Option, whole_number
+from tformer.cli.paths import typed_here
 from tformer.config.experiment import Experiment, spec_named, specs
 from tformer.config.fields import FieldSpec
 from tformer.config.loading import named_sweep
@@ -22,7 +23,9 @@ from tformer.sweeps.spaces import (
 )
 
 OPTIONS = {
-    "sweep": Option("One of the experiment's sweeps. With --vary, each trial of it is varied."),
+    "sweep": Option(
+        "One of the experiment's sweeps. With --vary, each trial of it is varied.", once=True
+    ),
     "vary": Option(
         'FIELD=A,B,C, with "quotes" around a value that holds a comma. Repeat it for more fields. '
         "A random or adaptive search also takes FIELD=LOW..HIGH and FIELD=LOW..HIGH:log.",
@@ -49,6 +52,8 @@ def chosen_sweep(arguments: Arguments, experiment: Experiment) -> list[Overrides
     if isinstance(named, Adaptive) or isinstance(varied, Adaptive):
         return named if options["sweep"] else varied
     check_count(len(named) * len(varied))
+    if "data.dir" not in arguments.overrides:
+        varied = [typed_here(each, experiment.data, always=False) for each in varied]
     return [{**first, **second} for first in named for second in varied]
 
 

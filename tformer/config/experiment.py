@@ -3,10 +3,12 @@
 import dataclasses
 import difflib
 from collections.abc import Callable, Mapping
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
 
 from tformer.config.fields import FieldSpec, cleaned_values, field_specs
-from tformer.config.model import ModelConfig
+from tformer.config.model import SLOTS, ModelConfig
+from tformer.config.origin import Origin
 from tformer.config.sections import (
     DataConfig,
     DecodeConfig,
@@ -29,6 +31,7 @@ SECTIONS: dict[str, Any] = {
         MeshConfig,
     )
 }
+Function = TypeVar("Function", bound=Callable)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,8 @@ class Experiment:
       schedule's at each step, and is traced.
     - `on_metrics(row)` is called with each row of metrics, and with the results.
     - `sweeps` are lists of overrides, by name. A file's own `sweeps` end up here.
+
+    `origin` is tformer's own note of where all this came from.
     """
 
     model: ModelConfig = ModelConfig()
@@ -56,6 +61,7 @@ class Experiment:
     make_optimizer: Callable[["Experiment", Any], Any] | None = None
     on_metrics: Callable[[dict[str, Any]], object] | None = None
     sweeps: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    origin: Origin = dataclasses.field(default=Origin(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, section in SECTIONS.items():
@@ -72,6 +78,46 @@ class Experiment:
             options: Any = self.options
             cleaned = dataclasses.replace(options, **cleaned_values(options, "options"))
             object.__setattr__(self, "options", cleaned)
+
+
+def ignores(*patterns: str) -> Callable[[Function], Function]:
+    """Marks a task, a `make_optimizer` or a layer's `apply` as leaving these fields unread.
+
+    A flag or an override that changes one is then refused, where it would have done nothing.
+    Patterns may hold wildcards, as in `@tformer.ignores("data.*", "train.label_smoothing")`.
+    """
+
+    def mark(function: Function) -> Function:
+        function.ignored_fields = patterns  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
+def own_parts(experiment: Experiment, *, unused_too: bool = False) -> dict[str, dict[str, Any]]:
+    """The functions of the user's own, under "layer NAME", "task" and "optimizer"."""
+    model = experiment.model
+    used = {getattr(model, slot) for slot in SLOTS}
+    parts: dict[str, dict[str, Any]] = {
+        f"layer {layer.name}": {"init": layer.init, "apply": layer.apply}
+        for layer in model.own_layers
+        if unused_too or layer.name in used
+    }
+    parts |= {"task": {"task": experiment.task}} if experiment.task else {}
+    make = experiment.make_optimizer
+    return parts | ({"optimizer": {"make_optimizer": make}} if make else {})
+
+
+def ignored_fields(experiment: Experiment) -> dict[str, str]:
+    """Each field that `ignores` has marked, with the part of the code that does not read it."""
+    return {
+        name: part
+        for part, functions in own_parts(experiment).items()
+        for function in functions.values()
+        for pattern in getattr(function, "ignored_fields", ())
+        for name in specs(experiment)
+        if fnmatchcase(name, pattern)
+    }
 
 
 def sections(experiment: Experiment) -> dict[str, Any]:
@@ -108,6 +154,18 @@ def flatten(experiment: Experiment) -> dict[str, Any]:
 
 
 def override(experiment: Experiment, overrides: Mapping[str, Any]) -> Experiment:
+    """`with_values` for the user's own flags and overrides, of which the origin keeps a note."""
+    changed, before = with_values(experiment, overrides), flatten(experiment)
+    replaced = {name: before.get(name) for name in overrides} | dict(experiment.origin.overridden)
+    return with_origin(changed, overridden=replaced)
+
+
+def with_origin(experiment: Experiment, **notes: Any) -> Experiment:
+    """A copy with those fields of its `Origin` replaced."""
+    return dataclasses.replace(experiment, origin=dataclasses.replace(experiment.origin, **notes))
+
+
+def with_values(experiment: Experiment, overrides: Mapping[str, Any]) -> Experiment:
     """A copy with values replaced by dotted name. They are checked together, in no order."""
     known, changes = specs(experiment), dict[str, dict[str, Any]]()
     for name, value in overrides.items():

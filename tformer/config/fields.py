@@ -20,6 +20,14 @@ _BOUNDS = {
 _KINDS = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}
 
 
+class Suggested(int):
+    """A value that tformer chose, as a default or in a built-in experiment, and the user did not.
+
+    The mark travels with the number, so it survives `dataclasses.replace` and is gone once the
+    user sets the field in any way, even to the same number.
+    """
+
+
 def field(default: Any, doc: str, **bounds: float) -> Any:
     """Declares a field. `bounds` are any of `at_least`, `above`, `at_most` and `below`."""
     return dataclasses.field(default=default, metadata={"doc": doc, "bounds": bounds})
@@ -81,7 +89,7 @@ class FieldSpec:
         for relation, bound in self.bounds.items():
             if not _BOUNDS[relation](value, bound):
                 raise self._refusal(f"{relation.replace('_', ' ')} {bound}", value)
-        return self.kind(value)
+        return value if type(value) is Suggested and self.kind is int else self.kind(value)
 
     def _refusal(self, wanted: str, value: Any) -> ConfigError:
         return ConfigError(f"{self.name} must be {wanted}, not {value!r}")

@@ -1,16 +1,21 @@
-"""Finds an experiment by name, in a Python file, or in a run's `config.json`."""
+"""Finds an experiment by name, in a Python file, or in a run's folder."""
 
 import dataclasses
-import runpy
-import sys
+import re
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tformer.config.experiment import Experiment, override
-from tformer.config.record import from_record, read_record
+from tformer.config.experiment import Experiment, override, with_origin, with_values
+from tformer.config.fields import Suggested
+from tformer.config.origin import Repeated
+from tformer.config.record import Record, from_record, read_record
+from tformer.config.sources import run_file
 from tformer.errors import ConfigError
+
+# The experiment files that are being run, the outermost first, with the files that each has read.
+_running: list[tuple[Path, dict[str, str]]] = []
 
 
 def built_in_experiments() -> dict[str, Path]:
@@ -27,7 +32,8 @@ def load_experiment(
     """A built-in experiment, a Python file's or a `config.json`'s, with values replaced.
 
     `overrides` go by the flags' names, as in {"train.steps": 100}. A Python file is run, and must
-    define `experiment`. JSON is only read.
+    define `experiment`. JSON is only read. The copy of a file in a run folder's `code/` gives its
+    code with that run's values, and so repeats the run as `config.json` does.
     """
     found = experiment if isinstance(experiment, Experiment) else _read(str(experiment))
     return override(found, overrides or {})
@@ -41,13 +47,28 @@ def named_sweep(experiment: Experiment, name: str) -> Any:
     return experiment.sweeps[name]
 
 
+def repeated_folder(name: str) -> Path | None:
+    """The run whose `config.json` this is, or whose copy of its experiment file."""
+    path = Path(name).resolve()
+    if path.name == "config.json":
+        return path.parent
+    is_copy = path.suffix == ".py" and re.fullmatch(r"code(_\d+)?", path.parent.name)
+    config = path.parents[1] / "config.json" if is_copy else None
+    is_run = config and config.is_file() and b'"format_version"' in config.read_bytes()
+    return path.parents[1] if is_run else None
+
+
 def _read(name: str) -> Experiment:
     built_in = built_in_experiments()
     if name.startswith("gs://") and name.endswith(".json"):
         from etils import epath
 
-        return from_record(read_record(epath.Path(name)), again=True)
-    path = built_in.get(name, Path(name))
+        return _repeat(read_record(epath.Path(name)), name.rpartition("/")[0], None)
+    if name in built_in:
+        experiment = _run(built_in[name], is_built_in=True)
+        length = {"data.max_length": Suggested(experiment.data.max_length)}
+        return with_origin(with_values(experiment, length), overridden={})
+    path = _copy_of(Path(name))
     if path.suffix.lower() not in (".py", ".json"):
         raise ConfigError(
             f"there is no experiment {name!r}: give one of {', '.join(built_in)}, "
@@ -56,17 +77,54 @@ def _read(name: str) -> Experiment:
     if not path.is_file():
         raise ConfigError(f"the experiment file {path} does not exist")
     if path.suffix.lower() == ".json":
-        return from_record(read_record(path), again=True)
-    if name not in built_in and (folder := str(path.parent.resolve())) not in sys.path:
-        sys.path.append(folder)  # Like a script, it may import the modules beside it.
+        return _repeat(read_record(path), str(path.resolve().parent), None)
+    experiment = _run(path, is_built_in=False)
+    if not _running and (folder := repeated_folder(str(path))):
+        return _repeat(read_record(folder / "config.json"), str(folder), experiment)
+    if inherited_splits(experiment):
+        return experiment
+    # The splits that a file names belong together, until a flag replaces its data.train.
+    splits, overridden = ("data.train", "data.valid", "data.test"), experiment.origin.overridden
+    return with_origin(
+        experiment, overridden={k: overridden[k] for k in overridden.keys() - splits}
+    )
+
+
+def inherited_splits(experiment: Experiment) -> list[str]:
+    """The validation and test text that an override of `data.train` has left as they were."""
+    data, overridden = experiment.data, experiment.origin.overridden
+    if overridden.get("data.train", data.train) in (data.train, ""):
+        return []
+    return [x for x in ("valid", "test") if getattr(data, x) and f"data.{x}" not in overridden]
+
+
+def _repeat(record: Record, folder: str, code: Experiment | None) -> Experiment:
+    return with_origin(from_record(record, code, again=True), repeated=Repeated(folder, record))
+
+
+def _copy_of(path: Path) -> Path:
+    """A run's copy of a file builds on the copies of the files that the original built on."""
+    if _running and repeated_folder(str(outermost := _running[0][0])):
+        return copy if (copy := outermost.with_name(path.name)).is_file() else path
+    return path
+
+
+def _run(path: Path, is_built_in: bool) -> Experiment:
+    is_copy = not _running and repeated_folder(str(path)) is not None
+    _running.append((path.resolve(), files := dict[str, str]()))
     try:
-        defined = runpy.run_path(str(path))
+        defined, read = run_file(path, imports_from=not is_built_in, first=is_copy)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         raise ConfigError(
             f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
         ) from error
+    finally:
+        _running.pop()
     if not isinstance(experiment := defined.get("experiment"), Experiment):
         raise ConfigError(f"{path} must set `experiment = tformer.Experiment(...)`")
-    return dataclasses.replace(experiment, sweeps=defined.get("sweeps", experiment.sweeps))
+    if _running and not is_built_in:
+        _running[-1][1].update(files | read)
+    experiment = dataclasses.replace(experiment, sweeps=defined.get("sweeps", experiment.sweeps))
+    return with_origin(experiment, file=path.resolve(), files=files | read, is_built_in=is_built_in)

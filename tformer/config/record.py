@@ -5,20 +5,34 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tformer.config.experiment import SECTIONS, Experiment, flatten, override, sections
-from tformer.config.fields import cleaned_values
-from tformer.config.model import SLOTS
+from tformer.config.experiment import (
+    SECTIONS,
+    Experiment,
+    flatten,
+    ignored_fields,
+    own_parts,
+    sections,
+    with_origin,
+    with_values,
+)
+from tformer.config.fields import Suggested, cleaned_values
+from tformer.config.format_1 import upgraded
 from tformer.errors import ConfigError
 
 if TYPE_CHECKING:
     from etils import epath
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Record = dict[str, Any]
 
 _SECTIONS = (*SECTIONS, "options")
-_BOOKKEEPING = ("train.log_", "train.checkpoint_", "train.keep_", "train.profile_")
+_BOOKKEEPING = ("train.log_", "train.checkpoint_", "train.keep_", "train.profile_", "data.commits")
 _DEFAULTS = flatten(Experiment())
+_KINDS = {
+    **dict.fromkeys([*_SECTIONS, "fingerprints", "inputs", "costs", "lengths", "versions"], dict),
+    **dict.fromkeys(["derived", "suggested", "ignored", "own_code", "stages"], list),
+    **{"format_version": int, "began_in_format": int, "given": dict, "git_commit": object},
+}
 
 
 def resolve(experiment: Experiment, vocab_size: int | None) -> Experiment:
@@ -35,28 +49,33 @@ def resolve(experiment: Experiment, vocab_size: int | None) -> Experiment:
 
 
 def to_record(experiment: Experiment, vocab_size: int | None = None) -> Record:
-    """The resolved sections.
-
-    `derived` names what was filled in, so a repeat can derive it anew, and `own_code` the parts
-    that JSON cannot hold.
-    """
+    """The resolved sections, and what a repeat must know of them. docs/run_folder.md lists it."""
     resolved = resolve(experiment, vocab_size)
     given, filled = flatten(experiment), flatten(resolved)
-    return {
+    record: Record = {
         "format_version": FORMAT_VERSION,
+        "began_in_format": 1 if experiment.origin.format_1 else FORMAT_VERSION,
         **{name: cleaned_values(section, name) for name, section in sections(resolved).items()},
         "derived": [name for name in given if given[name] is None and filled[name] is not None],
-        "own_code": _own_code(experiment),
+        "suggested": [name for name in given if isinstance(given[name], Suggested)],
+        "ignored": sorted(ignored_fields(experiment)),
+        "own_code": list(own_parts(experiment)),
     }
+    if experiment.make_optimizer:  # It may have read the name, so a repeat still needs that.
+        record["optimizer"]["name"] = "own"
+        record["given"] = {"optimizer.name": experiment.optimizer.name}
+    return record
 
 
 def record_values(record: Record) -> dict[str, Any]:
     """Every value that a record holds, by its dotted name."""
-    return {
+    values: dict[str, Any] = {
         f"{section}.{key}": tuple(value) if isinstance(value, list) else value
         for section in _SECTIONS
         for key, value in record.get(section, {}).items()
     }
+    suggested = (name for name in record.get("suggested", ()) if type(values.get(name)) is int)
+    return values | {name: Suggested(values[name]) for name in suggested} | record.get("given", {})
 
 
 def given_values(record: Record) -> dict[str, Any]:
@@ -74,32 +93,44 @@ def from_record(
 ) -> Experiment:
     """The experiment as it ran or, to run it `again`, as it was given.
 
-    The run's own layers and task, if it had any, are taken from `code`.
+    Code of the run's own comes from `code`. To use the model, only its layers are needed.
     """
-    values, used = record_values(record), record.get("own_code", [])
-    needed = [part for part in used if again or part != "optimizer"]
-    if code is None:
-        if needed:
-            raise ConfigError(
-                f"this run used its own {' and '.join(needed)}, which a run folder does not hold: "
-                "name the experiment's file with --experiment=FILE, or in Python with experiment="
-            )
-        code, values = Experiment(), record_values(record | {"options": {}})
-    offered = [f"layer {each.name}" for each in code.model.own_layers] + _own_code(code)
-    if missing := [part for part in needed if part not in offered]:
-        raise ConfigError(f"this run used its own {missing[0]}, which that experiment lacks")
+    used = record.get("own_code", [])
+    needed = [part for part in used if again or part.startswith("layer ")]
+    require_code(record, code, needed)
+    blank = Experiment()
+    if code and (needed or again or "task" in used and code.task):
+        blank = Experiment(
+            model=dataclasses.replace(Experiment.model, own_layers=code.model.own_layers),
+            options=code.options,
+            task=code.task if "task" in used else None,
+            make_optimizer=code.make_optimizer if "optimizer" in used else None,
+            on_metrics=code.on_metrics,
+            sweeps=code.sweeps,
+            origin=code.origin,
+        )
+    values = record_values(record | {"options": {}} if blank.options is None else record)
     if again:
         values |= dict.fromkeys(record.get("derived", ()))
-    blank = Experiment(
-        model=dataclasses.replace(Experiment.model, own_layers=code.model.own_layers),
-        options=code.options,
-        task=code.task if "task" in used else None,
-    )
-    return override(blank, values)
+    format_1 = record.get("began_in_format") == 1 and not again
+    return with_origin(with_values(blank, values), overridden={}, format_1=format_1)
+
+
+def require_code(record: Record, code: Experiment | None, parts: list[str]) -> None:
+    """Refuses unless `code` has these parts of the run's own. No record ever runs code itself."""
+    if parts and code is None:
+        kept = [stage["code"].get("file") for stage in record.get("stages", ()) if "code" in stage]
+        copy = f"; the run folder has a copy, {kept[-1]}" if kept and kept[-1] else ""
+        raise ConfigError(
+            f"this run used its own {' and '.join(parts)}, and code runs only if you name its "
+            f"file: pass --experiment=FILE, or in Python experiment={copy}"
+        )
+    if code and (missing := [x for x in parts if x not in own_parts(code, unused_too=True)]):
+        raise ConfigError(f"this run used its own {missing[0]}, which that experiment lacks")
 
 
 def read_record(path: "Path | epath.Path") -> Record:
-    """Reads a `config.json`, and refuses any other JSON."""
+    """Reads a `config.json` of any format as one of the latest, and refuses any other JSON."""
     try:
         record = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -111,25 +142,21 @@ def read_record(path: "Path | epath.Path") -> Record:
             f"{path} has format {record['format_version']}, and this tformer reads up to "
             f"{FORMAT_VERSION}: upgrade tformer"
         )
-    kinds = dict.fromkeys([*_SECTIONS, "fingerprints", "costs", "versions"], dict) | {
-        "format_version": int,
-        "derived": list,
-        "own_code": list,
-        "git_commit": object,
-    }
     for name, value in record.items():
-        if not isinstance(value, kinds.get(name, ())):
+        if not isinstance(value, _KINDS.get(name, ())):
             raise ConfigError(f"{path}: {name!r} is unknown, or holds the wrong kind of value")
+    if not all(map(_is_stage, record.get("stages", ()))):
+        raise ConfigError(f"{path}: each of 'stages' must have a 'start' and its 'values'")
     try:
         if not record.get("own_code"):
             from_record(record)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
-    return record
+    return upgraded(record) if record["format_version"] == 1 else record
 
 
-def _own_code(experiment: Experiment) -> list[str]:
-    names = {getattr(experiment.model, slot) for slot in SLOTS}
-    layers = [f"layer {each.name}" for each in experiment.model.own_layers if each.name in names]
-    functions = {"task": experiment.task, "optimizer": experiment.make_optimizer}
-    return layers + [name for name, function in functions.items() if function]
+def _is_stage(stage: Any) -> bool:
+    match stage:
+        case {"start": int(), "values": dict()}:
+            return isinstance(stage.get("code", {}), dict)
+    return False

@@ -4,7 +4,8 @@ import dataclasses
 import re
 from typing import Literal
 
-from tformer.config.fields import Section, field
+from tformer.config.fields import Section, Suggested, field
+from tformer.config.ranking import Ranking
 from tformer.errors import ConfigError
 
 
@@ -34,7 +35,7 @@ class DataConfig(Section):
     )
     prefix: str = field("", "Put before each source that a translator reads, such as T5's task.")
     bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = field(
-        "auto", "How sacreBLEU splits words. auto: by data.target. none: the text is tokenised."
+        "auto", "How sacreBLEU splits words. auto: by the references' script. none: at spaces."
     )
     format: Literal["auto", "text", "tsv", "csv", "json", "parquet"] = field(
         "auto",
@@ -48,14 +49,22 @@ class DataConfig(Section):
     held_out: float | None = field(
         None, "The share held out if data.valid is empty. Unset: 5%, up to a cap.", above=0, below=1
     )
-    max_rows: int | None = field(None, "Read no more rows of data.train than this.", at_least=1)
+    keep_overlap: bool = field(
+        False, "Train on pairs and documents that are in the validation or test text too."
+    )
+    max_rows: int | None = field(
+        None, "Train on this many first rows. It does not change what is held out.", at_least=1
+    )
     max_length: int = field(
-        128,
+        Suggested(128),
         "Target positions in a packed row. Training drops a longer pair, and cuts documents up.",
         at_least=2,
         at_most=2**20,
     )
     checksums: tuple[str, ...] = field((), "NAME=SHA256 for each file to download from data.dir.")
+    commits: tuple[str, ...] = field(
+        (), "NAME[@REVISION]=COMMIT for each hub data set. A run fills it in at its first read."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,6 +81,9 @@ class DataConfig(Section):
         for entry in self.checksums:
             if not re.fullmatch(r".+=[0-9a-fA-F]{64}", entry):
                 raise ConfigError(f"data.checksums must hold NAME=SHA256, not {entry!r}")
+        for entry in self.commits:
+            if not re.fullmatch(r".+=[0-9a-f]{40}", entry):
+                raise ConfigError(f"data.commits must hold NAME=COMMIT, not {entry!r}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -175,9 +187,24 @@ class TrainConfig(Section):
     eval_samples: int = field(
         64, "Lines translated at each validation, for BLEU. 0: no examples in the log.", at_least=0
     )
+    select: str = field(
+        "",
+        "The step whose weights are scored and loaded: min:METRIC or max:METRIC of validation, or "
+        "last. Empty: the lowest loss, or in a sweep the best --metric.",
+    )
     checkpoint_every: int = field(1000, "Steps between checkpoints.", at_least=1)
     checkpoint_minutes: float = field(10.0, "Longest time between checkpoints.", above=0)
     keep_checkpoints: int = field(2, "Latest checkpoints to keep, beside the best.", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.select not in ("", "last"):
+            object.__setattr__(self, "select", str(Ranking(self.select, "train.select")))
+
+
+def masked_share(mask_rate: float, format_1: bool) -> float:
+    """The share of tokens that validation masks: the same at any rate, so that runs compare."""
+    return mask_rate if format_1 else TrainConfig.mask_rate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -192,7 +219,7 @@ class DecodeConfig(Section):
     )
     max_new_tokens: int | None = field(
         None,
-        "Most tokens in an output. Unset: the source's plus 50, or 200 after a prompt.",
+        "Most tokens in an output. Unset: by the corpus's ratio of lengths, or 200 after a prompt.",
         at_least=1,
         at_most=65536,
     )
@@ -204,7 +231,12 @@ class DecodeConfig(Section):
         1.0, "Draw from the fewest tokens that have this much probability.", above=0, at_most=1
     )
     seed: int = field(0, "Seeds the draws.", at_least=0, below=2**31)
-    max_source_tokens: int = field(256, "A longer source is cut, with a warning.", at_least=2)
+    max_source_tokens: int | None = field(
+        None,
+        "A longer source is translated in pieces. Unset: the longest in training, or an import's "
+        "context.",
+        at_least=2,
+    )
     batch_size: int = field(64, "Most lines decoded at once.", at_least=1)
 
 

@@ -17,8 +17,13 @@ _REMEMBERED_BYTES = 10_000_000
 
 
 def cache_folder(name: str) -> Path:
-    """A folder that may be deleted at any time. It is not created here."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tformer" / name
+    """A folder that may be deleted at any time. It holds users' text, so only they can open it."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tformer"
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    if root.stat().st_mode & 0o077:
+        root.chmod(0o700)
+    (root / name).mkdir(exist_ok=True)
+    return root / name
 
 
 def fingerprint(*parts: object) -> str:
@@ -46,7 +51,6 @@ def cached_json(name: str, key: str, compute: Callable[[], Any]) -> Any:
     path = cache_folder(name) / f"{key}.json"
     if not path.exists():
         value = compute()
-        path.parent.mkdir(parents=True, exist_ok=True)
         with write_atomically(path) as file:
             json.dump(value, file)
     return json.loads(path.read_bytes())
@@ -59,7 +63,6 @@ def cached_files(name: str, key: str, build: Callable[[Path], dict]) -> tuple[Pa
     """
     folder = cache_folder(name) / key
     index = folder / "index.json"
-    folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not index.exists() or json.loads(index.read_bytes())["sizes"] != _sizes(folder):
             draft = folder.with_suffix(".draft")

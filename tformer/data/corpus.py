@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tformer.config.sections import DataConfig
@@ -31,13 +31,15 @@ _FORMATS = {
 class Corpus:
     """`examples()` reads from the start each time. The fingerprint changes whenever they may have.
 
-    The examples of a `running` corpus are stretches of one long text.
+    The examples of a `running` corpus are stretches of one long text. `overlap` counts, by split,
+    the examples that are left out of training text because that split has them too.
     """
 
     name: str
     fingerprint: str
     examples: Callable[[], Iterable[Example]]
     running: bool = False
+    overlap: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False)
 
     def kept(self) -> "Corpus":
         """The same, from the cache after its first reading: for a small one that is far to seek."""
@@ -61,11 +63,11 @@ def head(examples: Iterable[Example], characters: int) -> Iterator[Example]:
             return
 
 
-def open_corpus(config: DataConfig, split: str, sides: int) -> Corpus:
+def open_corpus(config: DataConfig, split: str, sides: int, format_1: bool = False) -> Corpus:
     """What `data.train`, `data.valid` or `data.test` names, as single texts or as pairs."""
     if not getattr(config, split):
         raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")
-    whole = _open(config, split, Columns.of(config, sides))
+    whole = _open(config, split, Columns.of(config, sides), format_1)
     most = config.max_rows if split == "train" else None
 
     def examples() -> Iterator[Example]:
@@ -90,7 +92,7 @@ def _first_lines(stretches: Iterable[Example], count: int) -> Iterator[Example]:
         yield (text,)
 
 
-def _open(config: DataConfig, split: str, columns: Columns) -> Corpus:
+def _open(config: DataConfig, split: str, columns: Columns, format_1: bool) -> Corpus:
     name = getattr(config, split)
     if name in _GENERATED:
         pairs = number_pairs(_GENERATED[name])
@@ -98,7 +100,7 @@ def _open(config: DataConfig, split: str, columns: Columns) -> Corpus:
         rows = [tuple(pair[place] for place in places) for pair in pairs]
         return Corpus(name, fingerprint(rows), lambda: rows)
     if name.startswith("hf:"):
-        hub = HubSplit.parse(name, config)
+        hub = HubSplit.parse(name, config, format_1).pinned(config)
         key = fingerprint(hub.identity(), columns.names, columns.count)
         corpus = Corpus(name, key, lambda: hub.examples(columns))
         return corpus if split == "train" else corpus.kept()
@@ -114,7 +116,8 @@ def _open(config: DataConfig, split: str, columns: Columns) -> Corpus:
     def examples() -> Iterator[Example]:
         chosen: list[str] = []
         for path, kind in formats.items():
-            yield from _read(path, kind, columns, config, chosen)
+            stated = dataclasses.replace(config, format=kind) if format_1 else config  # type: ignore[arg-type]
+            yield from _read(path, kind, columns, stated, chosen)
 
     return Corpus(
         str(next(iter(formats))) if len(formats) == 1 and not config.checksums else name,

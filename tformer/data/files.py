@@ -4,11 +4,12 @@ import codecs
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import webencodings
 from xopen import xopen
@@ -83,6 +84,13 @@ def zip_lines(
 
 def _name(path: str | Path) -> str | Path:
     return "stdin" if path == "-" else path
+
+
+def check_replaceable(path: Any, mark: str) -> None:
+    """Refuses to replace a file, local or not, that lacks the pattern by which ours are known."""
+    contents = path.read_bytes() if path.is_file() else b""
+    if contents and not re.search(mark.encode(), contents):
+        raise InputError(f"{path} exists, and tformer did not write it: choose another --output")
 
 
 @contextlib.contextmanager

@@ -1,31 +1,35 @@
-"""Examples streamed from a Hugging Face data set, on the hub or in a local folder."""
+"""Examples from a Hugging Face data set: streamed from one commit on the hub, or in a folder."""
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tformer.config.sections import DataConfig
-from tformer.data.cache import file_fingerprint
+from tformer.data.cache import cache_folder, file_fingerprint, fingerprint
 from tformer.data.columns import Columns, Example
+from tformer.data.files import write_atomically
 from tformer.data.locate import files, local
 from tformer.data.records import examples_of
-from tformer.errors import ConfigError, InputError
+from tformer.errors import ConfigError, InputError, TformerError
+
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 @dataclasses.dataclass(frozen=True)
 class HubSplit:
-    """hf:NAME[@REVISION]:CONFIG:SPLIT. `folder` is where NAME is, if that is under `data.dir`."""
+    """hf:NAME[@REVISION]:CONFIG:SPLIT. `folder` is where NAME is, if that is on this machine."""
 
     name: str
     revision: str | None
     config: str
     split: str
     folder: Path | None
+    format_1: bool
 
     @classmethod
-    def parse(cls, text: str, data: DataConfig) -> "HubSplit":
+    def parse(cls, text: str, data: DataConfig, format_1: bool = False) -> "HubSplit":
         """CONFIG is empty for a data set that has only one."""
         parts = re.fullmatch(r"hf:([^@:]+)(?:@([^:]+))?:([^:]*):([^:]+)", text)
         if not parts:
@@ -33,13 +37,35 @@ class HubSplit:
                 f"{text!r} must read hf:NAME[@REVISION]:CONFIG:SPLIT, as in "
                 "hf:wmt/wmt14:de-en:train or, with no config, hf:bentrevett/multi30k::train"
             )
-        folder = local(data, parts[1])
-        return cls(parts[1], parts[2], parts[3], parts[4], folder if folder.is_dir() else None)
+        # `datasets` would read a folder of that name in the current one, too, in the hub's place.
+        places = [local(data, parts[1]), *[Path(parts[1]).absolute()] * (not format_1)]
+        folder = next(filter(Path.is_dir, places), None)
+        return cls(parts[1], parts[2], parts[3], parts[4], folder, format_1)
+
+    @property
+    def reference(self) -> str:
+        """NAME[@REVISION], as `data.commits` lists it."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+    def pinned(self, data: DataConfig) -> "HubSplit":
+        """At the commit that `data.commits` gives it, or else at the hub's present one."""
+        if self.folder or self.format_1:
+            return self
+        known = dict(entry.rsplit("=", 1) for entry in data.commits)
+        return dataclasses.replace(self, revision=known.get(self.reference) or self._commit())
 
     def identity(self) -> list:
-        """What the rows depend on. The hub is not asked, so only a revision pins them there."""
-        paths = files(DataConfig(train=str(self.folder)), "train", ()) if self.folder else []
-        origin = [file_fingerprint(path) for path in paths] or f"{self.name}@{self.revision}"
+        """What the rows depend on. In a folder, a file's name decides which split it is in."""
+        origin: Any = f"{self.name}@{self.revision}"
+        if self.folder:
+            paths = files(DataConfig(train=str(self.folder)), "train", ())
+            origin = [
+                file_fingerprint(path)
+                if self.format_1
+                else (path.relative_to(self.folder).as_posix(), file_fingerprint(path))
+                for path in paths
+                if self.format_1 or not path.match("cache-*.arrow")
+            ]
         return [origin, self.config, self.split]
 
     def examples(self, columns: Columns) -> Iterator[Example]:
@@ -50,7 +76,7 @@ class HubSplit:
         import datasets
 
         try:
-            yield from datasets.load_dataset(
+            yield from self._saved_to_disk() or datasets.load_dataset(
                 str(self.folder or self.name),
                 self.config or None,
                 split=self.split,
@@ -59,3 +85,49 @@ class HubSplit:
             )
         except Exception as error:  # The hub, the network and each format have their own.
             raise InputError(f"cannot read the data set {self.name}: {error}") from error
+
+    def _saved_to_disk(self) -> Iterable[Any] | None:
+        """`load_dataset` would take the files that `.map()` leaves there for further rows."""
+        import datasets
+
+        if not self.folder or self.format_1:
+            return None
+        root = self.folder / self.config if (self.folder / self.config).is_dir() else self.folder
+        saved = {
+            "train" if state.parent == root else state.parent.name: state.parent
+            for state in (*root.glob("state.json"), *root.glob("*/state.json"))
+            if any(state.parent.glob("*.arrow"))
+        }
+        if saved and self.split not in saved:
+            raise TformerError(f"it has no split {self.split!r}, only {', '.join(sorted(saved))}")
+        return iter(datasets.load_from_disk(str(saved[self.split]))) if saved else None
+
+    def _commit(self) -> str:
+        """If the hub cannot be reached, it is the last one seen, whose tokens are cached."""
+        if self.revision and _COMMIT.fullmatch(self.revision):
+            return self.revision
+        import huggingface_hub
+
+        last = cache_folder("commits") / fingerprint(self.reference)
+        try:
+            commit = huggingface_hub.dataset_info(self.name, revision=self.revision, timeout=30).sha
+        except Exception as error:  # The hub and the network each have their own.
+            status = getattr(getattr(error, "response", None), "status_code", 500)
+            if status < 429 or not last.exists():
+                reason = " ".join(str(error).split())
+                raise InputError(f"cannot read the data set {self.name}: {reason}") from error
+            return last.read_text()
+        with write_atomically(last) as file:
+            file.write(str(commit))
+        return str(commit)
+
+
+def commits_of(data: DataConfig) -> tuple[str, ...]:
+    """`data.commits`, for just the hub data sets that the splits name."""
+    names = (name for name in (data.train, data.valid, data.test) if name.startswith("hf:"))
+    splits = {each.reference: each for each in (HubSplit.parse(name, data) for name in names)}
+    return tuple(
+        f"{reference}={split.pinned(data).revision}"
+        for reference, split in splits.items()
+        if not split.folder
+    )

@@ -55,6 +55,12 @@ def files(config: DataConfig, split: str, languages: tuple[str, ...]) -> list[Pa
     )
 
 
+def exists(config: DataConfig, name: str) -> bool:
+    """Whether `name` means any file in a local `data.dir`."""
+    prefixed = (f"{name}.{language}" for language in (config.source, config.target) if language)
+    return bool(_matches(config, name)) or any(_file(config, each) for each in prefixed)
+
+
 def _matches(config: DataConfig, name: str) -> list[Path]:
     if not _is_url(config.dir) and (file := _file(config, name)):
         return [file]

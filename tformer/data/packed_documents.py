@@ -27,6 +27,7 @@ class PackedDocuments:
         layout = "documents", self._opening
         self._tokens, _, self._summary = token_cache(corpus, tokenizer, layout, build)
         self._tokenizer, self._length, self._mask_rate = tokenizer, max_length, mask_rate
+        self.dropped = {"empty": self._summary["empty"]}
 
     def __len__(self) -> int:
         return -(-len(self._tokens) // self._length)

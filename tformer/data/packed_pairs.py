@@ -2,20 +2,30 @@
 
 import array
 import functools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from tformer.config.fields import Suggested
 from tformer.data.batches import Batch, Encoded, continuation, lay_out, translation
 from tformer.data.corpus import Corpus, is_complete
+from tformer.data.lengths import Lengths
 from tformer.data.packing import pack
 from tformer.data.token_cache import Write, in_chunks, shuffled_rows, token_cache
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
+_MOST_TOO_LONG = (
+    0.03  # The share of the pairs that a length which the user did not choose may drop.
+)
+
 
 class PackedPairs:
-    """If the model `translates`, sources have rows of their own; if not, they are prompts."""
+    """If the model `translates`, sources have rows of their own; if not, they are prompts.
+
+    Pairs that are longer than `max_length` are dropped: any number if the user chose that length.
+    """
 
     def __init__(
         self,
@@ -25,6 +35,7 @@ class PackedPairs:
         translates: bool,
         prefix: str = "",
     ) -> None:
+        self._needs = functools.partial(_needs, tokenizer, translates)
         build = functools.partial(_build, corpus, tokenizer, max_length, translates, prefix)
         layout = "pairs", max_length, translates, prefix
         self._tokens, folder, self._summary = token_cache(corpus, tokenizer, layout, build)
@@ -35,6 +46,11 @@ class PackedPairs:
         self._encode = functools.partial(
             translation if translates else continuation, tokenizer=tokenizer
         )
+        self.dropped = {name: self._summary[name] for name in ("empty", "too_long")}
+        too_long, pairs = self.dropped["too_long"], self._summary["pairs"]
+        if isinstance(max_length, Suggested) and too_long > _MOST_TOO_LONG * (pairs + too_long):
+            lengths = [each for _, each, _ in _encoded(corpus, tokenizer, prefix)]
+            raise _too_long(corpus, self._needs(np.concatenate(lengths)).max(1), max_length)
 
     def __len__(self) -> int:
         return len(self._row_starts) - 1
@@ -48,6 +64,11 @@ class PackedPairs:
             "dropped {empty:,} with an empty side, {too_long:,} too long"
         ).format(rooms, padding, **self._summary)
 
+    def lengths(self, sources: Sequence[str]) -> Lengths:
+        """Those of a translator's pairs. `sources` are a sample of its text."""
+        needed = self._needs(np.diff(self._starts).reshape(-1, 2))
+        return Lengths.of_pairs(needed[:, 0], needed[:, 1], sources)
+
     def batch(self, seed: int, step: int, rows: int, part: slice = slice(None)) -> Batch:
         """The rows of step 1, 2, …, or a part of them."""
         chosen = [self._row(row) for _, row in shuffled_rows(len(self), seed, step, rows, part)]
@@ -60,6 +81,35 @@ class PackedPairs:
         return [self._encode(tokens[a:b].tolist(), tokens[b:c].tolist()) for a, b, c in bounds]
 
 
+def _encoded(
+    corpus: Corpus, tokenizer: Tokenizer, prefix: str
+) -> Iterator[tuple[list[list[int]], np.ndarray, int]]:
+    """In chunks: source, target, source, …, each pair's lengths, and the count of empty ones."""
+    for chunk in in_chunks(corpus.examples()):
+        pairs = list(filter(is_complete, chunk))
+        sources = tokenizer.encode_batch([prefix + source for source, _ in pairs])
+        targets = tokenizer.of_targets.encode_batch([target for _, target in pairs])
+        ids = [side for pair in zip(sources, targets, strict=True) for side in pair]
+        yield ids, np.fromiter(map(len, ids), np.int32).reshape(-1, 2), len(chunk) - len(pairs)
+
+
+def _needs(tokenizer: Tokenizer, translates: bool, lengths: np.ndarray) -> np.ndarray:
+    """The room that pairs take among the sources and among the targets, with special tokens."""
+    if translates:
+        return lengths + [len(tokenizer.as_source([])), len(tokenizer.roles.start)]
+    return np.outer(lengths.sum(1) + len(tokenizer.as_prompt([])), [0, 1])
+
+
+def _too_long(corpus: Corpus, needed: np.ndarray, max_length: int) -> InputError:
+    most, nearly = needed.max(), np.quantile(needed, 0.99, method="higher")
+    fewer = f" and {nearly} keeps 99%" if nearly < most else ""
+    return InputError(
+        f"{(needed > max_length).sum():,} of the {len(needed):,} pairs of {corpus.name} are longer "
+        f"than data.max_length={max_length}, and would be dropped: --data.max_length={most} keeps "
+        f"all{fewer}. A length that you set yourself may drop any number but all"
+    )
+
+
 def _build(
     corpus: Corpus,
     tokenizer: Tokenizer,
@@ -70,30 +120,19 @@ def _build(
     write: Write,
 ) -> dict:
     """Writes source, target, source, …, where each starts, and which pairs share a row."""
-
-    def needs(lengths: np.ndarray) -> np.ndarray:
-        """The room that pairs take among the sources and among the targets, with special tokens."""
-        if translates:
-            return lengths + [len(tokenizer.as_source([])), len(tokenizer.roles.start)]
-        return np.outer(lengths.sum(1) + len(tokenizer.as_prompt([])), [0, 1])
-
-    kept, empty, too_long = [np.zeros((0, 2), np.int32)], 0, 0
-    for chunk in in_chunks(corpus.examples()):
-        pairs = list(filter(is_complete, chunk))
-        sources = tokenizer.encode_batch([prefix + source for source, _ in pairs])
-        targets = tokenizer.of_targets.encode_batch([target for _, target in pairs])
-        ids = [side for pair in zip(sources, targets, strict=True) for side in pair]
-        lengths = np.fromiter(map(len, ids), np.int32).reshape(-1, 2)
+    needs = functools.partial(_needs, tokenizer, translates)
+    read, empty = [np.zeros((0, 2), np.int32)], 0
+    for ids, lengths, blank in _encoded(corpus, tokenizer, prefix):
         fits = needs(lengths).max(1) <= max_length
         write(side for side, keep in zip(ids, fits.repeat(2).tolist(), strict=True) if keep)
-        kept.append(lengths[fits])
-        empty, too_long = empty + len(chunk) - len(lengths), too_long + int((~fits).sum())
-    lengths = np.concatenate(kept)
+        read.append(lengths)
+        empty += blank
+    longer_sides = needs(lengths := np.concatenate(read)).max(1)
+    lengths, too_long = lengths[longer_sides <= max_length], int((longer_sides > max_length).sum())
     if not lengths.any():
-        raise InputError(
-            f"no pair of {corpus.name} is left: {empty} have an empty side, and {too_long} are "
-            f"longer than --data.max_length={max_length}"
-        )
+        if too_long:
+            raise _too_long(corpus, longer_sides, max_length)
+        raise InputError(f"no pair of {corpus.name} is left to train on")
     np.save(folder / "starts.npy", np.concatenate([[0], lengths.cumsum()]))
 
     # Source rows are as much longer or shorter as the sources are, so both sides fill together.

@@ -6,10 +6,11 @@ import functools
 import zlib
 from collections.abc import Callable, Iterator
 
-from tformer.config.experiment import Experiment
+from tformer.config.experiment import Experiment, with_values
 from tformer.data.cache import fingerprint
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, head, is_complete, open_corpus
+from tformer.data.overlap import find_overlap, plain
 from tformer.errors import InputError
 
 _SHARE = 0.05
@@ -19,16 +20,38 @@ _SEARCHED_CHARACTERS = 50_000_000  # Rows are held out from this much of the sta
 
 def open_split(experiment: Experiment, split: str) -> Corpus:
     """`train`, `valid` or `test`: pairs for a translator, and for prompts with completions."""
+    if split == "test" or (split == "valid" and experiment.data.valid):
+        return open_named(experiment, split)
+    return _from_training_text(experiment)[split]
+
+
+def open_named(experiment: Experiment, split: str) -> Corpus:
+    """All of the text that `data.SPLIT` names, with nothing held out or left out."""
     model, data = experiment.model, experiment.data
     paired = model.translates or (model.decoder_layers and data.source and data.target)
-    if data.valid or split == "test":
-        return open_corpus(data, split, 2 if paired else 1)
-    whole = open_corpus(data, "train", 2 if paired else 1)
-    return (_split_text if whole.running else _split_rows)(whole, data.held_out)[split]
+    return open_corpus(data, split, 2 if paired else 1, experiment.origin.format_1)
 
 
-def _split_text(whole: Corpus, share: float | None) -> dict[str, Corpus]:
-    """Validation gets the end."""
+def _from_training_text(experiment: Experiment) -> dict[str, Corpus]:
+    """What is trained on, and what is held out. Only the first depends on `data.max_rows`."""
+    data, format_1 = experiment.data, experiment.origin.format_1
+    whole = first = open_named(experiment, "train")
+    if data.max_rows and not format_1:
+        whole = open_named(with_values(experiment, {"data.max_rows": None}), "train")
+    keeps = data.keep_overlap or format_1
+    named = [split for split in ("valid", "test") if getattr(data, split) and not keeps]
+    others = {split: open_named(experiment, split) for split in named}
+    if whole.running:  # Documents are compared while they are whole, before any is cut.
+        overlap = find_overlap(whole, others, repeats=not (data.valid or keeps))
+        whole, first = map(overlap.left_out_of, (whole, first))
+        return {"train": first} if data.valid else _split_text(whole, first, data.held_out)
+    splits = {"train": first} if data.valid else _split_rows(whole, first, data.held_out)
+    overlap = find_overlap(splits["train"], others, repeats=False)
+    return splits | {"train": overlap.left_out_of(splits["train"])}
+
+
+def _split_text(whole: Corpus, first: Corpus, share: float | None) -> dict[str, Corpus]:
+    """Validation gets the end of the whole, and training what its `first` rows have before that."""
 
     @functools.cache
     def border() -> int:
@@ -40,16 +63,16 @@ def _split_text(whole: Corpus, share: float | None) -> dict[str, Corpus]:
 
     def side(before: bool) -> Iterator[Example]:
         left = border()
-        for (text,) in whole.examples():
+        for (text,) in (first if before else whole).examples():
             if part := text[:left] if before else text[left:]:
                 yield (part,)
             left = max(0, left - len(text))
 
-    valid = _part(whole, "valid", share, functools.partial(side, False)).kept()
-    return {"train": _part(whole, "train", share, functools.partial(side, True)), "valid": valid}
+    valid = _held_out(whole, share, functools.partial(side, False))
+    return {"train": _rest(whole, first, share, functools.partial(side, True)), "valid": valid}
 
 
-def _split_rows(whole: Corpus, share: float | None) -> dict[str, Corpus]:
+def _split_rows(whole: Corpus, first: Corpus, share: float | None) -> dict[str, Corpus]:
     """Validation gets sources, each with all its rows, so that no source is on both sides.
 
     Those that share no text with another source go first, so as a rule no target is either.
@@ -59,11 +82,11 @@ def _split_rows(whole: Corpus, share: float | None) -> dict[str, Corpus]:
         rows = list(filter(is_complete, head(whole.examples(), _SEARCHED_CHARACTERS)))
         owners, entangled = dict[str, str](), set[str]()
         for row in rows:
-            source = _plain(row[0])
-            for text in map(_plain, row):
+            source = plain(row[0])
+            for text in map(plain, row):
                 if (owner := owners.setdefault(text, source)) != source:
                     entangled |= {owner, source}
-        sizes = collections.Counter(_plain(row[0]) for row in rows)
+        sizes = collections.Counter(plain(row[0]) for row in rows)
         sources = sorted(
             sizes,
             key=lambda source: (source in entangled, zlib.crc32(source.encode()), source),
@@ -78,23 +101,25 @@ def _split_rows(whole: Corpus, share: float | None) -> dict[str, Corpus]:
                 chosen.add(source)
                 room -= sizes[source]
         chosen = chosen or {min(sources, key=sizes.__getitem__)}
-        return [row for row in rows if _plain(row[0]) in chosen]
+        return [row for row in rows if plain(row[0]) in chosen]
 
     def rest() -> Iterator[Example]:
-        taken = {_plain(row[0]) for row in valid.examples()}
-        return (row for row in whole.examples() if _plain(row[0]) not in taken)
+        taken = {plain(row[0]) for row in valid.examples()}
+        return (row for row in first.examples() if plain(row[0]) not in taken)
 
-    valid = _part(whole, "valid", share, held_out).kept()
-    return {"train": _part(whole, "train", share, rest), "valid": valid}
-
-
-def _part(whole: Corpus, split: str, share: float | None, examples: Callable) -> Corpus:
-    key = fingerprint(whole.fingerprint, split, share)
-    return dataclasses.replace(whole, fingerprint=key, examples=examples)
+    valid = _held_out(whole, share, held_out)
+    return {"train": _rest(whole, first, share, rest), "valid": valid}
 
 
-def _plain(text: str) -> str:
-    return text.strip().casefold()
+def _held_out(whole: Corpus, share: float | None, examples: Callable) -> Corpus:
+    key = fingerprint(whole.fingerprint, "valid", share)
+    return dataclasses.replace(whole, fingerprint=key, examples=examples).kept()
+
+
+def _rest(whole: Corpus, first: Corpus, share: float | None, examples: Callable) -> Corpus:
+    beyond = {whole.fingerprint} - {first.fingerprint}
+    key = fingerprint(first.fingerprint, "train", share, *beyond)
+    return dataclasses.replace(first, fingerprint=key, examples=examples)
 
 
 def _too_small(whole: Corpus) -> InputError:

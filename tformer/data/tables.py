@@ -55,7 +55,7 @@ def read_table(path: Path, kind: str, columns: Columns, config: DataConfig) -> I
     if quoted:
         rows = _quoted_rows(rest, delimiter, start + 1, path)
     else:
-        rows = _plain_rows(rest, delimiter, start + 1, path)
+        rows = _plain_rows(rest, delimiter, start + 1, path, config.format != "auto")
     if not columns.numbered:
         next(rows)
     for line, cells in rows:
@@ -106,17 +106,16 @@ def _cells(line: str, delimiter: str, quoted: bool) -> list[str]:
 
 
 def _plain_rows(
-    lines: Iterable[str], delimiter: str, first_line: int, path: Path
+    lines: Iterable[str], delimiter: str, first_line: int, path: Path, is_stated: bool
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row with its line. Warns at the first that a spreadsheet or pandas may have quoted."""
-    warned = False
+    """Each row with its line. A cell that pandas may have quoted needs the format to be stated."""
     for number, line in enumerate(lines, first_line):
         cells = line.split(delimiter)
-        if not warned and '""' in line and any(map(_ESCAPED.fullmatch, cells)):
-            warned = True
-            _warn_once(
-                f"{path}, line {number}: a cell's quotes are doubled, and are kept as text. If "
-                "they enclose the cell, pass --data.format=csv and choose the columns"
+        if not is_stated and '""' in line and any(map(_ESCAPED.fullmatch, cells)):
+            raise InputError(
+                f"{path}, line {number}: a cell's quotes are doubled. If quotes enclose cells, as "
+                "pandas and spreadsheets write them, pass --data.format=csv and choose the "
+                "columns; if they are text, pass --data.format=tsv"
             )
         yield number, cells
 

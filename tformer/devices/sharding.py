@@ -15,6 +15,7 @@ _TABLE = {
     "(output|contract)/kernel": ("tensor", "fsdp"),
     "embedding/(tokens|output)": ("tensor", "fsdp"),
 }
+_NNX = "(/value)?"  # An `nnx.State` holds each array under this further name.
 
 
 def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
@@ -46,7 +47,9 @@ def bytes_per_device(tree: Any, mesh: Mesh | AbstractMesh) -> int:
 
 def _spec(path: str, shape: tuple[int, ...], sizes: dict[str, int]) -> PartitionSpec:
     """The table, where it divides. Any matrix that `fsdp` then misses is split wherever it can."""
-    listed = next((axes for end, axes in _TABLE.items() if re.search(f"(^|/){end}$", path)), ())
+    listed = next(
+        (axes for end, axes in _TABLE.items() if re.search(f"(^|/){end}{_NNX}$", path)), ()
+    )
     spec: list[tuple[str, ...]] = [()] * len(shape)
     for index, axis in zip(range(len(shape))[::-1], listed[::-1], strict=False):
         spec[index] = () if shape[index] % sizes[axis] else (axis,)

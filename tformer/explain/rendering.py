@@ -10,8 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from tformer.data.files import write_atomically
+from tformer.data.files import check_replaceable, write_atomically
 from tformer.errors import InputError
+
+# By this a page of any version is told from a file of the user's.
+PAGE_MARK = r'<script type="application/json" id="data">.*</script>\n<script>\n"use strict";'
 
 _TOY_VECTORS = [[1.0, 0.2], [0.2, 1.4], [-0.9, 0.7]]
 _TOY_MATRICES = {
@@ -28,8 +31,9 @@ class Page:
     html: str = dataclasses.field(repr=False)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes the file, whole or not at all."""
-        with write_atomically(Path(path).expanduser()) as file:
+        """Writes the file, whole or not at all. It replaces no file but another such page."""
+        check_replaceable(path := Path(path).expanduser(), PAGE_MARK)
+        with write_atomically(path) as file:
             file.write(self.html)
 
     def _repr_html_(self) -> str:

@@ -1,7 +1,5 @@
 """From a sentence to the ids that each stack reads, and on to the attention page."""
 
-import dataclasses
-import logging
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -9,6 +7,7 @@ from tformer.errors import InputError
 from tformer.explain.measuring import measure
 from tformer.explain.rendering import Page, model_page
 from tformer.inference.guessing import with_masks
+from tformer.inference.pooling import Line
 from tformer.inference.translating import output_limit, search_lines
 from tformer.models.tokens import within_positions
 
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
 
 # The page grows with the tokens times the layers, and a heat map with the tokens squared.
 _TOKENS, _TOKENS_IN_FEW_LAYERS, _FEW_LAYERS = 128, 256, 4
-_log = logging.getLogger(__name__)
 
 
 def explain(
@@ -56,9 +54,12 @@ def explain(
         written = [*tokenizer.roles.start, *tokenizer.of_targets.encode(target)]
         reading["decoder"] = fitting("--target", written)
     elif config.translates:
-        written, cut = _own_output(model, text, len(ids), readable - 1)
+        limit = min(readable - 1, output_limit(model, len(ids)))
+        [(written, ended)] = search_lines(model, [Line(0, ids, limit)])
+        cut = not ended
         reading["decoder"], target = [tokenizer.start_id, *written], tokenizer.decode(written)
     numbers = measure(model.params, config, tokenizer, reading, other, shown)
+    numbers |= {} if model.has_head else {"predictions": None}
     numbers |= {
         "config": {**vars(config), "own_layers": None},
         "scale": config.query_scale * config.key_width**-0.5,
@@ -78,13 +79,3 @@ def _first_ids(model: "Model", flag: str, text: str) -> list[int]:
     if model.config.decoder_layers:
         return tokenizer.as_prompt(tokenizer.encode(text))
     return with_masks(tokenizer, text).tokens
-
-
-def _own_output(model: "Model", text: str, length: int, most: int) -> tuple[list[int], bool]:
-    """The very tokens that the search chose, and whether they were cut."""
-    limit = min(most, output_limit(model, length))
-    decode = dataclasses.replace(model.decode, max_new_tokens=limit, max_source_tokens=length)
-    [written], cuts = search_lines(dataclasses.replace(model, decode=decode), [text])
-    for _, message in cuts:
-        _log.warning("%s", message)
-    return written, bool(cuts)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from tformer.inference.model import Model
 
 _NEW_TOKENS = 200
+_log = logging.getLogger(__name__)
 
 
 @struct.dataclass
@@ -55,6 +57,8 @@ def continue_prompts(model: "Model", prompts: Sequence[list[int]]) -> Iterator[t
     for start in range(0, len(order), size):
         chosen = order[start : start + size]
         texts = {index: model.tokenizer.as_prompt(prompts[index]) for index in chosen}
+        for index, text in texts.items():
+            tell_what_is_read(model, index, len(_within(text, model.context)), len(text))
         left = dict.fromkeys(chosen, model.decode.max_new_tokens or _NEW_TOKENS)
         while texts:
             for index, token in _fill_context(model, dict(texts), dict(left), size):
@@ -66,18 +70,29 @@ def continue_prompts(model: "Model", prompts: Sequence[list[int]]) -> Iterator[t
             texts = {index: text for index, text in texts.items() if left[index]}
 
 
+def tell_what_is_read(model: "Model", index: int, read: int, length: int) -> None:
+    """Logs how much of a prompt the model reads, if that is not all of it."""
+    if read < length:
+        _log.warning(
+            "prompt %d outgrows the context of %d: the model reads the last %d of its %d tokens",
+            *(index + 1, model.context, read, length),
+        )
+
+
+def _within(text: list[int], context: int) -> list[int]:
+    """A model has never seen positions past its context, and needs some of it to write in."""
+    return text if len(text) <= context else text[-(3 * context // 4) :]
+
+
 def _fill_context(
     model: "Model", texts: dict[int, list[int]], left: dict[int, int], size: int
 ) -> Iterator[tuple[int, int]]:
     """Continues each text until it ends or has used up its context.
 
-    A model has never seen positions past its context, so a longer text is read anew from its
-    last three quarters of one. What a text gets depends on no other in the batch.
+    What a text gets depends on no other in the batch.
     """
     context, end_id, indices = model.context, model.tokenizer.end_id, list(texts)
-    read = [
-        text if len(text) <= context else text[-(3 * context // 4) :] for text in texts.values()
-    ]
+    read = [_within(text, context) for text in texts.values()]
     width = padded_length(max(map(len, read)))
     tokens = np.zeros((size, width), np.int32)
     padding, limits, rows, lengths = np.zeros((4, size), np.int32)

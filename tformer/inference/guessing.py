@@ -11,6 +11,7 @@ import numpy as np
 from tformer.data.batches import UNSCORED, Encoded, with_gaps
 from tformer.data.tokenizer import GAP, Tokenizer
 from tformer.errors import InputError
+from tformer.inference.generating import tell_what_is_read
 from tformer.inference.predicting import predict
 
 if TYPE_CHECKING:
@@ -36,8 +37,9 @@ class Fill:
 def next_tokens(model: "Model", prompts: Sequence[str], top: int) -> list[list[Candidate]]:
     """Of a prompt that is longer than the context, the end is read."""
     examples = []
-    for ids in model.tokenizer.encode_batch(prompts):
-        tokens = model.tokenizer.as_prompt(ids)[-model.context :]
+    for index, ids in enumerate(model.tokenizer.encode_batch(prompts)):
+        tokens = (whole := model.tokenizer.as_prompt(ids))[-model.context :]
+        tell_what_is_read(model, index, len(tokens), len(whole))
         examples.append(Encoded(tokens, [UNSCORED] * (len(tokens) - 1) + [0], []))
     return [candidates for (candidates,) in _candidates(model, examples, top, frozenset())]
 

@@ -2,19 +2,22 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from tformer.config.experiment import Experiment, override
+import jax.numpy as jnp
+
+from tformer.config.experiment import Experiment, with_values
 from tformer.config.model import ModelConfig
 from tformer.config.record import resolve
 from tformer.config.sections import DecodeConfig
+from tformer.data.lengths import Lengths
 from tformer.data.tokenizer import Tokenizer
-from tformer.errors import InputError
+from tformer.errors import ConfigError, InputError
 from tformer.explain.rendering import Page
 from tformer.inference import explaining, guessing
 from tformer.inference.generating import continue_prompts
-from tformer.inference.scoring import encode_examples, score_ids
+from tformer.inference.scoring import encode_examples, fits_context, score_ids
 from tformer.inference.translating import translate_lines, warn_of_cuts
 from tformer.layers.linear import Params
 from tformer.models.tokens import within_positions
@@ -24,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """Natural logarithms. If the model has a decoder, the last of `tokens` is the end token."""
+    """Natural logarithms. The last of a translation's `tokens` is the end token."""
 
     log_prob: float
     tokens: list[str]
@@ -36,7 +39,7 @@ class Model:
     """What `load` and `train` return. Keywords named `decode` replace fields of `DecodeConfig`.
 
     `context` is the most tokens that a model with one stack reads at once, as in its training.
-    A translator puts `prefix` before each source.
+    A translator puts `prefix` before each source, and keeps to the `lengths` of its training.
     Where a task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
     """
 
@@ -47,16 +50,39 @@ class Model:
     decode: DecodeConfig = DecodeConfig()
     context: int = 512
     prefix: str = ""
+    lengths: Lengths = Lengths()
+    trained_on_text: bool = False
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "context", within_positions(self.config, self.context))
 
+    @property
+    def has_head(self) -> bool:
+        """False for an encoder that was imported without its head for masked tokens.
+
+        Such a one gets the identity as its head's matrix. That stays diagonal, under weight decay
+        and in an export too, until a loss trains it. A run that was `trained_on_text` has learned
+        to use its head even if that was frozen.
+        """
+        if self.trained_on_text or not self.config.output_transform:
+            return True
+        head = self.params.get("embedding", {}).get("transform")
+        return not head or int(jnp.count_nonzero(head["kernel"])) != len(head["kernel"])
+
+    def require_head(self, action: str) -> None:
+        """Refuses to turn vectors into tokens with a head that was never trained."""
+        if not self.has_head:
+            raise InputError(
+                f"cannot {action}: this encoder came without its head for masked tokens, so its "
+                "predictions would be noise. Train one with --experiment=finetune --train.init_from"
+            )
+
     def translate(self, lines: Iterable[str], **decode: Any) -> list[str]:
         """One line for each line, in order."""
-        outputs, cuts = translate_lines(self._to("translate", **decode), _texts(lines, "lines"))
-        warn_of_cuts(cuts)
-        return outputs
+        found = translate_lines(self._to("translate", **decode), _texts(lines, "lines"))
+        warn_of_cuts(found)
+        return found.lines
 
     def generate(self, prompts: Iterable[str], **decode: Any) -> list[str]:
         """The continuation of each prompt, without the prompt."""
@@ -83,12 +109,18 @@ class Model:
         """The most probable tokens for each [MASK] of each text."""
         return guessing.fill_gaps(self._to("fill"), _texts(texts, "texts"), top)
 
-    def score(self, texts: Iterable[str], *, sources: Iterable[str] | None = None) -> list[Score]:
+    def score(
+        self, texts: Iterable[str], *, sources: Iterable[str] | None = None, end: bool = False
+    ) -> list[Score]:
         """How probable each text is: alone, or as the translation or completion of its source.
 
-        A model without a decoder scores each token given all the others.
+        A language model scores the text's own tokens, and with `end` the end token too. A
+        translation always includes its end. A model without a decoder scores each token given all
+        the others.
         """
         columns, config = [_texts(texts, "texts")], self._to("score").config
+        if end and not config.decoder_layers:
+            raise InputError("a model without a decoder has no end token to score")
         if sources is None and config.translates:
             raise InputError("a translator scores a text given its source: pass sources=")
         if sources is not None:
@@ -97,7 +129,14 @@ class Model:
             columns.insert(0, _texts(sources, "sources"))
         if len(columns[0]) != len(columns[-1]):
             raise InputError(f"texts has {len(columns[1])} items, and sources {len(columns[0])}")
-        found = score_ids(self, encode_examples(self, list(zip(*columns, strict=True))))
+        encoded = encode_examples(self, list(zip(*columns, strict=True)))
+        for number, (prompt, text) in enumerate(() if config.translates else encoded, 1):
+            if not fits_context(self, prompt, text, end):
+                raise InputError(
+                    f"line {number} has a prompt of {len(prompt)} tokens and a text of "
+                    f"{len(text)}, which outgrow the context of {self.context}: shorten one of them"
+                )
+        found = score_ids(self, encoded, end=end)
         return [
             Score(float(values.sum()), self.tokenizer.pieces(targets.tolist()), values.tolist())
             for targets, values, *_ in found
@@ -130,29 +169,53 @@ class Model:
                 f"a model with {self.config.encoder_layers} encoder and "
                 f"{self.config.decoder_layers} decoder layers cannot {action}: use {able}"
             )
+        if not isinstance(self.params, dict) or "embedding" not in self.params:
+            raise InputError(f"these parameters are not those of init_model, so cannot {action}")
+        if action != "explain":
+            self.require_head(action)
         overrides = {f"decode.{name}": value for name, value in decode.items()}
-        settings = override(Experiment(decode=self.decode), overrides).decode
-        warn_of_idle_settings(settings, overrides)
-        return dataclasses.replace(self, decode=settings)
+        return dataclasses.replace(self, decode=searching_as_asked(self.decode, overrides))
 
 
-def model_of(experiment: Experiment, params: Params, tokenizer: Any) -> Model:
+def model_of(experiment: Experiment, params: Params, tokenizer: Any, lengths: Lengths) -> Model:
     """With the experiment's settings."""
     config, data = resolve(experiment, tokenizer and tokenizer.vocab_size).model, experiment.data
-    context, decode = data.context or data.max_length, experiment.decode
-    return Model(params, config, tokenizer, decode=decode, context=context, prefix=data.prefix)
+    return Model(
+        params,
+        config,
+        tokenizer,
+        decode=experiment.decode,
+        context=data.context or data.max_length,
+        prefix=data.prefix,
+        lengths=lengths,
+    )
 
 
-def warn_of_idle_settings(decode: DecodeConfig, overrides: Collection[str]) -> None:
-    """Of those that were asked for, and that the model's own temperature leaves without effect."""
-    idle = ("beam_size", "length_penalty") if decode.temperature else ("top_k", "top_p", "seed")
-    asked = [name for name in idle if f"decode.{name}" in overrides]
-    if asked and "decode.temperature" not in overrides:
-        cure = "to 0 for a search" if decode.temperature else "above 0 to draw tokens"
-        _log.warning(
-            "decode.%s does nothing at decode.temperature=%g: set that %s",
-            *(asked[0], decode.temperature, cure),
+def searching_as_asked(decode: DecodeConfig, overrides: Mapping[str, Any]) -> DecodeConfig:
+    """With those of the overrides that are `decode.*`, none of which is then passed over.
+
+    A beam size asks for a search, even of a model that draws its tokens by default.
+    """
+    asked = {name: value for name, value in overrides.items() if name.startswith("decode.")}
+    implied = {"decode.temperature": 0} if "decode.beam_size" in asked else {}
+    decode = with_values(Experiment(decode=decode), implied | asked).decode
+    if decode.temperature:
+        idle = {"beam_size": decode.beam_size > 1, "length_penalty": True}
+        cure = "set that to 0 for a search"
+    else:  # Greedy output is the limit of any way to draw, for one who sets 0 among other values.
+        is_default = "decode.temperature" not in asked
+        idle = {
+            "top_k": is_default and (decode.top_k or 1) > 1,
+            "top_p": is_default and decode.top_p < 1,
+        }
+        cure = "set that above 0 to draw tokens"
+    for name in (name for name in idle if idle[name] and f"decode.{name}" in asked):
+        raise ConfigError(
+            f"decode.{name} does nothing at decode.temperature={decode.temperature:g}: {cure}"
         )
+    if "decode.seed" in asked and not decode.temperature and "decode.temperature" not in asked:
+        _log.warning("nothing is drawn at decode.temperature=0, so every seed gives the same text")
+    return decode
 
 
 def _texts(texts: Iterable[str], name: str) -> list[str]:

@@ -25,11 +25,15 @@ _LEAST_ROWS = 16
 
 
 class Line(NamedTuple):
-    """`limit` is the most tokens that its translation may have."""
+    """`limit` is the most tokens that its translation may have.
+
+    Its draws depend on its `place`: the index of its line in the input, and of this piece of it.
+    """
 
     number: int
     source: list[int]
     limit: int
+    place: tuple[int, int] = (0, 0)
 
 
 class Outcome(NamedTuple):
@@ -89,10 +93,11 @@ def _encoded(
         lengths = (searcher.width * quarters // 4 for quarters in (2, 3, 4))
         length = next(each for each in lengths if each >= len(lines[0].source))
         batch = lay_out(([Encoded([], [], line.source)] for line in lines), size, (length, 0))
-        numbers, limits = np.zeros((2, size), np.int32)
-        numbers[: len(lines)], _, limits[: len(lines)] = zip(*lines, strict=True)
+        (numbers, limits), places = np.zeros((2, size), np.int32), np.zeros((size, 2), np.uint32)
+        filled = slice(len(lines))
+        numbers[filled], _, limits[filled], places[filled] = zip(*lines, strict=True)
         source = Tokens(batch["source"], batch["source_segment_ids"])  # type: ignore[arg-type]
-        yield (jobs := searcher.encode(source, numbers, limits)), len(lines)
+        yield (jobs := searcher.encode(source, numbers, limits, places)), len(lines)
     if jobs:
         yield jobs, 0
 

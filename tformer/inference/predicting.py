@@ -55,6 +55,8 @@ def predict(
 
 def joined(predictions: Sequence[Prediction]) -> Prediction:
     """As if they were of one long example."""
+    if not predictions:
+        return Prediction(np.zeros(0, int), np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0), int))
     return Prediction(*map(np.concatenate, zip(*predictions, strict=True)))
 
 

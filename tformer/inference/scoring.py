@@ -33,10 +33,20 @@ def encode_examples(model: "Model", examples: Sequence[Example]) -> list[tuple[l
     return list(zip(given, texts, strict=True))
 
 
+def fits_context(model: "Model", prompt: list[int], text: list[int], end: bool) -> bool:
+    """Whether a language model reads all of a prompt for each token of the text that it scores."""
+    return (
+        not prompt or len(model.tokenizer.as_prompt(prompt)) + len(text) + end - 1 <= model.context
+    )
+
+
 def score_ids(
-    model: "Model", encoded: Sequence[tuple[list, list]], passes: int | None = None
+    model: "Model",
+    encoded: Sequence[tuple[list, list]],
+    passes: int | None = None,
+    end: bool = True,
 ) -> list[Prediction]:
-    """A prediction for each text, of all its tokens.
+    """A prediction for each text, of all its tokens. A language model's `end` token is optional.
 
     A text that is longer than the model's context is read in consecutive parts, after the end of
     any prompt. A model without a decoder reads it once for each token, with that token hidden, or
@@ -50,8 +60,11 @@ def score_ids(
                 raise InputError(f"line {number} has {length} tokens; at most {most} can be scored")
             yield translation(given, ids, tokenizer)
         elif model.config.decoder_layers:
-            kept = max(context - len(ids) - 1, context // 2)
-            yield from continuation(given[-kept:], ids, tokenizer).in_windows(context)
+            if not fits_context(model, given, ids, end):
+                given = given[-max(context - len(ids) - 1, context // 2) :]
+            tokens, targets, _ = continuation(given, ids, tokenizer)
+            length = len(tokens) - (not end)
+            yield from Encoded(tokens[:length], targets[:length], []).in_windows(context)
         else:
             closed, first = tokenizer.as_source(ids), len(tokenizer.roles.before_source)
             for start in range(0, max(first + len(ids), 1), context):

@@ -56,12 +56,17 @@ class Searcher:
     @on_mesh_of_first_argument
     @jax.jit
     def encode(
-        self, source: Tokens, numbers: Int[Array, " batch"], limits: Int[Array, " batch"]
+        self,
+        source: Tokens,
+        numbers: Int[Array, " batch"],
+        limits: Int[Array, " batch"],
+        places: Int[Array, "batch 2"],
     ) -> Jobs:
-        """Rows that are ready to start. A line's draws depend on the seed and its number."""
+        """Rows that are ready to start. A line's draws depend on the seed and its place."""
         keys = None
         if isinstance(self.search, Sampling):
-            keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.PRNGKey(self.seed), numbers)
+            seeded = jax.random.PRNGKey(self.seed)
+            keys = jax.vmap(lambda at: functools.reduce(jax.random.fold_in, at, seeded))(places)
         first = jnp.full(len(limits), self.constraints.start[0])
         memories = [
             KeyValues(padded(each.key, self.width, -1), padded(each.value, self.width, -2))

@@ -1,10 +1,13 @@
-"""Lines in, lines out: sorts them into pools of a few shapes."""
+"""Lines in, lines out: splits the long ones, and sorts all into pools of a few shapes."""
 
 import collections
 import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+from tformer.data.lengths import in_pieces
+from tformer.data.scripts import joined
+from tformer.errors import InputError
 from tformer.inference.pooling import Line, search_in_pools
 from tformer.inference.shapes import padded_length
 from tformer.models.tokens import within_positions
@@ -12,59 +15,94 @@ from tformer.models.tokens import within_positions
 if TYPE_CHECKING:
     from tformer.inference.model import Model
 
-Cut = tuple[int, str]  # A line's index, and what happened to it.
-
-_EXTRA_TOKENS = 50  # The paper lets an output be this much longer than its input.
 _LEAST_ROOM = 32
 _log = logging.getLogger(__name__)
 
 
-def translate_lines(model: "Model", lines: Sequence[str]) -> tuple[list[str], list[Cut]]:
-    """One line for each line, and what had to be cut, in the lines' order."""
-    outputs, cuts = search_lines(model, lines)
-    return [" ".join(model.tokenizer.decode(ids).splitlines()) for ids in outputs], cuts
+class Translations(NamedTuple):
+    """`cut` gives, by a line's index, the limit that it met. `split` lines were read in pieces."""
+
+    lines: list[str]
+    cut: dict[int, int]
+    split: int
 
 
-def search_lines(model: "Model", lines: Sequence[str]) -> tuple[list[list[int]], list[Cut]]:
-    """`translate_lines`, as ids.
+def translate_lines(model: "Model", lines: Sequence[str], first: int = 0) -> Translations:
+    """One line for each line. `first` is the index of the first of them in the whole input."""
+    pieces, searched = [list[str]() for _ in lines], list[Line]()
+    for index, sources in enumerate(_sources(model, lines)):
+        for piece, source in enumerate(sources):
+            limit = output_limit(model, len(source))
+            searched.append(Line(len(searched), source, limit, (first + index, piece)))
+    cut: dict[int, int] = {}
+    for line, (ids, ended) in zip(searched, search_lines(model, searched), strict=True):
+        index = line.place[0] - first
+        pieces[index].append(" ".join(model.tokenizer.decode(ids).splitlines()))
+        cut |= {} if ended else {index: line.limit}
+    outputs = [each[0] if len(each) == 1 else joined(each) for each in pieces]
+    return Translations(outputs, cut, sum(len(each) > 1 for each in pieces))
+
+
+def search_lines(model: "Model", lines: Sequence[Line]) -> list[tuple[list[int], bool]]:
+    """For lines numbered from 0: the ids of each output, and whether it ended within its limit.
 
     A cache as long as the limit would stay mostly empty. So a line gets the room that it is likely
     to need, and the rare one that outgrows that starts anew with more.
     """
-    config, tokenizer, decode, cuts = model.config, model.tokenizer, model.decode, []
-    most = within_positions(config, decode.max_source_tokens) - len(tokenizer.as_source([]))
     by_room: dict[int, list[Line]] = collections.defaultdict(list)
 
     def enlist(line: Line, expected: int) -> None:
         by_room[padded_length(min(line.limit, expected), _LEAST_ROOM)].append(line)
 
-    for index, ids in enumerate(tokenizer.encode_batch([model.prefix + line for line in lines])):
-        if lines[index].strip():
-            source = tokenizer.as_source(ids[:most])
-            enlist(Line(index, source, output_limit(model, len(source))), len(source) * 5 // 4)
-            if len(ids) > most:
-                cuts.append((index, f"only the first {most} of {len(ids)} tokens are read"))
-
-    outputs: list[list[int]] = [[] for _ in lines]
+    for line in lines:
+        enlist(line, int(1.25 * model.lengths.ratio * len(line.source)))
+    found = {}
     while by_room:
         room = min(by_room)
-        listed = {line.number: line for line in by_room.pop(room)}
-        for index, output, ended in search_in_pools(model, list(listed.values()), room):
-            if output is None:
-                enlist(listed[index], 2 * room)
-                continue
-            outputs[index] = output
-            if not ended:
-                cuts.append((index, f"the translation was cut at {listed[index].limit} tokens"))
-    return outputs, sorted(cuts)
+        for number, ids, ended in search_in_pools(model, by_room.pop(room), room):
+            if ids is None:
+                enlist(lines[number], 2 * room)
+            else:
+                found[number] = ids, ended
+    return [found[line.number] for line in lines]
 
 
 def output_limit(model: "Model", length: int) -> int:
     """The most tokens in the translation of a source of that length."""
-    return within_positions(model.config, model.decode.max_new_tokens or length + _EXTRA_TOKENS)
+    limit = model.decode.max_new_tokens or model.lengths.output(length)
+    return within_positions(model.config, limit)
 
 
-def warn_of_cuts(cuts: list[Cut], first_line: int = 1) -> None:
-    """Logs a warning that names the line, for each."""
-    for index, message in cuts:
-        _log.warning("line %d: %s", first_line + index, message)
+def warn_of_cuts(translations: Translations, first: int = 0) -> None:
+    """Logs a warning that names the line, for each output that had not ended at its limit."""
+    for index, limit in translations.cut.items():
+        _log.warning(
+            "line %d: the translation was cut at %d tokens; see decode.max_new_tokens",
+            *(first + index + 1, limit),
+        )
+
+
+def _sources(model: "Model", lines: Sequence[str]) -> Iterator[list[list[int]]]:
+    """What the encoder reads of each line: nothing, all of it, or each of its pieces."""
+    tokenizer, asked = model.tokenizer, model.decode.max_source_tokens
+    most = within_positions(model.config, asked or model.lengths.source)
+
+    def read(texts: Sequence[str]) -> list[list[int]]:
+        encoded = tokenizer.encode_batch([model.prefix + text for text in texts])
+        return list(map(tokenizer.as_source, encoded))
+
+    def fits(text: str) -> bool:
+        return len(read([text])[0]) <= most
+
+    for line, whole in zip(lines, read(lines), strict=True):
+        if not line.strip() or len(whole) <= most:
+            yield [whole] if line.strip() else []
+            continue
+        sources = read(in_pieces(line, fits, model.lengths.sentences))
+        longest = max(map(len, sources))
+        if len(read([""])[0]) >= most or within_positions(model.config, longest) < longest:
+            raise InputError(
+                f"a source of {most} tokens has no room for text beside its special tokens and "
+                "data.prefix: raise decode.max_source_tokens, or shorten the prefix"
+            )
+        yield sources

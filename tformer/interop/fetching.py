@@ -35,6 +35,11 @@ def find_pretrained(name: str) -> Path | None:
     return _download(name, parts[1], parts[3])
 
 
+def model_files(folder: Path) -> list[Path]:
+    """Those in a model's folder that an import may read."""
+    return sorted({path for pattern in (*_FILES, "*.safetensors") for path in folder.glob(pattern)})
+
+
 def family_of(keys: Values) -> Family:
     """That of a `config.json`."""
     if (name := keys.get("model_type")) not in list(FAMILIES):

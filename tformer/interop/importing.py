@@ -1,7 +1,6 @@
 """A Hugging Face folder as a `ModelConfig`, a tokenizer and parameters."""
 
 import dataclasses
-import logging
 import math
 import re
 from pathlib import Path
@@ -14,6 +13,7 @@ from jax.sharding import Mesh
 from tformer.config.experiment import Experiment
 from tformer.config.model import ModelConfig
 from tformer.config.sections import DataConfig, DecodeConfig
+from tformer.data.lengths import Lengths
 from tformer.devices.sharding import placed
 from tformer.errors import InputError, TformerError, one_line
 from tformer.interop.fetching import family_of, read_json
@@ -23,7 +23,8 @@ from tformer.interop.vocabularies import read_tokenizer
 from tformer.layers.linear import Params
 from tformer.models.transformer import by_path, init_model
 
-_log = logging.getLogger(__name__)
+# Its corpus is unknown. Marian lets an output be three times as long as its source, too.
+_LENGTH_RATIO = 3.0
 
 
 class Pretrained:
@@ -47,7 +48,8 @@ class Pretrained:
                 f"cannot import {folder}: a config is malformed: {one_line(error)}"
             ) from None
         length = min(config.max_positions, 2**20)
-        decode = DecodeConfig(beam_size=4 if config.translates else 1, max_source_tokens=length)
+        decode = DecodeConfig(beam_size=4 if config.translates else 1)
+        self.lengths = Lengths(source=length, sentences=None, ratio=_LENGTH_RATIO)
         self.experiment = Experiment(
             model=config, data=DataConfig(max_length=length), decode=decode
         )
@@ -71,7 +73,9 @@ class Pretrained:
             for name in self._names(piece.name)[:1]:
                 part[...] = piece.ours(self._tensors.read(name))
         if self._headless and path.startswith("embedding/transform") and "bias" not in path:
-            array += np.eye(len(array), dtype=np.float32) if array.ndim > 1 else 1  # A new head.
+            array += (
+                np.eye(len(array), dtype=np.float32) if array.ndim > 1 else 1
+            )  # See `has_head`.
         if path == "encoder/positions/table" and self._family.head:
             array += self._tensors.read(self._stored[TOKEN_TYPES])[0]
         return array
@@ -96,10 +100,7 @@ class Pretrained:
     def _lacks_head(self, keys: dict) -> bool:
         head = self._family.head
         promised = re.search("MaskedLM|PreTraining", str(keys.get("architectures")))
-        if not head or promised or any(re.fullmatch(head, name) for name in self._stored):
-            return False
-        _log.warning("this encoder has no head for gaps: until it is fine-tuned, it fills in noise")
-        return True
+        return bool(head) and not (promised or any(re.fullmatch(head, x) for x in self._stored))
 
     def _check_tensors(self, keys: dict) -> None:
         family, stored = self._family, self._tensors.shapes

@@ -1,14 +1,25 @@
-"""A run's Orbax checkpoints: `checkpoints/STEP/ITEM`, each step written whole or not at all."""
+"""A run's Orbax checkpoints: `checkpoints/STEP/ITEM`, each step written whole or not at all.
 
+Orbax checks no array's bytes, and gives every container back as a dict or a list. So each step has
+notes in its custom metadata: the `digests` of its items, and the `tree` of its parameters.
+"""
+
+import ast
 import contextlib
 import dataclasses
+import json
 import tempfile
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from tformer.data.cache import fingerprint
 from tformer.devices.failures import is_out_of_memory
 from tformer.devices.processes import by_first
 from tformer.devices.sharding import placed
@@ -28,7 +39,7 @@ def saved_steps(run: RunFolder) -> list[int]:
 
 
 def is_best(run: RunFolder, step: int) -> bool:
-    """Whether no saved step has a lower validation loss."""
+    """Whether `train.select` prefers it to every saved step."""
     return by_first(lambda: run.best_step([*saved_steps(run), step]) == step)
 
 
@@ -61,7 +72,11 @@ def restore(run: RunFolder, step: int, shapes: dict[str, Any], mesh: Mesh) -> di
             if unknown := [name for name, item in shapes.items() if item is None]:
                 saved = ocp.checkpointables_metadata(folder / str(step)).metadata
                 shapes = shapes | {name: saved[name] for name in unknown}
-            return ocp.load_checkpointables(folder / str(step), placed(shapes, mesh))
+            items = ocp.load_checkpointables(folder / str(step), placed(shapes, mesh))
+        for name, digest in notes(run, step).get("digests", {}).items():
+            if name in items and _digest(items[name]) != digest:
+                raise RunError(f"the arrays of {name} are not those that were saved")
+        return items
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         if is_out_of_memory(error):
             raise RunError(f"{path} does not fit in memory: split it with --mesh.fsdp") from error
@@ -69,6 +84,25 @@ def restore(run: RunFolder, step: int, shapes: dict[str, Any], mesh: Mesh) -> di
             f"{path} is damaged, or does not fit config.json ({_root_cause(error)}); load another "
             "--step, or move this one away to resume from the one before"
         ) from error
+
+
+def notes(run: RunFolder, step: int) -> dict[str, Any]:
+    """Format 1 has none. The file is read as it is, for Orbax would first open every array."""
+    file = run.path / "checkpoints" / str(step) / "_CHECKPOINT_METADATA"
+    try:
+        return json.loads(file.read_bytes())["custom_metadata"] or {}
+    except (OSError, ValueError, KeyError) as error:
+        raise RunError(f"{file} is damaged: {error}") from None
+
+
+def as_tree(loaded: Any, tree: str) -> Any:
+    """Parameters that were loaded without their shapes, with their tuples and integer keys."""
+
+    def keys(path: tuple) -> tuple[str, ...]:
+        return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+    leaves = {keys(path): leaf for path, leaf in jax.tree.leaves_with_path(loaded)}
+    return jax.tree.map_with_path(lambda path, _: leaves[keys(path)], ast.literal_eval(tree))
 
 
 def save(run: RunFolder, step: int, items: dict[str, Any], keep: int) -> None:
@@ -83,6 +117,8 @@ def save(run: RunFolder, step: int, items: dict[str, Any], keep: int) -> None:
         return [*steps[-keep:], run.best_step(steps), run.scored_step()]
 
     policy = _Keep(by_first(kept))
+    digests = {name: _digest(item) for name, item in items.items()}
+    metadata: Any = {"digests": digests, "tree": _literal(items["params"])}
     try:
         with (
             _plain_name(run) as folder,
@@ -90,12 +126,40 @@ def save(run: RunFolder, step: int, items: dict[str, Any], keep: int) -> None:
                 folder, preservation_policy=policy, cleanup_tmp_directories=True
             ) as checkpointer,
         ):
-            checkpointer.save_checkpointables(step, items, force=True)
+            checkpointer.save_checkpointables(step, items, force=True, custom_metadata=metadata)
     except Exception as error:
         raise RunError(
             f"cannot save step {step} in {run.path}; earlier checkpoints are intact, and the same "
             f"command resumes: {_root_cause(error)}"
         ) from error
+
+
+def _digest(tree: Any) -> str:
+    """Of each array's bytes, whatever the mesh and the containers. One is on the host at a time."""
+
+    def of_leaf(leaf: Any) -> int:
+        if isinstance(leaf, jax.Array):
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                leaf = jax.random.key_data(leaf)
+            if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+                with jax.set_mesh(None):
+                    leaf = multihost_utils.process_allgather(leaf, tiled=True)
+            elif leaf.is_fully_addressable:
+                # An array keeps the host's copy of itself alive, and a new view of it does not.
+                shards = [shard.data for shard in leaf.addressable_shards]
+                leaf = jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards)
+        return zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+
+    return fingerprint(sorted(map(of_leaf, jax.tree.leaves(tree))))
+
+
+def _literal(tree: Any) -> str | None:
+    """The containers as Python writes them, or None if some are of classes that only code has."""
+    text = repr(jax.tree.map(lambda _: 0, tree))
+    with contextlib.suppress(ValueError, SyntaxError):
+        if len({jax.tree.structure(each) for each in (ast.literal_eval(text), tree)}) == 1:
+            return text
+    return None
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ def export(model: Model, output: str | Path) -> None:
         raise InputError(f"cannot export to {output}: choose a local folder that is new or empty")
     if path == Path.cwd():  # It is replaced whole, which would leave the shell in a deleted one.
         raise InputError("cannot export into the current folder: name a new one")
+    model.require_head("export")
     if config.positions != "learned":  # There, even sinusoids are a table with a last row.
         rows = max(config.max_positions, model.context, _TRANSLATOR_POSITIONS * config.translates)
         config = dataclasses.replace(config, max_positions=rows)

@@ -1,36 +1,22 @@
 """The files of a run folder, other than its checkpoints."""
 
 import contextlib
-import functools
-import importlib.metadata
 import json
 import os
-import platform
-import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from tformer import __version__
-from tformer.config.experiment import Experiment, flatten
-from tformer.config.record import read_record, record_values, to_record
+from tformer.config.ranking import Ranking
+from tformer.config.record import Record, read_record
 from tformer.data.tokenizer import ROLES_FILE, Tokenizer
 from tformer.errors import RunError
 from tformer.runs.storage import Place, place_of, write_whole
 
 Metrics = dict[str, Any]
-
-# A resumed run may change these. Data is compared by its fingerprints, so it may move.
-_FREE_ON_RESUME = (
-    *("data.dir", "data.train", "data.valid", "data.test", "data.checksums", "decode."),
-    *("data.bleu_tokenizer", "mesh.", "train.remat", "train.profile_after"),
-    *("train.steps", "train.micro_batches", "train.precision", "train.implementation"),
-    *("train.log_", "train.eval_", "train.checkpoint_", "train.keep_", "model.vocab_size"),
-)
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sacrebleu")
 
 
 class BusyError(RunError):
@@ -47,54 +33,26 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.results_file = self.path / "results.json"
         self.stopped_file = self.path / "stopped.json"
+        self.log_file = self.path / "log.txt"
         self._staging: Path | None = None
         self._is_locked = False
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         """The contents of `config.json`."""
         if not self.config_file.exists():
             raise RunError(f"{self.path} is not a run folder: it has no config.json")
         return read_record(self.config_file)
 
+    def own_files(self) -> list[Place]:
+        """All that tformer has written here, and nothing that the user has put beside it."""
+        files = (self.config_file, self.tokenizer_file, self.path / ROLES_FILE, self.log_file)
+        code = [*self.path.glob("code*/**/*.py"), *self.path.glob("checkpoints/**/*")]
+        return [*files, self.metrics_file, self.results_file, self.stopped_file, *code]
+
     def has_begun(self) -> bool:
         """Whether there is anything to lose. A launch that failed at once may be corrected."""
         saved = (self.path / "checkpoints").exists() or self.results_file.exists()
         return saved or bool(self.metrics())
-
-    def check_usable(self, experiment: Experiment, fingerprints: dict[str, str] | None) -> None:
-        """Refuses a folder unless it is new, empty, or holds an earlier part of this very run.
-
-        Without `fingerprints`, the data is not compared.
-        """
-        if not self.config_file.exists():
-            names = [entry.name for entry in self.path.iterdir()] if self.path.exists() else []
-            if any(name != ".lock" and not name.endswith(".draft") for name in names):
-                raise RunError(f"{self.path} holds files but no run: choose another --workdir")
-            return
-        record = self.record()
-        if not self.has_begun():
-            return
-        before, now = (
-            record_values(each) | {"its own code": each.get("own_code", [])}
-            for each in (record, to_record(experiment))
-        )
-        # A field that is newer than the folder had its default then.
-        before = flatten(Experiment()) | before
-        differences = [
-            f"{name} was {before.get(name)!r} and is {now.get(name)!r}"
-            for name in before | now
-            if before.get(name) != now.get(name) and not name.startswith(_FREE_ON_RESUME)
-        ]
-        differences += [
-            f"the {split} data is not the same"
-            for split, known in record.get("fingerprints", {}).items()
-            if fingerprints is not None and fingerprints.get(split) != known
-        ]
-        if differences:
-            raise RunError(
-                f"{self.path} holds another run ({'; '.join(differences)}): undo that to resume "
-                "it, or choose another --workdir"
-            )
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -116,13 +74,12 @@ class RunFolder:
             finally:
                 self._is_locked = False
 
-    def write_setup(
-        self, experiment: Experiment, tokenizer: Tokenizer | None, **facts: dict[str, Any]
-    ) -> None:
-        """Writes `config.json`, with its `fingerprints` and `costs`, and any `tokenizer.json`."""
-        record = to_record(experiment, tokenizer.vocab_size if tokenizer else None)
-        self.stopped_file.unlink(missing_ok=True)
-        _write_json(self.config_file, record | facts | _provenance())
+    def write_record(self, record: Record) -> None:
+        """Writes `config.json`."""
+        _write_json(self.config_file, record)
+
+    def write_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        """Writes `tokenizer.json`, if the task has one."""
         files = tokenizer.files() if tokenizer else {}
         for name in (ROLES_FILE, self.tokenizer_file.name):
             if name in files:
@@ -174,10 +131,23 @@ class RunFolder:
                 stored = self.path / file.relative_to(self._staging).as_posix()
                 stored.write_bytes(file.read_bytes())
 
-    def best_step(self, among: list[int]) -> int | None:
-        """Which of these steps has the lowest validation loss, if any was validated."""
-        rows = [row for row in self.metrics() if row["split"] == "valid" and row["step"] in among]
-        return min(rows, key=lambda row: row["loss"])["step"] if rows else None
+    def was_validated(self) -> bool:
+        """Whether any step has been."""
+        return any(row["split"] == "valid" for row in self.metrics())
+
+    def best_step(self, among: Sequence[int], select: str | None = None) -> int | None:
+        """Which of these steps the run's `train.select`, or another, chooses, if any was validated.
+
+        Of steps that tie, it is the one with the lowest loss.
+        """
+        if select is None and self.config_file.exists():
+            select = self.record()["train"].get("select")
+        if select == "last":
+            return among[-1]
+        ranking = Ranking(select or "loss")
+        rows = (row for row in self.metrics() if row["split"] == "valid" and row["step"] in among)
+        ranked = [(ranking.cost(x), x["loss"], x["step"]) for x in rows if ranking.name in x]
+        return min(ranked)[-1] if ranked else None
 
     def results(self) -> dict[str, Metrics]:
         """The contents of `results.json`; nothing before a run has finished."""
@@ -192,7 +162,7 @@ class RunFolder:
         """Writes `results.json`."""
         _write_json(self.results_file, results)
 
-    def is_finished(self, steps: int, splits: tuple[str, ...] = ("valid",)) -> bool:
+    def is_scored(self, steps: int, splits: tuple[str, ...] = ("valid",)) -> bool:
         """Whether these splits were scored after that many steps."""
         results = self.results()
         return all(results.get(split, {}).get("trained_steps") == steps for split in splits)
@@ -219,16 +189,3 @@ def _parse(text: bytes, path: Place, *keys: str) -> dict[str, Any]:
 
 def _write_json(path: Place, value: Any) -> None:
     write_whole(path, json.dumps(value, indent=2) + "\n")
-
-
-@functools.cache
-def _provenance() -> dict[str, Any]:
-    """Library versions, and the commit of the checkout that is running, if this is one."""
-    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    command = ["git", f"--git-dir={Path(__file__).parents[2] / '.git'}", "rev-parse", "HEAD"]
-    try:
-        commit = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        commit = None
-    ours = {"tformer": __version__, "python": platform.python_version()}
-    return {"versions": ours | versions, "git_commit": commit}

@@ -1,44 +1,59 @@
 """From a run folder, a Hugging Face folder or a hub id to a `Model`."""
 
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
 
-from tformer.config.experiment import Experiment
+from tformer.config.definitions import definitions
+from tformer.config.experiment import Experiment, with_origin, with_values
 from tformer.config.loading import load_experiment
-from tformer.config.record import from_record
+from tformer.config.record import from_record, require_code
 from tformer.config.sections import MeshConfig
+from tformer.data.cache import file_fingerprint, fingerprint
+from tformer.data.lengths import Lengths
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.mesh import make_mesh
-from tformer.errors import ConfigError, RunError
+from tformer.errors import ConfigError, RunError, TformerError
 from tformer.inference.model import Model, model_of
-from tformer.interop.fetching import find_pretrained
+from tformer.interop.fetching import find_pretrained, model_files
 from tformer.interop.importing import Pretrained
 from tformer.layers.linear import Params
 from tformer.models.transformer import init_model
-from tformer.runs.checkpoints import choose_step, restore
+from tformer.runs.checkpoints import as_tree, choose_step, notes, restore
 from tformer.runs.folder import RunFolder
+from tformer.runs.resuming import check_code
+from tformer.runs.storage import Place
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """All but the weights, which `read` brings onto a mesh. An import has no `run`."""
+    """All but the weights, which `read` brings onto a mesh. An import has no `run`.
+
+    `digest()` changes whenever the weights do, and `files()` are those that make up the model.
+    """
 
     experiment: Experiment
     tokenizer: Tokenizer | None
+    lengths: Lengths
     read: Callable[[Mesh], Params]
+    digest: Callable[[], str]
+    files: Callable[[], Sequence[Place]]
     run: RunFolder | None = None
 
     def model(self, experiment: Experiment) -> Model:
         """With the mesh and the other settings of a changed `experiment`."""
-        results = self.run.results() if self.run else {}
-        model = model_of(experiment, self.read(make_mesh(experiment.mesh)), self.tokenizer)
-        return dataclasses.replace(model, results=results)
+        params = self.read(make_mesh(experiment.mesh))
+        model = model_of(experiment, params, self.tokenizer, self.lengths)
+        if not self.run:
+            return model
+        on_text = "task" not in self.run.record().get("own_code", ())
+        return dataclasses.replace(model, results=self.run.results(), trained_on_text=on_text)
 
 
 def load(
@@ -47,15 +62,19 @@ def load(
     step: int | str | None = None,
     experiment: str | Path | Experiment | None = None,
     mesh: MeshConfig | None = None,
+    accept_code_change: bool = False,
 ) -> Model:
     """Opens a run folder, a Hugging Face folder or a hub id, and changes nothing in it.
 
     A run's weights are those that `results.json` was scored with or, before that exists, the best
-    so far. `step` picks others: "best", "latest" or a number. A run that used its own layer or task
-    needs the `experiment` that has them; all values still come from the folder. The parameters
-    are spread over `mesh`: by default, a copy on each device.
+    so far. `step` picks others: "best", "latest" or a number. The parameters are spread over
+    `mesh`: by default, a copy on each device.
+
+    A run that used layers of its own needs the `experiment` that has them; all values still come
+    from the folder. Layers that were edited since are refused, unless you `accept_code_change`.
     """
     code = None if experiment is None else load_experiment(experiment)
+    code = code and with_origin(code, accepts_code_change=accept_code_change)
     opened = open_checkpoint(checkpoint, step, code)
     return opened.model(dataclasses.replace(opened.experiment, mesh=mesh or MeshConfig()))
 
@@ -67,20 +86,59 @@ def open_checkpoint(
     if folder := find_pretrained(os.fspath(name)):
         if step is not None:
             raise ConfigError(f"{name} is a Hugging Face model, which has no steps to choose from")
-        found = Pretrained(folder)
-        return Checkpoint(found.experiment, found.tokenizer, found.read)
+        return _imported(folder)
     run = RunFolder(name)
-    ran = dataclasses.replace(from_record(run.record(), code), mesh=MeshConfig())
+    ran = dataclasses.replace(from_record(record := run.record(), code), mesh=MeshConfig())
+    used = record.get("own_code", ())
+    ran = with_origin(ran, definitions=definitions(ran))
+    check_code(run, record, ran, [part for part in used if part.startswith("layer ")])
     tokenizer = (
-        None if ran.task and not run.tokenizer_file.exists() else Tokenizer(run.tokenizer_file)
+        None
+        if "task" in used and not run.tokenizer_file.exists()
+        else Tokenizer(run.tokenizer_file)
     )
     if tokenizer and tokenizer.vocab_size != (size := ran.model.vocab_size):
         raise RunError(f"{run.tokenizer_file} does not have the model's {size} tokens")
-    read = functools.partial(_read, run, choose_step(run, step), ran)
-    return Checkpoint(ran, tokenizer, read, run)
+    chosen = choose_step(run, step)
+    return Checkpoint(
+        ran,
+        tokenizer,
+        Lengths(**record.get("lengths", {})),
+        functools.partial(_read_of_task if "task" in used else _read, run, chosen, ran),
+        lambda: fingerprint(chosen, notes(run, chosen).get("digests")),
+        run.own_files,
+        run,
+    )
+
+
+def _imported(folder: Path) -> Checkpoint:
+    found, files = Pretrained(folder), functools.partial(model_files, folder)
+
+    def digest() -> str:
+        return fingerprint([file_fingerprint(x) for x in files() if x.suffix == ".safetensors"])
+
+    return Checkpoint(found.experiment, found.tokenizer, found.lengths, found.read, digest, files)
 
 
 def _read(run: RunFolder, step: int, ran: Experiment, mesh: Mesh) -> Params:
-    # Asking a task for its shapes might need its training data.
-    shapes = None if ran.task else jax.eval_shape(lambda: init_model(jax.random.key(0), ran.model))
+    shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), ran.model))
     return restore(run, step, {"params": shapes}, mesh)["params"]
+
+
+def _read_of_task(run: RunFolder, step: int, ran: Experiment, mesh: Mesh) -> Params:
+    """A task may need its training data to be made, so it is asked only for classes of its own."""
+    noted, shapes, has_tokenizer = notes(run, step), None, run.tokenizer_file.exists()
+
+    def shapes_of_task() -> Params:
+        require_code(run.record(), ran if ran.task else None, ["task"])
+        kept = {"tokenizer.file": str(run.tokenizer_file)} if has_tokenizer else {}
+        task = ran.task(with_values(ran, kept))  # type: ignore[misc]
+        return jax.eval_shape(task.init, jax.random.key(0))
+
+    if noted and not noted["tree"]:
+        shapes = shapes_of_task()
+    elif not noted and not has_tokenizer:  # Format 1 does not say, and must open without its data.
+        with contextlib.suppress(TformerError, OSError):
+            shapes = shapes_of_task()
+    params = restore(run, step, {"params": shapes}, mesh)["params"]
+    return as_tree(params, noted["tree"]) if noted.get("tree") else params

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from tformer.config.fields import as_text
-from tformer.sweeps.comparison import Comparison, Row
-from tformer.sweeps.ranking import is_number
+from tformer.config.ranking import is_number
+from tformer.sweeps.comparison import GROUP, Comparison, Row
 from tformer.sweeps.tables import printable
 
 # Okabe and Ito's, which colour-blind readers can tell apart. Later rows are grey.
@@ -38,7 +38,7 @@ def charts(comparison: Comparison) -> tuple[dict[str, str], dict[str, str]]:
     runs = [run for row in comparison.rows for run in row.runs]
     curves = dict.fromkeys(name for run in runs for name in run.curves)
     scored = [row for row in comparison.rows if comparison.metric in row.metrics]
-    fields = comparison.fields[:_MOST_FIELDS] if scored else []
+    fields = [name for name in comparison.fields if scored and name != GROUP][:_MOST_FIELDS]
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text.
         return (

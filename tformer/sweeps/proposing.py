@@ -10,11 +10,15 @@ import logging
 from typing import Any
 
 from tformer.config.experiment import spec_named, specs
+from tformer.config.ranking import Ranking
 from tformer.config.record import given_values
 from tformer.errors import ConfigError
 from tformer.runs.folder import Metrics
-from tformer.sweeps.ranking import Ranking
+from tformer.runs.resuming import changes
+from tformer.runs.stages import write_setup
+from tformer.sweeps.comparable import fair_ranking, footing
 from tformer.sweeps.spaces import Adaptive, Range
+from tformer.sweeps.summaries import summary_of
 from tformer.sweeps.trials import SweepFolder, Trial
 from tformer.sweeps.worker import Pruned, Worker
 
@@ -63,7 +67,7 @@ class Proposer:
             if self._point(values := given_values(run.record())):
                 with contextlib.suppress(ConfigError):  # Its values fit only another experiment.
                     trial = self._folder.trial(len(found), {x: values[x] for x in self._space})
-                    if trial.name == run.path.name or trial.values == values:
+                    if trial.name == run.path.name or not changes(run.record(), trial.experiment):
                         found.append(dataclasses.replace(trial, run=run))
         return found
 
@@ -86,7 +90,9 @@ class Proposer:
             trials = self.trials()
             if len(trials) >= self._search.count:
                 return False
-            study, known, refusal = self._study(trials), [each.values for each in trials], None
+            self._check_comparable(trials)
+            study, refusal = self._study(trials, self._fair(trials)), None
+            known = [self._point(each.values) for each in trials]
             for draw in range(_DRAWS):
                 seed = hash((self._search.seed, len(trials), draw)) % 2**32
                 study.sampler = optuna.samplers.TPESampler(
@@ -97,44 +103,61 @@ class Proposer:
                 )
                 study.tell(asked := study.ask(self._space), state=_STATES.FAIL)
                 try:
-                    trial = self._folder.trial(len(trials), self._values(asked.params))
-                    if trial.values in known:
+                    trial = self._folder.trial(len(trials), self._values(asked.params, draw))
+                    if self._point(trial.values) in known:
                         continue
                     trial.check()
                 except ConfigError as error:  # Such as heads that do not divide the width.
                     refusal = error
                     continue
                 with trial.run.locked():
-                    trial.run.write_setup(trial.experiment, None)
+                    write_setup(trial.run, trial.experiment, None)
                 return True
         if refusal and not trials:
             raise refusal
-        _log.warning("the search found no values to try after %d trials", len(trials))
+        _log.warning(
+            "the search ends at %d of %d trials: %d more draws were all tried before or refused",
+            *(len(trials), self._search.count, _DRAWS),
+        )
         return False
 
-    def _values(self, point: dict[str, Any]) -> dict[str, Any]:
+    def _values(self, point: dict[str, Any], draw: int) -> dict[str, Any]:
+        """A range in which the first draws were all taken is rounded more finely."""
+
         def value(name: str, x: Any) -> Any:
             axis: Any = self._space[name]
             if name in self._lists:
                 return self._lists[name][x]
-            return Range(axis.low, axis.high).rounded(x)
+            return Range(axis.low, axis.high).rounded(x, 3 + draw // 20)
 
         return {name: value(name, x) for name, x in point.items()}
 
-    def _study(self, trials: list[Trial]) -> optuna.Study:
+    def _fair(self, trials: list[Trial]) -> Ranking:
+        return fair_ranking(self._ranking, [summary_of(each.run) for each in trials])
+
+    def _check_comparable(self, trials: list[Trial]) -> None:
+        runs = [summary_of(each.run) for each in trials if not each.experiment.origin.format_1]
+        ranking = fair_ranking(self._ranking, runs)
+        if len({footing(ranking, run) for run in runs if run.results}) > 1:
+            raise ConfigError(
+                f"the trials were scored on different text, or in different tokens, so their "
+                f"{ranking.name} cannot guide a search: vary neither, or use --search=random"
+            )
+
+    def _study(self, trials: list[Trial], ranking: Ranking) -> optuna.Study:
         study = optuna.create_study(direction="minimize")
-        study.add_trials(map(self._frozen, trials))
+        study.add_trials(self._frozen(trial, ranking) for trial in trials)
         return study
 
-    def _frozen(self, trial: Trial) -> optuna.trial.FrozenTrial:
+    def _frozen(self, trial: Trial, ranking: Ranking) -> optuna.trial.FrozenTrial:
         """A failed trial counts as pruned before its first validation, which is the worst."""
         state, value, curve = trial.state(), None, {}
         if state == "finished":
-            self._ranking.check_among(valid := trial.run.results()["valid"])
-            value = self._ranking.cost(valid)
+            ranking.check_among(valid := trial.run.results()["valid"])
+            value = ranking.cost(valid)
         if state != "failed":
             rows = [row for row in trial.run.metrics() if row["split"] == "valid"]
-            curve = {row["step"]: self._ranking.cost(row, or_sampled=True) for row in rows}
+            curve = {row["step"]: ranking.cost(row, or_sampled=True) for row in rows}
         unscored = _STATES.RUNNING if state == "to do" else _STATES.PRUNED
         return optuna.trial.create_trial(
             state=unscored if value is None else _STATES.COMPLETE,
@@ -154,7 +177,8 @@ class Proposer:
             early = not row.get("final") and row["step"] < trial.experiment.train.steps
             if row["split"] == "valid" and early:
                 pruner = optuna.pruners.MedianPruner(n_startup_trials=_RANDOM_TRIALS)
-                if pruner.prune(self._study(self.trials()), self._frozen(trial)):
+                ranking = self._fair(trials := self.trials())
+                if pruner.prune(self._study(trials, ranking), self._frozen(trial, ranking)):
                     raise Pruned(f"behind the median of finished trials at step {row['step']}")
 
         watched = dataclasses.replace(trial.experiment, on_metrics=watch)

@@ -5,13 +5,22 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from tformer.runs.storage import place_of, write_whole
+from tformer.config.ranking import Ranking
+from tformer.data.files import check_replaceable
+from tformer.runs.storage import Place, place_of, write_whole
 from tformer.sweeps import tables
-from tformer.sweeps.comparison import Comparison
+from tformer.sweeps.comparable import fair_ranking
+from tformer.sweeps.comparison import GROUP, Comparison
 from tformer.sweeps.page import to_html
-from tformer.sweeps.ranking import Ranking
 from tformer.sweeps.summaries import summarise
 
+# By these, the files of a report of any version are told from the user's own.
+_MARKS = {
+    "table.csv": r"\Arank,.*,runs,causes\n",
+    "table.md": r"\n- Metrics are the mean",
+    "table.tex": r"\A% Needs the package booktabs\.\n% Metrics are the mean",
+    "index.html": r'aria-label="Colour of the curves"',
+}
 _log = logging.getLogger(__name__)
 
 
@@ -35,8 +44,10 @@ def report(
 ) -> Report:
     """Compares all runs in or under `workdir`, as the command does, whose flags these are."""
     root, ranking = place_of(workdir), Ranking(metric)
-    validated = [f"valid.{name}" for name in ("loss", ranking.name, f"sample_{ranking.name}")]
-    runs, unreadable = summarise(root, ["train.loss", *validated])
+    check_report_folder(folder := root / "report" if output is None else place_of(output))
+    runs, unreadable = summarise(root, _curves(ranking))
+    if (fair := fair_ranking(ranking, runs)) is not ranking:
+        runs, unreadable = summarise(root, _curves(fair))
     comparison = Comparison(runs, ranking, baseline)
     notes = list(map(tables.printable, _notes(comparison, unreadable)))
     rows, cells = tables.records(comparison), tables.cells(comparison)
@@ -46,7 +57,6 @@ def report(
         "table.tex": tables.to_latex(cells, notes),
         "index.html": to_html(tables.printable(root.name), comparison, cells, notes),
     }
-    folder = root / "report" if output is None else place_of(output)
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         write_whole(folder / name, text)
@@ -54,11 +64,39 @@ def report(
     return Report(rows, tables.to_text(cells, notes))
 
 
+def check_report_folder(folder: Place) -> None:
+    """Refuses a folder in which a report would replace a file that is not an earlier report's."""
+    for name, mark in _MARKS.items():
+        check_replaceable(folder / name, mark)
+
+
+def _curves(ranking: Ranking) -> list[str]:
+    validated = ("loss", ranking.name, f"sample_{ranking.name}")
+    return ["train.loss", *(f"valid.{name}" for name in validated)]
+
+
 def _notes(comparison: Comparison, unreadable: list[str]) -> list[str]:
     notes = ["Metrics are the mean ± standard error over a row's finished runs; costs are of one."]
-    other_tokens = any(name.startswith("tokenizer.") for name in comparison.fields)
-    if other_tokens and comparison.ranking.name in ("loss", "perplexity"):
-        notes.append("Tokenizers differ, so losses do not compare: rank by bits_per_byte or bleu.")
+    selections = {
+        run.values["train.select"] or "min:loss"
+        for row in comparison.rows
+        for run in row.runs
+        if run.results
+    }
+    if len(selections) == 1 and (select := selections.pop()) != str(comparison.asked):
+        notes.append(f"Each run is scored at the step that train.select={select} chose.")
+    if comparison.ranking is not comparison.asked:
+        notes.append(
+            f"Tokenizers differ, so {comparison.asked.name} per token does not compare: the rows "
+            f"are ranked by {comparison.ranking.name}."
+        )
+    if GROUP in comparison.fields:
+        notes.append(
+            "Each group was scored on other text, or in other tokens, so rows are ranked only "
+            "within their group."
+        )
+    for fields in map(" and ".join, comparison.idle_fields()):
+        notes.append(f"{fields} did nothing: runs that differ only there logged identical losses.")
     for rank, row in enumerate(comparison.rows, 1):
         if len({run.values["train.seed"] for run in row.runs}) < len(row.runs):
             notes.append(f"Row {rank} has runs of one seed, so its error is too small.")

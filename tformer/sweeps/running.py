@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tformer.config.experiment import Experiment
+from tformer.config.experiment import Experiment, with_origin
 from tformer.config.loading import load_experiment, named_sweep
+from tformer.config.ranking import Ranking
 from tformer.errors import ConfigError, RunError
 from tformer.runs.folder import BusyError
-from tformer.sweeps.ranking import Ranking
-from tformer.sweeps.reporting import Report, report
+from tformer.sweeps.reporting import Report, check_report_folder, report
 from tformer.sweeps.spaces import Adaptive, Overrides, checked_sweep
 from tformer.sweeps.trials import SweepFolder, Trial
 from tformer.sweeps.worker import Worker
@@ -30,13 +30,14 @@ def sweep(
     together: int | None = None,
     score_test: bool = False,
     retry: bool = False,
+    accept_code_change: bool = False,
 ) -> Report:
     """Runs what is missing of a sweep, as the command does but in this process, and reports.
 
     `trials` is a list of dicts of overrides, what `adaptive_sweep` returns, or the name of one of
     the experiment's sweeps. Its `on_metrics` finds the trial's name in `row["trial"]`.
     """
-    experiment = load_experiment(experiment)
+    experiment = with_origin(load_experiment(experiment), accepts_code_change=accept_code_change)
     chosen = checked_sweep(named_sweep(experiment, trials) if isinstance(trials, str) else trials)
     worker = Worker(together, score_test)
     return run_sweep(SweepFolder(experiment, workdir), chosen, worker, metric, retry)[0]
@@ -47,6 +48,9 @@ def run_sweep(
 ) -> tuple[Report, list[Trial]]:
     """A report on all trials in the folder, those of earlier sweeps too, and its own trials."""
     ranking = Ranking(metric)
+    check_report_folder(folder.root.path / "report")
+    folder.pin()
+    worker.select = folder.selection(ranking)
     if isinstance(chosen, Adaptive):
         from tformer.sweeps.proposing import Proposer
 
@@ -64,10 +68,10 @@ def run_sweep(
 
 
 def run_one(
-    folder: SweepFolder, chosen: Sweep, worker: Worker, number: int, retry: bool
+    folder: SweepFolder, chosen: Sweep, worker: Worker, metric: str, number: int, retry: bool
 ) -> dict[str, Any]:
     """The results of one trial. Unlike a whole sweep, this fails if the trial does."""
-    trials = listed_trials(folder, chosen)
+    trials, worker.select = listed_trials(folder, chosen), folder.selection(Ranking(metric))
     if number >= len(trials):
         raise ConfigError(f"--trial={number} is past the last trial: use 0 to {len(trials) - 1}")
     _prepare([trial := trials[number]], retry)
@@ -82,6 +86,7 @@ def listed_trials(folder: SweepFolder, chosen: Sweep) -> list[Trial]:
     """Refuses a search, whose trials are not known in advance."""
     if isinstance(chosen, Adaptive):
         raise ConfigError("an adaptive search has no list of trials: start several workers instead")
+    folder.pin()
     return folder.trials(chosen)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from random import Random
@@ -12,6 +13,7 @@ from tformer.errors import ConfigError
 Overrides = dict[str, Any]
 
 MOST_TRIALS = 100_000
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +37,11 @@ class Range:
         """Whether it holds whole numbers only."""
         return isinstance(self.low, int) and isinstance(self.high, int)
 
-    def rounded(self, value: float) -> float:
-        """To about a thousandth of itself and of the range, which keeps a trial's name short."""
+    def rounded(self, value: float, digits: int = 3) -> float:
+        """To so many digits of itself and of the range, which keeps a trial's name short."""
         scale = min(abs(value) or math.inf, self.high - self.low)
-        near = round(value) if self.is_whole else round(value, 2 - math.floor(math.log10(scale)))
+        decimals = digits - 1 - math.floor(math.log10(scale))
+        near = round(value) if self.is_whole else round(value, decimals)
         return min(max(near, self.low), self.high)
 
 
@@ -66,12 +69,30 @@ def grid_sweep(axes: Mapping[str, Iterable[Any]]) -> list[Overrides]:
 
 
 def random_sweep(axes: Axes, count: int, *, seed: int = 0) -> list[Overrides]:
-    """`count` draws from lists and `Range`s. A higher count starts with the same ones."""
-    checked = _checked(axes)
-    return [
-        {name: _draw(values, Random(f"{seed} {index} {name}")) for name, values in checked.items()}
-        for index in range(check_count(count))
-    ]
+    """`count` different draws from lists and `Range`s. A higher count starts with the same ones.
+
+    A space with fewer points than that gives each of them, and says so.
+    """
+    checked, found = _checked(axes), dict[str, Overrides]()
+    size = math.prod(map(_size, checked.values()))
+    if size < check_count(count):
+        _log.warning(
+            "%s can be set in only %d ways, so the sweep has that many trials, and not %d",
+            *(" and ".join(checked), size, count),
+        )
+    # A draw that rounds to an earlier one keeps more digits, so that dense parts stay as likely.
+    precisions = (3, 4, 5, 6, 9, 12) if size == math.inf else (3,)
+    for index in itertools.count():
+        for digits in precisions:
+            draw = {
+                name: _draw(values, Random(f"{seed} {index} {name}"), digits)
+                for name, values in checked.items()
+            }
+            if found.setdefault(repr(draw), draw) is draw:
+                break
+        if len(found) == min(count, size):
+            break
+    return list(found.values())
 
 
 def adaptive_sweep(axes: Axes, count: int, *, seed: int = 0) -> Adaptive:
@@ -111,10 +132,16 @@ def _checked(axes: Axes) -> dict[str, Range | Sequence[Any]]:
     return checked
 
 
-def _draw(values: Range | Sequence[Any], source: Random) -> Any:
+def _size(values: Range | Sequence[Any]) -> float:
+    if not isinstance(values, Range):
+        return len(set(map(repr, values)))
+    return values.high - values.low + 1 if values.is_whole else math.inf
+
+
+def _draw(values: Range | Sequence[Any], source: Random, digits: int) -> Any:
     if not isinstance(values, Range):
         return source.choice(values)
     low, high = values.low - values.is_whole / 2, values.high + values.is_whole / 2
     if values.log:
-        return values.rounded(math.exp(source.uniform(math.log(low), math.log(high))))
-    return values.rounded(source.uniform(low, high))
+        return values.rounded(math.exp(source.uniform(math.log(low), math.log(high))), digits)
+    return values.rounded(source.uniform(low, high), digits)

@@ -1,18 +1,23 @@
 """What a report needs to know of each run under a folder."""
 
 import dataclasses
+import hashlib
+import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from tformer.config.record import deciding, given_values
+from tformer.config.ranking import is_number
+from tformer.config.record import Record, deciding, given_values
+from tformer.config.sections import masked_share
 from tformer.data.cache import fingerprint
 from tformer.errors import RunError, TformerError
 from tformer.runs.folder import Metrics, RunFolder
+from tformer.runs.resuming import last_stage
+from tformer.runs.stages import code_versions, history
 from tformer.runs.storage import Place
-from tformer.sweeps.ranking import is_number
 
 _MOST_POINTS = 200
 
@@ -22,6 +27,7 @@ class Summary:
     """`state` is "finished", "failed", "pruned" or "unfinished"; only the first has `results`.
 
     Results and curves go by names such as "valid.loss". A curve is [points, (step, value)].
+    `data`, `validation`, `tokenizer`, `code` and `losses` are hashes, each empty if it is unknown.
     """
 
     name: str
@@ -32,6 +38,13 @@ class Summary:
     results: dict[str, float]
     costs: dict[str, float]
     curves: dict[str, np.ndarray]
+    step: int | None  # That of the results.
+    history: str
+    code: str
+    losses: str  # Of all that were logged.
+    validation: str
+    tokenizer: str
+    bleu_tokenizer: str
 
 
 def summarise(root: Place, curves: list[str]) -> tuple[list[Summary], list[str]]:
@@ -42,7 +55,7 @@ def summarise(root: Place, curves: list[str]) -> tuple[list[Summary], list[str]]
     for path in _run_folders(root, set()):
         name = path.relative_to(root).as_posix().removeprefix("trials/")
         try:
-            found.append(_summary(root.name if path == root else name, RunFolder(path), curves))
+            found.append(summary_of(RunFolder(path), root.name if path == root else name, curves))
         except (TformerError, OSError) as error:
             unreadable.append(str(error))
         except (TypeError, AttributeError, ValueError) as error:
@@ -65,7 +78,8 @@ def _run_folders(folder: Place, seen: set) -> Iterator[Place]:
             yield from _run_folders(path, seen)
 
 
-def _summary(name: str, run: RunFolder, curves: list[str]) -> Summary:
+def summary_of(run: RunFolder, name: str = "", curves: Sequence[str] = ()) -> Summary:
+    """Of one run."""
     record, rows, results = run.record(), run.metrics(), run.results()
     values = deciding(given_values(record))
     values["own_code"] = tuple(each for each in record.get("own_code", []) if " " not in each)
@@ -73,7 +87,9 @@ def _summary(name: str, run: RunFolder, curves: list[str]) -> Summary:
     steps, ending = values["train.steps"], {"state": "finished"}
     if not results or results["valid"].get("trained_steps", steps) != steps:
         results, ending = {}, run.stopped() or {"state": "unfinished"}
-    known = record.get("fingerprints", {})
+    known, valid = record.get("fingerprints", {}), results.get("valid", {})
+    losses = [(row["split"], row["step"], row.get("loss")) for row in rows]
+    tokens = run.tokenizer_file.read_bytes() if run.tokenizer_file.exists() else b""
     return Summary(
         name,
         values,
@@ -88,7 +104,26 @@ def _summary(name: str, run: RunFolder, curves: list[str]) -> Summary:
         },
         _costs(record.get("costs", {}), [row for row in rows if row["split"] == "train"]),
         {name: curve for name in curves if len(curve := _curve(rows, *name.split(".", 1)))},
+        step=valid.get("step"),
+        history=history(record),
+        code=code_versions(record),
+        losses=fingerprint(losses) if losses else "",
+        validation=_validation(record, values),
+        tokenizer=hashlib.sha256(tokens).hexdigest() if tokens else "",
+        bleu_tokenizer="".join(re.findall(r"tok:[^|]*", valid.get("bleu_signature", ""))),
     )
+
+
+def _validation(record: Record, values: dict[str, Any]) -> str:
+    """What a run is validated on. Of a task that has no fingerprints, its code must say that."""
+    text = record.get("fingerprints", {}).get("valid")
+    format_1 = record.get("began_in_format") == 1  # Its code is not known.
+    task = (
+        None if format_1 else last_stage(record).get("code", {}).get("definitions", {}).get("task")
+    )
+    is_masked = not values["model.decoder_layers"] and text
+    share = masked_share(values["train.mask_rate"], format_1)
+    return fingerprint(text or task, is_masked and share)
 
 
 def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:

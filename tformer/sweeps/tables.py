@@ -15,6 +15,7 @@ from tformer.sweeps.comparison import COSTS, Comparison, Estimate, Row
 
 Cells = list[list[str]]  # The first row is the header.
 
+_COUNT = re.compile(r"\w+\.(dropped|cut|split)_\w+")  # Of text that was left out: shown if not 0.
 _MARKDOWN = re.compile(r"[][\\`*<>|&~$@#!]|:(?=//)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
 _GREEK = "alpha beta gamma delta epsilon eta theta lambda mu mu sigma"
 _LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
@@ -28,13 +29,14 @@ _LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
 def records(comparison: Comparison) -> list[dict[str, Any]]:
     """Unrounded, with None for what is unknown."""
 
-    def record(rank: int, row: Row) -> dict[str, Any]:
-        found = {"rank": rank if comparison.metric in row.metrics else None} | row.values
+    def record(row: Row) -> dict[str, Any]:
+        found = {"rank": comparison.rank(row)} | row.values
         estimates = {comparison.metric: row.metrics.get(comparison.metric)}
         estimates |= {"difference": comparison.difference(row)} if comparison.baseline else {}
         estimates |= {name: row.metrics.get(name) for name in comparison.other_metrics}
         for name, estimate in estimates.items():
             found[name], found[f"{name}.stderr"] = estimate or (None, None)
+        found["step"] = statistics.mean(row.steps) if row.steps else None
         found |= {each: row.count(each) for each in ("finished", "failed", "pruned", "unfinished")}
         return found | {
             **{name: row.cost(name) for name in COSTS},
@@ -42,7 +44,7 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             "causes": " | ".join(run.cause for run in row.runs if run.cause),
         }
 
-    return [record(rank, row) for rank, row in enumerate(comparison.rows, 1)]
+    return list(map(record, comparison.rows))
 
 
 def cells(comparison: Comparison) -> Cells:
@@ -59,9 +61,10 @@ def cells(comparison: Comparison) -> Cells:
     def estimates(name: str) -> list[str]:
         return [_estimate(row.metrics.get(name), decimals[name]) for row in rows]
 
-    add("rank", [str(rank) * (metric in row.metrics) for rank, row in enumerate(rows, 1)])
+    add("rank", [str(comparison.rank(row) or "") for row in rows])
     for field in comparison.fields:
-        add(comparison.short(field), [as_text(row.values[field]) or '""' for row in rows])
+        empty = "unbroken" if field == "stages" else '""'
+        add(comparison.short(field), [as_text(row.values[field]) or empty for row in rows])
     arrow = "↓" if comparison.ranking.is_lower_better else "↑"
     add(f"{metric.replace('.', ' ', 1)} {arrow}", estimates(metric))
     add(
@@ -73,8 +76,10 @@ def cells(comparison: Comparison) -> Cells:
             for row in rows
         ],
     )
+    add("step", [_span(row.steps) for row in rows])
     for name in comparison.other_metrics:
-        add(name.replace(".", " ", 1), estimates(name))
+        if not _COUNT.fullmatch(name) or any(row.metrics.get(name, [0])[0] for row in rows):
+            add(name.replace(".", " ", 1), estimates(name))
     add("finished", [str(row.count("finished")) for row in rows])
     for state in ("failed", "pruned", "unfinished"):
         add(state, [str(row.count(state) or "") for row in rows])
@@ -147,6 +152,8 @@ def _aligned(table: Cells, escape: Callable[[str], str] = str) -> Cells:
 
 def _decimals(rows: list[Row], name: str) -> int:
     """Enough for four digits of the best row's value, or of a typical one if that is larger."""
+    if _COUNT.fullmatch(name):
+        return 0
     sizes = [abs(row.metrics[name].mean) for row in rows if name in row.metrics] or [1]
     size = max(sizes[0], statistics.median_low(sizes)) or 1
     return min(8, max(0, 3 - math.floor(math.log10(size))))
@@ -161,6 +168,10 @@ def _estimate(estimate: Estimate | None, decimals: int, sign: str = "") -> str:
         return ""
     error = "" if estimate.error is None else f" ± {number(estimate.error)}"
     return number(estimate.mean, sign) + error
+
+
+def _span(steps: list[int]) -> str:
+    return " to ".join(map(str, sorted({min(steps), max(steps)}))) if steps else ""
 
 
 def _large(count: float) -> str:

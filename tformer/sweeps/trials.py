@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -13,20 +12,24 @@ from typing import Any
 import filelock
 import jax
 
-from tformer.config.experiment import Experiment, flatten, override, spec_named, specs
+from tformer.config.experiment import Experiment, flatten, override, spec_named, specs, with_values
 from tformer.config.fields import as_text
+from tformer.config.ranking import Ranking
 from tformer.config.record import deciding, given_values
 from tformer.data.cache import fingerprint
 from tformer.devices.mesh import mesh_shape
 from tformer.errors import ConfigError, RunError, TformerError
-from tformer.runs import checkpoints
+from tformer.runs import checkpoints, resuming
 from tformer.runs.folder import RunFolder
+from tformer.runs.provenance import launched
+from tformer.runs.stages import DECAYING_SCHEDULES
 from tformer.training.finetuning import check_overrides
-from tformer.training.run import settled
+from tformer.training.repeating import check_repeat
+from tformer.training.run import build_task
+from tformer.training.settling import check_choices, pinned, settled
 from tformer.training.text import open_text
 
 _LONGEST_NAME = 150
-_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,47 +51,67 @@ class Trial:
         return flatten(self.experiment)
 
     def state(self) -> str:
-        """Finished, failed, pruned or to do. A failure counts until the settings change."""
-        if self.run.is_finished(self.experiment.train.steps):
+        """Finished, failed, pruned or to do. A failure counts until the settings or code change."""
+        if resuming.is_finished(self.run, self.experiment, ("valid",)):
             return "finished"
         stopped = self.run.stopped()
-        if stopped.get("state") == "failed" and given_values(self.run.record()) != self.values:
-            return "to do"
+        if stopped.get("state") == "failed":
+            record, code = self.run.record(), self.experiment.origin.definitions
+            changed = resuming.changes(record, self.experiment).keys() - {"data.commits"}
+            if changed or resuming.code_changes(resuming.last_stage(record), code):
+                return "to do"
         return stopped.get("state", "to do")
 
     def check(self) -> None:
-        """Refuses what training would, as far as that shows without reading all the data."""
+        """Refuses what training would, as far as that shows without tokenizing the data."""
         experiment, found = self.experiment, None
         try:
             mesh_shape(experiment.mesh, jax.device_count())
+            check_choices(experiment, self.run)
             if not experiment.task:
                 found = {split: each.fingerprint for split, each in open_text(experiment).items()}
+                check_repeat(experiment, found, {})
+            elif self._reuses_scores_on_data():
+                found = build_task(experiment, self.run).fingerprints
         except TformerError as error:
             raise type(error)(f"trial {self.name}: {error}") from None
-        self.run.check_usable(experiment, found)
-        if (saved := max(checkpoints.saved_steps(self.run), default=0)) > experiment.train.steps:
-            raise RunError(f"{self.run.path} is at step {saved} already, past train.steps")
-        if not saved:
-            return
-        before = deciding(given_values(self.run.record()))
-        changed = [name for name, value in before.items() if self.values.get(name) != value]
-        if "train.steps" in changed and experiment.optimizer.schedule in ("cosine", "linear"):
-            raise RunError(
-                f"trial {self.name} has decayed its rate over train.steps={before['train.steps']}, "
-                "and would not compare with a new one: choose another --workdir"
-            )
-        if changed and self.state() == "finished":
-            _log.warning("trial %s finished with another %s", self.name, ", ".join(changed))
+        resuming.check_usable(self.run, experiment, found)
+        if (
+            checkpoints.saved_steps(self.run)
+            and experiment.optimizer.schedule in DECAYING_SCHEDULES
+        ):
+            before = self.run.record()["train"]["steps"]
+            if before != experiment.train.steps:
+                raise RunError(
+                    f"trial {self.name} has decayed its rate over train.steps={before}, and would "
+                    "not compare with a new one: choose another --workdir"
+                )
+
+    def _reuses_scores_on_data(self) -> bool:
+        """Whether its task must be made here, as no launch will, to compare its data."""
+        is_done = self.run.results() and not self.experiment.origin.format_1
+        return bool(is_done and self.run.record().get("fingerprints"))
 
 
 class SweepFolder:
     """Making one touches nothing on the disk."""
 
     def __init__(self, experiment: Experiment, path: str | os.PathLike) -> None:
-        self.experiment, self.root = experiment, RunFolder(path)
+        self.experiment, self.root = launched(experiment), RunFolder(path)
         self.path, self._specs = self.root.path / "trials", specs(experiment)
         if self.root.config_file.exists():
             raise RunError(f"{self.root.path} holds a single run: choose another --workdir")
+        self._first = next((run.record() for run in self.existing()), None)
+
+    def pin(self) -> None:
+        """Gives all trials the first one's commit of each hub data set, or else the present one."""
+        commits = pinned(settled(self.experiment, self.root, self._first)).data.commits
+        self.experiment = with_values(self.experiment, {"data.commits": commits})
+
+    def selection(self, ranking: Ranking) -> str:
+        """The `train.select` of trials that have none: as in the earlier ones, or by `ranking`."""
+        earlier = next(filter(RunFolder.was_validated, self.existing()), None)
+        return earlier.record()["train"].get("select", "") if earlier else str(ranking)
 
     def in_turn(self) -> contextlib.AbstractContextManager:
         """Lets one worker in at a time, on a disk. Object storage has no lock."""
@@ -109,7 +132,7 @@ class SweepFolder:
         values = {name: spec_named(name, self._specs).clean(x) for name, x in overrides.items()}
         run = RunFolder(self.path / (name := _name(values)))
         try:
-            experiment = settled(override(self.experiment, values), run)
+            experiment = settled(override(self.experiment, values), run, self._first)
             check_overrides(experiment, values)
         except ConfigError as error:
             raise ConfigError(f"trial {name}: {error}") from None
@@ -120,14 +143,19 @@ class SweepFolder:
         unique: dict[frozenset, Trial] = {}
         for overrides in sweep:
             trial = self.trial(len(unique), overrides)
-            unique.setdefault(frozenset(deciding(trial.values).items()), trial)
+            unique.setdefault(_identity(trial.values, overrides), trial)
         names = {trial.name for trial in unique.values()}
         for run in self.existing():
             if run.path.name not in names:
-                same = unique.get(values := frozenset(deciding(given_values(run.record())).items()))
+                same = unique.get(identity := _identity(given_values(run.record()), {}))
                 if same and not same.run.config_file.exists():
-                    unique[values] = dataclasses.replace(same, run=run)
+                    unique[identity] = dataclasses.replace(same, run=run)
         return list(unique.values())
+
+
+def _identity(values: dict[str, Any], varied: Mapping[str, Any]) -> frozenset:
+    """Unless `train.select` is varied, a trial may have got it from the sweep's metric."""
+    return frozenset((deciding(values) | {"train.select": varied.get("train.select")}).items())
 
 
 def _name(values: Mapping[str, Any]) -> str:

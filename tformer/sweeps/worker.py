@@ -8,13 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
+from tformer.config.experiment import Experiment
+from tformer.config.ranking import Ranking
 from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.errors import RunError, TformerError, one_line
-from tformer.runs.folder import BusyError, RunFolder
+from tformer.runs.folder import BusyError, Metrics, RunFolder
+from tformer.runs.log import RunLog, recording_log
+from tformer.runs.stages import write_setup
 from tformer.sweeps.trials import Trial
 from tformer.training.job import TRACED_FIELDS, Job, Programs, make_programs
 from tformer.training.run import TO_SAVE_MEMORY, announce, build_task, claim, score
+from tformer.training.settling import pinned, settled
 from tformer.training.task import Task
 from tformer.training.together import Team, fit_together, form_team
 
@@ -41,13 +46,15 @@ class Worker:
     """`together` is the size of a team, or None to measure.
 
     A supervisor is told by `on_hold` which trials are in hand. In `crashes` it gives back how the
-    process died, each time that it held a trial.
+    process died, each time that it held a trial. `select` becomes the `train.select` of a trial
+    that has none, if its first validation has that metric.
     """
 
     together: int | None = None
     score_test: bool = False
     on_hold: Callable[[list[str]], object] = lambda names: None
     crashes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    select: str = ""
     _shared: _Shared | None = None
 
     def work(self, trials: Sequence[Trial]) -> list[Trial]:
@@ -67,14 +74,14 @@ class Worker:
         """Whether anything is left to do for it."""
         state, experiment = trial.state(), trial.experiment
         if state == "finished" and self.score_test and (experiment.task or experiment.data.test):
-            return not trial.run.is_finished(experiment.train.steps, ("test",))
+            return not trial.run.is_scored(experiment.train.steps, ("test",))
         return state == "to do"
 
     def _round(self, waiting: list[Trial]) -> list[Trial]:
         """Takes a team's worth out of `waiting` and trains it. Returns those that were locked."""
         jobs, busy, team = list[Job](), [], None
         mesh = make_mesh(waiting[0].experiment.mesh)
-        with contextlib.ExitStack() as held:
+        with recording_log() as log, contextlib.ExitStack() as held:
             held.callback(self.on_hold, [])
             while waiting and len(jobs) < (team.size if team else 1):
                 trial = waiting.pop(0)
@@ -86,7 +93,7 @@ class Worker:
                 if self.wants(trial):
                     self.on_hold([trial.name, *(job.run.path.name for job in jobs)])
                     with _failing_alone(trial.run):
-                        if job := self._begin(trial, mesh, held):
+                        if job := self._begin(trial, mesh, held, log):
                             team = team or self._team(job, len(waiting))
                             label = f"[{trial.number}] " if team else ""
                             jobs.append(dataclasses.replace(job, label=label))
@@ -98,12 +105,14 @@ class Worker:
         return busy
 
     def _begin(
-        self, trial: Trial, mesh: jax.sharding.Mesh, held: contextlib.ExitStack
+        self, trial: Trial, mesh: jax.sharding.Mesh, held: contextlib.ExitStack, log: RunLog
     ) -> Job | None:
-        experiment, run = trial.experiment, trial.run
+        run = trial.run  # Another worker may have begun it since the sweep was listed.
+        experiment = pinned(settled(trial.experiment, run))
         _log.info("Trial %d: %s", trial.number, trial.name)
         if not run.has_begun():
-            run.write_setup(experiment, None)  # A report can then say what failed.
+            write_setup(run, experiment, None)  # A report can then say what failed.
+            log.keep_in(run, experiment.origin.launch["command"])
         if len(deaths := self.crashes.get(trial.name, [])) > 1:
             raise RunError(f"it ended its process twice: {deaths[-1]}")
         task = build_task(experiment, run)
@@ -111,13 +120,26 @@ class Worker:
             splits = tuple(split for split in task.splits if split != "test")
             task = dataclasses.replace(task, splits=splits)
         programs = self._programs(trial, task, mesh)
-        if (start := claim(run, experiment, task, programs, held)) is None:
+        if (start := claim(run, experiment, task, programs, held, log)) is None:
             return None
-        if callback := experiment.on_metrics:
-            experiment = dataclasses.replace(
-                experiment, on_metrics=lambda row: callback(row | {"trial": trial.name})
-            )
-        return Job(experiment, task, programs, run, mesh, start)
+        return Job(self._watched(experiment, run), task, programs, run, mesh, start)
+
+    def _watched(self, experiment: Experiment, run: RunFolder) -> Experiment:
+        """Its callback gets the trial's name, once the sweep has had its say in `train.select`."""
+        undecided = not (
+            experiment.train.select or self.select in ("", "min:loss") or run.was_validated()
+        )
+
+        def watch(row: Metrics) -> None:
+            nonlocal undecided
+            if undecided and row["split"] == "valid":
+                undecided, record = False, run.record()
+                if self.select == "last" or Ranking(self.select).name in row:
+                    run.write_record(record | {"train": record["train"] | {"select": self.select}})
+            if experiment.on_metrics:
+                experiment.on_metrics(row | {"trial": run.path.name})
+
+        return dataclasses.replace(experiment, on_metrics=watch)
 
     def _programs(self, trial: Trial, task: Task, mesh: jax.sharding.Mesh) -> Programs:
         """Code of one's own may have read any field, unless it is the very same function again."""

@@ -2,25 +2,23 @@
 
 import logging
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from tformer.config.experiment import Experiment
-from tformer.config.sections import DataConfig
+from tformer.config.sections import DataConfig, masked_share
 from tformer.data.columns import Example
 from tformer.data.corpus import is_complete
 from tformer.data.documents import in_parts
+from tformer.data.scripts import bleu_tokenizer_for
 from tformer.errors import InputError
 from tformer.inference.model import Model
 from tformer.inference.predicting import Prediction, joined
-from tformer.inference.scoring import encode_examples, most_tokens, score_ids
+from tformer.inference.scoring import encode_examples, fits_context, most_tokens, score_ids
 from tformer.inference.translating import translate_lines
 from tformer.runs.folder import Metrics
 
-# sacreBLEU's own choices for Japanese and Korean need MeCab; characters need nothing.
-_BLEU_TOKENIZERS = {"zh": "zh", "ja": "char", "ko": "char"}
 _SHOWN_SAMPLES, _SHOWN_TOKENS = 3, 40
 _log = logging.getLogger(__name__)
 
@@ -28,15 +26,21 @@ _log = logging.getLogger(__name__)
 def evaluate_text(
     model: Model, examples: Sequence[Example], experiment: Experiment, *, final: bool
 ) -> Metrics:
-    """`loss` is in nats per token, without label smoothing. Unless `final`, samples are logged."""
-    samples = 0 if final else experiment.train.eval_samples
+    """`loss` is in nats per token, without label smoothing.
+
+    The `final` metrics count what was cut or left out. Before that, samples are logged.
+    """
+    train = experiment.train
+    samples = None if final else train.eval_samples
     if model.config.translates:
-        return _of_translator(model, examples, experiment.data, None if final else samples)
+        return _of_translator(model, examples, experiment.data, samples)
     whole = filter(is_complete, examples)
     examples = [(*each[:-1], part) for each in whole for part in in_parts(each[-1:])]
     if model.config.decoder_layers:
         return _of_language_model(model, examples, samples)
-    return _of_gap_filler(model, examples, experiment.train.mask_rate)
+    return _of_gap_filler(
+        model, examples, masked_share(train.mask_rate, experiment.origin.format_1)
+    )
 
 
 def translation_scores(
@@ -45,10 +49,10 @@ def translation_scores(
     """What `sacrebleu` gives on the raw text, and the share of lines that are exactly right."""
     import sacrebleu
 
-    language, asked = re.split("[-_]", data.target.lower().split(".")[-1])[0], data.bleu_tokenizer
-    tokenize = _BLEU_TOKENIZERS.get(language, "13a") if asked == "auto" else asked
+    asked = data.bleu_tokenizer
+    tokenize = bleu_tokenizer_for(references) if asked == "auto" else asked
     # Without `force`, it warns of text that is tokenised already.
-    bleu = sacrebleu.BLEU(tokenize=tokenize, force=asked == "none")
+    bleu = sacrebleu.BLEU(tokenize=tokenize, force=tokenize == "none")
     scores: Metrics = {}
     for name, metric in (("bleu", bleu), ("chrf", sacrebleu.CHRF())):
         scores[name] = metric.corpus_score(outputs, [references]).score
@@ -61,44 +65,43 @@ def _of_translator(
     model: Model, pairs: Sequence[Example], data: DataConfig, samples: int | None
 ) -> Metrics:
     """The loss on all pairs, and the scores of its translations: of all, or of some samples."""
-    most = most_tokens(model)
-    kept = [pair for pair in encode_examples(model, pairs) if max(map(len, pair)) < most]
+    most, encoded = most_tokens(model), encode_examples(model, pairs)
+    kept = [index for index, pair in enumerate(encoded) if max(map(len, pair)) < most]
     if not kept:
         raise InputError(f"every pair to evaluate has more than {most} tokens")
-    if len(kept) < len(pairs):
-        _log.warning("the loss leaves out %d pairs of over %d tokens", len(pairs) - len(kept), most)
-    metrics = {"loss": _loss(joined(score_ids(model, kept)))}
+    found = joined(score_ids(model, [encoded[index] for index in kept]))
+    bits = _bits_per_byte(found, [pairs[index] for index in kept])
+    metrics = {"loss": _loss(found), "bits_per_byte": bits}
     if samples == 0:
         return metrics
     stride = max(1, len(pairs) // samples) if samples else 1  # A corpus may be sorted by length.
     sources, references = zip(*pairs[::stride][:samples], strict=True)
-    outputs, cuts = translate_lines(model, sources)
+    outputs, cut, split = translate_lines(model, sources)
     scores = translation_scores(outputs, references, data)
     if samples:
         _show(sources, outputs, references)
         return metrics | {f"sample_{key}": scores[key] for key in ("bleu", "chrf", "exact_match")}
-    if cuts:
-        _log.warning(
-            "%d of %d translations met decode.max_new_tokens or max_source_tokens; in line %d, %s",
-            *(len(dict(cuts)), len(pairs), cuts[0][0] + 1, cuts[0][1]),
-        )
-    return metrics | scores
+    counts = {"cut_outputs": len(cut), "split_sources": split}
+    return metrics | scores | counts | {"dropped_from_loss": len(pairs) - len(kept)}
 
 
-def _of_language_model(model: Model, examples: Sequence[Example], samples: int) -> Metrics:
-    """Bits per byte do not depend on the tokenizer. End tokens add to the bits, not the bytes."""
-    found = joined(score_ids(model, encode_examples(model, examples)))
-    loss, size = _loss(found), sum(len(example[-1].encode()) for example in examples)
+def _of_language_model(model: Model, examples: Sequence[Example], samples: int | None) -> Metrics:
+    """All text is scored, so a prompt that does not fit beside it loses its start."""
+    encoded = encode_examples(model, examples)
+    loss = _loss(found := joined(score_ids(model, encoded)))
+    metrics = {
+        "loss": loss,
+        "perplexity": math.exp(min(loss, 80)),
+        "bits_per_byte": _bits_per_byte(found, examples),
+    }
+    *given, text = examples[0]
     if samples:
-        *given, text = examples[0]
         prompt = "".join(given) or text[: min(30, len(text) // 2)].rsplit(" ", 1)[0]
         reference = text if given else text[len(prompt) :]
         _show([prompt], model.generate([prompt], max_new_tokens=_SHOWN_TOKENS), [reference[:60]])
-    return {
-        "loss": loss,
-        "perplexity": math.exp(min(loss, 80)),
-        "bits_per_byte": loss * len(found.targets) / math.log(2) / size,
-    }
+    if samples is None and given:
+        metrics["cut_prompts"] = sum(not fits_context(model, *pair, True) for pair in encoded)
+    return metrics
 
 
 def _of_gap_filler(model: Model, examples: Sequence[Example], mask_rate: float) -> Metrics:
@@ -113,6 +116,12 @@ def _of_gap_filler(model: Model, examples: Sequence[Example], mask_rate: float) 
         "accuracy": float(np.mean(found.best_tokens[:, 0] == found.targets)),
         "baseline_accuracy": float(np.bincount(found.targets).max() / len(found.targets)),
     }
+
+
+def _bits_per_byte(found: Prediction, examples: Sequence[Example]) -> float:
+    """It does not depend on the tokenizer. End tokens add to the bits, not to the bytes."""
+    size = sum(len(example[-1].encode()) for example in examples)
+    return _loss(found) * len(found.targets) / math.log(2) / max(1, size)
 
 
 def _loss(found: Prediction) -> float:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tformer.config.experiment import Experiment, flatten, override
+from tformer.config.experiment import Experiment, flatten, with_origin, with_values
 from tformer.config.record import record_values
 from tformer.data.locate import absolute
 from tformer.data.tokenizer import Tokenizer
@@ -36,7 +36,7 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
         values["train.init_from"] = absolute(name) if os.path.isdir(absolute(name)) else name
     taken = [x for x in values if x.startswith("model.") and x not in _OF_THE_RECIPE]
     taken += [f"data.{x}" for x in ("context", "prefix") if not getattr(experiment.data, x)]
-    return override(experiment, {x: values[x] for x in [*taken, "train.init_from"]})
+    return with_values(experiment, {x: values[x] for x in [*taken, "train.init_from"]})
 
 
 def check_overrides(settled: Experiment, overrides: Mapping[str, Any]) -> None:
@@ -61,6 +61,11 @@ def starting_params(experiment: Experiment, mesh: Mesh) -> Params | None:
     return _opened(experiment).read(mesh) if experiment.train.init_from else None
 
 
+def starting_digest(experiment: Experiment) -> str | None:
+    """Of the weights of `train.init_from`. None without it."""
+    return _opened(experiment).digest() if experiment.train.init_from else None
+
+
 def replacing(own: Params, given: Params) -> Params:
     """A task's parameters, with the given ones for the parts that both have, as `encoder`."""
     shared = {name: given[name] for name in given if isinstance(own, dict) and name in own}
@@ -73,4 +78,6 @@ def replacing(own: Params, given: Params) -> Params:
 
 
 def _opened(experiment: Experiment) -> Checkpoint:
-    return open_checkpoint(experiment.train.init_from, None, experiment)
+    """Naming weights to start from is the user's word that they suit this experiment's layers."""
+    code = with_origin(experiment, accepts_code_change=True)
+    return open_checkpoint(experiment.train.init_from, None, code)

@@ -36,7 +36,10 @@ class Programs:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """It goes on after step `start`. `label` opens its lines in a log that others share."""
+    """It goes on after step `start`. `label` opens its lines in a log that others share.
+
+    With `until` it saves and stops after that step, though its schedule is for `train.steps`.
+    """
 
     experiment: Experiment
     task: Task
@@ -45,6 +48,7 @@ class Job:
     mesh: Mesh
     start: int
     label: str = ""
+    until: int | None = None
 
 
 def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:

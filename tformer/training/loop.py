@@ -53,7 +53,7 @@ def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
     feed, saved_at = Feeder(task.batch, job.mesh, job.start + 1), time.monotonic()
 
     with Monitor(job, tokens) as monitor:
-        for step in range(job.start + 1, train.steps + 1):
+        for step in range(job.start + 1, (job.until or train.steps) + 1):
             rate = learning_rate_at(optimizer, step, train.steps)
             state, metrics = yield state, feed(step), dropout_key, step, rate, decay
             monitor.advance(step, metrics)
@@ -71,7 +71,8 @@ def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
                 is_late = time.monotonic() - saved_at > 60 * train.checkpoint_minutes
                 overdue, failed = in_any(is_late, monitor.failure is not None)
             stops = should_stop(step)
-            if last or stops or failed or is_best or overdue or step % train.checkpoint_every == 0:
+            is_due = overdue or step % train.checkpoint_every == 0 or step == job.until
+            if last or stops or failed or is_best or is_due:
                 monitor.flush()
                 checkpoints.save(run, step, _items(state, monitor.tokens), train.keep_checkpoints)
                 saved_at = time.monotonic()

@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 
+from tformer.config.ranking import Ranking
 from tformer.devices.features import compute_dtype, peak_flops
 from tformer.devices.processes import is_first
-from tformer.errors import RunError
+from tformer.errors import ConfigError, RunError
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics
 from tformer.training.job import Job
@@ -21,7 +22,8 @@ _TRACED_STEPS = 3
 class Monitor(contextlib.ExitStack):
     """Follows the steps after a job's start, at which `tokens` had been trained on.
 
-    What the experiment's callback raises is kept as `failure`, so that the loop can save first.
+    What the experiment's callback raises is kept as `failure`, so that the loop can save first. So
+    is the refusal of a `train.select` whose metric a validation turns out to lack.
     """
 
     def __init__(self, job: Job, tokens: int) -> None:
@@ -88,6 +90,8 @@ class Monitor(contextlib.ExitStack):
             return
         self._reporter.write(row)
         try:
+            if split == "valid":
+                _check_selected(self._experiment.train.select, metrics)
             if self._experiment.on_metrics and not self.failure:
                 self._experiment.on_metrics(row)
         except Exception as error:
@@ -105,3 +109,11 @@ class Monitor(contextlib.ExitStack):
                 "--optimizer.learning_rate in a new --workdir, or --jax_debug_nans to find why"
             )
         return metrics
+
+
+def _check_selected(select: str, metrics: Metrics) -> None:
+    if select not in ("", "last") and Ranking(select).name not in metrics:
+        raise ConfigError(
+            f"train.select={select} names no metric of validation, which has {', '.join(metrics)}: "
+            "the run is saved, and goes on once that is corrected"
+        )

@@ -1,5 +1,6 @@
 """Optimizers and learning-rate schedules (section 5.3 of the paper)."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from tformer.config.experiment import Experiment
 from tformer.config.sections import OptimizerConfig
 from tformer.layers.linear import Params
 
-# Takes the learning rate and, if it is not the config's, the weight decay. Both may be traced, so
+# Takes the learning rate and the weight decay, by default the config's. Both may be traced, so
 # one compiled step serves every rate, schedule and decay.
 Optimizer = Callable[..., optax.GradientTransformation]
 
@@ -39,26 +40,53 @@ def optimizer_for(experiment: Experiment) -> Optimizer:
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
 
     def optimizer(
-        rate: float | Array, decay: float | Array = config.weight_decay
+        rate: float | Array = config.learning_rate, decay: float | Array = config.weight_decay
     ) -> optax.GradientTransformation:
-        return optax.chain(
-            clip, own(experiment, rate) if own else _built_in(experiment, rate, decay)
-        )
+        if own:
+            return optax.chain(clip, _at_this_rate(own(experiment, rate)))
+        return optax.chain(clip, _built_in(experiment, rate, decay))
 
     return optimizer
+
+
+def _at_this_rate(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`optax.inject_hyperparams` reads the rate from its state, which was made for another step."""
+
+    def injects(node: Any) -> bool:
+        return hasattr(node, "hyperparams") and hasattr(node, "inner_state")
+
+    def renewed(old: Any, new: Any) -> Any:
+        if not injects(old):
+            return old
+        inner = jax.tree.map(renewed, old.inner_state, new.inner_state, is_leaf=injects)
+        return old._replace(hyperparams=new.hyperparams, inner_state=inner)
+
+    def update(updates: Params, state: Any, params: Params) -> tuple[Params, Any]:
+        if any(map(injects, jax.tree.leaves(state, is_leaf=injects))):
+            state = jax.tree.map(renewed, state, optimizer.init(params), is_leaf=injects)
+        return optimizer.update(updates, state, params)
+
+    return optax.GradientTransformation(optimizer.init, update)  # type: ignore[arg-type]
 
 
 def _built_in(
     experiment: Experiment, learning_rate: float | Array, weight_decay: float | Array
 ) -> optax.GradientTransformation:
     config = experiment.optimizer
+    by_name = functools.partial(_by_name, experiment.origin.format_1)
+    # The matrices inside the blocks, and no table of embeddings. Each layer's slice of a stacked
+    # kernel is one matrix to Muon, and None sends a leaf to Adam.
+    matrices = by_name(lambda name: name == "kernel")
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
+    muon_axes = by_name(lambda name: axes if name == "kernel" else None)
+    decays = by_name(lambda name: name not in ("bias", "scale"))  # A stack's biases have two axes.
     if config.name == "muon":
         direction = optax.contrib.muon(
             learning_rate=-1.0,  # Leaves the bare direction; decay and rate follow below.
             adam_b1=config.beta1,
             adam_b2=config.beta2,
             eps=config.epsilon,
-            muon_weight_dimension_numbers=_muon_axes,
+            muon_weight_dimension_numbers=muon_axes,
             consistent_rms=0.2,  # Updates as large as Adam's, so both share one learning rate.
         )
     else:
@@ -68,27 +96,23 @@ def _built_in(
     narrowing = experiment.model.widening ** (-0.5 if config.name == "muon" else -1)
     return optax.chain(
         direction,
-        optax.masked(optax.scale(narrowing), _matrices),
-        optax.add_decayed_weights(0.0 if config.name == "adam" else weight_decay, _decays),
+        optax.masked(optax.scale(narrowing), matrices),
+        optax.add_decayed_weights(0.0 if config.name == "adam" else weight_decay, decays),
         optax.scale_by_learning_rate(learning_rate),
     )
 
 
-def _muon_axes(params: Params) -> Any:
-    """Each layer's slice of a stacked kernel is one matrix. None sends a leaf to Adam."""
-    matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-    return jax.tree.map(lambda is_matrix: matrix if is_matrix else None, _matrices(params))
+def _by_name(format_1: bool, choose: Callable[[str], Any]) -> Callable[[Params], Any]:
+    """A function from parameters to the tree of what `choose` gives for each one's name.
 
+    That is the last key of its path, short of any indices and of the `value` that NNX adds.
+    """
 
-def _matrices(params: Params) -> Any:
-    """Those inside the blocks, and no table of embeddings."""
-    return jax.tree.map_with_path(lambda path, _: _name(path) == "kernel", params)
+    def name(path: tuple) -> str:
+        keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
+        if not format_1:
+            keys = keys[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else keys
+            keys = [key for key in keys if not key.isdecimal()]
+        return keys[-1] if keys else ""
 
-
-def _decays(params: Params) -> Any:
-    """By name, because a stack's biases have two axes, like a matrix."""
-    return jax.tree.map_with_path(lambda path, _: _name(path) not in ("bias", "scale"), params)
-
-
-def _name(path: tuple) -> str:
-    return jax.tree_util.keystr(path[-1:], simple=True)
+    return lambda params: jax.tree.map_with_path(lambda path, _: choose(name(path)), params)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
-from tformer.config.experiment import Experiment, override
+from tformer.config.experiment import Experiment, with_values
 from tformer.config.record import resolve
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.features import compute_dtype
@@ -33,7 +33,7 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
     mesh = abstract_mesh((data, given.fsdp, given.tensor))
     if platform not in (None, jax.default_backend()) and experiment.train.precision == "auto":
         precision = "float32" if platform == "cpu" else "bfloat16"
-        experiment = override(experiment, {"train.precision": precision})
+        experiment = with_values(experiment, {"train.precision": precision})
     if experiment.task:
         state = abstract_state(experiment, experiment.task(experiment).init)
     else:

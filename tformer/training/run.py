@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jax
+from jax.sharding import Mesh
 
-from tformer.config.experiment import Experiment, flatten, override
+from tformer.config.experiment import Experiment, flatten, with_origin, with_values
 from tformer.config.loading import load_experiment
 from tformer.data.cache import fingerprint
-from tformer.data.locate import absolute
 from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.devices.processes import by_first, in_any, is_first
@@ -21,9 +21,15 @@ from tformer.inference.model import Model
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics, RunFolder
 from tformer.runs.loading import load
-from tformer.training.finetuning import with_starting_model
+from tformer.runs.log import RunLog, recording_log
+from tformer.runs.provenance import launched
+from tformer.runs.resuming import check_usable, is_finished, repeated_tokenizer, tokenizer_digest
+from tformer.runs.stages import write_setup
+from tformer.training.finetuning import starting_digest
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
+from tformer.training.repeating import check_repeat, stages_of
+from tformer.training.settling import check_choices, pinned, settled
 from tformer.training.task import Task, evaluate
 from tformer.training.text import text_task
 
@@ -40,57 +46,65 @@ def train(
     workdir: str | Path,
     *,
     on_metrics: Callable[[Metrics], object] | None = None,
+    accept_code_change: bool = False,
 ) -> Model:
     """Trains an experiment, or resumes it, as the command does, and returns the model.
 
     `on_metrics` is called after the experiment's own callback, with the same rows: each one of
     `metrics.jsonl`, and at the end each split's results, marked `"final": True`. If it raises,
-    the run is saved first.
+    the run is saved first. A run whose own layers, task or optimizer were edited since is refused,
+    unless you `accept_code_change`.
     """
-    experiment = load_experiment(experiment)
+    experiment = with_origin(load_experiment(experiment), accepts_code_change=accept_code_change)
     callbacks = [callback for callback in (experiment.on_metrics, on_metrics) if callback]
     watched = dataclasses.replace(
         experiment, on_metrics=lambda row: [callback(dict(row)) for callback in callbacks]
     )
     run_experiment(watched, workdir)
-    return load(workdir, experiment=experiment, mesh=experiment.mesh)
+    return load(workdir, experiment=experiment, mesh=experiment.mesh, accept_code_change=True)
 
 
 def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Metrics]:
     """Trains or resumes, and returns the results. Bad input is refused before the folder exists."""
     run, mesh = RunFolder(workdir), make_mesh(experiment.mesh)
-    experiment = settled(experiment, run)
-    by_first(lambda: run.check_usable(experiment, None))  # Reading the data takes its time.
+    with recording_log() as log:
+        experiment = settled(launched(experiment), run)
+        check_choices(experiment, run)
+        jobs = [_launch(*stage, run, mesh, log) for stage in stages_of(pinned(experiment), run)]
+        if not jobs[-1]:
+            return by_first(run.results)
+        _log.info("The run is in %s", run.path)
+        return announce(jobs[-1])
+
+
+def _launch(
+    experiment: Experiment, until: int | None, run: RunFolder, mesh: Mesh, log: RunLog
+) -> Job | None:
+    """Trains `until` a step, or to the end and scores. Returns None if nothing was left to do."""
+    by_first(lambda: check_usable(run, experiment, None))  # Reading the data takes its time.
     task = build_task(experiment, run)
     _check_processes_agree(experiment, task, run)
     with jax.set_mesh(mesh):
         programs = make_programs(experiment, task, mesh)
 
     with contextlib.ExitStack() as held:
-        start = by_first(lambda: claim(run, experiment, task, programs, held))
+        start = by_first(lambda: claim(run, experiment, task, programs, held, log))
         if start is None:
-            return by_first(run.results)
+            return None
         if in_any(not run.config_file.exists())[0]:
             raise RunError(f"not every process sees {run.path}: give a --workdir on shared storage")
-        job = Job(experiment, task, programs, run, mesh, start)
+        job = Job(experiment, task, programs, run, mesh, start, until=until)
         try:
             with explained_failures(TO_SAVE_MEMORY), jax.set_mesh(mesh):
                 fit(job)
-                score(job)
+                if until is None:
+                    score(job)
         except Exception as error:
             if is_first():
                 with contextlib.suppress(OSError):  # The disk may be what failed.
                     run.write_stopped("failed", one_line(error))
             raise
-    _log.info("The run is in %s", run.path)
-    return announce(job)
-
-
-def settled(experiment: Experiment, run: RunFolder) -> Experiment:
-    """With the architecture of `train.init_from`, and paths that hold from any directory."""
-    own = experiment.tokenizer.file
-    paths = {"data.dir": absolute(experiment.data.dir), "tokenizer.file": own and absolute(own)}
-    return with_starting_model(override(experiment, paths), run)
+    return job
 
 
 def claim(
@@ -99,30 +113,37 @@ def claim(
     task: Task,
     programs: Programs,
     held: contextlib.ExitStack,
+    log: RunLog,
 ) -> int | None:
     """Locks the folder and sets it up. Returns the step to go on from, or None if none is left."""
+    if checkpoints.saved_steps(run):
+        inputs = run.record().get("inputs", {})
+    else:
+        inputs = {"tokenizer.file": tokenizer_digest(experiment)}
+        inputs["train.init_from"] = starting_digest(experiment)
+        check_repeat(experiment, task.fingerprints, inputs)
     held.enter_context(run.locked())
-    run.check_usable(experiment, task.fingerprints)
+    check_usable(run, experiment, task.fingerprints)
     start, steps = max(checkpoints.saved_steps(run), default=0), experiment.train.steps
     if run.results() and not start:
         raise RunError(f"{run.path} has results but no checkpoint: choose another --workdir")
-    if start > steps:
-        raise RunError(f"{run.path} is at step {start} already, past train.steps={steps}")
-    if run.is_finished(steps, task.splits):
-        _log.warning(
-            "%s is finished, and these are its earlier results. Raise --train.steps to train "
-            "on, or use `evaluate` to try another search",
-            run.path,
-        )
+    if is_finished(run, experiment, task.splits):
+        _log.info("%s is finished, and these are its results. More --train.steps go on", run.path)
         return None
-    if steps <= (warmup := experiment.optimizer.warmup_steps):
+    if start < steps <= (warmup := experiment.optimizer.warmup_steps):
         _log.warning(
             "all %d steps are warm-up, in which the learning rate only rises: set "
             "--optimizer.warmup_steps, now %d, well below --train.steps",
             *(steps, warmup),
         )
-    costs = {"parameters": programs.shapes.size, "flops_per_token": task.flops_per_token}
-    run.write_setup(experiment, task.tokenizer, fingerprints=task.fingerprints, costs=costs)
+    write_setup(
+        *(run, experiment, task.tokenizer, start),
+        fingerprints=task.fingerprints,
+        inputs=inputs,
+        costs={"parameters": programs.shapes.size, "flops_per_token": task.flops_per_token},
+        lengths=dataclasses.asdict(task.lengths),
+    )
+    log.keep_in(run, experiment.origin.launch["command"])
     return start
 
 
@@ -140,9 +161,10 @@ def _check_processes_agree(experiment: Experiment, task: Task, run: RunFolder) -
 
 
 def build_task(experiment: Experiment, run: RunFolder) -> Task:
-    """A run that has begun keeps its tokenizer: the task finds it as `tokenizer.file`."""
-    if run.has_begun() and run.tokenizer_file.exists():
-        experiment = override(experiment, {"tokenizer.file": str(run.tokenizer_file)})
+    """A run that has begun, or is repeated, keeps its tokenizer: it becomes `tokenizer.file`."""
+    has_own = run.has_begun() and run.tokenizer_file.exists()
+    if kept := str(run.tokenizer_file) if has_own else repeated_tokenizer(experiment):
+        experiment = with_values(experiment, {"tokenizer.file": kept})
     task = (experiment.task or text_task)(experiment)
     if not isinstance(task, Task):
         raise ConfigError(f"an experiment's task must return a tformer.Task, not {task!r}")
@@ -159,6 +181,7 @@ def score(job: Job) -> None:
     origin = {"step": step, "trained_steps": job.experiment.train.steps}
     results = {split: evaluate(task, params, split, final=True) | origin for split in task.splits}
     by_first(lambda: run.write_results(results))
+    _log.info("%sThe validation loss is %.4g", job.label, results["valid"]["loss"])
 
 
 def announce(job: Job) -> dict[str, Metrics]:

@@ -46,7 +46,7 @@ class TrainState:
 def init_state(params: Params, optimizer: Optimizer, train: TrainConfig) -> TrainState:
     """The state before the first step."""
     average = jax.tree.map(jnp.zeros_like, params) if train.average_decay else None
-    return TrainState(params, optimizer(0.0).init(trainable(params, train.freeze)), average)
+    return TrainState(params, optimizer().init(trainable(params, train.freeze)), average)
 
 
 def compile_step(loss: Loss, optimizer: Optimizer, train: TrainConfig) -> Callable:

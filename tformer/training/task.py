@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
+from tformer.data.lengths import Lengths
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError
 from tformer.layers.linear import Params
@@ -26,12 +27,13 @@ class Task:
     - `loss(params, batch, dropout_keys)` has a key for each row. It returns the summed loss, the
       weight of that sum, such as the count of tokens, and a dict of other sums. Training divides
       by the weight, after adding up any micro-batches.
-    - `evaluate(params, split, final)` returns a dict of numbers; the lowest `loss` on "valid" is
-      the best checkpoint. `final` is True once for each of `splits`, at the end.
+    - `evaluate(params, split, final)` returns a dict of numbers; those on "valid" choose the
+      best checkpoint. `final` is True once for each of `splits`, at the end.
 
     A `tokenizer` is saved with the run. A resume is refused if `fingerprints`, which may name the
     data of each split in any way, have changed. With `flops_per_token`, the FLOPs of a step for
-    each unit of the loss's weight, the log shows the share of the device's peak.
+    each unit of the loss's weight, the log shows the share of the device's peak. `text_task` sets
+    `lengths`, which a translator keeps to.
     """
 
     init: Callable[[Array], Params]
@@ -43,6 +45,7 @@ class Task:
     tokenizer: Tokenizer | None = None
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
     flops_per_token: float | None = None
+    lengths: Lengths = Lengths()
 
     def __post_init__(self) -> None:
         if "valid" not in self.splits or isinstance(self.splits, str):
@@ -61,4 +64,6 @@ def evaluate(task: Task, params: Params, split: str, *, final: bool) -> Metrics:
                 f"a task's evaluate must return single numbers, under other names than 'split' and "
                 f"'step', and {name!r} is a {type(value).__name__}"
             )
-    return {name: x if isinstance(x, str) else float(x) for name, x in metrics.items()}
+    return {
+        name: x if type(x) is int or isinstance(x, str) else float(x) for name, x in metrics.items()
+    }

@@ -1,5 +1,6 @@
 """The built-in task. The model's stacks decide whether it translates, continues or fills text."""
 
+import dataclasses
 import functools
 import logging
 
@@ -11,6 +12,7 @@ from tformer.config.experiment import Experiment
 from tformer.config.model import ModelConfig
 from tformer.config.record import resolve
 from tformer.data.corpus import Corpus, is_complete
+from tformer.data.lengths import Lengths
 from tformer.data.packed_documents import PackedDocuments
 from tformer.data.packed_pairs import PackedPairs
 from tformer.data.splits import open_split
@@ -63,14 +65,27 @@ def text_task(experiment: Experiment) -> Task:
     packed = _packed(experiment, corpora["train"], tokenizer, paired=len(example) == 2)
     count, dtype = train.batch_tokens // data.max_length, compute_dtype(train.precision)
     _log.info("Data: %s; %.1f epochs", packed.describe(), train.steps * count / len(packed))
+    for split, shared in corpora["train"].overlap.items():
+        if shared:
+            _log.info("Left out of training, because the %s text has them too: %d", split, shared)
     _log.info("Validation opens with %s", " -> ".join(repr(text[:60]) for text in example))
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
     loss = token_loss(config, train.label_smoothing, dtype, path, train.remat)
+    dropped, lengths = dict(packed.dropped), Lengths()
+    if not (data.keep_overlap or experiment.origin.format_1):
+        dropped["overlap"] = sum(corpora["train"].overlap.values())
+    if isinstance(packed, PackedPairs) and config.translates:
+        lengths = packed.lengths([source for source, _ in held_out["valid"]])
+        # A model that started from another can still read what that one could.
+        lengths = dataclasses.replace(lengths, source=max(lengths.source, data.context or 0))
     scored = 1 if config.decoder_layers else train.mask_rate
 
     def evaluate(params: Params, split: str, final: bool) -> Metrics:
-        model = model_of(experiment, params, tokenizer)
-        return evaluate_text(model, held_out[split], experiment, final=final)
+        model = model_of(experiment, params, tokenizer, lengths)
+        metrics = evaluate_text(model, held_out[split], experiment, final=final)
+        if final and split == "valid":
+            metrics |= {f"dropped_{reason}": count for reason, count in dropped.items()}
+        return metrics
 
     return Task(
         init=functools.partial(init_model, config=config),
@@ -81,6 +96,7 @@ def text_task(experiment: Experiment) -> Task:
         tokenizer=tokenizer,
         fingerprints={split: corpus.fingerprint for split, corpus in corpora.items()},
         flops_per_token=flops_per_token(config, data.max_length, train.mask_rate) / scored,
+        lengths=lengths,
     )
 
 
@@ -119,6 +135,7 @@ def _packed(
 ) -> PackedPairs | PackedDocuments:
     model, length = experiment.model, experiment.data.max_length
     if paired:
+        length = int(length) if experiment.origin.format_1 else length  # As if the user chose it.
         return PackedPairs(corpus, tokenizer, length, model.translates, experiment.data.prefix)
     mask_rate = None if model.decoder_layers else experiment.train.mask_rate
     return PackedDocuments(corpus, tokenizer, length, mask_rate)

@@ -96,8 +96,10 @@ if (Math.abs(data.scale - 1) < 1e-6) {
   $("scaled").checked = false;
 }
 showDiagram(data.attentions.findLast((each) => each.cross) ?? data.attentions[0]);
-chips("places", lastStack.words, usualWord(lastStack));
 setUpContexts();
 showAttention();
 showContexts();
-showPredictions();
+if (data.predictions) {
+  chips("places", lastStack.words, usualWord(lastStack));
+  showPredictions();
+}

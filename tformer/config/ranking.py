@@ -1,4 +1,4 @@
-"""The validation metric by which runs are compared, and which way is better."""
+"""The validation metric by which runs and their steps are compared, and which way is better."""
 
 import math
 import re
@@ -13,17 +13,20 @@ _BETTER = {"min": "loss|perplexity|bits|error", "max": "bleu|chrf|accuracy|match
 class Ranking:
     """From `NAME`, or from `min:NAME` or `max:NAME` if the name does not say which is better."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, flag: str = "metric") -> None:
         way, name = re.fullmatch(r"(?:(min|max):)?(?:valid[./])?(.*)", text, re.S).groups()  # type: ignore[union-attr]
         if re.match(r"(test|train)[./]", name):
             raise ConfigError(f"runs rank by a validation metric, never by {name}")
         ways = [way] if way else [key for key, words in _BETTER.items() if re.search(words, name)]
-        if len(ways) != 1:
+        if len(ways) != 1 or not name:
             raise ConfigError(
                 f"{name!r} is none of loss, bleu, chrf, exact_match, perplexity, bits_per_byte and "
-                f"accuracy. For your own, say which is better: --metric=min:{name} or max:{name}"
+                f"accuracy. For your own, say which is better: --{flag}=min:{name} or max:{name}"
             )
         self.name, self.is_lower_better = name, ways == ["min"]
+
+    def __str__(self) -> str:
+        return f"{'min' if self.is_lower_better else 'max'}:{self.name}"
 
     def cost(self, metrics: Mapping[str, Any], *, or_sampled: bool = False) -> float | None:
         """Lower is better. During training a translator's scores are of a sample of lines."""

@@ -1,0 +1,165 @@
+"""Which edits change a user's own code, and which do not."""
+
+import argparse
+import functools
+import linecache
+
+import jax
+import numpy as np
+import pytest
+
+import tformer
+from tformer.config.definitions import definitions
+
+FILES = {
+    "mine.py": '''
+"""An experiment."""
+import dataclasses, functools, os
+import jax, numpy as np, tformer
+import shapes, lib.deep
+from shapes import WIDTHS
+
+STEPS = 6
+SCALE = 2 * int(os.environ.get("TEST_SCALE", 1))
+DATA = os.path.join(os.path.dirname(__file__), "data")
+TABLE = {"first": np.arange(3)}
+TABLE["second"] = np.ones(2)
+SEEN = []
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    size: int = 5
+
+    @property
+    def doubled(self):
+        return 2 * self.size
+
+class Rule:
+    OFFSET = 7
+
+    def __call__(self, a, b):
+        return a + b + self.OFFSET
+
+@functools.partial(jax.jit, static_argnums=1)
+def combine(a: int, b, power=1):
+    """Adds."""
+    return Rule()(a, b) ** power  # The point of it all.
+
+def task(experiment):
+    from lazy import late
+    SEEN.append(experiment)
+    return combine(SCALE, TABLE), shapes.square(WIDTHS), lib.deep.FACTOR, late(), DATA
+
+def track(row):
+    print("tracked", row)
+
+experiment = tformer.Experiment(
+    task=task,
+    options=Options(),
+    make_optimizer=lambda experiment, rate: ("sgd", rate), train=tformer.TrainConfig(steps=STEPS),
+    on_metrics=track,
+)
+sweeps = {"seeds": [{"train.seed": 1}]}
+''',
+    "shapes.py": "WIDTHS = [3, 4]\nPOWER = 2\nUNUSED = 1\ndef square(x):\n    return x**POWER\n",
+    "lazy.py": "def late():\n    return 'soon'\n",
+    "lib/__init__.py": "",
+    "lib/deep.py": "from .deeper import BASE\nFACTOR = BASE * 10\n",
+    "lib/deeper.py": "BASE = 11\n",
+}
+
+
+def described(folder, old="", new=""):
+    assert not old or "".join(FILES.values()).count(old) == 1
+    for name, text in FILES.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text.replace(old, new))
+    return definitions(tformer.load_experiment(folder / "mine.py"))
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("a + b", "a * b"),
+        ("OFFSET = 7", "OFFSET = 8"),
+        ("power=1", "power=2"),
+        ("SCALE = 2", "SCALE = 3"),
+        ("np.arange(3)", "np.arange(4)"),
+        ("np.ones(2)", "np.zeros(2)"),
+        ("static_argnums=1", "static_argnums=0"),
+        ("2 * self.size", "3 * self.size"),
+        ('"sgd"', '"lion"'),
+        ('"data")', '"other")'),
+        ("x**POWER", "x * POWER"),
+        ("POWER = 2", "POWER = 3"),
+        ("[3, 4]", "[3, 5]"),
+        ("'soon'", "'never'"),
+        ("BASE = 11", "BASE = 12"),
+    ],
+)
+def test_an_edit_that_the_code_can_reach_counts(tmp_path, old, new):
+    assert described(tmp_path) != described(tmp_path, old, new)
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("The point of it all.", "Another comment.\n\n"),
+        ('"""Adds."""', '"""Sums\nup."""'),
+        ("a: int", "a: float"),
+        ("Rule()(a, b) ** power", "(Rule()(\n a, b\n) ** power)"),
+        ("STEPS = 6", "STEPS = 12"),
+        ("steps=STEPS", "steps=STEPS, seed=3"),
+        ("size: int = 5", "size: int = 6"),
+        ('"train.seed": 1', '"train.seed": 2'),
+        ('"tracked"', '"logged"'),
+        ("UNUSED = 1", "UNUSED = 2"),
+    ],
+)
+def test_comments_config_values_sweeps_and_the_folder_do_not_count(tmp_path, old, new):
+    assert described(tmp_path / "a") == described(tmp_path / "b", old, new)
+
+
+def test_a_constant_from_the_environment_counts(tmp_path, monkeypatch):
+    before = described(tmp_path)
+    monkeypatch.setenv("TEST_SCALE", "2")
+    assert described(tmp_path) != before
+
+
+def test_the_code_is_that_which_was_loaded_and_not_what_the_file_says_later(tmp_path):
+    before, experiment = described(tmp_path), tformer.load_experiment(tmp_path / "mine.py")
+    for name in ("mine.py", "shapes.py"):
+        (tmp_path / name).write_text("\n" + FILES[name].replace("a + b", "b").replace("**", "*"))
+    assert definitions(experiment) == before and experiment.origin.files == FILES
+
+
+@pytest.mark.parametrize("has_source", [True, False], ids=["notebook", "exec"])
+def test_code_without_a_file_counts_by_its_cells_and_its_values(has_source, monkeypatch):
+    def run(cell, **names):
+        if has_source:
+            monkeypatch.setitem(linecache.cache, "<cell>", (0, None, cell.splitlines(True), ""))
+        exec(compile(cell, "<cell>", "exec"), namespace := {"__name__": "__main__", **names})
+        return definitions(tformer.Experiment(task=namespace["task"]))
+
+    cell = "def task(experiment):\n    return weights + 1, args.scale\n"
+    names = {"weights": np.arange(3), "args": argparse.Namespace(scale=1, steps=10)}
+    same = run(cell, **names)
+    assert run(f"# Note\n{cell}", **names | {"args": argparse.Namespace(scale=1, steps=20)}) == same
+    assert run(cell.replace("+", "-"), **names) != same
+    assert run(cell, **names | {"weights": np.arange(3.5)}) != same
+    assert run(cell, **names | {"args": argparse.Namespace(scale=2, steps=10)}) != same
+
+
+def test_what_a_function_closes_over_counts_but_not_its_state_and_no_secret_is_kept():
+    def made(scale, log, token="a-long-secret-token-of-some-service"):
+        def task(experiment, offset):
+            log.append(token)
+            return scale + offset
+
+        return jax.jit(functools.partial(task, offset=1))
+
+    def of(*arguments):
+        return definitions(tformer.Experiment(task=made(*arguments)))
+
+    assert of(1, []) == of(1, ["earlier"]) != of(2, [])
+    assert "secret" not in str(of(1, [])) and of(1, []) != of(1, [], "another-long-secret-token")

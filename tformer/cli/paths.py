@@ -1,0 +1,37 @@
+"""Where the names that are typed as `--data.train`, `--data.valid` and `--data.test` start."""
+
+import dataclasses
+import glob
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tformer.config.sections import DataConfig
+
+SPLITS = ("data.train", "data.valid", "data.test")
+
+
+def typed_here(overrides: Mapping[str, Any], data: DataConfig, *, always: bool) -> dict[str, Any]:
+    """The overrides, with names that start from the current folder unless `--data.dir` is typed.
+
+    Unless that holds `always`, a name that means nothing here is left to start from `data.dir`.
+    """
+    typed = [name for name in SPLITS if overrides.get(name)]
+    if not typed or "data.dir" in overrides or os.path.abspath(data.dir) == os.getcwd():
+        return dict(overrides)
+    from tformer.data.locate import exists
+
+    columns = {x: overrides.get(f"data.{x}", getattr(data, x)) for x in ("source", "target")}
+    here = dataclasses.replace(data, dir="", **columns)
+
+    def from_here(name: str) -> str:
+        if name.startswith("hf:"):
+            folder, _, rest = name.removeprefix("hf:").partition(":")
+            return f"hf:{os.path.abspath(folder)}:{rest}" if os.path.isdir(folder) else name
+        if name.startswith("numbers:") or not (always or exists(here, name)):
+            return name
+        is_pattern = glob.escape(name) != name and not os.path.exists(name)
+        start = glob.escape(os.getcwd()) if is_pattern else os.getcwd()
+        return os.path.join(start, os.path.expanduser(name))
+
+    return {**overrides, **{name: from_here(overrides[name]) for name in typed}}

@@ -1,0 +1,31 @@
+"""Reads a `config.json` of format 1 as one of format 2.
+
+A run that began in format 1 says so in `began_in_format`, also after it has resumed. To go on with
+the rows and the optimizer state that it has, it keeps these rules, each where `format_1` is asked:
+
+- Validation text is held out from the first `data.max_rows` rows only.
+- Text that is in the validation or test split too is trained on.
+- An `hf:` data set has no commit, and a local one is read by `load_dataset` and known by its bytes.
+- A masked language model is validated at its own `train.mask_rate`.
+- Muon and weight decay know a parameter by the last key of its path, whatever kind of key that is.
+- Nothing is refused that format 1 accepted.
+"""
+
+from typing import Any
+
+
+def upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    """The file itself changes only when the run trains on or is scored anew."""
+    data, train, decode = (record.get(name, {}) for name in ("data", "train", "decode"))
+    if decode.get("max_source_tokens") == 256:  # The default, which is now to leave it unset.
+        decode = decode | {"max_source_tokens": None}
+    # The lengths of the pairs were not recorded, but none was longer than a row.
+    length = data.get("max_length", 128)
+    lengths = {
+        "source": data.get("context") or length,
+        "sentences": None if train.get("init_from") else 1,
+        "ratio": 1.0,
+        "extra": max(50, length),
+    }
+    stage = {"start": 0, "values": {}, "versions": record.get("versions", {})}
+    return record | {"began_in_format": 1, "decode": decode, "lengths": lengths, "stages": [stage]}

@@ -1,0 +1,154 @@
+"""The user's own Python files: which they are, how they are run, and their text when they ran.
+
+A file is often edited while a launch of it is still going. So its text is read when it is run, and
+kept in its module as `__source__`.
+"""
+
+import ast
+import contextlib
+import importlib.machinery
+import importlib.util
+import linecache
+import runpy
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_folders: list[str] = []  # Those on `sys.path` because an experiment file lies in them.
+
+
+def is_own_path(path: str | Path) -> bool:
+    """Whether a file is neither Python's, an installed library's nor tformer's."""
+    path = Path(path).resolve()
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return not (installed or {_PACKAGE, _STANDARD_LIBRARY} & {path, *path.parents})
+
+
+def is_own(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of an experiment file, a local module or a notebook."""
+    if "__source__" in namespace:
+        return True
+    if path := namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None):
+        return is_own_path(path)
+    return namespace.get("__name__") == "__main__" or namespace.get("__name__") not in sys.modules
+
+
+def source_of(namespace: dict[str, Any], filename: str) -> str:
+    """The text of a module's file or of a notebook's cell. Empty if there is none."""
+    is_file = filename == namespace.get("__file__")
+    # A module that is reloaded keeps its globals, but gets a new loader.
+    loader, text = namespace.get("__source__", (False, ""))
+    if is_file and loader is namespace.get("__loader__"):
+        return text
+    linecache.checkcache(filename)
+    text = "".join(linecache.getlines(filename))
+    if is_file and namespace.get("__name__") == "__main__":
+        namespace["__source__"] = namespace.get("__loader__"), text
+    return text
+
+
+def run_file(path: Path, *, imports_from: bool, first: bool) -> tuple[dict, dict[str, str]]:
+    """The globals that a file defines, and the text of it and of the local modules that it imports.
+
+    With `imports_from` it may, like a script, import the modules beside it: `first`, or after the
+    installed ones.
+    """
+    text, folder = _read(path), str(path.parent.resolve())
+    if imports_from:
+        others = [entry for entry in sys.path if entry not in _folders]
+        _folders[:] = dict.fromkeys([*[folder] * (folder not in others), *_folders])
+        sys.path[:] = others + _folders
+    with _importing(folder if first else None):
+        if imports_from:
+            _forget_stale_modules()
+        defined = runpy.run_path(str(path), {"__source__": (None, text)})
+        return defined, imported_files(text, {path.name: text})
+
+
+def import_own(name: str) -> Any:
+    """The module of that name if it is one of the user's own, and else None."""
+    if not _own_root(name):
+        return None
+    with _importing(None), contextlib.suppress(ImportError):
+        return importlib.import_module(name)
+
+
+def imported_files(text: str, found: dict[str, str], package: str = "") -> dict[str, str]:
+    """Adds the local modules that a file imports, and theirs, by their paths from `sys.path`."""
+    for name in imported_names(ast.parse(text), package):
+        root, stem = _own_root(name), name.replace(".", "/")
+        for file in (f"{stem}.py", f"{stem}/__init__.py"):
+            if root and file not in found and (root / file).is_file():
+                found[file] = _read(root / file)
+                imported_files(found[file], found, ".".join(file.split("/")[:-1]))
+    return found
+
+
+def imported_names(tree: ast.AST, package: str) -> Iterator[str]:
+    """The full name of all that a piece of code imports, each after the packages above it."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start: list[str] = []
+            if isinstance(node, ast.ImportFrom):
+                above = package.split(".")[: package.count(".") + 2 - node.level]
+                start = [*(above if node.level else ()), *(node.module or "").split(".")]
+            for alias in node.names:
+                parts = [part for part in (*start, *alias.name.split(".")) if part]
+                yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
+
+
+def _own_root(name: str) -> Path | None:
+    """The folder from which a local module's top package is imported. Nothing is run."""
+    try:
+        spec = importlib.util.find_spec(name.partition(".")[0])
+    except (ImportError, ValueError):
+        return None
+    places = spec and [*(spec.submodule_search_locations or ()), *[spec.origin] * spec.has_location]
+    return Path(places[0]).parent if places and places[0] and is_own_path(places[0]) else None
+
+
+@contextlib.contextmanager
+def _importing(first: str | None) -> Iterator[None]:
+    """Keeps the text of the local modules that the block imports, and writes no bytecode."""
+    before, writes_none = dict(sys.modules), sys.dont_write_bytecode
+    sys.dont_write_bytecode, sys.path[:0] = True, [first] if first else []
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = writes_none
+        if first:
+            sys.path.remove(first)
+        for name, module in list(sys.modules.items()):
+            file = str(getattr(module, "__dict__", {}).get("__file__"))
+            if module is not before.get(name) and file.endswith(".py") and is_own_path(file):
+                vars(module)["__source__"] = module.__loader__, _read(Path(file))
+
+
+def _forget_stale_modules() -> None:
+    """Lets experiments' modules be imported anew if one was edited, or another has its name."""
+
+    def is_stale(name: str, namespace: dict[str, Any]) -> bool:
+        spec = None if "." in name else importlib.machinery.PathFinder.find_spec(name)
+        hidden = spec is not None and spec.origin != namespace["__file__"]
+        return hidden or _read(Path(namespace["__file__"])) != namespace["__source__"][1]
+
+    namespaces = {name: getattr(each, "__dict__", {}) for name, each in sys.modules.copy().items()}
+    imported = {
+        name: namespace
+        for name, namespace in namespaces.items()
+        if "__source__" in namespace and namespace["__name__"] not in ("__main__", "<run_path>")
+    }
+    if any(map(is_stale, imported, imported.values())):
+        packages = {name.partition(".")[0] for name in imported}
+        for name in namespaces:
+            if name.partition(".")[0] in packages:
+                del sys.modules[name]
+
+
+def _read(path: Path) -> str:
+    return importlib.util.decode_source(path.read_bytes()) if path.is_file() else ""

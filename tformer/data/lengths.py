@@ -1,0 +1,64 @@
+"""How long a translator's texts were in training, and how a longer source is split to fit."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+_PAPERS_EXTRA = 50  # The paper lets an output be this much longer than its input.
+_CLOSERS = "\"'”’»)」』）"
+_SENTENCE_END = re.compile(
+    # A full stop after an initial or a short title, as in "J. Smith" and "Mrs. Smith", is none.
+    rf"(?:(?<!\b[A-Z])(?<!\b[DMS][rst])(?<!\bMrs)(?<!\bProf)(?<!\.\w)\.|[!?…।؟።։])[{_CLOSERS}]*\s+"
+    rf"|[。！？][。！？{_CLOSERS}]*\s*"
+)
+# Where a text that is too long is halved: the first kind of place that it has.
+_BREAKS = (_SENTENCE_END, re.compile(r"[,;:]\s+|[，；：、]"), re.compile(r"\s+"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Lengths:
+    """In tokens, the special ones included. The defaults are for a model of unknown training."""
+
+    source: int = 256  # The longest source that is read at once.
+    sentences: int | None = 1  # In each piece of a longer one. None: as many as fit.
+    ratio: float = 1.0  # An output may be this many times as long as its source,
+    extra: int = _PAPERS_EXTRA  # and so many tokens longer still.
+
+    @classmethod
+    def of_pairs(cls, sources: np.ndarray, targets: np.ndarray, texts: Sequence[str]) -> "Lengths":
+        """From the lengths of all training pairs, and the text of some sources."""
+        ratio = round(max(1.0, float(targets.sum() / sources.sum())), 3)
+        # Half as much again as any pair needed, because unseen ones vary a little more.
+        extra = max(_PAPERS_EXTRA, math.ceil(1.5 * (targets - ratio * sources).max()))
+        sentences = round(np.mean([len(_sentences(text)) for text in texts]))
+        return cls(int(sources.max()), max(1, sentences), ratio, extra)
+
+    def output(self, source: int) -> int:
+        """The most tokens in the translation of a source of that length."""
+        return math.ceil(self.ratio * source) + self.extra
+
+
+def in_pieces(text: str, fits: Callable[[str], bool], sentences: int | None) -> list[str]:
+    """Pieces of up to so many sentences, halved until each `fits` or is a single character."""
+    found = _sentences(text)
+    step, pieces = sentences or len(found), list[str]()
+    waiting = ["".join(found[at : at + step]).strip() for at in range(0, len(found), step)][::-1]
+    while waiting:
+        if len(piece := waiting.pop()) < 2 or fits(piece):
+            pieces.append(piece)
+            continue
+        places = (
+            [m.end() for m in each.finditer(piece) if m.end() < len(piece)] for each in _BREAKS
+        )
+        middle = len(piece) // 2
+        place = min(next(filter(None, places), [middle]), key=lambda at: abs(at - middle))
+        waiting += [piece[place:].strip(), piece[:place].strip()]
+    return pieces
+
+
+def _sentences(text: str) -> list[str]:
+    ends = [0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)]
+    return [text[a:b] for a, b in zip(ends, ends[1:], strict=False) if text[a:b].strip()]

@@ -1,0 +1,81 @@
+"""Leaves out of training the pairs and documents that are in the validation or test text too."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from tformer.data.cache import cached_json, fingerprint
+from tformer.data.columns import Example
+from tformer.data.corpus import READER_VERSION, Corpus, is_complete
+from tformer.errors import InputError
+
+_LEAST_SHARE = 0.25  # Of the training text. If less remains, the overlap is hardly an accident.
+
+
+class Overlap(NamedTuple):
+    """The indices of the examples to leave out, and by split how many of them it holds."""
+
+    indices: list[int]
+    counts: dict[str, int]
+
+    def left_out_of(self, corpus: Corpus) -> Corpus:
+        """With nothing to leave out, the corpus keeps its fingerprint, and so its cached tokens."""
+        left_out = set(self.indices)
+
+        def examples() -> Iterator[Example]:
+            return (each for index, each in enumerate(corpus.examples()) if index not in left_out)
+
+        key = fingerprint(corpus.fingerprint, self.indices) if left_out else corpus.fingerprint
+        return dataclasses.replace(corpus, fingerprint=key, examples=examples, overlap=self.counts)
+
+
+def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool) -> Overlap:
+    """Examples match if they are equal but for letter case and outer spaces.
+
+    With `repeats`, an example that stands in `train` before counts as being in the validation
+    text, which will be held out from there.
+    """
+
+    def search() -> tuple[list[int], dict[str, int], float]:
+        keys = {split: set(map(_key, corpus.examples())) for split, corpus in held_out.items()}
+        indices, counts = [], dict.fromkeys([*keys, *["valid"] * repeats], 0)
+        earlier, kept, shared = set[bytes](), 0, 0
+        for index, example in enumerate(train.examples()):
+            if not is_complete(example):
+                continue
+            key, size = _key(example), sum(map(len, example))
+            if split := next((split for split in keys if key in keys[split]), None):
+                shared += size
+            elif key in earlier:
+                split = "valid"
+            else:
+                kept += size
+            if split:
+                indices.append(index)
+                counts[split] += 1
+            if repeats:
+                earlier.add(key)
+        return indices, counts, kept / (kept + shared) if shared else 1.0
+
+    if not held_out and not repeats:
+        return Overlap([], {})
+    others = {split: corpus.fingerprint for split, corpus in held_out.items()}
+    key = fingerprint(READER_VERSION, train.fingerprint, others, repeats)
+    indices, counts, share = cached_json("overlaps", key, search)
+    if share < _LEAST_SHARE:
+        names = " or ".join(f"data.{split}" for split in held_out if counts[split])
+        raise InputError(
+            f"{1 - share:.0%} of {train.name} is in {names} too, which would be scored on text "
+            "that it was trained on: name other text there, or pass --data.keep_overlap"
+        )
+    return Overlap(indices, counts)
+
+
+def plain(text: str) -> str:
+    """The form in which two texts are compared."""
+    return text.strip().casefold()
+
+
+def _key(example: Example) -> bytes:
+    return hashlib.blake2b("\0".join(map(plain, example)).encode(), digest_size=16).digest()

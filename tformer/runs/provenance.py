@@ -1,0 +1,75 @@
+"""What makes a launch: the user's code and repository, the command, and the libraries' versions."""
+
+import functools
+import importlib.metadata
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from tformer import __version__
+from tformer.config.definitions import definitions
+from tformer.config.experiment import Experiment, own_parts, with_origin
+from tformer.config.sources import imported_files, is_own, source_of
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sacrebleu")
+
+
+def launched(experiment: Experiment) -> Experiment:
+    """With those in its origin, as they are now. All trials of a sweep then share them."""
+    origin = experiment.origin
+    file, files = origin.file, dict(origin.files)
+    for namespace in _modules_of_own_code(experiment):
+        file = Path(namespace["__file__"]).resolve()
+        files[file.name] = text = source_of(namespace, namespace["__file__"])
+        imported_files(text, files, namespace.get("__package__") or "")
+    # Without the command line, it is a script's name alone: its arguments may hold secrets.
+    launch = {"command": sys.argv[0], **origin.launch, "directory": str(Path.cwd())}
+    is_built_in = origin.is_built_in and file == origin.file
+    launch["repository"] = _repository(None if is_built_in else file)
+    experiment = with_origin(experiment, file=file, files=files, is_built_in=is_built_in)
+    return with_origin(experiment, definitions=definitions(experiment), launch=launch)
+
+
+@functools.cache
+def installation() -> dict[str, Any]:
+    """Library versions, and the commit of the checkout of tformer, if this is one."""
+    ours = {"tformer": __version__, "python": platform.python_version()}
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    commit = _git(f"--git-dir={Path(__file__).parents[2] / '.git'}", "rev-parse", "HEAD")
+    return {"versions": ours | versions, "git_commit": commit}
+
+
+def _modules_of_own_code(experiment: Experiment) -> list[dict[str, Any]]:
+    """The globals of each script or module that gave it a function, but no experiment file's."""
+    functions = (
+        x for part in own_parts(experiment, unused_too=True).values() for x in part.values()
+    )
+    namespaces = (getattr(function, "__globals__", {}) for function in functions)
+    return [
+        each
+        for each in namespaces
+        if each.get("__file__")
+        and is_own(each)
+        and (each["__name__"] == "__main__" or "__source__" not in each)
+    ]
+
+
+def _repository(file: Path | None) -> dict[str, Any] | None:
+    """That of the file, or of the current folder. Untracked files count if they are Python's."""
+    place = "-C", str(file.parent if file else Path.cwd())
+    if not (commit := _git(*place, "rev-parse", "HEAD")):
+        return None
+    changed = _git(*place, "status", "--porcelain", "--untracked-files=no")
+    untracked = file and _git(*place, "ls-files", "--others", "--exclude-standard", ":(glob)*.py")
+    return {"commit": commit, "dirty": bool(changed or untracked)}
+
+
+def _git(*arguments: str) -> str | None:
+    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, errors="replace", check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return done.stdout.strip()

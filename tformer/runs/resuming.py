@@ -1,0 +1,193 @@
+"""Whether a launch may go on with the run in a folder, and whether anything is left to do."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from tformer import __version__
+from tformer.config.definitions import as_lines
+from tformer.config.experiment import Experiment, flatten, ignored_fields, own_parts
+from tformer.config.record import Record, record_values, to_record
+from tformer.data.cache import file_fingerprint
+from tformer.errors import RunError
+from tformer.runs.checkpoints import saved_steps
+from tformer.runs.folder import RunFolder
+
+# A launch that changes one of these begins a new stage. The first change what is trained, and the
+# others only how it is scored.
+OF_TRAINING = (
+    *("train.steps", "train.precision", "train.implementation", "train.micro_batches"),
+    "train.eval_every",
+)
+OF_SCORING = ("decode.", "data.bleu_tokenizer", "train.select")
+OF_ARITHMETIC = ("train.precision", "train.implementation")
+# A resumed run may change these. Data is compared by its fingerprints, so it may move.
+FREE_ON_RESUME = (
+    *("data.dir", "data.train", "data.valid", "data.test", "data.checksums", "data.commits"),
+    *("mesh.", "train.remat", "train.profile_after", *OF_TRAINING, *OF_SCORING),
+    *("train.log_", "train.eval_", "train.checkpoint_", "train.keep_"),
+)
+ACCEPT = "pass --accept_code_change (in Python, accept_code_change=True)"
+_SHOWN_CHANGES, _SHOWN_CHARACTERS = 5, 200
+
+
+def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]]:
+    """Each field in which the experiment differs from the record, with both values."""
+    # A field that is newer than the folder had its default then.
+    before = flatten(Experiment()) | record_values(record)
+    now = record_values(to_record(experiment))
+    before["train.select"] = before["train.select"] or "min:loss"
+    now["train.select"] = now["train.select"] or before["train.select"]
+    idle = {"model.vocab_size", *ignored_fields(experiment)}
+    return {
+        name: (before.get(name), now.get(name))
+        for name in before | now
+        if before.get(name) != now.get(name) and name not in idle
+    }
+
+
+def code_changes(
+    stage: Mapping[str, Any], now: Mapping[str, list[str]], parts: Collection[str] | None = None
+) -> str:
+    """How these definitions differ from those of a stage: in any part, or in one of `parts`."""
+
+    def shown(lines: list[str]) -> str:
+        text = "; ".join(map(str.strip, lines))
+        return f"`{text[:_SHOWN_CHARACTERS]}{'…' * (len(text) > _SHOWN_CHARACTERS)}`"
+
+    found = []
+    for part, texts in stage.get("code", {}).get("definitions", {}).items():
+        if part in now and (parts is None or part in parts):
+            old, new = as_lines(texts), as_lines(now[part])
+            for kind, *span in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
+                was, become = shown(old[span[0] : span[1]]), shown(new[span[2] : span[3]])
+                told = {"replace": f"{was} is now {become}", "delete": f"{was} is gone"}
+                found += [f"in its {part}, {told.get(kind, f'{become} is new')}"] * (
+                    kind != "equal"
+                )
+    more = f"; and {len(found) - _SHOWN_CHANGES} more" * (len(found) > _SHOWN_CHANGES)
+    return "; ".join(found[:_SHOWN_CHANGES]) + more
+
+
+def last_stage(record: Record) -> dict[str, Any]:
+    """Empty if the record was only printed, and never launched."""
+    return record.get("stages", [{}])[-1]
+
+
+def check_code(
+    run: RunFolder, record: Record, experiment: Experiment, parts: Collection[str] | None = None
+) -> None:
+    """Refuses to use a run's weights with other code, unless the user has accepted that.
+
+    Another version of tformer may change the code of its own experiments.
+    """
+    stage, origin = last_stage(record), experiment.origin
+    is_upgrade = origin.is_built_in and stage.get("code", {}).get("built_in") not in (
+        None,
+        __version__,
+    )
+    if origin.accepts_code_change or is_upgrade:
+        return
+    if difference := code_changes(stage, origin.definitions, parts):
+        kept = stage["code"].get("file")
+        copy = f"; {run.path / kept} is the file as it was" if kept else ""
+        raise RunError(
+            f"{run.path} was trained with other code ({difference}): undo that, start another run, "
+            f"or to use its weights with the new code {ACCEPT}{copy}"
+        )
+
+
+def check_usable(
+    run: RunFolder, experiment: Experiment, fingerprints: dict[str, str] | None
+) -> None:
+    """Refuses a folder unless it is new, empty, or holds an earlier part of this very run.
+
+    Without `fingerprints`, the data is not compared.
+    """
+    if not run.config_file.exists():
+        names = [entry.name for entry in run.path.iterdir()] if run.path.exists() else []
+        if any(name != ".lock" and not name.endswith(".draft") for name in names):
+            raise RunError(f"{run.path} holds files but no run: choose another --workdir")
+        return
+    record, steps = run.record(), experiment.train.steps
+    if not run.has_begun():
+        return
+    changed = changes(record, experiment)
+    fixed = [name for name in changed if not name.startswith(FREE_ON_RESUME)]
+    if run.is_scored(steps) and not experiment.origin.format_1:  # No step is left to apply them to.
+        fixed += [name for name in changed if name in OF_ARITHMETIC]
+    differences = ["{} was {!r} and is {!r}".format(name, *changed[name]) for name in fixed]
+    if (before := record.get("own_code", [])) != (now := list(own_parts(experiment))):
+        differences.append(f"its own code was {before} and is {now}")
+    if fingerprints is not None:
+        differences += data_changes(record, fingerprints)
+    known = record.get("inputs", {}).get("tokenizer.file")
+    if known and tokenizer_digest(experiment) not in (None, known):
+        differences.append("tokenizer.file is not the same")
+    if differences:
+        raise RunError(
+            f"{run.path} holds another run ({'; '.join(differences)}): undo that to resume "
+            "it, or choose another --workdir"
+        )
+    if saved := saved_steps(run):
+        if saved[-1] > steps:
+            raise RunError(f"{run.path} is at step {saved[-1]} already, past train.steps={steps}")
+        check_code(run, record, experiment)
+        if "train.select" in changed:
+            _check_selection(run, experiment.train.select, saved)
+
+
+def is_finished(run: RunFolder, experiment: Experiment, splits: tuple[str, ...]) -> bool:
+    """Whether `results.json` holds what this experiment would score on these splits."""
+    if not run.is_scored(experiment.train.steps, splits):
+        return False
+    record = run.record()
+    return "train.steps" not in changes(record, experiment) and not scores_otherwise(
+        record, experiment
+    )
+
+
+def scores_otherwise(record: Record, experiment: Experiment) -> bool:
+    """Whether the same weights may get other results than the record's run gave them."""
+    changed = changes(record, experiment).keys() - {"decode.batch_size"}
+    in_code = code_changes(last_stage(record), experiment.origin.definitions)
+    return bool(in_code) or any(name.startswith(OF_SCORING) for name in changed)
+
+
+def data_changes(record: Record, fingerprints: Mapping[str, str]) -> list[str]:
+    """A phrase for each split that the record knows by another fingerprint."""
+    known = record.get("fingerprints", {})
+    by_test = ", or the new data.test overlaps it" * ("test" in fingerprints.keys() - known.keys())
+    return [
+        f"the {split} data is not the same{by_test * (split == 'train')}"
+        for split in known
+        if fingerprints.get(split) != known[split]
+    ]
+
+
+def repeated_tokenizer(experiment: Experiment) -> str | None:
+    """The copy of `tokenizer.file` in the run that the experiment was read from, if any."""
+    origin, name = experiment.origin, experiment.tokenizer.file
+    if not (name and origin.repeated) or "tokenizer.file" in origin.overridden:
+        return None
+    copy = RunFolder(origin.repeated.folder).tokenizer_file
+    is_same = name == origin.repeated.record["tokenizer"]["file"]
+    return str(copy) if is_same and copy.exists() else None
+
+
+def tokenizer_digest(experiment: Experiment) -> str | None:
+    """That of `tokenizer.file`, unless it is gone or a copy takes its place."""
+    path = Path(experiment.tokenizer.file)
+    return file_fingerprint(path) if path.is_file() and not repeated_tokenizer(experiment) else None
+
+
+def _check_selection(run: RunFolder, select: str, saved: list[int]) -> None:
+    best = run.best_step(range(saved[-1] + 1), select)
+    if best is None and run.was_validated():
+        raise RunError(f"train.select={select} names no metric that {run.path} has validated")
+    if best is not None and best not in saved:
+        raise RunError(
+            f"train.select={select} chooses step {best}, which {run.path} has not kept: choose "
+            "another --workdir"
+        )

@@ -1,0 +1,69 @@
+"""From an experiment as it was given to the one that a run folder records."""
+
+from tformer.config.experiment import Experiment, flatten, ignored_fields, with_origin, with_values
+from tformer.config.loading import inherited_splits
+from tformer.config.record import Record, record_values
+from tformer.data.hub import commits_of
+from tformer.data.locate import absolute
+from tformer.errors import ConfigError
+from tformer.runs.folder import RunFolder
+from tformer.training.finetuning import with_starting_model
+from tformer.training.repeating import on_same_data
+
+
+def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) -> Experiment:
+    """With the architecture of `train.init_from`, and paths that hold from any directory.
+
+    What the experiment leaves open is as the run has it. A new run follows the one that it
+    repeats, or is `like` the other trials of its sweep.
+    """
+    own = experiment.tokenizer.file
+    values = {"data.dir": absolute(experiment.data.dir), "tokenizer.file": own and absolute(own)}
+    repeated = on_same_data(experiment)
+    if run.config_file.exists() and run.has_begun():
+        like = run.record()
+        values["train.select"] = experiment.train.select or like["train"].get("select", "")
+    like = like or (repeated.record if repeated else {})
+    commits = (*record_values(like).get("data.commits", ()), *experiment.data.commits)
+    experiment = with_values(experiment, {**values, "data.commits": tuple(dict.fromkeys(commits))})
+    if like:
+        experiment = with_origin(experiment, format_1=like.get("began_in_format") == 1)
+    return with_starting_model(experiment, run)
+
+
+def pinned(experiment: Experiment) -> Experiment:
+    """With the commit of each of its hub data sets. The hub is asked for those that have none."""
+    if experiment.origin.format_1:
+        return experiment
+    return with_values(experiment, {"data.commits": commits_of(experiment.data)})
+
+
+def check_choices(experiment: Experiment, run: RunFolder) -> None:
+    """Refuses, in a new run, overrides that would not do what the user means by them."""
+    if experiment.origin.format_1:
+        return
+    values, overridden = flatten(experiment), experiment.origin.overridden
+    for name, reason in _unread_fields(experiment).items():
+        if overridden.get(name, values[name]) != values[name]:
+            raise ConfigError(f"{name} would do nothing, because {reason}: leave it as it is")
+    if (splits := inherited_splits(experiment)) and not run.has_begun():
+        if experiment.data.valid == "numbers:valid":  # Most likely, --experiment was forgotten.
+            raise ConfigError(
+                "the experiment `numbers` would validate your --data.train on number words: "
+                "add --experiment=translation, language_model or cloze"
+            )
+        theirs = " and ".join(f"data.{x} is still {values[f'data.{x}']}" for x in splits)
+        raise ConfigError(
+            f"data.train is yours, but {theirs}, from the experiment: name the text to score on, "
+            f"or clear it with {' '.join(f'--data.{x}=' for x in splits)}"
+        )
+
+
+def _unread_fields(experiment: Experiment) -> dict[str, str]:
+    parts = ignored_fields(experiment).items()
+    unread = {name: f"the experiment's own {part} does not read it" for name, part in parts}
+    if not experiment.task and experiment.model.decoder_layers:
+        unread["train.mask_rate"] = "only a model without a decoder masks tokens"
+    if not experiment.task and experiment.data.valid and experiment.data.held_out:
+        unread["data.held_out"] = "data.valid names the validation text"
+    return unread
