@@ -36,7 +36,7 @@ def draw(seed: list[int], count: int) -> dict:
 
 @tformer.ignores(
     *("data.*", "tokenizer.*", "decode.*", "model.vocab_size", "model.decoder_layers"),
-    *("model.*embedding*", "model.logit_*", "model.output_transform", "model.*positions"),
+    *("model.*embedding*", "model.logit_*", "model.output_transform"),
     *("train.label_smoothing", "train.token_dropout", "train.mask_rate", "train.eval_samples"),
 )
 def task(experiment: tformer.Experiment) -> tformer.Task:
@@ -57,6 +57,9 @@ def task(experiment: tformer.Experiment) -> tformer.Task:
     def loss(params: dict, batch: dict, keys: jax.Array | None) -> tuple:
         patches = batch["image"].reshape(-1, 4, 4, 4, 4).swapaxes(2, 3).reshape(-1, 16, 16)
         places = tformer.sinusoidal_positions(jnp.arange(16)[None], config.d_model)
+        if config.positions == "learned":
+            places = params["stack"]["positions"]["table"][None, :16]
+        places *= config.positions != "none"
         x = (patches @ params["patch"] + places).astype(dtype)
         x = tformer.stack(params["stack"], config, x, dropout_key=keys, **path)
         logits = x.mean(1) @ params["classes"]

@@ -106,7 +106,7 @@ def test_evaluate_repeats_the_results(cli, trained, corpus_dir):
         ("valid", ["--data.test=valid", f"--data.dir={corpus_dir}"]),
     ):
         printed = json.loads(cli("evaluate", f"--checkpoint={trained}", *flags).out)
-        printed.pop("data", None)
+        assert printed.pop("seen_in_training", 0) == 0 and "valid" in printed.pop("data", "valid")
         assert "bleu_signature" in printed and printed.items() < results[split].items()
     assert "--split must be" in cli("evaluate", f"--checkpoint={trained}", "--split=dev").err
 

@@ -17,6 +17,7 @@ from tformer.cli.main import main
         "score --input=other --sources=text --output=./text",
         "translate --input=text --output=copy/config.json",
         "score --input=text --output=copy/results.json",
+        "score --flagfile=flags --output=flags",
     ],
 )
 def test_an_output_that_is_also_an_input_is_refused(
@@ -25,6 +26,7 @@ def test_an_output_that_is_also_an_input_is_refused(
     monkeypatch.chdir(tmp_path)
     for name in ("text", "other"):
         (tmp_path / name).write_text("sixty\tzestig\n")
+    (tmp_path / "flags").write_text("--input=text\n")
     (tmp_path / "link").symlink_to("text")
     before = contents(tmp_path)
     result = cli(*words.split(), "--checkpoint=copy")

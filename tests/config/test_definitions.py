@@ -6,6 +6,7 @@ import linecache
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import tformer
@@ -14,7 +15,7 @@ from tformer.config.definitions import definitions
 FILES = {
     "mine.py": '''
 """An experiment."""
-import dataclasses, functools, os
+import dataclasses, functools, importlib, os, time
 import jax, numpy as np, tformer
 import shapes, lib.deep
 from shapes import WIDTHS
@@ -24,11 +25,33 @@ SCALE = 2 * int(os.environ.get("TEST_SCALE", 1))
 DATA = os.path.join(os.path.dirname(__file__), "data")
 TABLE = {"first": np.arange(3)}
 TABLE["second"] = np.ones(2)
-SEEN = []
+SEEN: list = []
+STARTED = time.time()
+np.random.seed(20)
+NOISE = np.random.randn(10)
+shapes.SETTINGS["depth"] = 1
+RULES = {}
+
+def registered(function):
+    RULES[function.__name__] = function
+    return function
+
+@registered
+def halve(x):
+    return x / 2
+
+@jax.custom_jvp
+def clipped(x):
+    return x
+
+@clipped.defjvp
+def clipped_slope(primals, tangents):
+    return primals[0], 0.5 * tangents[0]
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     size: int = 5
+    MARGIN = 0.25
 
     @property
     def doubled(self):
@@ -47,7 +70,8 @@ def combine(a: int, b, power=1):
 
 def task(experiment):
     from lazy import late
-    SEEN.append(experiment)
+    SEEN.append((experiment, STARTED, NOISE, RULES["halve"], clipped, shapes.SETTINGS))
+    importlib.import_module("named").ANSWER
     return combine(SCALE, TABLE), shapes.square(WIDTHS), lib.deep.FACTOR, late(), DATA
 
 def track(row):
@@ -61,7 +85,9 @@ experiment = tformer.Experiment(
 )
 sweeps = {"seeds": [{"train.seed": 1}]}
 ''',
-    "shapes.py": "WIDTHS = [3, 4]\nPOWER = 2\nUNUSED = 1\ndef square(x):\n    return x**POWER\n",
+    "named.py": "ANSWER = 42\n",
+    "shapes.py": "SETTINGS = {}\nWIDTHS = [3, 4]\nPOWER = 2\nUNUSED = 1\n"
+    "def square(x):\n    return x**POWER\n",
     "lazy.py": "def late():\n    return 'soon'\n",
     "lib/__init__.py": "",
     "lib/deep.py": "from .deeper import BASE\nFACTOR = BASE * 10\n",
@@ -95,6 +121,12 @@ def described(folder, old="", new=""):
         ("[3, 4]", "[3, 5]"),
         ("'soon'", "'never'"),
         ("BASE = 11", "BASE = 12"),
+        ("seed(20)", "seed(21)"),
+        ('["depth"] = 1', '["depth"] = 2'),
+        ("x / 2", "x / 3"),
+        ("0.5 * tangents", "0.1 * tangents"),
+        ("MARGIN = 0.25", "MARGIN = 0.5"),
+        ("ANSWER = 42", "ANSWER = 43"),
     ],
 )
 def test_an_edit_that_the_code_can_reach_counts(tmp_path, old, new):
@@ -107,6 +139,7 @@ def test_an_edit_that_the_code_can_reach_counts(tmp_path, old, new):
         ("The point of it all.", "Another comment.\n\n"),
         ('"""Adds."""', '"""Sums\nup."""'),
         ("a: int", "a: float"),
+        ("SEEN: list", "SEEN: list[tuple]"),
         ("Rule()(a, b) ** power", "(Rule()(\n a, b\n) ** power)"),
         ("STEPS = 6", "STEPS = 12"),
         ("steps=STEPS", "steps=STEPS, seed=3"),
@@ -150,6 +183,18 @@ def test_code_without_a_file_counts_by_its_cells_and_its_values(has_source, monk
     assert run(cell, **names | {"args": argparse.Namespace(scale=2, steps=10)}) != same
 
 
+def test_a_wrapped_optimizer_counts_though_it_is_updated():
+    def with_decay(b1):
+        inner = optax.scale_by_adam(b1=b1)
+
+        def make(experiment, rate):
+            return optax.GradientTransformation(inner.init, lambda *each: inner.update(*each))
+
+        return definitions(tformer.Experiment(make_optimizer=make))
+
+    assert with_decay(0.9) == with_decay(0.9) != with_decay(0.1)
+
+
 def test_what_a_function_closes_over_counts_but_not_its_state_and_no_secret_is_kept():
     def made(scale, log, token="a-long-secret-token-of-some-service"):
         def task(experiment, offset):
@@ -161,5 +206,7 @@ def test_what_a_function_closes_over_counts_but_not_its_state_and_no_secret_is_k
     def of(*arguments):
         return definitions(tformer.Experiment(task=made(*arguments)))
 
-    assert of(1, []) == of(1, ["earlier"]) != of(2, [])
+    before = of(1, log := [])
+    log.append("from the first run")
+    assert of(1, log) == before != of(2, [])
     assert "secret" not in str(of(1, [])) and of(1, []) != of(1, [], "another-long-secret-token")

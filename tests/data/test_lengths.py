@@ -88,6 +88,7 @@ def test_no_pair_of_training_would_be_cut(pairs):
             1,
             ["Dr. J. Doe paid 3.50, e.g. today.", "Yes."],
         ),
+        ("Am 3. Mai, z. B. in Fig. 2. ja.", 40, 1, ["Am 3. Mai, z. B. in Fig. 2.", "ja."]),
         ("a dog runs . a cat sits .", 20, 1, ["a dog runs .", "a cat sits ."]),
         ("狗跑了。「为什么？」猫坐着。", 9, 1, ["狗跑了。", "「为什么？」", "猫坐着。"]),
         ("वह गया। वह आई।", 9, 1, ["वह गया।", "वह आई।"]),
@@ -108,5 +109,6 @@ def test_the_pieces_fit_and_leave_no_text_out(text, most, sentences):
 
 def test_translated_pieces_are_joined_as_their_script_joins_sentences():
     assert (
-        joined(["Ja.", " Nee. "]) == "Ja. Nee." and joined(["好。", "不！", "行"]) == "好。不！行"
+        joined(["Ja.", " Nee. "]) == "Ja. Nee."
+        and joined(["“好。”", "不！", "行"]) == "“好。”不！行"
     )

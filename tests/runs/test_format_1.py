@@ -102,6 +102,14 @@ def test_a_run_repeats_on_its_own_rows(cli, commands):
         assert again == pytest.approx(first, rel=1e-4)
 
 
+@pytest.mark.slow
+def test_a_variation_of_a_run_follows_todays_rules_on_the_same_text(cli, commands):
+    varied = "--experiment=runs/books/config.json", "--data.dir=.", "--train.seed=1"
+    assert json.loads(cli(*varied).out)["valid"]["dropped_overlap"] == 1
+    Path("books/b.txt").unlink()
+    assert "the train data is not the same" in cli(*varied, "--workdir=other").err
+
+
 def test_a_sweep_keeps_its_trials_replaces_its_report_and_takes_more(commands):
     before, rates = contents("runs/sweep/trials"), {"optimizer.learning_rate": [0.1, 0.2, 0.3]}
     report = tformer.sweep("state.py", "runs/sweep", tformer.grid_sweep(rates), metric="min:size")

@@ -78,7 +78,20 @@ def test_the_sweeps_metric_chooses_each_trials_step_and_the_table_shows_it(tmp_p
     wider = tformer.grid_sweep({RATE: [0.4, 0.5], "train.seed": [0, 1]})
     report = tformer.sweep(experiment, tmp_path, wider)
     assert [row["finished"] for row in report.rows] == [2, 2]
-    assert "the step that train.select=max:nearness chose" in report.text
+    assert "valid nearness ↑" in report.text
+    assert "train.select=max:nearness chose" in tformer.report(tmp_path, metric="loss").text
+
+
+def test_another_metric_scores_earlier_trials_anew_or_is_refused(tmp_path):
+    for kept in (12, 2):
+        overrides = {"train.eval_every": 1, "train.steps": 12, "train.keep_checkpoints": kept}
+        sweep = tformer.load_experiment(LINE, overrides), tmp_path / str(kept), [{RATE: 0.5}]
+        tformer.sweep(*sweep)
+        best = max(rows_of(next(sweep[1].glob("trials/*")), "valid"), key=lambda x: x["nearness"])
+        if kept == 12:
+            assert tformer.sweep(*sweep, metric="max:nearness").rows[0]["step"] == best["step"]
+    with pytest.raises(tformer.RunError, match="has not kept.*--train.select=min:loss"):
+        tformer.sweep(*sweep, metric="max:nearness")
 
 
 def test_a_metric_that_only_the_results_have_leaves_the_step_to_the_loss(tmp_path):

@@ -37,7 +37,7 @@ def experiment_in(container=lambda bias, kernel: {"bias": bias, "kernel": kernel
     optimizer = tformer.OptimizerConfig(
         name="muon", learning_rate=0.1, weight_decay=0.5, warmup_steps=2, schedule="linear"
     )
-    train = tformer.TrainConfig(steps=5, log_every=1, select="last")
+    train = tformer.TrainConfig(steps=5, log_every=1)
     return tformer.Experiment(task=task, optimizer=optimizer, train=train, **fields)
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -107,9 +108,10 @@ def test_a_run_that_saved_nothing_starts_over_once_its_code_is_mended(cli, proje
 
 
 def test_a_run_repeats_from_its_folder_alone_and_only_a_named_file_runs(cli, project, tmp_path):
-    (project / "base.py").write_text(EXPERIMENT + "open('ran', 'w').close()\n")
+    (project / "base").mkdir()
+    (project / "base" / "mine.py").write_text(EXPERIMENT + "open('ran', 'w').close()\n")
     (project / "mine.py").write_text(
-        "import tformer\nexperiment = tformer.load_experiment('project/base.py')\n"
+        "import tformer\nexperiment = tformer.load_experiment('project/base/mine.py')\n"
     )
     results = cli(MINE, "--optimizer.learning_rate=0.3").out
     shutil.rmtree(project)
@@ -121,6 +123,28 @@ def test_a_run_repeats_from_its_folder_alone_and_only_a_named_file_runs(cli, pro
     assert not (tmp_path / "ran").exists()
     assert cli("--experiment=moved/code/mine.py").out == results
     assert rows_of("runs/moved_again") == rows_of(moved) and contents(moved) == before
+
+
+def test_a_repeat_imports_the_kept_modules_wherever_its_file_looks_for_them(cli, project):
+    (project / "mine.py").write_text(
+        f"import sys\nsys.path.insert(0, {str(project)!r}){EXPERIMENT}"
+    )
+    results = cli(MINE).out
+    multiply(project)
+    assert cli("--experiment=runs/mine/code/mine.py").out == results
+    sys.path[:] = [each for each in sys.path if each != str(project)]
+
+
+@pytest.mark.slow
+def test_a_script_that_trains_a_task_from_a_module_is_kept_and_repeats(cli, project):
+    (project / "script.py").write_text(
+        "import mine, tformer\nexperiment = mine.experiment\n"
+        "if __name__ == '__main__':\n    tformer.train(experiment, 'run')\n"
+    )
+    subprocess.run([sys.executable, project / "script.py"], check=True)
+    shutil.rmtree(project)
+    assert cli("--experiment=run/code/script.py").status == 0
+    assert rows_of("runs/run_again") == rows_of("run")
 
 
 def test_a_repeat_follows_a_change_of_code_with_each_file_in_turn(cli, project):

@@ -60,12 +60,13 @@ def test_a_finished_run_is_scored_anew_for_other_search_or_bleu_flags(
     assert rows_of(copy_of_trained) == rows_of(trained)
 
 
-def test_a_repeat_refuses_data_that_has_changed(cli, trained, corpus_dir, tmp_path):
+@pytest.mark.parametrize("flag", ["--train.log_every=1", "--train.seed=1", "--data.test="])
+def test_a_repeat_or_a_variation_refuses_changed_data(cli, trained, corpus_dir, tmp_path, flag):
     shutil.copytree(corpus_dir, "data")
     for path in (tmp_path / "data").glob("train.*"):
         path.write_text("".join(path.read_text().splitlines(True)[:240]))
     repeat = f"--experiment={trained}/config.json", "--data.dir=data", "--workdir=again"
-    result = cli(*repeat)
+    result = cli(*repeat, flag)
     assert result.status == 1 and "the train data is not the same" in result.err
     assert not (tmp_path / "again").exists()
 
@@ -78,8 +79,10 @@ def test_a_repeat_needs_no_tokenizer_file_and_a_resume_refuses_another(
     flags = f"--experiment={trained}/config.json", "--train.steps=2", f"--tokenizer.file={own}"
     results = cli(*flags, "--workdir=run").out
     own.write_text(letters.to_json())
-    assert "tokenizer.file is not the same" in cli(*flags, "--workdir=run").err
+    assert "tokenizer.file's hash was" in cli(*flags, "--workdir=run").err
     own.unlink()
+    moved = shutil.copy(trained / "tokenizer.json", tmp_path / "moved.json")
+    assert cli(*flags, "--workdir=run", f"--tokenizer.file={moved}").out == results
     assert cli("--experiment=run/config.json").out == results != ""
 
 

@@ -1,5 +1,6 @@
 """Prints a model's metrics on a split, as JSON."""
 
+import contextlib
 import json
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -7,10 +8,13 @@ from typing import TYPE_CHECKING
 from tformer.cli import cluster
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
-from tformer.config.experiment import Experiment, with_origin
-from tformer.errors import ConfigError, RunError
+from tformer.config.experiment import Experiment, with_origin, with_values
+from tformer.config.record import record_values, require_code
+from tformer.config.sections import READING_FIELDS
+from tformer.errors import ConfigError, RunError, TformerError
 
 if TYPE_CHECKING:
+    from tformer.data.corpus import Corpus
     from tformer.inference.model import Model
     from tformer.runs.folder import Metrics, RunFolder
 
@@ -20,9 +24,6 @@ OPTIONS = (
     | cluster.OPTIONS
 )
 FIELDS = ("data.", "decode.", "mesh.", "options.")
-
-# With one of these, the user asks to read a split's own files in another way.
-_OF_READING = ("source", "target", "format", "delimiter", "encoding", "documents", "commits")
 
 
 def run(arguments: Arguments) -> None:
@@ -53,21 +54,40 @@ def _on_text(
         corpus = open_split(experiment, split)
         _check_unchanged(arguments, experiment, run, split, corpus.fingerprint)
     metrics = evaluate_text(model, list(corpus.examples()), experiment, final=True)
+    if run and is_named:
+        metrics |= _seen_in_training(corpus, experiment, run)
     if _typed(arguments):
         return {"data": corpus.name if is_named else f"held out of {corpus.name}"} | metrics
     return metrics
 
 
+def _seen_in_training(corpus: "Corpus", experiment: Experiment, run: "RunFolder") -> "Metrics":
+    """How many of its examples the run was trained on, if that text is still on this machine."""
+    from tformer.data.overlap import count_shared
+    from tformer.data.splits import open_split
+
+    record = run.record()
+    data = {name: x for name, x in record_values(record).items() if name.startswith("data.")}
+    if data["data.train"].startswith("hf:") or "://" in data["data.dir"]:
+        return {}
+    with contextlib.suppress(TformerError):
+        train = open_split(with_values(experiment, data), "train")
+        if train.fingerprint == record["fingerprints"]["train"]:
+            return {"seen_in_training": count_shared(corpus, train)}
+    return {}
+
+
 def _by_own_task(
     arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder"
 ) -> "Metrics":
-    from tformer.config.record import require_code
     from tformer.runs.resuming import check_code
     from tformer.training.run import build_task
     from tformer.training.task import evaluate
 
     require_code(run.record(), arguments.experiment, ["task"])
     check_code(run, run.record(), experiment, ["task"])
+    if {"valid", "test"} & {*_typed(arguments)}:  # Nothing is trained, so nothing need be left out.
+        experiment = with_values(experiment, {"data.keep_overlap": True})
     task = build_task(experiment, run)
     split = _chosen(arguments, experiment, task.splits, "test" in task.splits)
     if split in _typed(arguments):
@@ -108,8 +128,7 @@ def _check_unchanged(
     """A split that the user has not named must be the one that the run knew."""
     known = run.record().get("fingerprints", {}).get(split) if run else None
     is_held_out = split == "valid" and experiment.data.train and not experiment.data.valid
-    asked = (*(f"data.{name}" for name in _OF_READING), "options.")
-    is_asked = not is_held_out and any(name.startswith(asked) for name in arguments.overrides)
+    is_asked = not is_held_out and any(x.startswith(READING_FIELDS) for x in arguments.overrides)
     if known in (None, fingerprint) or is_asked:
         return
     cause = f"the {split} data is not what it was when the run trained"

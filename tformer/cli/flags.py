@@ -1,7 +1,7 @@
 """A command's absl flags, made from its own options and from the config's fields."""
 
 import dataclasses
-import shlex
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,7 +35,11 @@ class Arguments:
     options: dict[str, Any]
     overrides: dict[str, Any]
     experiment: Experiment | None
-    typed: str  # All of the flags, as a shell takes them.
+    typed: Sequence[str]
+
+    def flagfiles(self) -> list[str]:
+        """The files that `--flagfile` names."""
+        return re.findall(r"(?:^|\0)--?flagfile[=\0]([^\0]+)", "\0".join(self.typed))
 
 
 SHARED_OPTIONS = {
@@ -72,7 +76,7 @@ def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str,
     overrides = {name: chosen[name].parse(str(values[name].value)) for name in present}
     accepts = given.get("accept_code_change", False)
     experiment = experiment and with_origin(experiment, accepts_code_change=accepts)
-    return Arguments(given, overrides, experiment, shlex.join(argv))
+    return Arguments(given, overrides, experiment, argv)
 
 
 def whole_number(arguments: Arguments, name: str, least: int) -> int | None:

@@ -43,6 +43,7 @@ def _check_output(arguments: Arguments, opened: "Checkpoint") -> None:
         return
     read: dict[str, Iterable[Any]] = {x: [options.get(x)] for x in ("input", "sources")}
     read["experiment"] = [arguments.experiment and arguments.experiment.origin.file]
+    read["flagfile"] = arguments.flagfiles()
     read["checkpoint"] = opened.files()
     for flag, names in read.items():
         if any(_identity(str(name), sys.stdin) == written for name in names if name):

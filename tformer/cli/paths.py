@@ -24,7 +24,9 @@ def typed_here(overrides: Mapping[str, Any], data: DataConfig, *, always: bool) 
     columns = {x: overrides.get(f"data.{x}", getattr(data, x)) for x in ("source", "target")}
     here = dataclasses.replace(data, dir="", **columns)
 
-    def from_here(name: str) -> str:
+    def from_here(name: str, before: str) -> str:
+        if before and os.path.abspath(name) == os.path.abspath(os.path.join(data.dir, before)):
+            return before
         if name.startswith("hf:"):
             folder, _, rest = name.removeprefix("hf:").partition(":")
             return f"hf:{os.path.abspath(folder)}:{rest}" if os.path.isdir(folder) else name
@@ -34,4 +36,10 @@ def typed_here(overrides: Mapping[str, Any], data: DataConfig, *, always: bool) 
         start = glob.escape(os.getcwd()) if is_pattern else os.getcwd()
         return os.path.join(start, os.path.expanduser(name))
 
-    return {**overrides, **{name: from_here(overrides[name]) for name in typed}}
+    return {
+        **overrides,
+        **{
+            name: from_here(overrides[name], getattr(data, name.removeprefix("data.")))
+            for name in typed
+        },
+    }

@@ -3,7 +3,8 @@
 from tformer.cli.flags import Arguments, Option
 
 METRIC = Option(
-    "The validation metric to rank by. Write min:NAME or max:NAME for one of your own.", "loss"
+    "The validation metric to rank by; min:NAME or max:NAME for one of your own. Unset: the one "
+    "that chose the runs' steps, which is the loss by default."
 )
 OPTIONS = {
     "workdir": Option(

@@ -1,6 +1,7 @@
 """Trains, evaluates and saves; the same command resumes. This is the default command."""
 
 import json
+import shlex
 from pathlib import Path
 
 from tformer.cli import cluster
@@ -57,5 +58,5 @@ def chosen_experiment(arguments: Arguments, command: str) -> Experiment:
     """That of `--experiment`, with the flags' values, and the command for its record."""
     assert arguments.experiment, "--experiment has a default"
     overrides = typed_here(arguments.overrides, arguments.experiment.data, always=False)
-    launch = {"command": f"tformer {command} {arguments.typed}".rstrip()}
+    launch = {"command": shlex.join(["tformer", command, *arguments.typed])}
     return with_origin(override(arguments.experiment, overrides), launch=launch)

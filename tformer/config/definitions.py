@@ -9,7 +9,6 @@ import argparse
 import ast
 import contextlib
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
@@ -19,21 +18,36 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from absl import flags
 
+from tformer.config import syntax
 from tformer.config.experiment import Experiment, own_parts
-from tformer.config.sources import import_own, imported_names, is_own, source_of
+from tformer.config.sources import import_own, is_own, source_of
 
 _LONGEST_TEXT = 16  # A longer string stands as its hash, for it may be a token or a password.
-_LONGEST_VALUE, _HASHED_ELEMENTS, _DEEPEST = 200, 2**20, 40
+_LONGEST_VALUE, _MOST_ELEMENTS, _DEEPEST = 200, 100_000, 40
 _HOLDERS_OF_FLAGS = argparse.Namespace | types.SimpleNamespace | flags.FlagValues
-_CHANGES_IN_PLACE = (
-    r"\b{0}(\[.*\]|\.\w+)+ [-+*/|]?= |\b(global|nonlocal) .*\b{0}\b|"
+# What Python's and JAX's wrappers hold of the user's own.
+_WRAPPED = {
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    types.MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+}
+_RULES = ("__wrapped__", "fwd", "bwd", "jvp")
+_OF_THIS_LAUNCH = re.compile(r"\b(time|datetime|uuid|getpid|gethostname|tempfile)\b|SLURM_")
+_CHANGED_IN_PLACE = (
+    r"\b{0}(\[.*\]|\.\w+)+ [-+*/|]?= |"
     r"\b{0}\.(append|extend|insert|add|update|setdefault|pop|clear)\("
 )
+# An object that the code itself changes, such as a cache, counts as it was at first. By its id.
+_first_seen: dict[int, tuple[Any, str]] = {}
 
 
 def definitions(experiment: Experiment) -> dict[str, list[str]]:
@@ -41,13 +55,14 @@ def definitions(experiment: Experiment) -> dict[str, list[str]]:
     found = {}
     for part, functions in own_parts(experiment, unused_too=True).items():
         reader = _Reader()
-        texts = {f"{name} = {reader.value(function)}" for name, function in functions.items()}
+        for name, function in functions.items():
+            reader.variable(name, function)
         if experiment.options is not None and not part.startswith("layer "):
-            for member in _members(type(experiment.options)).values():
-                if callable(member) or isinstance(member, property):  # The rest are config values.
-                    reader.value(member)
-        constants = (text for name, text in reader.variables if name not in reader.state)
-        found[part] = sorted({*texts, *reader.sources, *constants})
+            config_values = {field.name for field in dataclasses.fields(experiment.options)}
+            for name, member in _members(type(experiment.options)).items():
+                if name not in config_values:
+                    reader.variable(name, member)
+        found[part] = reader.texts()
     return found
 
 
@@ -62,104 +77,131 @@ def as_lines(texts: list[str]) -> list[str]:
     return "\n".join(sorted(map(rewritten, texts))).splitlines()
 
 
+class _Variable(NamedTuple):
+    name: str
+    value: Any
+    text: str
+
+
 class _Reader:
-    """Gathers `sources`, and the values of `variables`. Those that code changes are `state`."""
+    """Gathers the sources and the variables that some functions reach."""
 
     def __init__(self) -> None:
-        self.sources: set[str] = set()
-        self.variables: set[tuple[str, str]] = set()
-        self.state: set[str] = set()
-        self._seen: dict[int, tuple[Any, str]] = {}
+        self._sources: set[str] = set()
+        self._variables: list[_Variable] = []
+        self._changed: set[str] = set()  # Names whose objects the code changes,
+        self._assigned: set[str] = set()  # and names that it assigns anew, such as a counter's.
+        self._seen: dict[tuple[int, bool], tuple[Any, str]] = {}
         self._followed: set[tuple[int, str]] = set()
-        self._depth = 0
+        self._depth, self._is_stated = 0, False
 
-    def value(self, x: Any) -> str:
-        """A short text that stands for any object."""
+    def texts(self) -> list[str]:
+        """All that was found, in order."""
+        found = set(self._sources)
+        for name, value, text in self._variables:
+            if name in self._changed:
+                text = _first_seen.setdefault(id(value), (value, text))[1]
+            if name not in self._assigned and text not in (name, "..."):
+                found.add(f"{name} = {text}")
+        return sorted(found)
+
+    def variable(self, name: str, value: Any, *, is_stated: bool = False) -> None:
+        """If statements say how it is made, the insides of a library's objects do not count.
+
+        Those may differ between the library's versions.
+        """
+        before, self._is_stated = self._is_stated, is_stated
+        self._variables.append(_Variable(name, value, self._value(value)))
+        self._is_stated = before
+
+    def _value(self, x: Any) -> str:
+        """A short text that stands for any object. Of an absolute path, only the end counts."""
         if x is None or isinstance(x, numbers.Number | enum.Enum):
             return str(x)
         if isinstance(x, str | bytes | os.PathLike):
-            text = os.fspath(x)
+            text = os.path.basename(x) if os.path.isabs(x) else os.fspath(x)
             return repr(text) if len(text) <= _LONGEST_TEXT else _hashed("text", repr(text))
-        if id(x) not in self._seen and self._depth < _DEEPEST:
-            self._seen[id(x)], self._depth = (x, "..."), self._depth + 1
+        if (key := (id(x), self._is_stated)) not in self._seen and self._depth < _DEEPEST:
+            self._seen[key], self._depth = (x, "..."), self._depth + 1
             text = self._object(x)
             text = text if len(text) <= _LONGEST_VALUE else _hashed(type(x).__name__, text)
-            self._seen[id(x)], self._depth = (x, text), self._depth - 1
-        return self._seen.get(id(x), (x, "..."))[1]
+            self._seen[key], self._depth = (x, text), self._depth - 1
+        return self._seen.get(key, (x, "..."))[1]
 
     def _object(self, x: Any) -> str:
-        kind, attributes = type(x), getattr(x, "__dict__", {})
         if isinstance(x, types.FunctionType) and is_own(x.__globals__):
             return self._function(x)
         if isinstance(x, types.ModuleType) or _is_from_library(x):
             return x.__name__
         if isinstance(x, type):
-            members = self.value([x.__bases__, _members(x)])
-            self.sources.add(f"{x.__name__} = type({members})")
+            self.variable(
+                f"class_{x.__name__}", [x.__bases__, _members(x)], is_stated=self._is_stated
+            )
             return x.__name__
-        if isinstance(x, types.FunctionType):  # As `jax.vmap` or `optax.adam` return them.
-            return f"{x.__name__}({self.value(_closure(x))})"
-        if isinstance(x, Experiment):
-            return "experiment"
+        if isinstance(x, Experiment | weakref.WeakKeyDictionary) or x is os.environ:
+            return "..."
         if isinstance(x, Mapping):
-            return "{" + ", ".join(f"{self.value(k)}: {self.value(v)}" for k, v in x.items()) + "}"
-        if isinstance(x, list | tuple | set | frozenset):
-            texts = list(map(self.value, x))
-            return f"[{', '.join(texts if isinstance(x, list | tuple) else sorted(texts))}]"
-        if hasattr(kind, "__array__"):
+            items = _some(list(x.items()))
+            return "{" + ", ".join(f"{self._value(k)}: {self._value(v)}" for k, v in items) + "}"
+        if isinstance(x, list | tuple):
+            return f"[{', '.join(map(self._value, _some(x)))}]"
+        if isinstance(x, set | frozenset):
+            return f"[{', '.join(sorted(map(self._value, x)))}]"
+        if hasattr(type(x), "__array__"):
             return _array(x)
-        parts = {
-            functools.partial: ("func", "args", "keywords"),
-            types.MethodType: ("__func__", "__self__"),
-            **dict.fromkeys((staticmethod, classmethod), ("__func__",)),
-            property: ("fget",),
-        }.get(kind, [name for name in ("__wrapped__", "fwd", "bwd", "jvp") if name in attributes])
-        if not parts and dataclasses.is_dataclass(x):
-            parts = [field.name for field in dataclasses.fields(x)]
-        elif not parts and (isinstance(x, _HOLDERS_OF_FLAGS) or not _is_from_library(kind)):
-            parts = [] if isinstance(x, flags.FlagValues) else [*attributes]
-        elif not parts and not re.search("^<| at 0x", text := repr(x)):  # Such as a dtype.
-            return self.value(text)
-        values = (f"{name}={self.value(getattr(x, name, None))}" for name in parts)
-        return f"{self.value(kind)}({', '.join(values)})"
+        if names := _WRAPPED.get(type(x)):
+            return self._value([getattr(x, name) for name in names])
+        if not _is_from_library(type(x)):
+            return f"{self._value(type(x))}({self._value(_attributes(x))})"
+        text = self._library_object(x)
+        return "..." if self._is_stated else text
+
+    def _library_object(self, x: Any) -> str:
+        if isinstance(x, types.FunctionType):  # As `jax.vmap` or `optax.adam` return them.
+            return f"{x.__name__}({self._value(_closure(x))})"
+        attributes = _attributes(x)
+        if rules := [attributes[name] for name in _RULES if name in attributes]:
+            return self._value(rules)
+        if dataclasses.is_dataclass(x) or isinstance(x, argparse.Namespace | types.SimpleNamespace):
+            return f"{type(x).__name__}({self._value(attributes)})"
+        shows_value = not re.search("^<| at 0x", text := repr(x))  # As a dtype's or a range's does.
+        return self._value(text) if shows_value else type(x).__name__
 
     def _function(self, function: types.FunctionType) -> str:
         code, namespace = function.__code__, function.__globals__
-        nodes = [
-            node
-            for node in ast.walk(_parsed(source_of(namespace, code.co_filename)))
-            if isinstance(node, ast.FunctionDef | ast.Lambda)
-            and getattr(node, "name", "<lambda>") == code.co_name
-            and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
-        ]
-        if not nodes:  # It came through `exec`, or was typed at a prompt.
-            self._code(_disassembled(code), code, namespace, ast.Pass())
+        nodes = syntax.function_nodes(source_of(namespace, code.co_filename), code)
         for node in nodes:
             self._code(ast.unparse(node), code, namespace, node)
+        if not nodes:  # It came through `exec`, or was typed at a prompt.
+            self._code(syntax.disassembled(code), code, namespace, ast.Pass())
         defaults = code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]
         given = dict(zip(*defaults, strict=False)) | (function.__kwdefaults__ or {})
         for name, value in (given | _closure(function)).items():
-            self.variables.add((name, f"{name} = {self.value(value)}"))
+            self.variable(name, value)
         return code.co_name.strip("<>")
 
     def _code(self, text: str, code: types.CodeType, namespace: dict, node: ast.AST) -> None:
         """Adds a definition, and follows the globals and the imports that it uses."""
-        self.sources.add(text)
-        chains = set(_global_names(code))
-        if not isinstance(node, ast.Assign | ast.AugAssign | ast.Expr):
-            for name in {*code.co_freevars, *(chain[0] for chain in chains)}:
-                self.state |= {name} if re.search(_CHANGES_IN_PLACE.format(name), text) else set()
+        self._sources.add(text)
+        chains = set(syntax.global_names(code))
+        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda):
+            used = {*code.co_freevars, *(chain[0] for chain in chains)}
+            self._changed |= {x for x in used if re.search(_CHANGED_IN_PLACE.format(x), text)}
+        self._assigned |= syntax.assigned_outside(code)
+        if ("globals",) in chains:  # It may look any function up by its name.
+            chains |= {(name,) for name in namespace if callable(namespace[name])}
         for chain in sorted(chains):
             self._global(namespace, *chain)
-        mentioned = {name for each in _nested(code) for name in each.co_names}
-        for module in map(import_own, imported_names(node, namespace.get("__package__") or "")):
-            for name in sorted(mentioned & vars(module).keys()) if module else ():
-                self._global(vars(module), name)
+        mentioned = {name for each in syntax.nested(code) for name in each.co_names}
+        for name in syntax.imported_names(node, namespace.get("__package__") or ""):
+            if module := import_own(name):
+                for attribute in sorted(mentioned & vars(module).keys()):
+                    self._global(vars(module), attribute)
 
     def _global(self, namespace: dict, name: str, *attributes: str) -> None:
-        """By the statements that make it, or by its value if that is a number or is all there is.
+        """By the statements that make it, which show what was edited, and by its value.
 
-        Statements do not change with the machine's rounding, or with where the file lies.
+        The value shows what those do not: a seed that was set, or an entry from another module.
         """
         value, key = namespace.get(name), (id(namespace), ".".join([name, *attributes]))
         if name not in namespace or name.startswith("__") or key in self._followed:
@@ -171,91 +213,19 @@ class _Reader:
                     self._global(vars(value), *chain)
             return
         if attributes and isinstance(value, _HOLDERS_OF_FLAGS):
-            name, value = f"{name}.{attributes[0]}", getattr(value, attributes[0], None)
-        by_value = isinstance(value, numbers.Number | Experiment | None)
-        by_value |= isinstance(value, str) and not os.path.isabs(value)
-        statements = [] if by_value else _statements(namespace, name)
+            self.variable(f"{name}.{attributes[0]}", getattr(value, attributes[0], None))
+            return
+        statements = syntax.statements(source_of(namespace, namespace.get("__file__") or ""), name)
+        is_passing = any(_OF_THIS_LAUNCH.search(ast.unparse(each)) for each in statements)
+        is_passing &= not callable(value)
+        # A number may be worked out from config values, which must not count with it.
+        if isinstance(value, numbers.Number | Experiment) and not is_passing:
+            statements = []
         for statement in statements:
             code = compile(ast.Module([statement], []), "", "exec", dont_inherit=True)
             self._code(ast.unparse(statement), code, namespace, statement)
-        if not statements and (text := self.value(value)) != name:
-            self.variables.add((name, f"{name} = {text}"))
-
-
-def _statements(namespace: dict, name: str) -> list[ast.stmt]:
-    """Those of a module that bind or change a global. None if a branch or a loop has a say."""
-
-    def affects(node: ast.AST) -> bool:
-        match node:
-            case ast.FunctionDef(defined) | ast.ClassDef(defined):
-                return defined == name
-            case ast.Name(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-                return _root(node) == name
-            case ast.Attribute(ctx=ast.Store()):
-                return _root(node) == name
-            case ast.Expr(ast.Call(ast.Attribute() as method)):
-                return _root(method) == name
-            case ast.Lambda() | ast.comprehension():
-                return False
-        return any(map(affects, ast.iter_child_nodes(node)))
-
-    module = _parsed(source_of(namespace, namespace.get("__file__") or ""))
-    found = list(filter(affects, module.body))
-    plain = ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr
-    defines = found and not isinstance(found[0], ast.Expr)
-    return found if defines and all(isinstance(each, plain) for each in found) else []
-
-
-def _root(node: ast.AST) -> str | None:
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
-@functools.lru_cache(maxsize=32)
-def _parsed(source: str) -> ast.Module:
-    """Without docstrings and annotations."""
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # The file is half edited, so its functions count by their bytecode.
-        return ast.Module([], [])
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
-            node.body = node.body[1:] or [ast.copy_location(ast.Pass(), node)]
-        if isinstance(node, ast.FunctionDef):
-            node.returns = None
-        if isinstance(node, ast.arg):
-            node.annotation = None
-    return tree
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
-
-
-def _global_names(code: types.CodeType) -> Iterator[tuple[str, ...]]:
-    """Each global that the code loads, with the attributes that it then takes: (helper, SCALE)."""
-    for each in _nested(code):
-        chain: tuple[str, ...] = ()
-        for step in dis.get_instructions(each):
-            if chain and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                chain += (step.argval,)
-            elif step.opname != "EXTENDED_ARG":
-                yield from [chain] if chain else []
-                chain = (step.argval,) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") else ()
-
-
-def _disassembled(code: types.CodeType) -> str:
-    def operand(step: dis.Instruction) -> str:
-        if isinstance(step.argval, frozenset):
-            return str(sorted(map(repr, step.argval)))
-        return "" if isinstance(step.argval, types.CodeType) else step.argrepr
-
-    steps = (step for each in _nested(code) for step in dis.get_instructions(each))
-    return "\n    ".join([f"{code.co_name}:", *(f"{x.opname} {operand(x)}" for x in steps)])
+        if not (is_passing or (statements and isinstance(value, type))):
+            self.variable(name, value, is_stated=bool(statements))
 
 
 def _closure(function: types.FunctionType) -> dict[str, Any]:
@@ -266,8 +236,14 @@ def _closure(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
+def _attributes(x: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(x):
+        return {field.name: getattr(x, field.name, None) for field in dataclasses.fields(x)}
+    return dict(getattr(x, "__dict__", {}))
+
+
 def _members(kind: type) -> dict[str, Any]:
-    """Without what Python and `dataclasses` add to a class."""
+    """Without what Python and libraries add to a class."""
     special = ["__call__", "__getitem__", "__post_init__"]
     special += [] if dataclasses.is_dataclass(kind) else ["__init__"]
     return {name: x for name, x in vars(kind).items() if name[:2] != "__" or name in special}
@@ -275,7 +251,11 @@ def _members(kind: type) -> dict[str, Any]:
 
 def _is_from_library(x: Any) -> bool:
     """Whether it is a function or a class that a library has by name."""
-    x = inspect.unwrap(x) if "__wrapped__" in getattr(x, "__dict__", {}) else x
+    x = (
+        inspect.unwrap(x)
+        if "__wrapped__" in getattr(x, "__dict__", {}) and not isinstance(x, type)
+        else x
+    )
     if not callable(x) or "<" in str(getattr(x, "__qualname__", "<")):
         return False
     if isinstance(x, types.MethodType) or not hasattr(x, "__name__"):
@@ -284,16 +264,25 @@ def _is_from_library(x: Any) -> bool:
     return module is not None and not is_own(vars(module))
 
 
+def _some(elements: Any) -> Any:
+    """Of very many, evenly spaced ones."""
+    return elements[:: len(elements) // _MOST_ELEMENTS + 1]
+
+
 def _array(x: Any) -> str:
-    """Of a very large one, evenly spaced elements are read."""
+    """Floats count by two weighted sums, to five digits: machines round the last ones otherwise."""
     import numpy as np
 
     try:
         array = np.asarray(x)
     except TypeError:  # A random key.
         return _hashed("array", repr(x))
-    sample = array.flat[:: array.size // _HASHED_ELEMENTS + 1].tolist()
-    return str(sample[0]) if array.ndim == 0 else _hashed("array", f"{array.shape}{sample}")
+    sample = _some(array.flat)
+    if sample.dtype.kind in "fc" and array.ndim:
+        weights = 2 + np.sin(np.outer([1, 3], np.arange(len(sample))))
+        parts = np.nan_to_num(sample.real + 2 * sample.imag, posinf=1e9, neginf=-1e9)
+        sample = [f"{total:.5g}" for total in (weights * [parts, abs(parts)]).sum(1)]
+    return _hashed("array", f"{array.shape}{list(map(str, sample))}") if array.ndim else str(array)
 
 
 def _hashed(kind: str, text: str) -> str:

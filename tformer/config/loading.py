@@ -105,8 +105,14 @@ def _repeat(record: Record, folder: str, code: Experiment | None) -> Experiment:
 def _copy_of(path: Path) -> Path:
     """A run's copy of a file builds on the copies of the files that the original built on."""
     if _running and repeated_folder(str(outermost := _running[0][0])):
-        return copy if (copy := outermost.with_name(path.name)).is_file() else path
+        return copy if (copy := outermost.parent / _name_of_copy(path)).is_file() else path
     return path
+
+
+def _name_of_copy(path: Path) -> str:
+    """A file that has the name of one that builds on it is kept in a folder of its own."""
+    is_taken = any(file.name == path.name for file, _ in _running)
+    return f"base_{len(_running)}/{path.name}" if is_taken else path.name
 
 
 def _run(path: Path, is_built_in: bool) -> Experiment:
@@ -125,6 +131,8 @@ def _run(path: Path, is_built_in: bool) -> Experiment:
     if not isinstance(experiment := defined.get("experiment"), Experiment):
         raise ConfigError(f"{path} must set `experiment = tformer.Experiment(...)`")
     if _running and not is_built_in:
-        _running[-1][1].update(files | read)
+        kept = files | read
+        kept[_name_of_copy(path)] = kept.pop(path.name)
+        _running[-1][1].update(kept)
     experiment = dataclasses.replace(experiment, sweeps=defined.get("sweeps", experiment.sweeps))
     return with_origin(experiment, file=path.resolve(), files=files | read, is_built_in=is_built_in)

@@ -41,6 +41,14 @@ class Ranking:
             )
 
 
+def ranking_for(metric: str | None, selections: Iterable[str]) -> Ranking:
+    """By the metric. Without one, by the `train.select` that all runs share, or else by loss."""
+    shared = set(selections)
+    return Ranking(
+        metric or (shared.pop() if len(shared) == 1 and "last" not in shared else "") or "loss"
+    )
+
+
 def is_number(value: Any) -> bool:
     """A finite one."""
     return type(value) in (int, float) and math.isfinite(value)

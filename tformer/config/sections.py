@@ -8,6 +8,12 @@ from tformer.config.fields import Section, Suggested, field
 from tformer.config.ranking import Ranking
 from tformer.errors import ConfigError
 
+# With another value in one of these, the same files give other examples.
+READING_FIELDS = (
+    *("data.source", "data.target", "data.format", "data.delimiter", "data.encoding"),
+    *("data.documents", "data.commits", "options."),
+)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig(Section):

@@ -6,6 +6,7 @@ kept in its module as `__source__`.
 
 import ast
 import contextlib
+import importlib.abc
 import importlib.machinery
 import importlib.util
 import linecache
@@ -15,6 +16,8 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from tformer.config.syntax import imported_names
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
@@ -60,11 +63,12 @@ def run_file(path: Path, *, imports_from: bool, first: bool) -> tuple[dict, dict
     text, folder = _read(path), str(path.parent.resolve())
     if imports_from:
         others = [entry for entry in sys.path if entry not in _folders]
-        _folders[:] = dict.fromkeys([*[folder] * (folder not in others), *_folders])
+        if folder not in others:
+            _folders[:] = dict.fromkeys([folder, *_folders])
         sys.path[:] = others + _folders
     with _importing(folder if first else None):
         if imports_from:
-            _forget_stale_modules()
+            _forget_stale_modules(folder if first else None)
         defined = runpy.run_path(str(path), {"__source__": (None, text)})
         return defined, imported_files(text, {path.name: text})
 
@@ -88,52 +92,51 @@ def imported_files(text: str, found: dict[str, str], package: str = "") -> dict[
     return found
 
 
-def imported_names(tree: ast.AST, package: str) -> Iterator[str]:
-    """The full name of all that a piece of code imports, each after the packages above it."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            start: list[str] = []
-            if isinstance(node, ast.ImportFrom):
-                above = package.split(".")[: package.count(".") + 2 - node.level]
-                start = [*(above if node.level else ()), *(node.module or "").split(".")]
-            for alias in node.names:
-                parts = [part for part in (*start, *alias.name.split(".")) if part]
-                yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
-
-
 def _own_root(name: str) -> Path | None:
     """The folder from which a local module's top package is imported. Nothing is run."""
     try:
         spec = importlib.util.find_spec(name.partition(".")[0])
     except (ImportError, ValueError):
         return None
-    places = spec and [*(spec.submodule_search_locations or ()), *[spec.origin] * spec.has_location]
-    return Path(places[0]).parent if places and places[0] and is_own_path(places[0]) else None
+    file = spec.origin if spec and spec.has_location else None
+    place = next(iter(spec and spec.submodule_search_locations or ()), file)
+    return Path(place).parent if place and is_own_path(place) else None
+
+
+class _Before(importlib.abc.MetaPathFinder):
+    """Finds modules in one folder before any other, whatever a file puts on `sys.path`."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folders = [folder] if folder else []
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        return None if path else importlib.machinery.PathFinder.find_spec(name, self._folders)
 
 
 @contextlib.contextmanager
 def _importing(first: str | None) -> Iterator[None]:
     """Keeps the text of the local modules that the block imports, and writes no bytecode."""
     before, writes_none = dict(sys.modules), sys.dont_write_bytecode
-    sys.dont_write_bytecode, sys.path[:0] = True, [first] if first else []
+    sys.dont_write_bytecode = True
+    sys.meta_path.insert(0, finder := _Before(first))
     importlib.invalidate_caches()
     try:
         yield
     finally:
         sys.dont_write_bytecode = writes_none
-        if first:
-            sys.path.remove(first)
+        sys.meta_path.remove(finder)
         for name, module in list(sys.modules.items()):
             file = str(getattr(module, "__dict__", {}).get("__file__"))
             if module is not before.get(name) and file.endswith(".py") and is_own_path(file):
                 vars(module)["__source__"] = module.__loader__, _read(Path(file))
 
 
-def _forget_stale_modules() -> None:
+def _forget_stale_modules(first: str | None) -> None:
     """Lets experiments' modules be imported anew if one was edited, or another has its name."""
 
     def is_stale(name: str, namespace: dict[str, Any]) -> bool:
-        spec = None if "." in name else importlib.machinery.PathFinder.find_spec(name)
+        finders = () if "." in name else (_Before(first), importlib.machinery.PathFinder)
+        spec = next(filter(None, (finder.find_spec(name) for finder in finders)), None)
         hidden = spec is not None and spec.origin != namespace["__file__"]
         return hidden or _read(Path(namespace["__file__"])) != namespace["__source__"][1]
 

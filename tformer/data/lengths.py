@@ -7,15 +7,20 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tformer.data.scripts import CLOSERS
+
 _PAPERS_EXTRA = 50  # The paper lets an output be this much longer than its input.
-_CLOSERS = "\"'”’»)」』）"
+_NO_END = (  # Full stops inside a sentence.
+    r"(?<=\b[A-Z])\.|(?<=\.\w)\.|(?<=\b\w)\.(?= \w\.)",  # J. Doe, e.g., z. B.
+    r"(?<=\b[DMS][rst])\.|(?<=\bMrs)\.|(?<=\bProf)\.",
+    r"(?:(?<=\b[A-Z]\w)|(?<=\b[A-Z]\w\w))\.(?= \d)",  # No. 5, Fig. 2
+    r"(?:(?<=\s\d)|(?<=\s\d\d))\.(?= [A-ZÄÖÜ])",  # am 3. Mai
+)
 _SENTENCE_END = re.compile(
-    # A full stop after an initial or a short title, as in "J. Smith" and "Mrs. Smith", is none.
-    rf"(?:(?<!\b[A-Z])(?<!\b[DMS][rst])(?<!\bMrs)(?<!\bProf)(?<!\.\w)\.|[!?…।؟።։])[{_CLOSERS}]*\s+"
-    rf"|[。！？][。！？{_CLOSERS}]*\s*"
+    rf"(?:(?!{'|'.join(_NO_END)})\.|[!?…।؟።։])[{CLOSERS}]*\s+|[。！？][。！？{CLOSERS}]*\s*"
 )
 # Where a text that is too long is halved: the first kind of place that it has.
-_BREAKS = (_SENTENCE_END, re.compile(r"[,;:]\s+|[，；：、]"), re.compile(r"\s+"))
+_BREAKS = (_SENTENCE_END, re.compile(r"[.,;:]\s+|[，；：、]"), re.compile(r"\s+"))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Leaves out of training the pairs and documents that are in the validation or test text too."""
 
+import collections
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -33,13 +34,13 @@ class Overlap(NamedTuple):
 def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool) -> Overlap:
     """Examples match if they are equal but for letter case and outer spaces.
 
-    With `repeats`, an example that stands in `train` before counts as being in the validation
-    text, which will be held out from there.
+    With `repeats`, an example that stands in `train` before is left out too, and counted under
+    that name: validation text will be held out from one of the two.
     """
 
     def search() -> tuple[list[int], dict[str, int], float]:
         keys = {split: set(map(_key, corpus.examples())) for split, corpus in held_out.items()}
-        indices, counts = [], dict.fromkeys([*keys, *["valid"] * repeats], 0)
+        indices, counts = [], dict.fromkeys([*keys, "repeats"], 0)
         earlier, kept, shared = set[bytes](), 0, 0
         for index, example in enumerate(train.examples()):
             if not is_complete(example):
@@ -48,7 +49,7 @@ def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool
             if split := next((split for split in keys if key in keys[split]), None):
                 shared += size
             elif key in earlier:
-                split = "valid"
+                split = "repeats"
             else:
                 kept += size
             if split:
@@ -70,6 +71,12 @@ def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool
             "that it was trained on: name other text there, or pass --data.keep_overlap"
         )
     return Overlap(indices, counts)
+
+
+def count_shared(scored: Corpus, train: Corpus) -> int:
+    """How many examples of the first are in the second."""
+    counts = collections.Counter(map(_key, filter(is_complete, scored.examples())))
+    return sum(counts.pop(_key(example), 0) for example in train.examples())
 
 
 def plain(text: str) -> str:

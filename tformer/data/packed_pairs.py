@@ -103,10 +103,11 @@ def _needs(tokenizer: Tokenizer, translates: bool, lengths: np.ndarray) -> np.nd
 def _too_long(corpus: Corpus, needed: np.ndarray, max_length: int) -> InputError:
     most, nearly = needed.max(), np.quantile(needed, 0.99, method="higher")
     fewer = f" and {nearly} keeps 99%" if nearly < most else ""
+    drop = ". To drop them, set --data.max_length yourself" if needed.min() <= max_length else ""
     return InputError(
         f"{(needed > max_length).sum():,} of the {len(needed):,} pairs of {corpus.name} are longer "
         f"than data.max_length={max_length}, and would be dropped: --data.max_length={most} keeps "
-        f"all{fewer}. A length that you set yourself may drop any number but all"
+        f"all{fewer}{drop}"
     )
 
 

@@ -4,6 +4,8 @@ import collections
 import unicodedata
 from collections.abc import Iterable
 
+CLOSERS = "\"'”’»)」』）"  # What may follow the end of a sentence.
+
 # By the first word of a character's Unicode name.
 _HAN, _KANA = {"CJK", "IDEOGRAPHIC", "FULLWIDTH"}, {"HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA"}
 _WITHOUT_SPACES = _HAN | _KANA | {"THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "YI"}
@@ -28,7 +30,8 @@ def joined(pieces: Iterable[str]) -> str:
     """With a space between each two, but not after Chinese or Japanese."""
     parts: list[str] = []
     for piece in filter(None, map(str.strip, pieces)):
-        parts += [" ", piece] if parts and _script(parts[-1][-1]) not in _HAN | _KANA else [piece]
+        last = (parts[-1].rstrip(CLOSERS) or " ")[-1] if parts else None
+        parts += [piece] if last is None or _script(last) in _HAN | _KANA else [" ", piece]
     return "".join(parts)
 
 

@@ -209,9 +209,9 @@ def searching_as_asked(decode: DecodeConfig, overrides: Mapping[str, Any]) -> De
             "top_p": is_default and decode.top_p < 1,
         }
         cure = "set that above 0 to draw tokens"
-    for name in (name for name in idle if idle[name] and f"decode.{name}" in asked):
+    if names := [name for name in idle if idle[name] and f"decode.{name}" in asked]:
         raise ConfigError(
-            f"decode.{name} does nothing at decode.temperature={decode.temperature:g}: {cure}"
+            f"decode.{names[0]} does nothing at decode.temperature={decode.temperature:g}: {cure}"
         )
     if "decode.seed" in asked and not decode.temperature and "decode.temperature" not in asked:
         _log.warning("nothing is drawn at decode.temperature=0, so every seed gives the same text")

@@ -5,6 +5,7 @@ import importlib.metadata
 import platform
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,12 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers"
 
 def launched(experiment: Experiment) -> Experiment:
     """With those in its origin, as they are now. All trials of a sweep then share them."""
+    if modules := _modules_of_own_code(experiment):
+        experiment = _with_files_of(modules, experiment)
     origin = experiment.origin
-    file, files = origin.file, dict(origin.files)
-    for namespace in _modules_of_own_code(experiment):
-        file = Path(namespace["__file__"]).resolve()
-        files[file.name] = text = source_of(namespace, namespace["__file__"])
-        imported_files(text, files, namespace.get("__package__") or "")
     # Without the command line, it is a script's name alone: its arguments may hold secrets.
     launch = {"command": sys.argv[0], **origin.launch, "directory": str(Path.cwd())}
-    is_built_in = origin.is_built_in and file == origin.file
-    launch["repository"] = _repository(None if is_built_in else file)
-    experiment = with_origin(experiment, file=file, files=files, is_built_in=is_built_in)
+    launch["repository"] = _repository(None if origin.is_built_in else origin.file, origin.files)
     return with_origin(experiment, definitions=definitions(experiment), launch=launch)
 
 
@@ -56,13 +52,27 @@ def _modules_of_own_code(experiment: Experiment) -> list[dict[str, Any]]:
     ]
 
 
-def _repository(file: Path | None) -> dict[str, Any] | None:
-    """That of the file, or of the current folder. Untracked files count if they are Python's."""
+def _with_files_of(modules: list[dict[str, Any]], experiment: Experiment) -> Experiment:
+    """The one of them that sets `experiment`, or a script that does, is the experiment file."""
+    script = vars(sys.modules["__main__"])
+    if "experiment" in script and script.get("__file__") and is_own(script):
+        modules = [*modules, script]
+    file, files = None, dict(experiment.origin.files)
+    for namespace in modules:
+        path = Path(namespace["__file__"]).resolve()
+        files[path.name] = text = source_of(namespace, namespace["__file__"])
+        imported_files(text, files, namespace.get("__package__") or "")
+        file = path if "experiment" in namespace else file
+    return with_origin(experiment, file=file, files=files, is_built_in=False)
+
+
+def _repository(file: Path | None, names: Iterable[str]) -> dict[str, Any] | None:
+    """That of the file, or of the current folder. Of untracked files, only `names` count."""
     place = "-C", str(file.parent if file else Path.cwd())
     if not (commit := _git(*place, "rev-parse", "HEAD")):
         return None
     changed = _git(*place, "status", "--porcelain", "--untracked-files=no")
-    untracked = file and _git(*place, "ls-files", "--others", "--exclude-standard", ":(glob)*.py")
+    untracked = file and _git(*place, "ls-files", "--others", "--", *names)
     return {"commit": commit, "dirty": bool(changed or untracked)}
 
 

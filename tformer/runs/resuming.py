@@ -29,6 +29,7 @@ FREE_ON_RESUME = (
     *("train.log_", "train.eval_", "train.checkpoint_", "train.keep_"),
 )
 ACCEPT = "pass --accept_code_change (in Python, accept_code_change=True)"
+_EDITS = {"replace": "{was} is now {now}", "delete": "{was} is gone", "insert": "{now} is new"}
 _SHOWN_CHANGES, _SHOWN_CHARACTERS = 5, 200
 
 
@@ -54,7 +55,7 @@ def code_changes(
 
     def shown(lines: list[str]) -> str:
         text = "; ".join(map(str.strip, lines))
-        return f"`{text[:_SHOWN_CHARACTERS]}{'…' * (len(text) > _SHOWN_CHARACTERS)}`"
+        return f"`{text}`" if len(text) <= _SHOWN_CHARACTERS else f"`{text[:_SHOWN_CHARACTERS]}…`"
 
     found = []
     for part, texts in stage.get("code", {}).get("definitions", {}).items():
@@ -62,12 +63,11 @@ def code_changes(
             old, new = as_lines(texts), as_lines(now[part])
             for kind, *span in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
                 was, become = shown(old[span[0] : span[1]]), shown(new[span[2] : span[3]])
-                told = {"replace": f"{was} is now {become}", "delete": f"{was} is gone"}
-                found += [f"in its {part}, {told.get(kind, f'{become} is new')}"] * (
-                    kind != "equal"
-                )
-    more = f"; and {len(found) - _SHOWN_CHANGES} more" * (len(found) > _SHOWN_CHANGES)
-    return "; ".join(found[:_SHOWN_CHANGES]) + more
+                if kind in _EDITS:
+                    found.append(f"in its {part}, {_EDITS[kind].format(was=was, now=become)}")
+    if len(found) > _SHOWN_CHANGES:
+        found[_SHOWN_CHANGES:] = [f"and {len(found) - _SHOWN_CHANGES} more"]
+    return "; ".join(found)
 
 
 def last_stage(record: Record) -> dict[str, Any]:
@@ -113,7 +113,10 @@ def check_usable(
     record, steps = run.record(), experiment.train.steps
     if not run.has_begun():
         return
-    changed = changes(record, experiment)
+    changed, known = changes(record, experiment), record.get("inputs", {}).get("tokenizer.file")
+    if known and (digest := tokenizer_digest(experiment)):  # Its contents count, so it may move.
+        changed.pop("tokenizer.file", None)
+        changed |= {"tokenizer.file's hash": (known[:8], digest[:8])} if digest != known else {}
     fixed = [name for name in changed if not name.startswith(FREE_ON_RESUME)]
     if run.is_scored(steps) and not experiment.origin.format_1:  # No step is left to apply them to.
         fixed += [name for name in changed if name in OF_ARITHMETIC]
@@ -122,9 +125,6 @@ def check_usable(
         differences.append(f"its own code was {before} and is {now}")
     if fingerprints is not None:
         differences += data_changes(record, fingerprints)
-    known = record.get("inputs", {}).get("tokenizer.file")
-    if known and tokenizer_digest(experiment) not in (None, known):
-        differences.append("tokenizer.file is not the same")
     if differences:
         raise RunError(
             f"{run.path} holds another run ({'; '.join(differences)}): undo that to resume "
@@ -135,7 +135,7 @@ def check_usable(
             raise RunError(f"{run.path} is at step {saved[-1]} already, past train.steps={steps}")
         check_code(run, record, experiment)
         if "train.select" in changed:
-            _check_selection(run, experiment.train.select, saved)
+            _check_selection(run, *changed["train.select"], saved)
 
 
 def is_finished(run: RunFolder, experiment: Experiment, splits: tuple[str, ...]) -> bool:
@@ -158,12 +158,10 @@ def scores_otherwise(record: Record, experiment: Experiment) -> bool:
 def data_changes(record: Record, fingerprints: Mapping[str, str]) -> list[str]:
     """A phrase for each split that the record knows by another fingerprint."""
     known = record.get("fingerprints", {})
-    by_test = ", or the new data.test overlaps it" * ("test" in fingerprints.keys() - known.keys())
-    return [
-        f"the {split} data is not the same{by_test * (split == 'train')}"
-        for split in known
-        if fingerprints.get(split) != known[split]
-    ]
+    changed = [split for split in known if fingerprints.get(split) != known[split]]
+    if changed == ["train"] and "test" in fingerprints and "test" not in known:
+        return ["the train data is not the same, or the new data.test overlaps it"]
+    return [f"the {split} data is not the same" for split in changed]
 
 
 def repeated_tokenizer(experiment: Experiment) -> str | None:
@@ -182,12 +180,12 @@ def tokenizer_digest(experiment: Experiment) -> str | None:
     return file_fingerprint(path) if path.is_file() and not repeated_tokenizer(experiment) else None
 
 
-def _check_selection(run: RunFolder, select: str, saved: list[int]) -> None:
+def _check_selection(run: RunFolder, before: str, select: str, saved: list[int]) -> None:
     best = run.best_step(range(saved[-1] + 1), select)
     if best is None and run.was_validated():
         raise RunError(f"train.select={select} names no metric that {run.path} has validated")
     if best is not None and best not in saved:
         raise RunError(
             f"train.select={select} chooses step {best}, which {run.path} has not kept: choose "
-            "another --workdir"
+            f"another --workdir, or stay with --train.select={before}"
         )

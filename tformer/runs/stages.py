@@ -5,6 +5,7 @@ or scored, or its code. Its `values` are those in which it differs from the last
 """
 
 import itertools
+from pathlib import Path
 from typing import Any
 
 from tformer import __version__
@@ -46,9 +47,9 @@ def write_setup(
     run.stopped_file.unlink(missing_ok=True)
     run.write_record(record | facts | installation() | {"stages": stages})
     run.write_tokenizer(tokenizer)
-    code = stages[-1]["code"]
-    for name, text in experiment.origin.files.items() if code["file"] else ():
-        path = run.path / code["file"].partition("/")[0] / name
+    folder = run.path / Path(stages[-1]["code"]["folder"]).name
+    for name, text in experiment.origin.files.items():
+        path = folder / name
         if not (start and path.exists()):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, text)
@@ -63,7 +64,8 @@ def trained_stages(record: Record) -> list[tuple[Stage, int]]:
 def history(record: Record) -> str:
     """What sets a run apart from an unbroken one of its config, as "steps=150 until 150"."""
     now = record_values(record)
-    telling = (*OF_ARITHMETIC, *["train.steps"] * (now["optimizer.schedule"] in DECAYING_SCHEDULES))
+    decays = now["optimizer.schedule"] in DECAYING_SCHEDULES
+    telling = (*OF_ARITHMETIC, "train.steps") if decays else OF_ARITHMETIC
     return ", ".join(
         f"{name.partition('.')[2]}={as_text(value)} until {end}"
         for stage, end in trained_stages(record)
@@ -104,9 +106,10 @@ def _stages(run: RunFolder, before: Record, experiment: Experiment, start: int) 
 def _code(experiment: Experiment, earlier: list[Stage]) -> dict[str, Any]:
     """Each version of the files has a folder of its own: code, code_2, …"""
     origin = experiment.origin
-    count = len({stage.get("code", {}).get("file") for stage in earlier} - {None})
+    count = len({stage.get("code", {}).get("folder") for stage in earlier} - {None})
     folder = f"code_{count + 1}" if count else "code"
     return {
+        "folder": folder,
         "file": f"{folder}/{origin.file.name}" if origin.file else None,
         "built_in": __version__ if origin.is_built_in else None,
         "definitions": {part: origin.definitions[part] for part in own_parts(experiment)},

@@ -36,7 +36,9 @@ _STYLE: Any = {
 def charts(comparison: Comparison) -> tuple[dict[str, str], dict[str, str]]:
     """The curves and the effects of fields, by name."""
     runs = [run for row in comparison.rows for run in row.runs]
-    curves = dict.fromkeys(name for run in runs for name in run.curves)
+    ranked = comparison.ranking.name
+    shown = dict.fromkeys(["train.loss", "valid.loss", f"valid.{ranked}", f"valid.sample_{ranked}"])
+    curves = [name for name in shown if any(name in run.curves for run in runs)]
     scored = [row for row in comparison.rows if comparison.metric in row.metrics]
     fields = [name for name in comparison.fields if scored and name != GROUP][:_MOST_FIELDS]
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():

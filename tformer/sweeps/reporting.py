@@ -5,11 +5,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from tformer.config.ranking import Ranking
+from tformer.config.ranking import ranking_for
 from tformer.data.files import check_replaceable
 from tformer.runs.storage import Place, place_of, write_whole
 from tformer.sweeps import tables
-from tformer.sweeps.comparable import fair_ranking
 from tformer.sweeps.comparison import GROUP, Comparison
 from tformer.sweeps.page import to_html
 from tformer.sweeps.summaries import summarise
@@ -38,16 +37,15 @@ class Report:
 def report(
     workdir: str | Path,
     *,
-    metric: str = "loss",
+    metric: str | None = None,
     baseline: str | None = None,
     output: str | Path | None = None,
 ) -> Report:
     """Compares all runs in or under `workdir`, as the command does, whose flags these are."""
-    root, ranking = place_of(workdir), Ranking(metric)
+    root = place_of(workdir)
     check_report_folder(folder := root / "report" if output is None else place_of(output))
-    runs, unreadable = summarise(root, _curves(ranking))
-    if (fair := fair_ranking(ranking, runs)) is not ranking:
-        runs, unreadable = summarise(root, _curves(fair))
+    runs, unreadable = summarise(root)
+    ranking = ranking_for(metric, (run.values["train.select"] for run in runs if run.results))
     comparison = Comparison(runs, ranking, baseline)
     notes = list(map(tables.printable, _notes(comparison, unreadable)))
     rows, cells = tables.records(comparison), tables.cells(comparison)
@@ -68,11 +66,6 @@ def check_report_folder(folder: Place) -> None:
     """Refuses a folder in which a report would replace a file that is not an earlier report's."""
     for name, mark in _MARKS.items():
         check_replaceable(folder / name, mark)
-
-
-def _curves(ranking: Ranking) -> list[str]:
-    validated = ("loss", ranking.name, f"sample_{ranking.name}")
-    return ["train.loss", *(f"valid.{name}" for name in validated)]
 
 
 def _notes(comparison: Comparison, unreadable: list[str]) -> list[str]:
@@ -97,9 +90,10 @@ def _notes(comparison: Comparison, unreadable: list[str]) -> list[str]:
         )
     for fields in map(" and ".join, comparison.idle_fields()):
         notes.append(f"{fields} did nothing: runs that differ only there logged identical losses.")
-    for rank, row in enumerate(comparison.rows, 1):
+    for number, row in enumerate(comparison.rows, 1):
         if len({run.values["train.seed"] for run in row.runs}) < len(row.runs):
-            notes.append(f"Row {rank} has runs of one seed, so its error is too small.")
+            names = ", ".join(run.name for run in row.runs)
+            notes.append(f"Row {number} has runs of one seed, so its error is too small: {names}.")
     runs = [run for row in comparison.rows for run in row.runs]
     notes += [f"Failed: {run.name}: {run.cause}" for run in runs if run.state == "failed"]
     return notes + [f"Left out: {reason}" for reason in unreadable]

@@ -8,7 +8,7 @@ from typing import Any
 
 from tformer.config.experiment import Experiment, with_origin
 from tformer.config.loading import load_experiment, named_sweep
-from tformer.config.ranking import Ranking
+from tformer.config.ranking import ranking_for
 from tformer.errors import ConfigError, RunError
 from tformer.runs.folder import BusyError
 from tformer.sweeps.reporting import Report, check_report_folder, report
@@ -26,7 +26,7 @@ def sweep(
     workdir: str | Path,
     trials: Iterable[Mapping[str, Any]] | Adaptive | str,
     *,
-    metric: str = "loss",
+    metric: str | None = None,
     together: int | None = None,
     score_test: bool = False,
     retry: bool = False,
@@ -44,13 +44,13 @@ def sweep(
 
 
 def run_sweep(
-    folder: SweepFolder, chosen: Sweep, worker: Worker, metric: str, retry: bool
+    folder: SweepFolder, chosen: Sweep, worker: Worker, metric: str | None, retry: bool
 ) -> tuple[Report, list[Trial]]:
     """A report on all trials in the folder, those of earlier sweeps too, and its own trials."""
-    ranking = Ranking(metric)
     check_report_folder(folder.root.path / "report")
     folder.pin()
-    worker.select = folder.selection(ranking)
+    worker.select = folder.select_by(metric)
+    ranking = ranking_for(metric, [folder.experiment.train.select or worker.select])
     if isinstance(chosen, Adaptive):
         from tformer.sweeps.proposing import Proposer
 
@@ -68,10 +68,11 @@ def run_sweep(
 
 
 def run_one(
-    folder: SweepFolder, chosen: Sweep, worker: Worker, metric: str, number: int, retry: bool
+    folder: SweepFolder, chosen: Sweep, worker: Worker, metric: str | None, number: int, retry: bool
 ) -> dict[str, Any]:
     """The results of one trial. Unlike a whole sweep, this fails if the trial does."""
-    trials, worker.select = listed_trials(folder, chosen), folder.selection(Ranking(metric))
+    worker.select = folder.select_by(metric)
+    trials = listed_trials(folder, chosen)
     if number >= len(trials):
         raise ConfigError(f"--trial={number} is past the last trial: use 0 to {len(trials) - 1}")
     _prepare([trial := trials[number]], retry)

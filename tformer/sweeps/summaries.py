@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -47,15 +47,15 @@ class Summary:
     bleu_tokenizer: str
 
 
-def summarise(root: Place, curves: list[str]) -> tuple[list[Summary], list[str]]:
-    """Each run with those curves, and why any others cannot be read."""
+def summarise(root: Place) -> tuple[list[Summary], list[str]]:
+    """Each run, and why any others cannot be read."""
     if not root.is_dir():
         raise RunError(f"there is no folder {root}")
     found, unreadable = [], []
     for path in _run_folders(root, set()):
         name = path.relative_to(root).as_posix().removeprefix("trials/")
         try:
-            found.append(summary_of(RunFolder(path), root.name if path == root else name, curves))
+            found.append(summary_of(RunFolder(path), root.name if path == root else name))
         except (TformerError, OSError) as error:
             unreadable.append(str(error))
         except (TypeError, AttributeError, ValueError) as error:
@@ -78,7 +78,7 @@ def _run_folders(folder: Place, seen: set) -> Iterator[Place]:
             yield from _run_folders(path, seen)
 
 
-def summary_of(run: RunFolder, name: str = "", curves: Sequence[str] = ()) -> Summary:
+def summary_of(run: RunFolder, name: str = "") -> Summary:
     """Of one run."""
     record, rows, results = run.record(), run.metrics(), run.results()
     values = deciding(given_values(record))
@@ -88,6 +88,7 @@ def summary_of(run: RunFolder, name: str = "", curves: Sequence[str] = ()) -> Su
     if not results or results["valid"].get("trained_steps", steps) != steps:
         results, ending = {}, run.stopped() or {"state": "unfinished"}
     known, valid = record.get("fingerprints", {}), results.get("valid", {})
+    curves = ["train.loss", *(f"valid.{x}" for row in rows if row["split"] == "valid" for x in row)]
     losses = [(row["split"], row["step"], row.get("loss")) for row in rows]
     tokens = run.tokenizer_file.read_bytes() if run.tokenizer_file.exists() else b""
     return Summary(
@@ -103,7 +104,12 @@ def summary_of(run: RunFolder, name: str = "", curves: Sequence[str] = ()) -> Su
             if is_number(value) and metric not in ("step", "trained_steps")
         },
         _costs(record.get("costs", {}), [row for row in rows if row["split"] == "train"]),
-        {name: curve for name in curves if len(curve := _curve(rows, *name.split(".", 1)))},
+        {
+            name: curve
+            for name in dict.fromkeys(curves)
+            if name not in ("valid.split", "valid.step")
+            and len(curve := _curve(rows, *name.split(".", 1)))
+        },
         step=valid.get("step"),
         history=history(record),
         code=code_versions(record),
@@ -117,7 +123,9 @@ def summary_of(run: RunFolder, name: str = "", curves: Sequence[str] = ()) -> Su
 def _validation(record: Record, values: dict[str, Any]) -> str:
     """What a run is validated on. Of a task that has no fingerprints, its code must say that."""
     text = record.get("fingerprints", {}).get("valid")
-    format_1 = record.get("began_in_format") == 1  # Its code is not known.
+    format_1 = record.get("began_in_format") == 1  # Its code is not known,
+    if format_1 and "train" not in record.get("fingerprints", {}):
+        text = None  # and its task may have got a fingerprint only since.
     task = (
         None if format_1 else last_stage(record).get("code", {}).get("definitions", {}).get("task")
     )

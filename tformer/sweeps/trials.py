@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,13 @@ from tformer.runs.folder import RunFolder
 from tformer.runs.provenance import launched
 from tformer.runs.stages import DECAYING_SCHEDULES
 from tformer.training.finetuning import check_overrides
-from tformer.training.repeating import check_repeat
+from tformer.training.repeating import check_repeat, text_digests
 from tformer.training.run import build_task
 from tformer.training.settling import check_choices, pinned, settled
 from tformer.training.text import open_text
 
 _LONGEST_NAME = 150
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,7 +72,8 @@ class Trial:
             check_choices(experiment, self.run)
             if not experiment.task:
                 found = {split: each.fingerprint for split, each in open_text(experiment).items()}
-                check_repeat(experiment, found, {})
+                if experiment.origin.repeated:
+                    check_repeat(experiment, found, text_digests(experiment))
             elif self._reuses_scores_on_data():
                 found = build_task(experiment, self.run).fingerprints
         except TformerError as error:
@@ -108,10 +111,21 @@ class SweepFolder:
         commits = pinned(settled(self.experiment, self.root, self._first)).data.commits
         self.experiment = with_values(self.experiment, {"data.commits": commits})
 
-    def selection(self, ranking: Ranking) -> str:
-        """The `train.select` of trials that have none: as in the earlier ones, or by `ranking`."""
-        earlier = next(filter(RunFolder.was_validated, self.existing()), None)
-        return earlier.record()["train"].get("select", "") if earlier else str(ranking)
+    def select_by(self, metric: str | None) -> str:
+        """The `train.select` for trials that have none: by the metric, or as in the earlier ones.
+
+        Earlier trials that were scored at another step are then scored anew, if they have kept it.
+        """
+        if not (earlier := next(filter(RunFolder.was_validated, self.existing()), None)):
+            return str(Ranking(metric or "loss"))
+        record = earlier.record()
+        theirs = record["train"].get("select") or "min:loss"
+        logged = next(row for row in earlier.metrics() if row["split"] == "valid")
+        if not metric or record["began_in_format"] == 1 or Ranking(metric).name not in logged:
+            return theirs
+        if (select := str(Ranking(metric))) != theirs and not self.experiment.train.select:
+            self.experiment = with_values(self.experiment, {"train.select": select})
+        return select
 
     def in_turn(self) -> contextlib.AbstractContextManager:
         """Lets one worker in at a time, on a disk. Object storage has no lock."""
@@ -138,12 +152,18 @@ class SweepFolder:
             raise ConfigError(f"trial {name}: {error}") from None
         return Trial(number, experiment, run)
 
-    def trials(self, sweep: Iterable[Mapping[str, Any]]) -> list[Trial]:
+    def trials(self, sweep: Sequence[Mapping[str, Any]]) -> list[Trial]:
         """Each config once. One that has a folder already keeps it, though more fields vary now."""
         unique: dict[frozenset, Trial] = {}
         for overrides in sweep:
             trial = self.trial(len(unique), overrides)
             unique.setdefault(_identity(trial.values, overrides), trial)
+        if len(unique) < (count := len(sweep)):
+            _log.info(
+                "%d of the sweep's %d trials would train as another does",
+                count - len(unique),
+                count,
+            )
         names = {trial.name for trial in unique.values()}
         for run in self.existing():
             if run.path.name not in names:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tformer.config.experiment import Experiment, flatten, with_origin, with_values
+from tformer.config.experiment import Experiment, flatten, with_values
 from tformer.config.record import record_values
 from tformer.data.locate import absolute
 from tformer.data.tokenizer import Tokenizer
@@ -78,6 +78,4 @@ def replacing(own: Params, given: Params) -> Params:
 
 
 def _opened(experiment: Experiment) -> Checkpoint:
-    """Naming weights to start from is the user's word that they suit this experiment's layers."""
-    code = with_origin(experiment, accepts_code_change=True)
-    return open_checkpoint(experiment.train.init_from, None, code)
+    return open_checkpoint(experiment.train.init_from, None, experiment)

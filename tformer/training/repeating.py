@@ -1,11 +1,14 @@
 """Repeats a run from its folder: on the same data, with the same code, and stage by stage."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from tformer.config.experiment import Experiment, with_origin, with_values
-from tformer.config.origin import Repeated
-from tformer.config.record import record_values
-from tformer.errors import RunError
+from tformer.config.record import Record, record_values
+from tformer.config.sections import READING_FIELDS
+from tformer.data.splits import open_named
+from tformer.errors import RunError, TformerError
 from tformer.runs.checkpoints import saved_steps
 from tformer.runs.folder import RunFolder
 from tformer.runs.resuming import (
@@ -18,45 +21,71 @@ from tformer.runs.resuming import (
     last_stage,
 )
 from tformer.runs.stages import Stage, trained_stages
+from tformer.training.text import open_text
 
-# With another value in one of these, the rows are meant to be others.
-_OF_THE_ROWS = (
-    *("data.train", "data.valid", "data.test", "data.source", "data.target", "data.commits"),
-    *("data.format", "data.delimiter", "data.encoding", "data.documents", "data.held_out"),
-    *("data.max_rows", "data.keep_overlap", "options."),
-)
+_SPLITS = ("data.train", "data.valid", "data.test")
+_OF_SPLITTING = (*_SPLITS, "data.held_out", "data.max_rows", "data.keep_overlap")
+_STACKS = ("model.encoder_layers", "model.decoder_layers")  # Without one, rows have other sides.
 
 
-def on_same_data(experiment: Experiment) -> Repeated | None:
-    """The run that the experiment was read from, unless the user has asked for other data."""
+def exactly_repeated(experiment: Experiment) -> Record | None:
+    """The record that the experiment was read from, unless the user has varied it since."""
     if not (repeated := experiment.origin.repeated):
         return None
-    changed = changes(repeated.record, experiment)
-    asked = any(name.startswith(_OF_THE_ROWS) for name in (*changed, *experiment.origin.overridden))
-    stacks = (changed.get(f"model.{name}_layers", ()) for name in ("encoder", "decoder"))
-    # A task of one's own may make its data from any field.
-    by_task = experiment.task and not all(name.startswith(FREE_ON_RESUME) for name in changed)
-    return None if asked or by_task or any(0 in layers for layers in stacks) else repeated
+    is_varied = any(not x.startswith(FREE_ON_RESUME) for x in changes(repeated.record, experiment))
+    return None if is_varied or _asked(experiment).intersection(_SPLITS) else repeated.record
+
+
+def text_digests(experiment: Experiment) -> dict[str, str]:
+    """Of all the text that each split names, before any is held out or left out."""
+    whole, found = with_values(experiment, {"data.max_rows": None}), {}
+    for split in ("train", "valid", "test"):
+        with contextlib.suppress(
+            TformerError
+        ):  # It is unset, or only a task of one's own reads it.
+            found[f"data.{split}"] = open_named(whole, split).fingerprint
+    return found
 
 
 def check_repeat(
-    experiment: Experiment, fingerprints: Mapping[str, str], inputs: Mapping[str, str]
+    experiment: Experiment, fingerprints: Mapping[str, str], inputs: Mapping[str, str | None]
 ) -> None:
-    """Refuses to start a repeat on data or from weights that have changed since."""
-    origin = experiment.origin
-    if not origin.repeated:
+    """Refuses to repeat or vary a run with data or starting weights that have changed since.
+
+    What the user names again, or asks to read in another way, is taken as it is now.
+    """
+    if not experiment.origin.repeated:
         return
-    folder, record = origin.repeated
-    differences = data_changes(record, fingerprints) if on_same_data(experiment) else []
-    name = "train.init_from"
-    is_same_start = name not in (*origin.overridden, *changes(record, experiment))
-    if is_same_start and inputs and record.get("inputs", {}).get(name) not in (None, inputs[name]):
-        differences.append(f"the weights of {name} are not the same")
+    (folder, record), asked = experiment.origin.repeated, _asked(experiment)
+    is_read_alike = not any(name.startswith(READING_FIELDS) for name in asked)
+    is_read_alike &= not any(0 in changes(record, experiment).get(x, ()) for x in _STACKS)
+    differences = []
+    if record.get("began_in_format") == 1 and not experiment.task:  # It has no `inputs`.
+        if is_read_alike and not asked.intersection(_OF_SPLITTING):
+            corpora = open_text(with_origin(experiment, format_1=True))
+            differences = data_changes(record, {x: corpora[x].fingerprint for x in corpora})
+    elif exactly_repeated(experiment) and is_read_alike:
+        differences = data_changes(record, fingerprints)
+    compared = {"train.init_from": "the weights of train.init_from are not the same"}
+    if is_read_alike and not differences:
+        compared |= {
+            name: f"the {name.removeprefix('data.')} data is not the same" for name in _SPLITS
+        }
+    for name in sorted(compared.keys() & inputs.keys() - asked):
+        if record.get("inputs", {}).get(name) not in (None, inputs[name]):
+            differences.append(compared[name])
     if differences:
         raise RunError(
             f"cannot repeat {folder} ({'; '.join(differences)}): restore that, or to take it as it "
             "is now, name it again with its flag, such as --data.train"
         )
+
+
+def _asked(experiment: Experiment) -> set[str]:
+    """The fields that the user has set, or that differ from the repeated run's in another way."""
+    assert experiment.origin.repeated
+    changed = changes(experiment.origin.repeated.record, experiment).keys() - {"data.commits"}
+    return changed | experiment.origin.overridden.keys()
 
 
 def stages_of(experiment: Experiment, run: RunFolder) -> Iterator[tuple[Experiment, int | None]]:
@@ -92,11 +121,13 @@ def _in_stage(experiment: Experiment, stage: Stage, before: Stage, run: RunFolde
     origin = experiment.origin
     assert origin.repeated
     if (difference := code_changes(stage, origin.definitions)) and not origin.accepts_code_change:
-        file = stage["code"]["file"] and f"{origin.repeated.folder}/{stage['code']['file']}"
+        file = Path(origin.repeated.folder, stage["code"]["file"] or "FILE")
+        cure = f"to follow it, launch again with --experiment={file}"
+        if file == origin.file:
+            cure = "undo that, in this file or in a module that it imports"
         raise RunError(
             f"from step {stage['start']} on, {origin.repeated.folder} ran other code "
-            f"({difference}): to follow it, launch again with --experiment={file or 'FILE'}, or "
-            f"to use this code {ACCEPT}"
+            f"({difference}): {cure}, or to use this code {ACCEPT}"
         )
     so_far = last_stage(run.record()).get("code", {}) if run.config_file.exists() else {}
     follows = before and so_far.get("definitions") == before.get("code", {}).get("definitions")

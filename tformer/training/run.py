@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from tformer.config.experiment import Experiment, flatten, with_origin, with_values
 from tformer.config.loading import load_experiment
 from tformer.data.cache import fingerprint
+from tformer.data.lengths import Lengths
 from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.devices.processes import by_first, in_any, is_first
@@ -28,7 +29,7 @@ from tformer.runs.stages import write_setup
 from tformer.training.finetuning import starting_digest
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
-from tformer.training.repeating import check_repeat, stages_of
+from tformer.training.repeating import check_repeat, exactly_repeated, stages_of, text_digests
 from tformer.training.settling import check_choices, pinned, settled
 from tformer.training.task import Task, evaluate
 from tformer.training.text import text_task
@@ -68,7 +69,7 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
     """Trains or resumes, and returns the results. Bad input is refused before the folder exists."""
     run, mesh = RunFolder(workdir), make_mesh(experiment.mesh)
     with recording_log() as log:
-        experiment = settled(launched(experiment), run)
+        experiment = settled(launched(experiment), run, exactly_repeated(experiment))
         check_choices(experiment, run)
         jobs = [_launch(*stage, run, mesh, log) for stage in stages_of(pinned(experiment), run)]
         if not jobs[-1]:
@@ -121,6 +122,7 @@ def claim(
     else:
         inputs = {"tokenizer.file": tokenizer_digest(experiment)}
         inputs["train.init_from"] = starting_digest(experiment)
+        inputs |= text_digests(experiment) if task.fingerprints else {}
         check_repeat(experiment, task.fingerprints, inputs)
     held.enter_context(run.locked())
     check_usable(run, experiment, task.fingerprints)
@@ -141,7 +143,7 @@ def claim(
         fingerprints=task.fingerprints,
         inputs=inputs,
         costs={"parameters": programs.shapes.size, "flops_per_token": task.flops_per_token},
-        lengths=dataclasses.asdict(task.lengths),
+        lengths=dataclasses.asdict(task.lengths) if task.lengths != Lengths() else {},
     )
     log.keep_in(run, experiment.origin.launch["command"])
     return start

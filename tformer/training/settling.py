@@ -1,5 +1,7 @@
 """From an experiment as it was given to the one that a run folder records."""
 
+from typing import Any
+
 from tformer.config.experiment import Experiment, flatten, ignored_fields, with_origin, with_values
 from tformer.config.loading import inherited_splits
 from tformer.config.record import Record, record_values
@@ -8,27 +10,32 @@ from tformer.data.locate import absolute
 from tformer.errors import ConfigError
 from tformer.runs.folder import RunFolder
 from tformer.training.finetuning import with_starting_model
-from tformer.training.repeating import on_same_data
 
 
 def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) -> Experiment:
     """With the architecture of `train.init_from`, and paths that hold from any directory.
 
-    What the experiment leaves open is as the run has it. A new run follows the one that it
-    repeats, or is `like` the other trials of its sweep.
+    What the experiment leaves open is as the run has it. A new run is `like` the one that it
+    repeats, or like the other trials of its sweep.
     """
     own = experiment.tokenizer.file
-    values = {"data.dir": absolute(experiment.data.dir), "tokenizer.file": own and absolute(own)}
-    repeated = on_same_data(experiment)
+    values: dict[str, Any] = {"data.dir": absolute(experiment.data.dir)}
+    values["tokenizer.file"] = own and absolute(own)
     if run.config_file.exists() and run.has_begun():
         like = run.record()
         values["train.select"] = experiment.train.select or like["train"].get("select", "")
-    like = like or (repeated.record if repeated else {})
-    commits = (*record_values(like).get("data.commits", ()), *experiment.data.commits)
-    experiment = with_values(experiment, {**values, "data.commits": tuple(dict.fromkeys(commits))})
     if like:
+        theirs = record_values(like)
+        values["data.commits"] = tuple(
+            dict.fromkeys(theirs.get("data.commits", ()) + experiment.data.commits)
+        )
+        # A later version's recipe may differ in these, which must not set its runs apart.
+        idle = (
+            ignored_fields(experiment).keys() & theirs.keys() - experiment.origin.overridden.keys()
+        )
+        values = {name: theirs[name] for name in idle - set(like.get("derived", ()))} | values
         experiment = with_origin(experiment, format_1=like.get("began_in_format") == 1)
-    return with_starting_model(experiment, run)
+    return with_starting_model(with_values(experiment, values), run)
 
 
 def pinned(experiment: Experiment) -> Experiment:

@@ -67,7 +67,8 @@ def text_task(experiment: Experiment) -> Task:
     _log.info("Data: %s; %.1f epochs", packed.describe(), train.steps * count / len(packed))
     for split, shared in corpora["train"].overlap.items():
         if shared:
-            _log.info("Left out of training, because the %s text has them too: %d", split, shared)
+            why = "repeat earlier ones" if split == "repeats" else f"are in the {split} text too"
+            _log.info("Left out of training: %d examples that %s", shared, why)
     _log.info("Validation opens with %s", " -> ".join(repr(text[:60]) for text in example))
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
     loss = token_loss(config, train.label_smoothing, dtype, path, train.remat)
