@@ -8,6 +8,7 @@ of the rounds after the first, which compiles; it includes tokenizing.
 """
 
 import argparse
+import dataclasses
 import functools
 import statistics
 import tempfile
@@ -18,18 +19,19 @@ import sacrebleu
 
 from benchmarks.turns import SPAWN, TUNED_MALLOC, Entrant, timed_rounds
 from tformer.data.files import read_lines
+from tformer.data.lengths import Lengths
 
 Translate = Callable[[list[str], int], list[str]]
 _BATCH, _EXTRA_TOKENS = 64, 50
 
 
 def ours(model: str, folder: str) -> Translate:
-    """With the command line's settings."""
+    """With the command line's settings, and the limits on lengths that the others get."""
     from tformer import load
     from tformer.cli.process import keep_freed_memory
 
     keep_freed_memory()
-    loaded = load(model)
+    loaded = dataclasses.replace(load(model), lengths=Lengths(extra=_EXTRA_TOKENS))
     return lambda lines, beam: loaded.translate(lines, beam_size=beam, length_penalty=0)
 
 

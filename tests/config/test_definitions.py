@@ -27,8 +27,11 @@ TABLE = {"first": np.arange(3)}
 TABLE["second"] = np.ones(2)
 SEEN: list = []
 STARTED = time.time()
-np.random.seed(20)
-NOISE = np.random.randn(10)
+HERE = os.path.dirname(__file__)
+jax.config.update("jax_enable_x64", False)
+rng = np.random.default_rng(20)
+EARLIER = rng.normal(size=3)
+NOISE = rng.normal(size=10)
 shapes.SETTINGS["depth"] = 1
 RULES = {}
 
@@ -70,7 +73,7 @@ def combine(a: int, b, power=1):
 
 def task(experiment):
     from lazy import late
-    SEEN.append((experiment, STARTED, NOISE, RULES["halve"], clipped, shapes.SETTINGS))
+    SEEN.append((experiment, STARTED, HERE, NOISE, RULES["halve"], clipped, shapes.SETTINGS))
     importlib.import_module("named").ANSWER
     return combine(SCALE, TABLE), shapes.square(WIDTHS), lib.deep.FACTOR, late(), DATA
 
@@ -121,7 +124,8 @@ def described(folder, old="", new=""):
         ("[3, 4]", "[3, 5]"),
         ("'soon'", "'never'"),
         ("BASE = 11", "BASE = 12"),
-        ("seed(20)", "seed(21)"),
+        ("size=3", "size=4"),
+        ('x64", False', 'x64", 1 == 0'),
         ('["depth"] = 1', '["depth"] = 2'),
         ("x / 2", "x / 3"),
         ("0.5 * tangents", "0.1 * tangents"),

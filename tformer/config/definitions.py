@@ -115,10 +115,12 @@ class _Reader:
         self._is_stated = before
 
     def _value(self, x: Any) -> str:
-        """A short text that stands for any object. Of an absolute path, only the end counts."""
+        """A short text that stands for any object. Where a file lies does not count."""
         if x is None or isinstance(x, numbers.Number | enum.Enum):
             return str(x)
         if isinstance(x, str | bytes | os.PathLike):
+            if os.path.isabs(x) and self._is_stated:
+                return "..."
             text = os.path.basename(x) if os.path.isabs(x) else os.fspath(x)
             return repr(text) if len(text) <= _LONGEST_TEXT else _hashed("text", repr(text))
         if (key := (id(x), self._is_stated)) not in self._seen and self._depth < _DEEPEST:
@@ -169,7 +171,8 @@ class _Reader:
 
     def _function(self, function: types.FunctionType) -> str:
         code, namespace = function.__code__, function.__globals__
-        nodes = syntax.function_nodes(source_of(namespace, code.co_filename), code)
+        nodes = syntax.function_nodes(source := source_of(namespace, code.co_filename), code)
+        self._statements(syntax.settings(source), namespace)
         for node in nodes:
             self._code(ast.unparse(node), code, namespace, node)
         if not nodes:  # It came through `exec`, or was typed at a prompt.
@@ -198,6 +201,11 @@ class _Reader:
                 for attribute in sorted(mentioned & vars(module).keys()):
                     self._global(vars(module), attribute)
 
+    def _statements(self, statements: list[ast.stmt], namespace: dict) -> None:
+        for statement in statements:
+            code = compile(ast.Module([statement], []), "", "exec", dont_inherit=True)
+            self._code(ast.unparse(statement), code, namespace, statement)
+
     def _global(self, namespace: dict, name: str, *attributes: str) -> None:
         """By the statements that make it, which show what was edited, and by its value.
 
@@ -221,9 +229,7 @@ class _Reader:
         # A number may be worked out from config values, which must not count with it.
         if isinstance(value, numbers.Number | Experiment) and not is_passing:
             statements = []
-        for statement in statements:
-            code = compile(ast.Module([statement], []), "", "exec", dont_inherit=True)
-            self._code(ast.unparse(statement), code, namespace, statement)
+        self._statements(statements, namespace)
         if not (is_passing or (statements and isinstance(value, type))):
             self.variable(name, value, is_stated=bool(statements))
 

@@ -39,6 +39,17 @@ def statements(source: str, name: str) -> list[ast.stmt]:
     return found if defines and all(isinstance(each, plain) for each in found) else []
 
 
+def settings(source: str) -> list[ast.stmt]:
+    """The calls with which a module seeds a library or sets JAX up for all of its code."""
+    return [
+        each
+        for each in _parsed(source).body
+        if isinstance(each, ast.Expr)
+        and isinstance(each.value, ast.Call)
+        and ast.unparse(each.value.func).endswith(("seed", "config.update"))
+    ]
+
+
 def imported_names(tree: ast.AST, package: str) -> Iterator[str]:
     """The full name of all that a piece of code imports, each after the packages above it."""
     for node in ast.walk(tree):

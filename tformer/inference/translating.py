@@ -55,7 +55,7 @@ def search_lines(model: "Model", lines: Sequence[Line]) -> list[tuple[list[int],
         by_room[padded_length(min(line.limit, expected), _LEAST_ROOM)].append(line)
 
     for line in lines:
-        enlist(line, int(1.25 * model.lengths.ratio * len(line.source)))
+        enlist(line, len(line.source) * 5 // 4)
     found = {}
     while by_room:
         room = min(by_room)
