@@ -186,6 +186,7 @@ def test_an_edited_layer_is_refused_wherever_the_model_is_opened(cli, trained, p
         assert cli(*translate, *flags, stdin=b"sixty").out.count("\n") == 1
     with pytest.raises(tformer.RunError, match="other code"):
         tformer.load("runs/mine", experiment=project / "mine.py")
+    assert record_of("runs/mine/code") == record_of(trained)  # The file builds on that one.
 
 
 @pytest.mark.slow

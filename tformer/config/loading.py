@@ -77,6 +77,8 @@ def _read(name: str) -> Experiment:
     if not path.is_file():
         raise ConfigError(f"the experiment file {path} does not exist")
     if path.suffix.lower() == ".json":
+        if _running:
+            _running[-1][1][path.name] = path.read_text("utf-8", errors="replace")
         return _repeat(read_record(path), str(path.resolve().parent), None)
     experiment = _run(path, is_built_in=False)
     if not _running and (folder := repeated_folder(str(path))):

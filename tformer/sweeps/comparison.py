@@ -175,7 +175,7 @@ def _settings(runs: list[Summary], ranking: Ranking) -> list[dict[str, Any]]:
     if len(numbers) > 1:
         others[GROUP] = [each and numbers[each] for each in footings]
     # Other data or code needs a column of its own only if no field gives it away.
-    if _vary_within(runs, "data.", [run.data for run in runs]):
+    if _vary_within(runs, ("data.", "options."), [run.data for run in runs]):
         others["data"] = [run.data or None for run in runs]
     if _vary_within(
         runs, ("own_code", *(f"model.{slot}" for slot in SLOTS)), [run.code for run in runs]
@@ -195,7 +195,7 @@ def _settings(runs: list[Summary], ranking: Ranking) -> list[dict[str, Any]]:
     return settings
 
 
-def _vary_within(runs: list[Summary], fields: str | tuple[str, ...], hashes: list[str]) -> bool:
+def _vary_within(runs: list[Summary], fields: tuple[str, ...], hashes: list[str]) -> bool:
     """Whether any runs that agree in the fields which start so have different hashes."""
     found: dict[tuple, set[str]] = {}
     for run, each in zip(runs, hashes, strict=True):

@@ -88,7 +88,8 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
     if not results or results["valid"].get("trained_steps", steps) != steps:
         results, ending = {}, run.stopped() or {"state": "unfinished"}
     known, valid = record.get("fingerprints", {}), results.get("valid", {})
-    curves = ["train.loss", *(f"valid.{x}" for row in rows if row["split"] == "valid" for x in row)]
+    validated = {name for row in rows if row["split"] == "valid" for name in row}
+    curves = ["train.loss", *(f"valid.{name}" for name in validated - {"split", "step"})]
     losses = [(row["split"], row["step"], row.get("loss")) for row in rows]
     tokens = run.tokenizer_file.read_bytes() if run.tokenizer_file.exists() else b""
     return Summary(
@@ -104,12 +105,7 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
             if is_number(value) and metric not in ("step", "trained_steps")
         },
         _costs(record.get("costs", {}), [row for row in rows if row["split"] == "train"]),
-        {
-            name: curve
-            for name in dict.fromkeys(curves)
-            if name not in ("valid.split", "valid.step")
-            and len(curve := _curve(rows, *name.split(".", 1)))
-        },
+        {name: curve for name in curves if len(curve := _curve(rows, *name.split(".", 1)))},
         step=valid.get("step"),
         history=history(record),
         code=code_versions(record),
@@ -122,16 +118,13 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
 
 def _validation(record: Record, values: dict[str, Any]) -> str:
     """What a run is validated on. Of a task that has no fingerprints, its code must say that."""
-    text = record.get("fingerprints", {}).get("valid")
-    format_1 = record.get("began_in_format") == 1  # Its code is not known,
-    if format_1 and "train" not in record.get("fingerprints", {}):
-        text = None  # and its task may have got a fingerprint only since.
-    task = (
-        None if format_1 else last_stage(record).get("code", {}).get("definitions", {}).get("task")
-    )
-    is_masked = not values["model.decoder_layers"] and text
+    known, format_1 = record.get("fingerprints", {}), record.get("began_in_format") == 1
+    if format_1 and "train" not in known:  # Its task may have got a fingerprint only since.
+        return ""
+    if "valid" not in known:
+        return fingerprint(last_stage(record).get("code", {}).get("definitions", {}).get("task"))
     share = masked_share(values["train.mask_rate"], format_1)
-    return fingerprint(text or task, is_masked and share)
+    return fingerprint(known["valid"], None if values["model.decoder_layers"] else share)
 
 
 def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:

@@ -40,9 +40,8 @@ def text_digests(experiment: Experiment) -> dict[str, str]:
     """Of all the text that each split names, before any is held out or left out."""
     whole, found = with_values(experiment, {"data.max_rows": None}), {}
     for split in ("train", "valid", "test"):
-        with contextlib.suppress(
-            TformerError
-        ):  # It is unset, or only a task of one's own reads it.
+        # A name may be unset, or one that only a task of the user's own can read.
+        with contextlib.suppress(TformerError):
             found[f"data.{split}"] = open_named(whole, split).fingerprint
     return found
 
@@ -104,14 +103,12 @@ def stages_of(experiment: Experiment, run: RunFolder) -> Iterator[tuple[Experime
         )
         yield _in_stage(experiment, next(known, last), {}, run), None
         return
+    followed = {"train.steps", *(name for name in OF_TRAINING if name not in origin.overridden)}
     before: Stage = {}
     for stage, end in trained_stages(record):
         if max(saved_steps(run), default=0) < end:
-            given = stage["values"].keys() & {*OF_TRAINING} - (
-                origin.overridden.keys() - {"train.steps"}
-            )
-            staged = with_values(experiment, {name: stage["values"][name] for name in given})
-            yield _in_stage(staged, stage, before, run), end
+            values = {name: x for name, x in stage["values"].items() if name in followed}
+            yield _in_stage(with_values(experiment, values), stage, before, run), end
         before = stage
     yield _in_stage(experiment, last, before, run), None
 

@@ -26,14 +26,12 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
         values["train.select"] = experiment.train.select or like["train"].get("select", "")
     if like:
         theirs = record_values(like)
-        values["data.commits"] = tuple(
-            dict.fromkeys(theirs.get("data.commits", ()) + experiment.data.commits)
-        )
-        # A later version's recipe may differ in these, which must not set its runs apart.
-        idle = (
-            ignored_fields(experiment).keys() & theirs.keys() - experiment.origin.overridden.keys()
-        )
-        values = {name: theirs[name] for name in idle - set(like.get("derived", ()))} | values
+        commits = (*theirs.get("data.commits", ()), *experiment.data.commits)
+        values["data.commits"] = tuple(dict.fromkeys(commits))
+        # A later version's recipe may differ in fields that it ignores. That sets no run apart.
+        for name in ignored_fields(experiment).keys() & theirs.keys():
+            if name not in (*experiment.origin.overridden, *like.get("derived", ())):
+                values.setdefault(name, theirs[name])
         experiment = with_origin(experiment, format_1=like.get("began_in_format") == 1)
     return with_starting_model(with_values(experiment, values), run)
 
