@@ -1,10 +1,12 @@
 import csv
 import json
+import sys
 
 import numpy as np
 import pytest
 
 import tformer
+from tests.helpers import run
 from tformer.config.record import to_record
 
 RATE = "optimizer.learning_rate"
@@ -104,6 +106,11 @@ def test_a_real_run_is_reported_alone(trained, tmp_path):
     [row] = tformer.report(trained, output=tmp_path).rows
     assert row["valid.loss"] == tformer.load(trained).results["valid"]["loss"]
     assert row["flops"] > 6 * row["tokens"] * row["parameters"] / 2
+
+
+def test_a_report_does_not_wait_for_jax(runs):
+    script = "import sys, tformer; tformer.report(sys.argv[1]); print('jax' in sys.modules)"
+    assert run([sys.executable, "-c", script, runs]).stdout == "False\n"
 
 
 def test_values_stay_text_in_the_csv_the_latex_and_the_markdown(hostile):

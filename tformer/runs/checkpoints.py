@@ -24,18 +24,8 @@ from tformer.devices.failures import is_out_of_memory
 from tformer.devices.processes import by_first
 from tformer.devices.sharding import placed
 from tformer.errors import RunError
-from tformer.runs.folder import RunFolder
+from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.storage import Place
-
-_COMMITTED = "commit_success.txt"
-
-
-def saved_steps(run: RunFolder) -> list[int]:
-    """In rising order. Orbax marks a whole one by its name on a disk, and by a file elsewhere."""
-    folder = run.path / "checkpoints"
-    paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
-    whole = (each for each in paths if isinstance(each, Path) or (each / _COMMITTED).exists())
-    return sorted(int(path.name) for path in whole)
 
 
 def is_best(run: RunFolder, step: int) -> bool:

@@ -1,4 +1,4 @@
-"""The files of a run folder, other than its checkpoints."""
+"""The files of a run folder, short of what is in its checkpoints. It needs no JAX."""
 
 import contextlib
 import json
@@ -17,6 +17,8 @@ from tformer.errors import RunError
 from tformer.runs.storage import Place, place_of, write_whole
 
 Metrics = dict[str, Any]
+
+_COMMITTED = "commit_success.txt"
 
 
 class BusyError(RunError):
@@ -175,6 +177,14 @@ class RunFolder:
     def write_stopped(self, state: str, cause: str) -> None:
         """Writes `stopped.json`, which stays until the run is launched again."""
         _write_json(self.stopped_file, {"state": state, "cause": cause})
+
+
+def saved_steps(run: RunFolder) -> list[int]:
+    """In rising order. Orbax marks a whole one by its name on a disk, and by a file elsewhere."""
+    folder = run.path / "checkpoints"
+    paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
+    whole = (each for each in paths if isinstance(each, Path) or (each / _COMMITTED).exists())
+    return sorted(int(path.name) for path in whole)
 
 
 def _parse(text: bytes, path: Place, *keys: str) -> dict[str, Any]:

@@ -11,8 +11,7 @@ from tformer.config.experiment import Experiment, flatten, ignored_fields, own_p
 from tformer.config.record import Record, record_values, to_record
 from tformer.data.cache import file_fingerprint
 from tformer.errors import RunError
-from tformer.runs.checkpoints import saved_steps
-from tformer.runs.folder import RunFolder
+from tformer.runs.folder import RunFolder, saved_steps
 
 # A launch that changes one of these begins a new stage. The first change what is trained, and the
 # others only how it is scored.

@@ -20,8 +20,8 @@ from tformer.config.record import deciding, given_values
 from tformer.data.cache import fingerprint
 from tformer.devices.mesh import mesh_shape
 from tformer.errors import ConfigError, RunError, TformerError
-from tformer.runs import checkpoints, resuming
-from tformer.runs.folder import RunFolder
+from tformer.runs import resuming
+from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.provenance import launched
 from tformer.runs.stages import DECAYING_SCHEDULES
 from tformer.training.finetuning import check_overrides
@@ -79,10 +79,7 @@ class Trial:
         except TformerError as error:
             raise type(error)(f"trial {self.name}: {error}") from None
         resuming.check_usable(self.run, experiment, found)
-        if (
-            checkpoints.saved_steps(self.run)
-            and experiment.optimizer.schedule in DECAYING_SCHEDULES
-        ):
+        if saved_steps(self.run) and experiment.optimizer.schedule in DECAYING_SCHEDULES:
             before = self.run.record()["train"]["steps"]
             if before != experiment.train.steps:
                 raise RunError(

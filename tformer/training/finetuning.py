@@ -14,8 +14,7 @@ from tformer.data.locate import absolute
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError
 from tformer.layers.linear import Params
-from tformer.runs import checkpoints
-from tformer.runs.folder import RunFolder
+from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.loading import Checkpoint, open_checkpoint
 
 _OF_THE_RECIPE = ("model.dropout", "model.attention_dropout")
@@ -25,7 +24,7 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
     """A `run` that has a checkpoint remembers the architecture, and needs the original no more."""
     if not (name := experiment.train.init_from):
         return experiment
-    resumes = run and run.config_file.exists() and checkpoints.saved_steps(run)
+    resumes = run and run.config_file.exists() and saved_steps(run)
     values = record_values(run.record()) if run and resumes else {}
     if values.get("train.init_from") not in (name, absolute(name)):
         if experiment.tokenizer.file:

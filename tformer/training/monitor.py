@@ -11,8 +11,7 @@ from tformer.config.ranking import Ranking
 from tformer.devices.features import compute_dtype, peak_flops
 from tformer.devices.processes import is_first
 from tformer.errors import ConfigError, RunError
-from tformer.runs import checkpoints
-from tformer.runs.folder import Metrics
+from tformer.runs.folder import Metrics, saved_steps
 from tformer.training.job import Job
 from tformer.training.reporter import Reporter
 
@@ -100,7 +99,7 @@ class Monitor(contextlib.ExitStack):
     def _finite(self, metrics: Metrics, step: int) -> Metrics:
         metrics = {name: x if isinstance(x, int) else float(x) for name, x in metrics.items()}
         if broken := [f"{name} is {x}" for name, x in metrics.items() if not math.isfinite(x)]:
-            saved = checkpoints.saved_steps(self._run)
+            saved = saved_steps(self._run)
             kept = (
                 f"the checkpoint of step {saved[-1]} is kept" if saved else "nothing was saved yet"
             )

@@ -9,8 +9,7 @@ from tformer.config.record import Record, record_values
 from tformer.config.sections import READING_FIELDS
 from tformer.data.splits import open_named
 from tformer.errors import RunError, TformerError
-from tformer.runs.checkpoints import saved_steps
-from tformer.runs.folder import RunFolder
+from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.resuming import (
     ACCEPT,
     FREE_ON_RESUME,

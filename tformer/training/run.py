@@ -20,7 +20,7 @@ from tformer.devices.processes import by_first, in_any, is_first
 from tformer.errors import ConfigError, RunError, one_line
 from tformer.inference.model import Model
 from tformer.runs import checkpoints
-from tformer.runs.folder import Metrics, RunFolder
+from tformer.runs.folder import Metrics, RunFolder, saved_steps
 from tformer.runs.loading import load
 from tformer.runs.log import RunLog, recording_log
 from tformer.runs.provenance import launched
@@ -117,7 +117,7 @@ def claim(
     log: RunLog,
 ) -> int | None:
     """Locks the folder and sets it up. Returns the step to go on from, or None if none is left."""
-    if checkpoints.saved_steps(run):
+    if saved_steps(run):
         inputs = run.record().get("inputs", {})
     else:
         inputs = {"tokenizer.file": tokenizer_digest(experiment)}
@@ -126,7 +126,7 @@ def claim(
         check_repeat(experiment, task.fingerprints, inputs)
     held.enter_context(run.locked())
     check_usable(run, experiment, task.fingerprints)
-    start, steps = max(checkpoints.saved_steps(run), default=0), experiment.train.steps
+    start, steps = max(saved_steps(run), default=0), experiment.train.steps
     if run.results() and not start:
         raise RunError(f"{run.path} has results but no checkpoint: choose another --workdir")
     if is_finished(run, experiment, task.splits):
