@@ -82,6 +82,11 @@ def test_the_log_grows_and_the_experiment_file_is_kept(run):
     assert "Dutch puts the units first" in (run.path / "code" / "numbers.py").read_text()
 
 
+def test_it_has_no_file_that_a_local_output_could_replace(run):
+    write_setup(run, tformer.load_experiment("numbers"), None)
+    assert run.own_files() == []
+
+
 def test_only_a_committed_checkpoint_counts(run):
     for name in ("1/commit_success.txt", "1/params/a", "2/params/a"):
         (run.path / "checkpoints" / name).write_bytes(b"")

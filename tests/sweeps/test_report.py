@@ -102,6 +102,12 @@ def test_a_damaged_run_is_named_and_left_out(runs):
     assert report.rows[1]["finished"] == 2 and "2/results.json is damaged" in report.text
 
 
+def test_a_config_that_leaves_fields_at_their_defaults_is_an_unfinished_run(runs):
+    (runs / "brief").mkdir()
+    (runs / "brief" / "config.json").write_text('{"format_version": 1}')
+    assert [row["unfinished"] for row in tformer.report(runs).rows] == [0, 0, 1]
+
+
 def test_a_real_run_is_reported_alone(trained, tmp_path):
     [row] = tformer.report(trained, output=tmp_path).rows
     assert row["valid.loss"] == tformer.load(trained).results["valid"]["loss"]

@@ -46,7 +46,9 @@ class RunFolder:
         return read_record(self.config_file)
 
     def own_files(self) -> list[Place]:
-        """All that tformer has written here, and nothing that the user has put beside it."""
+        """All that tformer has written here on a disk, and nothing that the user has added."""
+        if not isinstance(self.path, Path):
+            return []
         files = (self.config_file, self.tokenizer_file, self.path / ROLES_FILE, self.log_file)
         code = [*self.path.glob("code*/**/*.py"), *self.path.glob("checkpoints/**/*")]
         return [*files, self.metrics_file, self.results_file, self.stopped_file, *code]

@@ -11,7 +11,7 @@ from typing import Any
 from tformer import __version__
 from tformer.config.experiment import Experiment, own_parts
 from tformer.config.fields import as_text
-from tformer.config.record import Record, record_values, to_record
+from tformer.config.record import Record, given_values, record_values, to_record
 from tformer.data.cache import fingerprint
 from tformer.data.tokenizer import Tokenizer
 from tformer.runs.folder import RunFolder
@@ -63,7 +63,7 @@ def trained_stages(record: Record) -> list[tuple[Stage, int]]:
 
 def history(record: Record) -> str:
     """What sets a run apart from an unbroken one of its config, as "steps=150 until 150"."""
-    now = record_values(record)
+    now = given_values(record)
     decays = now["optimizer.schedule"] in DECAYING_SCHEDULES
     telling = (*OF_ARITHMETIC, "train.steps") if decays else OF_ARITHMETIC
     return ", ".join(
