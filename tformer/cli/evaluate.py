@@ -84,8 +84,9 @@ def _by_own_task(
     from tformer.training.run import build_task
     from tformer.training.task import evaluate
 
-    require_code(run.record(), arguments.experiment, ["task"])
-    check_code(run, run.record(), experiment, ["task"])
+    record = run.record()
+    require_code(record, arguments.experiment, ["task"])
+    check_code(run, record, experiment, ["task"])
     if {"valid", "test"} & {*_typed(arguments)}:  # Nothing is trained, so nothing need be left out.
         experiment = with_values(experiment, {"data.keep_overlap": True})
     task = build_task(experiment, run)

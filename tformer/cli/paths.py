@@ -6,9 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tformer.config.sections import DataConfig
-
-SPLITS = ("data.train", "data.valid", "data.test")
+from tformer.config.sections import SPLIT_FIELDS, DataConfig
 
 
 def typed_here(overrides: Mapping[str, Any], data: DataConfig, *, always: bool) -> dict[str, Any]:
@@ -16,7 +14,7 @@ def typed_here(overrides: Mapping[str, Any], data: DataConfig, *, always: bool) 
 
     Unless that holds `always`, a name that means nothing here is left to start from `data.dir`.
     """
-    typed = [name for name in SPLITS if overrides.get(name)]
+    typed = [name for name in SPLIT_FIELDS if overrides.get(name)]
     if not typed or "data.dir" in overrides or os.path.abspath(data.dir) == os.getcwd():
         return dict(overrides)
     from tformer.data.locate import exists

@@ -43,11 +43,8 @@ def run(arguments: Arguments) -> None:
             trial.check()
             print(trial.number, trial.state(), trial.name, sep="\t")
     elif number is not None:
-        print(
-            json.dumps(
-                running.run_one(folder, chosen, worker, options["metric"], number, retry), indent=2
-            )
-        )
+        results = running.run_one(folder, chosen, worker, options["metric"], number, retry)
+        print(json.dumps(results, indent=2))
     else:
         report, trials = running.run_sweep(folder, chosen, worker, options["metric"], retry)
         print(report)

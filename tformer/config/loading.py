@@ -10,7 +10,8 @@ from typing import Any
 from tformer.config.experiment import Experiment, override, with_origin, with_values
 from tformer.config.fields import Suggested
 from tformer.config.origin import Repeated
-from tformer.config.record import Record, from_record, read_record
+from tformer.config.record import Record, from_record, has_record, read_record
+from tformer.config.sections import SPLIT_FIELDS
 from tformer.config.sources import run_file
 from tformer.errors import ConfigError
 
@@ -53,9 +54,7 @@ def repeated_folder(name: str) -> Path | None:
     if path.name == "config.json":
         return path.parent
     is_copy = path.suffix == ".py" and re.fullmatch(r"code(_\d+)?", path.parent.name)
-    config = path.parents[1] / "config.json" if is_copy else None
-    is_run = config and config.is_file() and b'"format_version"' in config.read_bytes()
-    return path.parents[1] if is_run else None
+    return path.parents[1] if is_copy and has_record(path.parents[1]) else None
 
 
 def _read(name: str) -> Experiment:
@@ -86,10 +85,8 @@ def _read(name: str) -> Experiment:
     if inherited_splits(experiment):
         return experiment
     # The splits that a file names belong together, until a flag replaces its data.train.
-    splits, overridden = ("data.train", "data.valid", "data.test"), experiment.origin.overridden
-    return with_origin(
-        experiment, overridden={k: overridden[k] for k in overridden.keys() - splits}
-    )
+    others = {k: x for k, x in experiment.origin.overridden.items() if k not in SPLIT_FIELDS}
+    return with_origin(experiment, overridden=others)
 
 
 def inherited_splits(experiment: Experiment) -> list[str]:

@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from etils import epath
 
 FORMAT_VERSION = 2
+DEFAULTS = flatten(Experiment())
 Record = dict[str, Any]
 
 _SECTIONS = (*SECTIONS, "options")
 _BOOKKEEPING = ("train.log_", "train.checkpoint_", "train.keep_", "train.profile_", "data.commits")
-_DEFAULTS = flatten(Experiment())
 _KINDS = {
     **dict.fromkeys([*_SECTIONS, "fingerprints", "inputs", "costs", "lengths", "versions"], dict),
     **dict.fromkeys(["derived", "suggested", "ignored", "own_code", "stages"], list),
@@ -80,7 +80,7 @@ def record_values(record: Record) -> dict[str, Any]:
 
 def given_values(record: Record) -> dict[str, Any]:
     """The same as they were given: what was derived is unset, and a newer field at its default."""
-    return _DEFAULTS | record_values(record) | dict.fromkeys(record.get("derived", ()))
+    return DEFAULTS | record_values(record) | dict.fromkeys(record.get("derived", ()))
 
 
 def deciding(values: dict[str, Any]) -> dict[str, Any]:
@@ -127,6 +127,12 @@ def require_code(record: Record, code: Experiment | None, parts: list[str]) -> N
         )
     if code and (missing := [x for x in parts if x not in own_parts(code, unused_too=True)]):
         raise ConfigError(f"this run used its own {missing[0]}, which that experiment lacks")
+
+
+def has_record(folder: "Path | epath.Path") -> bool:
+    """Whether the folder has a `config.json` of tformer's, even a damaged one."""
+    config = folder / "config.json"
+    return config.is_file() and b'"format_version"' in config.read_bytes()
 
 
 def read_record(path: "Path | epath.Path") -> Record:

@@ -8,6 +8,7 @@ from tformer.config.fields import Section, Suggested, field
 from tformer.config.ranking import Ranking
 from tformer.errors import ConfigError
 
+SPLIT_FIELDS = ("data.train", "data.valid", "data.test")
 # With another value in one of these, the same files give other examples.
 READING_FIELDS = (
     *("data.source", "data.target", "data.format", "data.delimiter", "data.encoding"),

@@ -16,9 +16,8 @@ from tformer.data.token_cache import Write, in_chunks, shuffled_rows, token_cach
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
-_MOST_TOO_LONG = (
-    0.03  # The share of the pairs that a length which the user did not choose may drop.
-)
+# The share of the pairs that a length which the user did not choose may drop.
+_MOST_TOO_LONG = 0.03
 
 
 class PackedPairs:

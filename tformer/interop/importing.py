@@ -73,9 +73,8 @@ class Pretrained:
             for name in self._names(piece.name)[:1]:
                 part[...] = piece.ours(self._tensors.read(name))
         if self._headless and path.startswith("embedding/transform") and "bias" not in path:
-            array += (
-                np.eye(len(array), dtype=np.float32) if array.ndim > 1 else 1
-            )  # See `has_head`.
+            # See `has_head`.
+            array += np.eye(len(array), dtype=np.float32) if array.ndim > 1 else 1
         if path == "encoder/positions/table" and self._family.head:
             array += self._tensors.read(self._stored[TOKEN_TYPES])[0]
         return array

@@ -44,7 +44,8 @@ class RunLog(logging.Handler):
 
     def end(self, note: str = "") -> None:
         """Writes what is left, and a last line that is for the file alone."""
-        self._lines += [f"{note}\n"] * bool(note)
+        if note:
+            self._lines.append(f"{note}\n")
         self.flush()
         self._written = {}
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from tformer import __version__
 from tformer.config.definitions import as_lines
-from tformer.config.experiment import Experiment, flatten, ignored_fields, own_parts
-from tformer.config.record import Record, record_values, to_record
+from tformer.config.experiment import Experiment, own_parts
+from tformer.config.record import DEFAULTS, Record, record_values, to_record
+from tformer.config.sections import SPLIT_FIELDS
 from tformer.data.cache import file_fingerprint
 from tformer.errors import RunError
 from tformer.runs.folder import RunFolder, saved_steps
@@ -23,7 +24,7 @@ OF_SCORING = ("decode.", "data.bleu_tokenizer", "train.select")
 OF_ARITHMETIC = ("train.precision", "train.implementation")
 # A resumed run may change these. Data is compared by its fingerprints, so it may move.
 FREE_ON_RESUME = (
-    *("data.dir", "data.train", "data.valid", "data.test", "data.checksums", "data.commits"),
+    *("data.dir", *SPLIT_FIELDS, "data.checksums", "data.commits"),
     *("mesh.", "train.remat", "train.profile_after", *OF_TRAINING, *OF_SCORING),
     *("train.log_", "train.eval_", "train.checkpoint_", "train.keep_"),
 )
@@ -34,12 +35,12 @@ _SHOWN_CHANGES, _SHOWN_CHARACTERS = 5, 200
 
 def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]]:
     """Each field in which the experiment differs from the record, with both values."""
+    current = to_record(experiment)
     # A field that is newer than the folder had its default then.
-    before = flatten(Experiment()) | record_values(record)
-    now = record_values(to_record(experiment))
+    before, now = DEFAULTS | record_values(record), record_values(current)
     before["train.select"] = before["train.select"] or "min:loss"
     now["train.select"] = now["train.select"] or before["train.select"]
-    idle = {"model.vocab_size", *ignored_fields(experiment)}
+    idle = {"model.vocab_size", *current["ignored"]}
     return {
         name: (before.get(name), now.get(name))
         for name in before | now
@@ -82,10 +83,8 @@ def check_code(
     Another version of tformer may change the code of its own experiments.
     """
     stage, origin = last_stage(record), experiment.origin
-    is_upgrade = origin.is_built_in and stage.get("code", {}).get("built_in") not in (
-        None,
-        __version__,
-    )
+    version = stage.get("code", {}).get("built_in")
+    is_upgrade = origin.is_built_in and version not in (None, __version__)
     if origin.accepts_code_change or is_upgrade:
         return
     if difference := code_changes(stage, origin.definitions, parts):
@@ -142,9 +141,8 @@ def is_finished(run: RunFolder, experiment: Experiment, splits: tuple[str, ...])
     if not run.is_scored(experiment.train.steps, splits):
         return False
     record = run.record()
-    return "train.steps" not in changes(record, experiment) and not scores_otherwise(
-        record, experiment
-    )
+    has_same_steps = "train.steps" not in changes(record, experiment)
+    return has_same_steps and not scores_otherwise(record, experiment)
 
 
 def scores_otherwise(record: Record, experiment: Experiment) -> bool:

@@ -18,7 +18,7 @@ from tformer.runs.resuming import changes
 from tformer.runs.stages import write_setup
 from tformer.sweeps.comparable import fair_ranking, footing
 from tformer.sweeps.spaces import Adaptive, Range
-from tformer.sweeps.summaries import summary_of
+from tformer.sweeps.summaries import Summary, summary_of
 from tformer.sweeps.trials import SweepFolder, Trial
 from tformer.sweeps.worker import Pruned, Worker
 
@@ -90,8 +90,9 @@ class Proposer:
             trials = self.trials()
             if len(trials) >= self._search.count:
                 return False
-            self._check_comparable(trials)
-            study, refusal = self._study(trials, self._fair(trials)), None
+            runs = [summary_of(each.run) for each in trials]
+            self._check_comparable(trials, runs)
+            study, refusal = self._study(trials, fair_ranking(self._ranking, runs)), None
             known = [self._point(each.values) for each in trials]
             for draw in range(_DRAWS):
                 seed = hash((self._search.seed, len(trials), draw)) % 2**32
@@ -132,11 +133,9 @@ class Proposer:
 
         return {name: value(name, x) for name, x in point.items()}
 
-    def _fair(self, trials: list[Trial]) -> Ranking:
-        return fair_ranking(self._ranking, [summary_of(each.run) for each in trials])
-
-    def _check_comparable(self, trials: list[Trial]) -> None:
-        runs = [summary_of(each.run) for each in trials if not each.experiment.origin.format_1]
+    def _check_comparable(self, trials: list[Trial], summaries: list[Summary]) -> None:
+        pairs = zip(trials, summaries, strict=True)
+        runs = [run for trial, run in pairs if not trial.experiment.origin.format_1]
         ranking = fair_ranking(self._ranking, runs)
         if len({footing(ranking, run) for run in runs if run.results}) > 1:
             raise ConfigError(
@@ -177,7 +176,8 @@ class Proposer:
             early = not row.get("final") and row["step"] < trial.experiment.train.steps
             if row["split"] == "valid" and early:
                 pruner = optuna.pruners.MedianPruner(n_startup_trials=_RANDOM_TRIALS)
-                ranking = self._fair(trials := self.trials())
+                trials = self.trials()
+                ranking = fair_ranking(self._ranking, [summary_of(each.run) for each in trials])
                 if pruner.prune(self._study(trials, ranking), self._frozen(trial, ranking)):
                     raise Pruned(f"behind the median of finished trials at step {row['step']}")
 

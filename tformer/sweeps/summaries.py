@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tformer.config.ranking import is_number
-from tformer.config.record import Record, deciding, given_values
+from tformer.config.record import Record, deciding, given_values, has_record
 from tformer.config.sections import masked_share
 from tformer.data.cache import fingerprint
 from tformer.errors import RunError, TformerError
@@ -70,7 +70,7 @@ def _run_folders(folder: Place, seen: set) -> Iterator[Place]:
     if (real := folder.resolve()) in seen:
         return
     seen.add(real)
-    if (config := folder / "config.json").exists() and b'"format_version"' in config.read_bytes():
+    if has_record(folder):
         yield folder
         return
     for path in sorted(folder.iterdir(), key=str):

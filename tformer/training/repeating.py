@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tformer.config.experiment import Experiment, with_origin, with_values
 from tformer.config.record import Record, record_values
-from tformer.config.sections import READING_FIELDS
+from tformer.config.sections import READING_FIELDS, SPLIT_FIELDS
 from tformer.data.splits import open_named
 from tformer.errors import RunError, TformerError
 from tformer.runs.folder import RunFolder, saved_steps
@@ -22,8 +22,7 @@ from tformer.runs.resuming import (
 from tformer.runs.stages import Stage, trained_stages
 from tformer.training.text import open_text
 
-_SPLITS = ("data.train", "data.valid", "data.test")
-_OF_SPLITTING = (*_SPLITS, "data.held_out", "data.max_rows", "data.keep_overlap")
+_OF_SPLITTING = (*SPLIT_FIELDS, "data.held_out", "data.max_rows", "data.keep_overlap")
 _STACKS = ("model.encoder_layers", "model.decoder_layers")  # Without one, rows have other sides.
 
 
@@ -32,7 +31,7 @@ def exactly_repeated(experiment: Experiment) -> Record | None:
     if not (repeated := experiment.origin.repeated):
         return None
     is_varied = any(not x.startswith(FREE_ON_RESUME) for x in changes(repeated.record, experiment))
-    return None if is_varied or _asked(experiment).intersection(_SPLITS) else repeated.record
+    return None if is_varied or _asked(experiment).intersection(SPLIT_FIELDS) else repeated.record
 
 
 def text_digests(experiment: Experiment) -> dict[str, str]:
@@ -55,8 +54,9 @@ def check_repeat(
     if not experiment.origin.repeated:
         return
     (folder, record), asked = experiment.origin.repeated, _asked(experiment)
+    changed = changes(record, experiment)
     is_read_alike = not any(name.startswith(READING_FIELDS) for name in asked)
-    is_read_alike &= not any(0 in changes(record, experiment).get(x, ()) for x in _STACKS)
+    is_read_alike &= not any(0 in changed.get(name, ()) for name in _STACKS)
     differences = []
     if record.get("began_in_format") == 1 and not experiment.task:  # It has no `inputs`.
         if is_read_alike and not asked.intersection(_OF_SPLITTING):
@@ -67,7 +67,7 @@ def check_repeat(
     compared = {"train.init_from": "the weights of train.init_from are not the same"}
     if is_read_alike and not differences:
         compared |= {
-            name: f"the {name.removeprefix('data.')} data is not the same" for name in _SPLITS
+            name: f"the {name.removeprefix('data.')} data is not the same" for name in SPLIT_FIELDS
         }
     for name in sorted(compared.keys() & inputs.keys() - asked):
         if record.get("inputs", {}).get(name) not in (None, inputs[name]):
