@@ -1,1 +1,0 @@
-"""Each benchmark prints a table beside its peers, from one run."""
