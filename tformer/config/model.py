@@ -47,22 +47,32 @@ class ModelConfig(Section):
     section = "model"
 
     vocab_size: int | None = field(
-        None, "Tokens in the vocabulary. An experiment takes it from its tokenizer.", at_least=1
+        None,
+        "Tokens in the vocabulary. An experiment takes it from its tokenizer.",
+        at_least=1,
+        at_most=2**30,
     )
-    d_model: int = field(512, "Width of the vectors between layers.", at_least=1)
-    d_ff: int = field(2048, "Width inside the feed-forward network.", at_least=1)
-    num_heads: int = field(8, "Attention heads.", at_least=1)
+    d_model: int = field(512, "Width of the vectors between layers.", at_least=1, at_most=2**20)
+    d_ff: int = field(2048, "Width inside the feed-forward network.", at_least=1, at_most=2**24)
+    num_heads: int = field(8, "Attention heads.", at_least=1, at_most=2**14)
     num_kv_heads: int | None = field(
         None, "Heads of keys and values, each shared by a group. Unset: num_heads.", at_least=1
     )
     d_k: int | None = field(
-        None, "Width of a head's queries and keys. Unset: d_model / num_heads.", at_least=1
+        None,
+        "Width of a head's queries and keys. Unset: d_model / num_heads.",
+        at_least=1,
+        at_most=2**20,
     )
     d_v: int | None = field(
-        None, "Width of a head's values. Unset: d_model / num_heads.", at_least=1
+        None, "Width of a head's values. Unset: d_model / num_heads.", at_least=1, at_most=2**20
     )
-    encoder_layers: int = field(6, "Blocks in the encoder. 0: a language model.", at_least=0)
-    decoder_layers: int = field(6, "Blocks in the decoder. 0: a model that fills gaps.", at_least=0)
+    encoder_layers: int = field(
+        6, "Blocks in the encoder. 0: a language model.", at_least=0, at_most=2**12
+    )
+    decoder_layers: int = field(
+        6, "Blocks in the decoder. 0: a model that fills gaps.", at_least=0, at_most=2**12
+    )
     dropout: float = field(
         0.1, "Dropout on the embeddings and on each sub-layer's output.", at_least=0, below=1
     )
@@ -71,21 +81,30 @@ class ModelConfig(Section):
     attention_scale: float | None = field(None, "Multiplies the scores. Unset: 1/√d_k.", above=0)
     qk_norm: bool = field(False, "Apply RMSNorm to each head's queries and keys.")
     window: int | None = field(
-        None, "Self-attention sees only tokens fewer than this many places away.", at_least=1
+        None,
+        "Self-attention sees only tokens fewer than this many places away.",
+        at_least=1,
+        at_most=2**31 - 1,
     )
     feed_forward: str = _slot("feed_forward", "Gated with silu is SwiGLU.")
     activation: Literal["relu", "gelu", "gelu_tanh", "silu", "squared_relu"] = field(
         "relu", "The feed-forward network's non-linearity."
     )
     positions: str = _slot("positions", "How a token learns where it stands.")
-    max_positions: int = field(512, "Rows in a table of learned positions.", at_least=2)
+    max_positions: int = field(
+        512, "Rows in a table of learned positions.", at_least=2, at_most=2**31 - 1
+    )
     rotary_base: float = field(10000.0, "Sets the slowest turn of rotary positions.", above=1)
     rotary_stretch: float = field(1.0, "Slows rotary positions down by this factor.", above=0)
     rotary_ramp: tuple[float, ...] = field(
         (), "Two wavelengths between which that stretch sets in, as in Llama 3.", above=0
     )
-    relative_buckets: int = field(32, "Distances that relative positions tell apart.", at_least=4)
-    relative_distance: int = field(128, "Relative positions are alike from here on.", at_least=3)
+    relative_buckets: int = field(
+        32, "Distances that relative positions tell apart.", at_least=4, at_most=2**20
+    )
+    relative_distance: int = field(
+        128, "Relative positions are alike from here on.", at_least=3, at_most=2**24
+    )
     norm: str = _slot("norm", "The normalisation around each sub-layer.")
     norm_placement: Literal["post", "pre"] = field(
         "post", "Normalise after each residual sum, or before each sub-layer and after the stack."
