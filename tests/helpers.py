@@ -10,6 +10,7 @@ import numpy as np
 import tformer
 from tformer.config.experiment import override
 from tformer.data.batches import Encoded
+from tformer.data.corpus import open_corpus
 
 ROOT = Path(__file__).parents[1]
 LAUNCH = [sys.executable, str(ROOT / "launch.py")]
@@ -63,6 +64,14 @@ def assert_trees_close(actual, expected, tolerance):
 def write_pairs(prefix, pairs):
     for language, lines in zip(("en", "nl"), zip(*pairs, strict=True), strict=True):
         Path(f"{prefix}.{language}").write_bytes("".join(f"{line}\n" for line in lines).encode())
+
+
+def read_corpus(folder, name, data=None, sides=2, **fields):
+    """The examples of a file, which is first written if there is `data`."""
+    if data is not None:
+        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    config = tformer.DataConfig(dir=str(folder), train=name, **fields)
+    return list(open_corpus(config, "train", sides).examples())
 
 
 def tiny_experiment(corpus_dir, overrides=None):

@@ -17,6 +17,10 @@ class RunError(TformerError):
     """A run folder cannot be opened, resumed or written, or training diverged."""
 
 
+class WriteError(TformerError, OSError):
+    """A file cannot be written, as when the disk is full."""
+
+
 def one_line(error: BaseException) -> str:
     """What went wrong, with the error's class unless it is one of these."""
     message = " ".join(str(error).split())

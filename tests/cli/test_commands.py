@@ -184,7 +184,7 @@ def test_a_setting_that_the_temperature_would_leave_idle_is_refused(cli, trained
 @pytest.mark.parametrize("at_once", [1, 2], ids=["as at a terminal", "in parts"])
 def test_a_draw_depends_on_its_lines_number_in_the_whole_input(cli, trained, monkeypatch, at_once):
     expected = tformer.load(trained).translate(["sixty"] * 4, temperature=3.0, max_new_tokens=4)
-    monkeypatch.setattr("tformer.cli.translate._LINES_AT_ONCE", at_once)
+    monkeypatch.setattr("tformer.cli.arrivals._MOST_ROWS", at_once)
     flags = "--decode.temperature=3", "--decode.max_new_tokens=4"
     found = cli("translate", f"--checkpoint={trained}", *flags, stdin=b"sixty\n" * 4).out
     assert found.split("\n")[:-1] == expected and len(set(expected)) == 4

@@ -28,7 +28,7 @@ def test_a_run_killed_twice_equals_an_unbroken_one_bit_for_bit(trained, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_second_launch_is_refused_and_a_signal_saves(trained, tmp_path, launch_until, number):
     rarely = [f"--train.{name}=1000000" for name in ("steps", "eval_every", "checkpoint_every")]
     argv = command(trained, tmp_path, *rarely)

@@ -5,7 +5,8 @@ import lzma
 import pytest
 
 from tformer import InputError
-from tformer.data.files import read_lines, write_atomically, zip_lines
+from tformer.data.files import read_lines, zip_lines
+from tformer.data.writing import write_atomically
 
 LINES = ["één\u2028twee", "", "a\x85b\u2029c\rd\x0c", "\u0a0a 😀"]
 TEXT = "\n".join(LINES) + "\n"
@@ -16,6 +17,7 @@ TEXT = "\n".join(LINES) + "\n"
     [
         ("clean", TEXT.encode()),
         ("crlf", TEXT.replace("\n", "\r\n").encode()),
+        ("cr-cr-lf", TEXT.replace("\n", "\r\r\n").encode()),
         ("bom", TEXT.encode("utf-8-sig")),
         ("utf-16-le", ("\ufeff" + TEXT).encode("utf-16-le")),
         ("utf-16-be", ("\ufeff" + TEXT).encode("utf-16-be")),
@@ -30,6 +32,24 @@ TEXT = "\n".join(LINES) + "\n"
 def test_a_file_as_people_save_it_gives_the_same_lines(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     assert list(read_lines(tmp_path / name, "utf-8")) == LINES
+
+
+@pytest.mark.parametrize(
+    "text, lines",
+    [
+        ("one\rtwo\rthree\r", ["one", "two", "three"]),
+        ("one\rtwo\rthree\r\n", ["one", "two", "three"]),
+        ("one\r\rthree\n", ["one", "", "three"]),
+        ("word\r" * 300_000, ["word"] * 300_000),
+        ("a stray\rone\n", ["a stray\rone"]),
+        ("a\rb\rc\nd\re\n", ["a\rb\rc", "d\re"]),
+        ("x" * 65_535 + "\r\r\ny", ["x" * 65_535, "y"]),
+    ],
+    ids=range(7),
+)
+def test_cr_ends_lines_only_in_a_file_that_has_no_lf_lines(tmp_path, text, lines):
+    (tmp_path / "a").write_bytes(text.encode())
+    assert list(read_lines(tmp_path / "a", "utf-8")) == lines
 
 
 def test_bytes_of_another_encoding_name_the_file_the_line_and_the_flag(tmp_path):

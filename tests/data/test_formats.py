@@ -6,11 +6,14 @@ import io
 import json
 import lzma
 
+import pandas
 import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.helpers import read_corpus as read
+from tests.helpers import write_pairs
 from tformer import ConfigError, DataConfig, InputError
 from tformer.data.corpus import open_corpus
 
@@ -22,6 +25,7 @@ PAIRS = [
 ]
 NAMES = {"source": "en", "target": "nl"}
 RECORDS = [{"id": 1, "en": en, "nl": nl} for en, nl in PAIRS]
+FRAME = pandas.DataFrame(RECORDS)
 TABBED = "".join(f"{en}\t{nl}\tignored\n" for en, nl in PAIRS)
 JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in RECORDS)
 
@@ -30,13 +34,6 @@ def table(header=("id", "en", "nl"), rows=None, **dialect):
     text = io.StringIO()
     csv.writer(text, **dialect).writerows([header, *(rows or (("1", *pair) for pair in PAIRS))])
     return text.getvalue()
-
-
-def read(folder, name, data=None, sides=2, **fields):
-    if data is not None:
-        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    config = DataConfig(dir=str(folder), train=name, **fields)
-    return list(open_corpus(config, "train", sides).examples())
 
 
 SAME = {
@@ -61,6 +58,13 @@ SAME = {
     "array.json": json.dumps(RECORDS),
     "pretty.json": json.dumps(RECORDS, indent=2).encode("utf-16"),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "wrapped-lists.json": json.dumps({"columns": ["en", "nl"], "data": PAIRS}),
+    "lists.json": json.dumps(FRAME.to_dict("list")),
+    **{f"pandas-{x}.json": FRAME.to_json(orient=x) for x in ("columns", "index", "split", "table")},
+    "named-rows.json": FRAME.set_axis([*"abcd"]).to_json(),
+    "named-rows-by-index.json": FRAME.set_axis([*"abcd"]).to_json(orient="index"),
+    "cr-cr-lf.csv": table(lineterminator="\r\r\n"),
+    "cr-cr-lf.tsv": ("en\tnl\tnote\n" + TABBED).replace("\n", "\r\r\n"),
     "nested.json": json.dumps([{"translation": {"NL": nl, "en": en}} for en, nl in PAIRS]),
 }
 
@@ -81,10 +85,11 @@ def test_columns_by_name(tmp_path, name):
         ("a.txt", TABBED.replace("\t", "|"), {"delimiter": "|"}),
         ("a.dat", JSON_LINES, {"format": "json", "source": "2", "target": "3"}),
         ("a.json", json.dumps(PAIRS), {}),
+        ("a.json", FRAME[["en", "nl"]].to_json(), {}),
         ("a.jsonl", "\n".join(map(json.dumps, PAIRS)), {}),
         ("a.jsonl", "\n".join(json.dumps({"q": en, "a": nl}) for en, nl in PAIRS), {}),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_columns_by_number(tmp_path, name, data, fields):
     assert read(tmp_path, name, data, **fields) == PAIRS
@@ -110,29 +115,6 @@ def test_files_may_list_their_fields_in_different_orders(tmp_path):
     (tmp_path / "a.json").write_text('{"en": "one", "nl": "een"}')
     (tmp_path / "b.json").write_text('{"nl": "twee", "en": "two"}')
     assert read(tmp_path, "*.json") == [("one", "een"), ("two", "twee")]
-
-
-@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
-def test_a_tsv_with_the_quotes_of_csv_is_read_right_or_refused(tmp_path, quoting):
-    pairs, text = [("one", "een"), ('Say "hi"', '"Hoi", zei hij')], io.StringIO()
-    csv.writer(text, delimiter="\t", quoting=quoting).writerows([("en", "nl"), *pairs])
-    if quoting == csv.QUOTE_ALL:
-        assert read(tmp_path, "a.tsv", text.getvalue(), **NAMES) == pairs
-    else:
-        with pytest.raises(InputError, match="line 3: a cell's quotes are doubled"):
-            read(tmp_path, "a.tsv", text.getvalue(), **NAMES)
-        assert read(tmp_path, "a.tsv", format="tsv", **NAMES)[1][0] == '"Say ""hi"""'
-    assert read(tmp_path, "a.tsv", format="csv", **NAMES) == pairs
-
-
-def test_a_tsv_keeps_quotations_without_a_warning(tmp_path, caplog):
-    pairs = [('"Yes." "No."', '"Ja.""Nee."'), ('""', 'the "" string')]
-    assert read(tmp_path, "a.tsv", "".join(f"{a}\t{b}\n" for a, b in pairs)) == pairs
-    assert not caplog.text
-
-
-def test_a_tsv_keeps_a_quote_that_never_closes(tmp_path):
-    assert read(tmp_path, "a.tsv", 'en\tnl\n"a\tb\nc\td"\n', **NAMES) == [('"a', "b"), ("c", 'd"')]
 
 
 def test_json_numbers_stay_as_written_and_missing_cells_are_empty(tmp_path):
@@ -172,9 +154,14 @@ REFUSED = {
     "header-only.csv": ("en,nl\n", "header-only.csv has no row with text"),
     "empty.json": ("[]", "empty.json has no row with text"),
     "binary.txt": (b"\x89PNG\r\n\x1a\n\0\0", "binary.txt, line 1.*binary"),
-    "old-mac.csv": ("en,nl\ra,b\r", "CR alone"),
+    "markup.xliff": ('<?xml version="1.0"?>\n<xliff>', "is XML, not a table"),
+    "book.pdf": (b"%PDF-1.7\n\xe2\xe3", "book.pdf: unpack it or save it as text"),
+    "ragged.json": ('{"en": ["a", "b"], "nl": ["c", "d", "e"]}', "columns of 2 and of 3 cells"),
     "nul.csv": ("en,nl\na,\0", "nul.csv, line 2: a NUL"),
-    "old.csv": ("en,nl\none,één".encode("cp1252"), "old.csv, line 2.*--data.encoding"),
+    "old.csv": (
+        "en,nl\none,één".encode("cp1252"),
+        "line 2.*--data.encoding=cp1252. That applies to every file",
+    ),
     "cut.csv.gz": (gzip.compress(table().encode())[:-9], "cannot read .*cut.csv.gz"),
     "cut.json": (json.dumps(RECORDS)[:-1], "never closes"),
     "cut.jsonl": (JSON_LINES[:-9], "line 4: not JSON"),
@@ -183,7 +170,10 @@ REFUSED = {
     "deep.json": ('{"a":' * 101 + "1" + "}" * 101, "nest at most 100"),
     "deeper.json": ("[" * 1_000_000, "nest at most 100"),
     "huge.json": ('{"en": "' + "x" * 30_000_000, "at most 10,000,000 characters"),
-    "huge.csv": ('en,nl\n"' + "x" * 999 + "\n" + ("x" * 999 + "\n") * 11_000, "line 2.*limit"),
+    "huge.csv": (
+        'en,nl\n"' + "x" * 999 + "\n" + ("x" * 999 + "\n") * 11_000,
+        "line 2: a quoted cell runs on past",
+    ),
     "fake.parquet": ("en,nl\n", "cannot read .*fake.parquet as Parquet"),
 }
 
@@ -205,12 +195,67 @@ def test_a_fault_is_named(tmp_path, name):
         ("a.txt", TABBED, {"source": "0", "target": "1"}, "from 1, not from 0"),
         ("a.csv", "Hi, Tom;Hoi, Tom\n", {"source": "1", "target": "2"}, "set --data.delimiter"),
         ("a.csv", "id,nl\n1,example.en\n", NAMES, "no column 'en'"),
+        ("a.tsv", "\ten\tnl\n0\tone\teen\n", {}, "say with --data.source.*'', 'en', 'nl'"),
+        ("a.tsv", "\ten\tnl\nfirst\tone\teen\n", {}, "say with --data.source.*'', 'en', 'nl'"),
+        ("a.tsv", "id\ten\tnl\n7\tone\teen\n", {}, "say with --data.source.*'id', 'en', 'nl'"),
+        ("a.txt", "0\tone\teen\n1\ttwo\ttwee\n", {}, "say with --data.source.*'0', 'one', 'een'"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_columns_are_never_guessed(tmp_path, name, data, fields, message):
     with pytest.raises((InputError, ConfigError), match=message):
         read(tmp_path, name, data, **fields)
+
+
+def test_numbers_may_be_the_sources_of_a_table_with_two_columns(tmp_path):
+    assert read(tmp_path, "a.tsv", "1\teen\n2\ttwee\n") == [("1", "een"), ("2", "twee")]
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
+def test_lines_may_end_in_cr_alone_for_every_reader(tmp_path, ending):
+    pairs = [("one", "een"), ("two", "twee")]
+    assert read(tmp_path, "a.csv", f"en,nl\rone,een\rtwo,twee\r{ending}", **NAMES) == pairs
+    assert read(tmp_path, "a.tsv", f"one\teen\rtwo\ttwee\r{ending}") == pairs
+    [(text,)] = read(tmp_path, "a.txt", f"one\rtwo\rthree\r{ending}", 1)
+    assert text.split("\n")[:3] == ["one", "two", "three"] and "\r" not in text
+
+
+def test_an_object_around_the_rows_may_be_longer_than_a_row(tmp_path):
+    rows = [{"en": f"{n} " * 40, "nl": f"{n}"} for n in range(60_000)]
+    found = read(tmp_path, "a.json", json.dumps({"data": rows, "version": 1}), **NAMES)
+    assert (tmp_path / "a.json").stat().st_size > 15_000_000
+    assert found == [(row["en"], row["nl"]) for row in rows]
+
+
+def test_the_parts_of_a_long_list_are_no_columns(tmp_path):
+    row = json.dumps({"vector": [0] * 1000, "en": "one", "nl": "een"})
+    assert read(tmp_path, "a.jsonl", f"{row}\n{row}", **NAMES) == [("one", "een")] * 2
+    with pytest.raises(InputError, match="no column 'vector.101'"):
+        read(tmp_path, "a.jsonl", source="en", target="vector.101")
+
+
+def test_commas_part_several_names_unless_one_name_holds_them(tmp_path):
+    for name in ("b.tsv", "a.tsv", "c,d.tsv"):
+        (tmp_path / name).write_text(f"{name[0]}\tx\n")
+    for name in ("real", "made"):
+        write_pairs(tmp_path / name, [(name, "x")])
+    assert read(tmp_path, "b.tsv, a.tsv,c,d.tsv") == [("b", "x"), ("a", "x"), ("c", "x")]
+    assert read(tmp_path, "real,made", **NAMES) == [("real", "x"), ("made", "x")]
+    assert read(tmp_path, "*.tsv", valid="a.tsv,b.tsv") == [("c", "x")]
+    with pytest.raises(InputError, match="no file [^ ]*/typo.tsv,"):
+        read(tmp_path, "a.tsv,typo.tsv")
+    with pytest.raises(InputError, match="real is the prefix of line-aligned files and a.tsv is"):
+        read(tmp_path, "real,a.tsv", **NAMES)
+
+
+def test_files_that_hold_no_text_are_passed_over_and_change_no_fingerprint(tmp_path, caplog):
+    (tmp_path / "book.txt").write_text("Once\n")
+    before = open_corpus(DataConfig(train=str(tmp_path)), "train", 1).fingerprint
+    for name in ("Thumbs.db", "cover.JPG", "desktop.ini", "~$book.xlsx"):
+        (tmp_path / name).write_bytes(b"\xd0\xcf\x11\xe0\0")
+    corpus = open_corpus(DataConfig(train=str(tmp_path)), "train", 1)
+    assert (list(corpus.examples()), corpus.fingerprint) == ([("Once\n",)], before)
+    assert "Passing over" in caplog.text and "Thumbs.db" in caplog.text
 
 
 def test_a_text_alone_comes_from_its_column_or_language(tmp_path):

@@ -58,6 +58,15 @@ def test_what_does_not_exist_is_listed_beside_what_does(stand_in, tmp_path, name
         read(tmp_path, f"hf:wmt/wmt14:{name}", target=target)
 
 
+@pytest.mark.parametrize("name, delimiter", [("train.csv", ","), ("train.tsv", "\t")])
+def test_cells_that_are_stored_as_csv_stay_as_they_are_written(tmp_path, name, delimiter):
+    pairs = [("007", "null"), ("1.50", "None"), ("", "NA"), ("12", "True")]
+    (tmp_path / "mine").mkdir()
+    lines = (delimiter.join(row) for row in [("en", "de"), *pairs])
+    (tmp_path / "mine" / name).write_text("\n".join(lines))
+    assert read(tmp_path, "hf:mine::train") == pairs
+
+
 def held_out(name, folder):
     """Through the cache, as a run reads it."""
     config = DataConfig(dir=str(folder), valid=name, target="text")

@@ -1,3 +1,5 @@
+import unicodedata
+
 import pytest
 import tokenizers
 from hypothesis import example, given
@@ -46,6 +48,47 @@ def test_a_stream_gives_whole_characters_and_goes_on_where_the_prompt_ended(toke
     prompt = ids[: len(tokenizer.encode(text[:cut]))]
     if prompt == tokenizer.encode(text[:cut]):
         assert "".join(tokenizer.decode_stream(ids[len(prompt) :], prompt)) == text[cut:]
+
+
+WORDS = {
+    "Arabic": "كَتَبَ مَدْرَسَة كتاب",
+    "Bengali": "আমি বাংলা কিন্তু",
+    "Burmese": "မြန်မာ ကျေးဇူး",
+    "Chinese": "我们 学生",
+    "Ethiopic": "ሰላም አማርኛ",
+    "Greek": "καλημέρα είναι",
+    "Hebrew": "שָׁלוֹם סֵפֶר",
+    "Hindi": "है में की और नहीं लिए किया हिन्दी",
+    "Japanese": "ありがとう コーヒー 食べる",
+    "Khmer": "ខ្មែរ សួស្តី",
+    "Korean": "안녕하세요 학교",
+    "Persian": "می\u200cخواهم کتاب\u200cها",
+    "Russian": "что было может",
+    "Sinhala": "ශ්\u200dරී ලංකාව",
+    "Tamil": "தமிழ் வணக்கம் இல்லை",
+    "Telugu": "తెలుగు నమస్కారం",
+    "Thai": "ที่ เป็น สวัสดี",
+    "Vietnamese, decomposed": unicodedata.normalize("NFD", "tiếng Việt người"),
+}
+
+
+@pytest.mark.parametrize("script", WORDS)
+def test_a_frequent_word_is_one_token_in_every_script(script):
+    tokenizer, words = learn([WORDS[script]] * 5, vocab_size=1000), WORDS[script].split()
+    assert tokenizer.pieces(tokenizer.encode(WORDS[script])) == [f" {word}" for word in words]
+
+
+@pytest.mark.parametrize("unit", ["A", "1", "=", " "])
+def test_an_endless_word_is_learned_in_short_pieces(unit):
+    tokenizer = learn([unit * 2000], {"encoder_layers": 0}, vocab_size=300)
+    assert max(map(len, tokenizer.pieces(tokenizer.encode(unit * 2000)))) <= 65
+
+
+@pytest.mark.parametrize("cut", range(1, 9))
+def test_a_broken_character_leaves_its_neighbours_whole(cut):
+    tokenizer, text = learn(["cat "], kind="characters"), "cat 東京都"
+    ids, expected = tokenizer.encode(text)[:-cut], text.encode()[:-cut].decode(errors="replace")
+    assert tokenizer.decode(ids) == "".join(tokenizer.decode_stream(ids)) == expected
 
 
 def test_an_id_outside_the_vocabulary_is_refused(tokenizer):

@@ -4,7 +4,7 @@ It has learned `format_1/pairs.tsv` by heart, with Muon and averaged weights.
 
 `others.tar.xz` holds more of that version's folders, with their generated data and the
 `commands.json` that made them: runs that today's rules would split otherwise or refuse, and a
-sweep. Their paths were made neutral.
+sweep. `readings.tar.xz` holds three runs on tables from pandas. All paths were made neutral.
 """
 
 import json
@@ -141,3 +141,18 @@ def test_a_newer_format_is_refused_by_name_and_left_alone(cli, copy, tmp_path):
     ):
         assert result.status != 0 and "has format 99" in result.err
     assert contents(copy) == before
+
+
+@pytest.mark.parametrize("name, changed", [("clean", False), ("pandas", True), ("index", False)])
+def test_a_run_goes_on_with_todays_reading_and_says_if_that_differs(
+    cli, tmp_path, monkeypatch, name, changed
+):
+    with tarfile.open(FOLDER / "readings.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    flags = f"--experiment={name}/config.json", f"--workdir={name}", "--data.dir=."
+    first, second = (cli(*flags, f"--train.steps={steps}").err for steps in (5, 6))
+    assert "Resuming from step 4" in first and ("batches changed" in first) == changed
+    assert "Resuming from step 5" in second and "batches" not in second
+    if changed:
+        assert "Data: 57 pairs" in first and "dropped 0 with an empty side" in first

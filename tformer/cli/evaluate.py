@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tformer.cli import cluster
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
+from tformer.cli.output import show
 from tformer.config.experiment import Experiment, with_origin, with_values
 from tformer.config.record import record_values, require_code
 from tformer.config.sections import READING_FIELDS
@@ -36,7 +37,7 @@ def run(arguments: Arguments) -> None:
         metrics = _by_own_task(arguments, model, experiment, run)
     else:  # The built-in task would need the training data too.
         metrics = _on_text(arguments, model, experiment, run)
-    print(json.dumps(metrics, indent=2))
+    show(json.dumps(metrics, indent=2))
 
 
 def _on_text(

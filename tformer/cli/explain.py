@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
-from tformer.cli.opening import is_stream, open_model, open_output
-from tformer.data.files import check_replaceable
+from tformer.cli.opening import open_model
+from tformer.cli.output import is_stream, open_output, show
+from tformer.data.writing import check_replaceable
 from tformer.errors import ConfigError
 
 OPTIONS = MODEL_OPTIONS | {
@@ -34,7 +35,7 @@ def run(arguments: Arguments) -> None:
             check_replaceable(Path(name), PAGE_MARK)
         output.write(page)
     if options["output"] != "-":
-        print(options["output"])
+        show(options["output"])
 
 
 def _of_model(arguments: Arguments) -> str:

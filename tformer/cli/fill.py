@@ -2,7 +2,8 @@
 
 from tformer.cli.candidates import candidate_table
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option, whole_number
-from tformer.cli.opening import open_model, open_output
+from tformer.cli.opening import open_model
+from tformer.cli.output import open_output
 
 OPTIONS = MODEL_OPTIONS | {
     "text": Option("A text with [MASK] for each missing token.", required=True, once=True),

@@ -1,6 +1,7 @@
 """A command's absl flags, made from its own options and from the config's fields."""
 
 import dataclasses
+import os
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -56,6 +57,7 @@ MODEL_OPTIONS = {
     "step": Option("best, latest or a number. Unset: the step that results.json describes."),
     "experiment": Option("The experiment's name or file, if the run used its own layer or task."),
 }
+_PATHS = ("checkpoint", "experiment", "input", "output", "sources", "workdir")
 
 
 def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str, ...]) -> Arguments:
@@ -65,7 +67,7 @@ def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str,
     experiment = load_experiment(name) if name else None
     chosen = _chosen(experiment, fields)
     values = _parsed(argv, options, chosen, known_only=False)
-    given = {name: values[name].value for name in options}
+    given = {name: _value(name, values) for name in options}
     for name, option in options.items():
         missing = option.required and given[name] is None and not given["help"]
         if missing or given[name] == "" != option.default:
@@ -77,6 +79,12 @@ def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str,
     accepts = given.get("accept_code_change", False)
     experiment = experiment and with_origin(experiment, accepts_code_change=accepts)
     return Arguments(given, overrides, experiment, argv)
+
+
+def _value(name: str, values: flags.FlagValues) -> Any:
+    """A shell leaves the ~ in --output=~/page.html as it is."""
+    value = values[name].value
+    return os.path.expanduser(value) if value and name in _PATHS else value
 
 
 def whole_number(arguments: Arguments, name: str, least: int) -> int | None:

@@ -5,7 +5,8 @@ import sys
 
 from tformer.cli.candidates import candidate_table
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option, whole_number
-from tformer.cli.opening import open_model, open_output
+from tformer.cli.opening import open_model
+from tformer.cli.output import open_output
 from tformer.errors import ConfigError
 
 OPTIONS = MODEL_OPTIONS | {

@@ -3,6 +3,7 @@
 import ast
 
 from tformer.cli.flags import Arguments, Option
+from tformer.cli.output import show
 from tformer.config.loading import built_in_experiments
 
 OPTIONS: dict[str, Option] = {}
@@ -16,9 +17,9 @@ def run(arguments: Arguments) -> None:
     for name, path in experiments.items():
         module = ast.parse(path.read_bytes())
         summary = (ast.get_docstring(module) or "").partition("\n")[0]
-        print(f"{name:<{width}}  {summary}")
+        show(f"{name:<{width}}  {summary}")
         for statement in module.body:
             match statement:
                 case ast.Assign([ast.Name("sweeps")], ast.Dict(keys)):
                     names = ", ".join(ast.literal_eval(key) for key in keys if key)
-                    print(f"{'':<{width}}  Sweeps: {names}")
+                    show(f"{'':<{width}}  Sweeps: {names}")

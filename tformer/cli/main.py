@@ -26,6 +26,8 @@ from tformer.cli import (
     train,
     translate,
 )
+from tformer.cli.output import show
+from tformer.data.writing import writing
 from tformer.devices.failures import explained_failures
 from tformer.errors import ConfigError, TformerError
 
@@ -50,12 +52,13 @@ COMMANDS: dict[str, ModuleType] = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()
+        try:
+            status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            _flush_stdout()
     except KeyboardInterrupt:
         return cluster.leave(130)
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (TformerError, OSError) as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
@@ -66,6 +69,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             cluster.leave(1)
         raise
     return status
+
+
+def _flush_stdout() -> None:
+    """What cannot be written is dropped, or Python would try again at its exit, and complain."""
+    try:
+        with writing("stdout"):
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -85,7 +98,7 @@ def _dispatch(argv: list[str]) -> int:
     process.set_up_logging()
     given = flags.peek(argv, options)
     if given["version"]:
-        print("tformer", __version__)
+        show(f"tformer {__version__}")
         return 0
     if any(given.get(name) for name in cluster.OPTIONS) and not given["help"]:
         process.keep_freed_memory()
@@ -94,7 +107,7 @@ def _dispatch(argv: list[str]) -> int:
         return supervisor.supervise(main, [name, *argv])
     arguments = flags.parse(argv, options, command.FIELDS)
     if arguments.options["help"]:
-        print(_help(name, arguments))
+        show(_help(name, arguments))
         return 0
     with explained_failures("a smaller --decode.batch_size or --decode.beam_size, or --mesh.fsdp"):
         command.run(arguments)

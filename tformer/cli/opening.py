@@ -5,15 +5,13 @@ import dataclasses
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TextIO
 
 from tformer.cli.flags import Arguments
 from tformer.cli.paths import typed_here
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, override
-from tformer.data.files import COMPRESSIONS, write_atomically
 from tformer.errors import InputError
 
 if TYPE_CHECKING:
@@ -61,28 +59,3 @@ def _identity(name: str, stream: TextIO) -> tuple[int, int] | None:
 def input_encoding(arguments: Arguments) -> str:
     """That of `--data.encoding`, or UTF-8: how the training files were saved says nothing here."""
     return override(Experiment(), arguments.overrides).data.encoding
-
-
-def is_stream(name: str) -> bool:
-    """Whether an output is stdout, a pipe or a device, and no ordinary file."""
-    is_special = Path(name).exists() and not Path(name).is_file()
-    return name == "-" or name.startswith(("/dev/std", "/dev/fd/")) or is_special
-
-
-@contextlib.contextmanager
-def open_output(name: str) -> Iterator[TextIO]:
-    """UTF-8 output. "-" is stdout; a file is replaced only when all of it has been written."""
-    path = Path(name)
-    if name == "-":
-        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-        yield sys.stdout
-    elif not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
-    elif path.suffix in COMPRESSIONS:
-        raise InputError(f"cannot write {path}: output is plain text, so pipe it to a compressor")
-    elif is_stream(name):
-        with path.open("a", encoding="utf-8") as file:  # A stream or a device is never replaced.
-            yield file
-    else:
-        with write_atomically(path) as file:
-            yield file

@@ -4,6 +4,7 @@ import json
 
 from tformer.cli import train
 from tformer.cli.flags import Arguments, Option
+from tformer.cli.output import show
 from tformer.config.experiment import override
 from tformer.errors import ConfigError
 
@@ -23,4 +24,4 @@ def run(arguments: Arguments) -> None:
     from tformer.training.plan import plan
 
     assert arguments.experiment, "--experiment has a default"
-    print(json.dumps(plan(override(arguments.experiment, arguments.overrides), platform), indent=2))
+    show(json.dumps(plan(override(arguments.experiment, arguments.overrides), platform), indent=2))

@@ -8,8 +8,6 @@ import sys
 import warnings
 from collections.abc import Mapping
 
-from tformer.cli import cluster
-
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -29,17 +27,13 @@ def keep_freed_memory() -> None:
 
 
 def set_up_jax(options: Mapping[str, object]) -> None:
-    """The allocator, the compilation cache unless the user has placed one, and debugging aids."""
+    """The allocator, the compilation cache, and debugging aids."""
     import jax
 
-    from tformer.data.cache import cache_folder
+    from tformer.cli.compilation_cache import use_compilation_cache
 
     keep_freed_memory()
-    # In a cluster only the first process fills the cache, and would then leave the others waiting.
-    if jax.config.jax_compilation_cache_dir is None and not cluster.has_joined():  # type: ignore[attr-defined]
-        with contextlib.suppress(OSError):  # A model can be used where nothing can be written.
-            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    use_compilation_cache()
     for name in ("jax_debug_nans", "jax_disable_jit"):
         if options[name]:
             jax.config.update(name, True)
@@ -63,6 +57,7 @@ def set_up_logging() -> None:
     for used_by_orbax in ("absl", "asyncio"):
         logging.getLogger(used_by_orbax).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+    warnings.filterwarnings("ignore", "flock not supported")  # `data/locks.py` copes with that.
     # TensorStore reports from its own threads, through one hook or the other.
     sys.excepthook = lambda *error: None if _is_noise(error[1]) else sys.__excepthook__(*error)
     sys.unraisablehook = lambda it: None if _is_noise(it.exc_value) else sys.__unraisablehook__(it)

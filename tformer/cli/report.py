@@ -1,6 +1,7 @@
 """Ranks all runs under a folder in a table, and writes it as CSV, Markdown, LaTeX and a page."""
 
 from tformer.cli.flags import Arguments, Option
+from tformer.cli.output import show
 
 METRIC = Option(
     "The validation metric to rank by; min:NAME or max:NAME for one of your own. Unset: the one "
@@ -21,4 +22,4 @@ def run(arguments: Arguments) -> None:
     """Prints the table."""
     from tformer.sweeps.reporting import report
 
-    print(report(**{name: arguments.options[name] for name in OPTIONS}))
+    show(report(**{name: arguments.options[name] for name in OPTIONS}))

@@ -1,12 +1,14 @@
 """Prints the log-probability of given text, per line and per token, as JSON Lines."""
 
-import dataclasses
 import json
 from collections.abc import Iterator
 
+from tformer.cli.arrivals import in_parts
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
-from tformer.cli.opening import input_encoding, open_model, open_output
+from tformer.cli.opening import input_encoding, open_model
+from tformer.cli.output import open_output
 from tformer.data.files import read_lines, zip_lines
+from tformer.data.normalizing import is_blank
 from tformer.errors import InputError
 
 OPTIONS = MODEL_OPTIONS | {
@@ -25,26 +27,31 @@ FIELDS = ("data.encoding", "data.prefix", "mesh.")
 
 
 def run(arguments: Arguments) -> None:
-    """One line out for each line in."""
+    """One line out for each line in. Like `translate`, it answers whenever the input pauses."""
     options, encoding = arguments.options, input_encoding(arguments)
     model, _ = open_model(arguments)
-    rows: list[tuple[str, ...]]
+    from tformer.inference.scoring import score_texts
+
+    rows: Iterator[tuple[str, ...]]
     if options["sources"]:
-        rows = list(zip_lines(options["sources"], options["input"], encoding))
+        rows = zip_lines(options["sources"], options["input"], encoding)
     elif model.config.translates:
-        rows = list(_tabbed_pairs(options["input"], encoding))
+        rows = _tabbed_pairs(options["input"], encoding)
     else:
-        rows = list(zip(read_lines(options["input"], encoding)))
-    paired = options["sources"] or model.config.translates
-    sources = [row[0] for row in rows] if paired else None
+        rows = zip(read_lines(options["input"], encoding))
+    paired, end = options["sources"] or model.config.translates, options["end"]
+    model.score([], sources=[] if paired else None, end=end)  # Refuses before input is awaited.
     with open_output(options["output"]) as output:
-        for score in model.score([row[-1] for row in rows], sources=sources, end=options["end"]):
-            print(json.dumps(dataclasses.asdict(score), ensure_ascii=False), file=output)
+        for first, part in in_parts(rows, options["input"], options["sources"] or options["input"]):
+            sources = [row[0] for row in part] if paired else None
+            for score in score_texts(model, [row[-1] for row in part], sources, end, first):
+                print(json.dumps(vars(score), ensure_ascii=False), file=output)
+            output.flush()
 
 
 def _tabbed_pairs(path: str, encoding: str) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(read_lines(path, encoding), 1):
-        if line.strip() and (tabs := line.count("\t")) != 1:
+        if not is_blank(line) and (tabs := line.count("\t")) != 1:
             raise InputError(
                 f"line {number} of --input={path} has {tabs} tabs: write a source, one tab and its "
                 "translation, or give the sources as --sources=FILE"

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-_ASKED_TO_STOP = (signal.SIGINT, signal.SIGTERM)
+from tformer.runs.stopping import stop_signals
+
 _log = logging.getLogger(__name__)
 
 
@@ -43,7 +44,7 @@ def supervise(main: Callable[[list[str]], int], argv: list[str]) -> int:
     crashes: dict[str, list[str]] = {}
     while True:
         status, held = _run_child(main, argv, crashes)
-        if not held or -status in (*_ASKED_TO_STOP, signal.SIGHUP):
+        if not held or -status in stop_signals():
             return status if status >= 0 else 128 - status
         _log.warning("the process died (%s); a new one goes on", cause := _cause(status))
         for name in held:
@@ -58,7 +59,7 @@ def _run_child(main: Callable, argv: list[str], crashes: dict) -> tuple[int, lis
     child.start()
     theirs.close()
     # SIGTERM, because a terminal's Ctrl-C reaches the child too, and two would not let it save.
-    before = {each: signal.signal(each, lambda *_: child.terminate()) for each in _ASKED_TO_STOP}
+    before = {each: signal.signal(each, lambda *_: child.terminate()) for each in stop_signals()}
     with contextlib.suppress(EOFError):
         while True:
             held = ours.recv()

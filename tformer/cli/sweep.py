@@ -4,6 +4,7 @@ import json
 
 from tformer.cli import supervisor, train, varying
 from tformer.cli.flags import Arguments, Option, whole_number
+from tformer.cli.output import show
 from tformer.cli.process import set_up_jax
 from tformer.cli.report import METRIC
 from tformer.errors import RunError
@@ -41,12 +42,12 @@ def run(arguments: Arguments) -> None:
     if options["print_trials"]:
         for trial in running.listed_trials(folder, chosen):
             trial.check()
-            print(trial.number, trial.state(), trial.name, sep="\t")
+            show(f"{trial.number}\t{trial.state()}\t{trial.name}")
     elif number is not None:
         results = running.run_one(folder, chosen, worker, options["metric"], number, retry)
-        print(json.dumps(results, indent=2))
+        show(json.dumps(results, indent=2))
     else:
         report, trials = running.run_sweep(folder, chosen, worker, options["metric"], retry)
-        print(report)
+        show(report)
         if all(trial.state() == "failed" for trial in trials):
             raise RunError("every trial failed")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tformer.cli import cluster
 from tformer.cli.flags import Arguments, Option
+from tformer.cli.output import show
 from tformer.cli.paths import typed_here
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, override, with_origin
@@ -38,12 +39,12 @@ def run(arguments: Arguments) -> None:
         experiment = with_starting_model(experiment, RunFolder(workdir))
         check_overrides(experiment, arguments.overrides)
     if options["print_config"]:
-        print(json.dumps(to_record(experiment), indent=2))
+        show(json.dumps(to_record(experiment), indent=2))
         return
     set_up_jax(options)
     from tformer.training.run import run_experiment
 
-    print(json.dumps(run_experiment(experiment, workdir), indent=2))
+    show(json.dumps(run_experiment(experiment, workdir), indent=2))
 
 
 def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:

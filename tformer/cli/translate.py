@@ -1,10 +1,9 @@
 """Writes one translated line for each line that it reads."""
 
-import itertools
-import sys
-
+from tformer.cli.arrivals import in_parts
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
-from tformer.cli.opening import input_encoding, open_model, open_output
+from tformer.cli.opening import input_encoding, open_model
+from tformer.cli.output import open_output
 from tformer.data.files import read_lines
 
 OPTIONS = MODEL_OPTIONS | {
@@ -13,22 +12,19 @@ OPTIONS = MODEL_OPTIONS | {
 }
 FIELDS = ("decode.", "mesh.", "data.encoding", "data.prefix")
 
-_LINES_AT_ONCE = 10_000
-
 
 def run(arguments: Arguments) -> None:
-    """Works in parts, so memory stays bounded. A line typed at a terminal is answered at once."""
+    """Works in parts, so memory stays bounded, and answers whenever the input pauses."""
     options = arguments.options
     model, _ = open_model(arguments)
+    from tformer.inference.texts import checked_texts
     from tformer.inference.translating import translate_lines, warn_of_cuts
 
     model.translate([])  # Refuses a model of another kind before any input is awaited.
-    lines = read_lines(options["input"], input_encoding(arguments))
-    size = 1 if options["input"] == "-" and sys.stdin.isatty() else _LINES_AT_ONCE
+    rows = zip(read_lines(options["input"], input_encoding(arguments)))
     with open_output(options["output"]) as output:
-        first = 0
-        while part := list(itertools.islice(lines, size)):
-            translations = translate_lines(model, part, first)
+        for first, part in in_parts(rows, options["input"]):
+            lines = checked_texts((line for (line,) in part), "lines", first)
+            translations = translate_lines(model, lines, first)
             warn_of_cuts(translations, first)
             print(*translations.lines, sep="\n", file=output, flush=True)
-            first += len(part)

@@ -1,6 +1,7 @@
 """Finds an experiment by name, in a Python file, or in a run's folder."""
 
 import dataclasses
+import os
 import re
 import traceback
 from collections.abc import Mapping
@@ -67,7 +68,7 @@ def _read(name: str) -> Experiment:
         experiment = _run(built_in[name], is_built_in=True)
         length = {"data.max_length": Suggested(experiment.data.max_length)}
         return with_origin(with_values(experiment, length), overridden={})
-    path = _copy_of(Path(name))
+    path = _copy_of(Path(os.path.expanduser(name)))
     if path.suffix.lower() not in (".py", ".json"):
         raise ConfigError(
             f"there is no experiment {name!r}: give one of {', '.join(built_in)}, "

@@ -12,7 +12,7 @@ SPLIT_FIELDS = ("data.train", "data.valid", "data.test")
 # With another value in one of these, the same files give other examples.
 READING_FIELDS = (
     *("data.source", "data.target", "data.format", "data.delimiter", "data.encoding"),
-    *("data.documents", "data.commits", "options."),
+    *("data.documents", "data.verbatim", "data.commits", "options."),
 )
 
 
@@ -25,8 +25,9 @@ class DataConfig(Section):
     dir: str = field("", "The folder or URL from which relative names start.")
     train: str = field(
         "",
-        "The training text: a file, a folder, a glob, the prefix of line-aligned files "
-        "('corpus/train' for train.en and train.de), or hf:NAME[@REVISION]:CONFIG:SPLIT.",
+        "The training text: a file, a folder, a glob or the prefix of line-aligned files "
+        "('corpus/train' for train.en and train.de), several of those with commas between, or "
+        "hf:NAME[@REVISION]:CONFIG:SPLIT.",
     )
     valid: str = field("", "The validation text. Empty: a part of data.train is held out.")
     test: str = field("", "The test text, scored once at the end. Empty: none.")
@@ -44,14 +45,19 @@ class DataConfig(Section):
     bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = field(
         "auto", "How sacreBLEU splits words. auto: by the references' script. none: at spaces."
     )
-    format: Literal["auto", "text", "tsv", "csv", "json", "parquet"] = field(
+    format: Literal["auto", "text", "tsv", "csv", "json", "parquet", "xlsx", "tmx"] = field(
         "auto",
         "Overrules the files' extensions. In csv, quotes enclose cells; in tsv, they are text.",
     )
     delimiter: str = field("", "Between a table's cells. Empty: the header or the format decides.")
-    encoding: str = field("utf-8", "The encoding of files that have no byte-order mark.")
+    encoding: str = field("utf-8", "The encoding of every file that has no byte-order mark.")
     documents: Literal["files", "lines"] = field(
         "files", "Whether plain text runs on through each file, or each line stands alone."
+    )
+    verbatim: bool = field(
+        False,
+        "Give an encoder-decoder its text as it is: not stripped, and not in Unicode's NFC. An "
+        "imported model always reads so.",
     )
     held_out: float | None = field(
         None, "The share held out if data.valid is empty. Unset: 5%, up to a cap.", above=0, below=1
@@ -60,7 +66,10 @@ class DataConfig(Section):
         False, "Train on pairs and documents that are in the validation or test text too."
     )
     max_rows: int | None = field(
-        None, "Train on this many first rows. It does not change what is held out.", at_least=1
+        None,
+        "Train on this many first rows. It does not change what is held out.",
+        at_least=1,
+        at_most=10**18,
     )
     max_length: int = field(
         Suggested(128),
@@ -152,7 +161,10 @@ class TrainConfig(Section):
 
     steps: int = field(100_000, "Updates in all. Raise it to continue a run.", at_least=1)
     batch_tokens: int = field(
-        25_000, "Target positions in a step, with padding; rounded down to whole rows.", at_least=1
+        25_000,
+        "Target positions in a step, with padding; rounded down to whole rows.",
+        at_least=1,
+        at_most=2**27,
     )
     micro_batches: int = field(
         1, "Accumulate a step's gradient over this many parts, to save memory.", at_least=1
@@ -244,7 +256,15 @@ class DecodeConfig(Section):
         "context.",
         at_least=2,
     )
-    batch_size: int = field(64, "Most lines decoded at once.", at_least=1)
+    batch_size: int = field(
+        64, "Most lines decoded at once; fewer in proportion past 8 beams.", at_least=1
+    )
+
+    @property
+    def lines_at_once(self) -> int:
+        """`batch_size`, or so many fewer lines that a wide beam needs no more memory."""
+        beams = 1 if self.temperature else self.beam_size
+        return max(1, self.batch_size * 8 // max(8, beams))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

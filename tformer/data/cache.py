@@ -1,28 +1,49 @@
 """The cache folder, and the fingerprints that name what is in it."""
 
+import contextlib
 import hashlib
 import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import filelock
-
-from tformer.data.files import write_atomically
+from tformer.data.locks import locked
+from tformer.data.writing import write_atomically, writing
+from tformer.errors import WriteError
 
 _REMEMBERED_BYTES = 10_000_000
+_INDEX = "index.json"
+
+
+class CachedFiles(NamedTuple):
+    """A folder in the cache, what its builder returned, and a hash of its files."""
+
+    folder: Path
+    summary: dict
+    digest: str
+
+
+@contextlib.contextmanager
+def caching() -> Iterator[None]:
+    """Around a write to the cache. If it fails, the error says how to move the cache."""
+    try:
+        yield
+    except WriteError as error:
+        cure = "That is tformer's cache, which XDG_CACHE_HOME=FOLDER puts elsewhere"
+        raise WriteError(f"{error}. {cure}") from error
 
 
 def cache_folder(name: str) -> Path:
     """A folder that may be deleted at any time. It holds users' text, so only they can open it."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tformer"
-    root.mkdir(0o700, parents=True, exist_ok=True)
-    if root.stat().st_mode & 0o077:
-        root.chmod(0o700)
-    (root / name).mkdir(exist_ok=True)
+    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tformer"
+    with caching(), writing(root):
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        if root.stat().st_mode & 0o077:
+            root.chmod(0o700)
+        (root / name).mkdir(exist_ok=True)
     return root / name
 
 
@@ -49,33 +70,50 @@ def file_fingerprint(path: Path) -> str:
 def cached_json(name: str, key: str, compute: Callable[[], Any]) -> Any:
     """What `compute` returns, as JSON gives it back. It is called once for each key."""
     path = cache_folder(name) / f"{key}.json"
-    if not path.exists():
-        value = compute()
-        with write_atomically(path) as file:
-            json.dump(value, file)
-    return json.loads(path.read_bytes())
+    if (value := _read_entry(path)) is None:
+        value = json.loads(json.dumps(compute()))
+        with caching():
+            _write_entry(path, value)
+    return value
 
 
-def cached_files(name: str, key: str, build: Callable[[Path], dict]) -> tuple[Path, dict]:
+def cached_files(name: str, key: str, build: Callable[[Path], dict]) -> CachedFiles:
     """A folder that `build` has filled, and the summary that it returned.
 
-    The folder gets its name only when it is whole, and is built again if a file has changed size.
+    The folder gets its name only when it is whole, and is built again if a file has changed.
     """
     folder = cache_folder(name) / key
-    index = folder / "index.json"
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not index.exists() or json.loads(index.read_bytes())["sizes"] != _sizes(folder):
+    with contextlib.ExitStack() as held:
+        with caching():
+            held.enter_context(locked(folder.with_suffix(".lock")))
+        index = _read_entry(folder / _INDEX)
+        if index is None or index["digest"] != _digest(folder):
             draft = folder.with_suffix(".draft")
+            held.callback(shutil.rmtree, draft, ignore_errors=True)
             for remains in (folder, draft):
                 shutil.rmtree(remains, ignore_errors=True)
-            draft.mkdir()
-            summary = build(draft)
-            contents = {"summary": summary, "sizes": _sizes(draft)}
-            with write_atomically(draft / index.name) as file:
-                json.dump(contents, file)
-            draft.rename(folder)
-        return folder, json.loads(index.read_bytes())["summary"]
+            with caching(), writing(draft):
+                draft.mkdir()
+                _write_entry(draft / _INDEX, {"summary": build(draft), "digest": _digest(draft)})
+                draft.rename(folder)
+            index = _read_entry(folder / _INDEX)
+    return CachedFiles(folder, **index)
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.suffix != ".json"}
+def _digest(folder: Path) -> str:
+    paths = sorted(path for path in folder.iterdir() if path.name != _INDEX)
+    return fingerprint([(path.name, file_fingerprint(path)) for path in paths])
+
+
+def _write_entry(path: Path, value: Any) -> None:
+    with write_atomically(path) as file:
+        json.dump([fingerprint(value), value], file)
+
+
+def _read_entry(path: Path) -> Any:
+    """None if the entry is absent or damaged."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        digest, value = json.loads(path.read_bytes())
+        if digest == fingerprint(value):
+            return value
+    return None

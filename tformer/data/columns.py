@@ -1,9 +1,10 @@
 """Which columns of a table or a record hold the text."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tformer.config.sections import DataConfig
+from tformer.data.files import note_once
 from tformer.errors import ConfigError, InputError
 
 Example = tuple[str, ...]  # A text alone, or a source and its target.
@@ -41,6 +42,11 @@ class Columns:
         """For each of `names`, the places in `header` that it may mean."""
         return [_places(name, header, nested) for name in self.names]
 
+    def merit(self, cells: Sequence[str]) -> tuple[int, bool]:
+        """Ranks rows as the header: one that holds the columns, and failing that, not a title."""
+        found = sum(map(bool, self.matches(cells, nested=False)))
+        return found, sum(map(bool, map(str.strip, cells))) > 1
+
     def find(self, header: Sequence[str], origin: object, nested: bool = True) -> list[int]:
         """The one place in `header` of each column."""
         if not self.names and len(header) == self.count:
@@ -66,6 +72,19 @@ class Columns:
             f"say with {flags} where the text is in {origin}: by name, or by number from 1, among "
             f"{_listed(header)}"
         )
+
+
+def examples_in(rows: Iterable[list[str]], places: Sequence[int]) -> Iterator[Example]:
+    """The cells at those places, of each row that is not empty."""
+    for cells in rows:
+        if "".join(cells).strip():
+            yield tuple(cells[place] if place < len(cells) else "" for place in places)
+
+
+def tell_of_title(origin: object, header: str, above: Iterable[str]) -> None:
+    """Logs that text above a table's header is no part of the table."""
+    if "".join(above).strip():
+        note_once(f"{origin}: {header} is the header, so what is above it is left out")
 
 
 def _places(name: str, header: Sequence[str], nested: bool) -> list[int]:

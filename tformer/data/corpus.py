@@ -10,27 +10,34 @@ from tformer.data import locate
 from tformer.data.cache import cached_json, file_fingerprint, fingerprint
 from tformer.data.columns import Columns, Example
 from tformer.data.documents import read_documents
-from tformer.data.files import COMPRESSIONS, read_lines, zip_lines
+from tformer.data.files import COMPRESSIONS, note_once, read_lines, zip_lines
 from tformer.data.hub import HubSplit
 from tformer.data.json_files import read_json
+from tformer.data.normalizing import normalized
 from tformer.data.number_words import number_pairs
 from tformer.data.records import read_parquet
 from tformer.data.tables import read_table
+from tformer.data.tmx import read_tmx
+from tformer.data.workbooks import read_workbook
 from tformer.errors import ConfigError, InputError
 
-READER_VERSION = 1  # Part of every cache's key: raise it when the same file reads differently.
+_READER_VERSION = 2  # Part of every cache's key: raise it when the same file reads differently.
 
 _GENERATED = {f"numbers:{split}": split for split in ("train", "valid", "test")}
 _FORMATS = {
-    **{f".{name}": name for name in ("tsv", "csv", "json", "parquet")},
+    **{f".{name}": name for name in ("tsv", "csv", "json", "parquet", "tmx")},
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "xlsx"),
     **{".tab": "tsv", ".jsonl": "json", ".ndjson": "json", ".pq": "parquet"},
 }
+_UNREAD = (".pdf", ".doc", ".docx", ".odt", ".epub", ".mobi", ".zip", ".tar", ".tgz", ".7z", ".rar")
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """`examples()` reads from the start each time. The fingerprint changes whenever they may have.
+    """`examples()` reads from the start each time.
 
+    The fingerprint covers the files' bytes and the choice of examples. `reading` lists the rules
+    by which the same bytes may still give other text.
     The examples of a `running` corpus are stretches of one long text. `overlap` counts, by split,
     the examples that are left out of training text because that split has them too.
     """
@@ -40,10 +47,16 @@ class Corpus:
     examples: Callable[[], Iterable[Example]]
     running: bool = False
     overlap: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False)
+    reading: tuple = ()
+
+    @property
+    def cache_key(self) -> str:
+        """Changes whenever the examples may have."""
+        return fingerprint(_READER_VERSION, self.fingerprint, self.reading)
 
     def kept(self) -> "Corpus":
         """The same, from the cache after its first reading: for a small one that is far to seek."""
-        key = fingerprint(READER_VERSION, self.fingerprint)
+        key = self.cache_key
         return dataclasses.replace(
             self,
             examples=lambda: map(tuple, cached_json("splits", key, lambda: [*self.examples()])),
@@ -63,7 +76,9 @@ def head(examples: Iterable[Example], characters: int) -> Iterator[Example]:
             return
 
 
-def open_corpus(config: DataConfig, split: str, sides: int, format_1: bool = False) -> Corpus:
+def open_corpus(
+    config: DataConfig, split: str, sides: int, format_1: bool = False, normalizes: bool = False
+) -> Corpus:
     """What `data.train`, `data.valid` or `data.test` names, as single texts or as pairs."""
     if not getattr(config, split):
         raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")
@@ -74,13 +89,18 @@ def open_corpus(config: DataConfig, split: str, sides: int, format_1: bool = Fal
         has_text = False
         first: Callable = _first_lines if whole.running and most else itertools.islice
         for example in first(whole.examples(), most):
+            example = tuple(map(normalized, example)) if normalizes else example
             has_text = has_text or is_complete(example)
             yield example
         if not has_text:
             lack = "no text" if sides == 1 else "no row with text on both sides"
             raise InputError(f"{whole.name} has {lack}")
 
-    return Corpus(whole.name, fingerprint(whole.fingerprint, sides, most), examples, whole.running)
+    key, reading = (
+        fingerprint(whole.fingerprint, sides, most),
+        (format_1, normalizes, config.format),
+    )
+    return Corpus(whole.name, key, examples, whole.running, reading=reading)
 
 
 def _first_lines(stretches: Iterable[Example], count: int) -> Iterator[Example]:
@@ -104,20 +124,41 @@ def _open(config: DataConfig, split: str, columns: Columns, format_1: bool) -> C
         key = fingerprint(hub.identity(), columns.names, columns.count)
         corpus = Corpus(name, key, lambda: hub.examples(columns))
         return corpus if split == "train" else corpus.kept()
-    if aligned := locate.aligned_files(config, name, columns.names):
-        key = fingerprint([*map(file_fingerprint, aligned)], config.encoding)
-        label = " + ".join(map(str, aligned)) if not config.checksums else name
-        return Corpus(label, key, lambda: _read_aligned(aligned, config.encoding))
-    formats = {path: _format(path, config) for path in locate.files(config, split, columns.names)}
-    contents = [(file_fingerprint(path), kind) for path, kind in formats.items()]
+    return _open_files(config, split, columns, format_1)
+
+
+def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool) -> Corpus:
+    name = getattr(config, split)
+    names = locate.names_in(config, name) or [name]
+    aligned = [locate.aligned_files(config, each, columns.names) for each in names]
+    if all(aligned):
+        paths = list(itertools.chain(*aligned))
+        return Corpus(
+            " + ".join(map(str, paths)) if not config.checksums else name,
+            fingerprint([*map(file_fingerprint, paths)], config.encoding),
+            lambda: (x for each in aligned for x in _read_aligned(each, config.encoding)),
+        )
+    if any(aligned):
+        prefix = next(itertools.compress(names, aligned))
+        other = next(each for each, found in zip(names, aligned, strict=True) if not found)
+        raise InputError(
+            f"in data.{split}, {prefix} is the prefix of line-aligned files and {other} is not: "
+            "the names must be of one kind"
+        )
+    found = [path for each in names for path in locate.files(config, split, each, columns.names)]
+    for path in itertools.filterfalse(locate.holds_text, found):
+        note_once(f"Passing over {path}, which is no text")
+    known = found if format_1 else list(filter(locate.holds_text, found))
+    kinds = {path: _format(path, config, format_1) for path in known}
+    contents = [(file_fingerprint(path), kind) for path, kind in kinds.items()]
     key = fingerprint(contents, columns.names, config.encoding, config.delimiter, config.documents)
+    formats = {path: kind for path, kind in kinds.items() if locate.holds_text(path)}
     plain = columns == Columns(1, ()) and set(formats.values()) == {"text"}
 
     def examples() -> Iterator[Example]:
         chosen: list[str] = []
         for path, kind in formats.items():
-            stated = dataclasses.replace(config, format=kind) if format_1 else config  # type: ignore[arg-type]
-            yield from _read(path, kind, columns, stated, chosen)
+            yield from _read(path, kind, columns, config, chosen, format_1)
 
     return Corpus(
         str(next(iter(formats))) if len(formats) == 1 and not config.checksums else name,
@@ -127,11 +168,15 @@ def _open(config: DataConfig, split: str, columns: Columns, format_1: bool) -> C
     )
 
 
-def _format(path: Path, config: DataConfig) -> str:
+def _format(path: Path, config: DataConfig, format_1: bool) -> str:
     if config.format != "auto":
         return config.format
-    bare = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
-    return _FORMATS.get(bare.suffix.lower(), "text")
+    suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    if format_1 and suffix in (".tmx", *_UNREAD):
+        return "text"
+    if suffix in _UNREAD:
+        raise InputError(f"cannot read {path}: unpack it or save it as text, or leave it out")
+    return _FORMATS.get(suffix, "text")
 
 
 def _read_aligned(paths: list[Path], encoding: str) -> Iterable[Example]:
@@ -141,14 +186,18 @@ def _read_aligned(paths: list[Path], encoding: str) -> Iterable[Example]:
 
 
 def _read(
-    path: Path, kind: str, columns: Columns, config: DataConfig, chosen: list[str]
+    path: Path, kind: str, columns: Columns, config: DataConfig, chosen: list[str], format_1: bool
 ) -> Iterable[Example]:
     if kind == "parquet":
         return read_parquet(path, columns, chosen)
+    if kind == "xlsx":
+        return read_workbook(path, columns)
+    if kind == "tmx":
+        return read_tmx(path, columns, chosen)
     if kind == "json":
         return read_json(path, columns, config.encoding, chosen)
     if kind != "text" or columns != Columns(1, ()):
-        return read_table(path, kind, columns, config)
+        return read_table(path, kind, columns, config, format_1)
     if config.documents == "lines":
         return _read_aligned([path], config.encoding)
     return zip(read_documents(path, config.encoding))

@@ -12,12 +12,11 @@ def read_documents(path: Path, encoding: str) -> Iterator[str]:
     """A file of any size. Every line ends in LF, the last too, however the file was saved."""
 
     def blocks() -> Iterator[str]:
-        held, last = "", "\n"
+        last = "\n"
         for block in read_text(path, encoding, corpus=True):
-            block = (held + block).replace("\r\n", "\n")
-            held, last = "\r" if block.endswith("\r") else "", block[-1:] or last
-            yield block.removesuffix("\r")
-        yield "" if last == "\n" else f"{held}\n"
+            last = block[-1:] or last
+            yield block
+        yield "" if last == "\n" else "\n"
 
     return in_parts(blocks())
 

@@ -1,15 +1,15 @@
-"""Text in, whole files out."""
+"""Reads a file as text or as lines, however it was compressed, encoded and ended."""
 
 import codecs
 import contextlib
+import functools
 import itertools
-import os
-import re
+import logging
 import shutil
-import uuid
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO
 
 import webencodings
 from xopen import xopen
@@ -19,25 +19,64 @@ from tformer.errors import InputError
 COMPRESSIONS = (".gz", ".xz", ".bz2", ".zst")
 MOST_CHARACTERS = 10_000_000  # In one line, cell or JSON value; a long novel has a third of that.
 
+note_once = functools.cache(logging.getLogger(__name__).warning)  # A file is read several times.
+
 
 def read_text(path: str | Path, encoding: str, *, corpus: bool = False) -> Iterator[str]:
-    """A file's text in blocks, compressed or not; "-" is stdin. A `corpus` may hold no NUL."""
+    """A file's text in blocks, with LF for each line's end; "-" is stdin.
+
+    A `corpus` may hold no NUL.
+    """
+    blocks, head = _decoded(path, encoding, corpus), ""
+    for block in blocks:
+        head += block
+        if "\n" in block or len(head) > MOST_CHARACTERS // 10:
+            break
+    lone_cr, held = "\n" if _ends_lines_with_cr(head) else "\r", ""
+    for block in itertools.chain([head], blocks):
+        text = held + block
+        end = max(len(text.rstrip("\r")), len(text) - 2)  # An LF may follow in the next block.
+        text, held = text[:end], text[end:]
+        yield _without_crlf(text).replace("\r", lone_cr)
+    if held:
+        yield "\n"
+
+
+def _without_crlf(text: str) -> str:
+    """Python's `csv` writes CR CR LF on Windows, unless it is told otherwise."""
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n")
+
+
+def _ends_lines_with_cr(head: str) -> bool:
+    """As on an old Mac, whose files may still have an LF at their end, or a few inside cells."""
+    inside = _without_crlf(head).rstrip("\n")
+    return inside.count("\r") > 10 * inside.count("\n") and head.count("\r") > head.count("\n")
+
+
+def _decoded(path: str | Path, encoding: str, corpus: bool) -> Iterator[str]:
     codec, line = webencodings.Encoding(encoding, codecs.lookup(encoding)), 1
-    advice = "the file is binary, or needs its encoding named, as in --data.encoding="
+    decoder = webencodings.IncrementalDecoder(codec, errors="strict")
+    advice = (
+        "the file is binary, or needs its encoding named, as in --data.encoding={}. That applies "
+        "to every file without a byte-order mark, so if others are UTF-8, save this one so too"
+    )
     try:
         with xopen(path, "rb", threads=0) as file:
-            # `read` would wait until a pipe had filled the chunk.
-            chunks = iter(lambda: file.read1(1 << 16), b"")  # type: ignore[attr-defined]
-            for text in webencodings.iter_decode(chunks, codec, errors="strict")[0]:
+            # `read` would wait until a pipe had filled the chunk, and the decoder for a third byte.
+            for chunk in iter(lambda: file.read1(1 << 16), b""):  # type: ignore[attr-defined]
+                is_short_line = not decoder.encoding and len(chunk) < 3 and chunk.endswith(b"\n")
+                text = decoder.decode(chunk, final=is_short_line)
                 if corpus and "\0" in text:
                     line += text.count("\n", 0, text.index("\0"))
-                    raise ValueError(f"a NUL character; {advice}utf-16-le")
+                    raise ValueError(f"a NUL character; {advice.format('utf-16-le')}")
                 yield text
                 line += text.count("\n")
+            yield decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
         raise InputError(
-            f"{_name(path)}, line {line}: the bytes are not {error.encoding}; {advice}cp1252"
+            f"{_name(path)}, line {line}: the bytes are not {error.encoding}; "
+            + advice.format("cp1252")
         ) from None
     except OSError as error:
         raise InputError(f"cannot read {_name(path)}: {error.strerror or error}") from None
@@ -46,7 +85,7 @@ def read_text(path: str | Path, encoding: str, *, corpus: bool = False) -> Itera
 
 
 def read_lines(path: str | Path, encoding: str, *, corpus: bool = False) -> Iterator[str]:
-    """The lines of `read_text`. Only LF and CRLF end a line."""
+    """The lines of `read_text`. U+2028, U+0085 and a stray CR do not end one."""
     number, pending = 1, ""
     for text in read_text(path, encoding, corpus=corpus):
         first, *others = text.split("\n")
@@ -56,10 +95,8 @@ def read_lines(path: str | Path, encoding: str, *, corpus: bool = False) -> Iter
                 "characters"
             )
         *lines, pending = pending + first, *others
-        yield from (line.removesuffix("\r") for line in lines)
+        yield from lines
         number += len(lines)
-    if corpus and number == 1 and pending.count("\r") > 1:
-        raise InputError(f"{path} ends its lines with CR alone: save it with LF or CRLF")
     if pending:
         yield pending
 
@@ -86,25 +123,14 @@ def _name(path: str | Path) -> str | Path:
     return "stdin" if path == "-" else path
 
 
-def check_replaceable(path: Any, mark: str) -> None:
-    """Refuses to replace a file, local or not, that lacks the pattern by which ours are known."""
-    contents = path.read_bytes() if path.is_file() else b""
-    if contents and not re.search(mark.encode(), contents):
-        raise InputError(f"{path} exists, and tformer did not write it: choose another --output")
-
-
 @contextlib.contextmanager
-def write_atomically(path: Path) -> Iterator[TextIO]:
-    """A UTF-8 file that takes the place of `path` only once it is complete and on the disk."""
-    path = path.resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
-    try:
-        with draft.open("w", encoding="utf-8", newline="\n") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
+def seekable(path: Path) -> Iterator[IO[bytes]]:
+    """For a format that is read from its end, so that a compressed file is unpacked first."""
+    if path.suffix.lower() not in COMPRESSIONS:
+        with path.open("rb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        return
+    with xopen(path, "rb", threads=0) as packed, tempfile.TemporaryFile() as file:
+        shutil.copyfileobj(packed, file)
+        file.seek(0)
+        yield file

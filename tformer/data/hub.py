@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from tformer.config.sections import DataConfig
-from tformer.data.cache import cache_folder, file_fingerprint, fingerprint
+from tformer.data.cache import cache_folder, caching, file_fingerprint, fingerprint
 from tformer.data.columns import Columns, Example
-from tformer.data.files import write_atomically
 from tformer.data.locate import files, local
 from tformer.data.records import examples_of
+from tformer.data.writing import write_atomically
 from tformer.errors import ConfigError, InputError, TformerError
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_MOST_COLUMNS = 16_384  # As in a spreadsheet.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ class HubSplit:
         """What the rows depend on. In a folder, a file's name decides which split it is in."""
         origin: Any = f"{self.name}@{self.revision}"
         if self.folder:
-            paths = files(DataConfig(train=str(self.folder)), "train", ())
+            paths = files(DataConfig(), "train", str(self.folder), ())
             origin = [
                 file_fingerprint(path)
                 if self.format_1
@@ -73,18 +74,21 @@ class HubSplit:
         return examples_of(enumerate(self._rows(), 1), columns, self.name, [])
 
     def _rows(self) -> Iterator[Any]:
-        import datasets
-
         try:
-            yield from self._saved_to_disk() or datasets.load_dataset(
-                str(self.folder or self.name),
-                self.config or None,
-                split=self.split,
-                revision=self.revision,
-                streaming=True,
-            )
+            yield from self._saved_to_disk() or self._streamed()
         except Exception as error:  # The hub, the network and each format have their own.
             raise InputError(f"cannot read the data set {self.name}: {error}") from error
+
+    def _streamed(self) -> Iterator[Any]:
+        import datasets
+
+        name = str(self.folder or self.name)
+        builder = datasets.load_dataset_builder(name, self.config or None, revision=self.revision)
+        if builder.name == "csv":  # pandas would read 007 as a number, and NA as a missing cell.
+            builder.config.converters = dict.fromkeys(range(_MOST_COLUMNS), str)
+            builder.config.na_filter = False
+            builder.config.features = builder.info.features = None
+        return iter(builder.as_streaming_dataset(self.split))
 
     def _saved_to_disk(self) -> Iterable[Any] | None:
         """`load_dataset` would take the files that `.map()` leaves there for further rows."""
@@ -113,11 +117,12 @@ class HubSplit:
             commit = huggingface_hub.dataset_info(self.name, revision=self.revision, timeout=30).sha
         except Exception as error:  # The hub and the network each have their own.
             status = getattr(getattr(error, "response", None), "status_code", 500)
-            if status < 429 or not last.exists():
+            seen = last.read_text(errors="replace") if last.exists() else ""
+            if status < 429 or not _COMMIT.fullmatch(seen):
                 reason = " ".join(str(error).split())
                 raise InputError(f"cannot read the data set {self.name}: {reason}") from error
-            return last.read_text()
-        with write_atomically(last) as file:
+            return seen
+        with caching(), write_atomically(last) as file:
             file.write(str(commit))
         return str(commit)
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,29 +16,55 @@ from tformer.errors import InputError
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 _BETWEEN = re.compile(r"[ \t\r\n,]*")
 _ARRAY_OF_ROWS = re.compile(r"\[\s*[\[{\]]")
+_MOST_IN_ONE_OBJECT = 500_000_000  # Characters of a file that is one object, which is read whole.
 
 
 def read_json(path: Path, columns: Columns, encoding: str, chosen: list[str]) -> Iterator[Example]:
     """A row is an object, a list of cells or a string."""
     # ["a", "b"] is two texts if one unnamed column is wanted, and otherwise the cells of a row.
     opening = re.compile(r"\[") if columns == Columns(1, ()) else _ARRAY_OF_ROWS
-    return examples_of(_unwrapped(_rows(path, encoding, opening)), columns, path, chosen, "line")
-
-
-def _unwrapped(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """A file that is one object around one list of objects, as in {"data": […]}, holds those."""
+    rows = _rows(path, encoding, opening)
     head = list(itertools.islice(rows, 2))
-    if len(head) == 1 and isinstance(only := head[0][1], dict):
-        lists = [each for each in only.values() if isinstance(each, list) and len(each) > 1]
-        if len(lists) == 1 and isinstance(lists[0][0], dict):
-            return ((head[0][0], row) for row in lists[0])
-    return itertools.chain(head, rows)
+    if len(head) == 1 and (inner := _rows_inside(head[0][1], columns, path)) is not None:
+        return examples_of(enumerate(inner, 1), columns, path, chosen)
+    return examples_of(itertools.chain(head, rows), columns, path, chosen, "line")
+
+
+def _rows_inside(whole: Any, columns: Columns, path: Path) -> Iterable[Any] | None:
+    """The rows in a file's only value, or None if that is a row itself.
+
+    They may lie in a list, as in {"data": […]}, or in any of the forms of pandas' `to_json`.
+    """
+    match whole:
+        case {"columns": [*names], "data": [list(), *_] as rows}:
+            return (dict(zip(names, row, strict=False)) for row in rows)
+        case dict() if whole:
+            parts = list(whole.values())
+        case _:
+            return None
+    lists = [x for x in parts if isinstance(x, list) and len(x) > 1]
+    if len(tables := [x for x in lists if isinstance(x[0], dict | list)]) == 1:
+        return tables[0]
+    if len(lists) == len(parts):
+        if len(lengths := sorted({*map(len, lists)})) > 1:
+            raise InputError(f"{path} has columns of {lengths[0]} and of {lengths[-1]} cells")
+        return (dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True))
+    if not all(isinstance(x, dict) and x for x in parts):
+        return None
+
+    def are_columns(keys: Iterable[str]) -> bool:
+        return not columns.numbered and all(columns.matches([*keys], nested=False))
+
+    if all(map(str.isdecimal, parts[0])) or are_columns(whole):
+        index = dict.fromkeys(itertools.chain(*parts))
+        return ({name: cells.get(key) for name, cells in whole.items()} for key in index)
+    return parts if all(map(str.isdecimal, whole)) or are_columns(parts[0]) else None
 
 
 def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int, Any]]:
     """Each value, or each element of an outer array, with the line on which it starts."""
     blocks = read_text(path, encoding, corpus=True)
-    text, place, line, in_array = "", 0, 1, False
+    text, place, line, in_array, is_first = "", 0, 1, False, True
 
     def read_more() -> bool:
         nonlocal text, place
@@ -66,8 +92,11 @@ def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int,
             raise InputError(f"{path}, line {line}: {fault}") from None
         except json.JSONDecodeError as error:
             cut_off = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
-            if cut_off and len(text) - place > MOST_CHARACTERS:
-                fault = f"a row may have at most {MOST_CHARACTERS:,} characters"
+            may_hold_all = is_first and not in_array and len(text) - error.pos <= MOST_CHARACTERS
+            most = _MOST_IN_ONE_OBJECT if may_hold_all else MOST_CHARACTERS
+            if cut_off and len(text) - place > most:
+                fault = f"a value may have at most {most:,} characters"
+                fault += ": save its rows as JSON Lines" * may_hold_all
                 raise InputError(f"{path}, line {line}: {fault}") from None
             wrong_line = line + text.count("\n", place, error.pos)
             if cut_off and read_more():
@@ -76,5 +105,6 @@ def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int,
             raise InputError(f"{path}, line {wrong_line}{start}: not JSON ({error.msg})") from None
         yield line, row
         advance(end)
+        is_first = False
     if in_array:
         raise InputError(f"{path}, line {line}: the JSON array never closes; is the file cut off?")

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from pathlib import Path
 
 from tformer.config.sections import DataConfig
@@ -10,11 +11,34 @@ from tformer.data.files import COMPRESSIONS
 from tformer.errors import InputError
 
 _SUFFIXES = ("", *COMPRESSIONS)
+# What file managers and office programs leave in a folder, and pictures, sound, video and fonts.
+_NO_TEXT = re.compile(
+    r"(eh)?thumbs\.db|desktop\.ini|icon\r|~\$.*|.*:zone\.identifier"
+    r"|.*\.(jpe?g|png|gif|bmp|tiff?|webp|heic|ico|lnk|mp[34]|m4[ab]|wav|flac|ogg|mov|[ot]tf|pyc)",
+    re.IGNORECASE,
+)
 
 
 def absolute(path: str) -> str:
     """The same place, named so that a run finds it from any working directory."""
     return path if _is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def names_in(config: DataConfig, name: str) -> list[str]:
+    """The several names that commas part. A comma in the name of a file or folder parts none."""
+    if "," not in name:
+        return [name] if name else []
+    pieces, names = name.split(","), []
+    while pieces:
+        joined = (",".join(pieces[:count]) for count in range(len(pieces), 1, -1))
+        names.append(next((each for each in joined if exists(config, each)), pieces[0]))
+        del pieces[: names[-1].count(",") + 1]
+    return [each if exists(config, each) else each.strip() for each in names if each.strip()]
+
+
+def holds_text(path: Path) -> bool:
+    """Whether a file that a folder or a glob brings along may, by its name, be part of a corpus."""
+    return not _NO_TEXT.fullmatch(path.name)
 
 
 def aligned_files(config: DataConfig, name: str, languages: tuple[str, ...]) -> list[Path]:
@@ -26,12 +50,11 @@ def aligned_files(config: DataConfig, name: str, languages: tuple[str, ...]) -> 
     return paths
 
 
-def files(config: DataConfig, split: str, languages: tuple[str, ...]) -> list[Path]:
+def files(config: DataConfig, split: str, name: str, languages: tuple[str, ...]) -> list[Path]:
     """A file, all in and under a folder, or a glob's matches. Hidden files are passed over.
 
     Training leaves out the files of the other splits.
     """
-    name = getattr(config, split)
     if path := _file(config, name):
         return [path]
     if _is_url(config.dir) and not os.path.isabs(name):
@@ -43,7 +66,8 @@ def files(config: DataConfig, split: str, languages: tuple[str, ...]) -> list[Pa
     path = local(config, name)
     if found := _matches(config, name):
         others = (config.valid, config.test) if split == "train" else ()
-        held_out = {each.resolve() for other in others if other for each in _matches(config, other)}
+        names = [each for other in others for each in names_in(config, other)]
+        held_out = {each.resolve() for other in names for each in _matches(config, other)}
         return [each for each in found if each.resolve() not in held_out] or found
     if path.is_dir():
         raise InputError(f"the folder {path} holds no file")
@@ -51,14 +75,14 @@ def files(config: DataConfig, split: str, languages: tuple[str, ...]) -> list[Pa
     raise InputError(
         f"there is no file {tried}, compressed or not: --data.{split} is a file, a folder or a "
         "glob, from --data.dir on, or the prefix of files whose extensions are --data.source and "
-        "--data.target"
+        "--data.target. Commas part several names"
     )
 
 
 def exists(config: DataConfig, name: str) -> bool:
-    """Whether `name` means any file in a local `data.dir`."""
+    """Whether `name` means any file."""
     prefixed = (f"{name}.{language}" for language in (config.source, config.target) if language)
-    return bool(_matches(config, name)) or any(_file(config, each) for each in prefixed)
+    return any(_file(config, each) for each in (name, *prefixed)) or bool(_matches(config, name))
 
 
 def _matches(config: DataConfig, name: str) -> list[Path]:

@@ -66,6 +66,7 @@ def split_numbers() -> dict[str, list[int]]:
     return splits
 
 
+@functools.cache
 def number_pairs(split: str) -> list[tuple[str, str]]:
     """English and Dutch. Every other English line has the British "and"."""
     numbers = enumerate(split_numbers()[split])

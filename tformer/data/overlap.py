@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from tformer.data.cache import cached_json, fingerprint
 from tformer.data.columns import Example
-from tformer.data.corpus import READER_VERSION, Corpus, is_complete
+from tformer.data.corpus import Corpus, is_complete
+from tformer.data.normalizing import normalized
 from tformer.errors import InputError
 
 _LEAST_SHARE = 0.25  # Of the training text. If less remains, the overlap is hardly an accident.
@@ -32,7 +33,7 @@ class Overlap(NamedTuple):
 
 
 def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool) -> Overlap:
-    """Examples match if they are equal but for letter case and outer spaces.
+    """Examples match if they are equal but for letter case, outer spaces and Unicode's forms.
 
     With `repeats`, an example that stands in `train` before is left out too, and counted under
     that name: validation text will be held out from one of the two.
@@ -61,8 +62,8 @@ def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool
 
     if not held_out and not repeats:
         return Overlap([], {})
-    others = {split: corpus.fingerprint for split, corpus in held_out.items()}
-    key = fingerprint(READER_VERSION, train.fingerprint, others, repeats)
+    others = {split: corpus.cache_key for split, corpus in held_out.items()}
+    key = fingerprint(train.cache_key, others, repeats)
     indices, counts, share = cached_json("overlaps", key, search)
     if share < _LEAST_SHARE:
         names = " or ".join(f"data.{split}" for split in held_out if counts[split])
@@ -81,7 +82,7 @@ def count_shared(scored: Corpus, train: Corpus) -> int:
 
 def plain(text: str) -> str:
     """The form in which two texts are compared."""
-    return text.strip().casefold()
+    return normalized(text).casefold()
 
 
 def _key(example: Example) -> bytes:

@@ -25,7 +25,8 @@ class PackedDocuments:
         self._opening = tokenizer.roles.before_source if mask_rate else []
         build = functools.partial(_build, corpus, tokenizer, self._opening)
         layout = "documents", self._opening
-        self._tokens, _, self._summary = token_cache(corpus, tokenizer, layout, build)
+        self._tokens, cached = token_cache(corpus, tokenizer, layout, build)
+        _, self._summary, self.digest = cached
         self._tokenizer, self._length, self._mask_rate = tokenizer, max_length, mask_rate
         self.dropped = {"empty": self._summary["empty"]}
 

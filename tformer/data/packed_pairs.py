@@ -37,7 +37,8 @@ class PackedPairs:
         self._needs = functools.partial(_needs, tokenizer, translates)
         build = functools.partial(_build, corpus, tokenizer, max_length, translates, prefix)
         layout = "pairs", max_length, translates, prefix
-        self._tokens, folder, self._summary = token_cache(corpus, tokenizer, layout, build)
+        self._tokens, cached = token_cache(corpus, tokenizer, layout, build)
+        folder, self._summary, self.digest = cached
         self._starts, self._members, self._row_starts = (
             np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
             for name in ("starts", "members", "row_starts")

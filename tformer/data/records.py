@@ -1,20 +1,16 @@
 """Examples from records with named fields, as JSON, Parquet and Hugging Face data sets have."""
 
-import contextlib
 import itertools
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
-
-from xopen import xopen
+from typing import Any
 
 from tformer.data.columns import HEAD_ROWS, Columns, Example
-from tformer.data.files import COMPRESSIONS, MOST_CHARACTERS
+from tformer.data.files import MOST_CHARACTERS, seekable
 from tformer.errors import InputError
 
 MOST_NESTING = 100
+_MOST_PARTS = 100  # Of a list or object inside a row. One with more holds data, such as a vector.
 
 
 def examples_of(
@@ -39,7 +35,8 @@ def examples_of(
             return
         if depth == MOST_NESTING:
             raise refusal(number, f"values may nest at most {MOST_NESTING} deep")
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value, 1):
+        parts = value.items() if isinstance(value, dict) else enumerate(value, 1)
+        for key, part in itertools.islice(parts, _MOST_PARTS if depth else None):
             yield from fields(number, part, f"{name}.{key}" if name else str(key), depth + 1)
 
     def text(number: int, name: str, value: Any) -> str:
@@ -68,7 +65,7 @@ def read_parquet(path: Path, columns: Columns, chosen: list[str]) -> Iterator[Ex
     import pyarrow.parquet
 
     try:
-        with _seekable(path) as file:
+        with seekable(path) as file:
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(256)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             yield from examples_of(enumerate(rows, 1), columns, path, chosen)
@@ -76,15 +73,3 @@ def read_parquet(path: Path, columns: Columns, chosen: list[str]) -> Iterator[Ex
         raise
     except Exception as error:  # Arrow and each decompressor have classes of their own.
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
-
-
-@contextlib.contextmanager
-def _seekable(path: Path) -> Iterator[IO[bytes]]:
-    """Parquet is read from its end, so a compressed file is unpacked first."""
-    if path.suffix.lower() not in COMPRESSIONS:
-        with path.open("rb") as file:
-            yield file
-        return
-    with xopen(path, "rb", threads=0) as packed, tempfile.TemporaryFile() as file:
-        shutil.copyfileobj(packed, file)
-        yield file

@@ -29,7 +29,21 @@ def open_named(experiment: Experiment, split: str) -> Corpus:
     """All of the text that `data.SPLIT` names, with nothing held out or left out."""
     model, data = experiment.model, experiment.data
     paired = model.translates or (model.decoder_layers and data.source and data.target)
-    return open_corpus(data, split, 2 if paired else 1, experiment.origin.format_1)
+    return open_corpus(
+        data, split, 2 if paired else 1, experiment.origin.format_1, normalizes(experiment)
+    )
+
+
+def splits_key(experiment: Experiment) -> tuple:
+    """All that the splits depend on: experiments with equal keys read the same examples."""
+    model, data = experiment.model, dataclasses.replace(experiment.data, max_length=2, context=None)
+    return data, bool(model.encoder_layers), bool(model.decoder_layers), experiment.origin.format_1
+
+
+def normalizes(experiment: Experiment) -> bool:
+    """Whether the model's text is normalised before the tokenizer, in training and in use."""
+    is_verbatim = experiment.data.verbatim or experiment.origin.format_1
+    return experiment.model.translates and not is_verbatim
 
 
 def _from_training_text(experiment: Experiment) -> dict[str, Corpus]:
@@ -45,7 +59,8 @@ def _from_training_text(experiment: Experiment) -> dict[str, Corpus]:
         overlap = find_overlap(whole, others, repeats=not (data.valid or keeps))
         whole, first = map(overlap.left_out_of, (whole, first))
         return {"train": first} if data.valid else _split_text(whole, first, data.held_out)
-    splits = {"train": first} if data.valid else _split_rows(whole, first, data.held_out)
+    compared = (lambda text: text.strip().casefold()) if format_1 else plain
+    splits = {"train": first} if data.valid else _split_rows(whole, first, data.held_out, compared)
     overlap = find_overlap(splits["train"], others, repeats=False)
     return splits | {"train": overlap.left_out_of(splits["train"])}
 
@@ -72,7 +87,9 @@ def _split_text(whole: Corpus, first: Corpus, share: float | None) -> dict[str, 
     return {"train": _rest(whole, first, share, functools.partial(side, True)), "valid": valid}
 
 
-def _split_rows(whole: Corpus, first: Corpus, share: float | None) -> dict[str, Corpus]:
+def _split_rows(
+    whole: Corpus, first: Corpus, share: float | None, compared: Callable[[str], str]
+) -> dict[str, Corpus]:
     """Validation gets sources, each with all its rows, so that no source is on both sides.
 
     Those that share no text with another source go first, so as a rule no target is either.
@@ -82,11 +99,11 @@ def _split_rows(whole: Corpus, first: Corpus, share: float | None) -> dict[str, 
         rows = list(filter(is_complete, head(whole.examples(), _SEARCHED_CHARACTERS)))
         owners, entangled = dict[str, str](), set[str]()
         for row in rows:
-            source = plain(row[0])
-            for text in map(plain, row):
+            source = compared(row[0])
+            for text in map(compared, row):
                 if (owner := owners.setdefault(text, source)) != source:
                     entangled |= {owner, source}
-        sizes = collections.Counter(plain(row[0]) for row in rows)
+        sizes = collections.Counter(compared(row[0]) for row in rows)
         sources = sorted(
             sizes,
             key=lambda source: (source in entangled, zlib.crc32(source.encode()), source),
@@ -101,11 +118,11 @@ def _split_rows(whole: Corpus, first: Corpus, share: float | None) -> dict[str, 
                 chosen.add(source)
                 room -= sizes[source]
         chosen = chosen or {min(sources, key=sizes.__getitem__)}
-        return [row for row in rows if plain(row[0]) in chosen]
+        return [row for row in rows if compared(row[0]) in chosen]
 
     def rest() -> Iterator[Example]:
-        taken = {plain(row[0]) for row in valid.examples()}
-        return (row for row in first.examples() if plain(row[0]) not in taken)
+        taken = {compared(row[0]) for row in valid.examples()}
+        return (row for row in first.examples() if compared(row[0]) not in taken)
 
     valid = _held_out(whole, share, held_out)
     return {"train": _rest(whole, first, share, rest), "valid": valid}

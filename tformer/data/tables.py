@@ -1,79 +1,101 @@
 """Examples from TSV and CSV files. Every cell stays the string that it is."""
 
-import csv
-import functools
 import itertools
-import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from tformer.config.sections import DataConfig
-from tformer.data.columns import HEAD_ROWS, Columns, Example
-from tformer.data.files import MOST_CHARACTERS, read_lines
+from tformer.data.columns import HEAD_ROWS, Columns, Example, examples_in, tell_of_title
+from tformer.data.files import read_lines
+from tformer.data.quoting import Row, plain_rows, quoted_rows, role_of_quotes, split_line
 from tformer.errors import InputError
 
-# `csv` ends a row at a lone CR. Strictly decoded text never holds this stand-in for one.
-_CR = "\ud800"
-_ESCAPED = re.compile(r'"(?:[^"]*+""){2,}+[^"]*+"')  # How CSV writes a cell with a quotation in it.
-_warn_once = functools.cache(logging.getLogger(__name__).warning)  # A file is read several times.
 
-
-def read_table(path: Path, kind: str, columns: Columns, config: DataConfig) -> Iterator[Example]:
+def read_table(
+    path: Path, kind: str, columns: Columns, config: DataConfig, format_1: bool
+) -> Iterator[Example]:
     """`kind` is csv, tsv or text. Columns by name need a header; those by number mean none.
 
-    Text read by name is what a spreadsheet saves, with quotes. Text read by number has none, nor
-    has a TSV file, unless its header is quoted.
+    A run that began in `format_1` must go on, so nothing in its files is refused as ambiguous.
     """
-    quoted = kind == "csv" or (kind == "text" and not columns.numbered)
     lines = read_lines(path, config.encoding, corpus=True)
     head = list(itertools.islice(lines, HEAD_ROWS))
     if not "".join(head).strip():
         head += itertools.islice(filter(str.strip, lines), 1)
         if not "".join(head).strip():
             return
+    if head[0].startswith("<?xml") and not format_1:
+        raise InputError(f"{path} is XML, not a table. Of XML, only TMX is read: --data.format=tmx")
+    start, delimiter = _layout(head, kind, columns, config, path)
+    header = [] if columns.numbered else split_line(head[start], delimiter, True)
+    below = start + bool(header)
+
+    # Text that is read by name is what a spreadsheet saves. So is a file with a quoted header.
+    quoted = kind == "csv" or bool(header and kind == "text")
+    quoted |= bool(header) and header != head[start].split(delimiter)
+    if not quoted and config.format == "auto":
+        role = role_of_quotes(path, config.encoding, delimiter, below, len(header) or columns.count)
+        if role == "unknown" and not format_1:
+            raise InputError(
+                f"the quotes in {path} can be read in two ways. If they enclose cells, as pandas "
+                "and spreadsheets write them, pass --data.format=csv and choose the columns; if "
+                "they are text, pass --data.format=tsv"
+            )
+        quoted = role == "enclose"
+    rest = itertools.chain(head[below:], lines)
+    if quoted:
+        padded = len(header) > 1 and head[start].count(f"{delimiter} ") == len(header) - 1
+        rows = quoted_rows(rest, delimiter, below + 1, path, padded)
+    else:
+        rows = plain_rows(rest, delimiter, below + 1)
+
+    if header:
+        tell_of_title(path, f"line {start + 1}", head[:start])
+    else:
+        first = list(itertools.islice((row for row in rows if "".join(row[1]).strip()), HEAD_ROWS))
+        if not first:
+            return
+        rows, header = itertools.chain(first, rows), first[0][1]
+        if not (columns.names or format_1) and _has_index([x for _, x in first], columns.count):
+            raise columns.unnamed(header, path)
+        columns = Columns(columns.count, columns.names or ("1", "2")[: columns.count])
+    hint = f" (read with --data.delimiter={delimiter!r})" if len(header) == 1 else ""
+    places = columns.find(header, f"{path}{hint}", nested=False)
+    # Without quotes and without a header, nothing says how many cells a row should have.
+    if quoted or not columns.numbered:
+        rows = _no_wider(rows, len(header), delimiter, quoted, path)
+    yield from examples_in((cells for _, cells in rows), places)
+
+
+def _layout(
+    head: list[str], kind: str, columns: Columns, config: DataConfig, path: Path
+) -> tuple[int, str]:
+    """The index of the header or the first row, and the delimiter. A `sep=` line is blanked."""
     delimiters = config.delimiter or (",\t;" if kind == "csv" else "\t,;")
     stated = None if config.delimiter else re.fullmatch('"?sep=(.)"?', head[0])
     if stated:
         delimiters, head[0] = stated[1], ""
-    if columns.numbered:
-        start = 0
-        delimiter = _even_delimiter(head, delimiters, path) if kind == "csv" else delimiters[0]
-        header = _cells(next(filter(str.strip, head), ""), delimiter, quoted)
-        if not columns.names and kind == "csv":  # Its first row may or may not be a header.
-            raise columns.unnamed(_find_header(head, delimiters, columns)[2], path)
-        columns = Columns(columns.count, columns.names or ("1", "2")[: columns.count])
-    else:
-        start, delimiter, header = _find_header(head, delimiters, columns)
-        quoted |= header != _cells(head[start], delimiter, False)
-    hint = f" (read with --data.delimiter={delimiter!r})" if len(header) == 1 else ""
-    places, width = columns.find(header, f"{path}{hint}", nested=False), len(header)
-    if "".join(head[:start]).strip():
-        _warn_once(f"{path}: line {start + 1} is the header, so what is above it is left out")
-
-    rest = itertools.chain(head[start:], lines)
-    if quoted:
-        rows = _quoted_rows(rest, delimiter, start + 1, path)
-    else:
-        rows = _plain_rows(rest, delimiter, start + 1, path, config.format != "auto")
-    if not columns.numbered:
-        next(rows)
-    for line, cells in rows:
-        # Without quotes and without a header, nothing says how many cells a row should have.
-        if (quoted or not columns.numbered) and "".join(cells[width:]).strip():
-            also = "" if quoted else " and pass --data.format=csv"
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells, where the first row has {width}. Quote "
-                f"a cell that holds {delimiter!r}{also}, or set --data.delimiter"
-            )
-        if "".join(cells).strip():
-            yield tuple(cells[place] if place < len(cells) else "" for place in places)
+    if columns.numbered and kind != "csv":
+        return 0, delimiters[0]
+    if columns.numbered and columns.names:
+        return 0, _even_delimiter(head, delimiters, path)
+    places = [(index, x) for index, line in enumerate(head) for x in delimiters if line.strip()]
+    rows = [split_line(head[index], delimiter, True) for index, delimiter in places]
+    if not rows:
+        raise InputError(f"{path} has no header")
+    best = max(
+        range(len(rows)), key=lambda at: (columns.merit(rows[at]), -places[at][0], len(rows[at]))
+    )
+    if not columns.names:  # The first row of a CSV file may or may not be a header.
+        raise columns.unnamed(rows[best], path)
+    return places[best]
 
 
 def _even_delimiter(head: list[str], delimiters: str, path: Path) -> str:
     """With no header to go by, the one that gives all rows the same several cells."""
     widths = {
-        each: {len(_cells(line, each, True)) for line in head if line.strip()}
+        each: {len(split_line(line, each, True)) for line in head if line.strip()}
         for each in delimiters
     }
     even = [each for each, found in widths.items() if len(found) == 1 and min(found) > 1]
@@ -82,61 +104,21 @@ def _even_delimiter(head: list[str], delimiters: str, path: Path) -> str:
     return even[0] if even else delimiters[0]
 
 
-def _find_header(head: list[str], delimiters: str, columns: Columns) -> tuple[int, str, list[str]]:
-    """The first row that holds the columns, so not a title; failing that, the likeliest."""
-    candidates = [
-        (index, delimiter, _cells(line, delimiter, True))
-        for index, line in enumerate(head)
-        for delimiter in delimiters
-        if line.strip()
-    ]
-
-    def merit(candidate: tuple[int, str, list[str]]) -> tuple:
-        index, _, cells = candidate
-        found = sum(map(bool, columns.matches(cells, nested=False)))
-        return found, sum(map(bool, map(str.strip, cells))) > 1, -index, len(cells)
-
-    return max(candidates, key=merit, default=(0, delimiters[0], []))
+def _has_index(rows: list[list[str]], needed: int) -> bool:
+    """Whether the first column looks like row numbers, as pandas and databases write them."""
+    has_no_name, is_spare = not rows[0][0].strip(), len(rows[0]) > needed
+    holds_numbers = len(rows) > 1 and all(cells[0].strip().isdecimal() for cells in rows[1:])
+    return (has_no_name and holds_numbers) or (is_spare and (has_no_name or holds_numbers))
 
 
-def _cells(line: str, delimiter: str, quoted: bool) -> list[str]:
-    if not quoted:
-        return line.split(delimiter)
-    return next(_reader([line], delimiter, strict=False), [])
-
-
-def _plain_rows(
-    lines: Iterable[str], delimiter: str, first_line: int, path: Path, is_stated: bool
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row with its line. A cell that pandas may have quoted needs the format to be stated."""
-    for number, line in enumerate(lines, first_line):
-        cells = line.split(delimiter)
-        if not is_stated and '""' in line and any(map(_ESCAPED.fullmatch, cells)):
+def _no_wider(
+    rows: Iterator[Row], width: int, delimiter: str, quoted: bool, path: Path
+) -> Iterator[Row]:
+    for line, cells in rows:
+        if "".join(cells[width:]).strip():
+            also = "" if quoted else " and pass --data.format=csv"
             raise InputError(
-                f"{path}, line {number}: a cell's quotes are doubled. If quotes enclose cells, as "
-                "pandas and spreadsheets write them, pass --data.format=csv and choose the "
-                "columns; if they are text, pass --data.format=tsv"
+                f"{path}, line {line}: {len(cells)} cells, where the first row has {width}. Quote "
+                f"a cell that holds {delimiter!r}{also}, or set --data.delimiter"
             )
-        yield number, cells
-
-
-def _quoted_rows(
-    lines: Iterable[str], delimiter: str, first_line: int, path: Path
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line on which it starts."""
-    reader, line = _reader((f"{line}\n" for line in lines), delimiter, strict=True), first_line
-    try:
-        for cells in reader:
-            yield line, [cell.replace(_CR, "\r") for cell in cells]
-            line = first_line + reader.line_num  # type: ignore[attr-defined]
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line}: a quoted cell does not close properly ({error}). If quotes are "
-            "ordinary text in this file, pass --data.format=tsv"
-        ) from None
-
-
-def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[list[str]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
-    protected = (line.replace("\r", _CR) for line in lines)
-    return csv.reader(protected, delimiter=delimiter, strict=strict)
+        yield line, cells

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tformer.data.cache import cached_files, fingerprint
+from tformer.data.cache import CachedFiles, cached_files, fingerprint
 from tformer.data.columns import Example
-from tformer.data.corpus import READER_VERSION, Corpus, head
+from tformer.data.corpus import Corpus, head
 from tformer.data.tokenizer import Tokenizer
 
 _LAYOUT_VERSION = 1  # Part of the cache's key: raise it when what is built changes.
@@ -23,8 +23,8 @@ Write = Callable[[Iterable[list[int]]], None]
 
 def token_cache(
     corpus: Corpus, tokenizer: Tokenizer, layout: object, build: Callable[[Path, Write], dict]
-) -> tuple[np.ndarray, Path, dict]:
-    """The tokens, their folder and a summary. `build(folder, write)` runs once per `layout`."""
+) -> tuple[np.ndarray, CachedFiles]:
+    """The tokens, and their entry in the cache. `build(folder, write)` runs once per `layout`."""
     dtype = np.min_scalar_type(tokenizer.vocab_size)
 
     def build_files(folder: Path) -> dict:
@@ -39,10 +39,9 @@ def token_cache(
             os.fsync(file.fileno())
         return summary
 
-    contents = corpus.fingerprint, tokenizer.files(), layout
-    key = fingerprint(_LAYOUT_VERSION, READER_VERSION, contents)
-    folder, summary = cached_files("tokens", key, build_files)
-    return np.asarray(np.memmap(folder / "tokens.bin", dtype, "r")), folder, summary
+    key = fingerprint(_LAYOUT_VERSION, corpus.cache_key, tokenizer.files(), layout)
+    cached = cached_files("tokens", key, build_files)
+    return np.asarray(np.memmap(cached.folder / "tokens.bin", dtype, "r")), cached
 
 
 def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import re
@@ -20,6 +21,7 @@ _START = ("<s>", "<bos>", "[CLS]", "[BOS]", "<|begin_of_text|>", "<|endoftext|>"
 _END = ("</s>", "<eos>", "[SEP]", "[EOS]", "<|end_of_text|>", "<|endoftext|>")
 _MASK = (GAP, "<mask>")
 _PAD = ("<pad>", "[PAD]")
+_CHARACTERS_AT_ONCE = 1_000_000  # Encoding takes some hundred bytes of memory for each.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +48,7 @@ class Tokenizer:
     """
 
     def __init__(self, path: str | os.PathLike, *, mask: bool = False) -> None:
-        file = epath.Path(path)
+        file = epath.Path(os.path.expanduser(path))
         try:
             self._backend = tokenizers.Tokenizer.from_str(file.read_bytes().decode("utf-8-sig"))
             beside = file.name == "tokenizer.json" and (file.parent / ROLES_FILE).exists()
@@ -111,20 +113,24 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """`encode` for many texts, on all cores."""
+        texts, found = list(texts), list[list[int]]()
         try:
-            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+            parts = (end // _CHARACTERS_AT_ONCE for end in itertools.accumulate(map(len, texts)))
+            for _, part in itertools.groupby(texts, lambda _: next(parts)):
+                encodings = self._backend.encode_batch_fast([*part], add_special_tokens=False)
+                found += [encoding.ids for encoding in encodings]
         except (TypeError, UnicodeError):
             raise InputError("a text must be a str, without lone surrogates") from None
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode this text: {error}") from None
-        return [encoding.ids for encoding in encodings]
+        return found
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without the special tokens."""
         ids = [int(token) for token in ids]
         if outside := [token for token in ids if not 0 <= token < self.vocab_size]:
             raise InputError(f"id {outside[0]} is outside the vocabulary of {self.vocab_size}")
-        return self._backend.decode(ids)
+        return self._backend.decode(self._mended(x for x in ids if x not in self.special_ids))
 
     def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text that `ids` add to that of `after`, as they come, in whole characters."""
@@ -173,7 +179,24 @@ class Tokenizer:
     def _inside(self, ids: list[int]) -> str:
         """Decodes after another token, because a decoder may treat a text's first one apart."""
         before = self._backend.decode([self.end_id], skip_special_tokens=False)
-        return self._backend.decode([self.end_id, *ids], skip_special_tokens=False)[len(before) :]
+        ids = [self.end_id, *self._mended(ids)]
+        return self._backend.decode(ids, skip_special_tokens=False)[len(before) :]
+
+    @functools.cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        """The byte that each token such as <0x41> stands for, if there is one for every byte."""
+        tokens: list = [self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        return {} if None in tokens else {token: byte for byte, token in enumerate(tokens)}
+
+    def _mended(self, ids: Iterable[int]) -> list[int]:
+        """Spells U+FFFD for a broken character, or `tokenizers` loses the whole run of bytes."""
+        byte_of, mended = self._byte_tokens, list[int]()
+        for are_bytes, run in itertools.groupby(ids, byte_of.__contains__):
+            if are_bytes:
+                text, tokens = bytes(byte_of[x] for x in run).decode(errors="replace"), [*byte_of]
+                run = (tokens[byte] for byte in text.encode())
+            mended += run
+        return mended
 
     def _find(self, spellings: Iterable[str]) -> int | None:
         ids = (self._backend.token_to_id(spelling) for spelling in spellings)

@@ -12,11 +12,18 @@ from tokenizers import decoders, pre_tokenizers
 from tformer.config.model import ModelConfig
 from tformer.config.sections import TokenizerConfig
 from tformer.data.cache import cached_files, fingerprint
-from tformer.data.corpus import READER_VERSION, Corpus, head
+from tformer.data.corpus import Corpus, head
 from tformer.data.documents import in_parts
 from tformer.data.tokenizer import GAP, Tokenizer
 
-_RECIPE_VERSION = 1  # Part of the cache's key: raise it when a vocabulary is learned otherwise.
+_RECIPE_VERSION = 2  # Part of the cache's key: raise it when a vocabulary is learned otherwise.
+# BPE merges within these pieces of a text. They are GPT-2's, with two changes. Vowel signs, accents
+# and joiners belong to their word, as Hindi, Thai and Persian need. And a piece has at most 64
+# letters, because learning takes time in the square of its length, and DNA has no spaces.
+_PIECES = (
+    r"'(?:[stmd]|re|ve|ll)| ?(?:\p{L}[\p{M}\x{200C}\x{200D}\x{180E}]{0,8}){1,64}| ?\p{N}{1,64}"
+    r"| ?[^\s\p{L}\p{N}]{1,64}|\s{1,64}(?!\S)|\s{1,64}"
+)
 _log = logging.getLogger(__name__)
 
 
@@ -39,8 +46,8 @@ def tokenizer_for(corpus: Corpus, config: TokenizerConfig, model: ModelConfig) -
         return {}
 
     settings = config.kind, config.vocab_size, config.max_characters, special, model.translates
-    key = fingerprint(_RECIPE_VERSION, READER_VERSION, corpus.fingerprint, settings)
-    tokenizer = Tokenizer(cached_files("tokenizers", key, build)[0] / "tokenizer")
+    key = fingerprint(_RECIPE_VERSION, corpus.cache_key, settings)
+    tokenizer = Tokenizer(cached_files("tokenizers", key, build).folder / "tokenizer")
     if config.kind == "bpe" and tokenizer.vocab_size < config.vocab_size:
         _log.warning(
             "the corpus yields only %d of tokenizer.vocab_size=%d tokens; the model gets that many",
@@ -59,7 +66,12 @@ def _subwords(
     same token. That suits whole sentences only: not a text that goes on after a prompt or a gap.
     """
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(_PIECES), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
     backend.decoder = decoders.ByteLevel()
     if opening_space:
         # ByteLevel's own add_prefix_space would lose a space with which a line really starts.

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tformer.data.files import check_replaceable, write_atomically
+from tformer.data.writing import check_replaceable, write_atomically
 from tformer.errors import InputError
 
 # By this a page of any version is told from a file of the user's.

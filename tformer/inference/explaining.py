@@ -3,11 +3,13 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from tformer.data.normalizing import is_blank
 from tformer.errors import InputError
 from tformer.explain.measuring import measure
 from tformer.explain.rendering import Page, model_page
 from tformer.inference.guessing import with_masks
 from tformer.inference.pooling import Line
+from tformer.inference.texts import check_length
 from tformer.inference.translating import output_limit, search_lines
 from tformer.models.tokens import within_positions
 
@@ -51,7 +53,8 @@ def explain(
     )
     reading, cut, given = {"encoder" if config.encoder_layers else "decoder": ids}, False, target
     if target is not None:
-        written = [*tokenizer.roles.start, *tokenizer.of_targets.encode(target)]
+        check_length(target, "--target")
+        written = [*tokenizer.roles.start, *tokenizer.of_targets.encode(model.as_read(target))]
         reading["decoder"] = fitting("--target", written)
     elif config.translates:
         limit = min(readable - 1, output_limit(model, len(ids)))
@@ -72,10 +75,11 @@ def explain(
 
 def _first_ids(model: "Model", flag: str, text: str) -> list[int]:
     tokenizer = model.tokenizer
-    if not isinstance(text, str) or not text.strip():
+    if not isinstance(text, str) or is_blank(text):
         raise InputError(f"{flag} must be a string with a word in it")
+    check_length(text, flag)
     if model.config.translates:
-        return tokenizer.as_source(tokenizer.encode(model.prefix + text))
+        return tokenizer.as_source(tokenizer.encode(model.prefix + model.as_read(text)))
     if model.config.decoder_layers:
         return tokenizer.as_prompt(tokenizer.encode(text))
     return with_masks(tokenizer, text).tokens

@@ -53,7 +53,7 @@ class _Reader:
 def continue_prompts(model: "Model", prompts: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
     """Each new token with the index of its prompt. The end token is left out."""
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    size = 1 if len(order) == 1 else padded_batch(len(order), model.decode.batch_size)
+    size = 1 if len(order) == 1 else padded_batch(len(order), model.decode.lines_at_once)
     for start in range(0, len(order), size):
         chosen = order[start : start + size]
         texts = {index: model.tokenizer.as_prompt(prompts[index]) for index in chosen}

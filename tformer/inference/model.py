@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,26 +13,20 @@ from tformer.config.model import ModelConfig
 from tformer.config.record import resolve
 from tformer.config.sections import DecodeConfig
 from tformer.data.lengths import Lengths
+from tformer.data.normalizing import normalized
+from tformer.data.splits import normalizes
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError, InputError
 from tformer.explain.rendering import Page
 from tformer.inference import explaining, guessing
 from tformer.inference.generating import continue_prompts
-from tformer.inference.scoring import encode_examples, fits_context, score_ids
+from tformer.inference.scoring import Score, score_texts
+from tformer.inference.texts import checked_texts
 from tformer.inference.translating import translate_lines, warn_of_cuts
 from tformer.layers.linear import Params
 from tformer.models.tokens import within_positions
 
 _log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Score:
-    """Natural logarithms. The last of a translation's `tokens` is the end token."""
-
-    log_prob: float
-    tokens: list[str]
-    token_log_probs: list[float]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,6 +35,7 @@ class Model:
 
     `context` is the most tokens that a model with one stack reads at once, as in its training.
     A translator puts `prefix` before each source, and keeps to the `lengths` of its training.
+    If it `normalizes`, it reads each text stripped and in Unicode's NFC, as its training did.
     Where a task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
     """
 
@@ -51,6 +47,7 @@ class Model:
     context: int = 512
     prefix: str = ""
     lengths: Lengths = Lengths()
+    normalizes: bool = False
     trained_on_text: bool = False
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -78,16 +75,21 @@ class Model:
                 "predictions would be noise. Train one with --experiment=finetune --train.init_from"
             )
 
+    def as_read(self, text: str) -> str:
+        """The text as the tokenizer is given it."""
+        return normalized(text) if self.normalizes else text
+
     def translate(self, lines: Iterable[str], **decode: Any) -> list[str]:
-        """One line for each line, in order."""
-        found = translate_lines(self._to("translate", **decode), _texts(lines, "lines"))
+        """One line for each line, in order. A line may keep its ending, as from an open file."""
+        model, lines = self._to("translate", **decode), checked_texts(lines, "lines")
+        found = translate_lines(model, [re.sub(r"\r?\n\Z", "", line) for line in lines])
         warn_of_cuts(found)
         return found.lines
 
     def generate(self, prompts: Iterable[str], **decode: Any) -> list[str]:
         """The continuation of each prompt, without the prompt."""
         model = self._to("generate", **decode)
-        encoded = self.tokenizer.encode_batch(_texts(prompts, "prompts"))
+        encoded = self.tokenizer.encode_batch(checked_texts(prompts, "prompts"))
         new: list[list[int]] = [[] for _ in encoded]
         for index, token in continue_prompts(model, encoded):
             new[index].append(token)
@@ -95,7 +97,8 @@ class Model:
 
     def stream(self, prompt: str, **decode: Any) -> Iterator[str]:
         """`generate` for one prompt, piece by piece as the tokens are chosen."""
-        model, ids = self._to("generate", **decode), self.tokenizer.encode(prompt)
+        model = self._to("generate", **decode)
+        [ids] = self.tokenizer.encode_batch(checked_texts([prompt], "prompts"))
         new = (token for _, token in continue_prompts(model, [ids]))
         return self.tokenizer.decode_stream(new, ids)
 
@@ -103,11 +106,11 @@ class Model:
         self, prompts: Iterable[str], *, top: int = 5
     ) -> list[list[guessing.Candidate]]:
         """The most probable tokens to follow each prompt, best first."""
-        return guessing.next_tokens(self._to("generate"), _texts(prompts, "prompts"), top)
+        return guessing.next_tokens(self._to("generate"), checked_texts(prompts, "prompts"), top)
 
     def fill(self, texts: Iterable[str], *, top: int = 5) -> list[guessing.Fill]:
         """The most probable tokens for each [MASK] of each text."""
-        return guessing.fill_gaps(self._to("fill"), _texts(texts, "texts"), top)
+        return guessing.fill_gaps(self._to("fill"), checked_texts(texts, "texts"), top)
 
     def score(
         self, texts: Iterable[str], *, sources: Iterable[str] | None = None, end: bool = False
@@ -118,29 +121,7 @@ class Model:
         translation always includes its end. A model without a decoder scores each token given all
         the others.
         """
-        columns, config = [_texts(texts, "texts")], self._to("score").config
-        if end and not config.decoder_layers:
-            raise InputError("a model without a decoder has no end token to score")
-        if sources is None and config.translates:
-            raise InputError("a translator scores a text given its source: pass sources=")
-        if sources is not None:
-            if not config.decoder_layers:
-                raise InputError("a model that fills gaps scores a text alone, with no source")
-            columns.insert(0, _texts(sources, "sources"))
-        if len(columns[0]) != len(columns[-1]):
-            raise InputError(f"texts has {len(columns[1])} items, and sources {len(columns[0])}")
-        encoded = encode_examples(self, list(zip(*columns, strict=True)))
-        for number, (prompt, text) in enumerate(() if config.translates else encoded, 1):
-            if not fits_context(self, prompt, text, end):
-                raise InputError(
-                    f"line {number} has a prompt of {len(prompt)} tokens and a text of "
-                    f"{len(text)}, which outgrow the context of {self.context}: shorten one of them"
-                )
-        found = score_ids(self, encoded, end=end)
-        return [
-            Score(float(values.sum()), self.tokenizer.pieces(targets.tolist()), values.tolist())
-            for targets, values, *_ in found
-        ]
+        return score_texts(self._to("score"), texts, sources, end)
 
     def explain(
         self,
@@ -188,6 +169,7 @@ def model_of(experiment: Experiment, params: Params, tokenizer: Any, lengths: Le
         context=data.context or data.max_length,
         prefix=data.prefix,
         lengths=lengths,
+        normalizes=normalizes(experiment),
     )
 
 
@@ -216,12 +198,3 @@ def searching_as_asked(decode: DecodeConfig, overrides: Mapping[str, Any]) -> De
     if "decode.seed" in asked and not decode.temperature and "decode.temperature" not in asked:
         _log.warning("nothing is drawn at decode.temperature=0, so every seed gives the same text")
     return decode
-
-
-def _texts(texts: Iterable[str], name: str) -> list[str]:
-    if isinstance(texts, str):
-        raise InputError(f"{name} must be a list of strings, not one string")
-    texts = list(texts)
-    if wrong := [type(text).__name__ for text in texts if not isinstance(text, str)]:
-        raise InputError(f"{name} must be a list of strings, but holds a {wrong[0]}")
-    return texts

@@ -50,8 +50,8 @@ def search_in_pools(model: "Model", lines: list[Line], room: int) -> list[Outcom
     # A step's operations are too small for XLA to spread well over the cores.
     on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
     cores = (os.cpu_count() or 1) if on_one_cpu else 1
-    pools = max(1, min(cores, min(decode.batch_size, len(lines)) // _LEAST_ROWS))
-    size = pool_size(len(lines) // pools, decode.batch_size // pools)
+    pools = max(1, min(cores, min(decode.lines_at_once, len(lines)) // _LEAST_ROWS))
+    size = pool_size(len(lines) // pools, decode.lines_at_once // pools)
     searcher = Searcher(
         model.params,
         blocks_of(model.params),

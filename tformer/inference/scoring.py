@@ -1,7 +1,8 @@
 """Texts as the examples that score each of their tokens once."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,6 +11,7 @@ from tformer.data.batches import Encoded, continuation, translation, with_gaps
 from tformer.data.columns import Example
 from tformer.errors import InputError
 from tformer.inference.predicting import Prediction, joined, predict
+from tformer.inference.texts import checked_texts
 from tformer.models.tokens import within_positions
 
 if TYPE_CHECKING:
@@ -17,6 +19,46 @@ if TYPE_CHECKING:
 
 _MOST_TOKENS = 2048
 _EXAMPLES_AT_ONCE = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """Natural logarithms. The last of a translation's `tokens` is the end token."""
+
+    log_prob: float
+    tokens: list[str]
+    token_log_probs: list[float]
+
+
+def score_texts(
+    model: "Model", texts: Iterable[str], sources: Iterable[str] | None, end: bool, first: int = 0
+) -> list[Score]:
+    """`Model.score`. `first` is the index of the first text in the whole input."""
+    columns, config = [checked_texts(texts, "texts", first)], model.config
+    if end and not config.decoder_layers:
+        raise InputError("a model without a decoder has no end token to score")
+    if sources is None and config.translates:
+        raise InputError("a translator scores a text given its source: pass sources=")
+    if sources is not None:
+        if not config.decoder_layers:
+            raise InputError("a model that fills gaps scores a text alone, with no source")
+        columns.insert(0, checked_texts(sources, "sources", first))
+    if len(columns[0]) != len(columns[-1]):
+        raise InputError(f"texts has {len(columns[1])} items, and sources {len(columns[0])}")
+    encoded = encode_examples(model, list(zip(*columns, strict=True)))
+    for number, (given, text) in enumerate(encoded, first + 1):
+        if config.translates:
+            if (length := max(len(given), len(text)) + 1) > (most := most_tokens(model)):
+                raise InputError(f"line {number} has {length} tokens; at most {most} can be scored")
+        elif not fits_context(model, given, text, end):
+            raise InputError(
+                f"line {number} has a prompt of {len(given)} tokens and a text of "
+                f"{len(text)}, which outgrow the context of {model.context}: shorten one of them"
+            )
+    return [
+        Score(float(values.sum()), model.tokenizer.pieces(targets.tolist()), values.tolist())
+        for targets, values, *_ in score_ids(model, encoded, end=end)
+    ]
 
 
 def most_tokens(model: "Model") -> int:
@@ -28,6 +70,7 @@ def most_tokens(model: "Model") -> int:
 
 def encode_examples(model: "Model", examples: Sequence[Example]) -> list[tuple[list, list]]:
     """The ids of each source or prompt, if there is one, and of each text."""
+    examples = [tuple(map(model.as_read, example)) for example in examples]
     texts = model.tokenizer.of_targets.encode_batch([example[-1] for example in examples])
     given = model.tokenizer.encode_batch([model.prefix + "".join(each[:-1]) for each in examples])
     return list(zip(given, texts, strict=True))
@@ -54,10 +97,8 @@ def score_ids(
     """
     random, tokenizer, context = np.random.RandomState(0), model.tokenizer, model.context
 
-    def examples(number: int, given: list[int], ids: list[int]) -> Iterator[Encoded]:
+    def examples(given: list[int], ids: list[int]) -> Iterator[Encoded]:
         if model.config.translates:
-            if (length := max(len(given), len(ids)) + 1) > (most := most_tokens(model)):
-                raise InputError(f"line {number} has {length} tokens; at most {most} can be scored")
             yield translation(given, ids, tokenizer)
         elif model.config.decoder_layers:
             if not fits_context(model, given, ids, end):
@@ -73,11 +114,7 @@ def score_ids(
                 for hidden in np.array_split(order, max(1, min(passes or context, len(order)))):
                     yield with_gaps(closed[start : start + context], hidden, tokenizer)
 
-    stream = (
-        (index, example)
-        for index, pair in enumerate(encoded)
-        for example in examples(index + 1, *pair)
-    )
+    stream = ((index, example) for index, pair in enumerate(encoded) for example in examples(*pair))
     found: list[list[Prediction]] = [[] for _ in encoded]
     while part := list(itertools.islice(stream, _EXAMPLES_AT_ONCE)):
         indices, some = zip(*part, strict=True)

@@ -19,7 +19,7 @@ from tformer.inference.constraints import Constraints
 from tformer.kernels.mesh import padded, replicated
 from tformer.layers.linear import Params
 from tformer.layers.multi_head import KeyValues
-from tformer.models.cache import Cache, Decoder, beam_step, empty_cache, prepare_decoder
+from tformer.models.cache import Cache, Decoder, beam_step, empty_beam_cache, prepare_decoder
 from tformer.models.stack import unstack_blocks
 from tformer.models.tokens import Tokens
 
@@ -81,8 +81,8 @@ class Searcher:
     @jax.jit
     def empty_pool(self, like: Jobs) -> tuple[Jobs, Cache]:
         """With its cache. Each row has the number -1, and is free because its limit is 0."""
-        zeros, length = jax.tree.map(jnp.zeros_like, like), self.search.beams * self.room
-        cache = empty_cache(self.params, self.config, like.numbers.shape, length)
+        zeros = jax.tree.map(jnp.zeros_like, like)
+        cache = empty_beam_cache(self.params, self.config, *like.rows.lineage.shape)
         return Jobs(zeros.rows, zeros.numbers - 1, zeros.inputs), cache
 
     @on_mesh_of_first_argument

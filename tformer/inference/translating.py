@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tformer.data.lengths import in_pieces
+from tformer.data.normalizing import is_blank
 from tformer.data.scripts import joined
 from tformer.errors import InputError
 from tformer.inference.pooling import Line, search_in_pools
@@ -30,7 +31,7 @@ class Translations(NamedTuple):
 def translate_lines(model: "Model", lines: Sequence[str], first: int = 0) -> Translations:
     """One line for each line. `first` is the index of the first of them in the whole input."""
     pieces, searched = [list[str]() for _ in lines], list[Line]()
-    for index, sources in enumerate(_sources(model, lines)):
+    for index, sources in enumerate(_sources(model, [*map(model.as_read, lines)])):
         for piece, source in enumerate(sources):
             limit = output_limit(model, len(source))
             searched.append(Line(len(searched), source, limit, (first + index, piece)))
@@ -95,8 +96,8 @@ def _sources(model: "Model", lines: Sequence[str]) -> Iterator[list[list[int]]]:
         return len(read([text])[0]) <= most
 
     for line, whole in zip(lines, read(lines), strict=True):
-        if not line.strip() or len(whole) <= most:
-            yield [whole] if line.strip() else []
+        if is_blank(line) or len(whole) <= most:
+            yield [] if is_blank(line) else [whole]
             continue
         sources = read(in_pieces(line, fits, model.lengths.sentences))
         longest = max(map(len, sources))

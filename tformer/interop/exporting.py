@@ -83,9 +83,14 @@ def search_keys(tokenizer: Tokenizer, config: ModelConfig) -> Values:
     return keys | ({"forced_bos_token_id": roles.start[1]} if roles.start[1:] else {})
 
 
-def tokenizer_files(tokenizer: Tokenizer, config: ModelConfig, keys: Values) -> tuple[str, Values]:
+def tokenizer_files(
+    tokenizer: Tokenizer, config: ModelConfig, keys: Values, normalizes: bool
+) -> tuple[str, Values]:
     """`tokenizer.json`, which adds the special tokens that the model reads, and its config."""
     backend, roles = tokenizers.Tokenizer.from_str(tokenizer.to_json()), tokenizer.roles
+    if normalizes:
+        steps = [tokenizers.normalizers.NFC(), tokenizers.normalizers.Strip(), backend.normalizer]
+        backend.normalizer = tokenizers.normalizers.Sequence([x for x in steps if x is not None])
     frame = (roles.before_source, roles.after_source)
     before, after = frame if config.encoder_layers else (roles.before_prompt, [])
     opening, closing = ([f"#{token}" for token in ids] for ids in (before, after))

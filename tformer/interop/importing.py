@@ -51,7 +51,7 @@ class Pretrained:
         decode = DecodeConfig(beam_size=4 if config.translates else 1)
         self.lengths = Lengths(source=length, sentences=None, ratio=_LENGTH_RATIO)
         self.experiment = Experiment(
-            model=config, data=DataConfig(max_length=length), decode=decode
+            model=config, data=DataConfig(max_length=length, verbatim=True), decode=decode
         )
 
     def read(self, mesh: Mesh) -> Params:

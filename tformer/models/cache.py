@@ -1,5 +1,8 @@
 """The decoder a few tokens at a time, with the keys and values of earlier tokens kept."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
@@ -19,6 +22,8 @@ from tformer.models.tokens import Tokens
 from tformer.models.transformer import first_vectors, read
 
 Cache = tuple[KeyValues, ...]
+
+_MOST_SHARING_BEAMS = 16  # Attention over a shared KV cache costs the square of their number.
 
 
 @struct.dataclass
@@ -56,6 +61,15 @@ def empty_cache(params: Params, config: ModelConfig, batch: tuple[int, ...], len
     key = jnp.zeros((*heads, config.key_width, length), _dtype(params))
     value = jnp.zeros((*heads, length, config.value_width), _dtype(params))
     return (KeyValues(key, value),) * config.decoder_layers
+
+
+def empty_beam_cache(
+    params: Params, config: ModelConfig, batch: int, beams: int, room: int
+) -> Cache:
+    """The cache that `beam_step` takes, with `room` for that many tokens in each beam."""
+    if beams > _MOST_SHARING_BEAMS:
+        return empty_cache(params, config, (batch, beams), room)
+    return empty_cache(params, config, (batch,), beams * room)
 
 
 def decode_step(
@@ -97,6 +111,8 @@ def beam_step(
     shows each beam its own ancestors, so nothing is moved when beams overtake each other.
     """
     _, beams, room = lineage.shape
+    if beams > _MOST_SHARING_BEAMS:
+        return _wide_beam_step(params, config, decoder, cache, tokens, position, lineage)
     key_positions, writers = jnp.divmod(jnp.arange(room * beams)[None], beams)
     behind = position[:, None] - key_positions
     near = (behind >= 0) & (behind < (config.window or room))
@@ -109,6 +125,30 @@ def beam_step(
         position * beams,
     )
     return _through_blocks(params, config, decoder, cache, tokens, sight)
+
+
+def _wide_beam_step(
+    params: Params,
+    config: ModelConfig,
+    decoder: Decoder,
+    cache: Cache,
+    tokens: Array,
+    position: Array,
+    lineage: Array,
+) -> tuple[Array, Cache]:
+    """Each beam has a KV cache of its own, which it first copies from its parent."""
+
+    def of_row(
+        source: tuple, cache: Cache, tokens: Array, position: Array, lineage: Array
+    ) -> tuple[Array, Cache]:
+        memories, segment_ids = jax.tree.map(lambda x: x[None], source)
+        own = dataclasses.replace(decoder, memories=memories, memory_segment_ids=segment_ids)
+        cache = jax.tree.map(lambda x: x[lineage[:, jnp.maximum(position - 1, 0)]], cache)
+        logits, cache = decode_step(params, config, own, cache, tokens[:, None], position)
+        return logits[:, 0], cache
+
+    source = decoder.memories, decoder.memory_segment_ids
+    return jax.vmap(of_row)(source, cache, tokens, position, lineage)
 
 
 def _through_blocks(

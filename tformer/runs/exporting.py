@@ -11,6 +11,7 @@ from pathlib import Path
 import safetensors.numpy
 
 from tformer import __version__
+from tformer.data.writing import writing
 from tformer.errors import InputError
 from tformer.inference.model import Model
 from tformer.interop.exporting import convert, search_keys, tokenizer_files
@@ -37,21 +38,24 @@ def export(model: Model, output: str | Path) -> None:
     keys, tensors = convert(by_path(model.params), config, tokenizer)
     texts, objects = {"README.md": _card(model, keys["architectures"][0])}, {"config.json": keys}
     if tokenizer:
-        texts["tokenizer.json"], settings = tokenizer_files(tokenizer, config, keys)
+        texts["tokenizer.json"], settings = tokenizer_files(
+            tokenizer, config, keys, model.normalizes
+        )
         objects["tokenizer_config.json"] = settings
     if tokenizer and config.decoder_layers:
         objects["generation_config.json"] = search_keys(tokenizer, config)
     texts |= {name: json.dumps(value, indent=2) + "\n" for name, value in objects.items()}
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".draft", ".", path.parent) as beside:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path), tempfile.TemporaryDirectory(".draft", ".", path.parent) as beside:
         (draft := Path(beside, "model")).mkdir()
         for name, text in texts.items():
             (draft / name).write_text(text, "utf-8")
         try:
             safetensors.numpy.save_file(tensors, draft / "model.safetensors", {"format": "pt"})
         except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
+            raise OSError(str(error)) from None
         shutil.copymode(draft / "config.json", draft / "model.safetensors")
         draft.replace(path)
     _log.info("Wrote a %s to %s", keys["architectures"][0], path)

@@ -8,21 +8,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from tformer.config.ranking import Ranking
 from tformer.config.record import Record, read_record
+from tformer.data.locks import locked
 from tformer.data.tokenizer import ROLES_FILE, Tokenizer
+from tformer.data.writing import writing
 from tformer.errors import RunError
 from tformer.runs.storage import Place, place_of, write_whole
 
 Metrics = dict[str, Any]
 
 _COMMITTED = "commit_success.txt"
-
-
-class BusyError(RunError):
-    """Another launch holds the folder's lock."""
 
 
 class RunFolder:
@@ -64,14 +60,10 @@ class RunFolder:
         if self._is_locked or not isinstance(self.path, Path):  # Object storage has no lock.
             yield
             return
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise BusyError(
-                f"another launch is using {self.path}: stop it, or choose another --workdir"
-            ) from None
-        with held:
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        refusal = f"another launch is using {self.path}: stop it, or choose another --workdir"
+        with locked(self.path / ".lock", refusal):
             try:
                 self._is_locked = True
                 yield
@@ -100,7 +92,7 @@ class RunFolder:
 
     def append_metrics(self, row: Metrics) -> None:
         """Adds a row, which is in the file when this returns."""
-        with self.metrics_file.open("a", encoding="utf-8") as file:
+        with writing(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
     def rewind_metrics(self, step: int) -> None:
@@ -133,7 +125,8 @@ class RunFolder:
         if self._staging:
             for file in filter(Path.is_file, self._staging.rglob("*")):
                 stored = self.path / file.relative_to(self._staging).as_posix()
-                stored.write_bytes(file.read_bytes())
+                with writing(stored):
+                    stored.write_bytes(file.read_bytes())
 
     def was_validated(self) -> bool:
         """Whether any step has been."""
@@ -159,8 +152,9 @@ class RunFolder:
         return _parse(file.read_bytes(), file, "valid") if file.exists() else {}
 
     def scored_step(self) -> int | None:
-        """The step whose weights `results.json` describes."""
-        return self.results().get("valid", {}).get("step")
+        """The step whose weights `results.json` describes, unless they have been moved away."""
+        step = self.results().get("valid", {}).get("step")
+        return step if step in saved_steps(self) else None
 
     def write_results(self, results: dict[str, Metrics]) -> None:
         """Writes `results.json`."""

@@ -27,6 +27,7 @@ from tformer.layers.linear import Params
 from tformer.models.transformer import init_model
 from tformer.runs.checkpoints import as_tree, choose_step, notes, restore
 from tformer.runs.folder import RunFolder
+from tformer.runs.mistyped import refuse_mistyped
 from tformer.runs.resuming import check_code
 from tformer.runs.storage import Place
 
@@ -53,7 +54,8 @@ class Checkpoint:
         if not self.run:
             return model
         on_text = "task" not in self.run.record().get("own_code", ())
-        return dataclasses.replace(model, results=self.run.results(), trained_on_text=on_text)
+        results = self.run.results() if self.run.scored_step() else {}
+        return dataclasses.replace(model, results=results, trained_on_text=on_text)
 
 
 def load(
@@ -83,6 +85,7 @@ def open_checkpoint(
     name: str | os.PathLike, step: int | str | None, code: Experiment | None
 ) -> Checkpoint:
     """Reads no weights. The mesh on which a run trained says nothing about this machine."""
+    refuse_mistyped(os.fspath(name))
     if folder := find_pretrained(os.fspath(name)):
         if step is not None:
             raise ConfigError(f"{name} is a Hugging Face model, which has no steps to choose from")
@@ -100,11 +103,23 @@ def open_checkpoint(
     if tokenizer and tokenizer.vocab_size != (size := ran.model.vocab_size):
         raise RunError(f"{run.tokenizer_file} does not have the model's {size} tokens")
     chosen = choose_step(run, step)
+
+    def read(mesh: Mesh) -> Params:
+        """A run that is still training may delete the chosen step, once it has saved a newer."""
+        nonlocal chosen
+        while True:
+            try:
+                return (_read_of_task if "task" in used else _read)(run, chosen, ran, mesh)
+            except RunError:
+                failed, chosen = chosen, choose_step(run, step)
+                if chosen == failed:
+                    raise
+
     return Checkpoint(
         ran,
         tokenizer,
         Lengths(**record.get("lengths", {})),
-        functools.partial(_read_of_task if "task" in used else _read, run, chosen, ran),
+        read,
         lambda: fingerprint(chosen, notes(run, chosen).get("digests")),
         run.own_files,
         run,

@@ -105,7 +105,7 @@ def check_usable(
     """
     if not run.config_file.exists():
         names = [entry.name for entry in run.path.iterdir()] if run.path.exists() else []
-        if any(name != ".lock" and not name.endswith(".draft") for name in names):
+        if any(not name.startswith(".lock") and not name.endswith(".draft") for name in names):
             raise RunError(f"{run.path} holds files but no run: choose another --workdir")
         return
     record, steps = run.record(), experiment.train.steps
@@ -140,6 +140,9 @@ def is_finished(run: RunFolder, experiment: Experiment, splits: tuple[str, ...])
     """Whether `results.json` holds what this experiment would score on these splits."""
     if not run.is_scored(experiment.train.steps, splits):
         return False
+    saved = saved_steps(run)
+    if saved and not (saved[-1] == experiment.train.steps and run.scored_step()):
+        return False  # A damaged checkpoint was moved away, and the run goes on from another.
     record = run.record()
     has_same_steps = "train.steps" not in changes(record, experiment)
     return has_same_steps and not scores_otherwise(record, experiment)

@@ -42,7 +42,7 @@ def write_setup(
     record = to_record(experiment, tokenizer.vocab_size if tokenizer else None)
     before = run.record() if start else {}
     stages = _stages(run, before, experiment, start)
-    if start and scores_otherwise(before, experiment):
+    if start and (scores_otherwise(before, experiment) or not run.scored_step()):
         run.results_file.unlink(missing_ok=True)  # First, so that no record bears others' scores.
     run.stopped_file.unlink(missing_ok=True)
     run.write_record(record | facts | installation() | {"stages": stages})

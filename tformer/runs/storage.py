@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from etils import epath
 
-from tformer.data.files import write_atomically
+from tformer.data.writing import write_atomically, writing
 from tformer.errors import ConfigError
 
 Place: TypeAlias = Path | epath.Path
@@ -23,7 +23,8 @@ def place_of(name: str | os.PathLike) -> Place:
 def write_whole(place: Place, text: str) -> None:
     """A reader sees the old contents or the new. An object is replaced whole by its nature."""
     if not isinstance(place, Path):
-        place.write_bytes(text.encode())
+        with writing(place):
+            place.write_bytes(text.encode())
         return
     with write_atomically(place) as file:
         file.write(text)

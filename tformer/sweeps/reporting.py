@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tformer.config.ranking import ranking_for
-from tformer.data.files import check_replaceable
+from tformer.data.writing import check_replaceable
 from tformer.runs.storage import Place, place_of, write_whole
 from tformer.sweeps import tables
 from tformer.sweeps.comparison import GROUP, Comparison

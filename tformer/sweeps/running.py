@@ -9,8 +9,8 @@ from typing import Any
 from tformer.config.experiment import Experiment, with_origin
 from tformer.config.loading import load_experiment, named_sweep
 from tformer.config.ranking import ranking_for
+from tformer.data.locks import BusyError
 from tformer.errors import ConfigError, RunError
-from tformer.runs.folder import BusyError
 from tformer.sweeps.reporting import Report, check_report_folder, report
 from tformer.sweeps.spaces import Adaptive, Overrides, checked_sweep
 from tformer.sweeps.trials import SweepFolder, Trial

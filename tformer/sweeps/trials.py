@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 
 from tformer.config.experiment import Experiment, flatten, override, spec_named, specs, with_values
@@ -18,6 +17,8 @@ from tformer.config.fields import as_text
 from tformer.config.ranking import Ranking
 from tformer.config.record import deciding, given_values
 from tformer.data.cache import fingerprint
+from tformer.data.locks import locked
+from tformer.data.splits import splits_key
 from tformer.devices.mesh import mesh_shape
 from tformer.errors import ConfigError, RunError, TformerError
 from tformer.runs import resuming
@@ -28,7 +29,7 @@ from tformer.training.finetuning import check_overrides
 from tformer.training.repeating import check_repeat, text_digests
 from tformer.training.run import build_task
 from tformer.training.settling import check_choices, pinned, settled
-from tformer.training.text import open_text
+from tformer.training.text import check_trainable, open_text
 
 _LONGEST_NAME = 150
 _log = logging.getLogger(__name__)
@@ -36,11 +37,12 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trial:
-    """`number` counts from 0, as `--trial` does."""
+    """`number` counts from 0, as `--trial` does. A sweep's trials share the data they `opened`."""
 
     number: int
     experiment: Experiment
     run: RunFolder
+    opened: dict[tuple, Any]
 
     @property
     def name(self) -> str:
@@ -71,9 +73,9 @@ class Trial:
             mesh_shape(experiment.mesh, jax.device_count())
             check_choices(experiment, self.run)
             if not experiment.task:
-                found = {split: each.fingerprint for split, each in open_text(experiment).items()}
-                if experiment.origin.repeated:
-                    check_repeat(experiment, found, text_digests(experiment))
+                check_trainable(experiment)
+                found, inputs = self._opened_data()
+                check_repeat(experiment, found, inputs)
             elif self._reuses_scores_on_data():
                 found = build_task(experiment, self.run).fingerprints
         except TformerError as error:
@@ -86,6 +88,14 @@ class Trial:
                     f"trial {self.name} has decayed its rate over train.steps={before}, and would "
                     "not compare with a new one: choose another --workdir"
                 )
+
+    def _opened_data(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The fingerprint of each split, and for a repeat that of all the text that each names."""
+        experiment, key = self.experiment, splits_key(self.experiment)
+        if key not in self.opened:
+            found = {split: each.fingerprint for split, each in open_text(experiment).items()}
+            self.opened[key] = found, text_digests(experiment) if experiment.origin.repeated else {}
+        return self.opened[key]
 
     def _reuses_scores_on_data(self) -> bool:
         """Whether its task must be made here, as no launch will, to compare its data."""
@@ -102,6 +112,7 @@ class SweepFolder:
         if self.root.config_file.exists():
             raise RunError(f"{self.root.path} holds a single run: choose another --workdir")
         self._first = next((run.record() for run in self.existing()), None)
+        self._opened: dict[tuple, Any] = {}
 
     def pin(self) -> None:
         """Gives all trials the first one's commit of each hub data set, or else the present one."""
@@ -127,11 +138,7 @@ class SweepFolder:
     def in_turn(self) -> contextlib.AbstractContextManager:
         """Lets one worker in at a time, on a disk. Object storage has no lock."""
         path = self.root.path
-        return (
-            filelock.FileLock(path / ".turn")
-            if isinstance(path, Path)
-            else contextlib.nullcontext()
-        )
+        return locked(path / ".turn") if isinstance(path, Path) else contextlib.nullcontext()
 
     def existing(self) -> list[RunFolder]:
         """The trials that any sweep into this folder has set up."""
@@ -147,7 +154,7 @@ class SweepFolder:
             check_overrides(experiment, values)
         except ConfigError as error:
             raise ConfigError(f"trial {name}: {error}") from None
-        return Trial(number, experiment, run)
+        return Trial(number, experiment, run, self._opened)
 
     def trials(self, sweep: Sequence[Mapping[str, Any]]) -> list[Trial]:
         """Each config once. One that has a folder already keeps it, though more fields vary now."""

@@ -10,10 +10,12 @@ import jax
 
 from tformer.config.experiment import Experiment
 from tformer.config.ranking import Ranking
+from tformer.data.files import note_once
+from tformer.data.locks import BusyError
 from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.errors import RunError, TformerError, one_line
-from tformer.runs.folder import BusyError, Metrics, RunFolder
+from tformer.runs.folder import Metrics, RunFolder
 from tformer.runs.log import RunLog, recording_log
 from tformer.runs.stages import write_setup
 from tformer.sweeps.trials import Trial
@@ -87,7 +89,9 @@ class Worker:
                 trial = waiting.pop(0)
                 try:
                     held.enter_context(trial.run.locked())
-                except BusyError:
+                except BusyError as error:
+                    if error.cure:
+                        note_once(f"trial {trial.name} is locked{error.cure}")
                     busy.append(trial)
                     continue
                 if self.wants(trial):

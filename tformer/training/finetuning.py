@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from tformer.config.experiment import Experiment, flatten, with_values
-from tformer.config.record import record_values
+from tformer.config.record import DEFAULTS, record_values
 from tformer.data.locate import absolute
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError
@@ -25,7 +25,7 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
     if not (name := experiment.train.init_from):
         return experiment
     resumes = run and run.config_file.exists() and saved_steps(run)
-    values = record_values(run.record()) if run and resumes else {}
+    values = DEFAULTS | record_values(run.record()) if run and resumes else {}
     if values.get("train.init_from") not in (name, absolute(name)):
         if experiment.tokenizer.file:
             raise ConfigError("train.init_from brings its own tokenizer: clear --tokenizer.file")
@@ -34,7 +34,9 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
         values["data.context"] = max(context, experiment.data.max_length)
         values["train.init_from"] = absolute(name) if os.path.isdir(absolute(name)) else name
     taken = [x for x in values if x.startswith("model.") and x not in _OF_THE_RECIPE]
-    taken += [f"data.{x}" for x in ("context", "prefix") if not getattr(experiment.data, x)]
+    taken += [
+        f"data.{x}" for x in ("context", "prefix", "verbatim") if not getattr(experiment.data, x)
+    ]
     return with_values(experiment, {x: values[x] for x in [*taken, "train.init_from"]})
 
 

@@ -10,6 +10,7 @@ from rich import console, file_proxy, progress
 from tformer.runs.folder import Metrics
 from tformer.training.job import Job
 
+_FOR_EVER = 1e9  # Seconds. A run with this many left is meant to be stopped by hand.
 _log = logging.getLogger(__name__)
 
 
@@ -17,15 +18,13 @@ class Reporter(contextlib.ExitStack):
     """A terminal shows a bar: of jobs that train together, only the first one's."""
 
     def __init__(self, job: Job) -> None:
-        import tensorboardX
+        from tformer.training.board import Board
 
         super().__init__()
         run, start, steps = job.run, job.start, job.experiment.train.steps
         self._run, self._steps, self._label = run, steps, job.label
-        self.board_folder = str(self.enter_context(run.writing_logs(start)) / "tensorboard")
-        self._board = self.enter_context(
-            tensorboardX.SummaryWriter(self.board_folder, purge_step=start + 1, flush_secs=10)
-        )
+        self.board_folder = self.enter_context(run.writing_logs(start)) / "tensorboard"
+        self._board = Board(self.board_folder, start + 1)
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
@@ -41,7 +40,8 @@ class Reporter(contextlib.ExitStack):
         self._task = self._bar.add_task("", total=steps, completed=start)
         # A bar that shows stands in for stderr.
         if self._bar.console.is_terminal and not isinstance(sys.stderr, file_proxy.FileProxy):
-            self.enter_context(self._bar)
+            self._bar.start()
+            self.callback(self._hide_bar)
 
     def advance(self) -> None:
         """Counts one step."""
@@ -50,16 +50,20 @@ class Reporter(contextlib.ExitStack):
     def write(self, row: Metrics) -> None:
         """Writes a row that has a `split` and a `step`."""
         self._run.append_metrics(row)
-        split, step, shown = row["split"], row["step"], []
-        for name, value in row.items():
-            if name not in ("split", "step"):
-                self._board.add_scalar(f"{split}/{name}", value, step)
-                shown.append(f"{name} {value:,.0f}" if value >= 1000 else f"{name} {value:.4g}")
-        if split == "train" and (left := self._bar.tasks[0].time_remaining):
+        split, step = row["split"], row["step"]
+        values = {name: x for name, x in row.items() if name not in ("split", "step")}
+        self._board.add(step, {f"{split}/{name}": x for name, x in values.items()})
+        shown = [
+            f"{name} {x:,.0f}" if x >= 1000 else f"{name} {x:.4g}" for name, x in values.items()
+        ]
+        if split == "train" and 0 < (left := self._bar.tasks[0].time_remaining or 0) < _FOR_EVER:
             shown.append(f"{datetime.timedelta(seconds=left)} left")
         _log.info("%s%s %d/%d: %s", self._label, split, step, self._steps, ", ".join(shown))
 
+    def _hide_bar(self) -> None:
+        with contextlib.suppress(OSError):  # The terminal may have been closed.
+            self._bar.stop()
+
     def flush(self) -> None:
         """Returns when the rows so far are in the run folder."""
-        self._board.flush()
         self._run.upload_logs()

@@ -26,6 +26,7 @@ from tformer.runs.log import RunLog, recording_log
 from tformer.runs.provenance import launched
 from tformer.runs.resuming import check_usable, is_finished, repeated_tokenizer, tokenizer_digest
 from tformer.runs.stages import write_setup
+from tformer.training.changed_batches import tell_of_changed_batches
 from tformer.training.finetuning import starting_digest
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
@@ -138,10 +139,12 @@ def claim(
             "--optimizer.warmup_steps, now %d, well below --train.steps",
             *(steps, warmup),
         )
+    if start and not experiment.task:
+        tell_of_changed_batches(run, task, start)
     write_setup(
         *(run, experiment, task.tokenizer, start),
         fingerprints=task.fingerprints,
-        inputs=inputs,
+        inputs=inputs | {"rows": task.rows_digest or None},
         costs={"parameters": programs.shapes.size, "flops_per_token": task.flops_per_token},
         lengths=dataclasses.asdict(task.lengths) if task.lengths != Lengths() else {},
     )

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 import jax
 from jax.experimental import multihost_utils
 
+from tformer.runs.stopping import stop_signals
+
 
 @contextlib.contextmanager
 def deferred_signals(start: int) -> Iterator[Callable[[int], bool]]:
-    """Holds Ctrl-C and SIGTERM back until the block has ended, and says at which step to end it.
+    """Holds the stop signals back until the block has ended, and says at which step to end it.
 
     A second Ctrl-C ends the process at once. Only the main thread can handle signals. In a cluster
     JAX handles SIGTERM: whichever process gets it, all are told of the same step.
@@ -34,7 +36,7 @@ def deferred_signals(start: int) -> Iterator[Callable[[int], bool]]:
     if start:  # JAX counted from 0 so far: a SIGTERM during the launch has named step 1.
         should_stop(1)
         should_stop(start)
-    handled = [signal.SIGINT] if in_cluster else [signal.SIGINT, signal.SIGTERM]
+    handled = [each for each in stop_signals() if not (in_cluster and each == signal.SIGTERM)]
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, note) for number in handled if is_main}
     try:

@@ -33,7 +33,7 @@ class Task:
     A `tokenizer` is saved with the run. A resume is refused if `fingerprints`, which may name the
     data of each split in any way, have changed. With `flops_per_token`, the FLOPs of a step for
     each unit of the loss's weight, the log shows the share of the device's peak. `text_task` sets
-    `lengths`, which a translator keeps to.
+    `lengths`, which a translator keeps to, and `rows_digest`, a hash of the packed training rows.
     """
 
     init: Callable[[Array], Params]
@@ -46,6 +46,7 @@ class Task:
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
     flops_per_token: float | None = None
     lengths: Lengths = Lengths()
+    rows_digest: str = ""
 
     def __post_init__(self) -> None:
         if "valid" not in self.splits or isinstance(self.splits, str):

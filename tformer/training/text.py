@@ -47,6 +47,7 @@ def text_task(experiment: Experiment) -> Task:
     translator it also has `source` and `source_segment_ids`; for gaps, the targets' `places`.
     Every split is read here, so that a fault in any of them shows before training starts.
     """
+    check_trainable(experiment)
     corpora = open_text(experiment)
     path, reason = choose_implementation(experiment, jax.default_backend())
     data, train, splits = experiment.data, experiment.train, tuple(corpora)[1:]
@@ -98,17 +99,22 @@ def text_task(experiment: Experiment) -> Task:
         fingerprints={split: corpus.fingerprint for split, corpus in corpora.items()},
         flops_per_token=flops_per_token(config, data.max_length, train.mask_rate) / scored,
         lengths=lengths,
+        rows_digest=packed.digest,
     )
 
 
 def open_text(experiment: Experiment) -> dict[str, Corpus]:
-    """Each split, `train` first, if this machine can train the experiment on them."""
+    """Each split, `train` first."""
+    splits = ("train", "valid", "test") if experiment.data.test else ("train", "valid")
+    return {split: open_split(experiment, split) for split in splits}
+
+
+def check_trainable(experiment: Experiment) -> None:
+    """Refuses what this machine cannot train, on any data."""
     check_sections(experiment)
     path, _ = choose_implementation(experiment, jax.default_backend())
     if path == "cudnn" and jax.default_backend() != "gpu":
         raise ConfigError("train.implementation=cudnn needs a GPU, and JAX finds none")
-    splits = ("train", "valid", "test") if experiment.data.test else ("train", "valid")
-    return {split: open_split(experiment, split) for split in splits}
 
 
 def token_loss(

@@ -1,0 +1,56 @@
+import pytest
+
+from tformer import TformerError
+from tformer.data.cache import cache_folder, cached_files, cached_json
+
+DAMAGE = {
+    "emptied": lambda data: b"",
+    "cut": lambda data: data[:-2],
+    "zeroed": lambda data: bytes(len(data)),
+    "changed": lambda data: data.replace(b"777", b"778"),
+    "of another shape": lambda data: b"{}",
+}
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_value_is_computed_again(damage):
+    cached_json("values", "key", lambda: [777])
+    path = cache_folder("values") / "key.json"
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert cached_json("values", "key", lambda: [777]) == [777]
+    assert cached_json("values", "key", pytest.fail) == [777]
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["index.json", "tokens"])
+def test_a_damaged_folder_is_built_again(damage, name):
+    def build(folder):
+        (folder / "tokens").write_text("777")
+        return {"count": 777}
+
+    path = cached_files("folders", "key", build)[0] / name
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    for builder in (build, pytest.fail):
+        folder, summary, *_ = cached_files("folders", "key", builder)
+        assert ((folder / "tokens").read_text(), summary) == ("777", {"count": 777})
+
+
+def test_a_cache_that_cannot_be_made_names_the_variable_that_moves_it(tmp_path):
+    (tmp_path / "tformer").touch()
+    with pytest.raises(TformerError, match=f"cannot write {tmp_path}/tformer.*XDG_CACHE_HOME"):
+        cached_json("values", "key", list)
+
+
+def test_a_cache_that_is_full_names_it_too_and_keeps_no_remains(tmp_path):
+    def build(folder):
+        with open("/dev/full", "w") as file:
+            file.write("x")
+
+    with pytest.raises(TformerError, match=f"{tmp_path}.*No space left.*XDG_CACHE_HOME"):
+        cached_files("folders", "key", build)
+    assert not any(path.is_dir() for path in cache_folder("folders").iterdir())

@@ -1,0 +1,94 @@
+"""Workbooks and translation memories."""
+
+import datetime
+import gzip
+
+import openpyxl
+import pytest
+
+from tests.helpers import read_corpus as read
+from tformer import InputError
+
+NAMES = {"source": "en", "target": "nl"}
+ROWS = [["EN", "nl "], ["one", "één"], [" a\nb ", "007"]]
+PAIRS = [("one", "één"), (" a\nb ", "007")]
+
+
+def workbook(folder, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name == "hidden" else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(folder / "a.XLSX")
+    return "a.XLSX"
+
+
+def test_a_workbook_gives_the_rows_under_each_visible_sheets_header(tmp_path, caplog):
+    moved = [["My pairs"], [], [None, "id", "nl", "en"], [], [None, 1, "twee", "two"]]
+    name = workbook(tmp_path, notes=[["Read me"]], first=ROWS, hidden=ROWS, empty=[], more=moved)
+    assert read(tmp_path, name, **NAMES) == [*PAIRS, ("two", "twee")]
+    assert "sheet 'notes', which lacks" in caplog.text and "row 3 is the header" in caplog.text
+
+
+def test_cells_that_are_no_text_read_as_a_spreadsheet_shows_them(tmp_path):
+    rows = [[7, 1.5], [datetime.date(2020, 1, 2), True], [123456789012, None]]
+    expected = [("7", "1.5"), ("2020-01-02", "TRUE"), ("123456789012", "")]
+    assert read(tmp_path, workbook(tmp_path, only=rows), source="1", target="2") == expected
+
+
+@pytest.mark.parametrize(
+    "fields, message",
+    [
+        ({}, "say with --data.source.*'EN', 'nl '"),
+        ({"source": "en", "target": "de"}, "sheet 'first' has no column 'de'.*'EN', 'nl '"),
+        ({"source": "1", "target": "2"}, "text in the sheets 'first', 'second'"),
+    ],
+)
+def test_a_workbooks_columns_are_never_guessed(tmp_path, fields, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, workbook(tmp_path, first=ROWS, second=ROWS), **fields)
+
+
+def test_a_stray_cell_in_the_far_corner_is_refused(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"] = book.active["XFD1048576"] = "en"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match="as a workbook: Cell limit"):
+        read(tmp_path, "a.xlsx", **NAMES)
+
+
+TMX = """<?xml version="1.0" encoding="{}"?>
+<!DOCTYPE tmx SYSTEM "tmx14.dtd">
+<tmx version="1.4"><header srclang="en-GB"><note>Mine</note></header><body>
+<tu><prop type="x">no</prop>
+  <tuv xml:lang="NL-nl"><note>no</note><seg>één &amp; <hi>twee</hi></seg></tuv>
+  <tuv xml:lang="en-GB"><seg>one &amp; <bpt i="1">&lt;b&gt;</bpt>two<ept i="1">x</ept></seg></tuv>
+</tu>
+<tu><tuv lang="en-GB"><seg>alone<ph>{{1}}<sub>no</sub></ph>!</seg></tuv></tu>
+</body></tmx>"""
+UNITS = [("one & two", "één & twee"), ("alone!", "")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "iso-8859-1"])
+@pytest.mark.parametrize("fields", [NAMES, {"source": "en_gb", "target": "nl-NL"}, {}])
+def test_a_translation_memory_gives_its_segments_without_markup(tmp_path, encoding, fields):
+    data = gzip.compress(TMX.format(encoding).encode(encoding))
+    assert read(tmp_path, "a.tmx.gz", data, **fields) == UNITS
+
+
+@pytest.mark.parametrize(
+    "name, text, message",
+    [
+        ("a.tmx", TMX.replace("NL-nl", "de"), "no column 'nl'.*'de'"),
+        ("a.tmx", TMX.replace("NL-nl", "en-US"), "'en' as en-us and en-gb"),
+        ("a.tmx", TMX[:-9], "as TMX: .*line 9"),
+        ("a.xlsx", "en,nl", "cannot read .*a.xlsx as a workbook"),
+    ],
+    ids=range(4),
+)
+def test_a_fault_is_named(tmp_path, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, name, text.format("utf-8"), **NAMES)

@@ -1,0 +1,53 @@
+"""Groups input into parts: large ones from a file, and from a pipe what has arrived so far."""
+
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+
+from tformer.data.columns import Example
+
+_MOST_ROWS, _MOST_CHARACTERS = 10_000, 2_000_000  # In a part, so that memory stays bounded.
+_PAUSE, _LONGEST_WAIT = 0.02, 1.0  # Seconds: for the next row, and for a part to fill.
+
+
+def in_parts(rows: Iterable[Example], *names: str) -> Iterator[tuple[int, list[Example]]]:
+    """Each part of the rows that are read from these files, after the index of its first row.
+
+    A person at a terminal, or a program that writes a line and waits, gets a part of one row.
+    """
+    is_live = not all(os.path.isfile(sys.stdin.fileno() if x == "-" else x) for x in names)
+    arrived = queue.Queue[Example | Exception | None](256)
+    threading.Thread(target=_read, args=(rows, arrived), daemon=True).start()
+    first, has_ended = 0, False
+    while not has_ended:
+        part, characters, deadline = list[Example](), 0, 0.0
+        while len(part) < _MOST_ROWS and characters < _MOST_CHARACTERS:
+            patience = max(0, min(_PAUSE, deadline - time.monotonic()))
+            try:
+                row = arrived.get(timeout=patience if is_live and part else None)
+            except queue.Empty:
+                break
+            if isinstance(row, Exception):
+                raise row
+            if row is None:
+                has_ended = True
+                break
+            part.append(row)
+            characters += sum(map(len, row))
+            deadline = deadline or time.monotonic() + _LONGEST_WAIT
+        if part:
+            yield first, part
+        first += len(part)
+
+
+def _read(rows: Iterable[Example], arrived: queue.Queue) -> None:
+    """Ends with None, or with the error that ended the reading."""
+    try:
+        for row in rows:
+            arrived.put(row)
+        arrived.put(None)
+    except Exception as error:
+        arrived.put(error)

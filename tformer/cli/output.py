@@ -1,0 +1,43 @@
+"""Where a command's results go: stdout, or the file of `--output`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from tformer.data.files import COMPRESSIONS
+from tformer.data.writing import write_atomically, writing
+from tformer.errors import InputError
+
+
+def show(result: object) -> None:
+    """Prints to stdout, and names that if it is full."""
+    with writing("stdout"):
+        print(result)
+
+
+def is_stream(name: str) -> bool:
+    """Whether an output is stdout, a pipe or a device, and no ordinary file."""
+    is_special = Path(name).exists() and not Path(name).is_file()
+    return name == "-" or name.startswith(("/dev/std", "/dev/fd/")) or is_special
+
+
+@contextlib.contextmanager
+def open_output(name: str) -> Iterator[TextIO]:
+    """UTF-8 output. "-" is stdout; a file is replaced only when all of it has been written."""
+    path = Path(name)
+    if name == "-":
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+        with writing("stdout"):
+            yield sys.stdout
+    elif not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    elif path.suffix in COMPRESSIONS:
+        raise InputError(f"cannot write {path}: output is plain text, so pipe it to a compressor")
+    elif is_stream(name):
+        with writing(path), path.open("a", encoding="utf-8") as file:  # It is never replaced.
+            yield file
+    else:
+        with write_atomically(path) as file:
+            yield file

@@ -1,0 +1,21 @@
+"""Texts that look the same to a reader become the same to a translator."""
+
+import unicodedata
+
+# White space, the soft hyphen, zero-width spaces, the byte-order mark, and marks of direction. The
+# two joiners are not among them: at the end of a Persian or Malayalam word they change its shape.
+_INVISIBLE = (
+    "".join(filter(str.isspace, map(chr, range(0x3001))))
+    + "\xad\u061c\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e"
+    + "\u2060\u2066\u2067\u2068\u2069\ufeff"
+)
+
+
+def normalized(text: str) -> str:
+    """In Unicode's composed form, NFC, and with nothing invisible at either end."""
+    return unicodedata.normalize("NFC", text.strip(_INVISIBLE))
+
+
+def is_blank(text: str) -> bool:
+    """Whether it holds only spaces, and control and format characters."""
+    return all(unicodedata.category(x) in ("Zs", "Zl", "Zp", "Cc", "Cf") for x in text)

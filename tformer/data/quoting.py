@@ -1,0 +1,123 @@
+"""Splits a table's lines into cells, and tells whether its quotes enclose cells or are text."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from tformer.data.files import MOST_CHARACTERS, read_lines
+from tformer.errors import InputError
+
+Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
+
+# `csv` would end a row at a stray CR, and drop every space that opens a cell. It is given these
+# stand-ins for them, which strictly decoded text never holds.
+_CR, _SPACE = "\ud800", "\ud801"
+_QUOTATION = re.compile(r'"(?:[^"]*+""){2,}+[^"]*+"')  # How CSV writes a cell with one in it.
+# Which cells get quotes: from pandas, from a spreadsheet, from R, and with QUOTE_ALL.
+_WRITERS = [re.compile(x) for x in (r'["\t\r\n]', r'["\t\r\n,]', r"(?!NA$)^.*?[^\d.-]", "")]
+
+
+def split_line(line: str, delimiter: str, quoted: bool) -> list[str]:
+    """The cells of one line alone, whether or not its quotes close."""
+    return next(_parsed([line], delimiter, strict=False)) if quoted else line.split(delimiter)
+
+
+def plain_rows(lines: Iterable[str], delimiter: str, first_line: int) -> Iterator[Row]:
+    """Each line is a row, and quotes are text."""
+    return enumerate((line.split(delimiter) for line in lines), first_line)
+
+
+def quoted_rows(
+    lines: Iterable[str], delimiter: str, first_line: int, path: Path, padded: bool = False
+) -> Iterator[Row]:
+    """Rows as CSV has them. In a `padded` table, the spaces that open a cell are no part of it."""
+    return (
+        (line, cells) for line, cells, _ in _records(lines, delimiter, first_line, path, padded)
+    )
+
+
+def role_of_quotes(
+    path: Path, encoding: str, delimiter: str, skipped: int, width: int
+) -> Literal["enclose", "text", "unknown"]:
+    """What the quotes do in a table of a format that has no rule for them, such as TSV.
+
+    Its rows have at least `width` cells, as has the header that ends any `skipped` lines.
+    They may enclose cells only if one CSV writer would have written every row to the letter. They
+    surely do if, besides, the lines make no table otherwise or hold a quotation in doubled quotes.
+    """
+
+    def read() -> Iterator[str]:
+        return itertools.islice(read_lines(path, encoding, corpus=True), skipped, None)
+
+    if not any('"' in line for line in read()):
+        return "text"
+    has_quotation, line_widths = False, {width} if skipped else set()
+    for line in filter(str.strip, read()):
+        line_widths.add(line.count(delimiter) + 1)
+        has_quotation |= '""' in line and any(map(_QUOTATION.fullmatch, line.split(delimiter)))
+    if _is_written_as_csv(read(), delimiter, width, path):
+        return "enclose" if has_quotation or len(line_widths) > 1 else "unknown"
+    return "unknown" if has_quotation else "text"
+
+
+def _is_written_as_csv(lines: Iterable[str], delimiter: str, width: int, path: Path) -> bool:
+    def written(cells: list[str], needs_quotes: re.Pattern) -> str:
+        escaped = (cell.replace('"', '""') for cell in cells)
+        return delimiter.join(f'"{x}"' if x and needs_quotes.search(x) else x for x in escaped)
+
+    writers, widths = _WRITERS, set[int]()
+    empty_cell = re.compile(rf'(?<![^{re.escape(delimiter)}])""(?![^{re.escape(delimiter)}])')
+    try:
+        for _, cells, text in _records(lines, delimiter, 1, path, padded=False):
+            if "".join(cells).strip():
+                widths.add(len(cells))
+                texts = text, empty_cell.sub("", text)  # Writers differ on quoting an empty cell.
+                writers = [each for each in writers if written(cells, each) in texts]
+            if not writers or len(widths) > 1 or min(widths, default=width) < width:
+                return False
+    except InputError:
+        return False
+    return True
+
+
+def _records(
+    lines: Iterable[str], delimiter: str, first_line: int, path: Path, padded: bool
+) -> Iterator[tuple[int, list[str], str]]:
+    """Each row of CSV, and the text that it was read from."""
+    taken, line = list[str](), first_line
+
+    def noted() -> Iterator[str]:
+        for each in lines:
+            taken.append(each)
+            yield f"{each}\n"
+
+    try:
+        for cells in _parsed(noted(), delimiter, strict=True, padded=padded):
+            yield line, cells, "\n".join(taken)
+            line += len(taken)
+            taken.clear()
+    except csv.Error as error:
+        fault = f"a quoted cell does not close properly ({error})"
+        if "field limit" in str(error):
+            fault = f"a quoted cell runs on past the limit of {MOST_CHARACTERS:,} characters"
+        raise InputError(
+            f"{path}, line {line}: {fault}. If quotes are ordinary text in this file, pass "
+            "--data.format=tsv"
+        ) from None
+
+
+def _parsed(
+    lines: Iterable[str], delimiter: str, strict: bool, padded: bool = False
+) -> Iterator[list[str]]:
+    """Spaces before a cell's opening quote are dropped, as in `"one", "een"`."""
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    mark, skips = re.escape(delimiter), delimiter != " "
+    opens_text = re.compile(rf' (?<![^{mark}] )(?! *"(?:[^"]|"")*+(?:"{mark}|"?$))')
+    protected = (line.replace("\r", _CR) for line in lines)
+    if skips and not padded:
+        protected = (opens_text.sub(_SPACE, line) for line in protected)
+    for cells in csv.reader(protected, delimiter=delimiter, strict=strict, skipinitialspace=skips):
+        yield [cell.replace(_CR, "\r").replace(_SPACE, " ") for cell in cells]

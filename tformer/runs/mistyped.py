@@ -1,0 +1,37 @@
+"""Tells a mistyped run folder from a hub id, before the name is sent to the hub."""
+
+import contextlib
+import difflib
+import glob
+import os
+
+from tformer.errors import RunError
+
+_LIKENESS = 0.8  # That of "numbres" to "numbers" is 0.86, and of "gpt2" to "gpt2-nl" 0.73.
+
+
+def refuse_mistyped(name: str) -> None:
+    """Refuses a name that is no folder, if a model's folder here has one much like it.
+
+    A hub id is let through if it is in the Hugging Face cache, or has a revision or its address.
+    """
+    path = os.path.normpath(os.path.expanduser(name))
+    if "://" in name or "@" in name or os.path.exists(path):
+        return
+    parent = os.path.dirname(path)
+    patterns = ("*", "runs/*", os.path.join(glob.escape(parent), "*"))
+    configs = (x for each in patterns for x in sorted(glob.glob(f"{each}/config.json")))
+    folders = {x if parent else os.path.basename(x): x for x in map(os.path.dirname, configs)}
+    nearest = difflib.get_close_matches(path, folders, n=1, cutoff=_LIKENESS)
+    if nearest and not _is_downloaded(name):
+        may_be_id = not (os.path.exists(parent) or os.path.isabs(path))
+        hub = f" For a model on the hub, write {name}@main" if may_be_id else ""
+        raise RunError(f"there is no folder {name}: did you mean {folders[nearest[0]]}?{hub}")
+
+
+def _is_downloaded(name: str) -> bool:
+    import huggingface_hub
+
+    with contextlib.suppress(ValueError):  # It is no hub id at all.
+        return isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str)
+    return False
