@@ -1,76 +1,28 @@
 """Clicks through the page in Chromium, and compares what it shows with NumPy."""
 
 import html
-import re
-from xml.etree import ElementTree
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import tformer
+from tests.explain.reading import (
+    check_steps,
+    choose,
+    close,
+    column,
+    numbers,
+    run,
+    saved_svg,
+    shown_weights,
+    softmax,
+)
 from tests.helpers import MODERN, ROOT, random_model, small_config
 from tests.interop.samples import RELATIVE, sample
 
 pytestmark = pytest.mark.browser
 
 HOSTILE = '</script><img src=x onerror="throw 1"> שלום 😀 \x01&amp;'
-
-
-def numbers(page, selector):
-    texts = " ".join(page.locator(selector).all_inner_texts()).replace("−", "-").replace("∞", "inf")
-    return np.array(re.findall(r"-?(?:\d+\.\d+|inf)", texts), float)
-
-
-def column(page, table, index):
-    return numbers(page, f"#{table} tbody tr > :nth-child({index})")
-
-
-def choose(page, group, value):
-    page.check(f'[name="{group}"][value="{value}"]')
-
-
-def softmax(scores):
-    powers = np.exp(scores - scores.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
-
-
-def close(shown, expected, digits=2):
-    np.testing.assert_allclose(shown, expected, atol=0.6 * 10**-digits)
-
-
-def check_steps(page, query, keys, values, scale, allowed, bias=0):
-    scores = np.where(allowed, keys @ query * scale + bias, -np.inf)
-    close(column(page, "arithmetic", 2), keys @ query)
-    close(column(page, "arithmetic", 3), keys @ query * scale)
-    close(numbers(page, "#arithmetic tbody td:nth-last-child(2)"), scores)
-    close(numbers(page, "#arithmetic tbody td:last-child"), softmax(scores), 3)
-    close(numbers(page, "#context p:nth-child(2)"), softmax(scores)[allowed], 3)
-    close(numbers(page, "#context p:last-child"), (softmax(scores) @ values)[:4])
-    close(numbers(page, "#offering tbody td:last-child"), values[:, :4].ravel())
-    assert numbers(page, "#arithmetic tfoot") == [1]
-
-
-def shown_weights(page):
-    cells = page.locator("#map [data-row] rect")
-    return np.array(
-        cells.evaluate_all("all => all.map(x => x.getAttribute('fill-opacity'))"), float
-    )
-
-
-@pytest.fixture
-def show(open_page, tmp_path):
-    def show(page, **options):
-        page.save(tmp_path / "page.html")
-        return open_page(tmp_path / "page.html", **options)
-
-    return show
-
-
-def run(model, *ids, config=None):
-    inputs = model.params, config or model.config, *map(jnp.array, ids)
-    return jax.device_get(tformer.capture(tformer.apply_model)(*inputs)[1])
 
 
 @pytest.mark.parametrize("traits", [{}, MODERN | {"window": 2}, RELATIVE | {"attention_scale": 1}])
@@ -173,10 +125,7 @@ def test_text_stays_text_on_a_phone_and_in_the_saved_heat_map(trained, show):
     assert [page.text_content(x) for x in ("h1", "#target bdi", "#compare")] == [HOSTILE] * 3
     assert page.locator("img").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == 360
-    with page.expect_download() as saving:
-        page.click("#save")
-    picture = ElementTree.parse(saving.value.path()).getroot()
-    labels = [each.text for each in picture.findall("{*}text")]
+    labels = [each.text for each in saved_svg(page)[1].findall(".//{*}text")]
     assert {"<", "😀 1/4", "😀 4/4", "␁"} <= set(labels) and "\ufffd" not in "".join(labels)
 
 
