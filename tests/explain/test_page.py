@@ -51,7 +51,7 @@ def test_the_switches_recompute_the_formula(letters, show):
     model = random_model(letters, encoder_layers=0)
     page, seen = show(model.explain("abcd")), run(model, letters.as_prompt(letters.encode("abcd")))
     x, places = seen["decoder/input"], np.arange(5)
-    page.click('#map [data-row="3"] > text >> nth=0')
+    page.click('#map text[data-row="3"]')
     page.uncheck("#learned")
     check_steps(page, x[3], x, x, 16**-0.5, places <= 3)
     page.uncheck("#scaled")

@@ -29,6 +29,15 @@ const visible = (text) =>
 const wordOf = (token) => visible(token).trim().replace(/^[\p{Cf}\ufe0f]+(?=$| )/u, "◌") || "␣";
 const word = (token) => h("bdi", {}, wordOf(token));
 
+// Centres an element in the box that scrolls it, unless it is `margin` clear of the edges already.
+// `scrollIntoView` would move the whole page too.
+function reveal(element, box, margin = 0) {
+  const [inner, outer] = [element, box].map((each) => each.getBoundingClientRect());
+  const shift = (start, end, clear) =>
+    inner[start] >= outer[start] + clear && inner[end] <= outer[end] - clear ? 0 : (inner[start] + inner[end] - outer[start] - outer[end]) / 2;
+  box.scrollBy(shift("left", "right", 0), shift("top", "bottom", margin));
+}
+
 function radio(group, value, checked, label, attributes = {}) {
   return h("label", {}, h("input", { type: "radio", name: group, value, checked, ...attributes }), label);
 }

@@ -5,13 +5,12 @@ function usualWord(stack) {
   if (stack === lastStack && data.memory) return 0;
   return (data.stacks.decoder ? undefined : data.gaps[0]) ?? lastWord(stack);
 }
-const isolated = (token) => `\u2068${wordOf(token)}\u2069`;
 
 function current() {
   const attention = data.attentions.find((each) => each.name === chosen("attention"));
   const [own, head] = [data.stacks[attention.stack], +chosen("heads")];
   const other = attention.cross ? data.stacks.encoder : own;
-  const writing = (token, at) => `${isolated(token)} → ${isolated(own.words[at + 1] ?? data.ending)}`;
+  const writing = (token, at) => [token, own.words[at + 1] ?? data.ending].map(wordOf).map(isolated).join(" → ");
   return {
     attention,
     own,
@@ -25,13 +24,21 @@ function current() {
   };
 }
 
-let shownStack;
+// The chosen cell lies in the chosen word's row. Until the reader picks a column, it is the row's largest weight.
+let pickedColumn;
+const chosenCell = ({ weights }, row = +chosen("words")) => [row, pickedColumn ?? argmax(weights[row])];
+
+let shown = {};
 function showAttention() {
-  const { attention, own, head, allowed } = current();
-  if (own !== shownStack) chips("words", own.words, usualWord((shownStack = own)));
+  const { attention, own, other, head, allowed } = current();
+  if (own !== shown.own) chips("words", own.words, usualWord(own));
+  const otherWords = own !== shown.own || other !== shown.other;
+  if (otherWords) pickedColumn = undefined;
+  shown = { own, other };
   $("untapped")?.toggleAttribute("hidden", attention.tapped);
   put("glance", unpack(attention.weights).map((each, at) => radio("glance", at, at === head, [thumbnail(each, allowed), `Head ${at}`])));
   showHead();
+  if (otherWords) revealChosen();
 }
 
 function showHead() {
@@ -39,17 +46,18 @@ function showHead() {
   choose("glance", view.head);
   const hint = view.attention.cross ? "Rows show: token read → token written." : "Follow a word:";
   put("choice", h("b", {}, view.title), ". ", h("span", { class: "quiet" }, hint));
-  put("map", heatMap(view, view.title));
+  showMap(view);
   showWord(view);
 }
 
+const wordTables = [$("offering"), $("arithmetic")];
 function showWord(view = current()) {
   const { attention, own, other, head } = view;
-  const at = +chosen("words");
+  const [at, column] = chosenCell(view);
   const shared = Math.floor((head * attention.keys.shape[0]) / data.config.num_heads);
   const turned = data.config.positions === "rotary" && !attention.cross;
   const further = [data.config.bias && "a bias", data.config.qk_norm && "a norm", turned && "a turn for the position"].filter(Boolean);
-  for (const row of $("map").querySelectorAll("[data-row]")) row.firstChild.classList.toggle("chosen", +row.dataset.row === at);
+  showCell(view, at, column);
   put("lines", lines(view, at));
   showSteps({
     at,
@@ -66,6 +74,22 @@ function showWord(view = current()) {
     cross: attention.cross,
     remark: further.length ? `; the numbers here include ${further.join(" and ")}` : "",
   });
+  const listed = attention.cross ? column : at; // In cross-attention the tables list the source.
+  for (const table of wordTables) table.tBodies[0].rows[listed].cells[0].classList.add("chosen");
+}
+
+// Not part of `showWord`, so that a reader can scroll somewhere, and compare heads or switches there.
+function revealChosen() {
+  reveal($("words").querySelector(":checked"), $("words"));
+  reveal($("cursor"), $("cells"));
+  for (const table of wordTables) reveal(table.querySelector(".chosen"), table.parentElement, table.tHead.offsetHeight);
+}
+
+function pickCell(row, column) {
+  choose("words", row);
+  pickedColumn = column;
+  showWord();
+  revealChosen();
 }
 
 const redraw = {
@@ -75,20 +99,34 @@ const redraw = {
     choose("heads", chosen("glance"));
     showHead();
   },
+  words: () => pickCell(chosen("words"), undefined),
   first: followTwin,
   second: showContexts,
   places: showPredictions,
 };
 document.addEventListener("change", ({ target }) => (redraw[target.name] ?? showWord)());
 document.addEventListener("click", ({ target }) => {
-  const row = target.closest("[data-row]");
-  if (!row) return;
-  choose("words", row.dataset.row);
-  showWord();
+  const [row, column] = ["row", "column"].map((name) => target.closest(`[data-${name}]`)?.dataset[name]);
+  if (row ?? column) pickCell(row ?? chosen("words"), column && +column);
+});
+$("map").addEventListener("keydown", (event) => {
+  const view = current();
+  const next = cellAfter(event.key, view, ...chosenCell(view));
+  if (!next || event.altKey || event.ctrlKey || event.metaKey) return; // Those are the browser's, such as Back.
+  event.preventDefault();
+  pickCell(...next);
+  scrollPageToCursor();
+});
+let pageWidth = document.body.clientWidth;
+addEventListener("resize", () => {
+  if (pageWidth === document.body.clientWidth) return; // A phone's height changes whenever its address bar slides away.
+  pageWidth = document.body.clientWidth;
+  showContexts();
+  revealChosen();
 });
 $("save").addEventListener("click", () => {
   const view = current();
-  save(heatMap(view, view.title, true), `${view.attention.name.replaceAll("/", "-")}-head-${view.head}`);
+  save(figure(view), `${view.attention.name.replaceAll("/", "-")}-head-${view.head}`);
 });
 
 if (Math.abs(data.scale - 1) < 1e-6) {
