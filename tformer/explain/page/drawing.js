@@ -27,7 +27,7 @@ const visible = (text) =>
     .replace(/[\0-\x1f]/g, (each) => ({ "\n": "↵", "\t": "⇥" })[each] ?? String.fromCharCode(0x2400 + each.charCodeAt(0)))
     .replace(/[\ufffe\uffff\u202a-\u202e\u2066-\u2069]/g, "�");
 const wordOf = (token) => visible(token).trim().replace(/^[\p{Cf}\ufe0f]+(?=$| )/u, "◌") || "␣";
-const word = (token) => h("bdi", {}, wordOf(token));
+const word = (token, dir) => h("bdi", { dir }, wordOf(token));
 
 // Centres an element in the box that scrolls it, unless it is `margin` clear of the edges already.
 // `scrollIntoView` would move the whole page too.
@@ -43,15 +43,6 @@ function radio(group, value, checked, label, attributes = {}) {
 }
 const chosen = (group) => document.querySelector(`[name="${group}"]:checked`).value;
 const choose = (group, value) => (document.querySelector(`[name="${group}"][value="${value}"]`).checked = true);
-
-// The parts of one word touch, and the row runs the way that its language does.
-function chips(id, tokens, first) {
-  const isLetter = (character) => /[\p{L}\p{N}]/u.test(character ?? "");
-  const all = tokens.map((token, at) => radio(id, at, at === first, word(token)));
-  all.forEach((chip, at) => chip.classList.toggle("joined", isLetter(tokens[at][0]) && isLetter(tokens[at - 1]?.at(-1))));
-  $(id).dir = "auto";
-  put(id, h("span", { hidden: true }, tokens.join("").replace(/<.*?>|\[.*?\]/g, "")), all);
-}
 
 // Each row is its cells, or an object with `cells` and a `kind`. The first cell heads the row.
 function table(id, head, rows, foot) {

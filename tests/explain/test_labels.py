@@ -1,0 +1,64 @@
+"""What the page says in words: the order of mixed scripts, its notes, and its refusals."""
+
+import numpy as np
+import pytest
+
+from tests.helpers import random_model
+
+pytestmark = pytest.mark.browser
+
+# Each is a sentence with a bar between its tokens.
+MIXED = [
+    "he| said| مر|حبا| بالعالم| to| us",
+    "قال| لنا| good| mor|ning|,| friend| ثم| ذهب|.",
+    "in| عام| 20|24| و| 3|.|5| שלום|,| עולם| 7| ok| 8| 9",
+    "12| قال| Py|thon| (|version| 3|)| ثم| ١٢|٣٤| (|نعم|)|!",
+]
+LEFT_EDGES = "all => all.map((it) => it.getClientRects()[0].left)"
+
+
+@pytest.fixture
+def show_tokens(letters, show, monkeypatch):
+    """Opens a page whose source, target and second sentence are split into the given tokens."""
+
+    def show_tokens(tokens, **options):
+        labels = lambda _, ids: [*tokens, "</s>"][: len(ids)]  # noqa: E731
+        monkeypatch.setattr(type(letters), "labels", labels)
+        text = "a" * len(tokens)
+        model = random_model(letters, encoder_layers=1, decoder_layers=1)
+        return show(model.explain(text, target=text, compare=text), **options)
+
+    return show_tokens
+
+
+@pytest.mark.parametrize("sentence", MIXED)
+def test_the_word_buttons_lie_in_the_order_in_which_the_browser_sets_the_text(
+    show_tokens, sentence
+):
+    tokens = sentence.split("|")
+    page = show_tokens(tokens, viewport={"width": 1400, "height": 800})
+    page.evaluate(
+        """(tokens) => document.body.append(h("p", {id: "plain", dir: "auto"},
+            tokens.map((it) => [it.startsWith(" ") ? " " : "", h("span", {}, it.trim())])))""",
+        tokens,
+    )
+    expected = np.argsort(page.locator("#plain span").evaluate_all(LEFT_EDGES)).tolist()
+    for group in "words", "first", "second", "places":
+        *found, end = page.locator(f"#{group} label").evaluate_all(LEFT_EDGES)
+        assert np.argsort(found).tolist() == expected
+        assert end > max(found) if expected[0] == 0 else end < min(found)
+
+
+def test_a_run_of_arabic_that_wraps_starts_on_the_upper_line(show_tokens):
+    page = show_tokens(["say", *[" مرحبا"] * 12], viewport={"width": 390, "height": 800})
+    boxes = [each.bounding_box() for each in page.locator("#first label").all()][1:-1]
+    reading_order = [(box["y"], -box["x"]) for box in boxes]
+    assert reading_order == sorted(reading_order) and boxes[0]["y"] < boxes[-1]["y"]
+
+
+def test_one_arrow_key_steps_through_a_mixed_sentence(show_tokens):
+    page = show_tokens(tokens := MIXED[0].split("|"))
+    page.focus('[name="words"]:checked')
+    for at in range(1, len(tokens)):
+        page.keyboard.press("ArrowRight")
+        assert page.is_checked(f'[name="words"][value="{at}"]')
