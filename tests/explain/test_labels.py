@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.explain.reading import saved_svg
 from tests.helpers import random_model
 
 pytestmark = pytest.mark.browser
@@ -62,3 +63,23 @@ def test_one_arrow_key_steps_through_a_mixed_sentence(show_tokens):
     for at in range(1, len(tokens)):
         page.keyboard.press("ArrowRight")
         assert page.is_checked(f'[name="words"][value="{at}"]')
+
+
+def test_tokens_that_share_a_character_are_explained_where_they_are_shown(letters, show):
+    model, note = random_model(letters, decoder_layers=0), "bytes of one character"
+    page = show(model.explain("a é b"))
+    assert page.get_by_text(note).all_inner_texts() == [
+        "Tokens marked 1/2, 2/2 and so on each hold some bytes of one character, such as é: "
+        "the tokenizer cuts between bytes."
+    ]
+    assert page.get_by_text(note).is_visible() and note in "".join(saved_svg(page)[1].itertext())
+    first, second = (page.locator("#words label").nth(at).bounding_box() for at in (2, 3))
+    assert second["x"] <= first["x"] + first["width"]  # They touch, as the parts of a word do.
+
+
+@pytest.mark.parametrize("compare, notes", [("a é", 1), ("a b", 0)])
+def test_the_note_on_bytes_follows_the_second_sentence(letters, show, compare, notes):
+    page = show(random_model(letters, decoder_layers=0).explain("a b", compare=compare))
+    assert page.locator("section:has(#second)").get_by_text("bytes").count() == notes
+    assert page.get_by_text("bytes").count() == notes
+    assert "bytes" not in "".join(saved_svg(page)[1].itertext())

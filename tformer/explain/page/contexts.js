@@ -16,6 +16,7 @@ function setUpContexts() {
     const lengths = own.words.map((token, at) => (own.special[at] || twinOf(token) < 0 ? 0 : token.trim().length + at / 1000));
     if (Math.max(...lengths)) first = argmax(lengths); // The longest shared word is seldom "the".
     chips("second", data.contexts.words, Math.max(0, twinOf(own.words[first])));
+    explainNumbered("secondNumbered", data.contexts.words);
   }
   chips("first", own.words, first);
 }

@@ -1,5 +1,5 @@
 // A head's weights as a small picture, as a heat map, and as lines between words.
-// `view` has the `rows` and `columns` that label them, the `weights`, and what is `allowed`.
+// `view` is what `current` returns: the `rows` and `columns` that label them, the `weights`, and what is `allowed`.
 
 const FONT = { "font-family": "Helvetica, Arial, sans-serif", "font-size": 13, fill: "currentColor" };
 const ruler = document.createElement("canvas").getContext("2d");
@@ -69,7 +69,8 @@ function heatMap({ rows, columns, weights, allowed }) {
 // The heat map as one picture with a caption, for a file.
 function figure(view) {
   const { columns, rows, cells, legend } = heatMap(view);
-  const caption = [view.title, "Rows are queries, and columns keys."];
+  const numbered = [...view.own.words, ...view.other.words].some((token) => NUMBERED.test(token));
+  const caption = [view.title, "Rows are queries, and columns keys.", ...(numbered ? [`${NUMBERED_NOTE}.`] : [])];
   const extent = (part) => ["width", "height"].map((name) => +part.getAttribute(name));
   const [[left], [, top], [across, down], [legendWidth, legendHeight]] = [rows, columns, cells, legend].map(extent);
   const foot = top + down + legendHeight;

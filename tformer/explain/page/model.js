@@ -134,6 +134,7 @@ if (Math.abs(data.scale - 1) < 1e-6) {
   $("scaled").checked = false;
 }
 showDiagram(data.attentions.findLast((each) => each.cross) ?? data.attentions[0]);
+explainNumbered("numbered", Object.values(data.stacks).flatMap((stack) => stack.words));
 setUpContexts();
 showAttention();
 showContexts();

@@ -2,6 +2,7 @@
 
 // `Tokenizer.labels` numbers the tokens that share a character, as in "😀 1/2" and "😀 2/2".
 const NUMBERED = /^(.+) (\d)\/\d$/su;
+const NUMBERED_NOTE = "Tokens marked 1/2, 2/2 and so on each hold some bytes of one character";
 const SPECIAL = /^\s*(<.+>|\[.+\])$/;
 const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
 const spelling = (token) => (SPECIAL.test(token) ? "" : token.replace(NUMBERED, "$1"));
@@ -28,6 +29,13 @@ function runs(places, continues) {
   const found = [];
   places.forEach((at, index) => (index && continues(at) ? found.at(-1).push(at) : found.push([at])));
   return found;
+}
+
+// Fills the paragraph `id` with a note on numbered tokens, or hides it if there are none.
+function explainNumbered(id, tokens) {
+  const example = tokens.find((token) => NUMBERED.test(token));
+  $(id).hidden = !example;
+  if (example) put(id, NUMBERED_NOTE, ", such as ", h("q", {}, word(spelling(example))), ": the tokenizer cuts between bytes.");
 }
 
 function chips(id, tokens, first) {
