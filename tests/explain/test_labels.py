@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.explain.reading import saved_svg
+from tests.explain.reading import check_steps, choose, column, numbers, saved_svg
 from tests.helpers import random_model
+from tformer.explain.rendering import toy_page
 
 pytestmark = pytest.mark.browser
 
@@ -83,3 +84,44 @@ def test_the_note_on_bytes_follows_the_second_sentence(letters, show, compare, n
     assert page.locator("section:has(#second)").get_by_text("bytes").count() == notes
     assert page.get_by_text("bytes").count() == notes
     assert "bytes" not in "".join(saved_svg(page)[1].itertext())
+
+
+def test_a_large_number_is_computed_as_typed(show):
+    page = show(toy_page("a b c"))
+    page.get_by_label("Word 1, number 1").clear()
+    page.keyboard.type("5000")
+    choose(page, "words", 0)
+    page.uncheck("#learned")
+    x = np.array([[5000, 0.2], [0.2, 1.4], [-0.9, 0.7]])
+    check_steps(page, x[0], x, x, 2**-0.5, np.ones(3, bool))
+    assert page.locator(".notice:visible").count() == 0
+
+
+@pytest.mark.parametrize(
+    "label, typed, kept",
+    [
+        ("Word 1, number 1", "50000000", "500,000"),
+        ("Word 3, number 2", "-", "0.7"),
+        ("Matrix V, row 2, column 1", "-2e999", "−2"),
+    ],
+)
+def test_a_number_that_cannot_be_used_is_refused_beside_its_field(show, label, typed, kept):
+    page = show(toy_page("a b c"), viewport={"width": 390, "height": 844})
+    (field := page.get_by_label(label)).clear()
+    page.keyboard.type(typed)
+    notice = page.locator(".notice:visible")
+    assert notice.all_inner_texts() == [
+        f"{label} must be a number from −1,000,000 to 1,000,000. Until it is, {kept} is used."
+    ]
+    assert 0 < notice.bounding_box()["y"] - field.bounding_box()["y"] < 150
+    field.fill("2")
+    assert notice.count() == 0
+
+
+def test_the_mask_changes_the_first_view_and_says_when_it_cannot(show):
+    page = show(toy_page("a b c"))
+    page.check("#causal")
+    assert column(page, "arithmetic", 4)[-1] == -np.inf
+    assert (numbers(page, "#arithmetic tbody td:last-child") > 0).tolist() == [True, True, False]
+    choose(page, "words", 2)
+    assert page.inner_text("label:has(#causal) small") == "the last word has none"

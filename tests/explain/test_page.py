@@ -106,6 +106,7 @@ def test_the_last_step_and_each_layers_guess_are_those_for_the_gap(letters, show
 def test_three_word_vectors_can_be_edited(cli, open_page, tmp_path):
     assert cli("explain", f"--output={tmp_path}/toy.html").status == 0
     page = open_page(tmp_path / "toy.html")
+    choose(page, "words", 2)
     page.get_by_label("Word 2, number 1").fill("-2.5")
     page.get_by_label("Matrix K, row 1, column 2").fill("3")
     values = page.locator('[type="number"]').evaluate_all("all => all.map(x => x.valueAsNumber)")

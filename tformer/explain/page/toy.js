@@ -1,9 +1,22 @@
 // Three word vectors and three matrices, all of which the reader can edit.
 
-function cell(numbers, place, label) {
-  const limits = { min: -1000, max: 1000, step: "any", required: true };
-  const input = h("input", { type: "number", value: numbers[place], "aria-label": label, ...limits });
-  input.addEventListener("input", () => input.validity.valid && (numbers[place] = input.valueAsNumber));
+const LIMIT = 1e6; // Far above it, products grow too long to print, and then overflow.
+
+// While a field is refused, its last usable number holds, and a message in the element `notice` says so.
+function cell(numbers, place, label, notice) {
+  const limits = { min: -LIMIT, max: LIMIT, step: "any", required: true };
+  const input = h("input", { type: "number", value: numbers[place], "aria-label": label, "aria-describedby": notice, ...limits });
+  const refusal = h("p", { class: "notice" });
+  const printed = (value) => value.toLocaleString("en", { maximumSignificantDigits: 15 }).replace("-", "−");
+  input.addEventListener("input", () => {
+    if (input.validity.valid) {
+      numbers[place] = input.valueAsNumber;
+      refusal.remove();
+    } else {
+      refusal.textContent = `${label} must be a number from ${printed(-LIMIT)} to ${printed(LIMIT)}. Until it is, ${printed(numbers[place])} is used.`;
+      $(notice).append(refusal);
+    }
+  });
   return input;
 }
 
@@ -31,24 +44,28 @@ function showToy() {
   const [at, tokens, xs] = [+chosen("words"), data.words, data.vectors];
   const through = (name) => xs.map((x) => [0, 1].map((column) => dot(x, data.matrices[name].map((row) => row[column]))));
   const allowed = tokens.map((_, other) => other <= at || !$("causal").checked);
+  put("causalHint", at === tokens.length - 1 ? "the last word has none" : "as a decoder does");
   const projected = { query: through("Q")[at], keys: through("K"), values: through("V"), scale: Math.SQRT1_2 };
   put("plane", plane(showSteps({ at, token: tokens[at], x: xs[at], tokens, xs, allowed, cross: false, ...projected }), at));
 }
 
-chips("words", data.words.map((each) => ` ${each}`), 2);
+chips("words", data.words.map((each) => ` ${each}`), 1); // The middle word has one to see and one to mask.
 table(
   "given",
   [],
   data.vectors.map((x, at) => [
     [symbol("x", at), " ", word(data.words[at])],
-    ...x.map((_, place) => cell(x, place, `Word ${at + 1}, number ${place + 1}`)),
+    ...x.map((_, place) => cell(x, place, `Word ${at + 1}, number ${place + 1}`, "givenNotice")),
   ]),
 );
 put(
   "matrices",
   ["Q", "K", "V"].map((name) => [
     h("i", {}, "W", h("sup", {}, name)),
-    data.matrices[name].map((row, at) => row.map((_, place) => cell(row, place, `Matrix ${name}, row ${at + 1}, column ${place + 1}`))),
+    data.matrices[name].map((row, at) =>
+      row.map((_, place) => cell(row, place, `Matrix ${name}, row ${at + 1}, column ${place + 1}`, `notice${name}`)),
+    ),
+    h("div", { id: `notice${name}`, "aria-live": "polite" }),
   ]),
 );
 document.addEventListener("input", showToy);
