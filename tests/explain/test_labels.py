@@ -125,3 +125,33 @@ def test_the_mask_changes_the_first_view_and_says_when_it_cannot(show):
     assert (numbers(page, "#arithmetic tbody td:last-child") > 0).tolist() == [True, True, False]
     choose(page, "words", 2)
     assert page.inner_text("label:has(#causal) small") == "the last word has none"
+
+
+def test_without_matrices_cross_attention_says_that_the_keys_are_the_encoders(letters, show):
+    page = show(random_model(letters).explain("abc", target="wx"))
+    page.uncheck("#learned")
+    assert page.inner_text("#projection") == (
+        "Here the query is that vector itself. The keys and values are the encoder’s output, m."
+    )
+    assert page.inner_text("label:has(#learned) small") == "off: q = x, and k = v = m"
+    assert (
+        numbers(page, "#offering td:nth-child(2)").tolist() == column(page, "offering", 3).tolist()
+    )
+    choose(page, "attention", "decoder/0/self_attention")
+    assert page.inner_text("#projection") == "Here all three are that vector itself."
+
+
+@pytest.mark.parametrize(
+    "text, compare, shared",
+    [
+        ("ab cd", "wx yz", False),
+        ("the cat.", "that hat.", False),  # Only parts of words, and punctuation.
+        ("the cat", "Cat, sit", True),
+        ("我爱北京", "北京很大", True),
+    ],
+)
+def test_compare_says_when_no_word_is_shared(letters, show, text, compare, shared):
+    model = random_model(letters, encoder_layers=0, decoder_layers=1)
+    page = show(model.explain(text, compare=compare))
+    assert page.get_by_text("share no word").is_visible() != shared
+    assert not page.is_checked('[name="second"][value="0"]')  # That is the start token.

@@ -53,6 +53,7 @@ def measure(
     if other is not None:
         second = [journey(_run(params, each, {first: other}), first) for each in (config, unplaced)]
         contexts["words"] = tokenizer.labels(other)
+        contexts["special"] = [token in tokenizer.special_ids for token in other]
         contexts["between"] = _cosines(own, second[0])
         contexts["betweenUnplaced"] = _cosines(own_without, second[1])
     stages = [*journey(seen, last), journey(without, last)[-1]]

@@ -9,13 +9,23 @@ function twinOf(token) {
   return words.includes(token) ? words.lastIndexOf(token) : words.map(loosely).lastIndexOf(loosely(token));
 }
 
+// Whole words, not tokens: two sentences nearly always share a full stop or a part of a word.
+function sharesAWord(first, second) {
+  const segmenter = new Intl.Segmenter("en", { granularity: "word" });
+  const wordsOf = (text) => [...segmenter.segment(text.normalize().toLowerCase())].flatMap((each) => (each.isWordLike ? each.segment : []));
+  const known = new Set(wordsOf(first));
+  return wordsOf(second).some((each) => known.has(each));
+}
+
 function setUpContexts() {
   const own = data.stacks[data.contexts.stack];
   let first = lastWord(own);
   if (data.contexts.between) {
     const lengths = own.words.map((token, at) => (own.special[at] || twinOf(token) < 0 ? 0 : token.trim().length + at / 1000));
     if (Math.max(...lengths)) first = argmax(lengths); // The longest shared word is seldom "the".
-    chips("second", data.contexts.words, Math.max(0, twinOf(own.words[first])));
+    const twin = twinOf(own.words[first]);
+    chips("second", data.contexts.words, twin < 0 ? lastWord(data.contexts) : twin);
+    $("unshared").hidden = sharesAWord($("text").textContent, $("compare").textContent);
     explainNumbered("secondNumbered", data.contexts.words);
   }
   chips("first", own.words, first);
@@ -38,7 +48,7 @@ function showContexts() {
     const second = +chosen("second");
     const pair = () => [word(token), " and ", word(data.contexts.words[second])];
     const mean = (values) => sum(values) / values.length;
-    $("unlike").hidden = token === data.contexts.words[second];
+    $("unlike").hidden = token === data.contexts.words[second] || !$("unshared").hidden;
     series.unshift(
       [pair(), along(between, first, second), "var(--blue)", "none"],
       [[pair(), ", without positions"], along(betweenUnplaced, first, second), "var(--orange)", "9 5"],

@@ -4,6 +4,7 @@ function showSteps({ at, token, x, query, tokens, xs, keys, values, scale, bias,
   const learned = $("learned").checked;
   $("alone").disabled = cross;
   $("alone").checked &&= !cross;
+  put("learnedHint", cross ? "off: q = x, and k = v = m" : "off: Q = K = V = the word vectors");
   put("aloneHint", cross ? "only in self-attention" : "then y = v");
   if (!learned) [query, keys, values] = [x, xs, xs];
   if ($("alone").checked) allowed = allowed.map((_, other) => other === at);
@@ -16,8 +17,9 @@ function showSteps({ at, token, x, query, tokens, xs, keys, values, scale, bias,
     h("span", {}, h("i", {}, letter), " = ", h("i", {}, input, learned ? ["W", h("sup", {}, letter.toUpperCase())] : []));
   const offered = cross ? "m" : "x";
   const kind = (other) => (allowed[other] ? false : "masked");
-  const source = cross ? " The keys and values come from the encoder’s output, m." : "";
-  put("projection", (learned ? `Three matrices make them${remark}.` : "Here all three are that vector itself.") + source);
+  const unprojected = cross ? "Here the query is that vector itself." : "Here all three are that vector itself.";
+  const source = cross ? ` The keys and values ${learned ? "come from" : "are"} the encoder’s output, m.` : "";
+  put("projection", learned ? `Three matrices make them${remark}.` : unprojected, source);
   table("asking", ["Looks", ["Vector ", h("i", {}, "x")], made("q", "x")], [[numbered(token, at), vector(x), vector(query)]]);
   table(
     "offering",
