@@ -121,6 +121,15 @@ def test_without_flock_a_stopped_run_leaves_no_marker(trained, tmp_path, launch_
     assert saved_steps(RunFolder(tmp_path)) and not (tmp_path / ".lock").exists()
 
 
+def test_without_flock_the_lock_file_of_a_copied_run_is_named(tmp_path):
+    (tmp_path / ".lock").touch()
+    script = (
+        "from tformer.runs.folder import RunFolder; RunFolder(sys.argv[1]).locked().__enter__()"
+    )
+    result = run([sys.executable, "-c", WITHOUT_FLOCK + script, tmp_path])
+    assert f"delete {tmp_path}/.lock" in result.stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_without_flock_a_wait_is_told_and_ends_with_the_holder(tmp_path, launch_until, number):
     script = f"""{WITHOUT_FLOCK}

@@ -10,6 +10,8 @@ import pytest
 import tformer
 from tests.helpers import LAUNCH, ROOT, contents, rows_of, run, tiny_experiment
 from tformer.runs.folder import RunFolder
+from tformer.sweeps.trials import SweepFolder
+from tformer.training.text import open_text
 
 LINE = ROOT / "tests" / "sweeps" / "line.py"
 RATE = "optimizer.learning_rate"
@@ -190,3 +192,19 @@ def test_one_trial_runs_by_its_number(tmp_path):
 def test_bad_flags_get_one_line(tmp_path, flags, message):
     result = run(sweep_command(tmp_path, *flags))
     assert result.returncode == 2 and message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_trials_that_read_the_same_data_open_it_once(corpus_dir, tmp_path, monkeypatch):
+    opened = []
+
+    def counted(experiment, real=open_text):
+        opened.append(experiment.data.train)
+        return real(experiment)
+
+    monkeypatch.setattr("tformer.sweeps.trials.open_text", counted)
+    varied = {"train.seed": [0, 1], "model.d_ff": [8, 16], "data.train": ["train", "valid"]}
+    folder = SweepFolder(tiny_experiment(corpus_dir), tmp_path)
+    checked = folder.trials(tformer.grid_sweep(varied | {"data.keep_overlap": [True]}))
+    for trial in checked:
+        trial.check()
+    assert len(checked) == 8 and sorted(opened) == ["train", "valid"]

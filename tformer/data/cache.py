@@ -32,8 +32,8 @@ def caching() -> Iterator[None]:
     try:
         yield
     except WriteError as error:
-        cure = "That is tformer's cache, which XDG_CACHE_HOME=FOLDER puts elsewhere"
-        raise WriteError(f"{error}. {cure}") from error
+        cure = ". That is tformer's cache, which XDG_CACHE_HOME=FOLDER puts elsewhere"
+        raise WriteError(str(error).removesuffix(cure) + cure) from error
 
 
 def cache_folder(name: str) -> Path:
@@ -83,21 +83,31 @@ def cached_files(name: str, key: str, build: Callable[[Path], dict]) -> CachedFi
     The folder gets its name only when it is whole, and is built again if a file has changed.
     """
     folder = cache_folder(name) / key
-    with contextlib.ExitStack() as held:
-        with caching():
-            held.enter_context(locked(folder.with_suffix(".lock")))
-        index = _read_entry(folder / _INDEX)
-        if index is None or index["digest"] != _digest(folder):
-            draft = folder.with_suffix(".draft")
-            held.callback(shutil.rmtree, draft, ignore_errors=True)
-            for remains in (folder, draft):
-                shutil.rmtree(remains, ignore_errors=True)
-            with caching(), writing(draft):
+    if whole := _if_whole(folder):
+        return whole
+    with caching(), locked(folder.with_suffix(".lock")):
+        if whole := _if_whole(folder):  # Another launch built it meanwhile.
+            return whole
+        draft = folder.with_suffix(".draft")
+        for remains in (folder, draft):
+            shutil.rmtree(remains, ignore_errors=True)
+        try:
+            with writing(draft):
                 draft.mkdir()
-                _write_entry(draft / _INDEX, {"summary": build(draft), "digest": _digest(draft)})
+                index = {"summary": build(draft), "digest": _digest(draft)}
+                _write_entry(draft / _INDEX, index)
                 draft.rename(folder)
-            index = _read_entry(folder / _INDEX)
-    return CachedFiles(folder, **index)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return CachedFiles(folder, **json.loads(json.dumps(index)))
+
+
+def _if_whole(folder: Path) -> CachedFiles | None:
+    index = _read_entry(folder / _INDEX)
+    with contextlib.suppress(FileNotFoundError):  # Another launch is making it anew.
+        if index and index["digest"] == _digest(folder):
+            return CachedFiles(folder, **index)
+    return None
 
 
 def _digest(folder: Path) -> str:

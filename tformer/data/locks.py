@@ -5,6 +5,7 @@ process on another host cannot be told from one that is held.
 """
 
 import contextlib
+import errno
 import logging
 import signal
 import sys
@@ -51,10 +52,17 @@ def locked(path: Path, refusal: str = "") -> Iterator[None]:
 
 
 def _is_marker(path: Path) -> bool:
-    """A marker names its owner, and the file of a real lock is empty."""
-    with contextlib.suppress(OSError):
-        return path.stat().st_size > 0
-    return False
+    """A marker names its owner. Without `flock`, any file that is left there counts as one."""
+    try:
+        import fcntl
+
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_UN)  # Does nothing where `flock` works.
+            return bool(file.read(1))
+    except ImportError:  # Windows has locks of its own.
+        return False
+    except OSError as error:
+        return error.errno == errno.ENOSYS
 
 
 @contextlib.contextmanager
