@@ -1,6 +1,7 @@
 """Quotes enclose cells where a CSV writer put them, and are text where a person did."""
 
 import csv
+import re
 
 import pandas
 import pytest
@@ -43,13 +44,17 @@ def test_a_tsv_from_pandas_may_have_one_pair(tmp_path, cell):
         ('"Hi, Tom"\tHoi\ntwo\ttwee\n', ("Hi, Tom", "Hoi")),
         ('"a\tb\nc"\td\n', ("a\tb\nc", "d")),
         ('"Say ""hi"""\tHoi\n5" disk\tschijf\n', ('Say "hi"', "Hoi")),
+        ('"Dear all,\nthanks."\tDank\n5" disk\tschijf\n', ("Dear all,\nthanks.", "Dank")),
     ],
-    ids=["all quoted", "one quote", "a spreadsheet's comma", "two rows or one", "mixed"],
+    ids=["all quoted", "one quote", "a spreadsheet's comma", "two rows or one", "mixed", "broken"],
 )
 def test_quotes_that_can_be_either_need_the_format_stated(tmp_path, text, enclosed):
     with pytest.raises(InputError, match="two ways.*--data.format=csv.*--data.format=tsv"):
         read(tmp_path, "a.tsv", text)
-    assert read(tmp_path, "a.tsv", format="tsv")[0] == tuple(text.split("\n")[0].split("\t"))
+    assert (
+        read(tmp_path, "a.tsv", format="tsv", source="1", target="1")[0][0]
+        == re.split("[\t\n]", text)[0]
+    )
     as_csv = {"format": "csv", "source": "1", "target": "2", "delimiter": "\t"}
     assert read(tmp_path, "a.tsv", **as_csv)[0] == enclosed
 

@@ -198,13 +198,13 @@ def test_trials_that_read_the_same_data_open_it_once(corpus_dir, tmp_path, monke
     opened = []
 
     def counted(experiment, real=open_text):
-        opened.append(experiment.data.train)
+        opened.append(experiment.data.max_rows)
         return real(experiment)
 
     monkeypatch.setattr("tformer.sweeps.trials.open_text", counted)
-    varied = {"train.seed": [0, 1], "model.d_ff": [8, 16], "data.train": ["train", "valid"]}
+    varied = {"train.seed": [0, 1], "model.d_ff": [8, 16], "data.max_rows": [50, 90]}
     folder = SweepFolder(tiny_experiment(corpus_dir), tmp_path)
-    checked = folder.trials(tformer.grid_sweep(varied | {"data.keep_overlap": [True]}))
+    checked = folder.trials(tformer.grid_sweep(varied))
     for trial in checked:
         trial.check()
-    assert len(checked) == 8 and sorted(opened) == ["train", "valid"]
+    assert len(checked) == 8 and sorted(opened) == [50, 90]

@@ -54,13 +54,14 @@ def role_of_quotes(
 
     if not any('"' in line for line in read()):
         return "text"
-    has_quotation, line_widths = False, {width} if skipped else set()
-    for line in filter(str.strip, read()):
-        line_widths.add(line.count(delimiter) + 1)
-        has_quotation |= '""' in line and any(map(_QUOTATION.fullmatch, line.split(delimiter)))
+    looks_enclosed, line_widths = False, {width} if skipped else set()
+    for cells in (line.split(delimiter) for line in read() if line.strip()):
+        line_widths.add(max(len(cells), width))
+        is_broken_off = len(cells) < width and sum(x.count('"') for x in cells) % 2 == 1
+        looks_enclosed |= is_broken_off or any(map(_QUOTATION.fullmatch, cells))
     if _is_written_as_csv(read(), delimiter, width, path):
-        return "enclose" if has_quotation or len(line_widths) > 1 else "unknown"
-    return "unknown" if has_quotation else "text"
+        return "enclose" if looks_enclosed or len(line_widths) > 1 else "unknown"
+    return "unknown" if looks_enclosed else "text"
 
 
 def _is_written_as_csv(lines: Iterable[str], delimiter: str, width: int, path: Path) -> bool:
@@ -72,7 +73,7 @@ def _is_written_as_csv(lines: Iterable[str], delimiter: str, width: int, path: P
     empty_cell = re.compile(rf'(?<![^{re.escape(delimiter)}])""(?![^{re.escape(delimiter)}])')
     try:
         for _, cells, text in _records(lines, delimiter, 1, path, padded=False):
-            if "".join(cells).strip():
+            if '"' in text or (len(cells) >= width and text.strip()):  # Not a title or a footer.
                 widths.add(len(cells))
                 texts = text, empty_cell.sub("", text)  # Writers differ on quoting an empty cell.
                 writers = [each for each in writers if written(cells, each) in texts]
