@@ -65,6 +65,11 @@ def test_a_full_stdout_is_named(flag):
     assert result.returncode == 1
 
 
+def test_a_closed_stdout_is_no_error():
+    result = run(["sh", "-c", 'exec "$@" >&-', "sh", *LAUNCH, "--version"])
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @pytest.mark.slow
 def test_a_damaged_compiled_program_is_replaced_without_a_word(trained, tmp_path):
     argv = [*LAUNCH, "translate", f"--checkpoint={trained}"]

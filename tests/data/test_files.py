@@ -39,7 +39,7 @@ def test_a_file_as_people_save_it_gives_the_same_lines(tmp_path, name, data):
     [
         ("one\rtwo\rthree\r", ["one", "two", "three"]),
         ("one\rtwo\rthree\r\n", ["one", "two", "three"]),
-        ("one\r\rthree\n", ["one", "", "three"]),
+        ("one\r\rthree\n\n\n", ["one", "", "three", "", ""]),
         ("word\r" * 300_000, ["word"] * 300_000),
         ("a stray\rone\n", ["a stray\rone"]),
         ("a\rb\rc\nd\re\n", ["a\rb\rc", "d\re"]),

@@ -61,6 +61,9 @@ SAME = {
     "wrapped-lists.json": json.dumps({"columns": ["en", "nl"], "data": PAIRS}),
     "lists.json": json.dumps(FRAME.to_dict("list")),
     **{f"pandas-{x}.json": FRAME.to_json(orient=x) for x in ("columns", "index", "split", "table")},
+    "lists-beside-a-title.json": json.dumps({"title": "x"} | FRAME.to_dict("list")),
+    "lists-inside.json": json.dumps({"version": 1, "data": FRAME.to_dict("list")}),
+    "rows-inside.json": json.dumps({"data": {"rows": RECORDS}}),
     "named-rows.json": FRAME.set_axis([*"abcd"]).to_json(),
     "named-rows-by-index.json": FRAME.set_axis([*"abcd"]).to_json(orient="index"),
     "cr-cr-lf.csv": table(lineterminator="\r\r\n"),
@@ -86,10 +89,12 @@ def test_columns_by_name(tmp_path, name):
         ("a.dat", JSON_LINES, {"format": "json", "source": "2", "target": "3"}),
         ("a.json", json.dumps(PAIRS), {}),
         ("a.json", FRAME[["en", "nl"]].to_json(), {}),
+        ("a.json", FRAME[["en", "nl"]].set_axis([*"abcd"]).to_json(), {}),
+        ("a.json", pandas.DataFrame(PAIRS).to_json(orient="index"), {}),
         ("a.jsonl", "\n".join(map(json.dumps, PAIRS)), {}),
         ("a.jsonl", "\n".join(json.dumps({"q": en, "a": nl}) for en, nl in PAIRS), {}),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_columns_by_number(tmp_path, name, data, fields):
     assert read(tmp_path, name, data, **fields) == PAIRS
@@ -199,12 +204,23 @@ def test_a_fault_is_named(tmp_path, name):
         ("a.tsv", "\ten\tnl\nfirst\tone\teen\n", {}, "say with --data.source.*'', 'en', 'nl'"),
         ("a.tsv", "id\ten\tnl\n7\tone\teen\n", {}, "say with --data.source.*'id', 'en', 'nl'"),
         ("a.txt", "0\tone\teen\n1\ttwo\ttwee\n", {}, "say with --data.source.*'0', 'one', 'een'"),
+        ("a.tsv", "en\tnl\n1\tone\teen\n", {}, "say with --data.source.*'en', 'nl'"),
+        ("a.tsv", "a\tb\n" * 200 + "c\td\re\tf\r", {}, "line 201: rows end in CR alone"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_columns_are_never_guessed(tmp_path, name, data, fields, message):
     with pytest.raises((InputError, ConfigError), match=message):
         read(tmp_path, name, data, **fields)
+
+
+def test_a_file_of_one_record_is_that_record(tmp_path):
+    for record in (
+        {"en": "a", "nl": "b", "tags": ["x", "y"]},
+        {"translation": {"en": "a", "nl": "b"}},
+    ):
+        assert read(tmp_path, "a.json", json.dumps(record), **NAMES) == [("a", "b")]
+    assert read(tmp_path, "a.json", FRAME["en"].to_json(), 1) == [(en,) for en, _ in PAIRS]
 
 
 def test_numbers_may_be_the_sources_of_a_table_with_two_columns(tmp_path):

@@ -67,6 +67,13 @@ def test_cells_that_are_stored_as_csv_stay_as_they_are_written(tmp_path, name, d
     assert read(tmp_path, "hf:mine::train") == pairs
 
 
+@pytest.mark.parametrize("rows", ['"Yes," he said\tja\n', '"Yes,"" he\nsaid"\tja\n'])
+def test_quotes_in_a_data_set_of_tsv_files_are_read_as_in_any_other(tmp_path, rows):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "train.tsv").write_text(f"en\tde\n{rows}b\tc\n")
+    assert read(tmp_path, "hf:mine::train") == read(tmp_path, "mine/train.tsv")
+
+
 def held_out(name, folder):
     """Through the cache, as a run reads it."""
     config = DataConfig(dir=str(folder), valid=name, target="text")

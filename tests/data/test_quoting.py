@@ -40,13 +40,22 @@ def test_a_tsv_from_pandas_may_have_one_pair(tmp_path, cell):
     "text, enclosed",
     [
         ('"one"\t"een"\n"two"\t"twee"\n', ("one", "een")),
+        ('"1984"\t"een"\t1e-05\n"two"\t"twee"\t0.5\n', ("1984", "een")),
         ('"5"" disk"\tschijf\ntwo\ttwee\n', ('5" disk', "schijf")),
         ('"Hi, Tom"\tHoi\ntwo\ttwee\n', ("Hi, Tom", "Hoi")),
         ('"a\tb\nc"\td\n', ("a\tb\nc", "d")),
         ('"Say ""hi"""\tHoi\n5" disk\tschijf\n', ('Say "hi"', "Hoi")),
         ('"Dear all,\nthanks."\tDank\n5" disk\tschijf\n', ("Dear all,\nthanks.", "Dank")),
     ],
-    ids=["all quoted", "one quote", "a spreadsheet's comma", "two rows or one", "mixed", "broken"],
+    ids=[
+        "all quoted",
+        "all text quoted",
+        "one quote",
+        "a spreadsheet's comma",
+        "two rows or one",
+        "mixed",
+        "broken",
+    ],
 )
 def test_quotes_that_can_be_either_need_the_format_stated(tmp_path, text, enclosed):
     with pytest.raises(InputError, match="two ways.*--data.format=csv.*--data.format=tsv"):

@@ -79,11 +79,24 @@ def test_a_translation_memory_gives_its_segments_without_markup(tmp_path, encodi
     assert read(tmp_path, "a.tmx.gz", data, **fields) == UNITS
 
 
+def test_the_source_language_may_be_given_without_its_region(tmp_path):
+    assert (
+        read(tmp_path, "a.tmx", TMX.format("utf-8").replace('srclang="en-GB', 'srclang="en'))
+        == UNITS
+    )
+
+
+def test_a_language_may_first_appear_late(tmp_path):
+    others = '<tu><tuv lang="fr"><seg>un</seg></tuv></tu>' * 200
+    text = TMX.format("utf-8").replace("<body>", f"<body>{others}")
+    assert read(tmp_path, "a.tmx", text, **NAMES) == UNITS
+
+
 @pytest.mark.parametrize(
     "name, text, message",
     [
-        ("a.tmx", TMX.replace("NL-nl", "de"), "no column 'nl'.*'de'"),
-        ("a.tmx", TMX.replace("NL-nl", "en-US"), "'en' as en-us and en-gb"),
+        ("a.tmx", TMX.replace("NL-nl", "de"), "no language 'nl', only de, en-gb"),
+        ("a.tmx", TMX.replace("NL-nl", "en-US"), "'en' as en-gb and en-us"),
         ("a.tmx", TMX[:-9], "as TMX: .*line 9"),
         ("a.xlsx", "en,nl", "cannot read .*a.xlsx as a workbook"),
     ],

@@ -32,7 +32,7 @@ def test_a_translator_reads_every_form_of_a_text_alike(trained, form):
 
 @pytest.mark.parametrize("old", [False, True])
 def test_a_line_with_nothing_visible_is_blank(trained, old):
-    lines = ["\u200b", "\ufeff", "\u200e", " \u200d\u2060\x1b"]
+    lines = ["\u200b", "\ufeff", "\u200e", " \u200d\u2060\x1b\ufe0f\u3164"]
     assert tformer.load(FORMAT_1 if old else trained).translate(lines) == [""] * 4
 
 

@@ -18,6 +18,12 @@ from flax import nnx
 
 import tformer
 from tests.helpers import contents, rows_of
+from tests.interop.samples import sample
+from tformer.config.record import to_record
+from tformer.runs.folder import RunFolder
+from tformer.training.finetuning import with_starting_model
+from tformer.training.repeating import exactly_repeated
+from tformer.training.settling import settled
 
 FOLDER = Path(__file__).with_name("format_1")
 RUN = FOLDER / "run"
@@ -156,3 +162,16 @@ def test_a_run_goes_on_with_todays_reading_and_says_if_that_differs(
     assert "Resuming from step 5" in second and "batches" not in second
     if changed:
         assert "Data: 57 pairs" in first and "dropped 0 with an empty side" in first
+
+
+def test_a_fine_tuning_of_an_import_repeats_under_its_own_rules(cli, copy, letters, tmp_path):
+    tformer.export(sample("marian", letters), tmp_path / "hf")
+    record = json.loads((RUN / "config.json").read_text("utf-8"))
+    imported = tformer.load_experiment(copy / "config.json", {"train.init_from": f"{tmp_path}/hf"})
+    model = to_record(with_starting_model(imported))["model"]
+    record |= {"model": model, "train": record["train"] | {"init_from": f"{tmp_path}/hf"}}
+    record["data"]["context"], record["derived"] = 1024, []
+    (copy / "config.json").write_text(json.dumps(record))
+    experiment = with_starting_model(tformer.load_experiment(copy / "config.json"))
+    again = settled(experiment, RunFolder(tmp_path / "again"), exactly_repeated(experiment))
+    assert again.origin.format_1 and not again.data.verbatim

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from tformer.data.columns import Example
 
-_MOST_ROWS, _MOST_CHARACTERS = 10_000, 2_000_000  # In a part, so that memory stays bounded.
+_MOST_ROWS, _CHARACTERS_IN_A_PART = 10_000, 2_000_000  # So that memory stays bounded.
 _PAUSE, _LONGEST_WAIT = 0.02, 1.0  # Seconds: for the next row, and for a part to fill.
 
 
@@ -18,13 +18,14 @@ def in_parts(rows: Iterable[Example], *names: str) -> Iterator[tuple[int, list[E
 
     A person at a terminal, or a program that writes a line and waits, gets a part of one row.
     """
-    is_live = not all(os.path.isfile(sys.stdin.fileno() if x == "-" else x) for x in names)
+    files = (sys.stdin.fileno() if name == "-" and sys.stdin else name for name in names)
+    is_live = not all(map(os.path.isfile, files))
     arrived = queue.Queue[Example | Exception | None](256)
     threading.Thread(target=_read, args=(rows, arrived), daemon=True).start()
     first, has_ended = 0, False
     while not has_ended:
         part, characters, deadline = list[Example](), 0, 0.0
-        while len(part) < _MOST_ROWS and characters < _MOST_CHARACTERS:
+        while len(part) < _MOST_ROWS and characters < _CHARACTERS_IN_A_PART:
             patience = max(0, min(_PAUSE, deadline - time.monotonic()))
             try:
                 row = arrived.get(timeout=patience if is_live and part else None)

@@ -75,7 +75,7 @@ def _flush_stdout() -> None:
     """What cannot be written is dropped, or Python would try again at its exit, and complain."""
     try:
         with writing("stdout"):
-            sys.stdout.flush()
+            print(end="", flush=True)  # Unlike `sys.stdout.flush`, it copes with a closed stdout.
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise

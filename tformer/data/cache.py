@@ -69,7 +69,7 @@ def file_fingerprint(path: Path) -> str:
 
 def cached_json(name: str, key: str, compute: Callable[[], Any]) -> Any:
     """What `compute` returns, as JSON gives it back. It is called once for each key."""
-    path = cache_folder(name) / f"{key}.json"
+    path = cache_folder(name) / f"{key}.checked.json"
     if (value := _read_entry(path)) is None:
         value = json.loads(json.dumps(compute()))
         with caching():

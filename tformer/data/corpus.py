@@ -130,6 +130,8 @@ def _open(config: DataConfig, split: str, columns: Columns, format_1: bool) -> C
 def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool) -> Corpus:
     name = getattr(config, split)
     names = locate.names_in(config, name) or [name]
+    if any(each.startswith("hf:") for each in names):
+        raise ConfigError(f"data.{split} may name several files, but an hf: data set only alone")
     aligned = [locate.aligned_files(config, each, columns.names) for each in names]
     if all(aligned):
         paths = list(itertools.chain(*aligned))
@@ -172,7 +174,7 @@ def _format(path: Path, config: DataConfig, format_1: bool) -> str:
     if config.format != "auto":
         return config.format
     suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-    if format_1 and suffix in (".tmx", *_UNREAD):
+    if format_1 and (suffix in _UNREAD or _FORMATS.get(suffix) in ("tmx", "xlsx")):
         return "text"
     if suffix in _UNREAD:
         raise InputError(f"cannot read {path}: unpack it or save it as text, or leave it out")

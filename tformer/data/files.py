@@ -50,7 +50,8 @@ def _without_crlf(text: str) -> str:
 def _ends_lines_with_cr(head: str) -> bool:
     """As on an old Mac, whose files may still have an LF at their end, or a few inside cells."""
     inside = _without_crlf(head).rstrip("\n")
-    return inside.count("\r") > 10 * inside.count("\n") and head.count("\r") > head.count("\n")
+    is_one_line_with_a_stray_cr = head.count("\r") == 1 and head.endswith("\n")
+    return inside.count("\r") > 10 * inside.count("\n") and not is_one_line_with_a_stray_cr
 
 
 def _decoded(path: str | Path, encoding: str, corpus: bool) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """Examples from a Hugging Face data set: streamed from one commit on the hub, or in a folder."""
 
+import contextlib
+import csv
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +12,7 @@ from tformer.config.sections import DataConfig
 from tformer.data.cache import cache_folder, caching, file_fingerprint, fingerprint
 from tformer.data.columns import Columns, Example
 from tformer.data.locate import files, local
+from tformer.data.quoting import role_of_quotes
 from tformer.data.records import examples_of
 from tformer.data.writing import write_atomically
 from tformer.errors import ConfigError, InputError, TformerError
@@ -88,6 +91,8 @@ class HubSplit:
             builder.config.converters = dict.fromkeys(range(_MOST_COLUMNS), str)
             builder.config.na_filter = False
             builder.config.features = builder.info.features = None
+            if builder.config.sep == "\t" and self.split in builder.config.data_files:
+                _keep_quotes_that_are_text(builder.config, self.split)
         return iter(builder.as_streaming_dataset(self.split))
 
     def _saved_to_disk(self) -> Iterable[Any] | None:
@@ -125,6 +130,16 @@ class HubSplit:
         with caching(), write_atomically(last) as file:
             file.write(str(commit))
         return str(commit)
+
+
+def _keep_quotes_that_are_text(config: Any, split: str) -> None:
+    """pandas takes every opening quote in a TSV file for CSV's. Only the whole file can tell."""
+    import datasets
+
+    paths = config.data_files[split] = datasets.DownloadManager().download(config.data_files[split])
+    with contextlib.suppress(InputError):  # `datasets` also opens archives.
+        if all(role_of_quotes(Path(x), "utf-8", "\t", 0, 2) == "text" for x in paths):
+            config.quoting = csv.QUOTE_NONE
 
 
 def commits_of(data: DataConfig) -> tuple[str, ...]:

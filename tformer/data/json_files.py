@@ -33,32 +33,42 @@ def read_json(path: Path, columns: Columns, encoding: str, chosen: list[str]) ->
 def _rows_inside(whole: Any, columns: Columns, path: Path) -> Iterable[Any] | None:
     """The rows in a file's only value, or None if that is a row itself.
 
-    They may lie in a list, as in {"data": […]}, or in any of the forms of pandas' `to_json`.
+    They may lie in a list, as in {"data": […]}, or in the forms of pandas' `to_json`.
     """
+
+    def are_named(keys: Iterable[str]) -> bool:
+        return not columns.numbered and all(columns.matches([*keys], nested=False))
+
     match whole:
         case {"columns": [*names], "data": [list(), *_] as rows}:
             return (dict(zip(names, row, strict=False)) for row in rows)
-        case dict() if whole:
-            parts = list(whole.values())
+        case dict():
+            parts = {key: x for key, x in whole.items() if isinstance(x, dict | list) and x}
         case _:
             return None
-    lists = [x for x in parts if isinstance(x, list) and len(x) > 1]
+    lists = [x for x in parts.values() if isinstance(x, list) and len(x) > 1]
     if len(tables := [x for x in lists if isinstance(x[0], dict | list)]) == 1:
         return tables[0]
+    if not parts:  # A pandas Series has its texts by their numbers.
+        return whole.values() if columns.count == 1 and all(map(str.isdecimal, whole)) else None
+    if len(parts) < len(whole) and (columns.numbered or are_named(whole.keys() - parts.keys())):
+        return None
     if len(lists) == len(parts):
         if len(lengths := sorted({*map(len, lists)})) > 1:
             raise InputError(f"{path} has columns of {lengths[0]} and of {lengths[-1]} cells")
-        return (dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True))
-    if not all(isinstance(x, dict) and x for x in parts):
+        return (dict(zip(parts, row, strict=True)) for row in zip(*lists, strict=True))
+    first, *others = inner = list(parts.values())
+    if not all(isinstance(x, dict) for x in inner):
         return None
-
-    def are_columns(keys: Iterable[str]) -> bool:
-        return not columns.numbered and all(columns.matches([*keys], nested=False))
-
-    if all(map(str.isdecimal, parts[0])) or are_columns(whole):
-        index = dict.fromkeys(itertools.chain(*parts))
-        return ({name: cells.get(key) for name, cells in whole.items()} for key in index)
-    return parts if all(map(str.isdecimal, whole)) or are_columns(parts[0]) else None
+    if not others and not are_named(parts):
+        return _rows_inside(first, columns, path)
+    # Where no name decides, a table is taken to have more rows than columns.
+    is_table = all(map(str.isdecimal, first)) or all(map(str.isdecimal, parts))
+    is_table |= columns.numbered and len(first) > 1
+    if are_named(parts) or (is_table and not are_named(first) and len(parts) <= len(first)):
+        index = dict.fromkeys(itertools.chain(*inner))
+        return ({name: parts[name].get(key) for name in parts} for key in index)  # type: ignore[union-attr]
+    return inner if is_table or are_named(first) else None
 
 
 def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int, Any]]:

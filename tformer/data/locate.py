@@ -14,7 +14,8 @@ _SUFFIXES = ("", *COMPRESSIONS)
 # What file managers and office programs leave in a folder, and pictures, sound, video and fonts.
 _NO_TEXT = re.compile(
     r"(eh)?thumbs\.db|desktop\.ini|icon\r|~\$.*|.*:zone\.identifier"
-    r"|.*\.(jpe?g|png|gif|bmp|tiff?|webp|heic|ico|lnk|mp[34]|m4[ab]|wav|flac|ogg|mov|[ot]tf|pyc)",
+    r"|.*\.(jpe?g|png|gif|bmp|tiff?|webp|heic|ico|svg|lnk|db|sqlite|opf|mp[34]|m4[ab]"
+    r"|wav|flac|ogg|mov|[ot]tf|pyc)",
     re.IGNORECASE,
 )
 

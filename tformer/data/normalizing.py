@@ -9,6 +9,8 @@ _INVISIBLE = (
     + "\xad\u061c\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e"
     + "\u2060\u2066\u2067\u2068\u2069\ufeff"
 )
+# Hangul's fillers, the empty Braille cell, and the selectors of a variant such as an emoji.
+_SHAPELESS = "\u115f\u1160\u3164\uffa0\u2800" + "".join(map(chr, range(0xFE00, 0xFE10)))
 
 
 def normalized(text: str) -> str:
@@ -17,5 +19,6 @@ def normalized(text: str) -> str:
 
 
 def is_blank(text: str) -> bool:
-    """Whether it holds only spaces, and control and format characters."""
-    return all(unicodedata.category(x) in ("Zs", "Zl", "Zp", "Cc", "Cf") for x in text)
+    """Whether it holds only spaces, control and format characters, and others without a shape."""
+    kinds = "Zs", "Zl", "Zp", "Cc", "Cf"
+    return all(unicodedata.category(x) in kinds or x in _SHAPELESS for x in text)

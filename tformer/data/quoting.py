@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -16,8 +16,13 @@ Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
 # stand-ins for them, which strictly decoded text never holds.
 _CR, _SPACE = "\ud800", "\ud801"
 _QUOTATION = re.compile(r'"(?:[^"]*+""){2,}+[^"]*+"')  # How CSV writes a cell with one in it.
-# Which cells get quotes: from pandas, from a spreadsheet, from R, and with QUOTE_ALL.
-_WRITERS = [re.compile(x) for x in (r'["\t\r\n]', r'["\t\r\n,]', r"(?!NA$)^.*?[^\d.-]", "")]
+_NUMBER = re.compile(r"[-+]?(\d*\.?\d*(e[-+]?\d+)?|inf)|nan?|true|false", re.IGNORECASE)
+# Whether a writer would have put a cell in quotes, or left it bare, as the file has it.
+_WRITERS: dict[str, Callable[[str, bool], bool]] = {
+    "pandas": lambda cell, is_enclosed: is_enclosed == bool(re.search('["\t\r\n]', cell)),
+    "a spreadsheet": lambda cell, is_enclosed: is_enclosed == bool(re.search('["\t\r\n,]', cell)),
+    "R, or QUOTE_ALL": lambda cell, is_enclosed: is_enclosed or bool(_NUMBER.fullmatch(cell)),
+}
 
 
 def split_line(line: str, delimiter: str, quoted: bool) -> list[str]:
@@ -44,9 +49,9 @@ def role_of_quotes(
 ) -> Literal["enclose", "text", "unknown"]:
     """What the quotes do in a table of a format that has no rule for them, such as TSV.
 
-    Its rows have at least `width` cells, as has the header that ends any `skipped` lines.
-    They may enclose cells only if one CSV writer would have written every row to the letter. They
-    surely do if, besides, the lines make no table otherwise or hold a quotation in doubled quotes.
+    Its rows have at least `width` cells, as has the header that ends any `skipped` lines. Quotes
+    may enclose cells only if one CSV writer would have written every row so. That is certain if the
+    lines also make no table otherwise, or hold a quotation in doubled quotes.
     """
 
     def read() -> Iterator[str]:
@@ -65,19 +70,21 @@ def role_of_quotes(
 
 
 def _is_written_as_csv(lines: Iterable[str], delimiter: str, width: int, path: Path) -> bool:
-    def written(cells: list[str], needs_quotes: re.Pattern) -> str:
-        escaped = (cell.replace('"', '""') for cell in cells)
-        return delimiter.join(f'"{x}"' if x and needs_quotes.search(x) else x for x in escaped)
-
-    writers, widths = _WRITERS, set[int]()
-    empty_cell = re.compile(rf'(?<![^{re.escape(delimiter)}])""(?![^{re.escape(delimiter)}])')
+    writers, widths = list(_WRITERS.values()), set[int]()
     try:
         for _, cells, text in _records(lines, delimiter, 1, path, padded=False):
-            if '"' in text or (len(cells) >= width and text.strip()):  # Not a title or a footer.
-                widths.add(len(cells))
-                texts = text, empty_cell.sub("", text)  # Writers differ on quoting an empty cell.
-                writers = [each for each in writers if written(cells, each) in texts]
-            if not writers or len(widths) > 1 or min(widths, default=width) < width:
+            if '"' not in text and (len(cells) < width or not text.strip()):
+                continue  # It is a title or a footer.
+            widths.add(len(cells))
+            place = 0
+            for cell in cells:
+                is_enclosed = text.startswith('"', place)
+                written = '"{}"'.format(cell.replace('"', '""')) if is_enclosed else cell
+                if not text.startswith(written, place):
+                    return False
+                writers = [each for each in writers if each(cell, is_enclosed)]
+                place += len(written) + 1
+            if not writers or len(widths) > 1 or len(cells) < width:
                 return False
     except InputError:
         return False
@@ -116,6 +123,7 @@ def _parsed(
     """Spaces before a cell's opening quote are dropped, as in `"one", "een"`."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     mark, skips = re.escape(delimiter), delimiter != " "
+    # A space at a cell's start, unless a whole cell in quotes follows, or one that spans lines.
     opens_text = re.compile(rf' (?<![^{mark}] )(?! *"(?:[^"]|"")*+(?:"{mark}|"?$))')
     protected = (line.replace("\r", _CR) for line in lines)
     if skips and not padded:

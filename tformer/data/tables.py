@@ -65,6 +65,8 @@ def read_table(
     # Without quotes and without a header, nothing says how many cells a row should have.
     if quoted or not columns.numbered:
         rows = _no_wider(rows, len(header), delimiter, quoted, path)
+    elif not format_1:
+        rows = _unmerged(rows, len(header), path)
     yield from examples_in((cells for _, cells in rows), places)
 
 
@@ -105,10 +107,18 @@ def _even_delimiter(head: list[str], delimiters: str, path: Path) -> str:
 
 
 def _has_index(rows: list[list[str]], needed: int) -> bool:
-    """Whether the first column looks like row numbers, as pandas and databases write them."""
-    has_no_name, is_spare = not rows[0][0].strip(), len(rows[0]) > needed
-    holds_numbers = len(rows) > 1 and all(cells[0].strip().isdecimal() for cells in rows[1:])
+    """Whether the first column looks like row numbers, as pandas, R and databases write them."""
+    has_no_name, is_spare = not rows[0][0].strip(), max(map(len, rows)) > needed
+    holds_numbers = len(rows) > 1 and all(cells[0].strip(' "').isdecimal() for cells in rows[1:])
     return (has_no_name and holds_numbers) or (is_spare and (has_no_name or holds_numbers))
+
+
+def _unmerged(rows: Iterator[Row], width: int, path: Path) -> Iterator[Row]:
+    """Refuses rows that end in CR alone among others, as when two files were joined."""
+    for line, cells in rows:
+        if len(cells) > width and any("\r" in cell for cell in cells):
+            raise InputError(f"{path}, line {line}: rows end in CR alone here: save it with LF")
+        yield line, cells
 
 
 def _no_wider(
@@ -119,6 +129,7 @@ def _no_wider(
             also = "" if quoted else " and pass --data.format=csv"
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells, where the first row has {width}. Quote "
-                f"a cell that holds {delimiter!r}{also}, or set --data.delimiter"
+                f"a cell that holds {delimiter!r}{also}, set --data.delimiter, or give row names "
+                "a header"
             )
         yield line, cells

@@ -1,6 +1,6 @@
 """Examples from a translation memory in TMX, read as a stream. Its languages are its columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,11 +16,30 @@ _FORMATTING = {"bpt", "ept", "it", "ph", "ut"}  # These hold the original's mark
 
 def read_tmx(path: Path, columns: Columns, chosen: list[str]) -> Iterator[Example]:
     """`en` finds `en-GB` too. With no columns named, the source language comes first."""
-    return examples_of(enumerate(_units(path, columns), 1), columns, path, chosen, "unit")
+    if columns.numbered:
+        return examples_of(enumerate(_units(path), 1), columns, path, chosen, "unit")
+    return _by_language(path, columns.names)
 
 
-def _units(path: Path, columns: Columns) -> Iterator[dict[str, str]]:
-    wanted, source = [_spelt(name) for name in columns.names], ""
+def _by_language(path: Path, names: Sequence[str]) -> Iterator[Example]:
+    def text(texts: dict[str, str], name: str) -> str:
+        found = [name] if name in texts else [x for x in texts if _is_within(x, name)]
+        if len(found) > 1:
+            raise InputError(f"{path} has {name!r} as {' and '.join(found)}: name one of them")
+        return texts[found[0]] if found else ""
+
+    wanted, seen = list(map(_spelt, names)), set[str]()
+    for texts in _units(path):
+        seen.update(texts)
+        if any(example := tuple(text(texts, name) for name in wanted)):
+            yield example
+    if absent := [name for name in wanted if not any(_is_within(x, name) for x in seen)]:
+        raise InputError(f"{path} has no language {absent[0]!r}, only {', '.join(sorted(seen))}")
+
+
+def _units(path: Path) -> Iterator[dict[str, str]]:
+    """Each unit's texts by language, that of the source first."""
+    source = ""
     for element in _elements(path):
         if _tag(element) == "header":
             source = _spelt(element.get("srclang", ""))
@@ -30,13 +49,12 @@ def _units(path: Path, columns: Columns) -> Iterator[dict[str, str]]:
             for variant in element.iterfind("{*}tuv")
             for segment in variant.iterfind("{*}seg")
         }
-        for name, spelt in zip(columns.names, wanted, strict=True):
-            found = [spelt] if spelt in texts else [x for x in texts if x.startswith(f"{spelt}-")]
-            if len(found) > 1:
-                raise InputError(f"{path} has {name!r} as {' and '.join(found)}: name one of them")
-            if found:
-                texts[name] = texts.pop(found[0])
-        yield dict(sorted(texts.items(), key=lambda item: item[0] != source))
+        order = sorted(texts, key=lambda x: (x != source, not _is_within(x, source.split("-")[0])))
+        yield {language: texts[language] for language in order}
+
+
+def _is_within(language: str, name: str) -> bool:
+    return f"{language}-".startswith(f"{name}-")
 
 
 def _elements(path: Path) -> Iterator[ElementTree.Element]:

@@ -51,7 +51,9 @@ def _sheets(path: Path) -> dict[str, list[list[str]]]:
         shown = (x.name for x in book.sheets_metadata if x.visible == SheetVisibleEnum.Visible)
         sheets = {x: book.get_sheet_by_name(x).to_python(skip_empty_area=False) for x in shown}
     except Exception as error:  # Calamine and each decompressor have classes of their own.
-        raise InputError(f"cannot read {path} as a workbook: {error}") from None
+        raise InputError(
+            f"cannot read {path} as a workbook: {error}. If it is text, set --data.format"
+        ) from None
     return {name: [[*map(_text, row)] for row in rows] for name, rows in sheets.items() if rows}
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from tformer.errors import InputError
 
-# In one text, which is about 170,000 words. Tokenizing takes some hundred bytes for each.
-MOST_CHARACTERS = 1_000_000
+# In characters, or about 170,000 words. Tokenizing takes some hundred bytes for each.
+_LONGEST_TEXT = 1_000_000
 
 
 def checked_texts(texts: Iterable[str], name: str, first: int = 0) -> list[str]:
@@ -22,8 +22,8 @@ def checked_texts(texts: Iterable[str], name: str, first: int = 0) -> list[str]:
 
 def check_length(text: str, name: str) -> None:
     """Refuses a text that would take gigabytes to tokenize."""
-    if len(text) > MOST_CHARACTERS:
+    if len(text) > _LONGEST_TEXT:
         raise InputError(
             f"{name} has {len(text):,} characters, and a model takes at most "
-            f"{MOST_CHARACTERS:,} at once: split it up"
+            f"{_LONGEST_TEXT:,} at once: split it up"
         )

@@ -41,6 +41,7 @@ def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]
     before["train.select"] = before["train.select"] or "min:loss"
     now["train.select"] = now["train.select"] or before["train.select"]
     idle = {"model.vocab_size", *current["ignored"]}
+    idle |= {"data.verbatim"} if record.get("began_in_format") == 1 else set()
     return {
         name: (before.get(name), now.get(name))
         for name in before | now

@@ -34,9 +34,9 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
         values["data.context"] = max(context, experiment.data.max_length)
         values["train.init_from"] = absolute(name) if os.path.isdir(absolute(name)) else name
     taken = [x for x in values if x.startswith("model.") and x not in _OF_THE_RECIPE]
-    taken += [
-        f"data.{x}" for x in ("context", "prefix", "verbatim") if not getattr(experiment.data, x)
-    ]
+    taken += [f"data.{x}" for x in ("context", "prefix") if not getattr(experiment.data, x)]
+    if values["data.verbatim"] and not experiment.origin.format_1:
+        taken.append("data.verbatim")
     return with_values(experiment, {x: values[x] for x in [*taken, "train.init_from"]})
 
 

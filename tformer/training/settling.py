@@ -33,6 +33,8 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
             if name not in (*experiment.origin.overridden, *like.get("derived", ())):
                 values.setdefault(name, theirs[name])
         experiment = with_origin(experiment, format_1=like.get("began_in_format") == 1)
+        if experiment.origin.format_1:  # It reads verbatim by that format's rules, not by a flag.
+            values["data.verbatim"] = False
     return with_starting_model(with_values(experiment, values), run)
 
 
