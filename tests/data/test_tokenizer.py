@@ -1,3 +1,4 @@
+import json
 import unicodedata
 
 import pytest
@@ -137,6 +138,41 @@ def test_a_users_tokenizer_gains_the_special_tokens_that_it_lacks(tmp_path):
     for each in (tokenizer, Tokenizer(tmp_path / "saved")):
         assert (each.start_id, each.end_id, each.mask_id, each.vocab_size) == (4, 5, 6, 7)
         assert each.encode("a cats </s>")[:4] == [1, 2, 3, 0]
+
+
+def own_bpe(path, **settings):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(**settings))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    trainer = tokenizers.trainers.BpeTrainer(show_progress=False)
+    backend.train_from_iterator(["Great cafe, de kat the cat"] * 9, trainer)
+    backend.save(str(path))
+    return path
+
+
+def test_a_users_bpe_loses_its_dropout(tmp_path):
+    tokenizer = Tokenizer(own_bpe(tmp_path / "t", dropout=0.9))
+    assert len(tokenizer.encode("the cat " * 20 + "the")) == 41
+    assert json.loads(tokenizer.to_json())["model"]["dropout"] is None
+
+
+def test_a_character_that_a_users_bpe_would_drop_is_refused_with_its_line(tmp_path):
+    tokenizer = Tokenizer(own_bpe(tmp_path / "t"))
+    with pytest.raises(InputError, match="line 2 has 'ö'.*'Größe'"):
+        tokenizer.encode_batch(["the cat", "de Größe 東京 café"])
+    assert len(tokenizer.encode("the cat")) == 2 and "no such" not in tokenizer.to_json()
+
+
+@pytest.mark.parametrize("experiment", ["translation", "language_model"])
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_training_names_the_line_with_such_a_character(cli, tmp_path, experiment, split):
+    backend = tokenizers.Tokenizer.from_file(str(own_bpe(tmp_path / "t")))
+    backend.add_tokens(["\n", "\t"])
+    backend.save(str(tmp_path / "t"))
+    for name, text in ("train", "the cat\tde kat\n" * 6), ("valid", "cafe\tcafe\n" * 6):
+        (tmp_path / name).write_text(text + "cat\tcafé\n" * (name == split))
+    flags = f"--data.dir={tmp_path} --data.train=train --data.valid=valid --workdir={tmp_path}/run"
+    result = cli(f"--experiment={experiment}", f"--tokenizer.file={tmp_path}/t", *flags.split())
+    assert f"{split}: line 7 has 'é'" in result.err and not (tmp_path / "run").exists()
 
 
 def test_a_stream_keeps_spaces_that_belong_to_the_token_before(tmp_path):

@@ -111,3 +111,21 @@ def test_the_compiled_beam_search_selects_without_sorting_the_vocabulary():
 
     program = jax.jit(search).lower(normal(0, 500, 500)).compile().as_text()
     assert "TopK" in program and " sort(" not in program
+
+
+@pytest.mark.parametrize("search", [greedy_search, beam_search])
+def test_any_of_several_end_tokens_ends_a_search(search):
+    """After the start, the end token B has 0.5 and "sat" 0.4. The end token A follows "sat"."""
+    a, b, sat, start = range(4)
+    table = jnp.log(jnp.array([[0.25] * 4, [0.25] * 4, [0.9, 0.05, 0.05, 0], [0.1, 0.5, 0.4, 0]]))
+    penalty = {"length_penalty": 0} if search is beam_search else {}
+    found = search(
+        lambda state, last, _: (table[last], state),
+        (),
+        jnp.array([start]),
+        end_id=[a, b],
+        max_new_tokens=3,
+        **penalty,
+    )
+    assert (found.lengths[0], found.ended[0]) == (0, True)
+    assert found.scores[0] == pytest.approx(np.log(0.5))

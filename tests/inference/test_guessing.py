@@ -37,10 +37,10 @@ def test_a_gap_stands_for_a_word_with_its_space(model):
     assert found.text == "De{} zit op de{}.".format(*(gap[0].token for gap in found.gaps))
 
 
-def test_no_special_token_fills_a_gap(model):
+def test_every_token_is_a_candidate_as_on_the_page(model):
     [[candidates]] = [each.gaps for each in model.fill(["[MASK]"], top=999)]
-    assert len(candidates) == model.config.vocab_size - 4
-    assert not {"[MASK]", "</s>"} & {each.token for each in candidates}
+    assert len(candidates) == model.config.vocab_size
+    assert sum(each.probability for each in candidates) == pytest.approx(1, abs=1e-4)
 
 
 def test_a_score_hides_each_token_in_turn(model):

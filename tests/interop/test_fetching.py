@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from tests.helpers import LAUNCH, assert_trees_close, run
 from tests.servers import COMMIT, HubHandler, serving
@@ -42,6 +42,18 @@ def test_the_weights_come_from_the_commit_of_the_config(folder, tmp_path):
     assert result.returncode == 0, result.stderr
     fetched = load_file(tmp_path / "fetched" / "model.safetensors")
     assert_trees_close(fetched, load_file(folder / "model.safetensors"), 0)
+
+
+def test_only_the_shards_that_the_index_names_are_downloaded(folder, tmp_path):
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").rename(folder / "model.fp16.safetensors")
+    save_file(tensors, folder / "weights-1.safetensors")
+    index = {"weight_map": dict.fromkeys(tensors, "weights-1.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    result = fetch(folder, tmp_path)
+    assert result.returncode == 0, result.stderr
+    fetched = (tmp_path / "hf").glob("hub/*/snapshots/*/*.safetensors")
+    assert [path.name for path in fetched] == ["weights-1.safetensors"]
 
 
 def test_a_listing_that_fails_is_a_failed_download(folder, tmp_path):

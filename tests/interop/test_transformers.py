@@ -10,13 +10,8 @@ import tokenizers
 import tformer
 from tests.helpers import assert_trees_close
 from tests.interop.samples import EXPORTS, sample
+from tests.interop.theirs import BART, LAYERS, T5, auto_class, both_logits, open_theirs, their_text
 
-LAYERS = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24)
-BART = dict(d_model=16, encoder_layers=2, decoder_layers=1, max_position_embeddings=64)
-BART |= {
-    f"{x}coder_{y}": n for x in ("en", "de") for y, n in (("ffn_dim", 24), ("attention_heads", 2))
-}
-T5 = dict(d_model=16, d_kv=6, d_ff=24, num_layers=2, num_decoder_layers=1, num_heads=2)
 ROPE = dict(rope_type="llama3", rope_theta=500.0, factor=8.0, original_max_position_embeddings=64)
 ROPE |= dict(low_freq_factor=1.0, high_freq_factor=4.0)
 TINY = [
@@ -40,50 +35,9 @@ TEXTS = [
 ]
 
 
-def auto_class(model_type):
-    import transformers
-
-    kind = "CausalLM" if model_type in ("gpt2", "llama") else "Seq2SeqLM"
-    return getattr(transformers, f"AutoModelFor{'MaskedLM' if 'bert' in model_type else kind}")
-
-
-def open_theirs(name):
-    import transformers
-
-    kind = transformers.AutoConfig.from_pretrained(name).model_type
-    model, faults = auto_class(kind).from_pretrained(
-        name, dtype="float32", output_loading_info=True
-    )
-    assert not faults["missing_keys"]
-    return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
-
-
-def both_logits(ours, theirs, rows):
-    """Of a padded batch, at its real tokens."""
-    import torch
-
-    width, pad = max(map(len, rows)), getattr(theirs.config, "pad_token_id", None) or 0
-    ids = np.array([row + [pad] * (width - len(row)) for row in rows])
-    real = np.array([np.arange(width) < len(row) for row in rows]) * 1
-    inputs = {"input_ids": ids, "attention_mask": real}
-    keywords = {"segment_ids": real}
-    if ours.config.translates:
-        inputs["decoder_input_ids"], keywords = (
-            ids,
-            keywords | {"source": ids, "source_segment_ids": real},
-        )
-    with torch.no_grad():
-        expected = theirs(**jax.tree.map(torch.tensor, inputs)).logits.numpy()
-    found = jax.jit(tformer.apply_model, static_argnums=1)(
-        ours.params, ours.config, ids, **keywords
-    )
-    return np.asarray(found)[real > 0], expected[real > 0]
-
-
 def both_outputs(ours, theirs, tokenizer, texts, count=12):
     """Of a greedy search."""
-    plain = dict(num_beams=1, do_sample=False, min_length=0, no_repeat_ngram_size=0)
-    theirs.generation_config.forced_eos_token_id = None
+    plain = dict(num_beams=1, do_sample=False)
     expected = []
     for text in texts:
         inputs = tokenizer(text, return_tensors="pt")
@@ -91,7 +45,7 @@ def both_outputs(ours, theirs, tokenizer, texts, count=12):
         ids = ids if ours.config.translates else ids[inputs["input_ids"].shape[1] :]
         expected.append(tokenizer.decode(ids, skip_special_tokens=True))
     if not ours.config.translates:
-        return ours.generate(texts, max_new_tokens=count), expected
+        return ours.generate(texts, max_new_tokens=count, beam_size=1), expected
     lines = ours.translate(texts, max_new_tokens=count, beam_size=1)
     return lines, [" ".join(text.splitlines()) for text in expected]
 
@@ -280,3 +234,22 @@ def test_a_pretrained_model_gives_the_ids_logits_and_output_of_transformers(name
     assert {each.token.strip(): each.probability for each in filled.gaps[0]} == pytest.approx(
         {each["token_str"].strip(): each["score"] for each in expected}, abs=1e-4
     )
+
+
+ARTICLE = (
+    "The town council of Eastwick voted on Tuesday to rebuild the old stone bridge over the river, "
+    "which was closed in March after floods weakened two of its five arches. The work will cost "
+    "about four million pounds and is to take eighteen months. Until then, drivers must make a "
+    "detour of eleven miles, and a ferry will carry walkers and cyclists every half hour. Shop "
+    "owners on the east bank say that their trade has fallen by a third since it closed, and have "
+    "asked for lower rents. The council will use the original stones where it can, and will widen "
+    "the footpath. A plan for a new steel bridge was cheaper, but most residents opposed it."
+)
+
+
+@pytest.mark.hub
+def test_bart_gives_the_summary_of_transformers_without_a_length_penalty():
+    ours, (theirs, tokenizer) = tformer.load(name := "facebook/bart-large-cnn"), open_theirs(name)
+    expected = their_text(theirs, tokenizer, ARTICLE, length_penalty=0.0, early_stopping="never")
+    assert ours.translate([ARTICLE], length_penalty=0) == [expected]
+    assert len(tokenizer.encode(expected)) >= 55

@@ -242,6 +242,15 @@ class DecodeConfig(Section):
         at_least=1,
         at_most=65536,
     )
+    min_new_tokens: int | None = field(
+        None, "No end token comes before this many others.", at_least=0, at_most=65536
+    )
+    no_repeat_ngram_size: int = field(
+        0, "No n-gram of this many tokens occurs twice. 0: off.", at_least=0, at_most=1024
+    )
+    repetition_penalty: float = field(
+        1.0, "Above 1, tokens that have occurred, in a prompt too, become less likely.", above=0
+    )
     temperature: float = field(
         0.0, "Above 0: no search, but draws from softmax(logits / temperature).", at_least=0
     )
@@ -261,10 +270,14 @@ class DecodeConfig(Section):
     )
 
     @property
+    def beams(self) -> int:
+        """The hypotheses for a line: `beam_size`, or one if tokens are drawn."""
+        return 1 if self.temperature else self.beam_size
+
+    @property
     def lines_at_once(self) -> int:
         """`batch_size`, or so many fewer lines that a wide beam needs no more memory."""
-        beams = 1 if self.temperature else self.beam_size
-        return max(1, self.batch_size * 8 // max(8, beams))
+        return max(1, self.batch_size * 8 // max(8, self.beams))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -37,6 +37,7 @@ class Roles:
     banned: list[int]  # A search never chooses these,
     never_blank: bool  # nor, with this, a translation without a visible character.
     spellings_are_text: bool  # Whether "</s>" in a text is four characters.
+    mask: int | None = None  # Unset: the token that is spelt [MASK] or <mask>, if there is one.
     target_scores: list[float] | None = None  # Marian's Unigram splits targets by other scores.
 
 
@@ -45,9 +46,11 @@ class Tokenizer:
 
     `start_id` and `end_id` always exist: a file that lacks them is extended. So it is for
     `mask_id`, with `mask=True`. `pad_id` is `end_id` if there is no token for padding.
+
+    Unless it is `lossy`, it refuses a text from which a BPE would drop a character that it lacks.
     """
 
-    def __init__(self, path: str | os.PathLike, *, mask: bool = False) -> None:
+    def __init__(self, path: str | os.PathLike, *, mask: bool = False, lossy: bool = False) -> None:
         file = epath.Path(os.path.expanduser(path))
         try:
             self._backend = tokenizers.Tokenizer.from_str(file.read_bytes().decode("utf-8-sig"))
@@ -56,6 +59,8 @@ class Tokenizer:
         except Exception as error:  # `tokenizers` raises the bare class.
             raise InputError(f"cannot read the tokenizer {path}: {error}") from None
         self._set_up(roles, mask)
+        if not (lossy or roles) and _drops_characters(self._backend):
+            self._encoder = _failing_on_unknown(self._backend)
 
     @classmethod
     def with_roles(cls, backend: tokenizers.Tokenizer, roles: Roles) -> "Tokenizer":
@@ -70,6 +75,7 @@ class Tokenizer:
         if roles is None:
             start, end = self._require(_START), self._require(_END)
         self.mask_id = self._require(_MASK) if mask and not roles else self._find(_MASK)
+        self.mask_id = roles.mask if roles and roles.mask is not None else self.mask_id
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
         added = backend.get_added_tokens_decoder().items()
         self.special_ids = frozenset(token for token, details in added if details.special)
@@ -88,6 +94,14 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = roles.spellings_are_text  # The JSON does not hold this.
+        if isinstance(backend.model, tokenizers.models.BPE):
+            backend.model.dropout = None  # It cannot be seeded, and would be on in validation too.
+        self._encoder = backend
+
+    @property
+    def can_refuse_text(self) -> bool:
+        """Whether it lacks tokens for some characters, and has none for unknown text."""
+        return self._encoder is not self._backend
 
     def as_source(self, ids: Sequence[int]) -> list[int]:
         """What an encoder reads of a text's ids."""
@@ -111,19 +125,37 @@ class Tokenizer:
         """The ids of `text`, with no special tokens added."""
         return self.encode_batch([text])[0]
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """`encode` for many texts, on all cores."""
+    def encode_batch(self, texts: Sequence[str], first: int = 0) -> list[list[int]]:
+        """`encode` for many texts, on all cores. An error counts lines from `first` + 1."""
         texts, found = list(texts), list[list[int]]()
         try:
             parts = (end // _CHARACTERS_AT_ONCE for end in itertools.accumulate(map(len, texts)))
             for _, part in itertools.groupby(texts, lambda _: next(parts)):
-                encodings = self._backend.encode_batch_fast([*part], add_special_tokens=False)
+                encodings = self._encoder.encode_batch_fast([*part], add_special_tokens=False)
                 found += [encoding.ids for encoding in encodings]
         except (TypeError, UnicodeError):
             raise InputError("a text must be a str, without lone surrogates") from None
         except Exception as error:
-            raise InputError(f"the tokenizer cannot encode this text: {error}") from None
+            raise self._refusal(texts, first, error) from None
         return found
+
+    def _refusal(self, texts: list[str], first: int, error: Exception) -> InputError:
+        def fails(text: str) -> bool:
+            try:
+                self._encoder.encode(text, add_special_tokens=False)
+            except Exception:
+                return True
+            return False
+
+        for number, text in enumerate(texts, first + 1):
+            if fails(text):
+                word = next(filter(fails, re.findall(r"\s*\S+", text)), text)
+                lacked = next(filter(fails, word), word)
+                return InputError(
+                    f"line {number} has {lacked!r}, for which the tokenizer has no token: use one "
+                    f"that has an unknown token or reads bytes (in {word.strip()[:40]!r})"
+                )
+        return InputError(f"the tokenizer cannot encode this text: {error}")
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without the special tokens."""
@@ -164,7 +196,8 @@ class Tokenizer:
     def gap_pattern(self) -> re.Pattern:
         """Finds each gap in a text, with the space before it if a word's token includes that."""
         joins = any(len(token) > 1 and token[0] in "Ġ▁ " for token in self._backend.get_vocab())
-        spellings = [GAP] if self.roles.spellings_are_text else _MASK
+        own = [] if self.mask_id is None else [str(self._backend.id_to_token(self.mask_id))]
+        spellings = [GAP] if self.roles.spellings_are_text else [*_MASK, *own]
         return re.compile(f"{' ?' * joins}(?:{'|'.join(map(re.escape, spellings))})", re.IGNORECASE)
 
     def to_json(self) -> str:
@@ -184,9 +217,16 @@ class Tokenizer:
 
     @functools.cached_property
     def _byte_tokens(self) -> dict[int, int]:
-        """The byte that each token such as <0x41> stands for, if there is one for every byte."""
+        """The byte that each token such as <0x41> stands for, if there is one for every byte.
+
+        An import has none here, so that it decodes even broken text as `transformers` does.
+        """
         tokens: list = [self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
-        return {} if None in tokens else {token: byte for byte, token in enumerate(tokens)}
+        return (
+            {}
+            if None in tokens or self.is_imported
+            else {token: byte for byte, token in enumerate(tokens)}
+        )
 
     def _mended(self, ids: Iterable[int]) -> list[int]:
         """Spells U+FFFD for a broken character, or `tokenizers` loses the whole run of bytes."""
@@ -207,3 +247,22 @@ class Tokenizer:
         spelling = next(known, spellings[0])
         self._backend.add_special_tokens([spelling])
         return self._backend.get_vocab()[spelling]
+
+
+def _drops_characters(backend: tokenizers.Tokenizer) -> bool:
+    """A BPE with no unknown token leaves out what it lacks, unless it has every byte."""
+    model = backend.model
+    if not isinstance(model, tokenizers.models.BPE) or model.unk_token is not None:
+        return False
+    in_bytes = [f"<0x{byte:02X}>" for byte in range(256)] if model.byte_fallback else []
+    has_affixes = model.continuing_subword_prefix or model.end_of_word_suffix
+    if "ByteLevel" in repr(backend.pre_tokenizer) and not has_affixes:
+        in_bytes = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    return not in_bytes or None in map(model.token_to_id, in_bytes)
+
+
+def _failing_on_unknown(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A copy whose unknown token is not in its vocabulary, so that needing it is an error."""
+    copy = tokenizers.Tokenizer.from_str(backend.to_str())
+    copy.model.unk_token, copy.encode_special_tokens = "<|no such token|>", True
+    return copy

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,10 +12,13 @@ from tokenizers import decoders, pre_tokenizers
 
 from tformer.config.model import ModelConfig
 from tformer.config.sections import TokenizerConfig
-from tformer.data.cache import cached_files, fingerprint
+from tformer.data.cache import cached_files, cached_json, fingerprint
+from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, head
 from tformer.data.documents import in_parts
+from tformer.data.token_cache import in_chunks
 from tformer.data.tokenizer import GAP, Tokenizer
+from tformer.errors import InputError
 
 _RECIPE_VERSION = 2  # Part of the cache's key: raise it when a vocabulary is learned otherwise.
 # BPE merges within these pieces of a text. They are GPT-2's, with two changes. Vowel signs, accents
@@ -27,11 +31,13 @@ _PIECES = (
 _log = logging.getLogger(__name__)
 
 
-def tokenizer_for(corpus: Corpus, config: TokenizerConfig, model: ModelConfig) -> Tokenizer:
+def tokenizer_for(
+    corpus: Corpus, config: TokenizerConfig, model: ModelConfig, lossy: bool = False
+) -> Tokenizer:
     """That of `config.file`, or one learned from all sides of the corpus, which is then cached."""
     fills = not model.decoder_layers
     if config.file:
-        return Tokenizer(config.file, mask=fills)
+        return Tokenizer(config.file, mask=fills, lossy=lossy)
     special = ["<pad>", "<s>", "</s>", *[GAP] * fills]
 
     def build(folder: Path) -> dict:
@@ -55,6 +61,26 @@ def tokenizer_for(corpus: Corpus, config: TokenizerConfig, model: ModelConfig) -
             config.vocab_size,
         )
     return tokenizer
+
+
+def check_encodable(corpus: Corpus, tokenizer: Tokenizer) -> None:
+    """Refuses a corpus that has a character which the tokenizer lacks, and names its line."""
+
+    def check() -> bool:
+        rows: Iterable[Example] = corpus.examples()
+        if corpus.running:
+            rows = zip(line for (text,) in rows for line in re.findall(r".+\n?|\n", text))
+        first = 0
+        for chunk in in_chunks(rows):
+            for side in zip(*chunk, strict=True):
+                tokenizer.encode_batch(side, first)
+            first += len(chunk)
+        return True
+
+    try:
+        cached_json("encodable", fingerprint(corpus.cache_key, tokenizer.files()), check)
+    except InputError as error:
+        raise InputError(f"{corpus.name}: {error}") from None
 
 
 def _subwords(

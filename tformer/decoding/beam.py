@@ -1,12 +1,21 @@
 """Beam search with the paper's length penalty (section 6.1)."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tformer.decoding.search import Hypotheses, Rows, StepFunction, run_search, top_k, where
+from tformer.decoding.search import (
+    Hypotheses,
+    Rows,
+    StepFunction,
+    as_ends,
+    run_search,
+    top_k,
+    where,
+)
 from tformer.errors import InputError
 
 
@@ -15,7 +24,7 @@ def beam_search(
     state: Any,
     first_tokens: Int[Array, " batch"],
     *,
-    end_id: int,
+    end_id: int | Sequence[int],
     max_new_tokens: int,
     limits: Int[Array, " batch"] | None = None,
     beam_size: int = 4,
@@ -25,11 +34,12 @@ def beam_search(
 
     `step(state, tokens, position)` is first given `first_tokens`, which like any prompt in `state`
     count towards neither the length nor the score. `limits` lowers `max_new_tokens` row by row.
-    A row stops only when no beam can overtake its best hypothesis.
+    Any of several `end_id`s ends a hypothesis. A row stops only when no beam can overtake its
+    best hypothesis.
     """
     if beam_size < 1 or length_penalty < 0:
         raise InputError("beam_size must be at least 1, and length_penalty at least 0")
-    search = Beam(end_id, beam_size, length_penalty)
+    search = Beam(as_ends(end_id), beam_size, length_penalty)
     return run_search(search, step, state, first_tokens, max_new_tokens, limits)
 
 
@@ -37,7 +47,7 @@ def beam_search(
 class Beam:
     """Keeps the most probable unfinished hypotheses, and the finished one that scores best."""
 
-    end_id: int
+    ends: tuple[int, ...]
     beams: int
     length_penalty: float
 
@@ -49,11 +59,12 @@ class Beam:
         """The best of all beams' continuations are the new beams."""
         batch, _, vocab = log_probs.shape
         each, length = jnp.arange(batch), rows.position + 1
+        ends = jnp.array(self.ends)
         totals = rows.log_probs[..., None] + log_probs
         # The best continuations all use tokens that are among the best for some beam.
-        _, short_list = top_k(totals.max(1), min(vocab, self.beams + 1))
+        _, short_list = top_k(totals.max(1), min(vocab, self.beams + len(ends)))
         continuing = jnp.take_along_axis(totals, short_list[:, None], -1)
-        continuing = jnp.where(short_list[:, None] == self.end_id, -jnp.inf, continuing)
+        continuing = jnp.where(jnp.isin(short_list, ends)[:, None], -jnp.inf, continuing)
         kept, chosen = top_k(continuing.reshape(batch, -1), self.beams)
         parent, listed = jnp.divmod(chosen, short_list.shape[-1])
         parents, last = (each[:, None], parent), short_list[each[:, None], listed]
@@ -62,7 +73,7 @@ class Beam:
         lineage = jnp.where(ahead > 0, rows.lineage, rows.lineage[parents])
 
         # An ending counts only if it is probable enough to have had a place in the beam.
-        endings = rows.log_probs + log_probs[..., self.end_id]
+        endings = rows.log_probs + log_probs[..., ends].max(-1)
         endings = jnp.where(endings >= kept[:, -1:], endings, -jnp.inf)
         ending = Hypotheses(
             tokens=rows.tokens[each, endings.argmax(-1)],

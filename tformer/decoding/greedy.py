@@ -1,12 +1,13 @@
 """Greedy search: one path, which takes the most probable token each time."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tformer.decoding.search import Hypotheses, Rows, StepFunction, run_search, top_k
+from tformer.decoding.search import Hypotheses, Rows, StepFunction, as_ends, run_search, top_k
 
 
 def greedy_search(
@@ -14,19 +15,19 @@ def greedy_search(
     state: Any,
     first_tokens: Int[Array, " batch"],
     *,
-    end_id: int,
+    end_id: int | Sequence[int],
     max_new_tokens: int,
     limits: Int[Array, " batch"] | None = None,
 ) -> Hypotheses:
     """Takes the most probable token each time. The arguments are those of `beam_search`."""
-    return run_search(Greedy(end_id), step, state, first_tokens, max_new_tokens, limits)
+    return run_search(Greedy(as_ends(end_id)), step, state, first_tokens, max_new_tokens, limits)
 
 
 @dataclasses.dataclass(frozen=True)
 class Greedy:
     """Its one beam is also its best hypothesis."""
 
-    end_id: int
+    ends: tuple[int, ...]
     beams = 1
 
     def choose(self, rows: Rows, log_probs: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
@@ -40,7 +41,7 @@ class Greedy:
     def extend(self, rows: Rows, log_probs: Float[Array, "batch 1 vocab"]) -> Rows:
         """By `choose`."""
         each, token = jnp.arange(len(log_probs)), self.choose(rows, log_probs[:, 0])
-        ended, last = token == self.end_id, token[:, None].astype(jnp.int32)
+        ended, last = jnp.isin(token, jnp.array(self.ends)), token[:, None].astype(jnp.int32)
         tokens = rows.tokens.at[each, :, rows.position].set(jnp.where(ended[:, None], 0, last))
         totals = rows.log_probs + log_probs[each, :, token]
         best = Hypotheses(tokens[:, 0], rows.position + ~ended, totals[:, 0], ended)

@@ -1,6 +1,7 @@
 """Draws tokens at random, with a temperature, top-k and top-p."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tformer.decoding.greedy import Greedy
-from tformer.decoding.search import Hypotheses, Rows, StepFunction, run_search
+from tformer.decoding.search import Hypotheses, Rows, StepFunction, as_ends, run_search
 from tformer.errors import InputError
 
 
@@ -18,7 +19,7 @@ def sample_search(
     first_tokens: Int[Array, " batch"],
     *,
     key: Array,
-    end_id: int,
+    end_id: int | Sequence[int],
     max_new_tokens: int,
     limits: Int[Array, " batch"] | None = None,
     temperature: float = 1.0,
@@ -33,7 +34,7 @@ def sample_search(
     if temperature < 0 or not 0 < top_p <= 1 or (top_k is not None and top_k < 1):
         raise InputError("temperature must be at least 0, top_k at least 1, and top_p in (0, 1]")
     keys = key if jax.random.key_data(key).ndim > 1 else jax.random.split(key, len(first_tokens))
-    search = Sampling(end_id, temperature, top_k, top_p)
+    search = Sampling(as_ends(end_id), temperature, top_k, top_p)
     return run_search(search, step, state, first_tokens, max_new_tokens, limits, keys)
 
 

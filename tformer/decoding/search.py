@@ -1,10 +1,11 @@
 """What all searches share: their state, one move, and the loop over a fixed batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
@@ -59,6 +60,11 @@ class Search(Protocol):
 
     def extend(self, rows: Rows, log_probs: Float[Array, "batch beams vocab"]) -> Rows:
         """Every row one token further."""
+
+
+def as_ends(end_id: int | Sequence[int]) -> tuple[int, ...]:
+    """One end token or several, as a search keeps them."""
+    return tuple(np.ravel(end_id).tolist())
 
 
 def start(

@@ -1,52 +1,64 @@
-"""Which tokens a translation may go on with."""
+"""The list of constraints that a model's settings and its tokenizer ask for."""
 
 import functools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import struct
-from jaxtyping import Array, Bool, Float
 
 from tformer.data.tokenizer import Tokenizer
-from tformer.decoding.search import Rows
+from tformer.decoding import constraints as c
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 
-@struct.dataclass
-class Constraints:
-    """`is_visible` is None if a translation may be blank."""
+def constraints_of(model: "Model") -> list[c.Constraint]:
+    """From logits to the scores of a search, in the order of `transformers`.
 
-    start: tuple[int, ...] = struct.field(pytree_node=False)
-    end_id: int = struct.field(pytree_node=False)
-    is_text: Bool[Array, " vocab"]
-    is_visible: Bool[Array, " vocab"] | None
+    As there, a beam search constrains log-probabilities, and the other searches the logits. A
+    repetition penalty depends on which.
+    """
+    decode, rules, roles = model.decode, model.rules, model.tokenizer.roles
+    rules.check(decode)
+    forced = roles.start[1:] if model.config.translates else []
+    never_blank = roles.never_blank and model.config.translates
 
-    def log_probs(self, logits: Float[Array, "batch beams vocab"], rows: Rows) -> Array:
-        """Under which the opening is forced, and no output is blank.
+    def banned(tokens: Iterable[int], **until: int) -> c.Constraint:
+        return c.BannedTokens(_mask(model.tokenizer.vocab_size, tuple(tokens)), **until)
 
-        The first token may be invisible, as a lone space before a rare character is, but not the
-        end. The next must then be visible.
-        """
-        allowed, position = self.is_text[None, None], rows.position[:, None, None]
-        if self.is_visible is not None:
-            written = jnp.arange(rows.tokens.shape[-1])[None, None] < position
-            shown = (self.is_visible[rows.tokens] & written).any(-1, keepdims=True)
-            overdue = (position > 0) | (rows.limits[:, None, None] == 1)
-            opening = jnp.where(overdue, self.is_visible, self.is_text.at[self.end_id].set(False))
-            allowed = jnp.where(shown, allowed, opening)
-        log_probs = jnp.where(allowed, jax.nn.log_softmax(logits), -jnp.inf)
-        for place, token in enumerate(self.start[1:]):
-            forced = jnp.where(jnp.arange(len(self.is_text)) == token, 0, -jnp.inf)
-            log_probs = jnp.where(position == place, forced, log_probs)
-        return log_probs
+    found: list[c.Constraint] = [c.Normalize()] if decode.beams > 1 else []
+    if decode.repetition_penalty != 1:
+        found.append(c.RepetitionPenalty(decode.repetition_penalty))
+    if decode.no_repeat_ngram_size:
+        found.append(c.NoRepeatedNgram(decode.no_repeat_ngram_size))
+    if words := rules.bad_words:
+        padded = [(-1,) * (max(map(len, words)) - len(word)) + word for word in words]
+        found.append(c.BannedSequences(jax.device_put(np.array(padded, np.int32))))
+    if roles.banned:
+        found.append(banned(roles.banned))
+    least_new = max(decode.min_new_tokens or 0, int(never_blank))
+    least_length = rules.min_length if decode.min_new_tokens is None else 0
+    if least_new or least_length:
+        found.append(banned(roles.ends, until_new=least_new, until_length=least_length))
+    if rules.banned_first:
+        found.append(banned(rules.banned_first, until_new=len(forced) + 1))
+    if never_blank:
+        found.append(c.NeverBlank(_visible(model.tokenizer)))
+    found += [c.ForcedToken(token, place) for place, token in enumerate(forced)]
+    if rules.forced_end is not None:
+        found.append(c.ForcedToken(rules.forced_end, -1))
+    return found + [c.Normalize()] * (decode.beams == 1 or rules.renormalize)
+
+
+@functools.lru_cache(maxsize=16)
+def _mask(vocab_size: int, tokens: tuple[int, ...]) -> jax.Array:
+    return jax.device_put(np.isin(np.arange(vocab_size), tokens))
 
 
 @functools.lru_cache(maxsize=4)
-def constraints_of(tokenizer: Tokenizer) -> Constraints:
-    """Those that its roles ask for."""
-    roles, ids, visible = tokenizer.roles, range(tokenizer.vocab_size), None
-    if roles.never_blank:
-        texts = (tokenizer.decode([token]) for token in ids)
-        visible = np.array([any(x.isprintable() and x != " " for x in text) for text in texts])
-    masks = jax.device_put((~np.isin(ids, roles.banned), visible))
-    return Constraints(tuple(roles.start), tokenizer.end_id, *masks)
+def _visible(tokenizer: Tokenizer) -> jax.Array:
+    texts = (tokenizer.decode([token]) for token in range(tokenizer.vocab_size))
+    shows = [any(x.isprintable() and x != " " for x in text) for text in texts]
+    return jax.device_put(np.array(shows))

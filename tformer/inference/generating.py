@@ -10,14 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from tformer.config.model import ModelConfig
 from tformer.config.sections import DecodeConfig
 from tformer.decoding.beam import beam_search
+from tformer.decoding.constraints import Constraint, History, constrained
 from tformer.decoding.sampling import draw
 from tformer.decoding.search import Hypotheses
 from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.errors import InputError
+from tformer.inference.constraints import constraints_of
 from tformer.inference.shapes import padded_batch, padded_length
 from tformer.kernels.mesh import replicated
 from tformer.layers.linear import Params
@@ -30,24 +33,29 @@ _NEW_TOKENS = 200
 _log = logging.getLogger(__name__)
 
 
+State = tuple[Cache, History]
+
+
 @struct.dataclass
 class _Reader:
     """The model, ready to go on from prompts that end at `start`."""
 
     params: Params
     decoder: Decoder
-    allowed: Bool[Array, " vocab"]
+    constraints: list[Constraint]
     start: int | Array
     config: ModelConfig = struct.field(pytree_node=False)
     decode: DecodeConfig = struct.field(pytree_node=False)
 
-    def step(self, cache: Cache, last: Array, position: int | Array) -> tuple[Array, Cache]:
-        """The step function of a search."""
+    def step(self, state: State, last: Array, position: int | Array) -> tuple[Array, State]:
+        """The step function of a search. The history in `state` does not have `last` yet."""
+        (cache, before), place = state, self.start + position
         logits, cache = decode_step(
-            self.params, self.config, self.decoder, cache, last[..., None], self.start + position
+            self.params, self.config, self.decoder, cache, last[..., None], place
         )
-        log_probs = jax.nn.log_softmax(logits[..., 0, :])
-        return jnp.where(self.allowed, log_probs, -jnp.inf), cache
+        tokens = before.tokens.at[..., place].set(last)
+        history = History(tokens, before.end + 1, before.new + 1, before.left - 1)
+        return constrained(self.constraints, logits[..., 0, :], history), (cache, history)
 
 
 def continue_prompts(model: "Model", prompts: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
@@ -59,15 +67,28 @@ def continue_prompts(model: "Model", prompts: Sequence[list[int]]) -> Iterator[t
         texts = {index: model.tokenizer.as_prompt(prompts[index]) for index in chosen}
         for index, text in texts.items():
             tell_what_is_read(model, index, len(_within(text, model.context)), len(text))
-        left = dict.fromkeys(chosen, model.decode.max_new_tokens or _NEW_TOKENS)
+        limits = {index: _limit(model, index, len(text)) for index, text in texts.items()}
+        left = dict(limits)
         while texts:
-            for index, token in _fill_context(model, dict(texts), dict(left), size):
+            for index, token in _fill_context(model, dict(texts), limits, dict(left), size):
                 goes_on = left[index] and token not in model.tokenizer.roles.ends
                 left[index] = left[index] - 1 if goes_on else 0
                 if goes_on:
                     texts[index].append(token)
                     yield index, token
             texts = {index: text for index, text in texts.items() if left[index]}
+
+
+def _limit(model: "Model", index: int, prompt_length: int) -> int:
+    """The most new tokens. An import's `max_length` counts the prompt too."""
+    if model.decode.max_new_tokens or not (most := model.rules.max_length):
+        return model.decode.max_new_tokens or _NEW_TOKENS
+    if prompt_length >= most:
+        raise InputError(
+            f"prompt {index + 1} has {prompt_length} tokens, and this model's generation config "
+            f"allows max_length={most} in all: set decode.max_new_tokens"
+        )
+    return most - prompt_length
 
 
 def tell_what_is_read(model: "Model", index: int, read: int, length: int) -> None:
@@ -85,40 +106,49 @@ def _within(text: list[int], context: int) -> list[int]:
 
 
 def _fill_context(
-    model: "Model", texts: dict[int, list[int]], left: dict[int, int], size: int
+    model: "Model",
+    texts: dict[int, list[int]],
+    most: dict[int, int],
+    left: dict[int, int],
+    size: int,
 ) -> Iterator[tuple[int, int]]:
     """Continues each text until it ends or has used up its context.
 
-    What a text gets depends on no other in the batch.
+    A text may get the `most` new tokens, of which so many are `left`. What it gets depends
+    on no other in the batch.
     """
-    context, end_id, indices = model.context, model.tokenizer.end_id, list(texts)
+    context, ends, indices = model.context, tuple(model.tokenizer.roles.ends), list(texts)
+    constraints = constraints_of(model)
     read = [_within(text, context) for text in texts.values()]
     width = padded_length(max(map(len, read)))
-    tokens = np.zeros((size, width), np.int32)
-    padding, limits, rows, lengths = np.zeros((4, size), np.int32)
+    tokens = np.full((size, width), -1, np.int32)
+    padding, limits, rows, lengths, new, to_go = np.zeros((6, size), np.int32)
     for row, (index, ids) in enumerate(zip(indices, read, strict=True)):
         tokens[row, -len(ids) :], padding[row] = ids, width - len(ids)
         limits[row] = min(left[index], context - len(ids) + 1)
         rows[row], lengths[row] = index, len(texts[index])
+        new[row], to_go[row] = most[index] - left[index], left[index]
     room = padded_length(int(limits.max()))
-    decoder, cache = _read_prompts(model.params, model.config, tokens[:, :-1], padding, room)
-    allowed = np.ones(model.tokenizer.vocab_size, bool)
-    allowed[model.tokenizer.roles.banned] = False
-    decode, last = dataclasses.replace(model.decode, seed=0), jnp.asarray(tokens[:, -1])
-    reader = _Reader(model.params, decoder, jnp.asarray(allowed), width - 1, model.config, decode)
+    filled = np.maximum(tokens, 0)
+    decoder, cache = _read_prompts(model.params, model.config, filled[:, :-1], padding, room)
+    so_far = np.pad(tokens, ((0, 0), (0, room)), constant_values=-1)
+    before_last = so_far, np.full(size, width - 1, np.int32), new - 1, to_go + 1
+    state = cache, History(*map(jnp.asarray, before_last))
+    decode, last = dataclasses.replace(model.decode, seed=0), jnp.asarray(filled[:, -1])
+    reader = _Reader(model.params, decoder, constraints, width - 1, model.config, decode)
 
-    if decode.beam_size > 1 and not decode.temperature:
-        found = jax.device_get(_search(reader, cache, last, limits, end_id, room))
+    if decode.beams > 1:
+        found = jax.device_get(_search(reader, state, last, limits, ends, room))
         for row, index in enumerate(indices):
             ids = found.tokens[row, : found.lengths[row]].tolist()
-            ids += [end_id] if found.ended[row] else []
+            ids += ends[:1] if found.ended[row] else ()
             yield from ((index, token) for token in ids)
         return
     for position in range(limits.max()):
-        last, cache = _draw_next(reader, cache, last, position, model.decode.seed, rows, lengths)
+        last, state = _draw_next(reader, state, last, position, model.decode.seed, rows, lengths)
         chosen, going = np.asarray(last), position < limits
         yield from ((indices[row], int(chosen[row])) for row in going.nonzero()[0])
-        limits[np.isin(chosen, model.tokenizer.roles.ends)] = 0
+        limits[np.isin(chosen, ends)] = 0
         if position + 1 >= limits.max():
             return
 
@@ -134,16 +164,16 @@ def _read_prompts(
 
 
 @on_mesh_of_first_argument
-@functools.partial(jax.jit, donate_argnames="cache")
+@functools.partial(jax.jit, donate_argnames="state")
 def _draw_next(
     reader: _Reader,
-    cache: Cache,
+    state: State,
     last: Array,
     position: int,
     seed: int,
     rows: Array,
     lengths: Array,
-) -> tuple[Int[Array, " batch"], Cache]:
+) -> tuple[Int[Array, " batch"], State]:
     """A draw depends on the seed, the prompt's index and the token's place in its text."""
 
     def of_row(row: Array, length: Array, log_probs: Array) -> Array:
@@ -151,21 +181,21 @@ def _draw_next(
         decode = reader.decode
         return draw(key, log_probs, decode.temperature, decode.top_k, decode.top_p)
 
-    log_probs, cache = reader.step(cache, last, position)
-    return replicated(jax.vmap(of_row)(rows, lengths, log_probs).astype(jnp.int32)), cache
+    log_probs, state = reader.step(state, last, position)
+    return replicated(jax.vmap(of_row)(rows, lengths, log_probs).astype(jnp.int32)), state
 
 
 @on_mesh_of_first_argument
-@functools.partial(jax.jit, static_argnames=("end_id", "room"))
+@functools.partial(jax.jit, static_argnames=("ends", "room"))
 def _search(
-    reader: _Reader, cache: Cache, last: Array, limits: Array, end_id: int, room: int
+    reader: _Reader, state: State, last: Array, limits: Array, ends: tuple[int, ...], room: int
 ) -> Hypotheses:
     for_beams = dataclasses.replace(reader.decoder, padding=reader.decoder.padding[:, None])
     found = beam_search(
         dataclasses.replace(reader, decoder=for_beams).step,
-        cache,
+        state,
         last,
-        end_id=end_id,
+        end_id=ends,
         max_new_tokens=room,
         limits=limits,
         beam_size=reader.decode.beam_size,

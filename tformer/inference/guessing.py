@@ -41,7 +41,7 @@ def next_tokens(model: "Model", prompts: Sequence[str], top: int) -> list[list[C
         tokens = (whole := model.tokenizer.as_prompt(ids))[-model.context :]
         tell_what_is_read(model, index, len(tokens), len(whole))
         examples.append(Encoded(tokens, [UNSCORED] * (len(tokens) - 1) + [0], []))
-    return [candidates for (candidates,) in _candidates(model, examples, top, frozenset())]
+    return [candidates for (candidates,) in _candidates(model, examples, top)]
 
 
 def fill_gaps(model: "Model", texts: Sequence[str], top: int) -> list[Fill]:
@@ -63,7 +63,7 @@ def fill_gaps(model: "Model", texts: Sequence[str], top: int) -> list[Fill]:
         tokens = (candidates[0].token for candidates in gaps)
         return Fill(gap.sub(best, text), gaps)
 
-    return list(map(filled, texts, _candidates(model, examples, top, model.tokenizer.special_ids)))
+    return list(map(filled, texts, _candidates(model, examples, top)))
 
 
 def with_masks(tokenizer: Tokenizer, text: str) -> Encoded:
@@ -76,16 +76,13 @@ def with_masks(tokenizer: Tokenizer, text: str) -> Encoded:
     return with_gaps(ids, places[:-1], tokenizer)
 
 
-def _candidates(
-    model: "Model", examples: list[Encoded], top: int, banned: frozenset[int]
-) -> list[list[list[Candidate]]]:
+def _candidates(model: "Model", examples: list[Encoded], top: int) -> list[list[list[Candidate]]]:
     if top < 1:
         raise InputError(f"top must be at least 1, not {top}")
 
     def best(log_probs: np.ndarray, tokens: np.ndarray) -> list[Candidate]:
-        kept = np.flatnonzero(~np.isin(tokens, list(banned)))[:top]
-        pieces = model.tokenizer.pieces(tokens[kept].tolist())
-        return list(map(Candidate, pieces, map(math.exp, log_probs[kept])))
+        pieces = model.tokenizer.pieces(tokens.tolist())
+        return list(map(Candidate, pieces, map(math.exp, log_probs)))
 
-    found = predict(model.params, model.config, examples, top + len(banned))
+    found = predict(model.params, model.config, examples, top)
     return [list(map(best, each.best_log_probs, each.best_tokens)) for each in found]

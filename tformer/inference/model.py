@@ -23,6 +23,7 @@ from tformer.inference.generating import continue_prompts
 from tformer.inference.scoring import Score, score_texts
 from tformer.inference.texts import checked_texts
 from tformer.inference.translating import translate_lines, warn_of_cuts
+from tformer.interop.generation import Rules
 from tformer.layers.linear import Params
 from tformer.models.tokens import within_positions
 
@@ -36,6 +37,7 @@ class Model:
     `context` is the most tokens that a model with one stack reads at once, as in its training.
     A translator puts `prefix` before each source, and keeps to the `lengths` of its training.
     If it `normalizes`, it reads each text stripped and in Unicode's NFC, as its training did.
+    An import brings the `rules` of its generation config that have no flag.
     Where a task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
     """
 
@@ -47,6 +49,7 @@ class Model:
     context: int = 512
     prefix: str = ""
     lengths: Lengths = Lengths()
+    rules: Rules = dataclasses.field(default=Rules(), repr=False)
     normalizes: bool = False
     trained_on_text: bool = False
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)

@@ -55,10 +55,11 @@ def search_in_pools(model: "Model", lines: list[Line], room: int) -> list[Outcom
     searcher = Searcher(
         model.params,
         blocks_of(model.params),
-        constraints_of(model.tokenizer),
+        constraints_of(model),
+        model.tokenizer.start_id,
         decode.seed,
         config=model.config,
-        search=search_of(decode, model.tokenizer.end_id),
+        search=search_of(decode, tuple(model.tokenizer.roles.ends)),
         width=padded_length(len(lines[0].source)),
         room=room,
     )

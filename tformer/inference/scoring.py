@@ -45,7 +45,7 @@ def score_texts(
         columns.insert(0, checked_texts(sources, "sources", first))
     if len(columns[0]) != len(columns[-1]):
         raise InputError(f"texts has {len(columns[1])} items, and sources {len(columns[0])}")
-    encoded = encode_examples(model, list(zip(*columns, strict=True)))
+    encoded = encode_examples(model, list(zip(*columns, strict=True)), first)
     for number, (given, text) in enumerate(encoded, first + 1):
         if config.translates:
             if (length := max(len(given), len(text)) + 1) > (most := most_tokens(model)):
@@ -68,11 +68,15 @@ def most_tokens(model: "Model") -> int:
     return within_positions(model.config, _MOST_TOKENS) - opening
 
 
-def encode_examples(model: "Model", examples: Sequence[Example]) -> list[tuple[list, list]]:
+def encode_examples(
+    model: "Model", examples: Sequence[Example], first: int = 0
+) -> list[tuple[list, list]]:
     """The ids of each source or prompt, if there is one, and of each text."""
     examples = [tuple(map(model.as_read, example)) for example in examples]
-    texts = model.tokenizer.of_targets.encode_batch([example[-1] for example in examples])
-    given = model.tokenizer.encode_batch([model.prefix + "".join(each[:-1]) for each in examples])
+    texts = model.tokenizer.of_targets.encode_batch([example[-1] for example in examples], first)
+    given = model.tokenizer.encode_batch(
+        [model.prefix + "".join(each[:-1]) for each in examples], first
+    )
     return list(zip(given, texts, strict=True))
 
 

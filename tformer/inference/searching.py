@@ -10,12 +10,12 @@ from jaxtyping import Array, Int
 from tformer.config.model import ModelConfig
 from tformer.config.sections import DecodeConfig
 from tformer.decoding.beam import Beam
+from tformer.decoding.constraints import Constraint, History, constrained
 from tformer.decoding.greedy import Greedy
 from tformer.decoding.pool import Jobs, work_through
 from tformer.decoding.sampling import Sampling
-from tformer.decoding.search import Hypotheses, Search, start, unfinished
+from tformer.decoding.search import Hypotheses, Rows, Search, start, unfinished
 from tformer.devices.mesh import on_mesh_of_first_argument
-from tformer.inference.constraints import Constraints
 from tformer.kernels.mesh import padded, replicated
 from tformer.layers.linear import Params
 from tformer.layers.multi_head import KeyValues
@@ -24,13 +24,13 @@ from tformer.models.stack import unstack_blocks
 from tformer.models.tokens import Tokens
 
 
-def search_of(decode: DecodeConfig, end_id: int) -> Search:
+def search_of(decode: DecodeConfig, ends: tuple[int, ...]) -> Search:
     """The one that the settings ask for."""
     if decode.temperature:
-        return Sampling(end_id, decode.temperature, decode.top_k, decode.top_p)
+        return Sampling(ends, decode.temperature, decode.top_k, decode.top_p)
     if decode.beam_size > 1:
-        return Beam(end_id, decode.beam_size, decode.length_penalty)
-    return Greedy(end_id)
+        return Beam(ends, decode.beam_size, decode.length_penalty)
+    return Greedy(ends)
 
 
 @on_mesh_of_first_argument
@@ -46,7 +46,8 @@ class Searcher:
 
     params: Params
     blocks: list[Params]
-    constraints: Constraints
+    constraints: list[Constraint]
+    start_id: int
     seed: int
     config: ModelConfig = struct.field(pytree_node=False)
     search: Search = struct.field(pytree_node=False)
@@ -67,7 +68,7 @@ class Searcher:
         if isinstance(self.search, Sampling):
             seeded = jax.random.PRNGKey(self.seed)
             keys = jax.vmap(lambda at: functools.reduce(jax.random.fold_in, at, seeded))(places)
-        first = jnp.full(len(limits), self.constraints.start[0])
+        first = jnp.full(len(limits), self.start_id)
         memories = [
             KeyValues(padded(each.key, self.width, -1), padded(each.value, self.width, -2))
             for each in prepare_decoder(self.params, self.config, source).memories
@@ -103,4 +104,12 @@ class Searcher:
         logits, cache = beam_step(
             self.params, self.config, decoder, cache, rows.last, position, rows.lineage
         )
-        return self.constraints.log_probs(logits, rows), cache
+        return constrained(self.constraints, logits, self._history(rows)), cache
+
+    def _history(self, rows: Rows) -> History:
+        new, limits = (
+            jnp.broadcast_to(x[:, None], rows.last.shape) for x in (rows.position, rows.limits)
+        )
+        written = jnp.where(jnp.arange(self.room)[None, None] < new[..., None], rows.tokens, -1)
+        tokens = jnp.concatenate([jnp.full((*new.shape, 1), self.start_id), written], -1)
+        return History(tokens, end=new + 1, new=new, left=limits - new)

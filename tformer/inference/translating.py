@@ -31,7 +31,7 @@ class Translations(NamedTuple):
 def translate_lines(model: "Model", lines: Sequence[str], first: int = 0) -> Translations:
     """One line for each line. `first` is the index of the first of them in the whole input."""
     pieces, searched = [list[str]() for _ in lines], list[Line]()
-    for index, sources in enumerate(_sources(model, [*map(model.as_read, lines)])):
+    for index, sources in enumerate(_sources(model, [*map(model.as_read, lines)], first)):
         for piece, source in enumerate(sources):
             limit = output_limit(model, len(source))
             searched.append(Line(len(searched), source, limit, (first + index, piece)))
@@ -56,7 +56,7 @@ def search_lines(model: "Model", lines: Sequence[Line]) -> list[tuple[list[int],
         by_room[padded_length(min(line.limit, expected), _LEAST_ROOM)].append(line)
 
     for line in lines:
-        enlist(line, len(line.source) * 5 // 4)
+        enlist(line, max(len(line.source), model.decode.min_new_tokens or 0) * 5 // 4)
     found = {}
     while by_room:
         room = min(by_room)
@@ -64,7 +64,10 @@ def search_lines(model: "Model", lines: Sequence[Line]) -> list[tuple[list[int],
             if ids is None:
                 enlist(lines[number], 2 * room)
             else:
-                found[number] = ids, ended
+                is_forced = (
+                    model.rules.forced_end is not None and len(ids) + 1 >= lines[number].limit
+                )
+                found[number] = ids, ended and not is_forced
     return [found[line.number] for line in lines]
 
 
@@ -83,13 +86,13 @@ def warn_of_cuts(translations: Translations, first: int = 0) -> None:
         )
 
 
-def _sources(model: "Model", lines: Sequence[str]) -> Iterator[list[list[int]]]:
+def _sources(model: "Model", lines: Sequence[str], first: int) -> Iterator[list[list[int]]]:
     """What the encoder reads of each line: nothing, all of it, or each of its pieces."""
     tokenizer, asked = model.tokenizer, model.decode.max_source_tokens
     most = within_positions(model.config, asked or model.lengths.source)
 
     def read(texts: Sequence[str]) -> list[list[int]]:
-        encoded = tokenizer.encode_batch([model.prefix + text for text in texts])
+        encoded = tokenizer.encode_batch([model.prefix + text for text in texts], first)
         return list(map(tokenizer.as_source, encoded))
 
     def fits(text: str) -> bool:

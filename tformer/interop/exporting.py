@@ -1,31 +1,27 @@
 """A model as the tensors and the JSON files of the first family that can express it."""
 
 import json
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import tokenizers
 
 from tformer.config.fields import as_text
 from tformer.config.model import ModelConfig
-from tformer.data.tokenizer import Tokenizer
-from tformer.errors import ConfigError
+from tformer.data.tokenizer import GAP, Tokenizer
+from tformer.errors import ConfigError, InputError
 from tformer.interop.families import FAMILIES
-from tformer.interop.family import Family, Values
-from tformer.interop.layout import TOKEN_TYPES, pieces
-from tformer.interop.recasting import Flat, obstacles, recast, starting_from_zero
-from tformer.layers.positions import sinusoidal_positions
+from tformer.interop.family import Family, Flat, Values
+from tformer.interop.layout import pieces
+from tformer.interop.recasting import obstacles, recast
+from tformer.models.transformer import parameter_shapes
 
 
 def choose_family(config: ModelConfig, tokenizer: Tokenizer | None) -> tuple[Family, ModelConfig]:
     """And the config that it will have there. A refusal names the fields in the way of each."""
     refusals = {}
     for family in FAMILIES.values():
-        stacks = [family.traits.get(f"{each}_layers") != 0 for each in ("encoder", "decoder")]
-        # RoBERTa is BERT but for its padding token, whose id its positions start after.
-        unsuited = "roberta" in family.model_type and not (tokenizer and tokenizer.pad_id == 1)
-        if unsuited or stacks != [config.encoder_layers > 0, config.decoder_layers > 0]:
+        suits = family.pad_id in (None, tokenizer and tokenizer.pad_id)
+        if not suits or family.stacks != (config.encoder_layers > 0, config.decoder_layers > 0):
             continue
         try:
             target = family.read(family.write(config, {}))
@@ -45,9 +41,10 @@ def convert(
 ) -> tuple[Values, dict[str, np.ndarray]]:
     """The keys of `config.json`, and the tensors."""
     family, target = choose_family(config, tokenizer)
+    _check_parameters(params, config)
     params = recast(params, config, target)
-    if family.model_type == "marian" and tokenizer:
-        params, target = starting_from_zero(params, target, tokenizer.start_id)
+    if family.adapt and tokenizer:
+        params, target = family.adapt(params, target, tokenizer.start_id)
     unknown = dict.fromkeys(family.token_ids, 0)
     keys = family.write(target, token_ids(tokenizer, config) if tokenizer else unknown)
     tensors: dict[str, np.ndarray] = {}
@@ -55,15 +52,24 @@ def convert(
         array = params.pop(path)
         for ours, piece in zip(array if "/blocks/" in path else [array], parts, strict=True):
             piece.put(ours, tensors.setdefault(piece.name, np.zeros(piece.shape, np.float32)))
-    for stack in ("encoder", "decoder") if family.sines_first else ():
-        waves = np.asarray(sinusoidal_positions(jnp.arange(target.max_positions), target.d_model))
-        table = np.ascontiguousarray(np.hstack([waves[:, ::2], waves[:, 1::2]]), np.float32)
-        tensors[family.name_of(f"{stack}/positions/table")] = table
-    if family.head:
-        tensors[family.prefix + TOKEN_TYPES] = np.zeros((2, config.d_model), np.float32)
+    tensors |= family.computed(target)
+    if family.token_types:
+        tensors[family.token_types] = np.zeros((2, config.d_model), np.float32)
     for name, copies in () if config.tie_embeddings else family.copies.items():
         tensors |= dict.fromkeys(copies, tensors[name])  # They are tied only if the output is.
     return keys | {"dtype": "float32"}, tensors
+
+
+def _check_parameters(params: Flat, config: ModelConfig) -> None:
+    """A task of the user's own may have added a head, or replaced the model's."""
+    expected = parameter_shapes(config, config.vocab_size or 0)
+    own = sorted(path for path in params if np.shape(params[path]) != expected.get(path))
+    if faults := own or sorted(expected.keys() - params.keys()):
+        fault = "have no place in any family" if own else "are missing"
+        raise InputError(
+            f"cannot export: the parameters {', '.join(faults[:5])} {fault}, so transformers would "
+            "compute something else. Only the parameters of init_model can be exported"
+        )
 
 
 def token_ids(tokenizer: Tokenizer, config: ModelConfig) -> Values:
@@ -72,15 +78,6 @@ def token_ids(tokenizer: Tokenizer, config: ModelConfig) -> Values:
     ids = {"bos_token_id": (roles.before_source or roles.start)[0], "pad_token_id": roles.pad}
     start = {"decoder_start_token_id": tokenizer.start_id} if config.translates else {}
     return ids | start | {"eos_token_id": roles.ends if roles.ends[1:] else tokenizer.end_id}
-
-
-def search_keys(tokenizer: Tokenizer, config: ModelConfig) -> Values:
-    """`generation_config.json`, under which a greedy search chooses as it does here."""
-    roles = tokenizer.roles
-    rules: dict[str, Any] = {"suppress_tokens": roles.banned}
-    rules["begin_suppress_tokens"] = roles.ends * (roles.never_blank and config.translates)
-    keys = token_ids(tokenizer, config) | {key: ids for key, ids in rules.items() if ids}
-    return keys | ({"forced_bos_token_id": roles.start[1]} if roles.start[1:] else {})
 
 
 def tokenizer_files(
@@ -107,18 +104,25 @@ def tokenizer_files(
     named = {
         "bos_token": keys["bos_token_id"],
         "eos_token": tokenizer.end_id,
-        # CTranslate2 starts Pegasus's decoder from this token, and needs one for unknown text.
-        "pad_token": tokenizer.start_id if keys["model_type"] == "pegasus" else roles.pad,
-        "unk_token": roles.pad if unknown is None else unknown,
+        "pad_token": tokenizer.start_id
+        if FAMILIES[keys["model_type"]].pads_with_start
+        else roles.pad,
+        "unk_token": roles.pad if unknown is None else unknown,  # CTranslate2 needs one.
         "mask_token": tokenizer.mask_id,
     }
     if not config.decoder_layers:
         named |= {"cls_token": next(iter(before), None), "sep_token": tokenizer.end_id}
-    return backend.to_str(), {
+    whole = json.loads(backend.to_str())
+    for token in whole["added_tokens"] if roles.spellings_are_text else ():
+        if token["id"] == tokenizer.mask_id and not config.decoder_layers:
+            # A special token's spelling is split as any text is, and that of another is not.
+            token |= {"special": False, "lstrip": bool(tokenizer.gap_pattern.fullmatch(f" {GAP}"))}
+    return json.dumps(whole, ensure_ascii=False), {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": config.max_positions,
         "split_special_tokens": roles.spellings_are_text,
         "clean_up_tokenization_spaces": False,
+        "added_tokens_decoder": {},  # Or the mask token would be made a special one again.
         **{name: backend.id_to_token(token) for name, token in named.items() if token is not None},
     }

@@ -2,13 +2,16 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
 
 Values = dict[str, Any]
+Flat = dict[str, np.ndarray]  # Parameters by their paths, or tensors by their names.
 
 # Ours by theirs. The first spelling of each is the one that is written.
 ACTIVATIONS = {
@@ -16,6 +19,11 @@ ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
     "relu2": "squared_relu",
 }
+# Keys that `transformers` reads in any family, and that would change the arithmetic.
+_UNSET_IN_ALL = (
+    *("attention_chunk_size", "kv_sharing_modes", "layer_types", "per_layer_config"),
+    *("quantization_config", "sliding_window", "transformers_weights"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,8 +32,10 @@ class Family:
 
     model_type: str
     architecture: str
+    tokenizer_class: str  # That of a folder which names none.
     traits: Values  # Fields that are the same in the whole family.
     keys: dict[str, tuple[str, Any]]  # Each key's field, and the key's default.
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # They overrule these keys.
     fixed: Values  # Keys that change the arithmetic, each with the one value that is supported.
     token_ids: Values  # The defaults of the keys that name special tokens.
     # For keys that are no single field: those fields from all keys, and those keys from a config.
@@ -36,16 +46,36 @@ class Family:
     prefix: str  # A folder that holds the bare model has no such start to its names.
     copies: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # Tied ones.
     skipped: str  # A pattern for the tensors that play no part in the logits.
-    head: str = ""  # A pattern for tensors that all may be absent: those of an encoder's head.
+    head: str = ""  # A pattern for tensors that all may be absent: those of an encoder's head,
+    has_head: str = ""  # unless the config's `architectures` fit this pattern.
+    optional_rows: tuple[str, ...] = ()  # Vectors that are stored as [1, n], and zero if absent.
+    token_types: str = ""  # A table whose first row is added to the encoder's positions.
+    # Where the queries, keys and values lie in a tensor that holds all three.
+    fused: Callable[[ModelConfig], Sequence[np.ndarray]] | None = None
     transposed: bool = True  # Whether a block's matrices are [outputs, inputs].
     unused_positions: Callable[[Values], int] = lambda keys: 0  # First rows of that table.
     counts_unused: bool = False  # Whether `max_position_embeddings` includes them.
     sines_first: bool = False  # Whether sines and cosines stand in halves, not in turns.
 
+    # For an export alone.
+    pad_id: int | None = None  # The family suits only a tokenizer that pads with this token.
+    pads_with_start: bool = False  # Whether converters take the padding token for the start token.
+    # Rewrites the parameters as the family needs them, given the start token.
+    adapt: Callable[[Flat, ModelConfig, int], tuple[Flat, ModelConfig]] | None = None
+    computed: Callable[[ModelConfig], Flat] = lambda config: {}  # Tensors that are no parameter.
+
+    @property
+    def stacks(self) -> tuple[bool, bool]:
+        """Whether it has an encoder, and whether a decoder."""
+        return self.traits.get("encoder_layers") != 0, self.traits.get("decoder_layers") != 0
+
     def read(self, given: Mapping[str, Any]) -> ModelConfig:
         """The config of a `config.json`."""
         keys = self.with_defaults(given)
-        for key, value in ({"quantization_config": None} | self.fixed).items():
+        encodes, decodes = self.stacks
+        implied = {"is_causal": None if encodes and decodes else decodes}
+        implied["is_encoder_decoder"] = encodes and decodes
+        for key, value in (dict.fromkeys(_UNSET_IN_ALL) | implied | self.fixed).items():
             if keys.get(key) not in (None, value):
                 raise unsupported(key, keys[key], [value])
         fields, origins = dict[str, Any](), dict[str, str]()
@@ -72,9 +102,9 @@ class Family:
 
     def with_defaults(self, given: Mapping[str, Any]) -> Values:
         """A `config.json` may leave out what equals its family's default."""
-        return (
-            {key: default for key, (_, default) in self.keys.items()} | self.token_ids | {**given}
-        )
+        defaults = {key: default for key, (_, default) in self.keys.items()} | self.token_ids
+        overruled = {key: given[alias] for alias, key in self.aliases.items() if alias in given}
+        return defaults | {**given} | overruled
 
     def name_of(self, path: str) -> str:
         """Their name for a parameter of ours."""
@@ -89,14 +119,14 @@ class Family:
 
 
 def activation(key: str, name: Any) -> str:
-    """Ours for theirs."""
+    """tformer's name for an activation that a Hugging Face config names."""
     if name not in list(ACTIVATIONS):
         raise unsupported(key, name, list(ACTIVATIONS))
     return ACTIVATIONS[name]
 
 
 def their_activation(config: ModelConfig) -> str:
-    """Theirs for ours."""
+    """The name that a Hugging Face config gives the model's activation."""
     return next(name for name, ours in ACTIVATIONS.items() if ours == config.activation)
 
 

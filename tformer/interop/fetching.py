@@ -1,5 +1,7 @@
 """Tells a Hugging Face folder or a hub id from a run folder, and downloads the id."""
 
+import functools
+import glob
 import json
 import re
 from pathlib import Path
@@ -9,18 +11,12 @@ from tformer.errors import InputError, RunError
 from tformer.interop.families import FAMILIES
 from tformer.interop.family import Family, Values
 
-_TOKENIZER_FILES = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.*",
-    "merges.txt",
-    "*.spm",
-    "added_tokens.json",
-    "spiece.model",
-    "tokenizer.model",
+VOCABULARY_FILES = ["tokenizer.json", "vocab.*", "merges.txt", "*.spm", "*.model"]
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FILES = [
+    *("config.json", "generation_config.json", _WEIGHTS, _INDEX, *VOCABULARY_FILES),
+    *("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
 ]
-_WEIGHTS = "model*.safetensors*"
-_FILES = ["config.json", "generation_config.json", _WEIGHTS, *_TOKENIZER_FILES]
 
 
 def find_pretrained(name: str) -> Path | None:
@@ -37,7 +33,17 @@ def find_pretrained(name: str) -> Path | None:
 
 def model_files(folder: Path) -> list[Path]:
     """Those in a model's folder that an import may read."""
-    return sorted({path for pattern in (*_FILES, "*.safetensors") for path in folder.glob(pattern)})
+    return sorted({*weight_files(folder), *(path for x in _FILES for path in folder.glob(x))})
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The single file of weights, or else the shards that the index names."""
+    if (folder / _WEIGHTS).exists():
+        return [folder / _WEIGHTS]
+    names = sorted({*map(Path, read_json(folder / _INDEX).get("weight_map", {}).values())})
+    if outside := [name for name in names if name.is_absolute() or ".." in name.parts]:
+        raise InputError(f"{_INDEX} names {outside[0]}, which is outside its folder")
+    return [folder / name for name in names]
 
 
 def family_of(keys: Values) -> Family:
@@ -80,17 +86,16 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
             )
         )
         family_of(read_json(config))
-        commit = config.parent.name
-        huggingface_hub.snapshot_download(
-            repository,
-            revision=commit,
-            allow_patterns=_FILES,
-            ignore_patterns="*/*",
-            tqdm_class=Patient,
+        folder, commit = config.parent, config.parent.name
+        fetch = functools.partial(
+            huggingface_hub.snapshot_download, repository, revision=commit, tqdm_class=Patient
         )
-        if not any(config.parent.glob(_WEIGHTS)):  # The snapshot hides a listing that failed.
+        fetch(allow_patterns=_FILES, ignore_patterns="*/*")
+        if shards := [x.relative_to(folder) for x in weight_files(folder) if not x.exists()]:
+            fetch(allow_patterns=[glob.escape(shard.as_posix()) for shard in shards])
+        if not weight_files(folder):  # The snapshot hides a listing that failed.
             huggingface_hub.list_repo_files(repository, revision=commit)
-        return config.parent
+        return folder
     except huggingface_hub.errors.RemoteEntryNotFoundError as error:
         absent = Path(error.response.url.path).name
         raise InputError(f"{name} has no {absent}: tformer reads what transformers saves") from None

@@ -12,19 +12,24 @@ from jax.sharding import Mesh
 
 from tformer.config.experiment import Experiment
 from tformer.config.model import ModelConfig
-from tformer.config.sections import DataConfig, DecodeConfig
+from tformer.config.sections import DataConfig
 from tformer.data.lengths import Lengths
 from tformer.devices.sharding import placed
 from tformer.errors import InputError, TformerError, one_line
 from tformer.interop.fetching import family_of, read_json
-from tformer.interop.layout import LOGIT_BIAS_ROW, TOKEN_TYPES, pieces
+from tformer.interop.generation import read_generation
+from tformer.interop.layout import pieces
 from tformer.interop.tensors import Tensors
 from tformer.interop.vocabularies import read_tokenizer
 from tformer.layers.linear import Params
 from tformer.models.transformer import by_path, init_model
 
-# Its corpus is unknown. Marian lets an output be three times as long as its source, too.
+# Its corpus is unknown. Translation toolkits commonly allow three times the source's length.
 _LENGTH_RATIO = 3.0
+_NAMING_TOKENS = (
+    "tokenizer_class",
+    *(f"{x}_token_id" for x in ("bos", "eos", "pad", "decoder_start")),
+)
 
 
 class Pretrained:
@@ -40,7 +45,14 @@ class Pretrained:
             self._config = config = self._as_stored(config, keys)
             self._pieces = pieces(self._family, config, keys)
             self._check_tensors(keys)
-            self.tokenizer = read_tokenizer(folder, config, keys)
+            # As in `transformers`, the model's config stands in for a generation config.
+            generation = read_json(folder / "generation_config.json") or given
+            stated = {key: value for key, value in generation.items() if value is not None}
+            ids = {key: keys[key] for key in keys if key in _NAMING_TOKENS}
+            self.tokenizer = read_tokenizer(
+                folder, config, ids | stated, self._family.tokenizer_class
+            )
+            decode, self.rules = read_generation(generation, config)
         except TformerError as error:
             raise InputError(f"cannot import {folder}: {error}") from None
         except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
@@ -48,10 +60,11 @@ class Pretrained:
                 f"cannot import {folder}: a config is malformed: {one_line(error)}"
             ) from None
         length = min(config.max_positions, 2**20)
-        decode = DecodeConfig(beam_size=4 if config.translates else 1)
         self.lengths = Lengths(source=length, sentences=None, ratio=_LENGTH_RATIO)
         self.experiment = Experiment(
-            model=config, data=DataConfig(max_length=length, verbatim=True), decode=decode
+            model=config,
+            data=DataConfig(max_length=length, verbatim=True, prefix=_prefix(given, config)),
+            decode=decode,
         )
 
     def read(self, mesh: Mesh) -> Params:
@@ -75,8 +88,8 @@ class Pretrained:
         if self._headless and path.startswith("embedding/transform") and "bias" not in path:
             # See `has_head`.
             array += np.eye(len(array), dtype=np.float32) if array.ndim > 1 else 1
-        if path == "encoder/positions/table" and self._family.head:
-            array += self._tensors.read(self._stored[TOKEN_TYPES])[0]
+        if path == "encoder/positions/table" and self._family.token_types:
+            array += self._tensors.read(self._names(self._family.token_types)[0])[0]
         return array
 
     def _names(self, name: str) -> list[str]:
@@ -98,20 +111,20 @@ class Pretrained:
 
     def _lacks_head(self, keys: dict) -> bool:
         head = self._family.head
-        promised = re.search("MaskedLM|PreTraining", str(keys.get("architectures")))
+        promised = re.search(self._family.has_head, str(keys.get("architectures")))
         return bool(head) and not (promised or any(re.fullmatch(head, x) for x in self._stored))
 
     def _check_tensors(self, keys: dict) -> None:
         family, stored = self._family, self._tensors.shapes
         expected = {piece.name: piece.shape for each in self._pieces.values() for piece in each}
-        if family.head:
+        if family.token_types:
             rows = keys.get("type_vocab_size", 2)
-            expected[family.prefix + TOKEN_TYPES] = rows, self._config.d_model
+            expected[family.token_types] = rows, self._config.d_model
         faults, used = [], set()
         for name, shape in expected.items():
             used.update(names := self._names(name))
             is_new = self._headless and re.fullmatch(family.head, name)
-            if not names and name != LOGIT_BIAS_ROW and not is_new:
+            if not names and name not in family.optional_rows and not is_new:
                 faults.append(f"the tensor {name} is missing")
             elif names and stored[names[0]] != shape:
                 faults.append(f"the tensor {names[0]} has shape {stored[names[0]]}, not {shape}")
@@ -124,3 +137,9 @@ class Pretrained:
         if faults:
             more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
             raise InputError("; ".join(faults[:5]) + more)
+
+
+def _prefix(keys: dict, config: ModelConfig) -> str:
+    """Some configs hold a lone space here, which `transformers` puts before no source."""
+    prefix = keys.get("prefix")
+    return prefix if config.translates and isinstance(prefix, str) and prefix.strip() else ""

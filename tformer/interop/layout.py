@@ -9,13 +9,10 @@ from tformer.config.model import ModelConfig
 from tformer.interop.family import Family, Values
 from tformer.models.transformer import parameter_shapes
 
-LOGIT_BIAS_ROW = "final_logits_bias"  # It has an axis of one row, and is zero where it is absent.
-TOKEN_TYPES = "embeddings.token_type_embeddings.weight"
-
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """One layer's share of a parameter: `their[place]`, perhaps transposed.
+    """One layer's share of a parameter: their tensor, perhaps transposed, at `place`.
 
     `order` is of our features, on `axis`. A `scale` multiplies ours to give theirs.
     """
@@ -30,14 +27,14 @@ class Piece:
 
     def ours(self, their: np.ndarray) -> np.ndarray:
         """Of their whole tensor."""
-        part = their[self.place].T if self.transposed else their[self.place]
+        part = (their.T if self.transposed else their)[self.place]
         part = part if self.scale == 1 else part.astype(np.float32) / self.scale
         return part if self.order is None else part.take(np.argsort(self.order), self.axis)
 
     def put(self, ours: np.ndarray, their: np.ndarray) -> None:
         """Writes it into their whole tensor."""
         part = self.scale * (ours if self.order is None else ours.take(self.order, self.axis))
-        their[self.place] = part.T if self.transposed else part
+        (their.T if self.transposed else their)[self.place] = part
 
 
 def pieces(family: Family, config: ModelConfig, keys: Values) -> dict[str, list[Piece]]:
@@ -50,13 +47,14 @@ def pieces(family: Family, config: ModelConfig, keys: Values) -> dict[str, list[
     for path, whole in shapes.items():
         is_stacked, name = "/blocks/" in path, names[path]
         shape, place, scale = whole[is_stacked:], tuple[object, ...]((...,)), 1.0
-        if list(names.values()).count(name) > 1:
-            start = shape[-1] * ("query", "key", "value").index(path.split("/")[-2])
-            shape, place = (*shape[:-1], 3 * shape[-1]), (..., slice(start, start + shape[-1]))
+        if family.fused and list(names.values()).count(name) > 1:
+            parts = family.fused(config)
+            own = parts[("query", "key", "value").index(path.split("/")[-2])]
+            shape, place = (*shape[:-1], sum(map(len, parts))), (..., own)
         elif path.endswith("positions/table") and config.positions == "learned":
             unused, scale = family.unused_positions(keys), config.input_scale
             shape, place = (unused + shape[0], shape[1]), (slice(unused, None),)
-        elif name == LOGIT_BIAS_ROW:
+        elif name in family.optional_rows:
             shape, place = (1, *shape), (0,)
         transposed, axis = family.transposed and path.endswith("kernel"), _feature_axis(path)
         how = transposed, scale, order if family.sines_first and axis else None, axis

@@ -1,20 +1,17 @@
 """The same function under another config, for a family that has no field for some trait."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
 from tformer.config.fields import cleaned_values
 from tformer.config.model import ModelConfig
+from tformer.interop.family import Flat
 from tformer.layers.positions import sinusoidal_positions
 from tformer.models.transformer import parameter_shapes
 
-Flat = dict[str, np.ndarray]
-
 _FOLDED = ("embedding_scale", "attention_scale", "logit_scale", "mup_base_width", "num_kv_heads")
 _UNSEEN = ("dropout", "attention_dropout", "max_positions", "rotary_ramp")  # Llama takes any ramp.
-_NEVER = -1e4  # A logit.
 
 
 def obstacles(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
@@ -58,27 +55,6 @@ def recast(params: Flat, config: ModelConfig, target: ModelConfig) -> Flat:
             x = heads.repeat(shape[-1] // x.shape[-1], -2).reshape(shape)
         found[path] = x
     return found
-
-
-def starting_from_zero(params: Flat, config: ModelConfig, start: int) -> tuple[Flat, ModelConfig]:
-    """Marian's decoder starts from a zero vector, and CTranslate2 drops the table's last row.
-
-    So the start token's vector is taken off all others, and the first self-attentions' biases put
-    it back. That lowers a position's logits all alike. Unless that token is last, a row is added.
-    """
-    params, shift = dict(params), params["embedding/tokens"][start]
-    params["embedding/tokens"] = params["embedding/tokens"] - shift
-    for first in (f"{stack}/blocks/self_attention" for stack in ("encoder", "decoder")):
-        params[f"{first}/output/bias"][0] += config.input_scale * shift
-        for name in ("query", "key", "value"):
-            kernel = params[f"{first}/{name}/kernel"][0]
-            params[f"{first}/{name}/bias"][0] += config.input_scale * shift @ kernel
-    if start + 1 == (size := len(params["embedding/tokens"])):
-        return params, config
-    for path in (path for path in params if path.startswith("embedding/")):
-        last = np.full_like(params[path][:1], _NEVER if path.endswith("bias") else 0)
-        params[path] = np.concatenate([params[path], last])
-    return params, dataclasses.replace(config, vocab_size=size + 1)
 
 
 def _last_norm(config: ModelConfig) -> str:

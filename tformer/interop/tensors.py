@@ -7,7 +7,7 @@ import numpy as np
 import safetensors
 
 from tformer.errors import InputError
-from tformer.interop.fetching import read_json
+from tformer.interop.fetching import weight_files
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _ROWS_AT_ONCE = 2048
@@ -19,10 +19,7 @@ class Tensors:
     """A file is mapped for one read at a time, or its pages would double the memory in use."""
 
     def __init__(self, folder: Path) -> None:
-        index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
-        single = folder / "model.safetensors"
-        files = [single] if single.exists() else [folder / Path(x).name for x in {*index.values()}]
-        if not files:
+        if not (files := weight_files(folder)):
             raise InputError(
                 "there is no model.safetensors, and pickled weights are never opened, because they "
                 "can run code. If it has some that you trust, convert them with transformers: "
@@ -30,7 +27,7 @@ class Tensors:
             )
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._origins: dict[str, tuple[Path, str]] = {}
-        for path in sorted(files):
+        for path in files:
             try:
                 with _open(path) as file:
                     for name in list(file.keys()):

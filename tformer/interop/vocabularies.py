@@ -1,159 +1,222 @@
-"""A Hugging Face folder's tokenizer, with the roles that its configs give the special tokens."""
+"""A Hugging Face folder's tokenizer, put together as `AutoTokenizer` does it."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, implementations, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, decoders
 
 from tformer.config.model import ModelConfig
 from tformer.data.tokenizer import Roles, Tokenizer
-from tformer.errors import InputError
-from tformer.interop.family import Values
-from tformer.interop.fetching import read_json
+from tformer.errors import InputError, TformerError
+from tformer.interop import vocabulary_files
+from tformer.interop.family import Values, unsupported
+from tformer.interop.fetching import VOCABULARY_FILES, read_json
+from tformer.interop.tokenizer_classes import CLASSES, GENERIC_CLASSES, TokenizerClass
 
-_UNUSED_SCORE = -1000.0
-_SPACED = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
+# The settings that `transformers` reads, that would change the ids, and that tformer lacks.
+_UNSUPPORTED = (
+    *("fast_tokenizer_files", "fix_mistral_regex", "gguf_file", "init_inputs", "merges"),
+    *("separate_vocabs", "sp_model_kwargs", "vocab"),
+)
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_TRAITS_OF_ADDED = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
-def read_tokenizer(folder: Path, config: ModelConfig, keys: Values) -> Tokenizer | None:
-    """It has exactly the model's count of tokens. None if the folder has no vocabulary."""
-    settings = read_json(folder / "tokenizer_config.json")
+def read_tokenizer(
+    folder: Path, config: ModelConfig, keys: Values, usual_class: str
+) -> Tokenizer | None:
+    """It has exactly the model's count of tokens. None if the folder has no vocabulary.
+
+    `keys` are those of `config.json`, with the generation config over them.
+    """
+    if not any(path for pattern in VOCABULARY_FILES for path in folder.glob(pattern)):
+        return None
+    whole, settings = read_json(folder / "tokenizer.json"), _settings(folder)
     try:
-        backend, target_scores = _backend(folder, keys["model_type"], settings)
+        stated = settings.get("tokenizer_class") or keys.get("tokenizer_class")
+        kind = _chosen_class(stated, usual_class, whole)
+        settings = (kind.defaults if kind else {}) | settings
+        backend, target_scores = _backend(folder, whole, kind, settings)
+        _add_tokens(backend, folder, whole, kind, settings)
+        frame = _frame(backend, whole, kind, settings)
+    except TformerError:
+        raise
     except Exception as error:  # `tokenizers` raises the bare class.
         raise InputError(f"its tokenizer cannot be read: {error}") from None
-    if backend is None:
+    if config.decoder_layers:
+        _clean_up_spaces(backend, settings)
+    named = {
+        role: backend.token_to_id(str(settings[role])) for role in _ROLES if settings.get(role)
+    }
+    text = bool(settings.get("split_special_tokens"))
+    roles = _roles(
+        config, keys | named, frame, spellings_are_text=text, target_scores=target_scores
+    )
+    return Tokenizer.with_roles(_resized(backend, config.vocab_size or 0), roles)
+
+
+def _settings(folder: Path) -> Values:
+    """Those of `tokenizer_config.json`. Older folders name their special tokens in another file."""
+    settings = read_json(folder / "tokenizer_config.json")
+    for key in filter(settings.get, _UNSUPPORTED):
+        raise unsupported(f"tokenizer_config.json's {key}", settings[key], [None])
+    if "added_tokens_decoder" not in settings:
+        settings |= read_json(folder / "special_tokens_map.json")
+    tokens = {key: x for key, x in settings.items() if isinstance(x, dict) and "content" in x}
+    return settings | {key: _added(value, special=True) for key, value in tokens.items()}
+
+
+def _chosen_class(stated: str | None, usual: str, whole: Values) -> TokenizerClass | None:
+    """None stands for a generic class, which reads `tokenizer.json` as it is."""
+    name = (stated or usual).removesuffix("Fast")
+    if name in GENERIC_CLASSES:
         return None
-    if config.translates and settings.get("clean_up_tokenization_spaces") and backend.decoder:
-        joins = [decoders.Replace(" ' ", "'"), *(decoders.Replace(f" {x}", x) for x in _SPACED)]
-        backend.decoder = decoders.Sequence([backend.decoder, decoders.Fuse(), *joins])
-    backend = _resized(backend, config.vocab_size or 0)
-    keys = keys | read_json(folder / "generation_config.json")
-    before, after = _template(backend)
+    if name not in CLASSES:
+        raise unsupported("tokenizer_class", stated, [*CLASSES, "PreTrainedTokenizerFast"])
+    if name == "LlamaTokenizer" and "ByteLevel" in json.dumps(whole.get("pre_tokenizer")):
+        return None  # `transformers` takes the name for a mistake, too.
+    if whole and (found := vocabulary_files.model_type_of(whole)) != CLASSES[name].model:
+        if not stated:
+            return None
+        if CLASSES[name].model != "SentencePiece":
+            raise InputError(f"tokenizer_class={stated!r} cannot read a {found} tokenizer.json")
+    return CLASSES[name]
+
+
+def _backend(
+    folder: Path, whole: Values, kind: TokenizerClass | None, settings: Values
+) -> tuple[tokenizers.Tokenizer, list[float] | None]:
+    """Without the added tokens, unless it is the file as it is. Marian has scores for targets."""
+    if whole and not kind:
+        return tokenizers.Tokenizer.from_str(json.dumps(whole)), None
+    target_scores = None
+    if kind and kind.model == "SentencePiece":
+        vocabulary, target_scores = vocabulary_files.in_sentencepiece_pair(folder)
+    elif whole:
+        vocabulary = vocabulary_files.in_tokenizer_json(whole)
+    else:
+        vocabulary = vocabulary_files.in_older_files(folder, kind.model if kind else "")
+    assert kind, "older files are refused without a class"
+    parts = kind.build(vocabulary, settings)
+    backend = tokenizers.Tokenizer(parts.model)
+    backend.normalizer, backend.pre_tokenizer = parts.normalizer, parts.pre_tokenizer
+    backend.decoder = parts.decoder
+    if target_scores:  # Its codes for languages, such as >>nld<<.
+        backend.add_special_tokens([x for x, _ in vocabulary.pieces if x[:2] + x[-2:] == ">><<"])
+    return backend, target_scores
+
+
+def _add_tokens(
+    backend: tokenizers.Tokenizer,
+    folder: Path,
+    whole: Values,
+    kind: TokenizerClass | None,
+    settings: Values,
+) -> None:
+    """Those that are listed with an id, in that order, and then the other special ones."""
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = [settings.get(role) for role in _ROLES]
+    named += [x for key, x in settings.items() if key.endswith("_token") and key not in _ROLES]
+    named += extra.values() if isinstance(extra, dict) else extra
+    if kind and not (extra and isinstance(extra, list)):
+        named += kind.more_special(settings)
+    special = {str(x): x for x in map(_special, reversed(named)) if x is not None}
+
+    listed = {int(id_): _added(x) for id_, x in settings.get("added_tokens_decoder", {}).items()}
+    if "added_tokens_decoder" not in settings:
+        for text, id_ in read_json(folder / "added_tokens.json").items():
+            listed[id_] = AddedToken(text, normalized=text not in special, special=text in special)
+        listed |= {each["id"]: _added(each) for each in whole.get("added_tokens", ())}
+    for token in listed.values():
+        token.special |= any(str(token) == str(settings.get(role)) for role in _ROLES)
+    present = set(map(repr, backend.get_added_tokens_decoder().values()))
+    new = [listed[id_] for id_ in sorted(listed) if repr(listed[id_]) not in present]
+    known = set(map(str, [*backend.get_added_tokens_decoder().values(), *new]))
+    in_order = dict.fromkeys(str(x) for x in map(_special, named) if x is not None)
+    backend.add_tokens(new + [special[text] for text in in_order if text not in known])
+
+
+def _special(value: Any) -> AddedToken | None:
+    if isinstance(value, str | dict):
+        return _added({"content": value} if isinstance(value, str) else value, special=True)
+    return value if isinstance(value, AddedToken) else None
+
+
+def _added(traits: Values, **fixed: bool) -> AddedToken:
+    known: Values = {key: traits[key] for key in _TRAITS_OF_ADDED if key in traits} | fixed
+    return AddedToken(**known)
+
+
+def _frame(
+    backend: tokenizers.Tokenizer, whole: Values, kind: TokenizerClass | None, settings: Values
+) -> tuple[list[int], list[int]]:
+    """The special tokens that stand before and after a text."""
+
+    def ids(roles: list[str]) -> list:
+        return [backend.token_to_id(str(settings[role])) for role in roles if settings.get(role)]
+
+    if kind and kind.frame:
+        return ids(kind.frame[0]), ids(kind.frame[1])
+    if not whole:
+        before, after = ([x] * bool(settings.get(f"add_{x}")) for x in ("bos_token", "eos_token"))
+        return ids(before), ids(after)
+    template: Values = {
+        "model": {"vocab": {}, "merges": []},
+        "post_processor": whole.get("post_processor"),
+    }
+    text = tokenizers.Encoding.merge([])
+    text.pad(1, pad_id=2**31)
+    framed = tokenizers.Tokenizer.from_str(json.dumps(template)).post_process(text).ids
+    return framed[: framed.index(2**31)], framed[framed.index(2**31) + 1 :]
+
+
+def _clean_up_spaces(backend: tokenizers.Tokenizer, settings: Values) -> None:
+    is_bpe = isinstance(backend.model, tokenizers.models.BPE)
+    if settings.get("clean_up_tokenization_spaces") and (not is_bpe or settings.get(_CLEANS_BPE)):
+        words = backend.decoder or decoders.WordPiece("\0", cleanup=False)  # It joins with spaces.
+        joins = [decoders.Replace(spaced, spaced.strip()) for spaced in _SPACED]
+        backend.decoder = decoders.Sequence([words, decoders.Fuse(), *joins])
+
+
+def _roles(config: ModelConfig, keys: Values, frame: tuple[list, list], **others: Any) -> Roles:
+    """`keys` has the configs' ids, as `eos_token_id`, and the tokenizer's own, as `eos_token`.
+
+    The tokenizer's come first, for a config often keeps its class's default in another vocabulary.
+    """
+    size, (before, after) = config.vocab_size or 0, frame
 
     def ids(*names: str) -> list[int]:
-        value: Any = next((keys[name] for name in names if keys.get(name) is not None), [])
-        listed = value if isinstance(value, list) else [value]
-        return [token for token in listed if 0 <= token < (config.vocab_size or 0)]
+        values = (x if isinstance(x := keys.get(name), list) else [x] for name in names)
+        tokens = (token for each in values for token in each)
+        return list(dict.fromkeys(x for x in tokens if type(x) is int and 0 <= x < size))
 
-    if not (ends := ids("eos_token_id") or after or ids("pad_token_id")):
-        raise InputError("its config names no eos_token_id within the vocabulary")
-    start = ids("decoder_start_token_id", "bos_token_id")[:1] or before or ends[:1]
-    roles = Roles(
-        start=start + ids("forced_bos_token_id") * config.translates,
+    if max(before + after, default=0) >= size:
+        raise InputError(f"its tokenizer puts a token around a text that is past vocab_size={size}")
+    ends = ids("eos_token", "eos_token_id") if config.decoder_layers else after[-1:]
+    if not (ends := ends or after[-1:] or ids("eos_token", "eos_token_id", "pad_token_id")[:1]):
+        raise InputError("it names no eos_token or eos_token_id within the vocabulary")
+    start = before or ids("bos_token", "bos_token_id")[:1] or ends[:1]
+    if config.translates:
+        start = ids("decoder_start_token_id", "bos_token_id")[:1] or start
+        start = start + ids("forced_bos_token_id")
+    words = keys.get("bad_words_ids") or ()
+    keys = keys | {"bad_tokens": [x[0] for x in words if isinstance(x, list) and len(x) == 1]}
+    return Roles(
+        start=start,
         ends=ends,
         before_prompt=before,
         before_source=before,
         after_source=after,
-        pad=(ids("pad_token_id") or ends)[0],
-        banned=ids("suppress_tokens"),
-        never_blank=ends[0] in ids("begin_suppress_tokens"),
-        spellings_are_text=bool(settings.get("split_special_tokens")),
-        target_scores=target_scores,
+        pad=(ids("pad_token_id", "pad_token") or ends)[0],
+        mask=next(iter(ids("mask_token")), None),
+        banned=ids("suppress_tokens") + [x for x in ids("bad_tokens") if x not in ends],
+        never_blank=False,
+        **others,
     )
-    return Tokenizer.with_roles(backend, roles)
-
-
-def _backend(folder: Path, model_type: str, settings: Values) -> tuple[Any, list[float] | None]:
-    built: Any
-    words, pieces, merges = (folder / x for x in ("vocab.txt", "vocab.json", "merges.txt"))
-    if (folder / "tokenizer.json").exists():
-        backend = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
-        # These classes of `transformers` overrule the file.
-        if (kind := str(settings.get("tokenizer_class"))).startswith("T5"):
-            backend.pre_tokenizer = _between_words()
-        elif kind.startswith("GPT2"):
-            backend.pre_tokenizer = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
-        elif (
-            isinstance(backend.normalizer, normalizers.BertNormalizer)
-            and "do_lower_case" in settings
-        ):
-            backend.normalizer = _bert_normalizer(settings)
-        return backend, None
-    if (folder / "source.spm").exists():
-        return _marian(folder)
-    if words.exists():
-        ids = {
-            word: token
-            for token, word in enumerate(words.read_text("utf-8-sig").rstrip("\n").split("\n"))
-        }
-        built = implementations.BertWordPieceTokenizer(ids)
-        built.normalizer = _bert_normalizer(settings)
-    elif merges.exists() or pieces.exists():
-        spaced, ids = bool(settings.get("add_prefix_space")), json.loads(pieces.read_bytes())
-        lines = merges.read_text("utf-8-sig").splitlines()
-        pairs: Any = [tuple(x.split(" ")) for x in lines if x and not x.startswith("#version")]
-        built = implementations.ByteLevelBPETokenizer(ids, pairs, spaced)
-        special = ["<|endoftext|>", "<s>", "</s>", "<pad>", "<unk>", "<mask>"]
-        built.add_special_tokens([each for each in special if built.token_to_id(each) is not None])
-        if model_type in ("roberta", "bart"):
-            end, start = ((each, built.token_to_id(each)) for each in ("</s>", "<s>"))
-            built.post_processor = processors.RobertaProcessing(end, start, add_prefix_space=spaced)
-    elif any(folder.glob("*.model")):
-        raise InputError(
-            "a SentencePiece model alone is not read: write tokenizer.json with transformers' "
-            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-        )
-    else:
-        return None, None
-    added = {token: {"content": x} for x, token in read_json(folder / "added_tokens.json").items()}
-    added |= {int(token): x for token, x in settings.get("added_tokens_decoder", {}).items()}
-    built.add_tokens([tokenizers.AddedToken(**added[token]) for token in sorted(added)])
-    return tokenizers.Tokenizer.from_str(built.to_str()), None
-
-
-def _bert_normalizer(settings: Values) -> Any:
-    return normalizers.BertNormalizer(
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        strip_accents=settings.get("strip_accents"),
-        lowercase=settings.get("do_lower_case", True),
-    )
-
-
-def _marian(folder: Path) -> tuple[tokenizers.Tokenizer, list[float]]:
-    """Each language has its own SentencePiece scores, for pieces of one shared vocabulary."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-
-    ids = read_json(folder / "vocab.json")
-    source, target = (
-        ModelProto.FromString((folder / f"{x}.spm").read_bytes()) for x in ("source", "target")
-    )
-    spelt = {token: piece for piece, token in ids.items()}
-    pieces = [spelt.get(token, _filler(token)) for token in range(max(spelt) + 1)]
-
-    def scores(model: Any) -> list[float]:
-        known = {each.piece: each.score for each in model.pieces if each.type != each.CONTROL}
-        return [known.get(piece, _UNUSED_SCORE) for piece in pieces]
-
-    unigram = tokenizers.models.Unigram(
-        list(zip(pieces, scores(source), strict=True)), ids["<unk>"]
-    )
-    backend = tokenizers.Tokenizer(unigram)
-    if table := source.normalizer_spec.precompiled_charsmap:
-        backend.normalizer = normalizers.Precompiled(table)
-    backend.pre_tokenizer, backend.decoder = _between_words(), decoders.Metaspace()
-    backend.post_processor = processors.TemplateProcessing(
-        single="$A </s>", special_tokens=[("</s>", ids["</s>"])]
-    )
-    languages = [piece for piece in pieces if piece.startswith(">>") and piece.endswith("<<")]
-    backend.add_special_tokens([x for x in ("</s>", "<unk>", "<pad>", *languages) if x in ids])
-    return backend, scores(target)
-
-
-def _between_words() -> Any:
-    return pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
-
-
-def _template(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
-    """The special tokens that it puts before and after a text."""
-    backend.no_padding()
-    backend.no_truncation()
-    text = tokenizers.Encoding.merge([])
-    text.pad(1, pad_id=2**31)
-    ids = backend.post_process(text).ids
-    return ids[: ids.index(2**31)], ids[ids.index(2**31) + 1 :]
 
 
 def _resized(backend: tokenizers.Tokenizer, size: int) -> tokenizers.Tokenizer:
@@ -172,10 +235,6 @@ def _resized(backend: tokenizers.Tokenizer, size: int) -> tokenizers.Tokenizer:
             whole["model"]["vocab"] = {x: token for x, token in known.items() if x not in beyond}
         backend = tokenizers.Tokenizer.from_str(json.dumps(whole))
     backend.add_special_tokens(
-        list(map(_filler, range(max(backend.get_vocab().values()) + 1, size)))
+        list(map(vocabulary_files.filler, range(max(backend.get_vocab().values()) + 1, size)))
     )
     return backend
-
-
-def _filler(token: int) -> str:
-    return f"<|unused row {token}|>"

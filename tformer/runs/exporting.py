@@ -11,13 +11,16 @@ from pathlib import Path
 import safetensors.numpy
 
 from tformer import __version__
+from tformer.config.sections import DecodeConfig
 from tformer.data.writing import writing
 from tformer.errors import InputError
 from tformer.inference.model import Model
-from tformer.interop.exporting import convert, search_keys, tokenizer_files
+from tformer.inference.translating import output_limit
+from tformer.interop.exporting import convert, token_ids, tokenizer_files
+from tformer.interop.generation import write_generation
 from tformer.models.transformer import by_path
 
-_TRANSLATOR_POSITIONS = 1024
+_TRANSLATOR_POSITIONS, _MOST_NEW_TOKENS = 1024, 65536
 _log = logging.getLogger(__name__)
 
 
@@ -32,18 +35,28 @@ def export(model: Model, output: str | Path) -> None:
     if path == Path.cwd():  # It is replaced whole, which would leave the shell in a deleted one.
         raise InputError("cannot export into the current folder: name a new one")
     model.require_head("export")
+    decode = model.decode
+    if config.translates:  # There, the limit cannot follow each source's length.
+        limit = min(output_limit(model, model.lengths.source), _MOST_NEW_TOKENS)
+        decode = dataclasses.replace(decode, max_new_tokens=limit)
     if config.positions != "learned":  # There, even sinusoids are a table with a last row.
-        rows = max(config.max_positions, model.context, _TRANSLATOR_POSITIONS * config.translates)
+        sides = _TRANSLATOR_POSITIONS, model.lengths.source, decode.max_new_tokens or 0
+        rows = max(config.max_positions, model.context, *(sides if config.translates else ()))
         config = dataclasses.replace(config, max_positions=rows)
     keys, tensors = convert(by_path(model.params), config, tokenizer)
-    texts, objects = {"README.md": _card(model, keys["architectures"][0])}, {"config.json": keys}
+    keys |= {"prefix": model.prefix} if model.prefix else {}
+    texts, objects = (
+        {"README.md": _card(model, keys["architectures"][0], decode)},
+        {"config.json": keys},
+    )
     if tokenizer:
         texts["tokenizer.json"], settings = tokenizer_files(
             tokenizer, config, keys, model.normalizes
         )
         objects["tokenizer_config.json"] = settings
     if tokenizer and config.decoder_layers:
-        objects["generation_config.json"] = search_keys(tokenizer, config)
+        search = write_generation(decode, model.rules, tokenizer.roles, config.translates)
+        objects["generation_config.json"] = token_ids(tokenizer, config) | search
     texts |= {name: json.dumps(value, indent=2) + "\n" for name, value in objects.items()}
 
     with writing(path):
@@ -61,7 +74,30 @@ def export(model: Model, output: str | Path) -> None:
     _log.info("Wrote a %s to %s", keys["architectures"][0], path)
 
 
-def _card(model: Model, architecture: str) -> str:
+def _differences(model: Model, decode: DecodeConfig) -> str:
+    """A section of the card, on what `transformers` does otherwise with this folder."""
+    translates, roles = model.config.translates, model.tokenizer and model.tokenizer.roles
+    notes = {
+        f"`generate` stops after {decode.max_new_tokens} tokens whatever the source's length, and "
+        "does not split a long source into sentences.": translates,
+        "Its beam search divides a log-probability by length^α, and tformer's by "
+        f"((5 + length) / 6)^α, here with α = {decode.length_penalty}. At α = 0 they "
+        "agree.": decode.beams > 1 and model.config.decoder_layers,
+        "The same seed draws other tokens.": decode.temperature and model.config.decoder_layers,
+        "An output can be all spaces.": translates and roles and roles.never_blank,
+        "The repetition penalty may act otherwise, because an export may shift all logits "
+        "alike.": translates and decode.repetition_penalty != 1,
+        "If you save the tokenizer again, open that copy with `split_special_tokens=False`, or it "
+        "will split `[MASK]`.": not model.config.decoder_layers
+        and roles
+        and roles.spellings_are_text,
+        "You must put the config's `prefix` before each source yourself.": model.prefix,
+    }
+    listed = "".join(f"- {note}\n" for note, applies in notes.items() if applies)
+    return listed and f"## What differs in transformers\n\n{listed}\n"
+
+
+def _card(model: Model, architecture: str, decode: DecodeConfig) -> str:
     """Whatever a user wrote stands in an indented block, as JSON."""
     config = model.config
     task, auto = (
@@ -95,4 +131,4 @@ add its training data, its licence, and any model that it started from.
     tokenizer = AutoTokenizer.from_pretrained(FOLDER)
     model = AutoModelFor{auto}.from_pretrained(FOLDER)
 
-""" + "\n".join(blocks)
+{_differences(model, decode)}""" + "\n".join(blocks)

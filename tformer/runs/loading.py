@@ -22,6 +22,7 @@ from tformer.devices.mesh import make_mesh
 from tformer.errors import ConfigError, RunError, TformerError
 from tformer.inference.model import Model, model_of
 from tformer.interop.fetching import find_pretrained, model_files
+from tformer.interop.generation import Rules
 from tformer.interop.importing import Pretrained
 from tformer.layers.linear import Params
 from tformer.models.transformer import init_model
@@ -46,13 +47,14 @@ class Checkpoint:
     digest: Callable[[], str]
     files: Callable[[], Sequence[Place]]
     run: RunFolder | None = None
+    rules: Rules = Rules()
 
     def model(self, experiment: Experiment) -> Model:
         """With the mesh and the other settings of a changed `experiment`."""
         params = self.read(make_mesh(experiment.mesh))
         model = model_of(experiment, params, self.tokenizer, self.lengths)
         if not self.run:
-            return model
+            return dataclasses.replace(model, rules=self.rules)
         on_text = "task" not in self.run.record().get("own_code", ())
         results = self.run.results() if self.run.scored_step() else {}
         return dataclasses.replace(model, results=results, trained_on_text=on_text)
@@ -98,7 +100,7 @@ def open_checkpoint(
     tokenizer = (
         None
         if "task" in used and not run.tokenizer_file.exists()
-        else Tokenizer(run.tokenizer_file)
+        else Tokenizer(run.tokenizer_file, lossy=ran.origin.format_1)
     )
     if tokenizer and tokenizer.vocab_size != (size := ran.model.vocab_size):
         raise RunError(f"{run.tokenizer_file} does not have the model's {size} tokens")
@@ -132,7 +134,15 @@ def _imported(folder: Path) -> Checkpoint:
     def digest() -> str:
         return fingerprint([file_fingerprint(x) for x in files() if x.suffix == ".safetensors"])
 
-    return Checkpoint(found.experiment, found.tokenizer, found.lengths, found.read, digest, files)
+    return Checkpoint(
+        found.experiment,
+        found.tokenizer,
+        found.lengths,
+        found.read,
+        digest,
+        files,
+        rules=found.rules,
+    )
 
 
 def _read(run: RunFolder, step: int, ran: Experiment, mesh: Mesh) -> Params:

@@ -15,9 +15,9 @@ from tformer.data.corpus import Corpus, is_complete
 from tformer.data.lengths import Lengths
 from tformer.data.packed_documents import PackedDocuments
 from tformer.data.packed_pairs import PackedPairs
-from tformer.data.splits import open_split
+from tformer.data.splits import open_named, open_split
 from tformer.data.tokenizer import Tokenizer
-from tformer.data.vocabulary import tokenizer_for
+from tformer.data.vocabulary import check_encodable, tokenizer_for
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError, InputError
 from tformer.inference.model import model_of
@@ -55,8 +55,11 @@ def text_task(experiment: Experiment) -> Task:
     if not any(map(is_complete, held_out["valid"])):
         raise InputError(f"the held-out end of {corpora['valid'].name} is blank: set --data.valid")
     tokenizer = starting_tokenizer(experiment) or tokenizer_for(
-        corpora["train"], experiment.tokenizer, experiment.model
+        corpora["train"], experiment.tokenizer, experiment.model, experiment.origin.format_1
     )
+    for split in corpora:
+        if getattr(data, split) and tokenizer.can_refuse_text:
+            check_encodable(open_named(experiment, split), tokenizer)
     if experiment.model.vocab_size not in (None, tokenizer.vocab_size):
         raise ConfigError(
             f"model.vocab_size={experiment.model.vocab_size}, but the tokenizer has "

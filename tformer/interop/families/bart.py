@@ -2,8 +2,14 @@
 
 import dataclasses
 
+import jax.numpy as jnp
+import numpy as np
+
 from tformer.config.model import ModelConfig
-from tformer.interop.family import Family, Values, attention, blocks
+from tformer.interop.family import Family, Flat, Values, attention, blocks
+from tformer.layers.positions import sinusoidal_positions
+
+_NEVER = -1e4  # A logit.
 
 
 def _stack(stack: str) -> dict[str, str]:
@@ -32,9 +38,37 @@ def _write_rest(config: ModelConfig) -> Values:
     }
 
 
+def _sinusoids(config: ModelConfig) -> Flat:
+    waves = np.asarray(sinusoidal_positions(jnp.arange(config.max_positions), config.d_model))
+    table = np.ascontiguousarray(np.hstack([waves[:, ::2], waves[:, 1::2]]), np.float32)
+    return {f"model.{stack}.embed_positions.weight": table for stack in ("encoder", "decoder")}
+
+
+def _starting_from_zero(params: Flat, config: ModelConfig, start: int) -> tuple[Flat, ModelConfig]:
+    """Marian's decoder starts from a zero vector, and CTranslate2 drops the table's last row.
+
+    So the start token's vector is taken off all others, and the first self-attentions' biases put
+    it back. That lowers a position's logits all alike. Unless that token is last, a row is added.
+    """
+    params, shift = dict(params), params["embedding/tokens"][start]
+    params["embedding/tokens"] = params["embedding/tokens"] - shift
+    for first in (f"{stack}/blocks/self_attention" for stack in ("encoder", "decoder")):
+        params[f"{first}/output/bias"][0] += config.input_scale * shift
+        for name in ("query", "key", "value"):
+            kernel = params[f"{first}/{name}/kernel"][0]
+            params[f"{first}/{name}/bias"][0] += config.input_scale * shift @ kernel
+    if start + 1 == (size := len(params["embedding/tokens"])):
+        return params, config
+    for path in (path for path in params if path.startswith("embedding/")):
+        last = np.full_like(params[path][:1], _NEVER if path.endswith("bias") else 0)
+        params[path] = np.concatenate([params[path], last])
+    return params, dataclasses.replace(config, vocab_size=size + 1)
+
+
 BART = Family(
     model_type="bart",
     architecture="BartForConditionalGeneration",
+    tokenizer_class="RobertaTokenizer",
     traits=dict(positions="learned", embedding_norm=True, logit_bias=True),
     keys={
         "vocab_size": ("vocab_size", 50265),
@@ -50,6 +84,11 @@ BART = Family(
         "dropout": ("dropout", 0.1),
         "attention_dropout": ("attention_dropout", 0.0),
         "tie_word_embeddings": ("tie_embeddings", True),
+    },
+    aliases={
+        "hidden_size": "d_model",
+        "num_attention_heads": "encoder_attention_heads",
+        "num_hidden_layers": "encoder_layers",
     },
     fixed={},
     token_ids={"decoder_start_token_id": 2, "pad_token_id": 1, "eos_token_id": 2},
@@ -68,24 +107,31 @@ BART = Family(
         )
     },
     skipped=r"(en|de)coder\.version|(classification_head|qa_outputs)\..*",
+    optional_rows=("final_logits_bias",),
     unused_positions=lambda keys: 2,
 )
 PEGASUS = dataclasses.replace(
     BART,
     model_type="pegasus",
     architecture="PegasusForConditionalGeneration",
+    tokenizer_class="PegasusTokenizer",
     traits=dict(norm_placement="pre", logit_bias=True),
     token_ids={"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1},
     skipped=r"(en|de)coder\.embed_positions\.weight",
     unused_positions=lambda keys: 0,
     sines_first=True,
+    computed=_sinusoids,
+    pads_with_start=True,
 )
 MARIAN = dataclasses.replace(
     PEGASUS,
     model_type="marian",
     architecture="MarianMTModel",
+    tokenizer_class="MarianTokenizer",
     traits=dict(logit_bias=True),
     keys=BART.keys | {"vocab_size": ("vocab_size", 58101)},
     fixed={"share_encoder_decoder_embeddings": True},
     token_ids={"decoder_start_token_id": 58100, "pad_token_id": 58100, "eos_token_id": 0},
+    adapt=_starting_from_zero,
+    pads_with_start=False,
 )

@@ -27,6 +27,7 @@ def _body(prefix: str) -> dict[str, str]:
 BERT = Family(
     model_type="bert",
     architecture="BertForMaskedLM",
+    tokenizer_class="BertTokenizer",
     traits=dict(
         decoder_layers=0,
         positions="learned",
@@ -48,7 +49,11 @@ BERT = Family(
         "attention_probs_dropout_prob": ("attention_dropout", 0.1),
         "tie_word_embeddings": ("tie_embeddings", True),
     },
-    fixed={"is_decoder": False, "position_embedding_type": "absolute"},
+    fixed={
+        "is_decoder": False,
+        "add_cross_attention": False,
+        "position_embedding_type": "absolute",
+    },
     token_ids={"pad_token_id": 0},
     names=_body("bert")
     | {
@@ -61,11 +66,14 @@ BERT = Family(
     copies={"cls.predictions.bias": ("cls.predictions.decoder.bias",)},
     skipped=r"embeddings\.\w+_ids|(pooler|cls\.seq_relationship|classifier|qa_outputs)\..*",
     head=r"(cls\.predictions|lm_head)\..*",
+    has_head="MaskedLM|PreTraining",
+    token_types="bert.embeddings.token_type_embeddings.weight",
 )
 ROBERTA = dataclasses.replace(
     BERT,
     model_type="roberta",
     architecture="RobertaForMaskedLM",
+    tokenizer_class="RobertaTokenizer",
     keys=BERT.keys | {"vocab_size": ("vocab_size", 50265)},
     fixed=BERT.fixed | {"hidden_act": "gelu"},  # Its head has that one, whatever the blocks have.
     token_ids={"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2},
@@ -80,7 +88,12 @@ ROBERTA = dataclasses.replace(
     copies={"lm_head.bias": ("lm_head.decoder.bias",)},
     unused_positions=lambda keys: keys["pad_token_id"] + 1,
     counts_unused=True,
+    token_types="roberta.embeddings.token_type_embeddings.weight",
+    pad_id=1,  # It is BERT but for its padding token, whose id its positions start after.
 )
 XLM_ROBERTA = dataclasses.replace(
-    ROBERTA, model_type="xlm-roberta", architecture="XLMRobertaForMaskedLM"
+    ROBERTA,
+    model_type="xlm-roberta",
+    architecture="XLMRobertaForMaskedLM",
+    tokenizer_class="XLMRobertaTokenizer",
 )

@@ -1,10 +1,13 @@
 """GPT-2. Queries, keys and values stand side by side in one tensor."""
 
+import numpy as np
+
 from tformer.interop.family import Family, attention, blocks
 
 GPT2 = Family(
     model_type="gpt2",
     architecture="GPT2LMHeadModel",
+    tokenizer_class="GPT2Tokenizer",
     traits=dict(encoder_layers=0, positions="learned", norm_placement="pre", embedding_scale=1),
     keys={
         "vocab_size": ("vocab_size", 50257),
@@ -17,6 +20,12 @@ GPT2 = Family(
         "resid_pdrop": ("dropout", 0.1),
         "attn_pdrop": ("attention_dropout", 0.1),
         "tie_word_embeddings": ("tie_embeddings", True),
+    },
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
     },
     fixed={"add_cross_attention": False, "scale_attn_by_inverse_layer_idx": False},
     token_ids={"bos_token_id": 50256, "eos_token_id": 50256},
@@ -40,4 +49,5 @@ GPT2 = Family(
     prefix="transformer.",
     skipped=r"h\.\d+\.attn\.(masked_)?bias|(score|classifier|multiple_choice_head|qa_outputs)\..*",
     transposed=False,
+    fused=lambda config: np.split(np.arange(3 * config.d_model), 3),
 )

@@ -1,6 +1,7 @@
 """Llama, and the models that share its code, such as SmolLM."""
 
 from tformer.config.model import ModelConfig
+from tformer.errors import ConfigError
 from tformer.interop.family import Family, Values, attention, blocks, unsupported
 
 
@@ -31,9 +32,16 @@ def _write_rotary(config: ModelConfig) -> Values:
     return {"rope_theta": config.rotary_base} | stretched
 
 
+def _write_rest(config: ModelConfig) -> Values:
+    if config.d_model % config.num_heads:  # Its config class insists, even given a `head_dim`.
+        raise ConfigError("model.num_heads to divide model.d_model")
+    return _write_rotary(config)
+
+
 LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
+    tokenizer_class="TokenizersBackend",
     traits=dict(
         encoder_layers=0,
         positions="rotary",
@@ -62,7 +70,7 @@ LLAMA = Family(
     fixed={"rope_interleaved": False, "partial_rotary_factor": 1.0},
     token_ids={"bos_token_id": 1, "eos_token_id": 2},
     read_rest=lambda keys: {"d_v": keys["head_dim"]} | _read_rotary(keys),
-    write_rest=_write_rotary,
+    write_rest=_write_rest,
     names={
         "embedding/tokens": "model.embed_tokens.weight",
         "embedding/output": "lm_head.weight",

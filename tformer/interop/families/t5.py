@@ -11,7 +11,7 @@ def _read_rest(keys: Values) -> Values:
     return {
         "decoder_layers": keys.get("num_decoder_layers") or keys["num_layers"],
         "d_v": keys["d_kv"],
-        "feed_forward": "gated" if form.startswith("gated-") else "dense",
+        "feed_forward": "gated" if keys.get("is_gated_act", form.startswith("gated-")) else "dense",
         "activation": activation("feed_forward_proj", keys.get("dense_act_fn", name)),
         "logit_scale": keys["d_model"] ** -0.5 if is_scaled else 1,
         "attention_dropout": keys["dropout_rate"],
@@ -51,6 +51,7 @@ def _stack(stack: str, last: int) -> dict[str, str]:
 T5 = Family(
     model_type="t5",
     architecture="T5ForConditionalGeneration",
+    tokenizer_class="T5Tokenizer",
     traits=dict(
         positions="relative",
         norm="rms",
@@ -71,6 +72,12 @@ T5 = Family(
         "layer_norm_epsilon": ("norm_epsilon", 1e-6),
         "dropout_rate": ("dropout", 0.1),
         "tie_word_embeddings": ("tie_embeddings", True),
+    },
+    aliases={
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
     },
     fixed={},
     token_ids={"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1},

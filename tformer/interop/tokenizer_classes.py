@@ -1,0 +1,157 @@
+"""The tokenizer classes of `transformers` whose ids tformer matches.
+
+A class takes only the vocabulary from `tokenizer.json`, and puts its own pipeline around it. The
+settings are those of `tokenizer_config.json`, over the class's defaults.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+
+from tformer.interop.family import Values
+
+
+class Vocabulary(NamedTuple):
+    """`charsmap` is the normaliser of a SentencePiece model."""
+
+    pieces: Any  # Ids by token, or for a Unigram model a list of tokens with their scores.
+    merges: list[tuple[str, str]]
+    charsmap: Any = None
+
+
+class Pipeline(NamedTuple):
+    """The parts of a tokenizer, in the order in which a text meets them."""
+
+    normalizer: Any
+    pre_tokenizer: Any
+    model: Any
+    decoder: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerClass:
+    """`frame` names the tokens before and after a text, unless `tokenizer.json` decides them."""
+
+    model: str  # The `type` that the model in `tokenizer.json` must have.
+    build: Callable[[Vocabulary, Values], Pipeline]
+    defaults: Values
+    frame: tuple[list[str], list[str]] | None = None
+    more_special: Callable[[Values], list[str]] = lambda settings: []
+
+
+def _byte_level(vocabulary: Vocabulary, settings: Values) -> Pipeline:
+    words = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
+    return Pipeline(None, words, models.BPE(*vocabulary[:2]), decoders.ByteLevel())
+
+
+def _llama(vocabulary: Vocabulary, settings: Values) -> Pipeline:
+    is_spaced = settings.get("add_prefix_space") is not False
+    scheme = ("always" if settings.get("legacy") else "first") if is_spaced else "never"
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    return Pipeline(
+        None,
+        pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False),
+        models.BPE(*vocabulary[:2], fuse_unk=True, byte_fallback=True),
+        decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * is_spaced),
+    )
+
+
+def _word_pieces(vocabulary: Vocabulary, settings: Values) -> Pipeline:
+    normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    model = models.WordPiece(vocabulary.pieces, unk_token=str(settings["unk_token"]))
+    return Pipeline(normalizer, pre_tokenizers.BertPreTokenizer(), model, decoders.WordPiece())
+
+
+def _sentence_pieces(vocabulary: Vocabulary, unknown: int, is_spaced: bool = True) -> Pipeline:
+    """A Unigram model over the words between spaces."""
+    scheme = "always" if is_spaced else "never"
+    words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    return Pipeline(
+        vocabulary.charsmap,
+        pre_tokenizers.Sequence(words),
+        models.Unigram(vocabulary.pieces, unknown),
+        decoders.Metaspace(prepend_scheme=scheme),
+    )
+
+
+def _pegasus(vocabulary: Vocabulary, settings: Values) -> Pipeline:
+    first = vocabulary.charsmap or normalizers.Replace("\n", " ")
+    return _sentence_pieces(vocabulary, _unknown(vocabulary, settings))._replace(
+        normalizer=normalizers.Sequence([first, normalizers.Replace(Regex(" {2,}"), " ")]),
+        pre_tokenizer=pre_tokenizers.Metaspace(),
+    )
+
+
+def _marian(vocabulary: Vocabulary, settings: Values) -> Pipeline:
+    steps = [decoders.Metaspace(), decoders.Fuse(), decoders.Replace(Regex(r"\A +| +\z"), "")]
+    parts = _sentence_pieces(vocabulary, _unknown(vocabulary, settings))
+    return parts._replace(decoder=decoders.Sequence(steps))
+
+
+def _unknown(vocabulary: Vocabulary, settings: Values) -> int:
+    return [piece for piece, _ in vocabulary.pieces].index(str(settings["unk_token"]))
+
+
+def _t5_sentinels(settings: Values) -> list[str]:
+    return [f"<extra_id_{number}>" for number in range(settings.get("extra_ids", 100))]
+
+
+def _pegasus_sentinels(settings: Values) -> list[str]:
+    unknown = [f"<unk_{number}>" for number in range(2, settings.get("offset", 103))]
+    return [*filter(None, [settings.get("mask_token_sent", "<mask_1>")]), *unknown]
+
+
+def _tokens(**spellings: str) -> Values:
+    return {f"{role}_token": spelling for role, spelling in spellings.items()}
+
+
+_ANGLED = _tokens(eos="</s>", unk="<unk>", pad="<pad>")
+_OF_ROBERTA = _ANGLED | _tokens(bos="<s>", cls="<s>", sep="</s>", mask="<mask>")
+_BERT = TokenizerClass(
+    "WordPiece",
+    _word_pieces,
+    _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]"),
+    (["cls_token"], ["sep_token"]),
+)
+_ROBERTA = TokenizerClass("BPE", _byte_level, _OF_ROBERTA, (["cls_token"], ["sep_token"]))
+
+# By name, less any "Fast" at its end.
+CLASSES = {
+    "GPT2Tokenizer": TokenizerClass(
+        "BPE", _byte_level, dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
+    ),
+    "LlamaTokenizer": TokenizerClass("BPE", _llama, _tokens(bos="<s>", eos="</s>", unk="<unk>")),
+    **dict.fromkeys(["BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"], _BERT),
+    **dict.fromkeys(["RobertaTokenizer", "BartTokenizer"], _ROBERTA),
+    "XLMRobertaTokenizer": TokenizerClass(
+        "Unigram",
+        lambda pieces, settings: _sentence_pieces(
+            pieces, 3, settings.get("add_prefix_space", True)
+        ),
+        _OF_ROBERTA,
+        (["bos_token"], ["eos_token"]),
+    ),
+    "T5Tokenizer": TokenizerClass(
+        "Unigram",
+        lambda pieces, settings: _sentence_pieces(pieces, 2),
+        _ANGLED,
+        ([], ["eos_token"]),
+        _t5_sentinels,
+    ),
+    "PegasusTokenizer": TokenizerClass(
+        "Unigram",
+        _pegasus,
+        _ANGLED | _tokens(mask="<mask_2>"),
+        ([], ["eos_token"]),
+        _pegasus_sentinels,
+    ),
+    "MarianTokenizer": TokenizerClass("SentencePiece", _marian, _ANGLED, ([], ["eos_token"])),
+}
+# These read `tokenizer.json` as it is.
+GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
