@@ -6,6 +6,8 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+import tformer
+from tests.interop.samples import sample
 from tformer import InputError, ModelConfig, Tokenizer, TokenizerConfig
 from tformer.data.cache import fingerprint
 from tformer.data.corpus import Corpus
@@ -172,7 +174,14 @@ def test_training_names_the_line_with_such_a_character(cli, tmp_path, experiment
         (tmp_path / name).write_text(text + "cat\tcafé\n" * (name == split))
     flags = f"--data.dir={tmp_path} --data.train=train --data.valid=valid --workdir={tmp_path}/run"
     result = cli(f"--experiment={experiment}", f"--tokenizer.file={tmp_path}/t", *flags.split())
-    assert f"{split}: line 7 has 'é'" in result.err and not (tmp_path / "run").exists()
+    assert f"{split}, line 7 has 'é'" in result.err and not (tmp_path / "run").exists()
+
+
+def test_an_export_refuses_that_character_too(tmp_path):
+    tokenizer = Tokenizer(own_bpe(tmp_path / "t"))
+    tformer.export(sample("gpt2", tokenizer), tmp_path / "hf")
+    with pytest.raises(InputError, match="has 'ö'"):
+        tformer.load(tmp_path / "hf").generate(["Größe"])
 
 
 def test_a_stream_keeps_spaces_that_belong_to_the_token_before(tmp_path):

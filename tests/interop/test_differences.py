@@ -190,6 +190,27 @@ def test_a_setting_that_cannot_be_followed_blocks_only_generation(tmp_path, corp
     assert tuned.generate(["The"], max_new_tokens=2)
 
 
+@pytest.mark.parametrize(
+    "keys, flags",
+    [
+        ({"do_sample": True, "temperature": 0.0}, {}),
+        ({"do_sample": True, "num_beams": 4}, {"beam_size": 1, "temperature": 0.7}),
+        ({"max_new_tokens": 100_000}, {}),
+    ],
+)
+def test_a_setting_that_a_flag_replaces_is_no_obstacle(tmp_path, keys, flags):
+    edit_json(write_folder(tmp_path, "llama") / "generation_config.json", **keys)
+    edit_json(tmp_path / "config.json", sliding_window=4096, layer_types=["full_attention"] * 2)
+    assert len(tformer.load(tmp_path).generate(["The"], max_new_tokens=2, **flags)) == 1
+
+
+def test_a_malformed_setting_is_named_when_text_is_generated(tmp_path):
+    edit_json(write_folder(tmp_path, "gpt2") / "generation_config.json", bad_words_ids=5)
+    ours = tformer.load(tmp_path)
+    with pytest.raises(tformer.InputError, match="bad_words_ids=5"):
+        ours.generate(["The"])
+
+
 def test_their_length_penalty_is_logged_as_a_difference(tmp_path, caplog):
     caplog.set_level("INFO", "tformer")
     edit_json(write_folder(tmp_path, "t5") / "generation_config.json", length_penalty=2.5)

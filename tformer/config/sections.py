@@ -8,6 +8,7 @@ from tformer.config.fields import Section, Suggested, field
 from tformer.config.ranking import Ranking
 from tformer.errors import ConfigError
 
+MOST_NEW_TOKENS = 65536
 SPLIT_FIELDS = ("data.train", "data.valid", "data.test")
 # With another value in one of these, the same files give other examples.
 READING_FIELDS = (
@@ -240,10 +241,10 @@ class DecodeConfig(Section):
         None,
         "Most tokens in an output. Unset: by the corpus's ratio of lengths, or 200 after a prompt.",
         at_least=1,
-        at_most=65536,
+        at_most=MOST_NEW_TOKENS,
     )
     min_new_tokens: int | None = field(
-        None, "No end token comes before this many others.", at_least=0, at_most=65536
+        None, "No end token comes before this many others.", at_least=0, at_most=MOST_NEW_TOKENS
     )
     no_repeat_ngram_size: int = field(
         0, "No n-gram of this many tokens occurs twice. 0: off.", at_least=0, at_most=1024

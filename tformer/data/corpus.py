@@ -48,6 +48,7 @@ class Corpus:
     running: bool = False
     overlap: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False)
     reading: tuple = ()
+    files: tuple[Path, ...] = ()
 
     @property
     def cache_key(self) -> str:
@@ -100,7 +101,7 @@ def open_corpus(
         fingerprint(whole.fingerprint, sides, most),
         (format_1, normalizes, config.format),
     )
-    return Corpus(whole.name, key, examples, whole.running, reading=reading)
+    return Corpus(whole.name, key, examples, whole.running, reading=reading, files=whole.files)
 
 
 def _first_lines(stretches: Iterable[Example], count: int) -> Iterator[Example]:
@@ -139,6 +140,7 @@ def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool
             " + ".join(map(str, paths)) if not config.checksums else name,
             fingerprint([*map(file_fingerprint, paths)], config.encoding),
             lambda: (x for each in aligned for x in _read_aligned(each, config.encoding)),
+            files=tuple(paths),
         )
     if any(aligned):
         prefix = next(itertools.compress(names, aligned))
@@ -167,6 +169,7 @@ def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool
         key,
         examples,
         running=plain and config.documents == "files",
+        files=tuple(formats),
     )
 
 

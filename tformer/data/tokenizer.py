@@ -41,6 +41,17 @@ class Roles:
     target_scores: list[float] | None = None  # Marian's Unigram splits targets by other scores.
 
 
+class UnknownTextError(InputError):
+    """A tokenizer has no token for the `lacked` part of a `word`, and none for unknown text."""
+
+    def __init__(self, place: str, lacked: str, word: str) -> None:
+        super().__init__(
+            f"{place} has {lacked!r}, in {word!r}, for which the tokenizer has no token: use one "
+            "that has an unknown token or reads bytes"
+        )
+        self.lacked, self.word = lacked, word
+
+
 class Tokenizer:
     """Unless it was imported with a model, a special token's spelling in a text is ordinary text.
 
@@ -59,8 +70,8 @@ class Tokenizer:
         except Exception as error:  # `tokenizers` raises the bare class.
             raise InputError(f"cannot read the tokenizer {path}: {error}") from None
         self._set_up(roles, mask)
-        if not (lossy or roles) and _drops_characters(self._backend):
-            self._encoder = _failing_on_unknown(self._backend)
+        if not lossy:
+            self.refuse_lost_text()
 
     @classmethod
     def with_roles(cls, backend: tokenizers.Tokenizer, roles: Roles) -> "Tokenizer":
@@ -68,6 +79,7 @@ class Tokenizer:
         tokenizer = cls.__new__(cls)
         tokenizer._backend = backend
         tokenizer._set_up(roles, False)
+        tokenizer.refuse_lost_text()
         return tokenizer
 
     def _set_up(self, roles: Roles | None, mask: bool) -> None:
@@ -97,6 +109,15 @@ class Tokenizer:
         if isinstance(backend.model, tokenizers.models.BPE):
             backend.model.dropout = None  # It cannot be seeded, and would be on in validation too.
         self._encoder = backend
+
+    def refuse_lost_text(self) -> None:
+        """From now on, a text is refused if the BPE would drop one of its characters.
+
+        An imported byte-level BPE is left alone: some lack a few control characters by design.
+        """
+        is_exempt = self.is_imported and "ByteLevel" in repr(self._backend.pre_tokenizer)
+        if not is_exempt and _drops_characters(self._backend):
+            self._encoder = _failing_on_unknown(self._backend)
 
     @property
     def can_refuse_text(self) -> bool:
@@ -151,10 +172,7 @@ class Tokenizer:
             if fails(text):
                 word = next(filter(fails, re.findall(r"\s*\S+", text)), text)
                 lacked = next(filter(fails, word), word)
-                return InputError(
-                    f"line {number} has {lacked!r}, for which the tokenizer has no token: use one "
-                    f"that has an unknown token or reads bytes (in {word.strip()[:40]!r})"
-                )
+                return UnknownTextError(f"line {number}", lacked, word.strip()[:40])
         return InputError(f"the tokenizer cannot encode this text: {error}")
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -264,5 +282,6 @@ def _drops_characters(backend: tokenizers.Tokenizer) -> bool:
 def _failing_on_unknown(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """A copy whose unknown token is not in its vocabulary, so that needing it is an error."""
     copy = tokenizers.Tokenizer.from_str(backend.to_str())
-    copy.model.unk_token, copy.encode_special_tokens = "<|no such token|>", True
+    copy.model.unk_token = "<|no such token|>"
+    copy.encode_special_tokens = backend.encode_special_tokens
     return copy

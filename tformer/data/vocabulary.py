@@ -1,10 +1,10 @@
 """Learns a tokenizer under which any text comes back exactly as it went in."""
 
 import collections
+import contextlib
 import itertools
 import logging
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import tokenizers
@@ -13,11 +13,12 @@ from tokenizers import decoders, pre_tokenizers
 from tformer.config.model import ModelConfig
 from tformer.config.sections import TokenizerConfig
 from tformer.data.cache import cached_files, cached_json, fingerprint
-from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, head
 from tformer.data.documents import in_parts
+from tformer.data.files import read_lines
+from tformer.data.normalizing import normalized
 from tformer.data.token_cache import in_chunks
-from tformer.data.tokenizer import GAP, Tokenizer
+from tformer.data.tokenizer import GAP, Tokenizer, UnknownTextError
 from tformer.errors import InputError
 
 _RECIPE_VERSION = 2  # Part of the cache's key: raise it when a vocabulary is learned otherwise.
@@ -63,24 +64,25 @@ def tokenizer_for(
     return tokenizer
 
 
-def check_encodable(corpus: Corpus, tokenizer: Tokenizer) -> None:
+def check_encodable(corpus: Corpus, tokenizer: Tokenizer, encoding: str) -> None:
     """Refuses a corpus that has a character which the tokenizer lacks, and names its line."""
 
     def check() -> bool:
-        rows: Iterable[Example] = corpus.examples()
-        if corpus.running:
-            rows = zip(line for (text,) in rows for line in re.findall(r".+\n?|\n", text))
-        first = 0
-        for chunk in in_chunks(rows):
-            for side in zip(*chunk, strict=True):
-                tokenizer.encode_batch(side, first)
-            first += len(chunk)
+        for chunk in in_chunks(corpus.examples()):
+            tokenizer.encode_batch(list(itertools.chain(*chunk)))
         return True
+
+    def places(word: str) -> Iterator[str]:
+        for path in corpus.files:
+            with contextlib.suppress(InputError):  # Not every format has lines.
+                lines = enumerate(map(normalized, read_lines(path, encoding)), 1)
+                yield from (f"{path}, line {number}" for number, line in lines if word in line)
 
     try:
         cached_json("encodable", fingerprint(corpus.cache_key, tokenizer.files()), check)
-    except InputError as error:
-        raise InputError(f"{corpus.name}: {error}") from None
+    except UnknownTextError as error:
+        place = next(places(normalized(error.word)), corpus.name)
+        raise UnknownTextError(place, error.lacked, error.word) from None
 
 
 def _subwords(

@@ -19,7 +19,7 @@ Scores = Float[Array, " vocab"]
 class History:
     """A hypothesis so far: the prompt or the start token, and then the `new` tokens."""
 
-    tokens: Int[Array, " capacity"]  # Those that stand before `end`. All else is -1.
+    tokens: Int[Array, " capacity"]  # The hypothesis ends before `end`. Padding is -1.
     end: Int[Array, ""]
     new: Int[Array, ""]
     left: Int[Array, ""]  # How many more it may get, counting the next.

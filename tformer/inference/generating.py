@@ -29,7 +29,8 @@ from tformer.models.cache import Cache, Decoder, decode_step, empty_cache, prepa
 if TYPE_CHECKING:
     from tformer.inference.model import Model
 
-_NEW_TOKENS = 200
+NEW_TOKENS = 200  # The limit where nothing sets one.
+_TOKENS_IN_ONE_GO = 4096  # A far limit must not size the KV cache of a text that may end at once.
 _log = logging.getLogger(__name__)
 
 
@@ -82,7 +83,7 @@ def continue_prompts(model: "Model", prompts: Sequence[list[int]]) -> Iterator[t
 def _limit(model: "Model", index: int, prompt_length: int) -> int:
     """The most new tokens. An import's `max_length` counts the prompt too."""
     if model.decode.max_new_tokens or not (most := model.rules.max_length):
-        return model.decode.max_new_tokens or _NEW_TOKENS
+        return model.decode.max_new_tokens or NEW_TOKENS
     if prompt_length >= most:
         raise InputError(
             f"prompt {index + 1} has {prompt_length} tokens, and this model's generation config "
@@ -128,6 +129,8 @@ def _fill_context(
         limits[row] = min(left[index], context - len(ids) + 1)
         rows[row], lengths[row] = index, len(texts[index])
         new[row], to_go[row] = most[index] - left[index], left[index]
+    if model.decode.beams == 1:
+        limits = np.minimum(limits, _TOKENS_IN_ONE_GO)
     room = padded_length(int(limits.max()))
     filled = np.maximum(tokens, 0)
     decoder, cache = _read_prompts(model.params, model.config, filled[:, :-1], padding, room)

@@ -21,8 +21,8 @@ ACTIVATIONS = {
 }
 # Keys that `transformers` reads in any family, and that would change the arithmetic.
 _UNSET_IN_ALL = (
-    *("attention_chunk_size", "kv_sharing_modes", "layer_types", "per_layer_config"),
-    *("quantization_config", "sliding_window", "transformers_weights"),
+    *("attention_chunk_size", "kv_sharing_modes", "per_layer_config"),
+    *("quantization_config", "transformers_weights"),
 )
 
 
@@ -47,7 +47,7 @@ class Family:
     copies: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # Tied ones.
     skipped: str  # A pattern for the tensors that play no part in the logits.
     head: str = ""  # A pattern for tensors that all may be absent: those of an encoder's head,
-    has_head: str = ""  # unless the config's `architectures` fit this pattern.
+    with_head: str = ""  # unless the config's `architectures` fit this pattern.
     optional_rows: tuple[str, ...] = ()  # Vectors that are stored as [1, n], and zero if absent.
     token_types: str = ""  # A table whose first row is added to the encoder's positions.
     # Where the queries, keys and values lie in a tensor that holds all three.
@@ -86,6 +86,10 @@ class Family:
                 raise ConfigError(f"{key}={value} is not supported beside {other}={keys[other]}")
             origins[field] = key
         config = ModelConfig(**self.traits | fields | self.read_rest(keys))
+        if (keys.get("sliding_window") or config.max_positions) < config.max_positions:
+            raise unsupported("sliding_window", keys["sliding_window"], [None])
+        if other_kinds := sorted({*(keys.get("layer_types") or ())} - {"full_attention"}):
+            raise unsupported("layer_types", other_kinds[0], ["full_attention"])
         rows = config.max_positions - self.counts_unused * self.unused_positions(keys)
         return dataclasses.replace(config, max_positions=rows)
 

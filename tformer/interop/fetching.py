@@ -11,12 +11,20 @@ from tformer.errors import InputError, RunError
 from tformer.interop.families import FAMILIES
 from tformer.interop.family import Family, Values
 
-VOCABULARY_FILES = ["tokenizer.json", "vocab.*", "merges.txt", "*.spm", "*.model"]
+VOCABULARY_FILES = [
+    "tokenizer.json",
+    "vocab.*",
+    "merges.txt",
+    "*.spm",
+    "spiece.model",
+    "tokenizer.model",
+]
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FILES = [
     *("config.json", "generation_config.json", _WEIGHTS, _INDEX, *VOCABULARY_FILES),
-    *("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *("tokenizer_config.json", "added_tokens.json"),
 ]
+_OLDER_SETTINGS = "special_tokens_map.json"
 
 
 def find_pretrained(name: str) -> Path | None:
@@ -33,7 +41,12 @@ def find_pretrained(name: str) -> Path | None:
 
 def model_files(folder: Path) -> list[Path]:
     """Those in a model's folder that an import may read."""
-    return sorted({*weight_files(folder), *(path for x in _FILES for path in folder.glob(x))})
+    return sorted(
+        {
+            *weight_files(folder),
+            *(path for x in (*_FILES, _OLDER_SETTINGS) for path in folder.glob(x)),
+        }
+    )
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -90,7 +103,11 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
         fetch = functools.partial(
             huggingface_hub.snapshot_download, repository, revision=commit, tqdm_class=Patient
         )
-        fetch(allow_patterns=_FILES, ignore_patterns="*/*")
+        try:
+            fetch(allow_patterns=[*_FILES, _OLDER_SETTINGS], ignore_patterns="*/*")
+        except huggingface_hub.errors.LocalEntryNotFoundError:
+            # That file seldom matters, so offline a model opens from a cache that lacks only it.
+            fetch(allow_patterns=_FILES, ignore_patterns="*/*")
         if shards := [x.relative_to(folder) for x in weight_files(folder) if not x.exists()]:
             fetch(allow_patterns=[glob.escape(shard.as_posix()) for shard in shards])
         if not weight_files(folder):  # The snapshot hides a listing that failed.

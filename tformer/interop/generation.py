@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 from tformer.config.model import ModelConfig
-from tformer.config.sections import DecodeConfig
+from tformer.config.sections import MOST_NEW_TOKENS, DecodeConfig
 from tformer.data.tokenizer import Roles
 from tformer.errors import ConfigError, InputError
 from tformer.interop.family import Values
@@ -39,7 +39,9 @@ class Rules:
 
     def check(self, decode: DecodeConfig) -> None:
         """Refuses to generate against a setting that would change the text of this search."""
-        idle = {*_OF_THEIR_BEAM_SEARCH, *(() if decode.temperature else _OF_SAMPLING)}
+        idle = {*_OF_THEIR_BEAM_SEARCH, *(() if decode.temperature else UNSUPPORTED_IN_SAMPLING)}
+        if not (decode.temperature and decode.beam_size > 1):  # It is there if beams are drawn.
+            idle.add("num_beams")
         if refused := [f"{key}={x!r}" for key, x in self.unfollowed.items() if key not in idle]:
             raise InputError(
                 f"this model's generation config sets {', '.join(refused)}, which tformer cannot "
@@ -53,9 +55,6 @@ class Rules:
                 f"This model's {' and '.join(theirs)} are for the beam search of transformers, "
                 f"which may differ. tformer uses decode.length_penalty={decode.length_penalty}"
             )
-
-
-_OF_SAMPLING = (*UNSUPPORTED_IN_SAMPLING, "num_beams")
 
 
 def read_generation(given: Values, config: ModelConfig) -> tuple[DecodeConfig, Rules]:
@@ -105,9 +104,15 @@ def _fields(key: str, keys: Values, config: ModelConfig) -> Values:
         case "num_beams":
             return {"beam_size": value}
         case "temperature" | "top_k" | "top_p":
-            return {key: value or None} if keys.get("do_sample") else {}
+            return (
+                {key: None if key == "top_k" and not value else value}
+                if keys.get("do_sample")
+                else {}
+            )
         case "min_length" | "max_length" if config.translates:  # They count the start token.
-            return {key.replace("length", "new_tokens"): max(0, value - 1)}
+            return {key.replace("length", "new_tokens"): min(max(0, value - 1), MOST_NEW_TOKENS)}
+        case "max_new_tokens":
+            return {key: min(value, MOST_NEW_TOKENS)}
         case "min_length" | "max_length":
             return {key: int(value)}
         case "renormalize_logits":

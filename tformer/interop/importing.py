@@ -86,7 +86,7 @@ class Pretrained:
             for name in self._names(piece.name)[:1]:
                 part[...] = piece.ours(self._tensors.read(name))
         if self._headless and path.startswith("embedding/transform") and "bias" not in path:
-            # See `has_head`.
+            # See `Model.has_head`.
             array += np.eye(len(array), dtype=np.float32) if array.ndim > 1 else 1
         if path == "encoder/positions/table" and self._family.token_types:
             array += self._tensors.read(self._names(self._family.token_types)[0])[0]
@@ -111,7 +111,7 @@ class Pretrained:
 
     def _lacks_head(self, keys: dict) -> bool:
         head = self._family.head
-        promised = re.search(self._family.has_head, str(keys.get("architectures")))
+        promised = re.search(self._family.with_head, str(keys.get("architectures")))
         return bool(head) and not (promised or any(re.fullmatch(head, x) for x in self._stored))
 
     def _check_tensors(self, keys: dict) -> None:

@@ -33,7 +33,7 @@ def read_tokenizer(
 
     `keys` are those of `config.json`, with the generation config over them.
     """
-    if not any(path for pattern in VOCABULARY_FILES for path in folder.glob(pattern)):
+    if not any(path for pattern in (*VOCABULARY_FILES, "*.model") for path in folder.glob(pattern)):
         return None
     whole, settings = read_json(folder / "tokenizer.json"), _settings(folder)
     try:
@@ -62,7 +62,7 @@ def read_tokenizer(
 def _settings(folder: Path) -> Values:
     """Those of `tokenizer_config.json`. Older folders name their special tokens in another file."""
     settings = read_json(folder / "tokenizer_config.json")
-    for key in filter(settings.get, _UNSUPPORTED):
+    if key := next(filter(settings.get, _UNSUPPORTED), None):
         raise unsupported(f"tokenizer_config.json's {key}", settings[key], [None])
     if "added_tokens_decoder" not in settings:
         settings |= read_json(folder / "special_tokens_map.json")
@@ -203,7 +203,7 @@ def _roles(config: ModelConfig, keys: Values, frame: tuple[list, list], **others
     if config.translates:
         start = ids("decoder_start_token_id", "bos_token_id")[:1] or start
         start = start + ids("forced_bos_token_id")
-    words = keys.get("bad_words_ids") or ()
+    words = keys["bad_words_ids"] if isinstance(keys.get("bad_words_ids"), list) else ()
     keys = keys | {"bad_tokens": [x[0] for x in words if isinstance(x, list) and len(x) == 1]}
     return Roles(
         start=start,

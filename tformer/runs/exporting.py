@@ -11,16 +11,17 @@ from pathlib import Path
 import safetensors.numpy
 
 from tformer import __version__
-from tformer.config.sections import DecodeConfig
+from tformer.config.sections import MOST_NEW_TOKENS, DecodeConfig
 from tformer.data.writing import writing
 from tformer.errors import InputError
+from tformer.inference.generating import NEW_TOKENS
 from tformer.inference.model import Model
 from tformer.inference.translating import output_limit
 from tformer.interop.exporting import convert, token_ids, tokenizer_files
 from tformer.interop.generation import write_generation
 from tformer.models.transformer import by_path
 
-_TRANSLATOR_POSITIONS, _MOST_NEW_TOKENS = 1024, 65536
+_TRANSLATOR_POSITIONS = 1024
 _log = logging.getLogger(__name__)
 
 
@@ -37,8 +38,10 @@ def export(model: Model, output: str | Path) -> None:
     model.require_head("export")
     decode = model.decode
     if config.translates:  # There, the limit cannot follow each source's length.
-        limit = min(output_limit(model, model.lengths.source), _MOST_NEW_TOKENS)
+        limit = min(output_limit(model, model.lengths.source), MOST_NEW_TOKENS)
         decode = dataclasses.replace(decode, max_new_tokens=limit)
+    elif config.positions == "rotary" and not model.rules.max_length:  # No table can run out.
+        decode = dataclasses.replace(decode, max_new_tokens=decode.max_new_tokens or NEW_TOKENS)
     if config.positions != "learned":  # There, even sinusoids are a table with a last row.
         sides = _TRANSLATOR_POSITIONS, model.lengths.source, decode.max_new_tokens or 0
         rows = max(config.max_positions, model.context, *(sides if config.translates else ()))
@@ -80,8 +83,11 @@ def _differences(model: Model, decode: DecodeConfig) -> str:
     notes = {
         f"`generate` stops after {decode.max_new_tokens} tokens whatever the source's length, and "
         "does not split a long source into sentences.": translates,
-        "Its beam search divides a log-probability by length^α, and tformer's by "
-        f"((5 + length) / 6)^α, here with α = {decode.length_penalty}. At α = 0 they "
+        "`generate` stops after 20 tokens unless you pass `max_new_tokens`, and cannot go past the "
+        "last position.": model.config.decoder_layers
+        and not (decode.max_new_tokens or model.rules.max_length),
+        "Its beam search divides a log-probability by length^α, with its own `length_penalty`, "
+        f"and tformer's by ((5 + length) / 6)^α, with α = {decode.length_penalty}. At α = 0 they "
         "agree.": decode.beams > 1 and model.config.decoder_layers,
         "The same seed draws other tokens.": decode.temperature and model.config.decoder_layers,
         "An output can be all spaces.": translates and roles and roles.never_blank,

@@ -54,6 +54,8 @@ def starting_tokenizer(experiment: Experiment) -> Tokenizer | None:
         return None
     if not (tokenizer := _opened(experiment).tokenizer):
         raise ConfigError(f"train.init_from={experiment.train.init_from} has no tokenizer.json")
+    if not experiment.origin.format_1:  # The original may be of that format, which drops text.
+        tokenizer.refuse_lost_text()
     return tokenizer
 
 

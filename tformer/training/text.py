@@ -16,7 +16,7 @@ from tformer.data.lengths import Lengths
 from tformer.data.packed_documents import PackedDocuments
 from tformer.data.packed_pairs import PackedPairs
 from tformer.data.splits import open_named, open_split
-from tformer.data.tokenizer import Tokenizer
+from tformer.data.tokenizer import Tokenizer, UnknownTextError
 from tformer.data.vocabulary import check_encodable, tokenizer_for
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError, InputError
@@ -57,9 +57,13 @@ def text_task(experiment: Experiment) -> Task:
     tokenizer = starting_tokenizer(experiment) or tokenizer_for(
         corpora["train"], experiment.tokenizer, experiment.model, experiment.origin.format_1
     )
+    try:
+        tokenizer.encode(data.prefix)
+    except UnknownTextError as error:
+        raise UnknownTextError("data.prefix", error.lacked, error.word) from None
     for split in corpora:
         if getattr(data, split) and tokenizer.can_refuse_text:
-            check_encodable(open_named(experiment, split), tokenizer)
+            check_encodable(open_named(experiment, split), tokenizer, data.encoding)
     if experiment.model.vocab_size not in (None, tokenizer.vocab_size):
         raise ConfigError(
             f"model.vocab_size={experiment.model.vocab_size}, but the tokenizer has "

@@ -66,7 +66,7 @@ BERT = Family(
     copies={"cls.predictions.bias": ("cls.predictions.decoder.bias",)},
     skipped=r"embeddings\.\w+_ids|(pooler|cls\.seq_relationship|classifier|qa_outputs)\..*",
     head=r"(cls\.predictions|lm_head)\..*",
-    has_head="MaskedLM|PreTraining",
+    with_head="MaskedLM|PreTraining",
     token_types="bert.embeddings.token_type_embeddings.weight",
 )
 ROBERTA = dataclasses.replace(

@@ -34,6 +34,7 @@ def _write_rotary(config: ModelConfig) -> Values:
 
 def _write_rest(config: ModelConfig) -> Values:
     if config.d_model % config.num_heads:  # Its config class insists, even given a `head_dim`.
+        # An export lists this after "llama needs".
         raise ConfigError("model.num_heads to divide model.d_model")
     return _write_rotary(config)
 
