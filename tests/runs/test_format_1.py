@@ -86,7 +86,10 @@ def test_finished_it_is_left_as_it_is(cli, copy):
     "name",
     ["state", *(pytest.param(x, marks=pytest.mark.slow) for x in ("pairs", "books", "saved"))],
 )
-def test_a_run_resumes_by_its_own_command_on_its_own_rows(cli, commands, name):
+def test_a_run_resumes_by_its_own_command_on_its_own_rows(cli, commands, monkeypatch, name):
+    # One cell of pairs.tsv is quoted as pandas does it, and now reads differently, as another test
+    # checks. With that cell as it was read, the losses show that the format's own rules are kept.
+    monkeypatch.setattr("tformer.data.tables.role_of_quotes", lambda *_: "text")
     run = Path("runs", name)
     unbroken = [rows_of(run, split)[-1] for split in ("train", "valid")]
     shutil.rmtree(run / "checkpoints" / "4")
