@@ -28,7 +28,7 @@ class Peer(nn.Module):
             "batch_first": True,
         }
         self.stacks: Any
-        if config.translates:
+        if config.is_encoder_decoder:
             depths = config.encoder_layers, config.decoder_layers
             self.stacks = nn.Transformer(width, config.num_heads, *depths, **traits)
             self.stacks.encoder.norm = self.stacks.decoder.norm = None  # The paper has none.
@@ -61,7 +61,7 @@ class Peer(nn.Module):
         """The summed loss. Only if `padded` is time spent on looking for `PADDING`."""
         blank, length = source == PADDING if padded else None, tokens.shape[1]
         x, causal = self.embed(tokens.relu()), self.causal[:length, :length]
-        if self.config.translates:
+        if self.config.is_encoder_decoder:
             masks = {"src_key_padding_mask": blank, "memory_key_padding_mask": blank}
             x = self.stacks(self.embed(source.relu()), x, None, causal, tgt_is_causal=True, **masks)
         else:

@@ -35,7 +35,7 @@ def abstract_step(experiment, mesh, platform):
         )
 
     scored = length if config.decoder_layers else max(1, round(train.mask_rate * length))
-    names = ["tokens", "segment_ids", *["source", "source_segment_ids"] * config.translates]
+    names = ["tokens", "segment_ids", *["source", "source_segment_ids"] * config.is_encoder_decoder]
     batch = dict.fromkeys(names, array(length))
     batch |= {"targets": array(scored), "weights": array(scored, jnp.float32)}
     batch |= {} if config.decoder_layers else {"places": array(scored)}

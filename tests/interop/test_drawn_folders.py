@@ -184,7 +184,7 @@ def test_transformers_gives_the_ids_logits_and_text_of_an_export(name, seed, tmp
     )
     search = dict(beam_size=1, length_penalty=0, max_new_tokens=7) | drawn(draws, DECODE)
     ours = dataclasses.replace(
-        ours, decode=tformer.DecodeConfig(**search), normalizes=stacks.translates
+        ours, decode=tformer.DecodeConfig(**search), normalizes=stacks.is_encoder_decoder
     )
     try:
         tformer.export(ours, tmp_path)

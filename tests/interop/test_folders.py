@@ -36,7 +36,7 @@ def edit_config(folder, **keys):
 
 def log_probs(model):
     tokens = np.array([[1, 270, 265, 280, 261]])
-    inputs = [tokens] * (1 + model.config.translates)
+    inputs = [tokens] * (1 + model.config.is_encoder_decoder)
     logits = jax.jit(tformer.apply_model, static_argnums=1)(model.params, model.config, *inputs)
     return jax.nn.log_softmax(logits)[..., :280]
 

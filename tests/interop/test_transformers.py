@@ -42,9 +42,9 @@ def both_outputs(ours, theirs, tokenizer, texts, count=12):
     for text in texts:
         inputs = tokenizer(text, return_tensors="pt")
         ids = theirs.generate(**inputs, **plain, max_new_tokens=count)[0]
-        ids = ids if ours.config.translates else ids[inputs["input_ids"].shape[1] :]
+        ids = ids if ours.config.is_encoder_decoder else ids[inputs["input_ids"].shape[1] :]
         expected.append(tokenizer.decode(ids, skip_special_tokens=True))
-    if not ours.config.translates:
+    if not ours.config.is_encoder_decoder:
         return ours.generate(texts, max_new_tokens=count, beam_size=1), expected
     lines = ours.translate(texts, max_new_tokens=count, beam_size=1)
     return lines, [" ".join(text.splitlines()) for text in expected]
@@ -176,7 +176,10 @@ def test_captured_weights_are_those_of_transformers(name):
 
     ours, (theirs, _) = tformer.load(name), open_theirs(name)
     theirs = type(theirs).from_pretrained(name, attn_implementation="eager")
-    ids = [np.array([ours.tokenizer.encode(text)]) for text in TEXTS[: 1 + ours.config.translates]]
+    ids = [
+        np.array([ours.tokenizer.encode(text)])
+        for text in TEXTS[: 1 + ours.config.is_encoder_decoder]
+    ]
     logits, seen = tformer.capture(tformer.apply_model, "*/weights")(ours.params, ours.config, *ids)
     np.testing.assert_array_equal(logits, tformer.apply_model(ours.params, ours.config, *ids))
     inputs = dict(

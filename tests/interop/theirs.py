@@ -54,7 +54,7 @@ def both_logits(ours, theirs, rows):
     real = np.array([np.arange(width) < len(row) for row in rows]) * 1
     inputs = {"input_ids": ids, "attention_mask": real}
     keywords = {"segment_ids": real}
-    if ours.config.translates:
+    if ours.config.is_encoder_decoder:
         inputs["decoder_input_ids"], keywords = (
             ids,
             keywords | {"source": ids, "source_segment_ids": real},
@@ -171,7 +171,7 @@ def framed(ours, text):
 
 def our_text(ours, text, **decode):
     """A translation, or a prompt with its continuation."""
-    if ours.config.translates:
+    if ours.config.is_encoder_decoder:
         return ours.translate([text], **decode)[0]
     ids = ours.tokenizer.encode(text)
     new = [token for _, token in continue_prompts(ours._to("generate", **decode), [ids])]

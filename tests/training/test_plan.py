@@ -32,7 +32,7 @@ def test_a_task_of_ones_own_is_asked_for_its_parameters(cli):
 def test_flops_are_three_times_those_of_the_forward_pass_matmuls(traits):
     config, tokens = small_config(**traits), np.zeros(10, int)
     params = jax.eval_shape(lambda: tformer.init_model(jax.random.key(0), config))
-    source = tokens if config.translates else None
+    source = tokens if config.is_encoder_decoder else None
     program = jax.make_jaxpr(lambda own: tformer.apply_model(own, config, tokens, source))(params)
     total = 0
     for equation in program.eqns:

@@ -35,11 +35,11 @@ def run(arguments: Arguments) -> None:
     rows: Iterator[tuple[str, ...]]
     if options["sources"]:
         rows = zip_lines(options["sources"], options["input"], encoding)
-    elif model.config.translates:
+    elif model.config.is_encoder_decoder:
         rows = _tabbed_pairs(options["input"], encoding)
     else:
         rows = zip(read_lines(options["input"], encoding))
-    paired, end = options["sources"] or model.config.translates, options["end"]
+    paired, end = options["sources"] or model.config.is_encoder_decoder, options["end"]
     model.score([], sources=[] if paired else None, end=end)  # Refuses before input is awaited.
     with open_output(options["output"]) as output:
         for first, part in in_parts(rows, options["input"], options["sources"] or options["input"]):

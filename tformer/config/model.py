@@ -164,7 +164,7 @@ class ModelConfig(Section):
         return {**built_in, **{each.name: each for each in self.own_layers}}[getattr(self, slot)]
 
     @property
-    def translates(self) -> bool:
+    def is_encoder_decoder(self) -> bool:
         """Whether there is both an encoder and a decoder."""
         return self.encoder_layers > 0 and self.decoder_layers > 0
 

@@ -28,7 +28,7 @@ def open_split(experiment: Experiment, split: str) -> Corpus:
 def open_named(experiment: Experiment, split: str) -> Corpus:
     """All of the text that `data.SPLIT` names, with nothing held out or left out."""
     model, data = experiment.model, experiment.data
-    paired = model.translates or (model.decoder_layers and data.source and data.target)
+    paired = model.is_encoder_decoder or (model.decoder_layers and data.source and data.target)
     return open_corpus(
         data, split, 2 if paired else 1, experiment.origin.format_1, normalizes(experiment)
     )
@@ -43,7 +43,7 @@ def splits_key(experiment: Experiment) -> tuple:
 def normalizes(experiment: Experiment) -> bool:
     """Whether the model's text is normalised before the tokenizer, in training and in use."""
     is_verbatim = experiment.data.verbatim or experiment.origin.format_1
-    return experiment.model.translates and not is_verbatim
+    return experiment.model.is_encoder_decoder and not is_verbatim
 
 
 def _from_training_text(experiment: Experiment) -> dict[str, Corpus]:

@@ -48,11 +48,17 @@ def tokenizer_for(
         if config.kind == "characters":
             learned = _characters(texts, config.vocab_size, special)
         else:
-            learned = _subwords(texts, config.vocab_size, special, model.translates)
+            learned = _subwords(texts, config.vocab_size, special, model.is_encoder_decoder)
         (folder / "tokenizer").write_text(learned.to_str(), "utf-8")
         return {}
 
-    settings = config.kind, config.vocab_size, config.max_characters, special, model.translates
+    settings = (
+        config.kind,
+        config.vocab_size,
+        config.max_characters,
+        special,
+        model.is_encoder_decoder,
+    )
     key = fingerprint(_RECIPE_VERSION, corpus.cache_key, settings)
     tokenizer = Tokenizer(cached_files("tokenizers", key, build).folder / "tokenizer")
     if config.kind == "bpe" and tokenizer.vocab_size < config.vocab_size:

@@ -66,7 +66,7 @@ def measure(
             for cross in ((False, True) if name != first else (False,))
             if layer in layers
         ],
-        "memory": seen["encoder/output"] if config.translates else None,
+        "memory": seen["encoder/output"] if config.is_encoder_decoder else None,
         "contexts": contexts,
         "predictions": _predictions(params, config, tokenizer, last, stages),
     }

@@ -22,8 +22,8 @@ def constraints_of(model: "Model") -> list[c.Constraint]:
     """
     decode, rules, roles = model.decode, model.rules, model.tokenizer.roles
     rules.check(decode)
-    forced = roles.start[1:] if model.config.translates else []
-    never_blank = roles.never_blank and model.config.translates
+    forced = roles.start[1:] if model.config.is_encoder_decoder else []
+    never_blank = roles.never_blank and model.config.is_encoder_decoder
 
     def banned(tokens: Iterable[int], **until: int) -> c.Constraint:
         return c.BannedTokens(_mask(model.tokenizer.vocab_size, tuple(tokens)), **until)

@@ -33,10 +33,12 @@ def explain(
     shown = set(range(depth) if layers is None else [layers] if isinstance(layers, int) else layers)
     if not shown or not shown <= set(range(depth)):
         raise InputError(f"--layers must be among 0 to {depth - 1}, not {layers}")
-    if target is not None and not config.translates:
+    if target is not None and not config.is_encoder_decoder:
         raise InputError("only a translator takes a --target: put all of the text in --text")
     most = _TOKENS_IN_FEW_LAYERS if len(shown) <= _FEW_LAYERS else _TOKENS
-    readable = within_positions(config, most if config.translates else min(most, model.context))
+    readable = within_positions(
+        config, most if config.is_encoder_decoder else min(most, model.context)
+    )
 
     def fitting(flag: str, ids: list[int]) -> list[int]:
         if len(ids) > readable:
@@ -56,7 +58,7 @@ def explain(
         check_length(target, "--target")
         written = [*tokenizer.roles.start, *tokenizer.of_targets.encode(model.as_read(target))]
         reading["decoder"] = fitting("--target", written)
-    elif config.translates:
+    elif config.is_encoder_decoder:
         limit = min(readable - 1, output_limit(model, len(ids)))
         [(written, ended)] = search_lines(model, [Line(0, ids, limit)])
         cut = not ended
@@ -78,7 +80,7 @@ def _first_ids(model: "Model", flag: str, text: str) -> list[int]:
     if not isinstance(text, str) or is_blank(text):
         raise InputError(f"{flag} must be a string with a word in it")
     check_length(text, flag)
-    if model.config.translates:
+    if model.config.is_encoder_decoder:
         return tokenizer.as_source(tokenizer.encode(model.prefix + model.as_read(text)))
     if model.config.decoder_layers:
         return tokenizer.as_prompt(tokenizer.encode(text))

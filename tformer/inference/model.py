@@ -147,7 +147,7 @@ class Model:
         if self.tokenizer is None:
             raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
         able = "generate" if self.config.decoder_layers else "fill"
-        able = "translate" if self.config.translates else able
+        able = "translate" if self.config.is_encoder_decoder else able
         if action not in (able, "score", "explain"):
             raise InputError(
                 f"a model with {self.config.encoder_layers} encoder and "

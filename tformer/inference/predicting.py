@@ -38,7 +38,7 @@ def predict(
     """One for each example, with the `count` best tokens. All batches of a call have one shape."""
     lengths = np.array([[len(each.source), len(each.tokens)] for each in examples], int)
     length = padded_length(int(lengths.max(initial=1)), 64)
-    room = length if config.translates else 0, length
+    room = length if config.is_encoder_decoder else 0, length
     rows = list(pack(lengths, room))
     size = 1 if len(rows) == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
     found = {}

@@ -37,7 +37,7 @@ def score_texts(
     columns, config = [checked_texts(texts, "texts", first)], model.config
     if end and not config.decoder_layers:
         raise InputError("a model without a decoder has no end token to score")
-    if sources is None and config.translates:
+    if sources is None and config.is_encoder_decoder:
         raise InputError("a translator scores a text given its source: pass sources=")
     if sources is not None:
         if not config.decoder_layers:
@@ -47,7 +47,7 @@ def score_texts(
         raise InputError(f"texts has {len(columns[1])} items, and sources {len(columns[0])}")
     encoded = encode_examples(model, list(zip(*columns, strict=True)), first)
     for number, (given, text) in enumerate(encoded, first + 1):
-        if config.translates:
+        if config.is_encoder_decoder:
             if (length := max(len(given), len(text)) + 1) > (most := most_tokens(model)):
                 raise InputError(f"line {number} has {length} tokens; at most {most} can be scored")
         elif not fits_context(model, given, text, end):
@@ -102,7 +102,7 @@ def score_ids(
     random, tokenizer, context = np.random.RandomState(0), model.tokenizer, model.context
 
     def examples(given: list[int], ids: list[int]) -> Iterator[Encoded]:
-        if model.config.translates:
+        if model.config.is_encoder_decoder:
             yield translation(given, ids, tokenizer)
         elif model.config.decoder_layers:
             if not fits_context(model, given, ids, end):

@@ -76,7 +76,7 @@ def token_ids(tokenizer: Tokenizer, config: ModelConfig) -> Values:
     """As `config.json` and `generation_config.json` name them."""
     roles = tokenizer.roles
     ids = {"bos_token_id": (roles.before_source or roles.start)[0], "pad_token_id": roles.pad}
-    start = {"decoder_start_token_id": tokenizer.start_id} if config.translates else {}
+    start = {"decoder_start_token_id": tokenizer.start_id} if config.is_encoder_decoder else {}
     return ids | start | {"eos_token_id": roles.ends if roles.ends[1:] else tokenizer.end_id}
 
 

@@ -66,11 +66,11 @@ def read_generation(given: Values, config: ModelConfig) -> tuple[DecodeConfig, R
     }
     if keys.get("do_sample") and keys.get("num_beams", 1) != 1:
         unfollowed["num_beams"] = keys["num_beams"]
-    if "forced_bos_token_id" in keys and not config.translates:
+    if "forced_bos_token_id" in keys and not config.is_encoder_decoder:
         unfollowed["forced_bos_token_id"] = keys["forced_bos_token_id"]
     if keys.get("do_sample"):
         keys = {"temperature": 1.0, "top_k": 50} | keys
-    decode, rules = DecodeConfig(beam_size=4 if config.translates else 1), Rules()
+    decode, rules = DecodeConfig(beam_size=4 if config.is_encoder_decoder else 1), Rules()
     for key in FOLLOWED:
         try:
             if key in keys:
@@ -109,7 +109,9 @@ def _fields(key: str, keys: Values, config: ModelConfig) -> Values:
                 if keys.get("do_sample")
                 else {}
             )
-        case "min_length" | "max_length" if config.translates:  # They count the start token.
+        case "min_length" | "max_length" if (
+            config.is_encoder_decoder
+        ):  # They count the start token.
             return {key.replace("length", "new_tokens"): min(max(0, value - 1), MOST_NEW_TOKENS)}
         case "max_new_tokens":
             return {key: min(value, MOST_NEW_TOKENS)}

@@ -142,4 +142,6 @@ class Pretrained:
 def _prefix(keys: dict, config: ModelConfig) -> str:
     """Some configs hold a lone space here, which `transformers` puts before no source."""
     prefix = keys.get("prefix")
-    return prefix if config.translates and isinstance(prefix, str) and prefix.strip() else ""
+    return (
+        prefix if config.is_encoder_decoder and isinstance(prefix, str) and prefix.strip() else ""
+    )

@@ -200,7 +200,7 @@ def _roles(config: ModelConfig, keys: Values, frame: tuple[list, list], **others
     if not (ends := ends or after[-1:] or ids("eos_token", "eos_token_id", "pad_token_id")[:1]):
         raise InputError("it names no eos_token or eos_token_id within the vocabulary")
     start = before or ids("bos_token", "bos_token_id")[:1] or ends[:1]
-    if config.translates:
+    if config.is_encoder_decoder:
         start = ids("decoder_start_token_id", "bos_token_id")[:1] or start
         start = start + ids("forced_bos_token_id")
     words = keys["bad_words_ids"] if isinstance(keys.get("bad_words_ids"), list) else ()

@@ -35,7 +35,9 @@ def check_contract(config: ModelConfig) -> None:
         jax.jit(init_model, static_argnums=1)(jax.random.key(0), config),
     )
     tokens = 1 + random.permutation(28)[: within_positions(config, 8)]
-    source = 1 + random.permutation(28)[: len(tokens) // 2 + 1] if config.translates else None
+    source = (
+        1 + random.permutation(28)[: len(tokens) // 2 + 1] if config.is_encoder_decoder else None
+    )
     with jax.default_matmul_precision("highest"):
         alone = np.asarray(_apply(params, config, tokens, source))
         found, gradient = _among_others(params, config, tokens, source)

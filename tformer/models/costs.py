@@ -19,7 +19,7 @@ def flops_per_token(config: ModelConfig, length: int, mask_rate: float) -> float
     attention = projections + length * config.num_heads * head
     feed_forward = (3 if config.feed_forward == "gated" else 2) * config.d_model * config.d_ff
     blocks = config.encoder_layers + config.decoder_layers
-    attentions = blocks + config.translates * config.decoder_layers
+    attentions = blocks + config.is_encoder_decoder * config.decoder_layers
     logits = config.d_model * config.vocab_size * (1 if config.decoder_layers else mask_rate)
     return 6 * (attentions * attention + blocks * feed_forward + logits)
 
@@ -39,7 +39,7 @@ def activation_bytes(
     hidden = (2.25 if config.activation == "relu" else 3.25) + 2 * (config.feed_forward == "gated")
     around = 4.25 * config.d_model * width  # A sub-layer's norm, residual and dropout.
     encoder = attention + hidden * config.d_ff / tensor * width + 2 * around
-    decoder = encoder + config.translates * (attention + around)
+    decoder = encoder + config.is_encoder_decoder * (attention + around)
     blocks = config.encoder_layers + config.decoder_layers
     largest = decoder if config.decoder_layers else encoder
     at_work = 8 * BLOCK * heads * 4 if path == "blockwise" else 0

@@ -24,6 +24,8 @@ def predicting_vectors(
 ) -> Float[Array, "rows targets d_model"]:
     """The vector that predicts each of `batch["targets"]`: at every token, or at `places` only."""
     tokens = Tokens(batch["tokens"], batch["segment_ids"])
-    source = Tokens(batch["source"], batch["source_segment_ids"]) if config.translates else None
+    source = (
+        Tokens(batch["source"], batch["source_segment_ids"]) if config.is_encoder_decoder else None
+    )
     x = final_vectors(params, config, tokens, source, dtype, implementation, dropout_key, remat)
     return jnp.take_along_axis(x, batch["places"][..., None], axis=-2) if "places" in batch else x

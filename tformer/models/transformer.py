@@ -62,7 +62,7 @@ def apply_model(
     mark padding (0) and the sequences that share a row, and positions count within each segment.
     `tap(name, value)` is called on each intermediate, and what it returns takes its place.
     """
-    if (source is None) == config.translates:
+    if (source is None) == config.is_encoder_decoder:
         raise InputError("pass source= if, and only if, the model has an encoder and a decoder")
     _check_parameters(params, config)
     inputs, source_inputs = checked_tokens(config, "tokens", tokens, segment_ids, positions), None

@@ -37,14 +37,16 @@ def export(model: Model, output: str | Path) -> None:
         raise InputError("cannot export into the current folder: name a new one")
     model.require_head("export")
     decode = model.decode
-    if config.translates:  # There, the limit cannot follow each source's length.
+    if config.is_encoder_decoder:  # There, the limit cannot follow each source's length.
         limit = min(output_limit(model, model.lengths.source), MOST_NEW_TOKENS)
         decode = dataclasses.replace(decode, max_new_tokens=limit)
     elif config.positions == "rotary" and not model.rules.max_length:  # No table can run out.
         decode = dataclasses.replace(decode, max_new_tokens=decode.max_new_tokens or NEW_TOKENS)
     if config.positions != "learned":  # There, even sinusoids are a table with a last row.
         sides = _TRANSLATOR_POSITIONS, model.lengths.source, decode.max_new_tokens or 0
-        rows = max(config.max_positions, model.context, *(sides if config.translates else ()))
+        rows = max(
+            config.max_positions, model.context, *(sides if config.is_encoder_decoder else ())
+        )
         config = dataclasses.replace(config, max_positions=rows)
     keys, tensors = convert(by_path(model.params), config, tokenizer)
     keys |= {"prefix": model.prefix} if model.prefix else {}
@@ -58,7 +60,7 @@ def export(model: Model, output: str | Path) -> None:
         )
         objects["tokenizer_config.json"] = settings
     if tokenizer and config.decoder_layers:
-        search = write_generation(decode, model.rules, tokenizer.roles, config.translates)
+        search = write_generation(decode, model.rules, tokenizer.roles, config.is_encoder_decoder)
         objects["generation_config.json"] = token_ids(tokenizer, config) | search
     texts |= {name: json.dumps(value, indent=2) + "\n" for name, value in objects.items()}
 
@@ -79,7 +81,7 @@ def export(model: Model, output: str | Path) -> None:
 
 def _differences(model: Model, decode: DecodeConfig) -> str:
     """A section of the card, on what `transformers` does otherwise with this folder."""
-    translates, roles = model.config.translates, model.tokenizer and model.tokenizer.roles
+    translates, roles = model.config.is_encoder_decoder, model.tokenizer and model.tokenizer.roles
     notes = {
         f"`generate` stops after {decode.max_new_tokens} tokens whatever the source's length, and "
         "does not split a long source into sentences.": translates,
@@ -109,7 +111,7 @@ def _card(model: Model, architecture: str, decode: DecodeConfig) -> str:
     task, auto = (
         ("text-generation", "CausalLM") if config.decoder_layers else ("fill-mask", "MaskedLM")
     )
-    task, auto = ("translation", "Seq2SeqLM") if config.translates else (task, auto)
+    task, auto = ("translation", "Seq2SeqLM") if config.is_encoder_decoder else (task, auto)
     size = sum(leaf.size for leaf in by_path(model.params).values())
     sections = {
         "Put this before each source": model.prefix,

@@ -32,7 +32,7 @@ def evaluate_text(
     """
     train = experiment.train
     samples = None if final else train.eval_samples
-    if model.config.translates:
+    if model.config.is_encoder_decoder:
         return _of_translator(model, examples, experiment.data, samples)
     whole = filter(is_complete, examples)
     examples = [(*each[:-1], part) for each in whole for part in in_parts(each[-1:])]

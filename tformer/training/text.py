@@ -83,7 +83,7 @@ def text_task(experiment: Experiment) -> Task:
     dropped, lengths = dict(packed.dropped), Lengths()
     if not (data.keep_overlap or experiment.origin.format_1):
         dropped["overlap"] = sum(corpora["train"].overlap.values())
-    if isinstance(packed, PackedPairs) and config.translates:
+    if isinstance(packed, PackedPairs) and config.is_encoder_decoder:
         lengths = packed.lengths([source for source, _ in held_out["valid"]])
         # A model that started from another can still read what that one could.
         lengths = dataclasses.replace(lengths, source=max(lengths.source, data.context or 0))
@@ -150,7 +150,9 @@ def _packed(
     model, length = experiment.model, experiment.data.max_length
     if paired:
         length = int(length) if experiment.origin.format_1 else length  # As if the user chose it.
-        return PackedPairs(corpus, tokenizer, length, model.translates, experiment.data.prefix)
+        return PackedPairs(
+            corpus, tokenizer, length, model.is_encoder_decoder, experiment.data.prefix
+        )
     mask_rate = None if model.decoder_layers else experiment.train.mask_rate
     return PackedDocuments(corpus, tokenizer, length, mask_rate)
 
@@ -158,9 +160,9 @@ def _packed(
 def check_sections(experiment: Experiment) -> None:
     """Refuses sections that are each valid, but not together."""
     model, train, length = experiment.model, experiment.train, experiment.data.max_length
-    if model.translates and length > _LONGEST_PAIR_ROW:
+    if model.is_encoder_decoder and length > _LONGEST_PAIR_ROW:
         raise ConfigError(f"a translator's data.max_length can be {_LONGEST_PAIR_ROW} at most")
-    if experiment.data.prefix and not model.translates:
+    if experiment.data.prefix and not model.is_encoder_decoder:
         raise ConfigError("data.prefix is for a translator: a model with one stack has no source")
     if within_positions(model, length) < length:
         raise ConfigError(
