@@ -1,4 +1,7 @@
+import re
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -37,6 +40,70 @@ def test_nnx_gets_the_same_from_our_attention_with_grouped_heads(keywords):
         return layer(X, **keywords)
 
     assert_trees_close(apply(attention_fn=tformer.attention_fn), apply(), 1e-5)
+
+
+class RoundingEinsum(linen.Module):
+    """An einsum on operands rounded to eighths, with a parameter, as a quantizing one has."""
+
+    @linen.compact
+    def __call__(self, equation, *operands):
+        gain = self.param("gain", linen.initializers.constant(1.5), ())
+        return gain * jnp.einsum(equation, *(jnp.round(8 * x) / 8 for x in operands))
+
+
+def test_linen_gets_the_same_from_our_attention_with_its_einsum_hooks():
+    def apply(**own):
+        layer = linen.MultiHeadDotProductAttention(
+            2,
+            qk_attn_weights_einsum_cls=RoundingEinsum,
+            attn_weights_value_einsum_cls=RoundingEinsum,
+            **own,
+        )
+        return layer.init_with_output(
+            jax.random.key(0), X, mask=MASK, sow_weights=True, mutable=True
+        )
+
+    assert_trees_close(apply(attention_fn=tformer.attention_fn), apply(), 1e-5)
+
+
+def rounding_einsum(equation, *operands):
+    return RoundingEinsum().apply({"params": {"gain": np.float32(1.5)}}, equation, *operands)
+
+
+HOOKS = {"qk_attn_weights_einsum": rounding_einsum, "attn_weights_value_einsum": rounding_einsum}
+QKV = normal(2, 2, 5, 3, 8), normal(3, 2, 7, 3, 8), normal(4, 2, 7, 3, 4)
+
+
+@pytest.mark.parametrize("keywords", [HOOKS, {"precision": ("highest", "default")}])
+def test_a_bias_counts_once_beside_hooks_or_a_precision_and_masks_where_it_is_infinite(keywords):
+    bias = np.array(normal(5, 3, 5, 7))
+    bias[:, 0], bias[:, :, 2] = -np.inf, -np.inf
+    ours = tformer.attention_fn(*QKV, bias, **keywords)
+    theirs = linen.dot_product_attention(*QKV, bias, **keywords)
+    assert_trees_close(ours[:, 1:], theirs[:, 1:], 1e-5)
+    assert not ours[:, 0].any()  # Flax gives NaN for the query that may attend to nothing.
+
+
+@pytest.mark.parametrize(
+    "precision",
+    ["high", jax.lax.Precision.DEFAULT, ("high", "default"), tuple(jax.lax.Precision)[:2]],
+    ids=str,
+)
+def test_both_products_have_the_precision_that_flax_gives_them(precision):
+    def precisions(attend):
+        """Read from the program, because a CPU computes the same at every precision."""
+        program = jax.jit(lambda *qkv: attend(*qkv, precision=precision)).lower(*QKV).as_text()
+        return re.findall(r"dot_general.* precision = (\[.*?\])", program)
+
+    theirs = precisions(linen.dot_product_attention)
+    assert len(theirs) == 2 and precisions(tformer.attention_fn) == theirs
+
+
+def test_a_precision_beside_einsum_hooks_is_refused_as_in_flax():
+    with pytest.raises(ValueError, match="mutually exclusive"):
+        linen.dot_product_attention(*QKV, precision="high", **HOOKS)
+    with pytest.raises(tformer.InputError, match="would ignore precision"):
+        tformer.attention_fn(*QKV, precision="high", **HOOKS)
 
 
 @pytest.mark.parametrize(
