@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import logging
 import os
@@ -5,13 +6,17 @@ import signal
 import subprocess
 import time
 
+import jax
+import numpy as np
 import pytest
 
 import tformer
 from tests.helpers import LAUNCH, ROOT, contents, rows_of, run, tiny_experiment
-from tformer.runs.folder import RunFolder
+from tests.sweeps import line
+from tformer.runs.folder import RunFolder, saved_steps
 from tformer.sweeps.trials import SweepFolder
 from tformer.training.text import open_text
+from tformer.training.together import VmappedStep
 
 LINE = ROOT / "tests" / "sweeps" / "line.py"
 RATE = "optimizer.learning_rate"
@@ -82,6 +87,137 @@ def test_a_trial_that_diverges_crashes_or_runs_out_of_memory_fails_alone(tmp_pat
             assert caplog.text.count("Trial ") == count
 
 
+@pytest.fixture
+def vmapped_steps(monkeypatch):
+    """For each step under vmap, its width and how many trials took it."""
+    steps, real = [], VmappedStep.__call__
+
+    def counted(self, arguments):
+        outputs = real(self, arguments)
+        steps.append((self.width, len(arguments)))
+        return outputs
+
+    monkeypatch.setattr(VmappedStep, "__call__", counted)
+    return steps
+
+
+def seeds(count):
+    return [{"train.seed": seed} for seed in range(count)]
+
+
+def line_with(change):
+    """The line's experiment, with those parts of a trial's task that `change(seed, task)` gives."""
+
+    def task(experiment):
+        plain = line.task(experiment)
+        return dataclasses.replace(plain, **change(experiment.train.seed, plain))
+
+    return dataclasses.replace(line.experiment, task=task)
+
+
+def assert_losses_of_own_launches(workdir, numbers):
+    for seed in numbers:
+        own = workdir / "launches" / str(seed)
+        tformer.train(tformer.load_experiment(LINE, {"train.seed": seed}), own)
+        swept = losses(workdir / "sweep" / "trials" / f"train.seed={seed}")
+        assert len(swept) == 6 and swept == pytest.approx(losses(own), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "keywords, expected", [({}, []), ({"together": 4}, [(3, 3)] * 6 + [(3, 2)] * 6)]
+)
+def test_trials_step_under_vmap_only_when_asked_and_in_even_rounds(
+    tmp_path, vmapped_steps, keywords, expected
+):
+    tformer.sweep(LINE, tmp_path / "sweep", seeds(5), **keywords)
+    assert vmapped_steps == expected
+    assert_losses_of_own_launches(tmp_path, [0, 4])
+
+
+def test_a_trial_steps_at_the_same_width_when_another_worker_holds_the_rest(
+    tmp_path, vmapped_steps
+):
+    with RunFolder(tmp_path / "trials" / "train.seed=1").locked():
+        tformer.sweep(LINE, tmp_path, seeds(2), together=2)
+    tformer.sweep(LINE, tmp_path, seeds(2), together=2)
+    assert vmapped_steps == [(2, 1)] * 12
+
+
+def test_of_trials_under_vmap_each_fails_alone(tmp_path, vmapped_steps):
+    def faults(seed, task):
+        def batch(step):
+            if (seed, step) == (0, 3):
+                raise KeyError("no such row")
+            return {"x": np.full(8, np.inf)} if (seed, step) == (1, 4) else task.batch(step)
+
+        return {"batch": batch}
+
+    report = tformer.sweep(line_with(faults), tmp_path / "sweep", seeds(3), together=3)
+    assert [count for _, count in vmapped_steps] == [3, 3, 2, 2, 1, 1]
+    assert "KeyError: 'no such row'" in report.text and "diverged at step 4" in report.text
+    assert [(row["finished"], row["failed"]) for row in report.rows] == [(1, 2)]
+    assert_losses_of_own_launches(tmp_path, [2])
+
+
+def test_ctrl_c_saves_every_trial_under_vmap_and_each_resumes_from_its_own_step(
+    tmp_path, vmapped_steps
+):
+    def interrupt(row):
+        if (row["trial"], row["step"]) == ("train.seed=1", 2):
+            signal.raise_signal(signal.SIGINT)
+
+    experiment, workdir = (
+        dataclasses.replace(line.experiment, on_metrics=interrupt),
+        tmp_path / "sweep",
+    )
+    with pytest.raises(KeyboardInterrupt):
+        tformer.sweep(experiment, workdir, seeds(3), together=3)
+    # The first had finished step 2 before the signal came.
+    assert [saved_steps(RunFolder(each)) for each in trials(workdir).values()] == [[3], [2], [2]]
+    vmapped_steps.clear()
+    tformer.sweep(experiment, workdir, seeds(3), together=3)
+    assert vmapped_steps == [(3, 3)] * 3 + [(3, 2)]
+    assert_losses_of_own_launches(tmp_path, range(3))
+
+
+def doubled_loss(params, batch, keys):
+    total, count, metrics = line.loss(params, batch, keys)
+    return 2 * total, count, metrics
+
+
+def test_a_trial_with_another_loss_than_its_round_takes_its_own_step(tmp_path):
+    experiment = line_with(lambda seed, task: {"loss": doubled_loss if seed else task.loss})
+    tformer.sweep(experiment, tmp_path / "sweep", seeds(2), together=2)
+    tformer.train(tformer.load_experiment(experiment, {"train.seed": 1}), tmp_path / "own")
+    assert losses(tmp_path / "sweep/trials/train.seed=1") == losses(tmp_path / "own")
+
+
+def loss_that_refuses_vmap(params, batch, keys):
+    x = jax.pure_callback(np.asarray, jax.ShapeDtypeStruct((8,), np.float32), batch["x"])
+    return line.loss(params, {"x": x}, keys)
+
+
+@pytest.mark.parametrize(
+    "change, warning",
+    [
+        (lambda *_: {"loss": loss_that_refuses_vmap}, "Going on one by one"),
+        (lambda *_: {"init": lambda key: line.init(key)}, "a new function each time"),
+    ],
+)
+def test_trials_that_cannot_step_together_train_one_by_one_with_a_warning(
+    tmp_path, vmapped_steps, caplog, change, warning
+):
+    tformer.sweep(line_with(change), tmp_path / "sweep", seeds(2), together=2)
+    assert not vmapped_steps and caplog.text.count(warning) == 1
+    assert_losses_of_own_launches(tmp_path, range(2))
+
+
+@pytest.mark.parametrize("together", [0, 2.5, None])
+def test_together_must_be_a_count(tmp_path, together):
+    with pytest.raises(tformer.ConfigError, match="together must be a whole number"):
+        tformer.sweep(LINE, tmp_path, [{}], together=together)
+
+
 def test_a_decayed_trial_does_not_go_on_and_nor_does_a_finished_one_in_other_arithmetic(tmp_path):
     def sweep(overrides):
         experiment = tformer.load_experiment(LINE, {"optimizer.schedule": "linear"} | overrides)
@@ -115,12 +251,13 @@ def test_each_trial_logs_the_losses_of_its_own_launch(corpus_dir, tmp_path, toge
 
 
 @pytest.mark.slow
-def test_an_adaptive_search_resumes_prunes_and_closes_in(tmp_path):
+def test_an_adaptive_search_resumes_prunes_and_closes_in(tmp_path, vmapped_steps):
     experiment = tformer.load_experiment(LINE, {"train.steps": 12, "train.eval_every": 6})
     space = {RATE: tformer.Range(1e-3, 0.3, log=True)}
     tformer.sweep(experiment, tmp_path, tformer.adaptive_sweep(space, 5))
     first, at_random = contents(tmp_path / "trials"), tformer.report(tmp_path).rows
-    rows = tformer.sweep(experiment, tmp_path, tformer.adaptive_sweep(space, 16)).rows
+    rows = tformer.sweep(experiment, tmp_path, tformer.adaptive_sweep(space, 16), together=4).rows
+    assert not vmapped_steps
     assert first.items() < contents(tmp_path / "trials").items() and len(rows) == 16
     chosen = [row[RATE] for row in rows if row["runs"] not in {x["runs"] for x in at_random}]
     # The best rate is the highest. Luck would put three of the 11 so near it in one search of 200.
@@ -134,7 +271,7 @@ def test_a_sweep_killed_half_way_is_finished_by_two_workers_with_each_trial_done
     tmp_path, launch_until
 ):
     flags = "--vary=train.seed=0,1,2,3,4,5", "--options.pause=0.3", "--train.checkpoint_every=2"
-    argv = sweep_command(tmp_path, *flags, "--together=1")
+    argv = sweep_command(tmp_path, *flags)
     killed = launch_until(argv, tmp_path / "trials/train.seed=2", 4, start_new_session=True)
     os.killpg(killed.pid, signal.SIGKILL)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -158,7 +295,7 @@ def test_a_trial_that_kills_its_process_fails_alone(tmp_path):
 
 @pytest.mark.slow
 def test_sigterm_saves_the_trial_in_hand_and_starts_no_other(tmp_path, launch_until):
-    flags = "--vary=train.seed=0,1", "--options.pause=0.1", "--train.steps=9999", "--together=1"
+    flags = "--vary=train.seed=0,1", "--options.pause=0.1", "--train.steps=9999"
     first = tmp_path / "trials/train.seed=0"
     process = launch_until(sweep_command(tmp_path, *flags), first, 2)
     process.terminate()
@@ -172,8 +309,8 @@ def test_sigterm_saves_the_trial_in_hand_and_starts_no_other(tmp_path, launch_un
 def test_one_trial_runs_by_its_number(tmp_path):
     argv = sweep_command(tmp_path, "--sweep=square")
     assert json.loads(run([*argv, "--trial=2"]).stdout)["valid"]["step"] == 6
-    lines = [line.split("\t") for line in run([*argv, "--print_trials"]).stdout.splitlines()]
-    assert [line for line in lines if line[1] != "to do"] == [["2", "finished", *trials(tmp_path)]]
+    lines = [text.split("\t") for text in run([*argv, "--print_trials"]).stdout.splitlines()]
+    assert [each for each in lines if each[1] != "to do"] == [["2", "finished", *trials(tmp_path)]]
     assert "use 0 to 3" in run([*argv, "--trial=4"]).stderr
 
 

@@ -20,7 +20,7 @@ OPTIONS = {
     ),
     "score_test": Option("Score the test split too, that of finished trials included.", False),
     "retry": Option("Run the trials that failed again.", False),
-    "together": Option("Train up to this many trials under vmap. Unset: if it measures faster."),
+    "together": Option("Train up to this many trials under vmap. Unset: one by one."),
 }
 FIELDS = ("",)
 
@@ -37,7 +37,7 @@ def run(arguments: Arguments) -> None:
 
     workdir = train.chosen_workdir(arguments, "sweeps")
     folder, link = SweepFolder(experiment, workdir), supervisor.link()
-    worker = Worker(together, options["score_test"], link.pipe.send, link.crashes)
+    worker = Worker(together or 1, options["score_test"], link.pipe.send, link.crashes)
     retry = options["retry"] and not link.crashes  # What has failed since stays failed.
     if options["print_trials"]:
         for trial in running.listed_trials(folder, chosen):

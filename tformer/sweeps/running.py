@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import numbers
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def sweep(
     trials: Iterable[Mapping[str, Any]] | Adaptive | str,
     *,
     metric: str | None = None,
-    together: int | None = None,
+    together: int = 1,
     score_test: bool = False,
     retry: bool = False,
     accept_code_change: bool = False,
@@ -36,7 +37,10 @@ def sweep(
 
     `trials` is a list of dicts of overrides, what `adaptive_sweep` returns, or the name of one of
     the experiment's sweeps. Its `on_metrics` finds the trial's name in `row["trial"]`.
+    Trials train one by one, unless `together` lets up to that many step at once under `vmap`.
     """
+    if not isinstance(together, numbers.Integral) or together < 1:
+        raise ConfigError(f"together must be a whole number of at least 1, not {together!r}")
     experiment = with_origin(load_experiment(experiment), accepts_code_change=accept_code_change)
     chosen = checked_sweep(named_sweep(experiment, trials) if isinstance(trials, str) else trials)
     worker = Worker(together, score_test)
@@ -54,6 +58,7 @@ def run_sweep(
     if isinstance(chosen, Adaptive):
         from tformer.sweeps.proposing import Proposer
 
+        worker.together = 1  # Each trial is chosen from the results of those before it.
         proposer = Proposer(chosen, folder, ranking)
         _prepare(proposer.trials(), retry)
         busy, trials = proposer.run(worker), proposer.trials()

@@ -1,8 +1,10 @@
-"""Takes the trials that are left, one or a team at a time. A folder's lock says whose it is."""
+"""Takes the trials that are left, one or several at a time. A folder's lock says whose it is."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
+import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
@@ -20,10 +22,12 @@ from tformer.runs.log import RunLog, recording_log
 from tformer.runs.stages import write_setup
 from tformer.sweeps.trials import Trial
 from tformer.training.job import TRACED_FIELDS, Job, Programs, make_programs
+from tformer.training.loop import loop
 from tformer.training.run import TO_SAVE_MEMORY, announce, build_task, claim, score
 from tformer.training.settling import pinned, settled
+from tformer.training.signals import deferred_signals
 from tformer.training.task import Task
-from tformer.training.together import Team, fit_together, form_team
+from tformer.training.together import VmappedStep, loop_together
 
 _log = logging.getLogger(__name__)
 
@@ -34,25 +38,23 @@ class Pruned(Exception):
 
 @dataclasses.dataclass
 class _Shared:
-    """The latest programs, whom they suit, and their team once that has been decided."""
+    """The latest programs, the `key` of the trials that they suit, and their step under `vmap`."""
 
     key: tuple
     programs: Programs
-    is_reusable: bool
-    has_decided: bool = False
-    team: Team | None = None
+    vmapped: VmappedStep | None = None
 
 
 @dataclasses.dataclass
 class Worker:
-    """`together` is the size of a team, or None to measure.
+    """Trains a sweep's trials: one by one, or up to `together` of them at a time under `vmap`.
 
     A supervisor is told by `on_hold` which trials are in hand. In `crashes` it gives back how the
     process died, each time that it held a trial. `select` becomes the `train.select` of a trial
     that has none, if its first validation has that metric.
     """
 
-    together: int | None = None
+    together: int = 1
     score_test: bool = False
     on_hold: Callable[[list[str]], object] = lambda names: None
     crashes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
@@ -62,14 +64,15 @@ class Worker:
     def work(self, trials: Sequence[Trial]) -> list[Trial]:
         """Returns those that other workers hold. They are tried again, in case one has died."""
         left, before = list(filter(self.wants, trials)), 0
+        sizes = collections.Counter(map(_signature, trials))
         while len(left) != before:
             groups: dict[tuple, list[Trial]] = {}
             for trial in left:
                 groups.setdefault(_signature(trial), []).append(trial)
             before, left = len(left), []
-            for waiting in groups.values():
+            for signature, waiting in groups.items():
                 while waiting:
-                    left += self._round(waiting)
+                    left += self._round(waiting, self._width(sizes[signature]))
         return left
 
     def wants(self, trial: Trial) -> bool:
@@ -79,13 +82,21 @@ class Worker:
             return not trial.run.is_scored(experiment.train.steps, ("test",))
         return state == "to do"
 
-    def _round(self, waiting: list[Trial]) -> list[Trial]:
-        """Takes a team's worth out of `waiting` and trains it. Returns those that were locked."""
-        jobs, busy, team = list[Job](), [], None
+    def _width(self, count: int) -> int:
+        """How many of `count` alike trials step at once: up to `together`, in even rounds.
+
+        Finished trials count too, so that neither an interruption nor another worker changes a
+        trial's arithmetic. After a crash it is 1, so that the next shows which trial causes it.
+        """
+        return 1 if self.crashes else math.ceil(count / math.ceil(count / self.together))
+
+    def _round(self, waiting: list[Trial], width: int) -> list[Trial]:
+        """Takes up to `width` trials out of `waiting` and trains them. Returns the locked ones."""
+        jobs, busy, vmapped = list[Job](), [], None
         mesh = make_mesh(waiting[0].experiment.mesh)
         with recording_log() as log, contextlib.ExitStack() as held:
             held.callback(self.on_hold, [])
-            while waiting and len(jobs) < (team.size if team else 1):
+            while waiting and len(jobs) < (width if vmapped else 1):
                 trial = waiting.pop(0)
                 try:
                     held.enter_context(trial.run.locked())
@@ -98,11 +109,11 @@ class Worker:
                     self.on_hold([trial.name, *(job.run.path.name for job in jobs)])
                     with _failing_alone(trial.run):
                         if job := self._begin(trial, mesh, held, log):
-                            team = team or self._team(job, len(waiting))
-                            label = f"[{trial.number}] " if team else ""
+                            vmapped = vmapped or self._vmapped(job, width)
+                            label = f"[{trial.number}] " if vmapped else ""
                             jobs.append(dataclasses.replace(job, label=label))
             with jax.set_mesh(mesh):
-                for job in fit_together(jobs, team, lambda job: _failing_alone(job.run)):
+                for job in _train(jobs, vmapped):
                     with _failing_alone(job.run):
                         score(job)
                         announce(job)
@@ -151,28 +162,55 @@ class Worker:
         own = (task.init, task.loss) if experiment.task else None
         key = _signature(trial), own, experiment.make_optimizer and trial.name
         if self._shared and self._shared.key == key:
-            self._shared.is_reusable = True
             return self._shared.programs
         if self._shared and self._shared.key[0] != key[0]:
             jax.clear_caches()  # Or a long sweep would keep every model's programs in memory.
         with jax.set_mesh(mesh):
             programs = make_programs(experiment, task, mesh)
-        self._shared = _Shared(key, programs, not (own or experiment.make_optimizer))
+        self._shared = _Shared(key, programs)
         return programs
 
-    def _team(self, job: Job, waiting: int) -> Team | None:
-        """After a crash there is none, so that the next one shows which trial causes it."""
-        shared = self._shared
-        if not shared or not shared.is_reusable or self.crashes:
+    def _vmapped(self, job: Job, width: int) -> VmappedStep | None:
+        """The step for `width` trials like the one just begun, or None if it is to train alone."""
+        if width == 1 or job.is_trained or not (shared := self._shared):
             return None
-        if not shared.has_decided and waiting and job.start < job.experiment.train.steps:
-            shared.has_decided = True
-            with jax.set_mesh(job.mesh):
-                shared.team = form_team(job, waiting, self.together)
-        return shared.team
+        if not shared.vmapped or shared.vmapped.width != width:
+            if obstacle := _obstacle_to_vmap(job):
+                note_once(f"trials train one by one in spite of --together, because {obstacle}")
+                return None
+            shared.vmapped = VmappedStep(job, width)
+        return shared.vmapped
+
+
+def _obstacle_to_vmap(job: Job) -> str | None:
+    """Why trials like this one cannot step together, or None if they can."""
+    if job.mesh.size > 1:
+        return "each uses several devices"
+    if job.experiment.make_optimizer:
+        return "the experiment makes its own optimizer"
+    if job.experiment.task:
+        again = build_task(job.experiment, job.run)
+        if (again.init, again.loss) != (job.task.init, job.task.loss):
+            return "the task's init or loss is a new function each time"
+    return None
+
+
+def _train(jobs: list[Job], vmapped: VmappedStep | None) -> list[Job]:
+    """Returns the jobs that did not fail. A signal saves them all, and then ends the sweep."""
+    trained = []
+    with deferred_signals(0) as should_stop:
+        if vmapped:
+            trained = loop_together(jobs, vmapped, should_stop, lambda job: _failing_alone(job.run))
+        else:
+            for job in jobs:
+                with _failing_alone(job.run):
+                    loop(job, should_stop)
+                    trained.append(job)
+    return trained
 
 
 def _signature(trial: Trial) -> tuple:
+    """The values in which trials must be alike to share a compiled step."""
     return tuple(item for item in trial.values.items() if item[0] not in TRACED_FIELDS)
 
 

@@ -50,6 +50,11 @@ class Job:
     label: str = ""
     until: int | None = None
 
+    @property
+    def is_trained(self) -> bool:
+        """Whether it starts from the run's last step, so that only scoring is left."""
+        return self.start == self.experiment.train.steps
+
 
 def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     """Each is compiled when it is first called."""

@@ -3,10 +3,7 @@
 import contextlib
 import functools
 import logging
-import math
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,110 +11,92 @@ import jax.numpy as jnp
 
 from tformer.errors import one_line
 from tformer.kernels.implementation import compiler_options
-from tformer.training.feeding import Feeder
 from tformer.training.job import Job
-from tformer.training.loop import Loop, loop
-from tformer.training.signals import deferred_signals
+from tformer.training.loop import Trainer
 
-_MOST_ON_CPU, _MOST_ON_ACCELERATOR = 4, 16
-_LEAST_GAIN = 1.15  # Less is within the noise of the measurement.
-_LONGEST_STEP = 0.2  # Seconds. A longer one keeps its device busy by itself.
-_WORTH_TRYING = 5  # Training must take this many times as long as the further compilation,
-_COMPILATION = 6.0  # which takes these seconds at least, even if the first came from the cache.
 _log = logging.getLogger(__name__)
 
 
-class Team:
-    """One step for up to `size` jobs. With fewer than `least`, single steps are faster."""
+class VmappedStep:
+    """A job's training step, compiled for `width` jobs at once that share its programs."""
 
-    def __init__(self, job: Job, size: int) -> None:
-        self.programs, self.size, self.least = job.programs, size, 2
+    def __init__(self, job: Job, width: int) -> None:
+        self.programs, self.width = job.programs, width
         each = functools.partial(_each, job.programs.step.__wrapped__)  # type: ignore[attr-defined]
         options = compiler_options(job.experiment.train.implementation)
         self._step = jax.jit(each, compiler_options=options)
 
     def __call__(self, arguments: Sequence[tuple]) -> list[Any]:
-        """Empty places repeat the first job, so that one compilation serves to the end."""
-        filled = [*arguments, *[arguments[0]] * (self.size - len(arguments))]
-        return self._step(filled)[: len(arguments)]
+        """The new state and the metrics of each job, given the arguments of each one's step.
+
+        Fewer than `width` jobs are padded with the first. So one compilation serves to the end,
+        and a job's arithmetic does not depend on how many others are still training.
+        """
+        padded = [*arguments, *[arguments[0]] * (self.width - len(arguments))]
+        return self._step(padded)[: len(arguments)]
 
 
-def form_team(job: Job, waiting: int, size: int | None) -> Team | None:
-    """A team for this job and `waiting` others: of `size`, or else if that measures faster."""
-    if size == 1 or not waiting or job.mesh.size > 1:
-        return None
-    most = size or (_MOST_ON_CPU if jax.default_backend() == "cpu" else _MOST_ON_ACCELERATOR)
-    team = Team(job, math.ceil((waiting + 1) / math.ceil((waiting + 1) / most)))  # Even rounds.
-    if size:
-        return team
-    key, fed = jax.random.key(0), Feeder(job.task.batch, job.mesh, 1)(1)
-    state, rest = job.programs.init(key), (fed, key, 1, 0.0, 0.0)
-
-    def alone() -> Any:
-        nonlocal state
-        state, _ = job.programs.step(state, *rest)
-        return state
-
-    compilation, single = _seconds(alone), _seconds(alone)
-    training = single * (waiting + 1) * (job.experiment.train.steps - job.start)
-    if single > _LONGEST_STEP or training < _WORTH_TRYING * max(compilation, _COMPILATION):
-        return None
-    try:
-        rounds = [(_seconds(alone), _seconds(lambda: team([(state, *rest)]))) for _ in range(8)]
-    except Exception as error:  # They may not fit in memory, or the loss may refuse `vmap`.
-        _log.info("Trials train one by one, because together they fail: %s", one_line(error))
-        return None
-    single, joint = map(statistics.median, zip(*rounds, strict=True))
-    team.least, gain = max(2, math.ceil(joint / single)), team.size * single / joint
-    _log.info("Under vmap, %d trials step %.2f times as fast as one by one", team.size, gain)
-    return team if gain >= _LEAST_GAIN else None
-
-
-def fit_together(
+def loop_together(
     jobs: Sequence[Job],
-    team: Team | None,
+    vmapped: VmappedStep,
+    should_stop: Callable[[int], bool],
     guard: Callable[[Job], contextlib.AbstractContextManager],
 ) -> list[Job]:
-    """Returns the jobs that reached their last step. `guard` swallows the errors of the others."""
-    going: dict[Job, tuple] = {}
-    done = []
+    """`loop` for several jobs at once. Returns those that did not fail.
 
-    def resume(job: Job, steps: Loop, outputs: Any) -> None:
-        arguments = going.pop(job, None)
-        with guard(job), contextlib.ExitStack() as unless_going:
-            unless_going.callback(steps.close)
-            try:
-                going[job] = steps.send(outputs or (arguments and job.programs.step(*arguments)))
-                unless_going.pop_all()
-            except StopIteration:
-                done.append(job)
-
-    with deferred_signals(0) as should_stop, contextlib.ExitStack() as running:
-        loops = {
-            job: running.enter_context(contextlib.closing(loop(job, should_stop))) for job in jobs
-        }
+    All that a job does alone runs under its `guard`, which swallows the error if it fails. A job
+    with other programs than `vmapped` takes its own step, as all do if the step under `vmap` fails.
+    """
+    trainers: list[Trainer] = []
+    succeeded, can_vmap = [job for job in jobs if job.is_trained], True
+    with contextlib.ExitStack() as open_trainers:
         for job in jobs:
-            resume(job, loops[job], None)
-        while going:
-            outputs = {}
-            members = [job for job in going if team and job.programs is team.programs]
-            if team and len(members) >= team.least:
+            if not job.is_trained:
+                with guard(job):
+                    trainers.append(open_trainers.enter_context(Trainer(job, should_stop)))
+
+        while trainers:
+            arguments: dict[Trainer, tuple] = {}
+            for trainer in trainers:
+                with guard(trainer.job), _closing_on_error(trainer):
+                    arguments[trainer] = trainer.state, *trainer.next_inputs()
+
+            outputs: dict[Trainer, Any] = {}
+            sharing = [each for each in arguments if each.job.programs is vmapped.programs]
+            if sharing and can_vmap:
                 try:
-                    outputs = dict(zip(members, team([going[job] for job in members]), strict=True))
+                    results = vmapped([arguments[trainer] for trainer in sharing])
+                    outputs = dict(zip(sharing, results, strict=True))
                 except Exception as error:  # One by one, it will show whose fault that was.
-                    _log.info("Going on one by one, after %s", one_line(error))
-                    team = None
-            for job in list(going):
-                resume(job, loops[job], outputs.get(job))
-    return done
+                    _log.warning("Going on one by one, without vmap, after %s", one_line(error))
+                    can_vmap = False
+
+            trainers = []
+            for trainer in arguments:
+                with guard(trainer.job), _closing_on_error(trainer):
+                    own_step = trainer.job.programs.step
+                    trainer.state, metrics = outputs.get(trainer) or own_step(*arguments[trainer])
+                    trainer.log(metrics)
+                    is_best = trainer.evaluate_if_due()
+                    trainer.save_if_due(is_best)
+                    if trainer.is_done:
+                        trainer.close()
+                        succeeded.append(trainer.job)
+                    else:
+                        trainers.append(trainer)
+    return succeeded
+
+
+@contextlib.contextmanager
+def _closing_on_error(trainer: Trainer) -> Iterator[None]:
+    """Closes a job's logs as soon as it fails, while the others go on."""
+    with contextlib.ExitStack() as on_error:
+        on_error.push(trainer)
+        yield
+        on_error.pop_all()
 
 
 def _each(step: Callable, arguments: list[tuple]) -> list[Any]:
+    """Stacks the jobs' arguments, runs `step` under `vmap`, and takes its outputs apart again."""
     outputs = jax.vmap(step)(*jax.tree.map(lambda *each: jnp.stack(each), *arguments))
     return [jax.tree.map(lambda x, at=at: x[at], outputs) for at in range(len(arguments))]
-
-
-def _seconds(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(function())
-    return time.perf_counter() - start
