@@ -2,19 +2,16 @@
 
 import functools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from tformer.data.tokenizer import Tokenizer
 from tformer.decoding import constraints as c
-
-if TYPE_CHECKING:
-    from tformer.inference.model import Model
+from tformer.inference.bundle import ModelBundle
 
 
-def constraints_of(model: "Model") -> list[c.Constraint]:
+def constraints_of(model: ModelBundle) -> list[c.Constraint]:
     """From logits to the scores of a search, in the order of `transformers`.
 
     As there, a beam search constrains log-probabilities, and the other searches the logits. A

@@ -1,33 +1,32 @@
 """From a sentence to the ids that each stack reads, and on to the attention page."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from tformer.data.normalizing import is_blank
 from tformer.errors import InputError
 from tformer.explain.measuring import measure
 from tformer.explain.rendering import Page, model_page
+from tformer.inference.bundle import ModelBundle
 from tformer.inference.guessing import with_masks
 from tformer.inference.pooling import Line
 from tformer.inference.texts import check_length
 from tformer.inference.translating import output_limit, search_lines
 from tformer.models.tokens import within_positions
 
-if TYPE_CHECKING:
-    from tformer.inference.model import Model
-
 # The page grows with the tokens times the layers, and a heat map with the tokens squared.
 _TOKENS, _TOKENS_IN_FEW_LAYERS, _FEW_LAYERS = 128, 256, 4
 
 
 def explain(
-    model: "Model",
+    model: ModelBundle,
     text: str,
     target: str | None,
     compare: str | None,
     layers: Collection[int] | None,
+    *,
+    predicts: bool,
 ) -> Page:
-    """The arguments are those of `Model.explain`."""
+    """The arguments are those of `Model.explain`. Unless it `predicts`, no tokens are ranked."""
     config, tokenizer = model.config, model.tokenizer
     depth = max(config.encoder_layers, config.decoder_layers)
     shown = set(range(depth) if layers is None else [layers] if isinstance(layers, int) else layers)
@@ -64,7 +63,7 @@ def explain(
         cut = not ended
         reading["decoder"], target = [tokenizer.start_id, *written], tokenizer.decode(written)
     numbers = measure(model.params, config, tokenizer, reading, other, shown)
-    numbers |= {} if model.has_head else {"predictions": None}
+    numbers |= {} if predicts else {"predictions": None}
     numbers |= {
         "config": {**vars(config), "own_layers": None},
         "scale": config.query_scale * config.key_width**-0.5,
@@ -75,7 +74,7 @@ def explain(
     return model_page(numbers, **texts, config=config, given=given is not None, cut=cut)
 
 
-def _first_ids(model: "Model", flag: str, text: str) -> list[int]:
+def _first_ids(model: ModelBundle, flag: str, text: str) -> list[int]:
     tokenizer = model.tokenizer
     if not isinstance(text, str) or is_blank(text):
         raise InputError(f"{flag} must be a string with a word in it")

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +19,12 @@ from tformer.decoding.sampling import draw
 from tformer.decoding.search import Hypotheses
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.errors import InputError
+from tformer.inference.bundle import ModelBundle
 from tformer.inference.constraints import constraints_of
 from tformer.inference.shapes import padded_batch, padded_length
 from tformer.kernels.mesh import replicated
 from tformer.layers.linear import Params
 from tformer.models.cache import Cache, Decoder, decode_step, empty_cache, prepare_decoder
-
-if TYPE_CHECKING:
-    from tformer.inference.model import Model
 
 NEW_TOKENS = 200  # The limit where nothing sets one.
 _TOKENS_IN_ONE_GO = 4096  # A far limit must not size the KV cache of a text that may end at once.
@@ -59,7 +56,7 @@ class _Reader:
         return constrained(self.constraints, logits[..., 0, :], history), (cache, history)
 
 
-def continue_prompts(model: "Model", prompts: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
+def continue_prompts(model: ModelBundle, prompts: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
     """Each new token with the index of its prompt. The end token is left out."""
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     size = 1 if len(order) == 1 else padded_batch(len(order), model.decode.lines_at_once)
@@ -80,7 +77,7 @@ def continue_prompts(model: "Model", prompts: Sequence[list[int]]) -> Iterator[t
             texts = {index: text for index, text in texts.items() if left[index]}
 
 
-def _limit(model: "Model", index: int, prompt_length: int) -> int:
+def _limit(model: ModelBundle, index: int, prompt_length: int) -> int:
     """The most new tokens. An import's `max_length` counts the prompt too."""
     if model.decode.max_new_tokens or not (most := model.rules.max_length):
         return model.decode.max_new_tokens or NEW_TOKENS
@@ -92,7 +89,7 @@ def _limit(model: "Model", index: int, prompt_length: int) -> int:
     return most - prompt_length
 
 
-def tell_what_is_read(model: "Model", index: int, read: int, length: int) -> None:
+def tell_what_is_read(model: ModelBundle, index: int, read: int, length: int) -> None:
     """Logs how much of a prompt the model reads, if that is not all of it."""
     if read < length:
         _log.warning(
@@ -107,7 +104,7 @@ def _within(text: list[int], context: int) -> list[int]:
 
 
 def _fill_context(
-    model: "Model",
+    model: ModelBundle,
     texts: dict[int, list[int]],
     most: dict[int, int],
     left: dict[int, int],

@@ -4,18 +4,15 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tformer.data.batches import UNSCORED, Encoded, with_gaps
 from tformer.data.tokenizer import GAP, Tokenizer
 from tformer.errors import InputError
+from tformer.inference.bundle import ModelBundle
 from tformer.inference.generating import tell_what_is_read
 from tformer.inference.predicting import predict
-
-if TYPE_CHECKING:
-    from tformer.inference.model import Model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Fill:
     gaps: list[list[Candidate]]
 
 
-def next_tokens(model: "Model", prompts: Sequence[str], top: int) -> list[list[Candidate]]:
+def next_tokens(model: ModelBundle, prompts: Sequence[str], top: int) -> list[list[Candidate]]:
     """Of a prompt that is longer than the context, the end is read."""
     examples = []
     for index, ids in enumerate(model.tokenizer.encode_batch(prompts)):
@@ -44,7 +41,7 @@ def next_tokens(model: "Model", prompts: Sequence[str], top: int) -> list[list[C
     return [candidates for (candidates,) in _candidates(model, examples, top)]
 
 
-def fill_gaps(model: "Model", texts: Sequence[str], top: int) -> list[Fill]:
+def fill_gaps(model: ModelBundle, texts: Sequence[str], top: int) -> list[Fill]:
     """Each gap stands for one token. All of a text's gaps are guessed at once."""
     gap, examples = model.tokenizer.gap_pattern, [with_masks(model.tokenizer, x) for x in texts]
     for number, (ids, targets, _) in enumerate(examples, 1):
@@ -76,7 +73,9 @@ def with_masks(tokenizer: Tokenizer, text: str) -> Encoded:
     return with_gaps(ids, places[:-1], tokenizer)
 
 
-def _candidates(model: "Model", examples: list[Encoded], top: int) -> list[list[list[Candidate]]]:
+def _candidates(
+    model: ModelBundle, examples: list[Encoded], top: int
+) -> list[list[list[Candidate]]]:
     if top < 1:
         raise InputError(f"top must be at least 1, not {top}")
 

@@ -9,29 +9,25 @@ from typing import Any
 import jax.numpy as jnp
 
 from tformer.config.experiment import Experiment, with_values
-from tformer.config.model import ModelConfig
 from tformer.config.record import resolve
 from tformer.config.sections import DecodeConfig
 from tformer.data.lengths import Lengths
-from tformer.data.normalizing import normalized
 from tformer.data.splits import normalizes
-from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError, InputError
 from tformer.explain.rendering import Page
 from tformer.inference import explaining, guessing
+from tformer.inference.bundle import ModelBundle
 from tformer.inference.generating import continue_prompts
 from tformer.inference.scoring import Score, score_texts
 from tformer.inference.texts import checked_texts
 from tformer.inference.translating import translate_lines, warn_of_cuts
-from tformer.interop.generation import Rules
 from tformer.layers.linear import Params
-from tformer.models.tokens import within_positions
 
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Model:
+class Model(ModelBundle):
     """What `load` and `train` return. Keywords named `decode` replace fields of `DecodeConfig`.
 
     `context` is the most tokens that a model with one stack reads at once, as in its training.
@@ -41,21 +37,9 @@ class Model:
     Where a task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
     """
 
-    params: Params = dataclasses.field(repr=False)
-    config: ModelConfig
-    tokenizer: Tokenizer = dataclasses.field(repr=False)
     _: dataclasses.KW_ONLY
-    decode: DecodeConfig = DecodeConfig()
-    context: int = 512
-    prefix: str = ""
-    lengths: Lengths = Lengths()
-    rules: Rules = dataclasses.field(default=Rules(), repr=False)
-    normalizes: bool = False
     trained_on_text: bool = False
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "context", within_positions(self.config, self.context))
 
     @property
     def has_head(self) -> bool:
@@ -77,10 +61,6 @@ class Model:
                 f"cannot {action}: this encoder came without its head for masked tokens, so its "
                 "predictions would be noise. Train one with --experiment=finetune --train.init_from"
             )
-
-    def as_read(self, text: str) -> str:
-        """The text as the tokenizer is given it."""
-        return normalized(text) if self.normalizes else text
 
     def translate(self, lines: Iterable[str], **decode: Any) -> list[str]:
         """One line for each line, in order. A line may keep its ending, as from an open file."""
@@ -140,7 +120,8 @@ class Model:
         A translator follows `target`, or else its own output. `compare` is a second sentence, and
         `layers` narrows the page to the attention of those.
         """
-        return explaining.explain(self._to("explain", **decode), text, target, compare, layers)
+        model = self._to("explain", **decode)
+        return explaining.explain(model, text, target, compare, layers, predicts=self.has_head)
 
     def _to(self, action: str, **decode: Any) -> "Model":
         """This model with other `decode` settings, if it can do `action`."""

@@ -6,20 +6,18 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from tformer.data.batches import Encoded, lay_out
 from tformer.decoding.pool import Jobs
+from tformer.inference.bundle import ModelBundle
 from tformer.inference.constraints import constraints_of
 from tformer.inference.searching import Searcher, blocks_of, search_of
 from tformer.inference.shapes import padded_length, pool_size
 from tformer.models.tokens import Tokens
-
-if TYPE_CHECKING:
-    from tformer.inference.model import Model
 
 _LEAST_ROWS = 16
 
@@ -44,7 +42,7 @@ class Outcome(NamedTuple):
     ended: bool
 
 
-def search_in_pools(model: "Model", lines: list[Line], room: int) -> list[Outcome]:
+def search_in_pools(model: ModelBundle, lines: list[Line], room: int) -> list[Outcome]:
     """In any order, with `room` for that many tokens."""
     decode, lines = model.decode, sorted(lines, key=lambda line: -len(line.source))
     # A step's operations are too small for XLA to spread well over the cores.

@@ -3,19 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tformer.data.batches import Encoded, continuation, translation, with_gaps
 from tformer.data.columns import Example
 from tformer.errors import InputError
+from tformer.inference.bundle import ModelBundle
 from tformer.inference.predicting import Prediction, joined, predict
 from tformer.inference.texts import checked_texts
 from tformer.models.tokens import within_positions
-
-if TYPE_CHECKING:
-    from tformer.inference.model import Model
 
 _MOST_TOKENS = 2048
 _EXAMPLES_AT_ONCE = 10_000
@@ -31,7 +28,11 @@ class Score:
 
 
 def score_texts(
-    model: "Model", texts: Iterable[str], sources: Iterable[str] | None, end: bool, first: int = 0
+    model: ModelBundle,
+    texts: Iterable[str],
+    sources: Iterable[str] | None,
+    end: bool,
+    first: int = 0,
 ) -> list[Score]:
     """`Model.score`. `first` is the index of the first text in the whole input."""
     columns, config = [checked_texts(texts, "texts", first)], model.config
@@ -61,7 +62,7 @@ def score_texts(
     ]
 
 
-def most_tokens(model: "Model") -> int:
+def most_tokens(model: ModelBundle) -> int:
     """The longest side, with its end token, that a translator can score."""
     roles = model.tokenizer.roles
     opening = max(len(roles.before_source), len(roles.start) - 1)
@@ -69,7 +70,7 @@ def most_tokens(model: "Model") -> int:
 
 
 def encode_examples(
-    model: "Model", examples: Sequence[Example], first: int = 0
+    model: ModelBundle, examples: Sequence[Example], first: int = 0
 ) -> list[tuple[list, list]]:
     """The ids of each source or prompt, if there is one, and of each text."""
     examples = [tuple(map(model.as_read, example)) for example in examples]
@@ -80,7 +81,7 @@ def encode_examples(
     return list(zip(given, texts, strict=True))
 
 
-def fits_context(model: "Model", prompt: list[int], text: list[int], end: bool) -> bool:
+def fits_context(model: ModelBundle, prompt: list[int], text: list[int], end: bool) -> bool:
     """Whether a language model reads all of a prompt for each token of the text that it scores."""
     return (
         not prompt or len(model.tokenizer.as_prompt(prompt)) + len(text) + end - 1 <= model.context
@@ -88,7 +89,7 @@ def fits_context(model: "Model", prompt: list[int], text: list[int], end: bool) 
 
 
 def score_ids(
-    model: "Model",
+    model: ModelBundle,
     encoded: Sequence[tuple[list, list]],
     passes: int | None = None,
     end: bool = True,

@@ -3,18 +3,16 @@
 import collections
 import logging
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tformer.data.lengths import in_pieces
 from tformer.data.normalizing import is_blank
 from tformer.data.scripts import joined
 from tformer.errors import InputError
+from tformer.inference.bundle import ModelBundle
 from tformer.inference.pooling import Line, search_in_pools
 from tformer.inference.shapes import padded_length
 from tformer.models.tokens import within_positions
-
-if TYPE_CHECKING:
-    from tformer.inference.model import Model
 
 _LEAST_ROOM = 32
 _log = logging.getLogger(__name__)
@@ -28,7 +26,7 @@ class Translations(NamedTuple):
     split: int
 
 
-def translate_lines(model: "Model", lines: Sequence[str], first: int = 0) -> Translations:
+def translate_lines(model: ModelBundle, lines: Sequence[str], first: int = 0) -> Translations:
     """One line for each line. `first` is the index of the first of them in the whole input."""
     pieces, searched = [list[str]() for _ in lines], list[Line]()
     for index, sources in enumerate(_sources(model, [*map(model.as_read, lines)], first)):
@@ -44,7 +42,7 @@ def translate_lines(model: "Model", lines: Sequence[str], first: int = 0) -> Tra
     return Translations(outputs, cut, sum(len(each) > 1 for each in pieces))
 
 
-def search_lines(model: "Model", lines: Sequence[Line]) -> list[tuple[list[int], bool]]:
+def search_lines(model: ModelBundle, lines: Sequence[Line]) -> list[tuple[list[int], bool]]:
     """For lines numbered from 0: the ids of each output, and whether it ended within its limit.
 
     A cache as long as the limit would stay mostly empty. So a line gets the room that it is likely
@@ -71,7 +69,7 @@ def search_lines(model: "Model", lines: Sequence[Line]) -> list[tuple[list[int],
     return [found[line.number] for line in lines]
 
 
-def output_limit(model: "Model", length: int) -> int:
+def output_limit(model: ModelBundle, length: int) -> int:
     """The most tokens in the translation of a source of that length."""
     limit = model.decode.max_new_tokens or model.lengths.output(length)
     return within_positions(model.config, limit)
@@ -86,7 +84,7 @@ def warn_of_cuts(translations: Translations, first: int = 0) -> None:
         )
 
 
-def _sources(model: "Model", lines: Sequence[str], first: int) -> Iterator[list[list[int]]]:
+def _sources(model: ModelBundle, lines: Sequence[str], first: int) -> Iterator[list[list[int]]]:
     """What the encoder reads of each line: nothing, all of it, or each of its pieces."""
     tokenizer, asked = model.tokenizer, model.decode.max_source_tokens
     most = within_positions(model.config, asked or model.lengths.source)

@@ -1,0 +1,35 @@
+"""All that inference needs of a model: its weights, config, tokenizer and settings."""
+
+import dataclasses
+
+from tformer.config.model import ModelConfig
+from tformer.config.sections import DecodeConfig
+from tformer.data.lengths import Lengths
+from tformer.data.normalizing import normalized
+from tformer.data.tokenizer import Tokenizer
+from tformer.interop.generation import Rules
+from tformer.layers.linear import Params
+from tformer.models.tokens import within_positions
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModelBundle:
+    """The fields that inference reads. `Model` describes them, and adds the public methods."""
+
+    params: Params = dataclasses.field(repr=False)
+    config: ModelConfig
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
+    _: dataclasses.KW_ONLY
+    decode: DecodeConfig = DecodeConfig()
+    context: int = 512
+    prefix: str = ""
+    lengths: Lengths = Lengths()
+    rules: Rules = dataclasses.field(default=Rules(), repr=False)
+    normalizes: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "context", within_positions(self.config, self.context))
+
+    def as_read(self, text: str) -> str:
+        """The text as the tokenizer is given it."""
+        return normalized(text) if self.normalizes else text
