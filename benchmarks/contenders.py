@@ -50,11 +50,11 @@ def tformer(config: ModelConfig, length: int, implementation: Any) -> Trainer:
     from tformer.cli.process import keep_freed_memory
     from tformer.devices.features import compute_dtype
     from tformer.models.transformer import init_model
+    from tformer.objectives.loss import token_loss
     from tformer.training.feeding import Fed
     from tformer.training.kernel_choice import choose_implementation
     from tformer.training.optimizers import optimizer_for
     from tformer.training.step import compile_step, init_state
-    from tformer.training.text import token_loss
 
     keep_freed_memory()
     train, key = TrainConfig(implementation=implementation), jax.random.key(0)

@@ -22,6 +22,7 @@ from matplotlib.figure import Figure
 import tformer
 from benchmarks.first_step import timed_log
 from benchmarks.turns import SPAWN, TUNED_MALLOC
+from tformer.config.objectives import objective_spec
 from tformer.config.record import resolve
 from tformer.data.batches import Encoded, translation
 from tformer.data.splits import open_split
@@ -56,7 +57,7 @@ def published(overrides: dict[str, Any], seconds: float) -> Curve:
 
     experiment = tformer.load_experiment("multi30k_published", overrides)
     corpus, steps = open_split(experiment, "train"), experiment.train.steps
-    tokenizer = tokenizer_for(corpus, experiment.tokenizer, experiment.model)
+    tokenizer = tokenizer_for(corpus, experiment.tokenizer, objective_spec(experiment.model))
     splits = [_encoded(experiment, split, tokenizer) for split in ("train", "valid")]
     rates = [learning_rate_at(experiment.optimizer, step + 1, steps) for step in range(steps)]
     start = time.time()

@@ -10,12 +10,12 @@ from tformer import init_model
 from tformer.devices.features import compute_dtype
 from tformer.devices.sharding import placed
 from tformer.kernels.mesh import ROWS
+from tformer.objectives.loss import token_loss
 from tformer.training.feeding import Fed
 from tformer.training.kernel_choice import choose_implementation
 from tformer.training.optimizers import optimizer_for
 from tformer.training.plan import abstract_state, sized
 from tformer.training.step import compile_step
-from tformer.training.text import token_loss
 
 
 def abstract_step(experiment, mesh, platform):

@@ -14,6 +14,7 @@ import pytest
 import tformer
 from tests.helpers import rows_of, tiny_experiment, write_pairs
 from tformer.cli.main import main
+from tformer.config.objectives import objective_spec
 from tformer.data.corpus import Corpus
 from tformer.data.number_words import dutch, english
 from tformer.data.vocabulary import tokenizer_for
@@ -57,7 +58,7 @@ def letters(private_cache):
     """A tokenizer with a token for each small letter and the space, and one for gaps."""
     corpus = Corpus("letters", "letters", lambda: [(f"{string.ascii_lowercase} ",)])
     config = tformer.TokenizerConfig(kind="characters")
-    return tokenizer_for(corpus, config, tformer.ModelConfig(decoder_layers=0))
+    return tokenizer_for(corpus, config, objective_spec(tformer.ModelConfig(decoder_layers=0)))
 
 
 @pytest.fixture(scope="session")

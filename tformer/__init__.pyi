@@ -20,7 +20,6 @@ from .errors import TformerError as TformerError
 from .explain.tapping import ablate as ablate
 from .explain.tapping import capture as capture
 from .explain.tapping import patch as patch
-from .inference.model import Model as Model
 from .interop.attention_fn import attention_fn as attention_fn
 from .interop.nnx_modules import NNXBlock as NNXBlock
 from .interop.nnx_modules import NNXModel as NNXModel
@@ -42,6 +41,7 @@ from .models.stack import init_stack as init_stack
 from .models.stack import stack as stack
 from .models.transformer import apply_model as apply_model
 from .models.transformer import init_model as init_model
+from .pipelines.model import Model as Model
 from .runs.exporting import export as export
 from .runs.loading import load as load
 from .sweeps.reporting import report as report
@@ -52,6 +52,6 @@ from .sweeps.spaces import grid_sweep as grid_sweep
 from .sweeps.spaces import random_sweep as random_sweep
 from .training.run import train as train
 from .training.task import Task as Task
-from .training.text import text_task as text_task
+from .training.text_task import text_task as text_task
 
 __version__: str

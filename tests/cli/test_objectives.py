@@ -49,7 +49,7 @@ def test_a_language_model_learns_completions(cli, tmp_path):
     assert "use generate" in cli("fill", run, "--text=[MASK]").err
 
 
-def test_a_gap_filler_learns_from_both_sides(cli, tmp_path):
+def test_a_masked_language_model_learns_from_both_sides(cli, tmp_path):
     text = "".join(f"De {who} drinkt {what}.\n" for who, what in FACTS.items())
     flags = "--experiment=cloze --model.encoder_layers=1"
     run, results = train(cli, tmp_path, "facts.txt", text * 8, flags)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import write_pairs
 from tformer import DataConfig, ModelConfig, TokenizerConfig
+from tformer.config.objectives import objective_spec
 from tformer.data import cache, packed_pairs
 from tformer.data.corpus import Corpus, open_corpus
 from tformer.data.packed_documents import PackedDocuments
@@ -29,7 +30,7 @@ def documents_of(texts):
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     corpus = corpus_of(tmp_path_factory.mktemp("text"), [("the cat </s>", "de kat <pad>")] * 20)
-    return tokenizer_for(corpus, TokenizerConfig(vocab_size=270), ModelConfig())
+    return tokenizer_for(corpus, TokenizerConfig(vocab_size=270), objective_spec(ModelConfig()))
 
 
 def pairs_in(batch, tokenizer):
@@ -85,7 +86,7 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path, t
 
     caplog.set_level("INFO", "tformer")
     dogs = corpus_of(tmp_path, [("dog", "hond")])
-    other = tokenizer_for(dogs, TokenizerConfig(vocab_size=262), ModelConfig())
+    other = tokenizer_for(dogs, TokenizerConfig(vocab_size=262), objective_spec(ModelConfig()))
     assert first_pair("cat", tokenizer) == ("cat", True)
     assert first_pair("cat", tokenizer) == ("cat", False)
     assert first_pair("dog", tokenizer) == ("dog", True)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import tformer
 from tests.interop.samples import sample
 from tformer import InputError, ModelConfig, Tokenizer, TokenizerConfig
+from tformer.config.objectives import objective_spec
 from tformer.data.cache import fingerprint
 from tformer.data.corpus import Corpus
 from tformer.data.vocabulary import tokenizer_for
@@ -23,7 +24,9 @@ KINDS = {
 
 def learn(texts, model=None, **fields):
     corpus = Corpus("texts", fingerprint(texts), lambda: zip(texts))
-    return tokenizer_for(corpus, TokenizerConfig(**fields), ModelConfig(**model or {}))
+    return tokenizer_for(
+        corpus, TokenizerConfig(**fields), objective_spec(ModelConfig(**model or {}))
+    )
 
 
 @pytest.fixture(scope="module", params=KINDS)

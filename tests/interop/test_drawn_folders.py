@@ -26,6 +26,7 @@ from tests.interop.theirs import (
     their_text,
     write_folder,
 )
+from tformer.config.objectives import objective_spec
 from tformer.data.corpus import Corpus
 from tformer.data.vocabulary import tokenizer_for
 
@@ -180,7 +181,8 @@ def test_transformers_gives_the_ids_logits_and_text_of_an_export(name, seed, tmp
     stacks = tformer.ModelConfig(**{x: traits[x] for x in traits if x.endswith("_layers")})
     settings = tformer.TokenizerConfig(kind=draws.choice(["bpe", "characters"]), vocab_size=300)
     ours = random_model(
-        tokenizer_for(Corpus("", "cats", lambda: zip(CORPUS)), settings, stacks), **traits
+        tokenizer_for(Corpus("", "cats", lambda: zip(CORPUS)), settings, objective_spec(stacks)),
+        **traits,
     )
     search = dict(beam_size=1, length_penalty=0, max_new_tokens=7) | drawn(draws, DECODE)
     ours = dataclasses.replace(

@@ -11,10 +11,10 @@ import tformer
 from tests.helpers import assert_trees_close, normal, pair, random_params, small_config
 from tformer import Experiment, OptimizerConfig, TrainConfig
 from tformer.data.batches import lay_out
+from tformer.objectives.loss import token_loss
 from tformer.training.feeding import Fed
 from tformer.training.optimizers import learning_rate_at, optimizer_for
 from tformer.training.step import compile_step, init_state, mean_gradient
-from tformer.training.text import token_loss
 
 CONFIG = small_config(encoder_layers=1, decoder_layers=1, attention_dropout=0.1)
 PARAMS = random_params(tformer.init_model, CONFIG)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tformer.inference.guessing import Candidate
+    from tformer.inference.top_tokens import Candidate
 
 
 def candidate_table(candidates: Iterable["Candidate"]) -> str:

@@ -16,7 +16,7 @@ from tformer.errors import ConfigError, RunError, TformerError
 
 if TYPE_CHECKING:
     from tformer.data.corpus import Corpus
-    from tformer.inference.model import Model
+    from tformer.pipelines.model import Model
     from tformer.runs.folder import Metrics, RunFolder
 
 OPTIONS = (
@@ -44,7 +44,6 @@ def _on_text(
     arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder | None"
 ) -> "Metrics":
     from tformer.data.splits import open_named, open_split
-    from tformer.training.evaluation import evaluate_text
 
     model.require_head("evaluate")
     data = experiment.data
@@ -54,7 +53,7 @@ def _on_text(
     else:
         corpus = open_split(experiment, split)
         _check_unchanged(arguments, experiment, run, split, corpus.fingerprint)
-    metrics = evaluate_text(model, list(corpus.examples()), experiment, final=True)
+    metrics = model.objective.evaluate(model, list(corpus.examples()), experiment, final=True)
     if run and is_named:
         metrics |= _seen_in_training(corpus, experiment, run)
     if _typed(arguments):

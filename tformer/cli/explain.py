@@ -13,9 +13,9 @@ OPTIONS = MODEL_OPTIONS | {
     "checkpoint": Option(
         f"{MODEL_OPTIONS['checkpoint'].doc} Unset: three made-up word vectors.", once=True
     ),
-    "text": Option("The sentence. For a model that fills gaps, it may hold [MASK].", once=True),
+    "text": Option("The sentence. For a masked language model, it may hold [MASK].", once=True),
     "target": Option(
-        "For a translator: the translation to follow. Unset: the model's own.", once=True
+        "For an encoder-decoder: the translation to follow. Unset: the model's own.", once=True
     ),
     "compare": Option("A second sentence, to follow a word in both.", once=True),
     "layers": Option("The layers whose attention to show, such as 0,5,11. Unset: all."),

@@ -7,13 +7,13 @@ from tformer.cli.output import open_output
 
 OPTIONS = MODEL_OPTIONS | {
     "text": Option("A text with [MASK] for each missing token.", required=True, once=True),
-    "top": Option("Candidates to show for a gap.", "5"),
+    "top": Option("Candidates to show for each [MASK].", "5"),
 }
 FIELDS = ("mesh.",)
 
 
 def run(arguments: Arguments) -> None:
-    """The text with the best candidates in it, then each gap's, with their probabilities."""
+    """Prints the text with the best candidates in it, then the candidates for each [MASK]."""
     top = whole_number(arguments, "top", 1) or 1
     model, _ = open_model(arguments)
     [filled] = model.fill([arguments.options["text"]], top=top)

@@ -15,14 +15,14 @@ from tformer.config.experiment import Experiment, override
 from tformer.errors import InputError
 
 if TYPE_CHECKING:
-    from tformer.inference.model import Model
+    from tformer.pipelines.model import Model
     from tformer.runs.loading import Checkpoint
 
 
 def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     """The model of `--checkpoint` and `--step`, and its origin, with the overrides in both."""
     set_up_jax(options := arguments.options)
-    from tformer.inference.model import searching_as_asked
+    from tformer.pipelines.model import searching_as_asked
     from tformer.runs.loading import open_checkpoint
 
     opened = open_checkpoint(options["checkpoint"], options["step"], arguments.experiment)

@@ -13,13 +13,13 @@ from tformer.errors import InputError
 
 OPTIONS = MODEL_OPTIONS | {
     "input": Option(
-        "Lines of text; for a translator, of a source, a tab and it. - is stdin.", "-", once=True
+        "Lines of text; for translation, of a source, a tab and it. - is stdin.", "-", once=True
     ),
     "sources": Option(
         "A file of sources or prompts, line-aligned with the texts of --input.", once=True
     ),
     "end": Option(
-        "Have a language model score the end token too. A translator always does.", False
+        "Have a language model score the end token too. A translation always has it.", False
     ),
     "output": Option("The file to write; - is stdout.", "-"),
 }
@@ -30,21 +30,23 @@ def run(arguments: Arguments) -> None:
     """One line out for each line in. Like `translate`, it answers whenever the input pauses."""
     options, encoding = arguments.options, input_encoding(arguments)
     model, _ = open_model(arguments)
-    from tformer.inference.scoring import score_texts
+    from tformer.pipelines.scoring import score_texts
 
+    needs_sources = model.objective.spec.needs_source
     rows: Iterator[tuple[str, ...]]
     if options["sources"]:
         rows = zip_lines(options["sources"], options["input"], encoding)
-    elif model.config.is_encoder_decoder:
+    elif needs_sources:
         rows = _tabbed_pairs(options["input"], encoding)
     else:
         rows = zip(read_lines(options["input"], encoding))
-    paired, end = options["sources"] or model.config.is_encoder_decoder, options["end"]
+    paired, end = options["sources"] or needs_sources, options["end"]
     model.score([], sources=[] if paired else None, end=end)  # Refuses before input is awaited.
     with open_output(options["output"]) as output:
         for first, part in in_parts(rows, options["input"], options["sources"] or options["input"]):
             sources = [row[0] for row in part] if paired else None
-            for score in score_texts(model, [row[-1] for row in part], sources, end, first):
+            texts = [row[-1] for row in part]
+            for score in score_texts(model, model.objective, texts, sources, end, first):
                 print(json.dumps(vars(score), ensure_ascii=False), file=output)
             output.flush()
 

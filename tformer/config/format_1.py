@@ -4,7 +4,7 @@ A run that began in format 1 says so in `began_in_format`, also after it has res
 the rows and the optimizer state that it has, it keeps these rules, each where `format_1` is asked:
 
 - Validation text is held out from the first `data.max_rows` rows only.
-- A translator's text is not normalised, and sources in two Unicode forms count as different.
+- Text to translate is not normalised, and sources in two Unicode forms count as different.
 - A BPE of the user's own drops the characters that it lacks.
 - Text that is in the validation or test split too is trained on.
 - An `hf:` data set has no commit, and a local one is read by `load_dataset` and known by its bytes.

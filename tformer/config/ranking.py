@@ -29,7 +29,7 @@ class Ranking:
         return f"{'min' if self.is_lower_better else 'max'}:{self.name}"
 
     def cost(self, metrics: Mapping[str, Any], *, or_sampled: bool = False) -> float | None:
-        """Lower is better. During training a translator's scores are of a sample of lines."""
+        """Lower is better. During training translation scores are of a sample of lines."""
         value = metrics.get(self.name, metrics.get(f"sample_{self.name}") if or_sampled else None)
         return (value if self.is_lower_better else -value) if is_number(value) else None
 

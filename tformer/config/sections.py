@@ -5,6 +5,7 @@ import re
 from typing import Literal
 
 from tformer.config.fields import Section, Suggested, field
+from tformer.config.objectives import OBJECTIVE_SPECS
 from tformer.config.ranking import Ranking
 from tformer.errors import ConfigError
 
@@ -42,7 +43,9 @@ class DataConfig(Section):
         "of train.init_from if it is more.",
         at_least=2,
     )
-    prefix: str = field("", "Put before each source that a translator reads, such as T5's task.")
+    prefix: str = field(
+        "", "Put before each source that an encoder-decoder reads, such as T5's task."
+    )
     bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = field(
         "auto", "How sacreBLEU splits words. auto: by the references' script. none: at spaces."
     )
@@ -160,6 +163,10 @@ class TrainConfig(Section):
 
     section = "train"
 
+    objective: str | None = field(
+        None,
+        f"What the model learns: one of {', '.join(OBJECTIVE_SPECS)}. Unset: by its stacks.",
+    )
     steps: int = field(100_000, "Updates in all. Raise it to continue a run.", at_least=1)
     batch_tokens: int = field(
         25_000,
@@ -218,6 +225,9 @@ class TrainConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.objective not in (None, *OBJECTIVE_SPECS):
+            names = ", ".join(OBJECTIVE_SPECS)
+            raise ConfigError(f"train.objective must be one of {names}, not {self.objective!r}")
         if self.select not in ("", "last"):
             object.__setattr__(self, "select", str(Ranking(self.select, "train.select")))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tformer.data.tokenizer import GAP, Tokenizer
+from tformer.data.tokenizer import MASK_TOKEN, Tokenizer
 from tformer.errors import InputError
 
 Batch = dict[str, np.ndarray]
@@ -43,13 +43,13 @@ def _after(given: list[int], text: list[int], tokenizer: Tokenizer, source: list
     return Encoded([*given, *text], targets, source)
 
 
-def with_gaps(ids: list[int], places: Iterable[int], tokenizer: Tokenizer) -> Encoded:
-    """The tokens at `places`, from all the others."""
+def masked(ids: list[int], indices: Iterable[int], tokenizer: Tokenizer) -> Encoded:
+    """An example in which the tokens at `indices` are masked, and predicted from the others."""
     if tokenizer.mask_id is None:
-        raise InputError(f"this model's tokenizer has no {GAP} token")
+        raise InputError(f"this model's tokenizer has no {MASK_TOKEN} token")
     tokens, targets = list(ids), [UNSCORED] * len(ids)
-    for place in places:
-        tokens[place], targets[place] = tokenizer.mask_id, ids[place]
+    for index in indices:
+        tokens[index], targets[index] = tokenizer.mask_id, ids[index]
     return Encoded(tokens, targets, [])
 
 

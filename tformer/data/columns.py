@@ -28,7 +28,7 @@ class Columns:
                 "a model without a decoder reads one text: clear data.source with --data.source="
             )
         if 0 < len(names) < count:
-            raise ConfigError("a translator needs both --data.source and --data.target")
+            raise ConfigError("translation needs both --data.source and --data.target")
         if any(name.isdecimal() and not int(name) for name in names):
             raise ConfigError("data.source and data.target count columns from 1, not from 0")
         return cls(count, names)

@@ -1,4 +1,4 @@
-"""How long a translator's texts were in training, and how a longer source is split to fit."""
+"""How long the pairs of a translation corpus are, and how a longer source is split to fit."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Texts that look the same to a reader become the same to a translator."""
+"""Texts that look the same to a reader become the same to an encoder-decoder."""
 
 import unicodedata
 

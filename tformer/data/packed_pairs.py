@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tformer.config.experiment import Experiment
 from tformer.config.fields import Suggested
 from tformer.data.batches import Batch, Encoded, continuation, lay_out, translation
 from tformer.data.corpus import Corpus, is_complete
@@ -21,7 +22,7 @@ _MOST_TOO_LONG = 0.03
 
 
 class PackedPairs:
-    """If the model `translates`, sources have rows of their own; if not, they are prompts.
+    """Pairs in rows. With `source_rows`, sources have rows of their own; else they are prompts.
 
     Pairs that are longer than `max_length` are dropped: any number if the user chose that length.
     """
@@ -31,12 +32,12 @@ class PackedPairs:
         corpus: Corpus,
         tokenizer: Tokenizer,
         max_length: int,
-        translates: bool,
+        source_rows: bool,
         prefix: str = "",
     ) -> None:
-        self._needs = functools.partial(_needs, tokenizer, translates)
-        build = functools.partial(_build, corpus, tokenizer, max_length, translates, prefix)
-        layout = "pairs", max_length, translates, prefix
+        self._needs = functools.partial(_needs, tokenizer, source_rows)
+        build = functools.partial(_build, corpus, tokenizer, max_length, source_rows, prefix)
+        layout = "pairs", max_length, source_rows, prefix
         self._tokens, cached = token_cache(corpus, tokenizer, layout, build)
         folder, self._summary, self.digest = cached
         self._starts, self._members, self._row_starts = (
@@ -44,7 +45,7 @@ class PackedPairs:
             for name in ("starts", "members", "row_starts")
         )
         self._encode = functools.partial(
-            translation if translates else continuation, tokenizer=tokenizer
+            translation if source_rows else continuation, tokenizer=tokenizer
         )
         self.dropped = {name: self._summary[name] for name in ("empty", "too_long")}
         too_long, pairs = self.dropped["too_long"], self._summary["pairs"]
@@ -65,7 +66,7 @@ class PackedPairs:
         ).format(rooms, padding, **self._summary)
 
     def lengths(self, sources: Sequence[str]) -> Lengths:
-        """Those of a translator's pairs. `sources` are a sample of its text."""
+        """The lengths of these translation pairs. `sources` are a sample of their text."""
         needed = self._needs(np.diff(self._starts).reshape(-1, 2))
         return Lengths.of_pairs(needed[:, 0], needed[:, 1], sources)
 
@@ -81,6 +82,15 @@ class PackedPairs:
         return [self._encode(tokens[a:b].tolist(), tokens[b:c].tolist()) for a, b, c in bounds]
 
 
+def pack_pairs(
+    experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer, *, source_rows: bool
+) -> PackedPairs:
+    """The corpus's pairs, in rows of the experiment's length and with its prefix."""
+    length = experiment.data.max_length
+    length = int(length) if experiment.origin.format_1 else length  # As if the user chose it.
+    return PackedPairs(corpus, tokenizer, length, source_rows, experiment.data.prefix)
+
+
 def _encoded(
     corpus: Corpus, tokenizer: Tokenizer, prefix: str
 ) -> Iterator[tuple[list[list[int]], np.ndarray, int]]:
@@ -93,9 +103,9 @@ def _encoded(
         yield ids, np.fromiter(map(len, ids), np.int32).reshape(-1, 2), len(chunk) - len(pairs)
 
 
-def _needs(tokenizer: Tokenizer, translates: bool, lengths: np.ndarray) -> np.ndarray:
+def _needs(tokenizer: Tokenizer, source_rows: bool, lengths: np.ndarray) -> np.ndarray:
     """The room that pairs take among the sources and among the targets, with special tokens."""
-    if translates:
+    if source_rows:
         return lengths + [len(tokenizer.as_source([])), len(tokenizer.roles.start)]
     return np.outer(lengths.sum(1) + len(tokenizer.as_prompt([])), [0, 1])
 
@@ -115,13 +125,13 @@ def _build(
     corpus: Corpus,
     tokenizer: Tokenizer,
     max_length: int,
-    translates: bool,
+    source_rows: bool,
     prefix: str,
     folder: Path,
     write: Write,
 ) -> dict:
     """Writes source, target, source, …, where each starts, and which pairs share a row."""
-    needs = functools.partial(_needs, tokenizer, translates)
+    needs = functools.partial(_needs, tokenizer, source_rows)
     read, empty = [np.zeros((0, 2), np.int32)], 0
     for ids, lengths, blank in _encoded(corpus, tokenizer, prefix):
         fits = needs(lengths).max(1) <= max_length

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from tformer.config.experiment import Experiment, with_values
+from tformer.config.objectives import ObjectiveSpec, objective_spec
 from tformer.data.cache import fingerprint
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, head, is_complete, open_corpus
@@ -19,7 +20,7 @@ _SEARCHED_CHARACTERS = 50_000_000  # Rows are held out from this much of the sta
 
 
 def open_split(experiment: Experiment, split: str) -> Corpus:
-    """`train`, `valid` or `test`: pairs for a translator, and for prompts with completions."""
+    """The examples of `train`, `valid` or `test`, as the experiment trains or is scored on them."""
     if split == "test" or (split == "valid" and experiment.data.valid):
         return open_named(experiment, split)
     return _from_training_text(experiment)[split]
@@ -27,23 +28,31 @@ def open_split(experiment: Experiment, split: str) -> Corpus:
 
 def open_named(experiment: Experiment, split: str) -> Corpus:
     """All of the text that `data.SPLIT` names, with nothing held out or left out."""
-    model, data = experiment.model, experiment.data
-    paired = model.is_encoder_decoder or (model.decoder_layers and data.source and data.target)
-    return open_corpus(
-        data, split, 2 if paired else 1, experiment.origin.format_1, normalizes(experiment)
-    )
+    sides, format_1 = 2 if reads_pairs(experiment) else 1, experiment.origin.format_1
+    return open_corpus(experiment.data, split, sides, format_1, normalizes(experiment))
 
 
 def splits_key(experiment: Experiment) -> tuple:
     """All that the splits depend on: experiments with equal keys read the same examples."""
-    model, data = experiment.model, dataclasses.replace(experiment.data, max_length=2, context=None)
-    return data, bool(model.encoder_layers), bool(model.decoder_layers), experiment.origin.format_1
+    data = dataclasses.replace(experiment.data, max_length=2, context=None)
+    return data, _objective(experiment), experiment.origin.format_1
+
+
+def reads_pairs(experiment: Experiment) -> bool:
+    """Whether each example has a source or a prompt before its text."""
+    objective, data = _objective(experiment), experiment.data
+    names_both = bool(data.source and data.target)
+    return objective.needs_source or (objective.source == "optional" and names_both)
 
 
 def normalizes(experiment: Experiment) -> bool:
     """Whether the model's text is normalised before the tokenizer, in training and in use."""
     is_verbatim = experiment.data.verbatim or experiment.origin.format_1
-    return experiment.model.is_encoder_decoder and not is_verbatim
+    return _objective(experiment).whole_sentences and not is_verbatim
+
+
+def _objective(experiment: Experiment) -> ObjectiveSpec:
+    return objective_spec(experiment.model, experiment.train.objective)
 
 
 def _from_training_text(experiment: Experiment) -> dict[str, Corpus]:

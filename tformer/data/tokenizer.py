@@ -13,13 +13,13 @@ from etils import epath
 
 from tformer.errors import InputError
 
-GAP = "[MASK]"
+MASK_TOKEN = "[MASK]"
 ROLES_FILE = "tokenizer_roles.json"
 
 # The spellings under which a user's own tokenizer may have each special token; ours is the first.
 _START = ("<s>", "<bos>", "[CLS]", "[BOS]", "<|begin_of_text|>", "<|endoftext|>")
 _END = ("</s>", "<eos>", "[SEP]", "[EOS]", "<|end_of_text|>", "<|endoftext|>")
-_MASK = (GAP, "<mask>")
+_MASK = (MASK_TOKEN, "<mask>")
 _PAD = ("<pad>", "[PAD]")
 _CHARACTERS_AT_ONCE = 1_000_000  # Encoding takes some hundred bytes of memory for each.
 
@@ -134,7 +134,7 @@ class Tokenizer:
 
     @functools.cached_property
     def of_targets(self) -> "Tokenizer":
-        """The one that encodes a translator's targets: as a rule, this one."""
+        """The tokenizer of a translation's targets: as a rule, this one."""
         if not (scores := self.roles.target_scores):
             return self
         whole = json.loads(self.to_json())
@@ -211,11 +211,11 @@ class Tokenizer:
         return found
 
     @functools.cached_property
-    def gap_pattern(self) -> re.Pattern:
-        """Finds each gap in a text, with the space before it if a word's token includes that."""
+    def mask_pattern(self) -> re.Pattern:
+        """Finds each [MASK] in a text, with the space before it if a word's token includes that."""
         joins = any(len(token) > 1 and token[0] in "Ġ▁ " for token in self._backend.get_vocab())
         own = [] if self.mask_id is None else [str(self._backend.id_to_token(self.mask_id))]
-        spellings = [GAP] if self.roles.spellings_are_text else [*_MASK, *own]
+        spellings = [MASK_TOKEN] if self.roles.spellings_are_text else [*_MASK, *own]
         return re.compile(f"{' ?' * joins}(?:{'|'.join(map(re.escape, spellings))})", re.IGNORECASE)
 
     def to_json(self) -> str:

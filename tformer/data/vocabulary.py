@@ -10,7 +10,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-from tformer.config.model import ModelConfig
+from tformer.config.objectives import ObjectiveSpec
 from tformer.config.sections import TokenizerConfig
 from tformer.data.cache import cached_files, cached_json, fingerprint
 from tformer.data.corpus import Corpus, head
@@ -18,7 +18,7 @@ from tformer.data.documents import in_parts
 from tformer.data.files import read_lines
 from tformer.data.normalizing import normalized
 from tformer.data.token_cache import in_chunks
-from tformer.data.tokenizer import GAP, Tokenizer, UnknownTextError
+from tformer.data.tokenizer import MASK_TOKEN, Tokenizer, UnknownTextError
 from tformer.errors import InputError
 
 _RECIPE_VERSION = 2  # Part of the cache's key: raise it when a vocabulary is learned otherwise.
@@ -33,13 +33,12 @@ _log = logging.getLogger(__name__)
 
 
 def tokenizer_for(
-    corpus: Corpus, config: TokenizerConfig, model: ModelConfig, lossy: bool = False
+    corpus: Corpus, config: TokenizerConfig, objective: ObjectiveSpec, lossy: bool = False
 ) -> Tokenizer:
-    """That of `config.file`, or one learned from all sides of the corpus, which is then cached."""
-    fills = not model.decoder_layers
+    """The tokenizer in `config.file`, or one learned from all sides of the corpus and cached."""
     if config.file:
-        return Tokenizer(config.file, mask=fills, lossy=lossy)
-    special = ["<pad>", "<s>", "</s>", *[GAP] * fills]
+        return Tokenizer(config.file, mask=objective.masks_tokens, lossy=lossy)
+    special = ["<pad>", "<s>", "</s>", *[MASK_TOKEN] * objective.masks_tokens]
 
     def build(folder: Path) -> dict:
         _log.info("Learning a vocabulary from %s", corpus.name)
@@ -48,7 +47,7 @@ def tokenizer_for(
         if config.kind == "characters":
             learned = _characters(texts, config.vocab_size, special)
         else:
-            learned = _subwords(texts, config.vocab_size, special, model.is_encoder_decoder)
+            learned = _subwords(texts, config.vocab_size, special, objective.whole_sentences)
         (folder / "tokenizer").write_text(learned.to_str(), "utf-8")
         return {}
 
@@ -57,7 +56,7 @@ def tokenizer_for(
         config.vocab_size,
         config.max_characters,
         special,
-        model.is_encoder_decoder,
+        objective.whole_sentences,
     )
     key = fingerprint(_RECIPE_VERSION, corpus.cache_key, settings)
     tokenizer = Tokenizer(cached_files("tokenizers", key, build).folder / "tokenizer")
@@ -97,7 +96,7 @@ def _subwords(
     """Byte-level BPE.
 
     With `opening_space`, a line's first word gets the space that other words have, so both are the
-    same token. That suits whole sentences only: not a text that goes on after a prompt or a gap.
+    same token. That suits whole sentences only: not a text that goes on after a prompt or a [MASK].
     """
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(

@@ -1,1 +1,1 @@
-"""A trained model with its tokenizer: from text to its translation, continuation or score."""
+"""Runs a `ModelBundle`: searches for its outputs, and reads its predictions of given tokens."""

@@ -1,7 +1,7 @@
 """The list of constraints that a model's settings and its tokenizer ask for."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
@@ -11,16 +11,23 @@ from tformer.decoding import constraints as c
 from tformer.inference.bundle import ModelBundle
 
 
-def constraints_of(model: ModelBundle) -> list[c.Constraint]:
-    """From logits to the scores of a search, in the order of `transformers`.
+def translation_constraints(model: ModelBundle) -> list[c.Constraint]:
+    """The model's constraints, for an output that must open and read as a translation does."""
+    roles = model.tokenizer.roles
+    return constraints_of(model, forced=roles.start[1:], never_blank=roles.never_blank)
+
+
+def constraints_of(
+    model: ModelBundle, *, forced: Sequence[int] = (), never_blank: bool = False
+) -> list[c.Constraint]:
+    """The steps from logits to the scores of a search, in the order of `transformers`.
 
     As there, a beam search constrains log-probabilities, and the other searches the logits. A
-    repetition penalty depends on which.
+    repetition penalty depends on which. The output opens with the `forced` tokens, and if it is
+    `never_blank` it holds a visible character.
     """
     decode, rules, roles = model.decode, model.rules, model.tokenizer.roles
     rules.check(decode)
-    forced = roles.start[1:] if model.config.is_encoder_decoder else []
-    never_blank = roles.never_blank and model.config.is_encoder_decoder
 
     def banned(tokens: Iterable[int], **until: int) -> c.Constraint:
         return c.BannedTokens(_mask(model.tokenizer.vocab_size, tuple(tokens)), **until)

@@ -14,7 +14,7 @@ import numpy as np
 from tformer.data.batches import Encoded, lay_out
 from tformer.decoding.pool import Jobs
 from tformer.inference.bundle import ModelBundle
-from tformer.inference.constraints import constraints_of
+from tformer.inference.constraints import translation_constraints as constraints_of
 from tformer.inference.searching import Searcher, blocks_of, search_of
 from tformer.inference.shapes import padded_length, pool_size
 from tformer.models.tokens import Tokens

@@ -1,7 +1,8 @@
 """What a model makes of the targets of given examples, in one pass."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from tformer.config.model import ModelConfig
 from tformer.data.batches import Encoded, lay_out
 from tformer.data.packing import pack
 from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.inference.bundle import ModelBundle
 from tformer.inference.shapes import padded_length
 from tformer.kernels.implementation import for_reading
 from tformer.kernels.mesh import replicated
@@ -21,6 +23,7 @@ from tformer.layers.linear import Params
 from tformer.models.packed import predicting_vectors
 
 _BATCH_TOKENS = 1024  # For each device.
+_EXAMPLES_AT_ONCE = 10_000
 
 
 class Prediction(NamedTuple):
@@ -35,16 +38,17 @@ class Prediction(NamedTuple):
 def predict(
     params: Params, config: ModelConfig, examples: Sequence[Encoded], count: int = 0
 ) -> list[Prediction]:
-    """One for each example, with the `count` best tokens. All batches of a call have one shape."""
+    """A prediction for each example, with the `count` best tokens. All batches have one shape."""
     lengths = np.array([[len(each.source), len(each.tokens)] for each in examples], int)
     length = padded_length(int(lengths.max(initial=1)), 64)
-    room = length if config.is_encoder_decoder else 0, length
-    rows = list(pack(lengths, room))
+    # The sources have rows of their own only where an encoder reads them for a decoder.
+    widths = length if config.is_encoder_decoder else 0, length
+    rows = list(pack(lengths, widths))
     size = 1 if len(rows) == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
     found = {}
     for start in range(0, len(rows), size):
         chosen = rows[start : start + size]
-        batch = lay_out(([examples[index] for index in row] for row in chosen), size, room)
+        batch = lay_out(([examples[index] for index in row] for row in chosen), size, widths)
         arrays = batch["targets"], *jax.device_get(_predict(params, config, batch, count))
         for row, members in enumerate(chosen):
             scored = batch["segment_ids"][row] * (batch["weights"][row] > 0)
@@ -53,8 +57,22 @@ def predict(
     return [found[index] for index in range(len(examples))]
 
 
+def predict_texts(
+    model: ModelBundle, texts: Sequence[Iterable[Encoded]], count: int = 0
+) -> list[Prediction]:
+    """One prediction for each text, which is given as the examples that score its tokens."""
+    stream = ((index, example) for index, examples in enumerate(texts) for example in examples)
+    found: list[list[Prediction]] = [[] for _ in texts]
+    while part := list(itertools.islice(stream, _EXAMPLES_AT_ONCE)):
+        indices, examples = zip(*part, strict=True)
+        predictions = predict(model.params, model.config, examples, count)
+        for index, prediction in zip(indices, predictions, strict=True):
+            found[index].append(prediction)
+    return [joined(parts) for parts in found]
+
+
 def joined(predictions: Sequence[Prediction]) -> Prediction:
-    """As if they were of one long example."""
+    """Several predictions as one, as if they were of one long example."""
     if not predictions:
         return Prediction(np.zeros(0, int), np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0), int))
     return Prediction(*map(np.concatenate, zip(*predictions, strict=True)))

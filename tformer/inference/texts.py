@@ -1,15 +1,20 @@
-"""Checks the texts that a model is given, before any is tokenized."""
+"""Checks the texts that a model is given, and tokenizes them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from tformer.data.columns import Example
 from tformer.errors import InputError
+from tformer.inference.bundle import ModelBundle
 
 # In characters, or about 170,000 words. Tokenizing takes some hundred bytes for each.
 _LONGEST_TEXT = 1_000_000
 
 
 def checked_texts(texts: Iterable[str], name: str, first: int = 0) -> list[str]:
-    """`name` is a plural, such as "lines". `first` is the index of the first in the whole input."""
+    """The texts as a list, unless one is no string or is too long.
+
+    `name` is a plural, such as "lines". `first` is the index of the first in the whole input.
+    """
     if isinstance(texts, str):
         raise InputError(f"{name} must be a list of strings, not one string")
     texts = list(texts)
@@ -27,3 +32,15 @@ def check_length(text: str, name: str) -> None:
             f"{name} has {len(text):,} characters, and a model takes at most "
             f"{_LONGEST_TEXT:,} at once: split it up"
         )
+
+
+def encode_examples(
+    model: ModelBundle, examples: Sequence[Example], first: int = 0
+) -> list[tuple[list[int], list[int]]]:
+    """The ids of each source or prompt, if there is one, and of each text."""
+    examples = [tuple(map(model.as_read, example)) for example in examples]
+    texts = model.tokenizer.of_targets.encode_batch([example[-1] for example in examples], first)
+    sources = model.tokenizer.encode_batch(
+        [model.prefix + "".join(each[:-1]) for each in examples], first
+    )
+    return list(zip(sources, texts, strict=True))

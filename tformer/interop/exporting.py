@@ -7,7 +7,7 @@ import tokenizers
 
 from tformer.config.fields import as_text
 from tformer.config.model import ModelConfig
-from tformer.data.tokenizer import GAP, Tokenizer
+from tformer.data.tokenizer import MASK_TOKEN, Tokenizer
 from tformer.errors import ConfigError, InputError
 from tformer.interop.families import FAMILIES
 from tformer.interop.family import Family, Flat, Values
@@ -116,7 +116,10 @@ def tokenizer_files(
     for token in whole["added_tokens"] if roles.spellings_are_text else ():
         if token["id"] == tokenizer.mask_id and not config.decoder_layers:
             # A special token's spelling is split as any text is, and that of another is not.
-            token |= {"special": False, "lstrip": bool(tokenizer.gap_pattern.fullmatch(f" {GAP}"))}
+            token |= {
+                "special": False,
+                "lstrip": bool(tokenizer.mask_pattern.fullmatch(f" {MASK_TOKEN}")),
+            }
     return json.dumps(whole, ensure_ascii=False), {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],

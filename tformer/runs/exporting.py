@@ -15,13 +15,13 @@ from tformer.config.sections import MOST_NEW_TOKENS, DecodeConfig
 from tformer.data.writing import writing
 from tformer.errors import InputError
 from tformer.inference.generating import NEW_TOKENS
-from tformer.inference.model import Model
 from tformer.inference.translating import output_limit
 from tformer.interop.exporting import convert, token_ids, tokenizer_files
 from tformer.interop.generation import write_generation
 from tformer.models.transformer import by_path
+from tformer.pipelines.model import Model
 
-_TRANSLATOR_POSITIONS = 1024
+_SEQ2SEQ_POSITIONS = 1024
 _log = logging.getLogger(__name__)
 
 
@@ -36,17 +36,15 @@ def export(model: Model, output: str | Path) -> None:
     if path == Path.cwd():  # It is replaced whole, which would leave the shell in a deleted one.
         raise InputError("cannot export into the current folder: name a new one")
     model.require_head("export")
-    decode = model.decode
-    if config.is_encoder_decoder:  # There, the limit cannot follow each source's length.
+    decode, has_source = model.decode, model.objective.spec.needs_source
+    if has_source:  # There, the limit cannot follow each source's length.
         limit = min(output_limit(model, model.lengths.source), MOST_NEW_TOKENS)
         decode = dataclasses.replace(decode, max_new_tokens=limit)
     elif config.positions == "rotary" and not model.rules.max_length:  # No table can run out.
         decode = dataclasses.replace(decode, max_new_tokens=decode.max_new_tokens or NEW_TOKENS)
     if config.positions != "learned":  # There, even sinusoids are a table with a last row.
-        sides = _TRANSLATOR_POSITIONS, model.lengths.source, decode.max_new_tokens or 0
-        rows = max(
-            config.max_positions, model.context, *(sides if config.is_encoder_decoder else ())
-        )
+        sides = _SEQ2SEQ_POSITIONS, model.lengths.source, decode.max_new_tokens or 0
+        rows = max(config.max_positions, model.context, *(sides if has_source else ()))
         config = dataclasses.replace(config, max_positions=rows)
     keys, tensors = convert(by_path(model.params), config, tokenizer)
     keys |= {"prefix": model.prefix} if model.prefix else {}
@@ -81,24 +79,22 @@ def export(model: Model, output: str | Path) -> None:
 
 def _differences(model: Model, decode: DecodeConfig) -> str:
     """A section of the card, on what `transformers` does otherwise with this folder."""
-    translates, roles = model.config.is_encoder_decoder, model.tokenizer and model.tokenizer.roles
+    objective, roles = model.objective.spec, model.tokenizer and model.tokenizer.roles
+    has_source, generates = objective.needs_source, "decoder" in objective.stacks
     notes = {
         f"`generate` stops after {decode.max_new_tokens} tokens whatever the source's length, and "
-        "does not split a long source into sentences.": translates,
+        "does not split a long source into sentences.": has_source,
         "`generate` stops after 20 tokens unless you pass `max_new_tokens`, and cannot go past the "
-        "last position.": model.config.decoder_layers
-        and not (decode.max_new_tokens or model.rules.max_length),
+        "last position.": generates and not (decode.max_new_tokens or model.rules.max_length),
         "Its beam search divides a log-probability by length^α, with its own `length_penalty`, "
         f"and tformer's by ((5 + length) / 6)^α, with α = {decode.length_penalty}. At α = 0 they "
-        "agree.": decode.beams > 1 and model.config.decoder_layers,
-        "The same seed draws other tokens.": decode.temperature and model.config.decoder_layers,
-        "An output can be all spaces.": translates and roles and roles.never_blank,
+        "agree.": decode.beams > 1 and generates,
+        "The same seed draws other tokens.": decode.temperature and generates,
+        "An output can be all spaces.": has_source and roles and roles.never_blank,
         "The repetition penalty may act otherwise, because an export may shift all logits "
-        "alike.": translates and decode.repetition_penalty != 1,
+        "alike.": has_source and decode.repetition_penalty != 1,
         "If you save the tokenizer again, open that copy with `split_special_tokens=False`, or it "
-        "will split `[MASK]`.": not model.config.decoder_layers
-        and roles
-        and roles.spellings_are_text,
+        "will split `[MASK]`.": objective.masks_tokens and roles and roles.spellings_are_text,
         "You must put the config's `prefix` before each source yourself.": model.prefix,
     }
     listed = "".join(f"- {note}\n" for note, applies in notes.items() if applies)
@@ -106,12 +102,8 @@ def _differences(model: Model, decode: DecodeConfig) -> str:
 
 
 def _card(model: Model, architecture: str, decode: DecodeConfig) -> str:
-    """Whatever a user wrote stands in an indented block, as JSON."""
-    config = model.config
-    task, auto = (
-        ("text-generation", "CausalLM") if config.decoder_layers else ("fill-mask", "MaskedLM")
-    )
-    task, auto = ("translation", "Seq2SeqLM") if config.is_encoder_decoder else (task, auto)
+    """The model card. Whatever a user wrote stands in an indented block, as JSON."""
+    config, objective = model.config, model.objective
     size = sum(leaf.size for leaf in by_path(model.params).values())
     sections = {
         "Put this before each source": model.prefix,
@@ -125,7 +117,7 @@ def _card(model: Model, architecture: str, decode: DecodeConfig) -> str:
     )
     return f"""---
 library_name: transformers
-pipeline_tag: {task}
+pipeline_tag: {objective.pipeline_tag}
 tags: [tformer]
 ---
 
@@ -134,9 +126,9 @@ tags: [tformer]
 A Transformer of {size:,} parameters, exported by tformer {__version__}. Before you publish it,
 add its training data, its licence, and any model that it started from.
 
-    from transformers import AutoModelFor{auto}, AutoTokenizer
+    from transformers import {objective.auto_class}, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(FOLDER)
-    model = AutoModelFor{auto}.from_pretrained(FOLDER)
+    model = {objective.auto_class}.from_pretrained(FOLDER)
 
 {_differences(model, decode)}""" + "\n".join(blocks)

@@ -20,12 +20,12 @@ from tformer.data.lengths import Lengths
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.mesh import make_mesh
 from tformer.errors import ConfigError, RunError, TformerError
-from tformer.inference.model import Model, model_of
 from tformer.interop.fetching import find_pretrained, model_files
 from tformer.interop.generation import Rules
 from tformer.interop.importing import Pretrained
 from tformer.layers.linear import Params
 from tformer.models.transformer import init_model
+from tformer.pipelines.model import Model, model_of
 from tformer.runs.checkpoints import as_tree, choose_step, notes, restore
 from tformer.runs.folder import RunFolder
 from tformer.runs.mistyped import refuse_mistyped

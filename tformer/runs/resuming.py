@@ -8,6 +8,7 @@ from typing import Any
 from tformer import __version__
 from tformer.config.definitions import as_lines
 from tformer.config.experiment import Experiment, own_parts
+from tformer.config.objectives import objective_spec
 from tformer.config.record import DEFAULTS, Record, record_values, to_record
 from tformer.config.sections import SPLIT_FIELDS
 from tformer.data.cache import file_fingerprint
@@ -40,6 +41,9 @@ def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]
     before, now = DEFAULTS | record_values(record), record_values(current)
     before["train.select"] = before["train.select"] or "min:loss"
     now["train.select"] = now["train.select"] or before["train.select"]
+    default = objective_spec(experiment.model).name  # Naming it is the same as leaving it unset.
+    for values in (before, now):
+        values["train.objective"] = values["train.objective"] or default
     idle = {"model.vocab_size", *current["ignored"]}
     idle |= {"data.verbatim"} if record.get("began_in_format") == 1 else set()
     return {

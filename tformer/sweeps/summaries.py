@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tformer.config.objectives import recorded_objective
 from tformer.config.ranking import is_number
 from tformer.config.record import Record, deciding, given_values, has_record
 from tformer.config.sections import masked_share
@@ -124,7 +125,7 @@ def _validation(record: Record, values: dict[str, Any]) -> str:
     if "valid" not in known:
         return fingerprint(last_stage(record).get("code", {}).get("definitions", {}).get("task"))
     share = masked_share(values["train.mask_rate"], format_1)
-    return fingerprint(known["valid"], None if values["model.decoder_layers"] else share)
+    return fingerprint(known["valid"], share if recorded_objective(values).masks_tokens else None)
 
 
 def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:

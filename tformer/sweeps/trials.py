@@ -29,7 +29,7 @@ from tformer.training.finetuning import check_overrides
 from tformer.training.repeating import check_repeat, text_digests
 from tformer.training.run import build_task
 from tformer.training.settling import check_choices, pinned, settled
-from tformer.training.text import check_trainable, open_text
+from tformer.training.text_task import check_trainable, open_text
 
 _LONGEST_NAME = 150
 _log = logging.getLogger(__name__)

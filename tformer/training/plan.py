@@ -21,7 +21,7 @@ from tformer.training.finetuning import with_starting_model
 from tformer.training.kernel_choice import choose_implementation
 from tformer.training.optimizers import optimizer_for
 from tformer.training.step import TrainState, init_state
-from tformer.training.text import check_sections
+from tformer.training.text_task import check_sections
 
 _CHARACTER_TOKENS = 512  # Bytes, special tokens and an alphabet.
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tformer.config.experiment import Experiment, with_origin, with_values
-from tformer.config.record import Record, record_values
+from tformer.config.objectives import objective_spec, recorded_objective
+from tformer.config.record import Record, given_values, record_values
 from tformer.config.sections import READING_FIELDS, SPLIT_FIELDS
 from tformer.data.splits import open_named
 from tformer.errors import RunError, TformerError
@@ -20,10 +21,9 @@ from tformer.runs.resuming import (
     last_stage,
 )
 from tformer.runs.stages import Stage, trained_stages
-from tformer.training.text import open_text
+from tformer.training.text_task import open_text
 
 _OF_SPLITTING = (*SPLIT_FIELDS, "data.held_out", "data.max_rows", "data.keep_overlap")
-_STACKS = ("model.encoder_layers", "model.decoder_layers")  # Without one, rows have other sides.
 
 
 def exactly_repeated(experiment: Experiment) -> Record | None:
@@ -54,9 +54,9 @@ def check_repeat(
     if not experiment.origin.repeated:
         return
     (folder, record), asked = experiment.origin.repeated, _asked(experiment)
-    changed = changes(record, experiment)
+    objective = objective_spec(experiment.model, experiment.train.objective)
     is_read_alike = not any(name.startswith(READING_FIELDS) for name in asked)
-    is_read_alike &= not any(0 in changed.get(name, ()) for name in _STACKS)
+    is_read_alike &= objective == recorded_objective(given_values(record))
     differences = []
     if record.get("began_in_format") == 1 and not experiment.task:  # It has no `inputs`.
         if is_read_alike and not asked.intersection(_OF_SPLITTING):

@@ -18,7 +18,7 @@ from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.devices.processes import by_first, in_any, is_first
 from tformer.errors import ConfigError, RunError, one_line
-from tformer.inference.model import Model
+from tformer.pipelines.model import Model
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics, RunFolder, saved_steps
 from tformer.runs.loading import load
@@ -33,7 +33,7 @@ from tformer.training.loop import fit
 from tformer.training.repeating import check_repeat, exactly_repeated, stages_of, text_digests
 from tformer.training.settling import check_choices, pinned, settled
 from tformer.training.task import Task, evaluate
-from tformer.training.text import text_task
+from tformer.training.text_task import text_task
 
 _PATHS = ("data.dir", "tokenizer.file", "train.init_from")
 TO_SAVE_MEMORY = (

@@ -4,6 +4,7 @@ from typing import Any
 
 from tformer.config.experiment import Experiment, flatten, ignored_fields, with_origin, with_values
 from tformer.config.loading import inherited_splits
+from tformer.config.objectives import objective_spec
 from tformer.config.record import Record, record_values
 from tformer.data.hub import commits_of
 from tformer.data.locate import absolute
@@ -69,7 +70,8 @@ def check_choices(experiment: Experiment, run: RunFolder) -> None:
 def _unread_fields(experiment: Experiment) -> dict[str, str]:
     parts = ignored_fields(experiment).items()
     unread = {name: f"the experiment's own {part} does not read it" for name, part in parts}
-    if not experiment.task and experiment.model.decoder_layers:
+    objective = objective_spec(experiment.model, experiment.train.objective)
+    if not experiment.task and not objective.masks_tokens:
         unread["train.mask_rate"] = "only a model without a decoder masks tokens"
     if not experiment.task and experiment.data.valid and experiment.data.held_out:
         unread["data.held_out"] = "data.valid names the validation text"

@@ -15,13 +15,16 @@ from tformer.data.lengths import Lengths
 from tformer.data.splits import normalizes
 from tformer.errors import ConfigError, InputError
 from tformer.explain.rendering import Page
-from tformer.inference import explaining, guessing
+from tformer.inference import top_tokens
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.generating import continue_prompts
-from tformer.inference.scoring import Score, score_texts
 from tformer.inference.texts import checked_texts
 from tformer.inference.translating import translate_lines, warn_of_cuts
 from tformer.layers.linear import Params
+from tformer.objectives import objective_for
+from tformer.objectives.objective import Objective
+from tformer.pipelines import explaining
+from tformer.pipelines.scoring import Score, score_texts
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ class Model(ModelBundle):
     """What `load` and `train` return. Keywords named `decode` replace fields of `DecodeConfig`.
 
     `context` is the most tokens that a model with one stack reads at once, as in its training.
-    A translator puts `prefix` before each source, and keeps to the `lengths` of its training.
+    An encoder-decoder puts `prefix` before each source, and keeps to the `lengths` of its training.
     If it `normalizes`, it reads each text stripped and in Unicode's NFC, as its training did.
     An import brings the `rules` of its generation config that have no flag.
     Where a task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
@@ -40,6 +43,11 @@ class Model(ModelBundle):
     _: dataclasses.KW_ONLY
     trained_on_text: bool = False
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def objective(self) -> Objective:
+        """The objective that the model's stacks learn, which decides what it does with text."""
+        return objective_for(self.config)
 
     @property
     def has_head(self) -> bool:
@@ -87,13 +95,13 @@ class Model(ModelBundle):
 
     def next_tokens(
         self, prompts: Iterable[str], *, top: int = 5
-    ) -> list[list[guessing.Candidate]]:
+    ) -> list[list[top_tokens.Candidate]]:
         """The most probable tokens to follow each prompt, best first."""
-        return guessing.next_tokens(self._to("generate"), checked_texts(prompts, "prompts"), top)
+        return top_tokens.next_tokens(self._to("generate"), checked_texts(prompts, "prompts"), top)
 
-    def fill(self, texts: Iterable[str], *, top: int = 5) -> list[guessing.Fill]:
+    def fill(self, texts: Iterable[str], *, top: int = 5) -> list[top_tokens.Fill]:
         """The most probable tokens for each [MASK] of each text."""
-        return guessing.fill_gaps(self._to("fill"), checked_texts(texts, "texts"), top)
+        return top_tokens.fill_masks(self._to("fill"), checked_texts(texts, "texts"), top)
 
     def score(
         self, texts: Iterable[str], *, sources: Iterable[str] | None = None, end: bool = False
@@ -104,7 +112,7 @@ class Model(ModelBundle):
         translation always includes its end. A model without a decoder scores each token given all
         the others.
         """
-        return score_texts(self._to("score"), texts, sources, end)
+        return score_texts(self._to("score"), self.objective, texts, sources, end)
 
     def explain(
         self,
@@ -117,18 +125,19 @@ class Model(ModelBundle):
     ) -> Page:
         """The attention page, which a notebook shows inline, and `save` writes to a file.
 
-        A translator follows `target`, or else its own output. `compare` is a second sentence, and
-        `layers` narrows the page to the attention of those.
+        An encoder-decoder follows `target`, or else its own output. `compare` is a second sentence,
+        and `layers` narrows the page to the attention of those.
         """
         model = self._to("explain", **decode)
-        return explaining.explain(model, text, target, compare, layers, predicts=self.has_head)
+        return explaining.explain(
+            model, self.objective, text, target, compare, layers, predicts=self.has_head
+        )
 
     def _to(self, action: str, **decode: Any) -> "Model":
         """This model with other `decode` settings, if it can do `action`."""
         if self.tokenizer is None:
             raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
-        able = "generate" if self.config.decoder_layers else "fill"
-        able = "translate" if self.config.is_encoder_decoder else able
+        able = self.objective.method
         if action not in (able, "score", "explain"):
             raise InputError(
                 f"a model with {self.config.encoder_layers} encoder and "
@@ -143,7 +152,7 @@ class Model(ModelBundle):
 
 
 def model_of(experiment: Experiment, params: Params, tokenizer: Any, lengths: Lengths) -> Model:
-    """With the experiment's settings."""
+    """The `Model` of these parameters, with the experiment's settings."""
     config, data = resolve(experiment, tokenizer and tokenizer.vocab_size).model, experiment.data
     return Model(
         params,
@@ -158,7 +167,7 @@ def model_of(experiment: Experiment, params: Params, tokenizer: Any, lengths: Le
 
 
 def searching_as_asked(decode: DecodeConfig, overrides: Mapping[str, Any]) -> DecodeConfig:
-    """With those of the overrides that are `decode.*`, none of which is then passed over.
+    """The settings with the `decode.*` overrides applied. One that would do nothing is refused.
 
     A beam size asks for a search, even of a model that draws its tokens by default.
     """

@@ -6,15 +6,17 @@ import pytest
 
 import tformer
 from tests.helpers import random_params, small_config
+from tformer.config.objectives import objective_spec
 from tformer.data.corpus import Corpus
 from tformer.data.vocabulary import tokenizer_for
-from tformer.training.evaluation import evaluate_text
 
 
 @pytest.fixture(scope="module")
 def model():
     corpus = Corpus("cats", "cats", lambda: [("De kat zit op de mat.",)] * 9)
-    tokenizer = tokenizer_for(corpus, tformer.TokenizerConfig(), small_config(decoder_layers=0))
+    tokenizer = tokenizer_for(
+        corpus, tformer.TokenizerConfig(), objective_spec(small_config(decoder_layers=0))
+    )
     config = small_config(vocab_size=tokenizer.vocab_size, decoder_layers=0)
     return tformer.Model(random_params(tformer.init_model, config), config, tokenizer, context=16)
 
@@ -54,12 +56,13 @@ def test_a_score_hides_each_token_in_turn(model):
 
 def test_evaluation_hides_every_token_once_and_the_baseline_guesses_the_commonest(model):
     texts = [("De kat kat kat.",), (" ",), (" kat" * 20,)]
-    metrics = evaluate_text(model, texts, tformer.Experiment(), final=True)
+    metrics = model.objective.evaluate(model, texts, tformer.Experiment(), final=True)
     assert metrics["baseline_accuracy"] == 23 / 25
 
 
 @pytest.mark.parametrize(
-    "text, message", [("De kat.", r"no gap: write \[MASK\]"), ("[MASK]" * 20, "reads 16 at most")]
+    "text, message",
+    [("De kat.", r"no masked token: write \[MASK\]"), ("[MASK]" * 20, "reads 16 at most")],
 )
 def test_a_text_that_cannot_be_filled_is_named(model, text, message):
     with pytest.raises(tformer.InputError, match=f"text 2 has .*{message}"):

@@ -1,4 +1,4 @@
-"""The most probable tokens for a gap, or after a prompt."""
+"""The most probable tokens for each [MASK] of a text (fill-mask), or after a prompt."""
 
 import dataclasses
 import math
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tformer.data.batches import UNSCORED, Encoded, with_gaps
-from tformer.data.tokenizer import GAP, Tokenizer
+from tformer.data.batches import UNSCORED, Encoded, masked
+from tformer.data.tokenizer import MASK_TOKEN, Tokenizer
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.generating import tell_what_is_read
@@ -25,14 +25,14 @@ class Candidate:
 
 @dataclasses.dataclass(frozen=True)
 class Fill:
-    """The text with the best candidate in each gap, and each gap's candidates, best first."""
+    """The text with the best candidate for each [MASK], and in `gaps` all of them, best first."""
 
     text: str
     gaps: list[list[Candidate]]
 
 
 def next_tokens(model: ModelBundle, prompts: Sequence[str], top: int) -> list[list[Candidate]]:
-    """Of a prompt that is longer than the context, the end is read."""
+    """The `top` candidates after each prompt. Of one that outgrows the context, the end is read."""
     examples = []
     for index, ids in enumerate(model.tokenizer.encode_batch(prompts)):
         tokens = (whole := model.tokenizer.as_prompt(ids))[-model.context :]
@@ -41,12 +41,14 @@ def next_tokens(model: ModelBundle, prompts: Sequence[str], top: int) -> list[li
     return [candidates for (candidates,) in _candidates(model, examples, top)]
 
 
-def fill_gaps(model: ModelBundle, texts: Sequence[str], top: int) -> list[Fill]:
-    """Each gap stands for one token. All of a text's gaps are guessed at once."""
-    gap, examples = model.tokenizer.gap_pattern, [with_masks(model.tokenizer, x) for x in texts]
+def fill_masks(model: ModelBundle, texts: Sequence[str], top: int) -> list[Fill]:
+    """The `top` candidates for each [MASK], which is one token. A text's are predicted at once."""
+    examples = [with_masks(model.tokenizer, text) for text in texts]
     for number, (ids, targets, _) in enumerate(examples, 1):
         if max(targets, default=UNSCORED) == UNSCORED:
-            raise InputError(f"text {number} has no gap: write {GAP} where a word is missing")
+            raise InputError(
+                f"text {number} has no masked token: write {MASK_TOKEN} where a word is missing"
+            )
         if len(ids) > model.context:
             raise InputError(
                 f"text {number} has {len(ids)} tokens, and this model reads {model.context} at most"
@@ -58,19 +60,19 @@ def fill_gaps(model: ModelBundle, texts: Sequence[str], top: int) -> list[Fill]:
             return token.lstrip(" ") if text[: match.start()].endswith(" ") else token
 
         tokens = (candidates[0].token for candidates in gaps)
-        return Fill(gap.sub(best, text), gaps)
+        return Fill(model.tokenizer.mask_pattern.sub(best, text), gaps)
 
     return list(map(filled, texts, _candidates(model, examples, top)))
 
 
 def with_masks(tokenizer: Tokenizer, text: str) -> Encoded:
-    """What an encoder reads of a text, with the mask token for each gap."""
-    ids, places = [*tokenizer.roles.before_source], []
-    for between in tokenizer.encode_batch(tokenizer.gap_pattern.split(text)):
-        ids += [*between, tokenizer.pad_id]  # Each but the last becomes a gap.
-        places.append(len(ids) - 1)
+    """What an encoder reads of a text, with the mask token for each [MASK]."""
+    ids, indices = [*tokenizer.roles.before_source], []
+    for between in tokenizer.encode_batch(tokenizer.mask_pattern.split(text)):
+        ids += [*between, tokenizer.pad_id]  # Each but the last is masked below.
+        indices.append(len(ids) - 1)
     ids[-1:] = tokenizer.roles.after_source
-    return with_gaps(ids, places[:-1], tokenizer)
+    return masked(ids, indices[:-1], tokenizer)
 
 
 def _candidates(

@@ -8,7 +8,7 @@ import pytest
 
 import tformer
 from tests.helpers import random_model
-from tformer.training.evaluation import evaluate_text, translation_scores
+from tformer.objectives.translation import translation_scores
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,9 @@ def test_the_loss_is_per_token_and_the_results_count_what_is_cut_or_left_out(tra
     scores = model.score([text for _, text in pairs], sources=[source for source, _ in pairs])
     values = [value for score in scores for value in score.token_log_probs]
     model = dataclasses.replace(model, decode=tformer.DecodeConfig(max_new_tokens=1))
-    found = evaluate_text(model, [*pairs, ("a", "q" * 3000)], tformer.Experiment(), final=True)
+    found = model.objective.evaluate(
+        model, [*pairs, ("a", "q" * 3000)], tformer.Experiment(), final=True
+    )
     assert found["loss"] == pytest.approx(-np.mean(values))
     assert found["bits_per_byte"] == pytest.approx(-np.sum(values) / np.log(2) / 36)
     assert [found[x] for x in ("dropped_from_loss", "split_sources", "cut_outputs")] == [1, 1, 3]
@@ -71,5 +73,7 @@ def test_the_loss_is_per_token_and_the_results_count_what_is_cut_or_left_out(tra
 def test_masked_tokens_are_validated_alike_at_any_rate_of_training(letters):
     model, text = random_model(letters, decoder_layers=0), [("the quick brown fox jumps over",)]
     rates = (tformer.Experiment(train=tformer.TrainConfig(mask_rate=x)) for x in (0.1, 0.5))
-    low, high = (evaluate_text(model, text, experiment, final=True) for experiment in rates)
+    low, high = (
+        model.objective.evaluate(model, text, experiment, final=True) for experiment in rates
+    )
     assert low == high

@@ -1,61 +1,50 @@
-"""The built-in task. The model's stacks decide whether it translates, continues or fills text."""
+"""The built-in task: it reads the text, and trains the model on its objective."""
 
-import dataclasses
 import functools
 import logging
 
 import jax
-from jax.typing import DTypeLike
-from jaxtyping import Array
 
 from tformer.config.experiment import Experiment
-from tformer.config.model import ModelConfig
 from tformer.config.record import resolve
 from tformer.data.corpus import Corpus, is_complete
-from tformer.data.lengths import Lengths
-from tformer.data.packed_documents import PackedDocuments
-from tformer.data.packed_pairs import PackedPairs
 from tformer.data.splits import open_named, open_split
-from tformer.data.tokenizer import Tokenizer, UnknownTextError
+from tformer.data.tokenizer import UnknownTextError
 from tformer.data.vocabulary import check_encodable, tokenizer_for
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError, InputError
-from tformer.inference.model import model_of
-from tformer.kernels.implementation import Implementation
-from tformer.kernels.vocabulary_loss import vocabulary_loss
-from tformer.layers.embedding import logit_factors
 from tformer.layers.linear import Params
 from tformer.models.costs import flops_per_token
-from tformer.models.packed import predicting_vectors
 from tformer.models.tokens import within_positions
 from tformer.models.transformer import init_model
+from tformer.objectives import objective_for
+from tformer.pipelines.model import model_of
 from tformer.runs.folder import Metrics
-from tformer.training.evaluation import evaluate_text
 from tformer.training.finetuning import starting_tokenizer
 from tformer.training.kernel_choice import choose_implementation
-from tformer.training.task import Loss, Task
+from tformer.training.task import Task
 from tformer.training.token_dropout import with_token_dropout
 
-_LONGEST_PAIR_ROW = 4096  # Packing keeps a table of every source length by every target length.
 _log = logging.getLogger(__name__)
 
 
 def text_task(experiment: Experiment) -> Task:
-    """Translation with both stacks, next tokens with a decoder alone, gaps with an encoder alone.
+    """The task of `train.objective`: translation, next-token prediction or masked LM.
 
-    A batch has `tokens` and `segment_ids` to read, and `targets` with their `weights`. For a
-    translator it also has `source` and `source_segment_ids`; for gaps, the targets' `places`.
+    A batch has `tokens` and `segment_ids` to read, and `targets` with their `weights`. For
+    translation it also has `source` and `source_segment_ids`; for masked LM, the targets' `places`.
     Every split is read here, so that a fault in any of them shows before training starts.
     """
     check_trainable(experiment)
     corpora = open_text(experiment)
     path, reason = choose_implementation(experiment, jax.default_backend())
     data, train, splits = experiment.data, experiment.train, tuple(corpora)[1:]
+    objective = objective_for(experiment.model, train.objective)
     held_out = {split: list(corpora[split].examples()) for split in splits}
     if not any(map(is_complete, held_out["valid"])):
         raise InputError(f"the held-out end of {corpora['valid'].name} is blank: set --data.valid")
     tokenizer = starting_tokenizer(experiment) or tokenizer_for(
-        corpora["train"], experiment.tokenizer, experiment.model, experiment.origin.format_1
+        corpora["train"], experiment.tokenizer, objective.spec, experiment.origin.format_1
     )
     try:
         tokenizer.encode(data.prefix)
@@ -70,7 +59,7 @@ def text_task(experiment: Experiment) -> Task:
             f"{tokenizer.vocab_size} tokens: leave it unset, and use --tokenizer.vocab_size"
         )
     config, example = resolve(experiment, tokenizer.vocab_size).model, held_out["valid"][0]
-    packed = _packed(experiment, corpora["train"], tokenizer, paired=len(example) == 2)
+    packed = objective.pack(experiment, corpora["train"], tokenizer)
     count, dtype = train.batch_tokens // data.max_length, compute_dtype(train.precision)
     _log.info("Data: %s; %.1f epochs", packed.describe(), train.steps * count / len(packed))
     for split, shared in corpora["train"].overlap.items():
@@ -79,19 +68,16 @@ def text_task(experiment: Experiment) -> Task:
             _log.info("Left out of training: %d examples that %s", shared, why)
     _log.info("Validation opens with %s", " -> ".join(repr(text[:60]) for text in example))
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
-    loss = token_loss(config, train.label_smoothing, dtype, path, train.remat)
-    dropped, lengths = dict(packed.dropped), Lengths()
+    loss = objective.loss(config, train.label_smoothing, dtype, path, train.remat)
+    dropped = dict(packed.dropped)
     if not (data.keep_overlap or experiment.origin.format_1):
         dropped["overlap"] = sum(corpora["train"].overlap.values())
-    if isinstance(packed, PackedPairs) and config.is_encoder_decoder:
-        lengths = packed.lengths([source for source, _ in held_out["valid"]])
-        # A model that started from another can still read what that one could.
-        lengths = dataclasses.replace(lengths, source=max(lengths.source, data.context or 0))
-    scored = 1 if config.decoder_layers else train.mask_rate
+    lengths = objective.lengths(experiment, packed, held_out["valid"])
+    scored = train.mask_rate if objective.spec.masks_tokens else 1
 
     def evaluate(params: Params, split: str, final: bool) -> Metrics:
         model = model_of(experiment, params, tokenizer, lengths)
-        metrics = evaluate_text(model, held_out[split], experiment, final=final)
+        metrics = objective.evaluate(model, held_out[split], experiment, final=final)
         if final and split == "valid":
             metrics |= {f"dropped_{reason}": count for reason, count in dropped.items()}
         return metrics
@@ -111,7 +97,7 @@ def text_task(experiment: Experiment) -> Task:
 
 
 def open_text(experiment: Experiment) -> dict[str, Corpus]:
-    """Each split, `train` first."""
+    """The corpus of each split that the experiment has, `train` first."""
     splits = ("train", "valid", "test") if experiment.data.test else ("train", "valid")
     return {split: open_split(experiment, split) for split in splits}
 
@@ -124,46 +110,13 @@ def check_trainable(experiment: Experiment) -> None:
         raise ConfigError("train.implementation=cudnn needs a GPU, and JAX finds none")
 
 
-def token_loss(
-    config: ModelConfig,
-    label_smoothing: float,
-    dtype: DTypeLike,
-    implementation: Implementation,
-    remat: bool = False,
-) -> Loss:
-    """Cross-entropy summed over the targets. Their weights say which count, token ids never."""
-
-    def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
-        x = predicting_vectors(params, config, batch, dtype, implementation, keys, remat)
-        (x, table), weights = logit_factors(params["embedding"], config, x), batch["weights"]
-        total = vocabulary_loss(
-            x, table, batch["targets"], weights, label_smoothing, implementation
-        )
-        return total, weights.sum(), {}
-
-    return loss
-
-
-def _packed(
-    experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer, paired: bool
-) -> PackedPairs | PackedDocuments:
-    model, length = experiment.model, experiment.data.max_length
-    if paired:
-        length = int(length) if experiment.origin.format_1 else length  # As if the user chose it.
-        return PackedPairs(
-            corpus, tokenizer, length, model.is_encoder_decoder, experiment.data.prefix
-        )
-    mask_rate = None if model.decoder_layers else experiment.train.mask_rate
-    return PackedDocuments(corpus, tokenizer, length, mask_rate)
-
-
 def check_sections(experiment: Experiment) -> None:
     """Refuses sections that are each valid, but not together."""
     model, train, length = experiment.model, experiment.train, experiment.data.max_length
-    if model.is_encoder_decoder and length > _LONGEST_PAIR_ROW:
-        raise ConfigError(f"a translator's data.max_length can be {_LONGEST_PAIR_ROW} at most")
-    if experiment.data.prefix and not model.is_encoder_decoder:
-        raise ConfigError("data.prefix is for a translator: a model with one stack has no source")
+    objective = objective_for(model, train.objective)
+    objective.check(experiment)
+    if experiment.data.prefix and not objective.spec.needs_source:
+        raise ConfigError("data.prefix is for translation: a model with one stack has no source")
     if within_positions(model, length) < length:
         raise ConfigError(
             f"data.max_length={length} is more than model.max_positions={model.max_positions}"

@@ -1,0 +1,69 @@
+"""The objectives by name, with what is known of each before JAX loads.
+
+That is the stacks that it trains and how its text is read. Its code is in `tformer/objectives/`.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from tformer.config.model import ModelConfig
+from tformer.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectiveSpec:
+    """What the config, the readers and the tokenizer need to know of an objective.
+
+    `source` says whether a text comes after a source or a prompt. Texts that are `whole_sentences`
+    are normalised, and their first word is tokenized like any other. An objective that
+    `masks_tokens` needs a mask token, and scores only `train.mask_rate` of the tokens in training.
+    """
+
+    name: str
+    stacks: tuple[str, ...]
+    source: Literal["required", "optional", "none"]
+    whole_sentences: bool = False
+    masks_tokens: bool = False
+
+    @property
+    def needs_source(self) -> bool:
+        """Whether a text cannot be trained on or scored without its source."""
+        return self.source == "required"
+
+
+# The first that fits a model's stacks is its default.
+OBJECTIVE_SPECS = {
+    spec.name: spec
+    for spec in (
+        ObjectiveSpec("translation", ("encoder", "decoder"), "required", whole_sentences=True),
+        ObjectiveSpec("next_token", ("decoder",), "optional"),
+        ObjectiveSpec("masked_lm", ("encoder",), "none", masks_tokens=True),
+    )
+}
+
+
+def objective_spec(model: ModelConfig, name: str | None = None) -> ObjectiveSpec:
+    """The objective that `train.objective` names, or else the default for the model's stacks."""
+    depths = {"encoder": model.encoder_layers, "decoder": model.decoder_layers}
+    stacks = tuple(stack for stack, depth in depths.items() if depth)
+    fitting = [spec.name for spec in OBJECTIVE_SPECS.values() if spec.stacks == stacks]
+    if name and name not in fitting:
+        needed = " and ".join(
+            f"model.{stack}_layers{' above 0' if stack in OBJECTIVE_SPECS[name].stacks else '=0'}"
+            for stack in depths
+        )
+        raise ConfigError(
+            f"train.objective={name} needs {needed}, and this model has {model.encoder_layers} "
+            f"encoder and {model.decoder_layers} decoder layers: change those, or use "
+            f"train.objective={' or '.join(fitting)}"
+        )
+    return OBJECTIVE_SPECS[name or fitting[0]]
+
+
+def recorded_objective(values: Mapping[str, Any]) -> ObjectiveSpec:
+    """The objective of a run, from its values by dotted name."""
+    model = ModelConfig(
+        encoder_layers=values["model.encoder_layers"], decoder_layers=values["model.decoder_layers"]
+    )
+    return objective_spec(model, values["train.objective"])

@@ -1,0 +1,83 @@
+"""Masked language modelling: an encoder predicts masked tokens from the text on both sides."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tformer.config.experiment import Experiment
+from tformer.config.objectives import OBJECTIVE_SPECS
+from tformer.config.sections import masked_share
+from tformer.data.batches import Encoded, masked
+from tformer.data.columns import Example
+from tformer.data.corpus import Corpus
+from tformer.data.packed_documents import PackedDocuments
+from tformer.data.tokenizer import Tokenizer
+from tformer.inference.bundle import ModelBundle
+from tformer.inference.predicting import joined, predict_texts
+from tformer.inference.texts import encode_examples
+from tformer.inference.top_tokens import with_masks
+from tformer.objectives.metrics import Metrics, document_parts, mean_loss
+from tformer.objectives.objective import Objective, Packed
+
+
+class MaskedLM(Objective):
+    """A batch has `places` too: the indices of the tokens that were chosen as its targets."""
+
+    spec = OBJECTIVE_SPECS["masked_lm"]
+    method = "fill"
+    pipeline_tag, auto_class = "fill-mask", "AutoModelForMaskedLM"
+    scores_end_token = False
+
+    def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
+        """Documents laid end to end, in which each step masks other tokens."""
+        length, mask_rate = experiment.data.max_length, experiment.train.mask_rate
+        return PackedDocuments(corpus, tokenizer, length, mask_rate)
+
+    def evaluate(
+        self,
+        model: ModelBundle,
+        examples: Sequence[Example],
+        experiment: Experiment,
+        *,
+        final: bool,
+    ) -> Metrics:
+        """The loss and accuracy when every token is masked once, among a random share of its text.
+
+        `baseline_accuracy` is that of always guessing the commonest of these very tokens.
+        """
+        share = masked_share(experiment.train.mask_rate, experiment.origin.format_1)
+        passes, random = max(2, round(1 / share)), np.random.RandomState(0)
+
+        def in_passes(text: list[int]) -> Iterator[Encoded]:
+            for window, indices in _windows(model, text):
+                count = max(1, min(passes, len(indices)))
+                for chosen in np.array_split(random.permutation(indices), count):
+                    yield masked(window, chosen, model.tokenizer)
+
+        texts = [in_passes(text) for _, text in encode_examples(model, document_parts(examples))]
+        found = joined(predict_texts(model, texts, count=1))
+        return {
+            "loss": mean_loss(found),
+            "accuracy": float(np.mean(found.best_tokens[:, 0] == found.targets)),
+            "baseline_accuracy": float(np.bincount(found.targets).max() / len(found.targets)),
+        }
+
+    def scoring_examples(
+        self, model: ModelBundle, source: list[int], text: list[int], end: bool
+    ) -> Iterator[Encoded]:
+        """The text is read once for each token, with that one masked: a pseudo-log-likelihood."""
+        for window, indices in _windows(model, text):
+            for chosen in np.array_split(indices, max(1, len(indices))):
+                yield masked(window, chosen, model.tokenizer)
+
+    def input_ids(self, model: ModelBundle, text: str) -> list[int]:
+        """The text with the mask token for each [MASK] in it."""
+        return with_masks(model.tokenizer, text).tokens
+
+
+def _windows(model: ModelBundle, text: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Consecutive parts that fit the context, each with the indices of the text's own tokens."""
+    framed, first = model.tokenizer.as_source(text), len(model.tokenizer.roles.before_source)
+    for start in range(0, max(first + len(text), 1), model.context):
+        stop = min(model.context, first + len(text) - start)
+        yield framed[start : start + model.context], np.arange(max(0, first - start), stop)

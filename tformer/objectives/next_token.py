@@ -1,0 +1,111 @@
+"""Next-token prediction: a decoder predicts each token of a text from those before it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from tformer.config.experiment import Experiment
+from tformer.config.objectives import OBJECTIVE_SPECS
+from tformer.data.batches import Encoded, continuation
+from tformer.data.columns import Example
+from tformer.data.corpus import Corpus
+from tformer.data.packed_documents import PackedDocuments
+from tformer.data.packed_pairs import pack_pairs
+from tformer.data.splits import reads_pairs
+from tformer.data.tokenizer import Tokenizer
+from tformer.errors import InputError
+from tformer.inference.bundle import ModelBundle
+from tformer.inference.generating import continue_prompts
+from tformer.inference.predicting import joined, predict_texts
+from tformer.inference.texts import encode_examples
+from tformer.objectives.metrics import (
+    Metrics,
+    bits_per_byte,
+    document_parts,
+    log_samples,
+    mean_loss,
+)
+from tformer.objectives.objective import Objective, Packed
+
+_SAMPLE_TOKENS = 40
+
+
+class NextToken(Objective):
+    """A text's source is its prompt, which the decoder reads before it and does not predict."""
+
+    spec = OBJECTIVE_SPECS["next_token"]
+    method = "generate"
+    pipeline_tag, auto_class = "text-generation", "AutoModelForCausalLM"
+
+    def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
+        """Whole pairs of a prompt and its completion, or else documents laid end to end."""
+        if reads_pairs(experiment):
+            return pack_pairs(experiment, corpus, tokenizer, source_rows=False)
+        return PackedDocuments(corpus, tokenizer, experiment.data.max_length)
+
+    def evaluate(
+        self,
+        model: ModelBundle,
+        examples: Sequence[Example],
+        experiment: Experiment,
+        *,
+        final: bool,
+    ) -> Metrics:
+        """The loss on all of the text: a prompt that does not fit beside it loses its start."""
+        examples = document_parts(examples)
+        encoded = encode_examples(model, examples)
+        texts = [self.scoring_examples(model, *pair, end=True) for pair in encoded]
+        found = joined(predict_texts(model, texts))
+        loss = mean_loss(found)
+        metrics = {
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 80)),
+            "bits_per_byte": bits_per_byte(found, examples),
+        }
+        if not final and experiment.train.eval_samples:
+            _log_continuation(model, examples[0])
+        if final and len(examples[0]) == 2:
+            metrics["cut_prompts"] = sum(not _fits_context(model, *pair, True) for pair in encoded)
+        return metrics
+
+    def scoring_examples(
+        self, model: ModelBundle, source: list[int], text: list[int], end: bool
+    ) -> Iterator[Encoded]:
+        """A text that outgrows the context is read in consecutive parts, after its prompt's end."""
+        if not _fits_context(model, source, text, end):
+            source = source[-max(model.context - len(text) - 1, model.context // 2) :]
+        tokens, targets, _ = continuation(source, text, model.tokenizer)
+        length = len(tokens) - (not end)
+        yield from Encoded(tokens[:length], targets[:length], []).in_windows(model.context)
+
+    def check_scorable(
+        self, model: ModelBundle, source: list[int], text: list[int], end: bool, number: int
+    ) -> None:
+        """Refuses a prompt that the model could not read whole beside its text."""
+        if not _fits_context(model, source, text, end):
+            raise InputError(
+                f"line {number} has a prompt of {len(source)} tokens and a text of "
+                f"{len(text)}, which outgrow the context of {model.context}: shorten one of them"
+            )
+
+    def input_ids(self, model: ModelBundle, text: str) -> list[int]:
+        """The text as a prompt."""
+        return model.tokenizer.as_prompt(model.tokenizer.encode(text))
+
+
+def _fits_context(model: ModelBundle, prompt: list[int], text: list[int], end: bool) -> bool:
+    """Whether the model reads all of a prompt for each token of the text that it scores."""
+    return (
+        not prompt or len(model.tokenizer.as_prompt(prompt)) + len(text) + end - 1 <= model.context
+    )
+
+
+def _log_continuation(model: ModelBundle, example: Example) -> None:
+    """Logs how the model continues the example's prompt, or else the first words of its text."""
+    *given, text = example
+    prompt = "".join(given) or text[: min(30, len(text) // 2)].rsplit(" ", 1)[0]
+    reference = text if given else text[len(prompt) :]
+    decode = dataclasses.replace(model.decode, max_new_tokens=_SAMPLE_TOKENS)
+    ids = model.tokenizer.encode(prompt)
+    new = [token for _, token in continue_prompts(dataclasses.replace(model, decode=decode), [ids])]
+    log_samples([prompt], ["".join(model.tokenizer.decode_stream(new, ids))], [reference[:60]])

@@ -1,0 +1,102 @@
+"""What training, `Model` and the command line ask of an objective."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tformer.config.experiment import Experiment
+from tformer.config.objectives import ObjectiveSpec
+from tformer.data.batches import Encoded
+from tformer.data.columns import Example
+from tformer.data.corpus import Corpus
+from tformer.data.lengths import Lengths
+from tformer.data.packed_documents import PackedDocuments
+from tformer.data.packed_pairs import PackedPairs
+from tformer.data.tokenizer import Tokenizer
+from tformer.errors import InputError
+from tformer.inference.bundle import ModelBundle
+from tformer.objectives.loss import token_loss
+from tformer.objectives.metrics import Metrics
+
+Packed = PackedPairs | PackedDocuments
+
+
+class PageIds(NamedTuple):
+    """The ids that each stack reads for the attention page, by the stack's name.
+
+    `output` is the text that the model wrote for it, if any, and `cut` says that it met its limit.
+    """
+
+    stacks: dict[str, list[int]]
+    output: str | None = None
+    cut: bool = False
+
+
+class Objective(abc.ABC):
+    """An objective's batches, loss and metrics, and how it lays a text out to score or explain it.
+
+    `method` names the method of `Model` that uses what the objective teaches. `pipeline_tag` and
+    `auto_class` are the task's names in `transformers`, for an export's model card.
+    """
+
+    spec: ObjectiveSpec
+    method: str
+    pipeline_tag: str
+    auto_class: str
+    scores_end_token = True
+    loss = staticmethod(token_loss)
+
+    def check(self, experiment: Experiment) -> None:  # noqa: B027
+        """Refuses settings that the objective cannot train with. By default there are none."""
+
+    @abc.abstractmethod
+    def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
+        """The training text in rows, from which each step takes its batch."""
+
+    def lengths(self, experiment: Experiment, packed: Packed, valid: Sequence[Example]) -> Lengths:
+        """The lengths of the training text, if the trained model must keep to them."""
+        return Lengths()
+
+    @abc.abstractmethod
+    def evaluate(
+        self,
+        model: ModelBundle,
+        examples: Sequence[Example],
+        experiment: Experiment,
+        *,
+        final: bool,
+    ) -> Metrics:
+        """The metrics on held-out text. `loss` is in nats per token, without label smoothing.
+
+        The `final` metrics count what was cut or left out. Before that, samples are logged.
+        """
+
+    @abc.abstractmethod
+    def scoring_examples(
+        self, model: ModelBundle, source: list[int], text: list[int], end: bool
+    ) -> Iterator[Encoded]:
+        """The examples that together score each token of a text once, in order."""
+
+    def check_scorable(  # noqa: B027
+        self, model: ModelBundle, source: list[int], text: list[int], end: bool, number: int
+    ) -> None:
+        """Refuses line `number` if it is too long to score. By default any length will do."""
+
+    @abc.abstractmethod
+    def input_ids(self, model: ModelBundle, text: str) -> list[int]:
+        """The ids that the model's first stack reads of a text, with its special tokens."""
+
+    def page_limit(self, model: ModelBundle, most: int) -> int:
+        """How many tokens the model can read for an attention page that has room for `most`."""
+        return min(most, model.context)
+
+    def page_ids(
+        self, model: ModelBundle, ids: list[int], target: str | None, limit: int
+    ) -> PageIds:
+        """What the stacks read to explain the text with these `input_ids`."""
+        if target is not None:
+            raise InputError(
+                "only an encoder-decoder takes a --target: put all of the text in --text"
+            )
+        [stack] = self.spec.stacks
+        return PageIds({stack: ids})
