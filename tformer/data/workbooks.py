@@ -49,7 +49,8 @@ def _sheets(path: Path) -> dict[str, list[list[str]]]:
         with seekable(path) as file:
             book = CalamineWorkbook.from_filelike(file)
         shown = (x.name for x in book.sheets_metadata if x.visible == SheetVisibleEnum.Visible)
-        sheets = {x: book.get_sheet_by_name(x).to_python(skip_empty_area=False) for x in shown}
+        opened = {x: book.get_sheet_by_name(x, load_merged_cells=False) for x in shown}
+        sheets = {name: x.to_python(skip_empty_area=False) for name, x in opened.items()}
     except Exception as error:  # Calamine and each decompressor have classes of their own.
         raise InputError(
             f"cannot read {path} as a workbook: {error}. If it is text, set --data.format"
