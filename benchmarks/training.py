@@ -83,7 +83,7 @@ def measure(size: str, rounds: int, machine: Machine) -> None:
     peer = max(speed for name, (speed, _) in best.items() if name.startswith("PyTorch"))
     print(f"\n{size:<36}    batch   tokens/s  × best PyTorch  of peak  peak MB")
     for name, (speed, (rows, length)) in best.items():
-        share = speed * flops_per_token(config, length, 1) / machine.peak
+        share = speed * (flops_per_token(config, length) or 0) / machine.peak
         figures = f"{speed:>11,.0f}{speed / peer:>16.2f}{share:>9.0%}{peaks[name] / 1e6:>9,.0f}"
         print(f"{name:<36}{f'{rows} × {length}':>9}{figures}", flush=True)
 

@@ -4,8 +4,6 @@ Heads work in pairs, and the second's weights are subtracted from the first's to
 Compare it with --model.attention=softmax.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 
@@ -28,7 +26,7 @@ def apply(
     first, second = jnp.split(
         tformer.attention_weights(query, key, call.mask, bias=call.bias), 2, -3
     )
-    start = 0.8 - 0.6 * math.exp(-0.3 * call.layer)  # Deeper layers start by subtracting more.
+    start = 0.8 - 0.6 * jnp.exp(-0.3 * call.layer)  # Deeper layers start by subtracting more.
     weights = first - jnp.einsum("h,...hqk->...hqk", start + params["lambda"], second)
     # Both heads' values get one weighting, which the tap also shows to `explain`.
     context = call.tap("weights", jnp.concatenate([weights, weights], -3)) @ value

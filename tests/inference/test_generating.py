@@ -8,6 +8,7 @@ import pytest
 
 import tformer
 from tests.helpers import MODERN, random_model, random_params, small_config
+from tformer.inference.generating import continue_prompts
 
 LEARNED = {"positions": "learned", "max_positions": 24}
 PROMPTS = ["ab", "", "a rather longer one"]
@@ -70,7 +71,12 @@ def test_the_end_token_ends_a_text_and_no_other_special_token_is_written(model, 
     params["decoder"]["blocks"]["feed_forward_norm"]["bias"][:] = 10
     params["embedding"]["tokens"][[tokenizer.pad_id, tokenizer.end_id]] = [[6], [3]]
     ending = dataclasses.replace(model, params=params, config=config)
-    assert list(ending.stream("ab", beam_size=beam_size)) == []
+    assert log_probs(ending, [tokenizer.start_id])[0].argmax() == tokenizer.pad_id
+    ending = dataclasses.replace(
+        ending, decode=dataclasses.replace(model.decode, beam_size=beam_size)
+    )
+    for stream in (False, True):  # As ids, because padding would decode to no text.
+        assert list(continue_prompts(ending, [tokenizer.encode("ab")], stream=stream)) == []
 
 
 def test_next_tokens_are_the_most_probable(model):

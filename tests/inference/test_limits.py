@@ -5,7 +5,7 @@ import pytest
 import tformer
 from tests.helpers import random_model
 from tformer.data.tokenizer import Tokenizer
-from tformer.models import cache
+from tformer.models import decoder
 
 LONG = "word " * 200_001
 USES = {
@@ -49,7 +49,7 @@ def test_a_wide_beam_finds_the_same_with_a_cache_for_each_beam(letters, monkeypa
     model, lines = random_model(letters, **traits), ["a cat", "b", "the dog sat", "dd", "e e"]
     search = {"beam_size": 17, "max_new_tokens": 9, "length_penalty": 3, "batch_size": 5}
     own = model.translate(lines, **search)
-    monkeypatch.setattr(cache, "_MOST_SHARING_BEAMS", 17)
+    monkeypatch.setattr(decoder, "_MOST_SHARING_BEAMS", 17)
     compiled_anew = dataclasses.replace(model.config, dropout=0.2)
     assert own == dataclasses.replace(model, config=compiled_anew).translate(lines, **search)
     assert own != model.translate(lines, **search | {"beam_size": 1, "length_penalty": 0})

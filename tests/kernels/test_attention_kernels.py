@@ -90,17 +90,12 @@ def test_each_block_drops_out_weights_of_its_own():
 
 
 def test_a_long_prompt_fills_the_cache_as_the_full_pass_reads_it():
-    from tformer.models.cache import decode_step, empty_cache, prepare_decoder
-
     config = small_config(encoder_layers=0, decoder_layers=1, window=200, positions="rotary")
     params, tokens = random_params(tformer.init_model, config), np.arange(1030) % 23
 
     def cached(params):
-        decoder, cache = (
-            prepare_decoder(params, config, None),
-            empty_cache(params, config, (), 1040),
-        )
-        return decode_step(params, config, decoder, cache, tokens, 0)[0]
+        cache = tformer.init_cache(params, config, 1, 1040)
+        return tformer.decode_step(params, config, cache, tokens[None])[0][0]
 
     full = jax.jit(tformer.apply_model, static_argnums=1)(params, config, tokens)
     np.testing.assert_allclose(jax.jit(cached)(params), full, atol=1e-4)

@@ -3,7 +3,7 @@ import math
 import numpy as np
 
 import tformer
-from tformer.layers.placing import count_positions
+from tformer.layers.sequence import count_positions
 
 
 def test_an_odd_width_at_position_zero():

@@ -95,6 +95,14 @@ def test_patching_an_embedding_equals_changing_that_token():
     np.testing.assert_array_equal(forward(tap=tformer.patch(seen)), forward(tokens=TOKENS[::-1]))
 
 
+def test_patching_a_head_with_zeros_ablates_it_also_under_vmap():
+    name = "decoder/1/self_attention"
+    zeros = {f"{name}/context": np.zeros((2, 2, 4, 8))}
+    found = jax.vmap(lambda head: forward(tap=tformer.patch(zeros, heads=head)))(jnp.arange(2))
+    expected = [forward(tap=tformer.ablate({name: head})) for head in (0, 1)]
+    assert_trees_close(list(found), expected, 1e-5)
+
+
 @pytest.mark.parametrize(
     "function, init, name",
     [
@@ -118,6 +126,7 @@ def test_a_layer_names_its_values_from_itself_even_past_the_blockwise_length(fun
         ),
         (lambda: forward(tap=tformer.ablate({"encoder/2/self_attention": 0})), "did you mean"),
         (lambda: tformer.capture(forward)(tap=tformer.patch({"logit": TOKENS})), "mean 'logits'"),
+        (lambda: forward(tap=tformer.patch({"logits": forward()}, heads=0)), "has no heads"),
         (lambda: forward(tap=tformer.ablate({"*": 2})), "no head 2: choose from 0 to 1"),
         (lambda: forward(tap=tformer.patch({"logits": TOKENS})), r"but its patch \(2, 4\)"),
         (lambda: forward(tap=tformer.ablate({"*": [False, True]})), "no head False"),

@@ -7,8 +7,7 @@ from jax.test_util import check_grads
 import tformer
 from tests.helpers import assert_trees_close, normal, random_params, small_config
 from tformer import ConfigError, InputError, ModelConfig, init_model
-from tformer.models.cache import decode_step, empty_cache, prepare_decoder
-from tformer.models.tokens import Tokens
+from tformer.models.parameters import by_path
 
 apply_model = jax.jit(tformer.apply_model, static_argnums=1)
 TOKENS, SOURCE = np.array([0, 5, 2, 7, 22, 0, 3, 9]), np.array([4, 0, 8, 1, 6])
@@ -73,19 +72,6 @@ def test_padding_and_neighbours_leave_a_sequences_logits_alone(config):
     assert np.isfinite(logits).all()
 
 
-@variants
-@pytest.mark.parametrize("parts", [[1] * 8, [5, 3]])
-def test_cached_decoding_gives_the_full_passes_logits(config, parts):
-    params = random_params(init_model, config)
-    decoder = jax.jit(prepare_decoder, static_argnums=1)(params, config, Tokens(SOURCE))
-    step = jax.jit(decode_step, static_argnums=1)
-    cache, start, logits = empty_cache(params, config, (), 10), 0, []
-    for size in parts:
-        new, cache = step(params, config, decoder, cache, TOKENS[start : start + size], start)
-        start, logits = start + size, [*logits, *new]
-    assert_trees_close(np.array(logits), apply_model(params, config, TOKENS, SOURCE), 1e-5)
-
-
 def test_a_model_with_one_stack_leaves_the_other_out():
     changed = np.where(np.arange(8) == 7, 11, TOKENS)
     for absent, looks_ahead in (("encoder", False), ("decoder", True)):
@@ -111,10 +97,31 @@ def test_the_plain_stack_has_second_derivatives_in_both_modes():
         check_grads(run, [normal(0, 3, 16).astype(np.float64)], order=2, eps=1e-6)
 
 
-def test_the_model_computes_in_its_parameters_dtype():
+def test_the_model_computes_in_its_parameters_dtype_but_for_the_scores():
     config = small_config()
     params = jax.tree.map(lambda x: x.astype(jnp.bfloat16), random_params(init_model, config))
-    assert apply_model.eval_shape(params, config, TOKENS, SOURCE).dtype == jnp.bfloat16
+    forward = tformer.capture(tformer.apply_model)
+    _, seen = jax.eval_shape(lambda: forward(params, config, TOKENS, SOURCE))
+    wider = {name.rpartition("/")[2] for name, x in seen.items() if x.dtype != jnp.bfloat16}
+    assert wider == {"scores"} and len(seen) > 70
+
+
+def test_the_paths_of_the_parameters_are_those_that_the_manual_lists():
+    config = small_config(encoder_layers=0, bias=False, positions="learned", norm_placement="pre")
+    shapes = {path: x.shape for path, x in by_path(random_params(init_model, config)).items()}
+    assert shapes == {
+        "embedding/tokens": (23, 16),
+        "decoder/positions/table": (512, 16),
+        **{
+            f"decoder/blocks/self_attention/{name}/kernel": (2, 16, 16)
+            for name in ("query", "key", "value", "output")
+        },
+        "decoder/blocks/feed_forward/expand/kernel": (2, 16, 24),
+        "decoder/blocks/feed_forward/contract/kernel": (2, 24, 16),
+        "decoder/blocks/self_attention_norm/scale": (2, 16),
+        "decoder/blocks/feed_forward_norm/scale": (2, 16),
+        "decoder/final_norm/scale": (16,),
+    }
 
 
 def test_dropout_follows_the_key():

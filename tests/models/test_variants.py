@@ -13,11 +13,13 @@ from tests.helpers import MODERN, assert_trees_close, normal, random_params, sma
 from tformer import ConfigError, InputError, Layer, Positions, check_contract
 from tformer.config.experiment import specs
 from tformer.config.model import SLOTS
-from tformer.layers.feed_forward import ACTIVATIONS, FEED_FORWARDS, feed_forward, init_feed_forward
+from tformer.layers.attention_kernels import ATTENTIONS
+from tformer.layers.block import BLOCKS
+from tformer.layers.feed_forward import ACTIVATIONS, FEED_FORWARDS, dense, init_dense
+from tformer.layers.multi_head import MIXERS
 from tformer.layers.norm import NORMS
-from tformer.layers.placing import place
 from tformer.layers.positions import POSITIONS, rotate
-from tformer.layers.softmax_layer import ATTENTIONS
+from tformer.layers.sequence import for_sequence
 
 VARIANTS = [
     *({slot: name} for slot, names in SLOTS.items() for name in names[1:]),
@@ -25,6 +27,9 @@ VARIANTS = [
     *(dict(num_kv_heads=1), dict(qk_norm=True), dict(window=3), dict(bias=False)),
     *(dict(tie_embeddings=False), dict(norm_placement="pre")),
 ]
+TABLES = dict(
+    zip(SLOTS, [BLOCKS, MIXERS, ATTENTIONS, FEED_FORWARDS, NORMS, POSITIONS], strict=True)
+)
 ONE_LAYER = dict(encoder_layers=1, decoder_layers=1)
 
 
@@ -48,8 +53,7 @@ def test_a_lone_stack_keeps_the_contract(traits):
 
 
 def test_the_config_names_exactly_the_layers_that_exist():
-    tables = [ATTENTIONS, FEED_FORWARDS, NORMS, POSITIONS]
-    assert dict(zip(SLOTS, map(tuple, tables), strict=True)) == SLOTS
+    assert {slot: tuple(table) for slot, table in TABLES.items()} == SLOTS
     assert specs(tformer.Experiment())["model.activation"].choices == tuple(ACTIVATIONS)
 
 
@@ -66,12 +70,22 @@ def by_index(params, config, positions, key_positions, call):
     return Positions(vectors=tformer.sinusoidal_positions(jnp.arange(positions.shape[-1]), 16))
 
 
-def by_distance_in_memory(params, config, query, key, value, call):
-    """Right for one sequence, but the keys of other beams lie between a beam's own."""
-    if call.mask is None:
-        return tformer.attention(query, key, value)
-    places = jnp.broadcast_to(jnp.arange(key.shape[-2]), call.mask.shape)
-    return tformer.attention(query, key, value, call.mask, bias=0.5 * places * call.causal)
+def forgetful(params, config, x, call):
+    """Right in a full pass, but it keeps no state."""
+    ids = call.segment_ids
+    return jnp.tril(tformer.segment_mask(ids, ids)) @ x
+
+
+def over_the_batch(params, config, x, call):
+    return jnp.broadcast_to(x.mean(0), x.shape)
+
+
+def reverse_mode_only(params, config, x, call):
+    return jax.custom_gradient(lambda x: (2 * x, lambda gradient: 2 * gradient))(x)
+
+
+def kinked(params, config, x, call):
+    return x + jnp.abs(x - jax.lax.stop_gradient(x)) ** 1.5
 
 
 def minus_infinity(params, config, query, key, value, call):
@@ -79,18 +93,20 @@ def minus_infinity(params, config, query, key, value, call):
     return jnp.nan_to_num(jax.nn.softmax(scores + query.sum(-1, keepdims=True))) @ value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config, message",
     [
         (own("attention", unmasked), "padding before.*padding after.*packing.*causality.*cached"),
         (own("positions", by_index), "padding before .*; packing .*; cached decoding"),
         (own("attention", minus_infinity), "contract: a row of padding makes the gradients NaN"),
-        (
-            own("attention", by_distance_in_memory, encoder_layers=1),
-            "contract: another beam [^;]*$",
-        ),
+        (own("mixer", forgetful), "contract: cached decoding [^;]*; another beam [^;]*$"),
+        (own("mixer", over_the_batch), "another beam"),
+        (own("feed_forward", reverse_mode_only), "contract: forward mode fails"),
+        (own("feed_forward", kinked), "contract: the second derivatives are NaN"),
+        (own("attention", unmasked, pattern=[{"attention": "softmax"}] * 2 + [{}]), "causality"),
     ],
-    ids=["mask", "positions", "gradient", "beams"],
+    ids=["mask", "positions", "gradient", "state", "beams", "forward", "second", "pattern"],
 )
 def test_the_contract_names_what_a_layer_breaks(config, message):
     with pytest.raises(ConfigError, match=message):
@@ -98,10 +114,10 @@ def test_the_contract_names_what_a_layer_breaks(config, message):
 
 
 def test_own_layers_in_every_slot_equal_the_built_in_ones_that_they_copy():
-    tables = dict(zip(SLOTS, [ATTENTIONS, FEED_FORWARDS, NORMS, POSITIONS], strict=True))
     names = dict(attention="softmax", feed_forward="gated", norm="rms", positions="relative")
+    names |= dict(block="sequential", mixer="attention")
     copies = [
-        Layer(f"my_{slot}", tables[slot][name].init, tables[slot][name].apply)
+        Layer(f"my_{slot}", TABLES[slot][name].init, TABLES[slot][name].apply)
         for slot, name in names.items()
     ]
     built_in = small_config(**names, **ONE_LAYER)
@@ -118,13 +134,13 @@ def test_an_attention_sees_all_heads_its_parameters_and_where_it_is():
     calls = []
 
     def apply(params, config, query, key, value, call):
-        calls.append((call.layer, call.causal, call.cross, params["w"].shape, key.shape))
+        calls.append((int(call.layer), call.causal, call.cross, params["w"].shape, key.shape))
         return tformer.attention(query, key, value, call.mask)
 
     init = lambda key, config: {"w": jnp.ones(3)}  # noqa: E731
     config = own("attention", apply, init, encoder_layers=1, decoder_layers=2, num_kv_heads=1)
     params = random_params(tformer.init_model, config)
-    jax.eval_shape(lambda: tformer.apply_model(params, config, np.arange(4), np.arange(5)))
+    tformer.apply_model(params, config, np.arange(4), np.arange(5))
     assert [call[:3] for call in calls] == [(0, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 0), (1, 0, 1)]
     assert calls[0][3:] == ((3,), (2, 5, 8))
 
@@ -190,16 +206,18 @@ def test_a_modern_decoder_matches_numpy():
 )
 def test_activations(name, formula):
     config, x = small_config(activation=name), normal(0, 3, 16)
-    params = random_params(init_feed_forward, config)
+    params = random_params(init_dense, config)
     hidden = formula(x @ params["expand"]["kernel"] + params["expand"]["bias"])
     expected = hidden @ params["contract"]["kernel"] + params["contract"]["bias"]
-    assert_trees_close(feed_forward(params, config, x, tformer.Call()), expected, 1e-5)
+    assert_trees_close(dense(params, config, x, tformer.Call()), expected, 1e-5)
 
 
 def test_rotary_positions_in_bfloat16_stay_near_float64():
     positions, config = jnp.arange(4096), small_config(positions="rotary", d_k=64)
     x = jnp.asarray(np.tanh(normal(0, 1, 4096, 64)), jnp.bfloat16)
-    found = rotate(x, place({}, config, positions, positions, True).angles)
+    found = rotate(
+        x, POSITIONS["rotary"].apply({}, config, positions, positions, tformer.Call()).angles
+    )
     assert found.dtype == jnp.bfloat16
     assert np.abs(np.float64(found) - turned(np.float64(x), np.arange(4096))).max() < 0.01
 
@@ -216,7 +234,8 @@ def test_relative_positions_have_the_buckets_of_t5(causal):
         )
 
     table, config = np.arange(64.0).reshape(2, 32).T, small_config(positions="relative")
-    bias = place({"table": table}, config, jnp.array([200]), jnp.arange(400), causal).bias
+    call, relative = for_sequence(tformer.Call(), (1,), causal=causal), POSITIONS["relative"].apply
+    bias = relative({"table": table}, config, jnp.array([200]), jnp.arange(400), call).bias
     assert (bias[1, 0] - 32).tolist() == [bucket(200 - key) for key in range(400)]
 
 

@@ -15,8 +15,8 @@ from tests.helpers import LAUNCH, ROOT, contents, rows_of, run, tiny_experiment
 from tests.sweeps import line
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.sweeps.trials import SweepFolder
-from tformer.training.together import VmappedStep
 from tformer.training.text_task import open_text
+from tformer.training.together import VmappedStep
 
 LINE = ROOT / "tests" / "sweeps" / "line.py"
 RATE = "optimizer.learning_rate"

@@ -9,7 +9,7 @@ import tformer
 from tests.helpers import assert_trees_close, rows_of, tiny_experiment
 from tests.interop.samples import sample
 from tformer.data.batches import UNSCORED, continuation, translation
-from tformer.models.transformer import by_path
+from tformer.models.parameters import by_path
 from tformer.training.finetuning import with_starting_model
 
 SHORT = {"train.steps": 2, "train.eval_samples": 0, "data.test": "", "decode.max_new_tokens": 2}

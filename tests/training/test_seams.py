@@ -3,11 +3,14 @@
 import dataclasses
 import json
 
+import jax
 import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import rows_of, tiny_experiment
+from tests.helpers import LAUNCH, rows_of, tiny_experiment
+from tests.helpers import run as run_process
+from tformer.training.step import mean_gradient
 
 REGRESSION = """
 import dataclasses
@@ -138,3 +141,59 @@ def test_a_run_with_its_own_layer_stores_the_name_and_needs_the_file(cli, corpus
     assert "its own layer differential" in cli(*command, stdin=b"sixty").err
     assert cli(*command, "--experiment=differential", stdin=b"sixty").out.count("\n") == 1
     tformer.check_contract(tformer.load(tmp_path, experiment="differential").config)
+
+
+def with_feed_forward(corpus_dir, apply, overrides=None):
+    layers = [tformer.Layer("mine", lambda key, config: {}, apply)]
+    changes = {"model.own_layers": layers, "model.feed_forward": "mine", "data.test": ""}
+    return tiny_experiment(corpus_dir, changes | (overrides or {}))
+
+
+def test_a_launch_refuses_a_decoder_that_sees_later_tokens(corpus_dir, tmp_path):
+    peeking = with_feed_forward(corpus_dir, lambda params, config, x, call: x[..., ::-1, :])
+    with pytest.raises(tformer.ConfigError, match="sees what it should predict"):
+        tformer.train(peeking, tmp_path / "run")
+    assert not (tmp_path / "run" / "config.json").exists()
+
+
+def test_an_added_loss_is_a_mean_over_all_real_tokens_however_the_batch_is_cut(corpus_dir):
+    def apply(params, config, x, call):
+        call.add_loss("position", call.positions)
+        return x
+
+    masked = {"model.decoder_layers": 0, "model.encoder_layers": 2, "model.dropout": 0}
+    masked |= {
+        "data.train": "train.nl",
+        "data.valid": "valid.nl",
+        "data.source": "",
+        "data.target": "",
+    }
+    task = tformer.text_task(with_feed_forward(corpus_dir, apply, masked))
+    plain = tformer.text_task(with_feed_forward(corpus_dir, lambda p, c, x, call: x, masked))
+    params, batch = task.init(key := jax.random.key(0)), task.before_split(task.batch(1))
+    sizes = [np.unique(row[row > 0], return_counts=True)[1] for row in batch["segment_ids"]]
+    expected = 2 * np.concatenate([np.arange(n) for n in np.concatenate(sizes)]).mean()
+    whole, cut, without = (
+        jax.jit(mean_gradient, static_argnums=(0, 4))(each.loss, params, batch, key, parts)[0]
+        for each, parts in ((task, 1), (task, 3), (plain, 1))
+    )
+    assert [whole["position"], cut["position"]] == pytest.approx([expected] * 2, 1e-5)
+    assert cut["loss"] == pytest.approx(float(without["loss"]) + expected, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_pattern_resumes_reopens_and_is_swept(cli, corpus_dir, trained, tmp_path):
+    pattern = '[{"window": 2, "num_heads": 4}, {"rotary_ramp": [2, 9]}]'
+    experiment = tiny_experiment(
+        corpus_dir, {"model.pattern": json.loads(pattern), "train.steps": 1}
+    )
+    tformer.train(experiment, tmp_path / "run")
+    again = f"--experiment={tmp_path}/run/config.json", f"--workdir={tmp_path}/run"
+    assert "from step 1" in cli(*again, "--train.steps=2", f"--model.pattern={pattern}").err
+    assert "model.pattern was" in cli(*again, '--model.pattern=[{"window": 3}]').err
+    assert tformer.load(tmp_path / "run").config.pattern == experiment.model.pattern
+    trials = run_process(
+        [*LAUNCH, "sweep", "--print_trials", f"--vary=model.pattern={pattern},[]"], cwd=tmp_path
+    ).stdout
+    assert trials.count("window") == 1 and len(trials.splitlines()) == 2
+    assert "window" in tformer.report([tmp_path / "run", trained]).text

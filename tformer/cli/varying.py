@@ -1,6 +1,7 @@
 """The sweep that `--sweep`, `--vary` and `--search` describe."""
 
 import csv
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from tformer.cli.flags import Arguments, Option, whole_number
 from tformer.cli.paths import typed_here
 from tformer.config.experiment import Experiment, spec_named, specs
 from tformer.config.fields import FieldSpec
+from tformer.config.fields import Overrides as BlockOverrides
 from tformer.config.loading import named_sweep
 from tformer.errors import ConfigError
 from tformer.sweeps.spaces import (
@@ -77,8 +79,10 @@ def _values(spec: FieldSpec, text: str) -> Sequence[Any] | Range:
     if ends and spec.kind in (int, float) and not spec.many:
         return Range(spec.parse(ends[1]), spec.parse(ends[2]), log=bool(ends[3]))
     try:
+        if spec.kind is BlockOverrides:  # JSON has commas and quotes of its own.
+            return [spec.clean(each) for each in json.loads(f"[{text}]")]
         [texts] = csv.reader([text], skipinitialspace=True, strict=True)
-    except csv.Error as error:
+    except (csv.Error, json.JSONDecodeError) as error:
         raise ConfigError(f"--vary={spec.name}={text} cannot be read: {error}") from None
     return [spec.parse(each) for each in texts]
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from tformer.config.fields import FieldSpec, cleaned_values, field_specs
-from tformer.config.model import SLOTS, ModelConfig
+from tformer.config.model import ModelConfig
 from tformer.config.origin import Origin
 from tformer.config.sections import (
     DataConfig,
@@ -97,7 +97,7 @@ def ignores(*patterns: str) -> Callable[[Function], Function]:
 def own_parts(experiment: Experiment, *, unused_too: bool = False) -> dict[str, dict[str, Any]]:
     """The functions of the user's own, under "layer NAME", "task" and "optimizer"."""
     model = experiment.model
-    used = {getattr(model, slot) for slot in SLOTS}
+    used = set[str]().union(*model.own_slots.values())
     parts: dict[str, dict[str, Any]] = {
         f"layer {layer.name}": {"init": layer.init, "apply": layer.apply}
         for layer in model.own_layers

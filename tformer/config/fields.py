@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import json
 import math
 import numbers
 import operator
 import types
 import typing
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from tformer.errors import ConfigError
@@ -17,7 +19,25 @@ _BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
-_KINDS = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}
+
+
+class Overrides(dict[str, Any]):
+    """Values by field name, as a hashable dict, so that a config that holds them is hashable."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__({name: tuple(x) if type(x) is list else x for name, x in values.items()})
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+_KINDS = {
+    int: "a whole number",
+    float: "a finite number",
+    str: "text",
+    bool: "true or false",
+    Overrides: 'a JSON list of overrides, such as [{"window": 32}, {}]',
+}
 
 
 class Suggested(int):
@@ -28,9 +48,13 @@ class Suggested(int):
     """
 
 
-def field(default: Any, doc: str, **bounds: float) -> Any:
-    """Declares a field. `bounds` are any of `at_least`, `above`, `at_most` and `below`."""
-    return dataclasses.field(default=default, metadata={"doc": doc, "bounds": bounds})
+def field(default: Any, doc: str, *, per_block: bool = False, **bounds: float) -> Any:
+    """Declares a field. `bounds` are any of `at_least`, `above`, `at_most` and `below`.
+
+    `model.pattern` may override a field of the model that is `per_block`.
+    """
+    metadata = {"doc": doc, "bounds": bounds, "per_block": per_block}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def code_field(default: Any) -> Any:
@@ -49,6 +73,7 @@ class FieldSpec:
     optional: bool
     choices: tuple[Any, ...]
     bounds: dict[str, float]
+    per_block: bool
 
     @property
     def described(self) -> str:
@@ -70,10 +95,12 @@ class FieldSpec:
         if self.optional and not text:
             return None
         try:
+            if self.kind is Overrides:
+                return self.clean(json.loads(text or "[]"))
             if self.many:
                 return tuple(map(self._parse_one, filter(None, text.split(","))))
             return self._parse_one(text)
-        except (ValueError, KeyError):
+        except (ValueError, KeyError, RecursionError):
             raise self._refusal(_KINDS[self.kind], text) from None
 
     def _parse_one(self, text: str) -> Any:
@@ -107,9 +134,18 @@ class Section:
 
 def as_text(value: Any) -> str:
     """A field's value as a flag would give it, but for None."""
+    if isinstance(value, tuple) and value and isinstance(value[0], dict):
+        return json.dumps(value)
     if isinstance(value, tuple):
         return ",".join(map(as_text, value))
     return "unset" if value is None else str(value).lower() if type(value) is bool else str(value)
+
+
+def from_json(value: Any) -> Any:
+    """A field's value as a config holds it, from the value that JSON gave back."""
+    if not isinstance(value, list):
+        return value
+    return tuple(Overrides(each) if isinstance(each, dict) else each for each in value)
 
 
 def cleaned_values(instance: Any, section: str) -> dict[str, Any]:
@@ -143,10 +179,14 @@ def _spec(name: str, hint: Any, metadata: Any) -> FieldSpec:
             "alone, as tuple[…, ...] or with | None"
         )
     doc, bounds = metadata.get("doc", ""), metadata.get("bounds", {})
-    return FieldSpec(name, doc, kind, many, optional, choices, bounds)
+    return FieldSpec(
+        name, doc, kind, many, optional, choices, bounds, metadata.get("per_block", False)
+    )
 
 
 def _is_kind(value: Any, kind: type) -> bool:
+    if kind is Overrides:
+        return isinstance(value, Mapping)
     if kind in (str, bool):
         return isinstance(value, kind)
     number: Any = numbers.Integral if kind is int else numbers.Real

@@ -15,7 +15,7 @@ from tformer.config.experiment import (
     with_origin,
     with_values,
 )
-from tformer.config.fields import Suggested, cleaned_values
+from tformer.config.fields import Suggested, cleaned_values, from_json
 from tformer.config.format_1 import upgraded
 from tformer.errors import ConfigError
 
@@ -38,13 +38,11 @@ _KINDS = {
 def resolve(experiment: Experiment, vocab_size: int | None) -> Experiment:
     """Fills in the model's derived fields, once all overrides are in."""
     model = experiment.model
-    model = dataclasses.replace(
-        model,
-        vocab_size=vocab_size or model.vocab_size,
-        d_k=model.key_width,
-        d_v=model.value_width,
-        num_kv_heads=model.key_value_heads,
-    )
+    model = dataclasses.replace(model, vocab_size=vocab_size or model.vocab_size)
+    if not any("num_heads" in overrides for overrides in model.pattern):  # Or they differ by block.
+        model = dataclasses.replace(
+            model, d_k=model.key_width, d_v=model.value_width, num_kv_heads=model.key_value_heads
+        )
     return dataclasses.replace(experiment, model=model)
 
 
@@ -70,7 +68,7 @@ def to_record(experiment: Experiment, vocab_size: int | None = None) -> Record:
 def record_values(record: Record) -> dict[str, Any]:
     """Every value that a record holds, by its dotted name."""
     values: dict[str, Any] = {
-        f"{section}.{key}": tuple(value) if isinstance(value, list) else value
+        f"{section}.{key}": from_json(value)
         for section in _SECTIONS
         for key, value in record.get(section, {}).items()
     }

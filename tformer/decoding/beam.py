@@ -7,15 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tformer.decoding.search import (
-    Hypotheses,
-    Rows,
-    StepFunction,
-    as_ends,
-    run_search,
-    top_k,
-    where,
-)
+from tformer.decoding.drivers import StepFunction, run_search
+from tformer.decoding.search import Hypotheses, Rows, as_ends, top_k, where
 from tformer.errors import InputError
 
 
@@ -70,7 +63,6 @@ class Beam:
         parents, last = (each[:, None], parent), short_list[each[:, None], listed]
         ahead = jnp.arange(rows.tokens.shape[-1])[None, None] - rows.position[:, None, None]
         tokens = jnp.where(ahead == 0, last[..., None], rows.tokens[parents])
-        lineage = jnp.where(ahead > 0, rows.lineage, rows.lineage[parents])
 
         # An ending counts only if it is probable enough to have had a place in the beam.
         endings = rows.log_probs + log_probs[..., ends].max(-1)
@@ -84,7 +76,7 @@ class Beam:
         best = where(ending.scores > rows.best.scores, ending, rows.best)
         cut = Hypotheses(tokens[:, 0], length, self._score(kept[:, 0], length), ~ending.ended)
         best = where((length == rows.limits) & (cut.scores > best.scores), cut, best)
-        return Rows(length, rows.limits, tokens, lineage, last, kept, best, rows.keys)
+        return Rows(length, rows.limits, tokens, parent, last, kept, best, rows.keys)
 
     def _score(self, log_probs: Array, length: Array) -> Array:
         return (log_probs / ((5 + length) / 6) ** self.length_penalty).astype(jnp.float32)

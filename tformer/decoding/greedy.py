@@ -7,7 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tformer.decoding.search import Hypotheses, Rows, StepFunction, as_ends, run_search, top_k
+from tformer.decoding.drivers import StepFunction, run_search
+from tformer.decoding.search import Hypotheses, Rows, as_ends, top_k
 
 
 def greedy_search(
@@ -46,5 +47,5 @@ class Greedy:
         totals = rows.log_probs + log_probs[each, :, token]
         best = Hypotheses(tokens[:, 0], rows.position + ~ended, totals[:, 0], ended)
         return Rows(
-            rows.position + 1, rows.limits, tokens, rows.lineage, last, totals, best, rows.keys
+            rows.position + 1, rows.limits, tokens, rows.parents, last, totals, best, rows.keys
         )

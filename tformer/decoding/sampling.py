@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from tformer.decoding.drivers import StepFunction, run_search
 from tformer.decoding.greedy import Greedy
-from tformer.decoding.search import Hypotheses, Rows, StepFunction, as_ends, run_search
+from tformer.decoding.search import Hypotheses, Rows, as_ends
 from tformer.errors import InputError
 
 

@@ -1,6 +1,6 @@
-"""What all searches share: their state, one move, and the loop over a fixed batch."""
+"""What all searches share: their state, and the conditions on which a row stops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
@@ -10,11 +10,6 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from tformer.errors import InputError
-
-# step(state, last tokens [batch, beams], how many tokens were chosen so far)
-#     -> (log-probabilities of the next token [batch, beams, vocab], new state)
-# Each array in the state has leading [batch, beams] axes; a search is given it with [batch] alone.
-StepFunction = Callable[[Any, Array, Array], tuple[Array, Any]]
 
 
 @struct.dataclass
@@ -35,13 +30,13 @@ class Hypotheses:
 class Rows:
     """Searches under way, each at its own `position`. Beams stand most probable first.
 
-    `lineage` is, for each beam and position, the beam that its ancestor was at that step.
+    `parents` names the beam of the step before that each beam continues.
     """
 
     position: Int[Array, " batch"]
     limits: Int[Array, " batch"]  # The most tokens to choose, the end token included.
-    tokens: Int[Array, "batch beams room"]
-    lineage: Int[Array, "batch beams room"]
+    tokens: Int[Array, "batch beams capacity"]
+    parents: Int[Array, "batch beams"]
     last: Int[Array, "batch beams"]
     log_probs: Float[Array, "batch beams"]
     best: Hypotheses
@@ -68,18 +63,18 @@ def as_ends(end_id: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def start(
-    first_tokens: Array, limits: Array, beams: int, room: int, keys: Array | None = None
+    first_tokens: Array, limits: Array, beams: int, capacity: int, keys: Array | None = None
 ) -> Rows:
-    """With `room` for that many tokens."""
-    if room < 1:
-        raise InputError(f"max_new_tokens must be at least 1, not {room}")
-    zeros = jnp.zeros((len(first_tokens), beams, room), jnp.int32)
+    """Rows that have chosen nothing yet, and can hold `capacity` tokens."""
+    if capacity < 1:
+        raise InputError(f"max_new_tokens must be at least 1, not {capacity}")
+    zeros = jnp.zeros((len(first_tokens), beams, capacity), jnp.int32)
     nothing = jnp.full(zeros.shape[:2], -jnp.inf, jnp.float32)
     return Rows(
         position=zeros[:, 0, 0],
         limits=jnp.asarray(limits, jnp.int32),
         tokens=zeros,
-        lineage=jax.lax.broadcasted_iota(jnp.int32, zeros.shape, 1),
+        parents=zeros[..., 0],
         last=zeros[..., 0] + jnp.asarray(first_tokens, jnp.int32)[:, None],
         log_probs=nothing.at[:, 0].set(0),  # All beams start alike, so one alone is extended.
         best=Hypotheses(zeros[:, 0], zeros[:, 0, 0], nothing[:, 0], zeros[:, 0, 0] > 0),
@@ -93,7 +88,7 @@ def unfinished(search: Search, rows: Rows) -> Bool[Array, " batch"]:
 
 
 def going(search: Search, rows: Rows) -> Bool[Array, " batch"]:
-    """Which also have room for it."""
+    """Which rows want another token, and have the capacity for it."""
     return unfinished(search, rows) & (rows.position < rows.tokens.shape[-1])
 
 
@@ -110,31 +105,3 @@ def where(chosen: Bool[Array, " batch"], new: Any, old: Any) -> Any:
 def top_k(x: Array, k: int) -> tuple[Array, ...]:
     """Without the barrier XLA merges later slices into `top_k`, and then sorts all candidates."""
     return jax.lax.optimization_barrier(tuple(jax.lax.top_k(x, k)))
-
-
-def run_search(
-    search: Search,
-    step: StepFunction,
-    state: Any,
-    first_tokens: Int[Array, " batch"],
-    max_new_tokens: int,
-    limits: Int[Array, " batch"] | None,
-    keys: Array | None = None,
-) -> Hypotheses:
-    """Steps until no row is going. Each beam takes its parent's `state` along."""
-
-    def move(carry: tuple) -> tuple:
-        position, rows, state = carry
-        log_probs, state = step(state, rows.last, position)
-        rows = advance(search, rows, log_probs)
-        if search.beams > 1:
-            parents = jnp.arange(len(first_tokens))[:, None], rows.lineage[..., position]
-            state = jax.tree.map(lambda leaf: leaf[parents], state)
-        return position + 1, rows, state
-
-    most = jnp.full(len(first_tokens), max_new_tokens)
-    most = most if limits is None else jnp.minimum(jnp.asarray(limits), most)
-    rows = start(first_tokens, most, search.beams, max_new_tokens, keys)
-    state = jax.tree.map(lambda leaf: jnp.asarray(leaf)[:, None].repeat(search.beams, 1), state)
-    carry = jnp.int32(0), rows, state
-    return jax.lax.while_loop(lambda carry: going(search, carry[1]).any(), move, carry)[1].best

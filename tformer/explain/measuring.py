@@ -12,21 +12,23 @@ from jaxtyping import Float
 from tformer.config.model import ModelConfig
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.errors import InputError
 from tformer.explain.tapping import capture
 from tformer.layers.attention import attention_weights
+from tformer.layers.call import Call
 from tformer.layers.embedding import to_logits
 from tformer.layers.linear import Params
-from tformer.layers.masks import Visibility
-from tformer.layers.placing import place
-from tformer.layers.slots import Call
+from tformer.layers.sequence import encode_positions, for_sequence
+from tformer.layers.taps import Tap
 from tformer.models.stack import final_norm
 from tformer.models.tokens import Tokens
-from tformer.models.transformer import final_vectors
+from tformer.models.transformer import hidden_states
 
 Reading = dict[str, list[int]]  # The ids that each stack reads, the encoder's first.
 Seen = dict[str, Any]
 
 _CANDIDATES = 8
+_PARTS = ("input", "queries", "keys", "values")
 
 
 @on_mesh_of_first_argument
@@ -43,6 +45,15 @@ def measure(
     unplaced = dataclasses.replace(config, positions="none")
     seen, without = (_run(params, each, reading) for each in (config, unplaced))
     stacks = {name: _stack(params, config, name, tokenizer, ids) for name, ids in reading.items()}
+    attentions = [
+        _attention(config, seen, name, stacks[name]["settings"], layer, kind)
+        for name in reading
+        for layer in sorted(layers)
+        for kind in ("self", "cross")
+        if all(f"{name}/{layer}/{kind}_attention/{part}" in seen for part in _PARTS)
+    ]
+    if not attentions:
+        raise InputError("there is no attention to show: these layers have a mixer of your own")
 
     def journey(run: Seen, stack: str) -> Float[np.ndarray, "stages length d_model"]:
         outputs = (f"{stack}/{layer}/output" for layer in range(stacks[stack]["layers"]))
@@ -59,13 +70,7 @@ def measure(
     stages = [*journey(seen, last), journey(without, last)[-1]]
     return {
         "stacks": stacks,
-        "attentions": [
-            _attention(config, seen, name, stacks[name], layer, cross)
-            for name in reading
-            for layer in range(stacks[name]["layers"])
-            for cross in ((False, True) if name != first else (False,))
-            if layer in layers
-        ],
+        "attentions": attentions,
         "memory": seen["encoder/output"] if config.is_encoder_decoder else None,
         "contexts": contexts,
         "predictions": _predictions(params, config, tokenizer, last, stages),
@@ -77,38 +82,53 @@ def _run(params: Params, config: ModelConfig, reading: Reading) -> Seen:
     if "decoder" not in reading:
         config = dataclasses.replace(config, decoder_layers=0)
     *source, tokens = (Tokens(jnp.array(ids)) for ids in reading.values())
-    inputs = tokens, source[0] if source else None
-    _, seen = capture(final_vectors)(params, config, *inputs, jnp.float32, "plain")
-    return jax.device_get(seen)
+
+    def forward(tap: Tap) -> jax.Array:
+        inputs = tokens, source[0] if source else None
+        return hidden_states(params, config, *inputs, Call(tap=tap), jnp.float32)
+
+    return jax.device_get(capture(forward)()[1])
 
 
 def _stack(
     params: Params, config: ModelConfig, name: str, tokenizer: Tokenizer, ids: list[int]
 ) -> dict[str, Any]:
-    places, causal = jnp.arange(len(ids)), name == "decoder"
     return {
         "words": tokenizer.labels(ids),
         "special": [token in tokenizer.special_ids for token in ids],
         "layers": getattr(config, f"{name}_layers"),
-        "mask": Visibility(causal, window=config.window).dense(len(ids), len(ids)),
-        "bias": place(params[name].get("positions", {}), config, places, places, causal).bias,
+        "settings": _settings(params, config, name, len(ids)),
     }
 
 
+def _settings(params: Params, config: ModelConfig, stack: str, length: int) -> list[dict[str, Any]]:
+    """What the self-attention of each block in a period of the pattern has beside its vectors."""
+    call = for_sequence(Call(), (length,), causal=stack == "decoder")
+    own = params[stack].get("positions", {})
+    calls = [encode_positions(own, each, call)[1] for each in config.block_configs]
+    return [{"mask": each.mask_rule.dense(), "bias": each.bias} for each in calls]
+
+
 def _attention(
-    config: ModelConfig, seen: Seen, stack: str, shared: dict[str, Any], layer: int, cross: bool
+    config: ModelConfig, seen: Seen, stack: str, settings: list[dict], layer: int, kind: str
 ) -> dict[str, Any]:
-    name = f"{stack}/{layer}/{'cross' if cross else 'self'}_attention"
-    found = {part: seen[f"{name}/{part}"] for part in ("input", "queries", "keys", "values")}
+    name, cross, setting = (
+        f"{stack}/{layer}/{kind}_attention",
+        kind == "cross",
+        layer % len(settings),
+    )
+    config, found = config.block_configs[setting], {part: seen[f"{name}/{part}"] for part in _PARTS}
     queries, keys = found["queries"], found["keys"]
     weights = seen.get(f"{name}/weights", ())
     tapped = np.shape(weights) == (*queries.shape[:2], keys.shape[1])
     if not tapped:  # A user's own attention need not offer any.
-        mask, bias = (None if cross else shared[part] for part in ("mask", "bias"))
+        mask, bias = (None if cross else settings[setting][part] for part in ("mask", "bias"))
         keys = keys.repeat(len(queries) // len(keys), 0)
-        weights = attention_weights(queries * config.query_scale, keys, mask, bias=bias)
-    where = {"name": name, "stack": stack, "layer": layer, "cross": cross}
-    return found | where | {"weights": weights, "tapped": tapped}
+        weights = attention_weights(queries, keys, mask, config.score_scale, bias)
+    where = {"name": name, "stack": stack, "layer": layer, "cross": cross, "setting": setting}
+    own = config.own_layer("attention") or (None if cross else config.own_layer("mixer"))
+    how = {"scale": config.score_scale, "qkNorm": config.qk_norm, "own": own and own.name}
+    return found | where | how | {"weights": weights, "tapped": tapped}
 
 
 def _cosines(first: np.ndarray, second: np.ndarray) -> Float[np.ndarray, "stages n m"]:
@@ -122,8 +142,12 @@ def _predictions(
     params: Params, config: ModelConfig, tokenizer: Tokenizer, stack: str, stages: list[np.ndarray]
 ) -> dict[str, Any]:
     """The best tokens if each stage's vectors went straight to the last norm and linear layer."""
-    call = Call(layer=len(stages) - 2, causal=stack == "decoder")
-    vectors = final_norm(params[stack], config, jnp.stack(stages), call)
+    vectors = jnp.stack(stages)
+    call = Call(
+        layer=jnp.int32(len(stages) - 2), stack_input=jnp.broadcast_to(stages[0], vectors.shape)
+    )
+    call = for_sequence(call, vectors.shape[:-1], causal=stack == "decoder")
+    vectors = final_norm(params[stack], config, vectors, call)
 
     @jax.jit
     def best_of(embedding: Params, x: jax.Array) -> tuple[jax.Array, ...]:

@@ -5,12 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from tformer.api.taps import checks_its_tap
 from tformer.errors import InputError
-from tformer.layers.taps import Tap, checks_its_tap, no_tap
+from tformer.layers.taps import Tap, no_tap
+
+Indices = int | Sequence[int] | Array
+
+_BY_HEAD = ("queries", "keys", "values", "scores", "weights", "context")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +70,13 @@ def ablate(heads: Mapping[str, int | Sequence[int]]) -> Tap:
     return _Aimed(tap, tuple(contexts))
 
 
-def patch(values: Mapping[str, Array], *, positions: int | Sequence[int] | None = None) -> Tap:
-    """Puts in what `capture` returned from another run: everywhere, or at some `positions`."""
+def patch(
+    values: Mapping[str, Array],
+    *,
+    positions: Indices | None = None,
+    heads: Indices | None = None,
+) -> Tap:
+    """Puts in what `capture` returned from another run, or only some `positions` or `heads`."""
     if not isinstance(values, Mapping):
         raise InputError("patch takes arrays by name: the second of the two that capture returns")
 
@@ -75,16 +86,22 @@ def patch(values: Mapping[str, Array], *, positions: int | Sequence[int] | None 
             return value
         if new.shape != value.shape:
             raise InputError(f"{name} has shape {value.shape} here, but its patch {new.shape}")
-        if positions is None:
-            return new
-        at = _indices(positions, value.shape[-2], name, "position")
-        return jnp.asarray(value).at[..., at, :].set(new[..., at, :].astype(value.dtype))
+        if heads is not None and name.rpartition("/")[2] not in _BY_HEAD:
+            raise InputError(f"{name} has no heads: patch an attention's {', '.join(_BY_HEAD)}")
+        for chosen, axis, noun in ((positions, -2, "position"), (heads, -3, "head")):
+            if chosen is not None:
+                none = jnp.zeros(value.shape, bool).swapaxes(axis, 0)
+                is_chosen = none.at[_indices(chosen, len(none), name, noun)].set(True)
+                new = jnp.where(is_chosen.swapaxes(axis, 0), new, value)
+        return new
 
     return _Aimed(tap, tuple(values))
 
 
-def _indices(chosen: int | Sequence[int], count: int, name: str, noun: str) -> np.ndarray:
-    """JAX would pass over one that is out of range in silence."""
+def _indices(chosen: Indices, count: int, name: str, noun: str) -> np.ndarray | Array:
+    """JAX would pass over one that is out of range in silence. A traced one cannot be checked."""
+    if isinstance(chosen, jax.core.Tracer):
+        return jnp.ravel(chosen)
     indices = np.ravel(chosen).tolist()
     if wrong := [x for x in indices if type(x) is not int or not -count <= x < count]:
         raise InputError(f"{name} has no {noun} {wrong[0]!r}: choose from 0 to {count - 1}")

@@ -9,6 +9,7 @@ from tformer.data.normalizing import normalized
 from tformer.data.tokenizer import Tokenizer
 from tformer.interop.generation import Rules
 from tformer.layers.linear import Params
+from tformer.layers.taps import Tap, no_tap
 from tformer.models.tokens import within_positions
 
 
@@ -26,6 +27,7 @@ class ModelBundle:
     lengths: Lengths = Lengths()
     rules: Rules = dataclasses.field(default=Rules(), repr=False)
     normalizes: bool = False
+    tap: Tap = dataclasses.field(default=no_tap, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "context", within_positions(self.config, self.context))

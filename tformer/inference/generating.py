@@ -1,63 +1,30 @@
-"""Continues prompts token by token, so that each can be shown as soon as it is chosen."""
+"""Continues prompts: all at once in a compiled loop, or token by token for a stream."""
 
-import dataclasses
-import functools
 import logging
 from collections.abc import Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import struct
-from jaxtyping import Array, Int
 
-from tformer.config.model import ModelConfig
-from tformer.config.sections import DecodeConfig
-from tformer.decoding.beam import beam_search
-from tformer.decoding.constraints import Constraint, History, constrained
-from tformer.decoding.sampling import draw
-from tformer.decoding.search import Hypotheses
-from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.decoding.drivers import run_on_host
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.constraints import constraints_of
+from tformer.inference.searching import Prompts, Searcher
 from tformer.inference.shapes import padded_batch, padded_length
-from tformer.kernels.mesh import replicated
-from tformer.layers.linear import Params
-from tformer.models.cache import Cache, Decoder, decode_step, empty_cache, prepare_decoder
 
 NEW_TOKENS = 200  # The limit where nothing sets one.
 _TOKENS_IN_ONE_GO = 4096  # A far limit must not size the KV cache of a text that may end at once.
 _log = logging.getLogger(__name__)
 
 
-State = tuple[Cache, History]
+def continue_prompts(
+    model: ModelBundle, prompts: Sequence[list[int]], *, stream: bool = False
+) -> Iterator[tuple[int, int]]:
+    """Each new token with the index of its prompt. The end token is left out.
 
-
-@struct.dataclass
-class _Reader:
-    """The model, ready to go on from prompts that end at `start`."""
-
-    params: Params
-    decoder: Decoder
-    constraints: list[Constraint]
-    start: int | Array
-    config: ModelConfig = struct.field(pytree_node=False)
-    decode: DecodeConfig = struct.field(pytree_node=False)
-
-    def step(self, state: State, last: Array, position: int | Array) -> tuple[Array, State]:
-        """The step function of a search. The history in `state` does not have `last` yet."""
-        (cache, before), place = state, self.start + position
-        logits, cache = decode_step(
-            self.params, self.config, self.decoder, cache, last[..., None], place
-        )
-        tokens = before.tokens.at[..., place].set(last)
-        history = History(tokens, before.end + 1, before.new + 1, before.left - 1)
-        return constrained(self.constraints, logits[..., 0, :], history), (cache, history)
-
-
-def continue_prompts(model: ModelBundle, prompts: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
-    """Each new token with the index of its prompt. The end token is left out."""
+    With `stream`, a token comes as soon as it is chosen, which in a beam search is at the end.
+    """
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     size = 1 if len(order) == 1 else padded_batch(len(order), model.decode.lines_at_once)
     for start in range(0, len(order), size):
@@ -68,10 +35,9 @@ def continue_prompts(model: ModelBundle, prompts: Sequence[list[int]]) -> Iterat
         limits = {index: _limit(model, index, len(text)) for index, text in texts.items()}
         left = dict(limits)
         while texts:
-            for index, token in _fill_context(model, dict(texts), limits, dict(left), size):
-                goes_on = left[index] and token not in model.tokenizer.roles.ends
-                left[index] = left[index] - 1 if goes_on else 0
-                if goes_on:
+            for index, token in _fill_context(model, texts, limits, left, size, stream):
+                left[index] = 0 if token is None else left[index] - 1
+                if token is not None:
                     texts[index].append(token)
                     yield index, token
             texts = {index: text for index, text in texts.items() if left[index]}
@@ -109,96 +75,34 @@ def _fill_context(
     most: dict[int, int],
     left: dict[int, int],
     size: int,
-) -> Iterator[tuple[int, int]]:
-    """Continues each text until it ends or has used up its context.
+    stream: bool,
+) -> Iterator[tuple[int, int | None]]:
+    """Continues each text until it has used up its context, or ends, for which it gives None.
 
     A text may get the `most` new tokens, of which so many are `left`. What it gets depends
     on no other in the batch.
     """
-    context, ends, indices = model.context, tuple(model.tokenizer.roles.ends), list(texts)
-    constraints = constraints_of(model)
-    read = [_within(text, context) for text in texts.values()]
-    width = padded_length(max(map(len, read)))
-    tokens = np.full((size, width), -1, np.int32)
-    padding, limits, rows, lengths, new, to_go = np.zeros((6, size), np.int32)
-    for row, (index, ids) in enumerate(zip(indices, read, strict=True)):
-        tokens[row, -len(ids) :], padding[row] = ids, width - len(ids)
-        limits[row] = min(left[index], context - len(ids) + 1)
-        rows[row], lengths[row] = index, len(texts[index])
-        new[row], to_go[row] = most[index] - left[index], left[index]
+    read = {index: _within(text, model.context) for index, text in texts.items()}
+    tokens = np.full((size, padded_length(max(map(len, read.values())) - 1) + 1), -1, np.int32)
+    numbers, limits, written, allowed = np.zeros((4, size), np.int32)
+    places = np.zeros((size, 2), np.uint32)
+    for row, (index, ids) in enumerate(read.items()):
+        tokens[row, -len(ids) :], numbers[row], places[row] = ids, index, (index, len(texts[index]))
+        limits[row] = min(left[index], model.context - len(ids) + 1)
+        written[row], allowed[row] = most[index] - left[index], left[index]
     if model.decode.beams == 1:
         limits = np.minimum(limits, _TOKENS_IN_ONE_GO)
-    room = padded_length(int(limits.max()))
-    filled = np.maximum(tokens, 0)
-    decoder, cache = _read_prompts(model.params, model.config, filled[:, :-1], padding, room)
-    so_far = np.pad(tokens, ((0, 0), (0, room)), constant_values=-1)
-    before_last = so_far, np.full(size, width - 1, np.int32), new - 1, to_go + 1
-    state = cache, History(*map(jnp.asarray, before_last))
-    decode, last = dataclasses.replace(model.decode, seed=0), jnp.asarray(filled[:, -1])
-    reader = _Reader(model.params, decoder, constraints, width - 1, model.config, decode)
-
-    if decode.beams > 1:
-        found = jax.device_get(_search(reader, state, last, limits, ends, room))
-        for row, index in enumerate(indices):
-            ids = found.tokens[row, : found.lengths[row]].tolist()
-            ids += ends[:1] if found.ended[row] else ()
-            yield from ((index, token) for token in ids)
-        return
-    for position in range(limits.max()):
-        last, state = _draw_next(reader, state, last, position, model.decode.seed, rows, lengths)
-        chosen, going = np.asarray(last), position < limits
-        yield from ((indices[row], int(chosen[row])) for row in going.nonzero()[0])
-        limits[np.isin(chosen, ends)] = 0
-        if position + 1 >= limits.max():
-            return
-
-
-@on_mesh_of_first_argument
-@functools.partial(jax.jit, static_argnames=("config", "room"))
-def _read_prompts(
-    params: Params, config: ModelConfig, tokens: Array, padding: Array, room: int
-) -> tuple[Decoder, Cache]:
-    decoder = prepare_decoder(params, config, None, padding)
-    cache = empty_cache(params, config, (len(tokens),), tokens.shape[-1] + room)
-    return decoder, decode_step(params, config, decoder, cache, tokens, 0)[1]
-
-
-@on_mesh_of_first_argument
-@functools.partial(jax.jit, donate_argnames="state")
-def _draw_next(
-    reader: _Reader,
-    state: State,
-    last: Array,
-    position: int,
-    seed: int,
-    rows: Array,
-    lengths: Array,
-) -> tuple[Int[Array, " batch"], State]:
-    """A draw depends on the seed, the prompt's index and the token's place in its text."""
-
-    def of_row(row: Array, length: Array, log_probs: Array) -> Array:
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), row), length + position)
-        decode = reader.decode
-        return draw(key, log_probs, decode.temperature, decode.top_k, decode.top_p)
-
-    log_probs, state = reader.step(state, last, position)
-    return replicated(jax.vmap(of_row)(rows, lengths, log_probs).astype(jnp.int32)), state
-
-
-@on_mesh_of_first_argument
-@functools.partial(jax.jit, static_argnames=("ends", "room"))
-def _search(
-    reader: _Reader, state: State, last: Array, limits: Array, ends: tuple[int, ...], room: int
-) -> Hypotheses:
-    for_beams = dataclasses.replace(reader.decoder, padding=reader.decoder.padding[:, None])
-    found = beam_search(
-        dataclasses.replace(reader, decoder=for_beams).step,
-        state,
-        last,
-        end_id=ends,
-        max_new_tokens=room,
-        limits=limits,
-        beam_size=reader.decode.beam_size,
-        length_penalty=reader.decode.length_penalty,
-    )
-    return replicated(found)
+    searcher = Searcher.of(model, constraints_of(model), padded_length(int(limits.max())))
+    prompts = Prompts(tokens, written, allowed)  # type: ignore[arg-type]
+    state = searcher.start(prompts, numbers, limits, places), searcher.prefill(prompts)
+    if stream and model.decode.beams == 1:
+        progress = run_on_host(searcher.step, *state)
+    else:
+        _, _, (_, best, _) = searcher.run(*state)
+        progress = iter([jax.device_get(best)])
+    given = [0] * size
+    for best in progress:
+        for row, index in enumerate(read):
+            new = best.tokens[row, given[row] : best.lengths[row]].tolist()
+            yield from ((index, token) for token in new + [None] * bool(best.ended[row]))
+        given = best.lengths.tolist()

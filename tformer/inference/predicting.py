@@ -18,8 +18,10 @@ from tformer.inference.bundle import ModelBundle
 from tformer.inference.shapes import padded_length
 from tformer.kernels.implementation import for_reading
 from tformer.kernels.mesh import replicated
+from tformer.layers.call import Call
 from tformer.layers.embedding import to_logits
 from tformer.layers.linear import Params
+from tformer.layers.taps import Tap, no_tap
 from tformer.models.packed import predicting_vectors
 
 _BATCH_TOKENS = 1024  # For each device.
@@ -36,20 +38,27 @@ class Prediction(NamedTuple):
 
 
 def predict(
-    params: Params, config: ModelConfig, examples: Sequence[Encoded], count: int = 0
+    params: Params,
+    config: ModelConfig,
+    examples: Sequence[Encoded],
+    count: int = 0,
+    tap: Tap = no_tap,
 ) -> list[Prediction]:
-    """A prediction for each example, with the `count` best tokens. All batches have one shape."""
+    """A prediction for each example, with the `count` best tokens. All batches have one shape.
+
+    Under a `tap`, each example starts a row of its own, where the tap can find its positions.
+    """
     lengths = np.array([[len(each.source), len(each.tokens)] for each in examples], int)
     length = padded_length(int(lengths.max(initial=1)), 64)
     # The sources have rows of their own only where an encoder reads them for a decoder.
     widths = length if config.is_encoder_decoder else 0, length
-    rows = list(pack(lengths, widths))
+    rows = list(pack(lengths, widths)) if tap is no_tap else [[at] for at in range(len(examples))]
     size = 1 if len(rows) == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
     found = {}
     for start in range(0, len(rows), size):
         chosen = rows[start : start + size]
         batch = lay_out(([examples[index] for index in row] for row in chosen), size, widths)
-        arrays = batch["targets"], *jax.device_get(_predict(params, config, batch, count))
+        arrays = batch["targets"], *jax.device_get(_predict(params, config, batch, count, tap))
         for row, members in enumerate(chosen):
             scored = batch["segment_ids"][row] * (batch["weights"][row] > 0)
             for segment, index in enumerate(members, 1):
@@ -65,7 +74,7 @@ def predict_texts(
     found: list[list[Prediction]] = [[] for _ in texts]
     while part := list(itertools.islice(stream, _EXAMPLES_AT_ONCE)):
         indices, examples = zip(*part, strict=True)
-        predictions = predict(model.params, model.config, examples, count)
+        predictions = predict(model.params, model.config, examples, count, model.tap)
         for index, prediction in zip(indices, predictions, strict=True):
             found[index].append(prediction)
     return [joined(parts) for parts in found]
@@ -79,13 +88,12 @@ def joined(predictions: Sequence[Prediction]) -> Prediction:
 
 
 @on_mesh_of_first_argument
-@functools.partial(jax.jit, static_argnames=("config", "count"))
+@functools.partial(jax.jit, static_argnames=("config", "count", "tap"))
 def _predict(
-    params: Params, config: ModelConfig, batch: Mapping[str, Array], count: int
+    params: Params, config: ModelConfig, batch: Mapping[str, Array], count: int, tap: Tap
 ) -> tuple[Array, Array, Array]:
-    x = predicting_vectors(
-        params, config, batch, jnp.float32, for_reading(batch["tokens"].shape[-1])
-    )
-    log_probs = jax.nn.log_softmax(to_logits(params["embedding"], config, x))
+    call = Call(implementation=for_reading(batch["tokens"].shape[-1]), tap=tap)
+    x = predicting_vectors(params, config, batch, call, jnp.float32)
+    log_probs = jax.nn.log_softmax(tap("logits", to_logits(params["embedding"], config, x)))
     of_targets = jnp.take_along_axis(log_probs, batch["targets"][..., None], axis=-1)[..., 0]
     return replicated((of_targets, *jax.lax.top_k(log_probs, min(count, log_probs.shape[-1]))))

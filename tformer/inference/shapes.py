@@ -8,7 +8,7 @@ def padded_length(length: int, least: int = 16) -> int:
     return max(least, 1 << (length - 1).bit_length())
 
 
-def pool_size(count: int, batch_size: int) -> int:
+def continuous_batch(count: int, batch_size: int) -> int:
     """`batch_size`, or a quarter as often as needed for `count` lines to fill it twice."""
     while batch_size > max(1, count // 2):
         batch_size = max(1, batch_size // 4)

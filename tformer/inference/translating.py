@@ -1,4 +1,4 @@
-"""Lines in, lines out: splits the long ones, and sorts all into pools of a few shapes."""
+"""Lines in, lines out: splits the long ones, and sorts all into batches of a few shapes."""
 
 import collections
 import logging
@@ -10,11 +10,11 @@ from tformer.data.normalizing import is_blank
 from tformer.data.scripts import joined
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
-from tformer.inference.pooling import Line, search_in_pools
+from tformer.inference.continuous_batching import Line, search_continuously
 from tformer.inference.shapes import padded_length
 from tformer.models.tokens import within_positions
 
-_LEAST_ROOM = 32
+_LEAST_CAPACITY = 32
 _log = logging.getLogger(__name__)
 
 
@@ -45,22 +45,22 @@ def translate_lines(model: ModelBundle, lines: Sequence[str], first: int = 0) ->
 def search_lines(model: ModelBundle, lines: Sequence[Line]) -> list[tuple[list[int], bool]]:
     """For lines numbered from 0: the ids of each output, and whether it ended within its limit.
 
-    A cache as long as the limit would stay mostly empty. So a line gets the room that it is likely
-    to need, and the rare one that outgrows that starts anew with more.
+    A cache as long as the limit would stay mostly empty. So a line gets the capacity that it is
+    likely to need, and the rare one that outgrows that starts anew with more.
     """
-    by_room: dict[int, list[Line]] = collections.defaultdict(list)
+    by_capacity: dict[int, list[Line]] = collections.defaultdict(list)
 
     def enlist(line: Line, expected: int) -> None:
-        by_room[padded_length(min(line.limit, expected), _LEAST_ROOM)].append(line)
+        by_capacity[padded_length(min(line.limit, expected), _LEAST_CAPACITY)].append(line)
 
     for line in lines:
         enlist(line, max(len(line.source), model.decode.min_new_tokens or 0) * 5 // 4)
     found = {}
-    while by_room:
-        room = min(by_room)
-        for number, ids, ended in search_in_pools(model, by_room.pop(room), room):
+    while by_capacity:
+        capacity = min(by_capacity)
+        for number, ids, ended in search_continuously(model, by_capacity.pop(capacity), capacity):
             if ids is None:
-                enlist(lines[number], 2 * room)
+                enlist(lines[number], 2 * capacity)
             else:
                 is_forced = (
                     model.rules.forced_end is not None and len(ids) + 1 >= lines[number].limit

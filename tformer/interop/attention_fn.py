@@ -10,9 +10,9 @@ from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from tformer.api.layers import attention_weights
 from tformer.errors import InputError
 from tformer.kernels.dropout import dropout
-from tformer.layers.attention import attention_weights
 from tformer.layers.masks import causal_mask
 
 

@@ -13,11 +13,13 @@ from tformer.interop.families import FAMILIES
 from tformer.interop.family import Family, Flat, Values
 from tformer.interop.layout import pieces
 from tformer.interop.recasting import obstacles, recast
-from tformer.models.transformer import parameter_shapes
+from tformer.models.parameters import parameter_shapes
 
 
 def choose_family(config: ModelConfig, tokenizer: Tokenizer | None) -> tuple[Family, ModelConfig]:
     """And the config that it will have there. A refusal names the fields in the way of each."""
+    if own := sorted(set[str]().union(*config.own_slots.values())):
+        raise ConfigError(f"no family of transformers can express a layer of your own: {own[0]}")
     refusals = {}
     for family in FAMILIES.values():
         suits = family.pad_id in (None, tokenizer and tokenizer.pad_id)

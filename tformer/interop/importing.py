@@ -22,7 +22,8 @@ from tformer.interop.layout import pieces
 from tformer.interop.tensors import Tensors
 from tformer.interop.vocabularies import read_tokenizer
 from tformer.layers.linear import Params
-from tformer.models.transformer import by_path, init_model
+from tformer.models.parameters import by_path
+from tformer.models.transformer import init_model
 
 # Its corpus is unknown. Translation toolkits commonly allow three times the source's length.
 _LENGTH_RATIO = 3.0

@@ -7,7 +7,7 @@ import numpy as np
 
 from tformer.config.model import ModelConfig
 from tformer.interop.family import Family, Values
-from tformer.models.transformer import parameter_shapes
+from tformer.models.parameters import parameter_shapes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from tformer.api.layers import block, multi_head_attention, stack
+from tformer.api.model import apply_model
 from tformer.config.model import ModelConfig
 from tformer.errors import InputError
-from tformer.layers.block import block, init_block
+from tformer.layers.block import init_block
 from tformer.layers.linear import Params
-from tformer.layers.multi_head import init_multi_head_attention, multi_head_attention
-from tformer.models.stack import init_stack, stack
-from tformer.models.transformer import apply_model, init_model
+from tformer.layers.multi_head import init_multi_head_attention
+from tformer.models.stack import init_stack
+from tformer.models.transformer import init_model
 
 
 class _Module(nnx.Module):

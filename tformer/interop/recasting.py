@@ -8,7 +8,7 @@ from tformer.config.fields import cleaned_values
 from tformer.config.model import ModelConfig
 from tformer.interop.family import Flat
 from tformer.layers.positions import sinusoidal_positions
-from tformer.models.transformer import parameter_shapes
+from tformer.models.parameters import parameter_shapes
 
 _FOLDED = ("embedding_scale", "attention_scale", "logit_scale", "mup_base_width", "num_kv_heads")
 _UNSEEN = ("dropout", "attention_dropout", "max_positions", "rotary_ramp")  # Llama takes any ramp.
@@ -47,7 +47,7 @@ def recast(params: Flat, config: ModelConfig, target: ModelConfig) -> Flat:
         elif path == "embedding/tokens" or (config.positions == "learned" and "positions" in path):
             x *= inputs
         elif "/query/" in path:
-            x *= config.query_scale / target.query_scale
+            x *= config.score_scale / target.score_scale
         elif path.startswith(last):
             x[-1 if "/blocks/" in path else ...] *= outputs
         elif x.shape != shape:

@@ -19,6 +19,7 @@ def fused_attention(
     query: Float[Array, "... heads q d_k"],
     key: Float[Array, "... heads k d_k"],
     value: Float[Array, "... heads k d_v"],
+    scale: float,
     mask: Bool[Array, "... q k"] | None,
     segment_ids: tuple[Array, ...],
     causal: bool,
@@ -39,10 +40,10 @@ def fused_attention(
     attends = mask.any(-1, keepdims=True)
     if kernel == "splash":
         ids = rows(segment_ids[0], 1), rows(segment_ids[1], 1)
-        context = splash_attention(query, key, value, ids, causal, window)
+        context = splash_attention(query * scale, key, value, ids, causal, window)
     else:
         given = None if causal_at_most else mask | ~attends
-        context = cudnn_attention(query, key, value, given, causal)
+        context = cudnn_attention(query, key, value, given, causal, scale)
     return jnp.where(attends[:, None], context, 0).reshape(batch + context.shape[1:])
 
 
@@ -52,6 +53,7 @@ def cudnn_attention(
     value: Float[Array, "rows heads k d_v"],
     mask: Bool[Array, "rows q k"] | None,
     causal: bool,
+    scale: float | None = None,
 ) -> Float[Array, "rows heads q d_v"]:
     """Needs bfloat16 or float16. Each query must have a key to attend to."""
     queries = query.shape[2]
@@ -66,6 +68,7 @@ def cudnn_attention(
             key,
             value,
             mask=None if mask is None else mask[:, None],
+            scale=scale,
             is_causal=causal,
             implementation="cudnn",
         ).swapaxes(1, 2)
@@ -81,10 +84,10 @@ def splash_attention(
     causal: bool,
     window: int | None,
 ) -> Float[Array, "rows heads q d_v"]:
-    """A query with no key to attend to gets finite nonsense. Off a TPU it is interpreted."""
+    """Takes scaled queries. One with no key gets finite nonsense. Off a TPU it is interpreted."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-    queries, query = query.shape[2], query * query.shape[-1] ** -0.5
+    queries = query.shape[2]
     query, key, value = (padded(each, SPLASH_TILE, 2) for each in (query, key, value))
     segment_ids = jax.tree.map(lambda ids: padded(ids, SPLASH_TILE, 1), segment_ids)
     shape, reach = (query.shape[2], key.shape[2]), None if window is None else window - 1

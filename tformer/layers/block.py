@@ -1,140 +1,93 @@
 """One layer of the encoder or the decoder (section 3.1 of the paper)."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
-from tformer.config.model import ModelConfig
-from tformer.errors import InputError
+from tformer.config.model import Layer, ModelConfig
 from tformer.kernels.dropout import dropout, split_dropout_key
-from tformer.kernels.implementation import Implementation
 from tformer.kernels.mesh import spread
-from tformer.layers.feed_forward import feed_forward, init_feed_forward
-from tformer.layers.inputs import checked_vectors
+from tformer.layers.call import Call
+from tformer.layers.feed_forward import FEED_FORWARDS
 from tformer.layers.linear import Params
-from tformer.layers.masks import Visibility
-from tformer.layers.multi_head import (
-    KeyValues,
-    attend,
-    init_multi_head_attention,
-    project_key_values,
-)
+from tformer.layers.multi_head import MIXERS, init_multi_head_attention, multi_head_attention
 from tformer.layers.norm import init_norm, norm
-from tformer.layers.placing import count_positions, place_outside_stack
-from tformer.layers.positions import Positions
-from tformer.layers.slots import Call, within
-from tformer.layers.taps import Tap, checks_its_tap, no_tap
+from tformer.layers.slots import by_name, choose_layer, no_cost, no_parameters
 
-
-@dataclasses.dataclass(frozen=True)
-class Sight:
-    """What all blocks of a stack share: who sees whom in each attention, and the positions.
-
-    New keys and values go into a cache at `start`.
-    """
-
-    own: Visibility
-    cross: Visibility
-    placed: Positions
-    start: int | Array = 0
+Vectors = Float[Array, "... length d_model"]
 
 
 def init_block(key: Array, config: ModelConfig, *, cross_attention: bool = False) -> Params:
     """Each sub-layer and its norm. A block with `cross_attention` needs a memory to attend to."""
-    keys = jax.random.split(key, 6)
-    sublayers = {
-        "self_attention": init_multi_head_attention(keys[0], config),
-        "feed_forward": init_feed_forward(keys[1], config),
+    keys = jax.random.split(key, 7)
+    params = {
+        "self_attention": choose_layer(config, "mixer", MIXERS).init(keys[0], config),
+        "feed_forward": choose_layer(config, "feed_forward", FEED_FORWARDS).init(keys[1], config),
     }
     if cross_attention:
-        sublayers["cross_attention"] = init_multi_head_attention(keys[2], config)
-    norms = zip(sublayers, keys[3:], strict=False)
-    return sublayers | {f"{name}_norm": init_norm(key, config) for name, key in norms}
+        params["cross_attention"] = init_multi_head_attention(keys[2], config)
+    params |= {f"{name}_norm": init_norm(keys[3 + at], config) for at, name in enumerate(params)}
+    if variant := choose_layer(config, "block", BLOCKS).init(keys[6], config):
+        params["variant"] = variant
+    return params
 
 
-@checks_its_tap
-def block(
-    params: Params,
-    config: ModelConfig,
-    x: Float[Array, "... length d_model"],
-    memory: Float[Array, "... memory_length d_model"] | None = None,
-    *,
-    causal: bool = False,
-    segment_ids: Int[Array, "... length"] | None = None,
-    memory_segment_ids: Int[Array, "... memory_length"] | None = None,
-    mask: Bool[Array, "... length length"] | None = None,
-    positions: Int[Array, "... length"] | None = None,
-    dropout_key: Array | None = None,
-    implementation: Implementation = "plain",
-    tap: Tap = no_tap,
-) -> Float[Array, "... length d_model"]:
-    """Self-attention, cross-attention to `memory` if there is one, and the feed-forward network.
+def block(params: Params, config: ModelConfig, x: Vectors, call: Call) -> Vectors:
+    """Self-attention, cross-attention in a decoder that has an encoder, and the feed-forward."""
+    keys = split_dropout_key(call.dropout_key, 7)  # Two for each sub-layer, and one for the wiring.
+    mixer = choose_layer(config, "mixer", MIXERS).apply
+    feed_forward = choose_layer(config, "feed_forward", FEED_FORWARDS).apply
+    sublayers = [SubLayer("self_attention", mixer, params, config, call, keys[0], keys[1])]
+    if "cross_attention" in params:
+        cross = "cross_attention", multi_head_attention, params, config, call.across()
+        sublayers.append(SubLayer(*cross, keys[2], keys[3]))
+    sublayers.append(SubLayer("feed_forward", feed_forward, params, config, call, keys[5], keys[4]))
 
-    `causal` and `mask` limit the self-attention; segment ids limit both attentions. `positions`
-    matter where they act inside attention, as rotary ones do: no vectors are added here.
-    """
-    x, memory = checked_vectors(config, x, memory, segment_ids, memory_segment_ids, mask)
-    sight = Sight(
-        Visibility(causal, segment_ids, segment_ids, mask, config.window),
-        Visibility(False, segment_ids, memory_segment_ids),
-        place_outside_stack(config, count_positions(x.shape[-2], segment_ids, positions), causal),
-    )
-    call = Call(dropout_key=dropout_key, implementation=implementation, causal=causal, tap=tap)
-    offered = project_memory(params, config, memory, call)
-    return cached_block(params, config, x, offered, sight, None, call)[0]
+    wiring, named = choose_layer(config, "block", BLOCKS).apply, {s.name: s for s in sublayers}
+    own_call = dataclasses.replace(call, dropout_key=keys[6])
+    return call.tap("output", wiring(params.get("variant", {}), config, spread(x), named, own_call))
 
 
-def project_memory(
-    params: Params, config: ModelConfig, memory: Array | None, call: Call
-) -> KeyValues | None:
-    """The keys and values that a block's cross-attention draws from the memory."""
-    if (memory is None) == ("cross_attention" in params):
-        raise InputError("pass a memory if, and only if, the block has cross_attention=True")
-    if memory is None:
-        return None
-    inner = within(call, "cross_attention")
-    return project_key_values(params["cross_attention"], config, memory, Positions(), inner)
+def sequential(
+    params: Params, config: ModelConfig, x: Vectors, sublayers: dict[str, "SubLayer"], call: Call
+) -> Vectors:
+    """The paper's wiring: one sub-layer after the other, each with a residual connection."""
+    for sublayer in sublayers.values():
+        x = sublayer.residual(x)
+    return x
 
 
-def cached_block(
-    params: Params,
-    config: ModelConfig,
-    x: Float[Array, "... length d_model"],
-    memory: KeyValues | None,
-    sight: Sight,
-    past: KeyValues | None,
-    call: Call,
-) -> tuple[Float[Array, "... length d_model"], KeyValues]:
-    """The block itself. `x` continues `past`, if any; returns the keys and values of both too."""
-    keys = split_dropout_key(call.dropout_key, 6)
-    pre_norm = config.norm_placement == "pre"
+BLOCKS = by_name(Layer("sequential", no_parameters, sequential, no_cost))
 
-    def normed(name: str, x: Array) -> Array:
-        inner = within(call, f"{name}_norm", dropout_key=None)
-        return norm(params[f"{name}_norm"], config, x, inner)
 
-    def enter(name: str, x: Array) -> Array:
-        return call.tap(f"{name}/input", normed(name, x) if pre_norm else x)
+@dataclasses.dataclass(frozen=True)
+class SubLayer:
+    """A sub-layer with its norm, as the block slot gets it. `params` are the whole block's."""
 
-    def leave(name: str, x: Array, output: Array, key: Array | None) -> Array:
-        output = call.tap(f"{name}/output", output)
-        x = spread(x + dropout(output, config.dropout, key, call.implementation))
-        return x if pre_norm else normed(name, x)
+    name: str
+    layer: Callable[[Params, ModelConfig, Vectors, Call], Vectors]
+    params: Params
+    config: ModelConfig
+    call: Call
+    layer_key: Array | None
+    output_key: Array | None
 
-    x = spread(x)
-    h, inner = enter("self_attention", x), within(call, "self_attention", dropout_key=keys[0])
-    seen = project_key_values(params["self_attention"], config, h, sight.placed, inner)
-    seen = seen if past is None else past.write(seen, sight.start)
-    h = attend(params["self_attention"], config, h, seen, sight.own, sight.placed, inner)
-    x = leave("self_attention", x, h, keys[1])
+    def residual(self, x: Vectors) -> Vectors:
+        """LayerNorm(x + Sublayer(x)), or with pre-norm x + Sublayer(LayerNorm(x))."""
+        if self.config.norm_placement == "pre":
+            return spread(x + self.apply(self.norm(x)))
+        return self.norm(spread(x + self.apply(x)))
 
-    if memory is not None:
-        h = enter("cross_attention", x)
-        inner = within(call, "cross_attention", dropout_key=keys[2], cross=True)
-        h = attend(params["cross_attention"], config, h, memory, sight.cross, Positions(), inner)
-        x = leave("cross_attention", x, h, keys[3])
+    def apply(self, x: Vectors) -> Vectors:
+        """The sub-layer alone, with dropout on its output (section 5.4)."""
+        call = self.call.within(self.name, dropout_key=self.layer_key)
+        x = self.layer(self.params.get(self.name, {}), self.config, call.tap("input", x), call)
+        x = call.tap("output", x)
+        return dropout(x, self.config.dropout, self.output_key, call.implementation)
 
-    h, inner = enter("feed_forward", x), within(call, "feed_forward", dropout_key=keys[5])
-    h = feed_forward(params["feed_forward"], config, h, inner)
-    return call.tap("output", leave("feed_forward", x, h, keys[4])), seen
+    def norm(self, x: Vectors) -> Vectors:
+        """The sub-layer's own norm."""
+        call = self.call.within(name := f"{self.name}_norm", dropout_key=None)
+        return norm(self.params.get(name, {}), self.config, x, call)

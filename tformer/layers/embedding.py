@@ -7,10 +7,10 @@ from jaxtyping import Array, Float, Int
 from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
 from tformer.kernels.matmul import wide_dot
+from tformer.layers.call import Call
 from tformer.layers.feed_forward import ACTIVATIONS
 from tformer.layers.linear import Params, init_linear, linear
 from tformer.layers.norm import init_norm, norm
-from tformer.layers.slots import Call
 from tformer.layers.taps import Tap, no_tap
 
 
@@ -33,12 +33,17 @@ def init_embedding(key: Array, config: ModelConfig) -> Params:
 def embed(
     params: Params,
     config: ModelConfig,
-    tokens: Int[Array, "... length"],
+    tokens: Int[Array, "... length"] | Float[Array, "... length d_model"],
     position_vectors: Float[Array, "... length d_model"] | None,
     tap: Tap = no_tap,
 ) -> Float[Array, "... length d_model"]:
-    """√d_model times each token's embedding, plus the vector of its position."""
-    x = tap("embeddings", look_up(params["tokens"], tokens) * config.input_scale)
+    """√d_model times each token's embedding, plus the vector of its position.
+
+    Vectors in place of the tokens stand for rows of the table.
+    """
+    are_ids = jnp.issubdtype(tokens.dtype, jnp.integer)
+    rows = look_up(params["tokens"], tokens) if are_ids else tokens
+    x = tap("embeddings", rows * config.input_scale)
     if position_vectors is None:
         return x
     return x + tap("positions", jnp.broadcast_to(position_vectors.astype(x.dtype), x.shape))
@@ -66,7 +71,7 @@ def logit_factors(
 def _output_layer(params: Params, config: ModelConfig, x: Array) -> tuple[Array, Array]:
     if config.output_transform:
         x = ACTIVATIONS[config.activation](linear(params["transform"], x))
-        x = norm(params["transform_norm"], config, x, Call())
+        x = norm(params["transform_norm"], config, x, Call(shape=x.shape[:-1]))
     return x * config.output_scale, params["tokens" if config.tie_embeddings else "output"]
 
 

@@ -7,8 +7,9 @@ import jax
 from jaxtyping import Array, Float
 
 from tformer.config.model import Layer, ModelConfig
+from tformer.layers.call import Call
 from tformer.layers.linear import Params, init_linear, linear
-from tformer.layers.slots import Call, by_name, shaped_like
+from tformer.layers.slots import Cost, Workload, by_name
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -17,19 +18,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "squared_relu": lambda x: jax.nn.relu(x) ** 2,
 }
-
-
-def init_feed_forward(key: Array, config: ModelConfig) -> Params:
-    """The parameters of the layer that `config.feed_forward` names."""
-    return config.layer("feed_forward", FEED_FORWARDS).init(key, config)
-
-
-def feed_forward(
-    params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
-) -> Float[Array, "... d_model"]:
-    """Applies the layer that `config.feed_forward` names."""
-    layer = config.layer("feed_forward", FEED_FORWARDS)
-    return shaped_like(x.shape, layer, layer.apply(params, config, x, call)).astype(x.dtype)
 
 
 def init_dense(key: Array, config: ModelConfig) -> Params:
@@ -44,7 +32,7 @@ def init_dense(key: Array, config: ModelConfig) -> Params:
 def dense(
     params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
 ) -> Float[Array, "... d_model"]:
-    """activation(x W1 + b1) W2 + b2."""
+    """activation(x W1 + b1) W2 + b2, equation 2 of the paper, where the activation is ReLU."""
     hidden = ACTIVATIONS[config.activation](linear(params["expand"], x, call.implementation))
     return linear(params["contract"], call.tap("hidden", hidden), call.implementation)
 
@@ -65,4 +53,14 @@ def gated(
     return linear(params["contract"], call.tap("hidden", hidden), call.implementation)
 
 
-FEED_FORWARDS = by_name(Layer("dense", init_dense, dense), Layer("gated", init_gated, gated))
+def _cost(config: ModelConfig, workload: Workload, gates: int = 0) -> Cost:
+    """The counts of hidden arrays were read from the buffers of XLA's CPU compiler."""
+    arrays = (2.25 if config.activation == "relu" else 3.25) + 2 * gates
+    kept = arrays * config.d_ff / workload.tensor * workload.itemsize
+    return 2 * (2 + gates) * config.d_model * config.d_ff, kept
+
+
+FEED_FORWARDS = by_name(
+    Layer("dense", init_dense, dense, _cost),
+    Layer("gated", init_gated, gated, functools.partial(_cost, gates=1)),
+)

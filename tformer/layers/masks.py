@@ -1,12 +1,10 @@
-"""Who may attend to whom. A mask is boolean, and True means "may attend"."""
+"""Who may attend to whom (section 3.2.3 of the paper). In a mask, True means "may attend"."""
 
+import dataclasses
 import functools
 
 import jax.numpy as jnp
-from flax import struct
 from jaxtyping import Array, Bool, Int
-
-from tformer.errors import InputError
 
 _ALL = slice(None)
 
@@ -28,61 +26,50 @@ def segment_mask(
     return (query_ids == key_ids) & (key_ids != 0)
 
 
-def checked_mask(mask: Bool[Array, "*shape"], queries: int, keys: int) -> Bool[Array, "*shape"]:
-    """Only booleans pass: in a float mask, some libraries attend at 0 and others at 1."""
-    mask = jnp.asarray(mask)
-    if mask.dtype != bool:
-        raise InputError(
-            f"mask must be boolean, with True for 'may attend', not {mask.dtype}: "
-            "pass mask.astype(bool) for ones and zeros, or bias= for values to add to the scores"
-        )
-    if any(n not in (1, size) for n, size in zip(mask.shape[::-1], (keys, queries), strict=False)):
-        raise InputError(
-            f"mask must be [..., {queries} queries, {keys} keys], not {mask.shape}: for a "
-            "[batch, keys] mask of padding, pass mask[:, None, :]"
-        )
-    return mask
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MaskRule:
+    """The conditions of a mask, kept apart for the kernels that never form all of it.
 
+    Query i stands where key i does, unless `query_indices` say where it stands in a KV cache.
+    """
 
-@struct.dataclass
-class Visibility:
-    """Who may attend, kept as a description until an attention needs the dense mask."""
-
-    causal: bool = struct.field(pytree_node=False, default=False)
+    queries: int = 0
+    keys: int = 0
+    causal: bool = False
+    window: int | None = None
     query_ids: Int[Array, "... q"] | None = None
     key_ids: Int[Array, "... k"] | None = None
-    mask: Bool[Array, "... q k"] | None = None
-    window: int | None = struct.field(pytree_node=False, default=None)
-    offset: int | Array = 0
+    allowed: Bool[Array, "... q k"] | None = None
+    query_indices: Int[Array, "... q"] | None = None
 
     def dense(
-        self, queries: int, keys: int, rows: Array | slice = _ALL, columns: slice = _ALL
+        self, queries: Array | slice = _ALL, keys: slice = _ALL
     ) -> Bool[Array, "... q k"] | None:
-        """Where all conditions hold, or None if there are none. It can be asked for in parts."""
-        behind = jnp.arange(queries)[rows, None] + self.offset - jnp.arange(keys)[None, columns]
-        masks = [behind >= 0] if self.causal else []
+        """Where all conditions hold among these queries and keys, or None if there are none."""
+        indices = jnp.arange(self.queries) if self.query_indices is None else self.query_indices
+        pairs = jnp.broadcast_arrays(indices[..., queries, None], jnp.arange(self.keys)[keys])
+        distance = pairs[0] - pairs[1]
+        masks = [distance >= 0] if self.causal else []
         if self.window is not None:
-            masks.append(jnp.abs(behind) < self.window)
-        if self.mask is not None:
-            mask = checked_mask(self.mask, queries, keys)
-            whole = jnp.broadcast_to(mask, (*mask.shape[:-2], queries, keys))
-            masks.append(whole[..., rows, columns])
+            masks.append(jnp.abs(distance) < self.window)
+        if self.allowed is not None:
+            masks.append(self.allowed[..., queries, keys])
         if self.query_ids is not None or self.key_ids is not None:
-            query_ids, key_ids = self.segment_ids(queries, keys)
-            masks.append(segment_mask(query_ids[..., rows], key_ids[..., columns]))
+            query_ids, key_ids = self.segment_ids()
+            masks.append(segment_mask(query_ids[..., queries], key_ids[..., keys]))
         return functools.reduce(jnp.logical_and, jnp.broadcast_arrays(*masks)) if masks else None
 
-    def segment_ids(self, queries: int, keys: int) -> tuple[Array, ...]:
-        """Those of the queries and of the keys. Without both, they only mark padding."""
+    def segment_ids(self) -> tuple[Array, ...]:
+        """The ids of the queries and of the keys. Unless both have ids, they only mark padding."""
         if self.query_ids is not None and self.key_ids is not None:
-            return jnp.asarray(self.query_ids), jnp.asarray(self.key_ids)
-        given = (self.query_ids, queries), (self.key_ids, keys)
-        return tuple(jnp.ones(n, int) if x is None else (jnp.asarray(x) != 0) * 1 for x, n in given)
+            return self.query_ids, self.key_ids
+        given = (self.query_ids, self.queries), (self.key_ids, self.keys)
+        return tuple(jnp.ones(n, int) if ids is None else (ids != 0) * 1 for ids, n in given)
 
     def reach(self, first: int, last: int) -> slice:
         """The keys that causality and the window leave to the queries from `first` to `last`."""
-        if not isinstance(self.offset, int):
+        if self.query_indices is not None:
             return _ALL
-        start = max(0, first + self.offset - self.window + 1) if self.window else None
+        start = max(0, first - self.window + 1) if self.window else None
         ahead = 1 if self.causal else self.window
-        return slice(start, last + self.offset + ahead if ahead else None)
+        return slice(start, last + ahead if ahead else None)

@@ -5,21 +5,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tformer.config.model import Layer, ModelConfig
+from tformer.layers.call import Call
 from tformer.layers.linear import Params
-from tformer.layers.slots import Call, by_name, shaped_like
+from tformer.layers.slots import by_name, choose_layer, no_cost
 
 
 def init_norm(key: Array, config: ModelConfig) -> Params:
     """The parameters of the layer that `config.norm` names."""
-    return config.layer("norm", NORMS).init(key, config)
+    return choose_layer(config, "norm", NORMS).init(key, config)
 
 
 def norm(
     params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
 ) -> Float[Array, "... d_model"]:
     """Applies the layer that `config.norm` names."""
-    layer = config.layer("norm", NORMS)
-    return shaped_like(x.shape, layer, layer.apply(params, config, x, call)).astype(x.dtype)
+    return choose_layer(config, "norm", NORMS).apply(params, config, x, call)
 
 
 def init_layer_norm(key: Array, config: ModelConfig) -> Params:
@@ -56,4 +56,7 @@ def widened(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-NORMS = by_name(Layer("layer", init_layer_norm, layer_norm), Layer("rms", init_rms_norm, rms_norm))
+NORMS = by_name(
+    Layer("layer", init_layer_norm, layer_norm, no_cost),
+    Layer("rms", init_rms_norm, rms_norm, no_cost),
+)

@@ -5,31 +5,20 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Real
 
 from tformer.config.model import Layer, ModelConfig
 from tformer.kernels.unfused import unfused
+from tformer.layers.call import Call
 from tformer.layers.embedding import init_table, look_up
 from tformer.layers.linear import Params
 from tformer.layers.norm import widened
-from tformer.layers.slots import Call, by_name, no_parameters
+from tformer.layers.slots import Positions, by_name, choose_layer, no_cost, no_parameters
 
 
-@struct.dataclass
-class Positions:
-    """What a position layer returns, once for a whole stack. Each part is optional.
-
-    `vectors` are added to the embeddings. In every self-attention, `angles` turn features i and
-    i + pairs of each query and key, and `bias` is added to the scores.
-    """
-
-    vectors: Float[Array, "... q d_model"] | None = None
-    angles: Float[Array, "... q pairs"] | None = None
-    bias: Float[Array, "... heads q k"] | None = None
-
-
-def sinusoidal_positions(positions: Int[Array, "..."], d_model: int) -> Float[Array, "... d_model"]:
+def sinusoidal_positions(
+    positions: Real[Array, "..."], d_model: int
+) -> Float[Array, "... d_model"]:
     """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)), and PE(pos, 2i + 1) is its cosine."""
     angles = _angles(positions, _frequencies(d_model, 10000.0))
     pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
@@ -58,7 +47,7 @@ def learned(
 def rotary(
     params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
 ) -> Positions:
-    """Turns queries and keys, so that their product depends on the distance (Su et al., 2021)."""
+    """RoPE turns queries and keys, so their product depends on the distance (Su et al., 2021)."""
     frequencies, kept = _frequencies(config.key_width, config.rotary_base), np.zeros(())
     if config.rotary_ramp:
         kept = np.interp(frequencies, 2 * np.pi / np.flip(config.rotary_ramp), [0, 1])
@@ -86,12 +75,17 @@ def relative(
 
 
 POSITIONS = by_name(
-    Layer("sinusoidal", no_parameters, sinusoidal),
-    Layer("learned", init_learned, learned),
-    Layer("rotary", no_parameters, rotary),
-    Layer("relative", init_relative, relative),
-    Layer("none", no_parameters, lambda *_: Positions()),
+    Layer("sinusoidal", no_parameters, sinusoidal, no_cost),
+    Layer("learned", init_learned, learned, no_cost),
+    Layer("rotary", no_parameters, rotary, no_cost),
+    Layer("relative", init_relative, relative, no_cost),
+    Layer("none", no_parameters, lambda *_: Positions(), no_cost),
 )
+
+
+def init_positions(key: Array, config: ModelConfig) -> Params:
+    """The parameters of the layer that `config.positions` names."""
+    return choose_layer(config, "positions", POSITIONS).init(key, config)
 
 
 def rotate(
@@ -111,6 +105,6 @@ def _frequencies(width: int, base: float) -> np.ndarray:
     return base ** (-np.arange(0, width, 2) / width)
 
 
-def _angles(positions: Int[Array, "..."], frequencies: np.ndarray) -> Float[Array, "... pairs"]:
+def _angles(positions: Real[Array, "..."], frequencies: np.ndarray) -> Float[Array, "... pairs"]:
     """In at least float32: bfloat16 cannot count past 256."""
     return jnp.tensordot(jnp.asarray(positions, float), frequencies, axes=0, precision="highest")

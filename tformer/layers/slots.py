@@ -1,43 +1,58 @@
-"""What the layers of the four slots share, whether they are built in or a user's own."""
+"""Chooses the layer that fills a slot of the model: a built-in one, or one of the user's own."""
 
 import dataclasses
+import math
+from collections.abc import Mapping
 from typing import Any
 
-from jaxtyping import Array, Bool, Float
+import jax
+from flax import struct
+from jaxtyping import Array, Float
 
 from tformer.config.model import Layer, ModelConfig
 from tformer.errors import InputError
 from tformer.kernels.implementation import Implementation
 from tformer.layers.linear import Params
-from tformer.layers.masks import Visibility
-from tformer.layers.taps import Tap, no_tap, under
+
+Cost = tuple[float | None, float | None]  # A token's forward FLOPs, and its bytes of activations.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Call:
-    """The last argument of a layer's `apply`: where it is called, and how.
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """What a layer's `cost` depends on beside the config.
 
-    `layer` is the block's index in its stack, from 0. `dropout_key` is None outside training, and
-    in training has a key for each row. Only an attention is given `cross`, `mask` and `bias`;
-    the mask includes causality, padding, packing and the window. `visibility`, which is not
-    public, describes that mask to the kernels that never form it. `tap(name, value)` offers a
-    value to the caller's tap, under this layer's own name.
+    A row has `length` tokens, of which a window leaves each query so many `keys`. An activation
+    takes `itemsize` bytes, and `tensor` devices split the heads and the hidden units.
     """
 
-    layer: int = 0
-    dropout_key: Array | None = None
+    length: int
+    keys: int
+    itemsize: int = 4
+    tensor: int = 1
     implementation: Implementation = "plain"
-    causal: bool = False
-    cross: bool = False
-    mask: Bool[Array, "... 1 q k"] | None = None
-    visibility: Visibility = Visibility()
+
+    def heads(self, config: ModelConfig) -> float:
+        """The attention heads that one device computes."""
+        return config.num_heads / math.gcd(config.num_heads, self.tensor)
+
+
+@struct.dataclass
+class Positions:
+    """What a position layer returns, once for a whole stack. Each part is optional.
+
+    `vectors` are added to the embeddings. In every self-attention, `angles` turn features i and
+    i + pairs of each query and key, and `bias` is added to the scores.
+    """
+
+    vectors: Float[Array, "... q d_model"] | None = None
+    angles: Float[Array, "... q pairs"] | None = None
     bias: Float[Array, "... heads q k"] | None = None
-    tap: Tap = no_tap
 
 
-def within(call: Call, part: str, **changes: Any) -> Call:
-    """The call of a block's `part`."""
-    return dataclasses.replace(call, tap=under(part, call.tap), **changes)
+def choose_layer(config: ModelConfig, slot: str, built_in: Mapping[str, Layer]) -> Layer:
+    """The layer that the field `slot` names. What one of the user's own returns is checked."""
+    own = config.own_layer(slot)
+    return _checked(own, slot) if own else built_in[getattr(config, slot)]
 
 
 def by_name(*layers: Layer) -> dict[str, Layer]:
@@ -50,8 +65,42 @@ def no_parameters(key: Array, config: ModelConfig) -> Params:
     return {}
 
 
-def shaped_like(expected: tuple[int, ...], layer: Layer, output: Array) -> Array:
-    """Refuses a layer's output of another shape, which might otherwise broadcast in silence."""
-    if (found := getattr(output, "shape", type(output).__name__)) != expected:
-        raise InputError(f"the layer {layer.name!r} must return shape {expected}, not {found}")
-    return output
+def no_cost(config: ModelConfig, workload: Workload) -> Cost:
+    """The `cost` of a layer with no matmul, that keeps no more than any block does."""
+    return 0, 0
+
+
+def declared_cost(layer: Layer, config: ModelConfig, workload: Workload) -> Cost:
+    """The layer's `cost`, with None for what it does not declare."""
+    return layer.cost(config, workload) if layer.cost else (None, None)
+
+
+def total_cost(*costs: Cost) -> Cost:
+    """The sum of each figure, or None where one of its parts is not known."""
+    flops, kept = (None if None in parts else sum(parts) for parts in zip(*costs, strict=True))
+    return flops, kept
+
+
+def _checked(layer: Layer, slot: str) -> Layer:
+    """The layer, refusing an output of another shape, which might broadcast in silence."""
+
+    def apply(params: Params, config: ModelConfig, x: Array, *rest: Any) -> Any:
+        try:
+            output = layer.apply(params, config, x, *rest)
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as e:
+            raise InputError(
+                f"the layer {layer.name!r} uses an array as a Python value. call.layer is an array "
+                "too: write jnp.exp for math.exp and jnp.where for `if`, or use model.pattern"
+            ) from e
+        if slot == "positions":
+            if not isinstance(output, Positions):
+                raise InputError(
+                    f"the position layer {layer.name!r} must return a tformer.Positions"
+                )
+            return output
+        expected = (*x.shape[:-1], config.value_width) if slot == "attention" else x.shape
+        if (found := getattr(output, "shape", type(output).__name__)) != expected:
+            raise InputError(f"the layer {layer.name!r} must return shape {expected}, not {found}")
+        return output.astype(x.dtype)
+
+    return dataclasses.replace(layer, apply=apply)

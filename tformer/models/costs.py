@@ -1,48 +1,72 @@
-"""What a training step costs, from the config alone."""
+"""What a training step costs: the sum of what each layer declares, or None if one does not."""
 
-import math
+import dataclasses
 
 from tformer.config.model import ModelConfig
 from tformer.kernels.blockwise import BLOCK
-from tformer.kernels.implementation import Implementation
+from tformer.layers.block import BLOCKS
+from tformer.layers.feed_forward import FEED_FORWARDS
+from tformer.layers.multi_head import MIXERS, multi_head_cost
+from tformer.layers.norm import NORMS
+from tformer.layers.positions import POSITIONS
+from tformer.layers.slots import Cost, Workload, choose_layer, declared_cost, total_cost
+
+_TABLES = dict(
+    block=BLOCKS, mixer=MIXERS, feed_forward=FEED_FORWARDS, norm=NORMS, positions=POSITIONS
+)
+_AROUND = 4.25  # The arrays that XLA keeps for a sub-layer's norm, residual sum and dropout.
 
 
-def flops_per_token(config: ModelConfig, length: int, mask_rate: float) -> float:
-    """Of the matmuls, forward and backward, for each position in a row of `length` tokens.
+def flops_per_token(config: ModelConfig, length: int, scored_share: float = 1) -> float | None:
+    """The FLOPs of the matmuls, forward and backward, for each position in a row of `length`.
 
-    A source counts as long as its target, and attention as unmasked (Chowdhery et al., 2022).
+    A source counts as long as its target. Logits are formed for the `scored_share` of the tokens.
     Work that is done again to save memory does not count.
     """
     assert config.vocab_size
-    head = config.key_width + config.value_width
-    projections = config.d_model * (config.num_heads + config.key_value_heads) * head
-    attention = projections + length * config.num_heads * head
-    feed_forward = (3 if config.feed_forward == "gated" else 2) * config.d_model * config.d_ff
-    blocks = config.encoder_layers + config.decoder_layers
-    attentions = blocks + config.is_encoder_decoder * config.decoder_layers
-    logits = config.d_model * config.vocab_size * (1 if config.decoder_layers else mask_rate)
-    return 6 * (attentions * attention + blocks * feed_forward + logits)
+    workload = Workload(length, length)
+    logits = 2 * config.d_model * config.vocab_size * scored_share, 0
+    flops, _ = total_cost(logits, *_stack_costs(config, workload), *_block_costs(config, workload))
+    return None if flops is None else 3 * flops
 
 
-def activation_bytes(
-    config: ModelConfig, length: int, width: int, tensor: int, path: Implementation, remat: bool
-) -> float:
-    """What a device keeps for the backward pass, for each position; `width` is an element's bytes.
-
-    The counts of arrays were read from the buffers of XLA's CPU compiler.
-    """
-    head = config.key_width + config.value_width
-    heads = config.num_heads / math.gcd(config.num_heads, tensor)
-    # The softmax is in float32 whatever the width. Blockwise attention copies keys and values.
-    weights = {"blockwise": 3 * head * width, "cudnn": length / heads * width, "splash": 0}
-    attention = heads * (2 * head * width + weights.get(path, length * (8 + width)))
-    hidden = (2.25 if config.activation == "relu" else 3.25) + 2 * (config.feed_forward == "gated")
-    around = 4.25 * config.d_model * width  # A sub-layer's norm, residual and dropout.
-    encoder = attention + hidden * config.d_ff / tensor * width + 2 * around
-    decoder = encoder + config.is_encoder_decoder * (attention + around)
-    blocks = config.encoder_layers + config.decoder_layers
-    largest = decoder if config.decoder_layers else encoder
-    at_work = 8 * BLOCK * heads * 4 if path == "blockwise" else 0
+def activation_bytes(config: ModelConfig, workload: Workload, remat: bool) -> float | None:
+    """What a device keeps for the backward pass, for each position."""
+    blocks = _block_costs(config, workload)
+    _, in_all = total_cost(*_stack_costs(config, workload), *blocks)
+    if in_all is None:
+        return None
+    largest = max(kept or 0 for _, kept in blocks)
+    at_work = 8 * BLOCK * workload.heads(config) * 4 * (workload.implementation == "blockwise")
     if remat:
-        return blocks * config.d_model * width + 1.1 * largest + at_work
-    return config.encoder_layers * encoder + config.decoder_layers * decoder + largest / 4 + at_work
+        return len(blocks) * config.d_model * workload.itemsize + 1.1 * largest + at_work
+    return in_all + largest / 4 + at_work
+
+
+def _block_costs(config: ModelConfig, workload: Workload) -> list[Cost]:
+    period, cross = config.block_configs, config.is_encoder_decoder
+    return [
+        _block_cost(period[layer % len(period)], workload, causal, causal and cross)
+        for causal, layers in ((False, config.encoder_layers), (True, config.decoder_layers))
+        for layer in range(layers)
+    ]
+
+
+def _block_cost(config: ModelConfig, workload: Workload, causal: bool, cross: bool) -> Cost:
+    window = config.window and (config.window if causal else 2 * config.window - 1)
+    local = dataclasses.replace(workload, keys=min(workload.keys, window or workload.keys))
+    sublayers = [_cost("mixer", config, local), _cost("feed_forward", config, workload)]
+    sublayers += [multi_head_cost(config, workload)] if cross else []
+    around = [_cost("norm", config, workload), (0, _AROUND * config.d_model * workload.itemsize)]
+    return total_cost(_cost("block", config, workload), *sublayers, *around * len(sublayers))
+
+
+def _stack_costs(config: ModelConfig, workload: Workload) -> list[Cost]:
+    """Those of the layers that a stack has once."""
+    norms = (config.norm_placement == "pre") + config.embedding_norm
+    once = [_cost(slot, config, workload) for slot in ["positions", *["norm"] * norms]]
+    return once * (1 + config.is_encoder_decoder)
+
+
+def _cost(slot: str, config: ModelConfig, workload: Workload) -> Cost:
+    return declared_cost(choose_layer(config, slot, _TABLES[slot]), config, workload)

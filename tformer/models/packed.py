@@ -1,4 +1,4 @@
-"""The model on a packed batch, as all three objectives use it."""
+"""The model on a packed batch, as every objective uses it."""
 
 from collections.abc import Mapping
 
@@ -7,25 +7,38 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from tformer.config.model import ModelConfig
-from tformer.kernels.implementation import Implementation
+from tformer.layers.call import Call
 from tformer.layers.linear import Params
 from tformer.models.tokens import Tokens
-from tformer.models.transformer import final_vectors
+from tformer.models.transformer import hidden_states
+
+Batch = Mapping[str, Array]
 
 
 def predicting_vectors(
-    params: Params,
-    config: ModelConfig,
-    batch: Mapping[str, Array],
-    dtype: DTypeLike,
-    implementation: Implementation,
-    dropout_key: Array | None = None,
-    remat: bool = False,
+    params: Params, config: ModelConfig, batch: Batch, call: Call, dtype: DTypeLike
 ) -> Float[Array, "rows targets d_model"]:
     """The vector that predicts each of `batch["targets"]`: at every token, or at `places` only."""
-    tokens = Tokens(batch["tokens"], batch["segment_ids"])
-    source = (
-        Tokens(batch["source"], batch["source_segment_ids"]) if config.is_encoder_decoder else None
-    )
-    x = final_vectors(params, config, tokens, source, dtype, implementation, dropout_key, remat)
+    batch, source = with_totals(batch), None
+    tokens = Tokens(batch["tokens"], batch["segment_ids"], count=batch["total_tokens"][0])
+    if "source" in batch:
+        source = Tokens(
+            batch["source"], batch["source_segment_ids"], count=batch["total_source"][0]
+        )
+    x = hidden_states(params, config, tokens, source, call, dtype)
     return jnp.take_along_axis(x, batch["places"][..., None], axis=-2) if "places" in batch else x
+
+
+def with_totals(batch: Batch) -> dict[str, Array]:
+    """Notes in each row the batch's counts of tokens, which a micro-batch of it then keeps.
+
+    A loss that a layer adds is a mean over all real tokens, and the cross-entropy over the scored
+    ones. With both totals, neither depends on how the batch is cut.
+    """
+    totals = {"total_tokens": (batch["segment_ids"] != 0).sum()}
+    totals["total_weight"] = batch["weights"].sum()
+    if "source" in batch:
+        totals["total_source"] = (batch["source_segment_ids"] != 0).sum()
+    return {name: jnp.full(len(batch["tokens"]), total) for name, total in totals.items()} | {
+        **batch
+    }

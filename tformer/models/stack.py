@@ -1,25 +1,26 @@
-"""N blocks, one after the other."""
+"""N blocks, one after the other (section 3.1 of the paper)."""
 
-import functools
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from tformer.config.model import ModelConfig
 from tformer.errors import InputError
 from tformer.kernels.dropout import split_dropout_key
-from tformer.kernels.implementation import Implementation
 from tformer.kernels.mesh import shards
-from tformer.layers.block import Sight, cached_block, init_block, project_memory
-from tformer.layers.inputs import checked_vectors
+from tformer.layers.block import Vectors, block
+from tformer.layers.call import Aux, Call
 from tformer.layers.linear import Params
-from tformer.layers.masks import Visibility
 from tformer.layers.norm import init_norm, norm
-from tformer.layers.placing import count_positions, init_positions, place
-from tformer.layers.slots import Call
-from tformer.layers.taps import Tap, checks_its_tap, no_tap, under
+from tformer.layers.positions import init_positions
+from tformer.layers.sequence import encode_positions
+from tformer.layers.taps import no_tap
+from tformer.models.pattern import Blocks, init_blocks
+
+MOST_UNROLLED = 12  # Unrolled blocks run faster, but each adds time and memory to the compilation.
 
 
 def init_stack(
@@ -29,8 +30,7 @@ def init_stack(
     if layers < 1:
         raise InputError(f"a stack needs at least one layer, not {layers}")
     keys = jax.random.split(key, layers + 2)
-    init_blocks = jax.vmap(lambda key: init_block(key, config, cross_attention=cross_attention))
-    params = {"blocks": init_blocks(keys[:layers])}
+    params = {"blocks": init_blocks(keys[:layers], config, cross_attention)}
     if positions := init_positions(keys[-2], config):
         params["positions"] = positions
     if config.norm_placement == "pre":
@@ -38,81 +38,94 @@ def init_stack(
     return params
 
 
-@checks_its_tap
-def stack(
-    params: Params,
-    config: ModelConfig,
-    x: Float[Array, "... length d_model"],
-    memory: Float[Array, "... memory_length d_model"] | None = None,
-    *,
-    causal: bool = False,
-    segment_ids: Int[Array, "... length"] | None = None,
-    memory_segment_ids: Int[Array, "... memory_length"] | None = None,
-    mask: Bool[Array, "... length length"] | None = None,
-    positions: Int[Array, "... length"] | None = None,
-    dropout_key: Array | None = None,
-    implementation: Implementation = "plain",
-    remat: bool = False,
-    tap: Tap = no_tap,
-) -> Float[Array, "... length d_model"]:
-    """Applies each block in turn; the arguments are those of `block`.
+def stack(params: Params, config: ModelConfig, x: Vectors, call: Call) -> Vectors:
+    """Applies each block in turn, and with pre-norm a final norm."""
+    x = call.tap("input", jnp.broadcast_to(x, (*call.shape, config.d_model)))
+    # What a tap reads could not leave a block that is computed again.
+    call = dataclasses.replace(call, stack_input=x, remat=call.remat and call.tap is no_tap)
+    period = _calls_of_one_period(params, config, call)
+    blocks = params["blocks"]  # For decoding they may have been unstacked once and for all.
+    blocks = blocks if isinstance(blocks, list) else Blocks.of(blocks, config)
+    depth = len(blocks) if isinstance(blocks, list) else blocks.depth
+    keys = split_dropout_key(call.dropout_key, depth)
 
-    With `remat` the backward pass computes each block again, and only their inputs are kept.
-    A `tap` turns that off, because what it reads could not leave such a block.
-    """
-    x, memory = checked_vectors(config, x, memory, segment_ids, memory_segment_ids, mask)
-    x, remat = tap("input", x), remat and tap is no_tap
-    positions = count_positions(x.shape[-2], segment_ids, positions)
-    sight = Sight(
-        Visibility(causal, segment_ids, segment_ids, mask, config.window),
-        Visibility(False, segment_ids, memory_segment_ids),
-        place(params.get("positions", {}), config, positions, positions, causal),
-    )
-
-    def apply(index: int, x: Array, layer: tuple[Params, Array | None]) -> tuple[Array, None]:
-        own, key = layer
-        call = Call(
-            layer=index,
-            dropout_key=key,
-            implementation=implementation,
-            causal=causal,
-            tap=under(index, tap),
-        )
-        offered = project_memory(own, config, memory, call)
-        return cached_block(own, config, x, offered, sight, None, call)[0], None
-
-    def block_at(index: int) -> Callable:
-        one_block = functools.partial(apply, index)
-        return jax.checkpoint(one_block) if remat else one_block
-
-    count = len(jax.tree.leaves(params["blocks"])[0])
-    keys = split_dropout_key(dropout_key, count)
-    # Unrolled blocks are faster, but XLA then keeps recomputed values and gathered weights alive.
-    # For a user's own layer or tap, the index must stay a Python number.
-    if (remat or shards("fsdp") > 1) and not config.own_layers and tap is no_tap:
-        stacked = None if dropout_key is None else jnp.stack(keys)  # type: ignore[arg-type]
-        shape = jax.eval_shape(block_at(0), x, (unstack_blocks(params)[0], keys[0]))[0].shape
-        x, _ = jax.lax.scan(block_at(0), jnp.broadcast_to(x, shape), (params["blocks"], stacked))
-    else:
-        for index, layer in enumerate(zip(unstack_blocks(params), keys, strict=True)):
-            x, _ = block_at(index)(x, layer)
-    return tap("output", final_norm(params, config, x, Call(layer=count, causal=causal)))
-
-
-def unstack_blocks(params: Params) -> list[Params]:
-    """Each block's own parameters."""
-    # The gradient of `unstack` is one concatenation; that of indexing is a padded copy per layer.
-    leaves, tree = jax.tree.flatten(params["blocks"])
-    layers = zip(*map(jnp.unstack, leaves), strict=True)
-    return [jax.tree.unflatten(tree, layer) for layer in layers]
+    first = 0
+    if isinstance(blocks, Blocks) and depth >= len(period) and _scans(call, depth):
+        first = depth - depth % len(period)
+        whole_periods, blocks = blocks.split_periods()
+        x = _scan_periods(whole_periods, period, x, keys[:first], call.aux)
+    for layer, own in enumerate(blocks if isinstance(blocks, list) else blocks.unstack(), first):
+        block_config, block_call = period[layer % len(period)]
+        block_call = block_call.within(layer, layer=jnp.int32(layer), dropout_key=keys[layer])
+        x = (_rematerialized_block if call.remat else block)(own, block_config, x, block_call)
+    last = dataclasses.replace(call, layer=jnp.int32(depth))
+    return call.tap("output", final_norm(params, config, x, last))
 
 
 def final_norm(
     params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
 ) -> Float[Array, "... d_model"]:
     """Pre-norm blocks leave their sum unnormalised; post-norm blocks end in a norm already."""
-    if ("final_norm" in params) != (config.norm_placement == "pre"):
-        raise InputError(
-            f"these parameters were not made for norm_placement={config.norm_placement}"
-        )
-    return norm(params["final_norm"], config, x, call) if "final_norm" in params else x
+    if config.norm_placement == "post":
+        return x
+    return norm(params["final_norm"], config, x, call.within("final_norm", dropout_key=None))
+
+
+def _calls_of_one_period(
+    params: Params, config: ModelConfig, call: Call
+) -> list[tuple[ModelConfig, Call]]:
+    """A block of a pattern may have its own window and its own RoPE."""
+    if not config.pattern:
+        return [(config, call)]
+    period = []
+    for index, each in enumerate(config.block_configs):
+        apart = call.within(f"pattern/{index}", aux=Aux())  # The stack has added any losses.
+        _, own = encode_positions(params.get("positions", {}), each, apart)
+        period.append((each, dataclasses.replace(own, path=call.path, tap=call.tap, aux=call.aux)))
+    return period
+
+
+def _scans(call: Call, depth: int) -> bool:
+    """Unrolled, XLA keeps what `remat` computes again, and the weights that FSDP gathers, alive.
+
+    Taps and the cache go by each block's number, which a scan does not know.
+    """
+    gains = depth > MOST_UNROLLED or call.remat or shards("fsdp") > 1
+    return gains and call.tap is no_tap and call.cache is None
+
+
+def _scan_periods(
+    blocks: Blocks,
+    period: Sequence[tuple[ModelConfig, Call]],
+    x: Vectors,
+    keys: list[Array | None],
+    aux: Aux,
+) -> Vectors:
+    """Compiles one period of blocks, and runs it for each along the leading axis of `blocks`."""
+
+    def run_period(x: Vectors, inputs: tuple[Blocks, Array, Array | None]) -> tuple[Vectors, Aux]:
+        (blocks, layers, keys), added = inputs, Aux()
+        for at, (own, (config, call)) in enumerate(zip(blocks.unstack(), period, strict=True)):
+            key = None if keys is None else keys[at]
+            call = dataclasses.replace(call, layer=layers[at], dropout_key=key, aux=added)
+            x = (_rematerialized_block if call.remat else block)(own, config, x, call)
+        return x, added
+
+    layers = jnp.arange(len(keys), dtype=jnp.int32).reshape(-1, len(period))
+    stacked = None if keys[0] is None else jnp.stack(keys)[layers]  # type: ignore[arg-type]
+    x, added = jax.lax.scan(run_period, x, (blocks, layers, stacked))
+    aux.add(jax.tree.map(jnp.sum, added))
+    return x
+
+
+def _rematerialized_block(params: Params, config: ModelConfig, x: Vectors, call: Call) -> Vectors:
+    """`block`, of which only the input is kept: the backward pass computes the rest again."""
+
+    @jax.checkpoint
+    def run(params: Params, x: Vectors) -> tuple[Vectors, Aux]:
+        own = dataclasses.replace(call, aux=Aux())  # What its layers add must leave as an output.
+        return block(params, config, x, own), own.aux
+
+    x, added = run(params, x)
+    call.aux.add(added)
+    return x

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 
+import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from tformer.config.model import ModelConfig
 from tformer.kernels.implementation import Implementation
 from tformer.kernels.vocabulary_loss import vocabulary_loss
+from tformer.layers.call import Call
 from tformer.layers.embedding import logit_factors
 from tformer.layers.linear import Params
-from tformer.models.packed import predicting_vectors
+from tformer.models.packed import predicting_vectors, with_totals
 
 
 def token_loss(
@@ -20,14 +22,22 @@ def token_loss(
     implementation: Implementation,
     remat: bool = False,
 ) -> Callable[[Params, dict[str, Array], Array], tuple[Array, Array, dict]]:
-    """Cross-entropy summed over the targets. Their weights say which count, token ids never."""
+    """Cross-entropy summed over the targets. Their weights say which count, token ids never.
+
+    The losses that layers add are means. They join the sum as if each target had them.
+    """
 
     def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
-        x = predicting_vectors(params, config, batch, dtype, implementation, keys, remat)
+        call = Call(dropout_key=keys, implementation=implementation, remat=remat)
+        x = predicting_vectors(params, config, batch, call, dtype)
         (x, table), weights = logit_factors(params["embedding"], config, x), batch["weights"]
         total = vocabulary_loss(
             x, table, batch["targets"], weights, label_smoothing, implementation
         )
-        return total, weights.sum(), {}
+        weight = with_totals(batch)["total_weight"][0]
+        losses, metrics = jax.tree.map(
+            lambda mean: mean * weight, (call.aux.losses, call.aux.metrics)
+        )
+        return total + sum(losses.values()), weights.sum(), metrics | losses
 
     return loss

@@ -15,7 +15,7 @@ from tformer.data.scripts import bleu_tokenizer_for
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError, InputError
 from tformer.inference.bundle import ModelBundle
-from tformer.inference.pooling import Line
+from tformer.inference.continuous_batching import Line
 from tformer.inference.predicting import joined, predict_texts
 from tformer.inference.texts import check_length, encode_examples
 from tformer.inference.translating import output_limit, search_lines, translate_lines

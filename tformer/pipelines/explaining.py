@@ -57,7 +57,6 @@ def explain(
     numbers |= {} if predicts else {"predictions": None}
     numbers |= {
         "config": {**vars(config), "own_layers": None},
-        "scale": config.query_scale * config.key_width**-0.5,
         "gaps": [index for index, token in enumerate(ids) if token == tokenizer.mask_id],
         "ending": "…" if cut else tokenizer.labels([tokenizer.end_id])[0],
     }

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from tformer.api.taps import checked_for_model
 from tformer.config.experiment import Experiment, with_values
 from tformer.config.record import resolve
 from tformer.config.sections import DecodeConfig
@@ -21,6 +22,7 @@ from tformer.inference.generating import continue_prompts
 from tformer.inference.texts import checked_texts
 from tformer.inference.translating import translate_lines, warn_of_cuts
 from tformer.layers.linear import Params
+from tformer.layers.taps import Tap
 from tformer.objectives import objective_for
 from tformer.objectives.objective import Objective
 from tformer.pipelines import explaining
@@ -32,6 +34,8 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model(ModelBundle):
     """What `load` and `train` return. Keywords named `decode` replace fields of `DecodeConfig`.
+
+    A `tap` may replace any intermediate while the model reads and writes, as in `apply_model`.
 
     `context` is the most tokens that a model with one stack reads at once, as in its training.
     An encoder-decoder puts `prefix` before each source, and keeps to the `lengths` of its training.
@@ -70,27 +74,31 @@ class Model(ModelBundle):
                 "predictions would be noise. Train one with --experiment=finetune --train.init_from"
             )
 
-    def translate(self, lines: Iterable[str], **decode: Any) -> list[str]:
+    def translate(
+        self, lines: Iterable[str], *, tap: Tap | None = None, **decode: Any
+    ) -> list[str]:
         """One line for each line, in order. A line may keep its ending, as from an open file."""
-        model, lines = self._to("translate", **decode), checked_texts(lines, "lines")
+        model, lines = self._to("translate", tap, **decode), checked_texts(lines, "lines")
         found = translate_lines(model, [re.sub(r"\r?\n\Z", "", line) for line in lines])
         warn_of_cuts(found)
         return found.lines
 
-    def generate(self, prompts: Iterable[str], **decode: Any) -> list[str]:
+    def generate(
+        self, prompts: Iterable[str], *, tap: Tap | None = None, **decode: Any
+    ) -> list[str]:
         """The continuation of each prompt, without the prompt."""
-        model = self._to("generate", **decode)
+        model = self._to("generate", tap, **decode)
         encoded = self.tokenizer.encode_batch(checked_texts(prompts, "prompts"))
         new: list[list[int]] = [[] for _ in encoded]
         for index, token in continue_prompts(model, encoded):
             new[index].append(token)
         return ["".join(pieces) for pieces in map(self.tokenizer.decode_stream, new, encoded)]
 
-    def stream(self, prompt: str, **decode: Any) -> Iterator[str]:
+    def stream(self, prompt: str, *, tap: Tap | None = None, **decode: Any) -> Iterator[str]:
         """`generate` for one prompt, piece by piece as the tokens are chosen."""
-        model = self._to("generate", **decode)
+        model = self._to("generate", tap, **decode)
         [ids] = self.tokenizer.encode_batch(checked_texts([prompt], "prompts"))
-        new = (token for _, token in continue_prompts(model, [ids]))
+        new = (token for _, token in continue_prompts(model, [ids], stream=True))
         return self.tokenizer.decode_stream(new, ids)
 
     def next_tokens(
@@ -104,7 +112,12 @@ class Model(ModelBundle):
         return top_tokens.fill_masks(self._to("fill"), checked_texts(texts, "texts"), top)
 
     def score(
-        self, texts: Iterable[str], *, sources: Iterable[str] | None = None, end: bool = False
+        self,
+        texts: Iterable[str],
+        *,
+        sources: Iterable[str] | None = None,
+        end: bool = False,
+        tap: Tap | None = None,
     ) -> list[Score]:
         """How probable each text is: alone, or as the translation or completion of its source.
 
@@ -112,7 +125,7 @@ class Model(ModelBundle):
         translation always includes its end. A model without a decoder scores each token given all
         the others.
         """
-        return score_texts(self._to("score"), self.objective, texts, sources, end)
+        return score_texts(self._to("score", tap), self.objective, texts, sources, end)
 
     def explain(
         self,
@@ -133,8 +146,8 @@ class Model(ModelBundle):
             model, self.objective, text, target, compare, layers, predicts=self.has_head
         )
 
-    def _to(self, action: str, **decode: Any) -> "Model":
-        """This model with other `decode` settings, if it can do `action`."""
+    def _to(self, action: str, tap: Tap | None = None, /, **decode: Any) -> "Model":
+        """This model with a tap and other `decode` settings, if it can do `action`."""
         if self.tokenizer is None:
             raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
         able = self.objective.method
@@ -148,7 +161,8 @@ class Model(ModelBundle):
         if action != "explain":
             self.require_head(action)
         overrides = {f"decode.{name}": value for name, value in decode.items()}
-        return dataclasses.replace(self, decode=searching_as_asked(self.decode, overrides))
+        tap = self.tap if tap is None else checked_for_model(tap, self.params, self.config)
+        return dataclasses.replace(self, decode=searching_as_asked(self.decode, overrides), tap=tap)
 
 
 def model_of(experiment: Experiment, params: Params, tokenizer: Any, lengths: Lengths) -> Model:

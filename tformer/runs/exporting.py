@@ -18,7 +18,7 @@ from tformer.inference.generating import NEW_TOKENS
 from tformer.inference.translating import output_limit
 from tformer.interop.exporting import convert, token_ids, tokenizer_files
 from tformer.interop.generation import write_generation
-from tformer.models.transformer import by_path
+from tformer.models.parameters import by_path
 from tformer.pipelines.model import Model
 
 _SEQ2SEQ_POSITIONS = 1024

@@ -7,7 +7,7 @@ import jax
 
 from tformer.errors import ConfigError
 from tformer.layers.linear import Params
-from tformer.models.transformer import by_path
+from tformer.models.parameters import by_path
 
 
 def trainable(params: Params, patterns: tuple[str, ...]) -> Params:

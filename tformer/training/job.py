@@ -65,7 +65,7 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
         return init_state(params, optimizer, experiment.train)
 
     shapes = jax.eval_shape(init, jax.random.key(0))
-    step = compile_step(task.loss, optimizer, experiment.train)
+    step = compile_step(task.loss, optimizer, experiment.train, task.before_split)
     hasty = {"xla_backend_optimization_level": 1}  # It runs once, and compiles in half the time.
     start = jax.jit(init, out_shardings=shardings(shapes, mesh), compiler_options=hasty)
     return Programs(shapes, start, step)

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from tformer.config.experiment import Experiment
-from tformer.config.model import ModelConfig
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError
 from tformer.kernels.fused_attention import SPLASH_TILE, cudnn_attention
 from tformer.kernels.implementation import LONG, Implementation
-from tformer.layers.placing import init_positions, place
+from tformer.layers.call import Call
+from tformer.layers.sequence import for_sequence, position_parts
 
 _FUSED: dict[str, Implementation] = {"gpu": "cudnn", "tpu": "splash"}
 
@@ -40,26 +40,20 @@ def _obstacle(experiment: Experiment, kernel: str) -> str | None:
     model, dtype = experiment.model, compute_dtype(experiment.train.precision)
     if kernel in ("plain", "tuned"):
         return None
-    if model.attention != "softmax":
-        return f"model.attention={model.attention} is a layer of your own"
+    if own := model.own_slots.get("attention"):
+        return f"model.attention={min(own)} is a layer of your own"
     if kernel == "blockwise":
         return None
     if model.attention_dropout:
         return "model.attention_dropout is on"
-    if _has_bias(model):
+    if position_parts(model, for_sequence(Call(), (1, 2), causal=False))[2]:
         return f"model.positions={model.positions} adds a bias to the scores"
     if kernel == "splash":
         return None
     if dtype != jnp.bfloat16:
         return "it needs train.precision=bfloat16"
-    return _cudnn_refusal(model.key_width, model.value_width)
-
-
-def _has_bias(model: ModelConfig) -> bool:
-    def placed(key: jax.Array) -> object:
-        return place(init_positions(key, model), model, jnp.arange(2), jnp.arange(2), False)
-
-    return jax.eval_shape(placed, jax.random.key(0)).bias is not None
+    refusals = (_cudnn_refusal(each.key_width, each.value_width) for each in model.block_configs)
+    return next(filter(None, refusals), None)
 
 
 @functools.cache

@@ -15,7 +15,9 @@ from tformer.devices.features import compute_dtype
 from tformer.devices.mesh import abstract_mesh
 from tformer.devices.sharding import bytes_per_device
 from tformer.kernels.implementation import Implementation
+from tformer.layers.slots import Workload
 from tformer.models.costs import activation_bytes, flops_per_token
+from tformer.models.stack import MOST_UNROLLED
 from tformer.models.transformer import init_model
 from tformer.training.finetuning import with_starting_model
 from tformer.training.kernel_choice import choose_implementation
@@ -46,13 +48,17 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
         config, train = experiment.model, experiment.train
         path, reason = choose_implementation(experiment, platform or jax.default_backend())
         memory |= _step_memory(experiment, state, mesh, path)
-        memory["total"] = sum(memory.values())
+        memory |= {"total": sum(memory.values())} if "activations" in memory else {}
         found |= {
             "vocab_size": config.vocab_size,
             "precision": compute_dtype(train.precision).name,
             "implementation": f"{path}; {reason}" if reason else path,
-            "flops_per_token": flops_per_token(config, experiment.data.max_length, train.mask_rate),
         }
+        scored = 1 if config.decoder_layers else train.mask_rate
+        if flops := flops_per_token(config, experiment.data.max_length, scored):
+            found["flops_per_token"] = flops
+        if not flops or "total" not in memory:
+            found["left_out"] = "the figures that a layer of your own does not declare as its cost="
     return found | {"gigabytes_per_device": {name: round(x / 1e9, 4) for name, x in memory.items()}}
 
 
@@ -64,16 +70,19 @@ def _step_memory(
     data, fsdp, tensor = mesh.axis_sizes
     tokens = length * math.ceil(train.batch_tokens // length / train.micro_batches / (data * fsdp))
     width = compute_dtype(train.precision).itemsize
-    activations = tokens * activation_bytes(config, length, width, tensor, path, train.remat)
+    gradients = bytes_per_device(state.params, mesh) * (2 if train.micro_batches > 1 else 1)
+    gradients += bytes_per_device(state, mesh) if path == "plain" else 0  # It donates nothing.
+    kept = activation_bytes(config, Workload(length, length, width, tensor, path), train.remat)
+    if kept is None:
+        return {"gradients": gradients}
     # Where the tuned path's blocks are unrolled, XLA forms a quarter of those arrays anew. With
     # bfloat16 it keeps others in float32, which takes as much.
-    if path != "plain" and not train.remat and fsdp == 1 and width == 4:
-        activations *= 0.75
-    gradients = bytes_per_device(state.params, mesh) * (2 if train.micro_batches > 1 else 1)
+    is_shallow = max(config.encoder_layers, config.decoder_layers) <= MOST_UNROLLED
+    if path != "plain" and is_shallow and not train.remat and fsdp == 1 and width == 4:
+        kept *= 0.75
     # The loss holds the whole table and its gradient; the plain one every logit, three times.
     loss = 4 * (config.vocab_size or 0) * (3 * tokens if path == "plain" else 2 * config.d_model)
-    copy = bytes_per_device(state, mesh) if path == "plain" else 0  # It donates nothing.
-    return {"gradients": gradients + copy, "activations": round(activations + loss)}
+    return {"gradients": gradients, "activations": round(tokens * kept + loss)}
 
 
 def sized(experiment: Experiment) -> Experiment:

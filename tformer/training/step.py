@@ -49,17 +49,23 @@ def init_state(params: Params, optimizer: Optimizer, train: TrainConfig) -> Trai
     return TrainState(params, optimizer().init(trainable(params, train.freeze)), average)
 
 
-def compile_step(loss: Loss, optimizer: Optimizer, train: TrainConfig) -> Callable:
+def compile_step(
+    loss: Loss,
+    optimizer: Optimizer,
+    train: TrainConfig,
+    before_split: Callable = lambda batch: batch,
+) -> Callable:
     """`train_step` from its `state` argument on, under `jit`."""
     # A donated state is updated in place. To find a NaN, JAX must run the step again on the old.
     donate = train.implementation != "plain" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
     options = compiler_options(train.implementation)
-    step = functools.partial(train_step, loss, optimizer, train)
+    step = functools.partial(train_step, loss, before_split, optimizer, train)
     return jax.jit(step, donate_argnums=0 if donate else (), compiler_options=options)
 
 
 def train_step(
     loss: Loss,
+    before_split: Callable,
     optimizer: Optimizer,
     train: TrainConfig,
     state: TrainState,
@@ -73,7 +79,7 @@ def train_step(
     `rates` are the arguments of `optimizer`.
     """
     step_key = jax.random.fold_in(key, step)
-    batch = jax.tree.map(lambda x: x[: fed.rows], fed.arrays)
+    batch = before_split(jax.tree.map(lambda x: x[: fed.rows], fed.arrays))
     free = trainable(state.params, train.freeze)
 
     def loss_of(free: Params, batch: dict[str, Array], keys: Array) -> tuple:
@@ -141,7 +147,8 @@ def _summed(loss: Loss) -> Callable[..., tuple[Array, dict[str, Array]]]:
                     return total, {name: jnp.float32(value) for name, value in sums.items()}
         raise ConfigError(
             "a task's loss must return (the summed loss, its weight, a dict of summed metrics), "
-            f"all of them scalars, with no metric named {', '.join(sorted(_RESERVED))}"
+            "all of them scalars, and neither it nor a layer may name a metric "
+            f"{', '.join(sorted(_RESERVED))}"
         )
 
     return summed

@@ -27,6 +27,7 @@ class Task:
     - `loss(params, batch, dropout_keys)` has a key for each row. It returns the summed loss, the
       weight of that sum, such as the count of tokens, and a dict of other sums. Training divides
       by the weight, after adding up any micro-batches.
+      A `before_split(batch)` first adds to the whole batch what its micro-batches must know.
     - `evaluate(params, split, final)` returns a dict of numbers; those on "valid" choose the
       best checkpoint. `final` is True once for each of `splits`, at the end.
 
@@ -41,6 +42,7 @@ class Task:
     loss: Loss
     evaluate: Callable[[Params, str, bool], Metrics]
     _: dataclasses.KW_ONLY
+    before_split: Callable[[dict[str, Array]], dict[str, Array]] = lambda batch: batch
     splits: tuple[str, ...] = ("valid",)
     tokenizer: Tokenizer | None = None
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)

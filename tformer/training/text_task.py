@@ -5,6 +5,7 @@ import logging
 
 import jax
 
+from tformer.api.contract import CAUSALITY, quick_faults
 from tformer.config.experiment import Experiment
 from tformer.config.record import resolve
 from tformer.data.corpus import Corpus, is_complete
@@ -15,6 +16,7 @@ from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError, InputError
 from tformer.layers.linear import Params
 from tformer.models.costs import flops_per_token
+from tformer.models.packed import with_totals
 from tformer.models.tokens import within_positions
 from tformer.models.transformer import init_model
 from tformer.objectives import objective_for
@@ -36,6 +38,7 @@ def text_task(experiment: Experiment) -> Task:
     Every split is read here, so that a fault in any of them shows before training starts.
     """
     check_trainable(experiment)
+    _check_own_layers(experiment)
     corpora = open_text(experiment)
     path, reason = choose_implementation(experiment, jax.default_backend())
     data, train, splits = experiment.data, experiment.train, tuple(corpora)[1:]
@@ -74,6 +77,7 @@ def text_task(experiment: Experiment) -> Task:
         dropped["overlap"] = sum(corpora["train"].overlap.values())
     lengths = objective.lengths(experiment, packed, held_out["valid"])
     scored = train.mask_rate if objective.spec.masks_tokens else 1
+    flops = flops_per_token(config, data.max_length, scored)
 
     def evaluate(params: Params, split: str, final: bool) -> Metrics:
         model = model_of(experiment, params, tokenizer, lengths)
@@ -87,10 +91,11 @@ def text_task(experiment: Experiment) -> Task:
         batch=lambda step, rows=slice(None): packed.batch(train.seed, step, count, rows),
         loss=with_token_dropout(loss, train.token_dropout, tokenizer, path),
         evaluate=evaluate,
+        before_split=with_totals,
         splits=splits,
         tokenizer=tokenizer,
         fingerprints={split: corpus.fingerprint for split, corpus in corpora.items()},
-        flops_per_token=flops_per_token(config, data.max_length, train.mask_rate) / scored,
+        flops_per_token=flops and flops / scored,
         lengths=lengths,
         rows_digest=packed.digest,
     )
@@ -126,3 +131,17 @@ def check_sections(experiment: Experiment) -> None:
             f"train.batch_tokens={train.batch_tokens} must hold a row of data.max_length={length} "
             f"for each of train.micro_batches={train.micro_batches}"
         )
+
+
+def _check_own_layers(experiment: Experiment) -> None:
+    """Refuses a decoder that sees later tokens, whose loss would look too good to be true.
+
+    A run of format 1 was allowed to start, so it may also resume.
+    """
+    for fault in quick_faults(experiment.model) if experiment.model.own_slots else ():
+        if fault.startswith(CAUSALITY) and not experiment.origin.format_1:
+            raise ConfigError(
+                f"with your own layers the decoder sees what it should predict: {fault}. "
+                "Keep to call.mask, or where call.causal is True, to earlier positions"
+            )
+        _log.warning("With your own layers, %s: see tformer.check_contract", fault)

@@ -31,5 +31,4 @@ function showDiagram(first) {
         : [h("div", {}, "Linear"), h("div", {}, "Softmax")],
     );
   put("diagram", ["encoder", "decoder"].filter((stack) => stack in data.stacks).map(column));
-  put("heads", h("span", { class: "quiet" }, "Head "), range(data.config.num_heads).map((head) => radio("heads", head, !head, String(head))));
 }

@@ -6,9 +6,11 @@ function usualWord(stack) {
   return (data.stacks.decoder ? undefined : data.gaps[0]) ?? lastWord(stack);
 }
 
+const chosenAttention = () => data.attentions.find((each) => each.name === chosen("attention"));
 function current() {
-  const attention = data.attentions.find((each) => each.name === chosen("attention"));
+  const attention = chosenAttention();
   const [own, head] = [data.stacks[attention.stack], +chosen("heads")];
+  const { mask, bias } = attention.cross ? {} : own.settings[attention.setting];
   const other = attention.cross ? data.stacks.encoder : own;
   const writing = (token, at) => [token, own.words[at + 1] ?? data.ending].map(wordOf).map(isolated).join(" → ");
   return {
@@ -16,11 +18,12 @@ function current() {
     own,
     other,
     head,
+    bias,
     title: `${capital(attention.stack)}, layer ${attention.layer}, ${attention.cross ? "cross" : "self"}-attention, head ${head}`,
     rows: own.words.map(attention.cross ? writing : wordOf),
     columns: other.words.map(wordOf),
     weights: unpack(attention.weights, head),
-    allowed: own.words.map((_, i) => other.words.map((_, j) => attention.cross || !own.mask || unpack(own.mask, i, j) > 0)),
+    allowed: own.words.map((_, i) => other.words.map((_, j) => !mask || unpack(mask, i, j) > 0)),
   };
 }
 
@@ -28,13 +31,23 @@ function current() {
 let pickedColumn;
 const chosenCell = ({ weights }, row = +chosen("words")) => [row, pickedColumn ?? argmax(weights[row])];
 
+// The blocks of a pattern may differ in their number of heads.
+function showHeadChoice() {
+  const [count] = chosenAttention().queries.shape;
+  if ($("heads").querySelectorAll("input").length === count) return;
+  put("heads", h("span", { class: "quiet" }, "Head "), range(count).map((head) => radio("heads", head, !head, String(head))));
+}
+
 let shown = {};
 function showAttention() {
+  showHeadChoice();
   const { attention, own, other, head, allowed } = current();
   if (own !== shown.own) chips("words", own.words, usualWord(own));
   const otherWords = own !== shown.own || other !== shown.other;
   if (otherWords) pickedColumn = undefined;
   shown = { own, other };
+  $("own")?.toggleAttribute("hidden", !attention.own);
+  $("own-name")?.replaceChildren(attention.own ?? "");
   $("untapped")?.toggleAttribute("hidden", attention.tapped);
   put("glance", unpack(attention.weights).map((each, at) => radio("glance", at, at === head, [thumbnail(each, allowed), `Head ${at}`])));
   showHead();
@@ -52,11 +65,11 @@ function showHead() {
 
 const wordTables = [$("offering"), $("arithmetic")];
 function showWord(view = current()) {
-  const { attention, own, other, head } = view;
+  const { attention, own, other, head, bias } = view;
   const [at, column] = chosenCell(view);
-  const shared = Math.floor((head * attention.keys.shape[0]) / data.config.num_heads);
+  const shared = Math.floor((head * attention.keys.shape[0]) / attention.queries.shape[0]);
   const turned = data.config.positions === "rotary" && !attention.cross;
-  const further = [data.config.bias && "a bias", data.config.qk_norm && "a norm", turned && "a turn for the position"].filter(Boolean);
+  const further = [data.config.bias && "a bias", attention.qkNorm && "a norm", turned && "a turn for the position"].filter(Boolean);
   showCell(view, at, column);
   put("lines", lines(view, at));
   showSteps({
@@ -68,8 +81,8 @@ function showWord(view = current()) {
     xs: unpack(attention.cross ? data.memory : attention.input),
     keys: unpack(attention.keys, shared),
     values: unpack(attention.values, shared),
-    scale: data.scale,
-    bias: own.bias && !attention.cross ? unpack(own.bias, head % own.bias.shape[0], at) : null,
+    scale: attention.scale,
+    bias: bias ? unpack(bias, head % bias.shape[0], at) : null,
     allowed: view.allowed[at],
     cross: attention.cross,
     remark: further.length ? `; the numbers here include ${further.join(" and ")}` : "",
@@ -129,10 +142,7 @@ $("save").addEventListener("click", () => {
   save(figure(view), `${view.attention.name.replaceAll("/", "-")}-head-${view.head}`);
 });
 
-if (Math.abs(data.scale - 1) < 1e-6) {
-  data.scale = 1; // As in T5, which leaves the scaling out.
-  $("scaled").checked = false;
-}
+if (data.attentions.every((each) => each.scale === 1)) $("scaled").checked = false; // As in T5, which leaves the scaling out.
 showDiagram(data.attentions.findLast((each) => each.cross) ?? data.attentions[0]);
 explainNumbered("numbered", Object.values(data.stacks).flatMap((stack) => stack.words));
 setUpContexts();

@@ -1,4 +1,4 @@
-"""The pool and the shared cache, against the plain search over whole passes of the model."""
+"""Continuous batching and the shared cache, against a search over full passes of the model."""
 
 import dataclasses
 
@@ -10,10 +10,10 @@ import pytest
 import tformer
 from tests.helpers import MODERN, random_model
 from tests.interop.samples import RELATIVE
-from tformer.inference.pooling import Line, search_in_pools
+from tformer.inference.continuous_batching import Line, search_continuously
 from tformer.inference.translating import search_lines
 
-ROOM = 8
+CAPACITY = 8
 
 
 def model_with(letters, **traits):
@@ -26,11 +26,11 @@ def model_with(letters, **traits):
 
 
 @pytest.mark.parametrize(
-    "traits", [dict(positions="learned", max_positions=ROOM), MODERN | {"window": 3}, RELATIVE]
+    "traits", [dict(positions="learned", max_positions=CAPACITY), MODERN | {"window": 3}, RELATIVE]
 )
 def test_lines_that_come_and_go_get_what_a_search_without_a_cache_finds(letters, traits):
     model, random = model_with(letters, **traits), np.random.default_rng(0)
-    lengths, limits = random.integers(1, 6, 11), random.integers(1, ROOM + 1, 11)
+    lengths, limits = random.integers(1, 6, 11), random.integers(1, CAPACITY + 1, 11)
     real = np.arange(5) < lengths[:, None]
     sources = np.where(real, random.choice(letters.encode("klmnopq"), real.shape), 0)
 
@@ -43,11 +43,11 @@ def test_lines_that_come_and_go_get_what_a_search_without_a_cache_finds(letters,
         never_blank = jnp.where(position == 0, -jnp.inf, 0)
         return log_probs.at[..., letters.end_id].add(never_blank), written
 
-    state, first = jnp.zeros((11, ROOM), int), jnp.full(11, letters.start_id)
-    how = dict(end_id=letters.end_id, max_new_tokens=ROOM, limits=limits)
+    state, first = jnp.zeros((11, CAPACITY), int), jnp.full(11, letters.start_id)
+    how = dict(end_id=letters.end_id, max_new_tokens=CAPACITY, limits=limits)
     expected = jax.device_get(tformer.beam_search(step, state, first, **how))
     lines = [Line(at, sources[at, : lengths[at]].tolist(), limits[at]) for at in range(11)]
-    found = sorted(search_in_pools(model, lines, ROOM))
+    found = sorted(search_continuously(model, lines, CAPACITY))
     assert found == [
         (at, expected.tokens[at, : expected.lengths[at]].tolist(), expected.ended[at])
         for at in range(11)
@@ -55,16 +55,16 @@ def test_lines_that_come_and_go_get_what_a_search_without_a_cache_finds(letters,
     assert len({str(ids) for _, ids, _ in found}) > 4
 
 
-def test_a_line_that_outgrows_its_room_gets_the_same_as_with_room_to_spare(letters):
+def test_a_line_that_outgrows_the_capacity_gets_the_same_as_with_more(letters):
     model = model_with(letters)
     model.params["embedding"]["bias"][letters.end_id] = -50
     line = Line(0, letters.as_source(letters.encode("k")), 52)
-    assert [ids for _, ids, _ in search_in_pools(model, [line], 32)] == [None]
-    [(_, ids, _)] = search_in_pools(model, [line], 64)
+    assert [ids for _, ids, _ in search_continuously(model, [line], 32)] == [None]
+    [(_, ids, _)] = search_continuously(model, [line], 64)
     assert search_lines(model, [line]) == [(ids, False)] and len(ids) == 52
 
 
-def test_pools_on_several_threads_lose_no_line_and_change_none(letters, monkeypatch):
+def test_batches_on_several_threads_lose_no_line_and_change_none(letters, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 3)
     model, lines = model_with(letters), [a + b for a in "klmnopqrst" for b in "uvwxyzabcd"]
     how = {"max_new_tokens": 4, "temperature": 1.0}

@@ -1,0 +1,199 @@
+"""What every variant of the model must keep to, as a test that users can run on their own."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array
+
+from tformer.api.model import apply_model, init_cache
+from tformer.config.model import ModelConfig
+from tformer.errors import ConfigError, one_line
+from tformer.layers.cache import Cache
+from tformer.layers.call import Aux
+from tformer.layers.linear import Params
+from tformer.models.decoder import decode_step, for_beams
+from tformer.models.tokens import within_positions
+from tformer.models.transformer import init_model
+
+CAUSALITY = "a later token (causality)"
+
+_VOCAB_SIZE, _LENGTH = 29, 8
+_EXTRA = 4  # Places of padding, or of other sequences.
+_STARTS = {"padding before": _EXTRA, "padding after": 0, "packing": _EXTRA // 2}
+_TOLERANCE = 1e-4  # Of the largest value.
+
+
+def check_contract(config: ModelConfig, *, side_input: Any = None) -> None:
+    """Raises a `ConfigError` that names each property that a model of this config breaks.
+
+    - Causality: a later token changes no earlier logit.
+    - Padding, packing: what lies before or after a sequence changes none of its logits.
+    - Decoding step by step gives the logits of the full pass: after a padded prompt, and
+      whatever the other beams hold. So a layer that mixes tokens must keep its state.
+    - Gradients are finite, even beside a row of nothing but padding, and the same under `remat`,
+      added losses included. Forward mode agrees with them, and second derivatives are finite.
+
+    The stacks are cut or lengthened to hold each block of `model.pattern`. `side_input` is that
+    of one example, for layers that read one.
+    """
+    probe = _Probe.of(config, side_input)
+    with jax.default_matmul_precision("highest"):
+        faults = probe.logit_faults(beams=True) + probe.derivative_faults()
+    if faults:
+        raise ConfigError(f"the model breaks its contract: {'; '.join(faults)}")
+
+
+def quick_faults(config: ModelConfig) -> list[str]:
+    """The cheap part of the contract, which needs no derivative and no beams."""
+    with jax.default_matmul_precision("highest"):
+        return _Probe.of(config, None).logit_faults(beams=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Probe:
+    """A small model with random weights, and one sequence to give it in several ways."""
+
+    params: Params
+    config: ModelConfig
+    tokens: np.ndarray
+    source: np.ndarray | None
+    side_input: Any
+
+    @staticmethod
+    def of(config: ModelConfig, side_input: Any) -> "_Probe":
+        """Has two blocks where the model has several, or one period of its pattern."""
+
+        def depth(layers: int) -> int:
+            return layers and max(min(layers, 2), len(config.pattern))
+
+        depths = {
+            name: depth(getattr(config, name)) for name in ("encoder_layers", "decoder_layers")
+        }
+        config = dataclasses.replace(config, vocab_size=_VOCAB_SIZE, **depths)  # type: ignore[arg-type]
+        random = np.random.RandomState(0)
+
+        def moved(leaf: Array) -> np.ndarray:
+            """Away from its start, where a scale of one or a gate of zero might hide a fault."""
+            spread = min(0.1, config.d_model**-0.5)
+            return np.asarray(leaf) + np.float32(spread * random.standard_normal(leaf.shape))
+
+        params = jax.tree.map(moved, _compiled(lambda: init_model(jax.random.key(0), config)))
+        tokens = 1 + random.permutation(_VOCAB_SIZE - 1)[: within_positions(config, _LENGTH)]
+        source = 1 + random.permutation(_VOCAB_SIZE - 1)[: len(tokens) // 2 + 1]
+        return _Probe(
+            params, config, tokens, source if config.is_encoder_decoder else None, side_input
+        )
+
+    def logit_faults(self, beams: bool) -> list[str]:
+        """Each way to read the sequence that gives other logits than reading it alone."""
+        alone, found = _compiled(functools.partial(self._logits, beams), self.params)
+        return [
+            f"{name} changes a logit by {error:.2g}"
+            for name, logits in found.items()
+            if not (error := np.abs(logits - alone).max()) <= _TOLERANCE * np.abs(alone).max()
+        ]
+
+    def derivative_faults(self) -> list[str]:
+        """What is wrong with the derivatives of all the rows' logits and added losses."""
+        gradient = _compiled(jax.grad(self._total), self.params)
+        if not _is_finite(gradient):
+            return ["a row of padding makes the gradients NaN or infinite"]
+        faults, size = [], optax.tree.norm(gradient)
+        again = _compiled(jax.grad(functools.partial(self._total, remat=True)), self.params)
+        if not optax.tree.norm(optax.tree.sub(again, gradient)) <= 10 * _TOLERANCE * size:
+            faults.append("remat changes the gradients")
+
+        def along_gradient(params: Params, direction: Params) -> list[Any]:
+            functions = self._total, jax.grad(self._total)
+            return [jax.jvp(each, (params,), (direction,))[1] for each in functions]
+
+        try:
+            slope, second = _compiled(
+                along_gradient, self.params, optax.tree.scale(1 / size, gradient)
+            )
+        except (TypeError, NotImplementedError) as error:
+            return [*faults, f"forward mode fails ({one_line(error)})"]
+        if not abs(slope - size) <= 10 * _TOLERANCE * size:
+            faults.append("forward mode disagrees with the gradients")
+        return faults + ["the second derivatives are NaN or infinite"] * (not _is_finite(second))
+
+    def _logits(self, beams: bool, params: Params) -> tuple[Array, dict[str, Array]]:
+        """The sequence's logits when it is alone, and when it is read in each other way."""
+        length, found = len(self.tokens), collections.OrderedDict[str, Array]()
+        [alone], _ = self._apply(params, self.tokens[None], self._sources(1))
+        logits, _ = self._among_others(params)
+        for row, (name, start) in enumerate(_STARTS.items()):
+            found[name] = logits[row, start : start + length]
+        if self.config.decoder_layers:
+            is_kept = np.tri(length - 1, length, dtype=bool)  # Each row has another ending.
+            logits, _ = self._apply(params, self.tokens * is_kept, self._sources(length - 1))
+            found[CAUSALITY] = jnp.where(is_kept[..., None], logits, alone)
+            found["cached decoding"] = self._decoded(params, 1)
+            found |= {"another beam": self._decoded(params, 2)} if beams else {}
+        return alone, found
+
+    def _among_others(self, params: Params, remat: bool = False) -> tuple[Array, Aux]:
+        """A row for each of `_STARTS`, and one of nothing but padding. Padding's logits are 0."""
+
+        def rows(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            placed = [np.pad(ids, (start, _EXTRA - start)) for start in _STARTS.values()]
+            rows = np.array([*placed, 0 * placed[0]])
+            segment_ids = np.where(rows > 0, 2, 0)
+            segment_ids[2, : _EXTRA // 2], segment_ids[2, -_EXTRA // 2 :] = 1, 3
+            return rows, segment_ids
+
+        ids, segment_ids = rows(self.tokens)
+        source, source_ids = (None, None) if self.source is None else rows(self.source)
+        keywords = {"segment_ids": segment_ids, "source_segment_ids": source_ids, "remat": remat}
+        logits, aux = self._apply(params, ids, source, **keywords)
+        return jnp.where(segment_ids[..., None] > 0, logits, 0), aux
+
+    def _total(self, params: Params, remat: bool = False) -> Array:
+        logits, aux = self._among_others(params, remat)
+        return jnp.sin(logits).mean() + sum(aux.losses.values())
+
+    def _decoded(self, params: Params, beams: int) -> Array:
+        """A padded prompt at once, then token by token, as one of beams that keep overtaking."""
+        config, (prompt, rest) = self.config, np.split(self.tokens, [len(self.tokens) // 2])
+        given = {"source": self._sources(1), "side_input": self._side_input(1)}
+        cache = init_cache(params, config, 1, len(self.tokens) + 2, **given)
+        padded = np.pad(prompt, (_EXTRA, 0))[None]
+        first, cache = decode_step(params, config, cache, jnp.asarray(padded), jnp.asarray(padded))
+
+        def step(cache: Cache, inputs: tuple[Any, Any]) -> tuple[Cache, Array]:
+            token, beam = inputs
+            tokens = jnp.where(jnp.arange(beams) == beam, token, 0)
+            logits, cache = decode_step(params, config, cache, tokens[:, None])
+            return cache.reordered(jnp.arange(beams)[::-1]), logits[beam, 0]
+
+        _, later = jax.lax.scan(step, for_beams(cache, beams), (rest, np.arange(len(rest)) % beams))
+        return jnp.concatenate([first[0, _EXTRA:], later])
+
+    def _apply(
+        self, params: Params, tokens: Any, source: Any, **keywords: Any
+    ) -> tuple[Array, Aux]:
+        keywords |= {"side_input": self._side_input(len(tokens)), "return_aux": True}
+        return apply_model(params, self.config, tokens, source, **keywords)
+
+    def _side_input(self, rows: int) -> Any:
+        return jax.tree.map(lambda x: jnp.asarray(x)[None].repeat(rows, 0), self.side_input)
+
+    def _sources(self, rows: int) -> Any:
+        return None if self.source is None else np.tile(self.source, (rows, 1))
+
+
+def _compiled(function: Callable, *arguments: Any) -> Any:
+    """It runs once, so the compiler need not try hard."""
+    hasty = {"xla_backend_optimization_level": 0}
+    return jax.device_get(jax.jit(function, compiler_options=hasty)(*arguments))
+
+
+def _is_finite(tree: Params) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))

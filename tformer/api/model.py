@@ -1,0 +1,215 @@
+"""The whole model with keywords: a full pass, and decoding step by step with a KV cache."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tformer.api import checks
+from tformer.api.taps import checks_its_tap
+from tformer.config.model import ModelConfig
+from tformer.errors import InputError
+from tformer.kernels.implementation import Implementation
+from tformer.layers.cache import Cache
+from tformer.layers.call import Call
+from tformer.layers.linear import Params
+from tformer.layers.taps import Tap, no_tap
+from tformer.models import decoder, transformer
+from tformer.models.tokens import Tokens, within_positions
+
+
+@checks_its_tap
+def apply_model(
+    params: Params,
+    config: ModelConfig,
+    tokens: Int[Array, "... length"] | Float[Array, "... length d_model"],
+    source: Int[Array, "... source_length"]
+    | Float[Array, "... source_length d_model"]
+    | None = None,
+    *,
+    segment_ids: Int[Array, "... length"] | None = None,
+    source_segment_ids: Int[Array, "... source_length"] | None = None,
+    positions: Array | None = None,
+    source_positions: Array | None = None,
+    side_input: Any = None,
+    dropout_key: Array | None = None,
+    implementation: Implementation = "plain",
+    remat: bool = False,
+    return_aux: bool = False,
+    tap: Tap = no_tap,
+) -> Any:
+    """The logits at each of `tokens`, [..., length, vocab_size], in the parameters' dtype.
+
+    An encoder-decoder reads `source` with its encoder and `tokens` with its decoder; a model
+    with one stack takes `tokens` alone. Vectors in place of ids stand for rows of the table of
+    embeddings. Nothing is shifted and no id means padding: segment ids mark padding (0) and the
+    sequences that share a row, and positions count within each segment.
+
+    `tap(name, value)` is called on each intermediate, and what it returns takes its place. With
+    `return_aux` the result is `(logits, aux)`, with the `losses` and `metrics` that layers added.
+    """
+    call = Call(
+        side_input=side_input,
+        dropout_key=dropout_key,
+        implementation=implementation,
+        remat=remat,
+        tap=tap,
+    )
+    checked_source = _checked_source(
+        params, config, call, source, source_segment_ids, source_positions
+    )
+    inputs = _checked_inputs(config, "tokens", tokens, segment_ids, positions)
+    logits = transformer.apply_model(params, config, inputs, checked_source, call)
+    return (logits, call.aux) if return_aux else logits
+
+
+@checks_its_tap
+def hidden_states(
+    params: Params,
+    config: ModelConfig,
+    tokens: Int[Array, "... length"] | Float[Array, "... length d_model"],
+    source: Int[Array, "... source_length"]
+    | Float[Array, "... source_length d_model"]
+    | None = None,
+    *,
+    segment_ids: Int[Array, "... length"] | None = None,
+    source_segment_ids: Int[Array, "... source_length"] | None = None,
+    positions: Array | None = None,
+    source_positions: Array | None = None,
+    side_input: Any = None,
+    dropout_key: Array | None = None,
+    implementation: Implementation = "plain",
+    remat: bool = False,
+    return_aux: bool = False,
+    tap: Tap = no_tap,
+) -> Any:
+    """The last stack's output, [..., length, d_model]: `apply_model` without its output layer."""
+    call = Call(
+        side_input=side_input,
+        dropout_key=dropout_key,
+        implementation=implementation,
+        remat=remat,
+        tap=tap,
+    )
+    checked_source = _checked_source(
+        params, config, call, source, source_segment_ids, source_positions
+    )
+    inputs = _checked_inputs(config, "tokens", tokens, segment_ids, positions)
+    dtype = transformer.parameter_dtype(params)
+    x = transformer.hidden_states(params, config, inputs, checked_source, call, dtype)
+    return (x, call.aux) if return_aux else x
+
+
+@checks_its_tap
+def init_cache(
+    params: Params,
+    config: ModelConfig,
+    batch: int,
+    capacity: int,
+    source: Int[Array, "batch source_length"]
+    | Float[Array, "batch source_length d_model"]
+    | None = None,
+    *,
+    source_segment_ids: Int[Array, "batch source_length"] | None = None,
+    side_input: Any = None,
+    tap: Tap = no_tap,
+) -> Cache:
+    """An empty KV cache for `decode_step`, with `batch` rows of up to `capacity` tokens each.
+
+    It is a pytree whose arrays all have rows on their first axis, and it holds the state of any
+    other layer too. `cache.position` counts the tokens that each row has read. An encoder-decoder's
+    `source` is encoded here, so a `tap` sees the encoder, and cross-attention's keys and values.
+    """
+    if not config.decoder_layers:
+        raise InputError("a model without a decoder has no KV cache: use apply_model")
+    for name, size in (("batch", batch), ("capacity", capacity)):
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
+            raise InputError(f"{name} must be an int of at least 1, static under jit, not {size!r}")
+    side_input = jax.tree.map(jnp.asarray, side_input)
+    if any(leaf.shape[:1] != (batch,) for leaf in jax.tree.leaves(side_input)):
+        raise InputError(f"each array of side_input must have the {batch} rows on its first axis")
+    call, memory = Call(side_input=side_input, tap=tap), None
+    if (tokens := _checked_source(params, config, call, source, source_segment_ids)) is not None:
+        _check_rows("source", tokens, batch)
+        ids = (
+            None
+            if tokens.segment_ids is None
+            else jnp.broadcast_to(tokens.segment_ids, tokens.shape)
+        )
+        memory = decoder.encode_memory(params, config, Tokens(tokens.ids, ids), call)
+    cache = Cache(jnp.zeros(batch, jnp.int32), int(capacity), memory=memory, side_input=side_input)
+    return decoder.with_all_state(params, config, cache)
+
+
+@checks_its_tap
+def decode_step(
+    params: Params,
+    config: ModelConfig,
+    cache: Cache,
+    tokens: Int[Array, "batch n"] | Float[Array, "batch n d_model"],
+    *,
+    segment_ids: Int[Array, "batch n"] | None = None,
+    tap: Tap = no_tap,
+) -> tuple[Float[Array, "batch n vocab_size"], Cache]:
+    """The logits at `tokens`, which follow what the cache has read, and the cache with them.
+
+    They are the logits of `apply_model` on all of a row's tokens. Segment id 0 marks padding, on
+    either side, which takes no position and no capacity. A row that outgrows the capacity is
+    refused; under `jit`, where that cannot be known, its logits are NaN.
+    """
+    if not isinstance(cache, Cache):
+        raise InputError(f"cache must come from init_cache, and not be a {type(cache).__name__}")
+    checks.check_parameters(params, config)
+    inputs = checks.checked_tokens(config, "tokens", tokens, segment_ids)
+    _check_rows("tokens", inputs, len(cache.position))
+    if inputs.segment_ids is None:
+        logits, cache = decoder.decode_step(params, config, cache, inputs.ids, tap=tap)
+    else:  # Layers get the padding first, so that a state ends with its row's last token.
+        is_real = jnp.broadcast_to(inputs.segment_ids != 0, inputs.shape)
+        rows, order = jnp.arange(len(is_real))[:, None], jnp.argsort(is_real, stable=True)
+        moved = inputs.ids[rows, order], is_real[rows, order]
+        logits, cache = decoder.decode_step(params, config, cache, *moved, tap)
+        logits = logits[rows, jnp.argsort(order)]
+    last = jnp.maximum(cache.position - 1, 0)
+    checks.check_range(last, cache.capacity, "tokens reach position", "the cache's capacity")
+    limit = within_positions(config, cache.capacity)
+    checks.check_range(last, limit, "tokens reach position", "model.max_positions")
+    logits = jnp.where((last < cache.capacity)[:, None, None], logits, jnp.nan)
+    return logits.astype(transformer.parameter_dtype(params)), cache
+
+
+def _checked_source(
+    params: Params,
+    config: ModelConfig,
+    call: Call,
+    source: Array | None,
+    segment_ids: Array | None,
+    positions: Array | None = None,
+) -> Tokens | None:
+    """The source if the model has one, once the parameters and the call fit the config too."""
+    if (source is None) == config.is_encoder_decoder:
+        raise InputError("pass source= if, and only if, the model has an encoder and a decoder")
+    checks.check_parameters(params, config)
+    checks.check_side_input(config, call.side_input)
+    if source is not None:
+        return _checked_inputs(config, "source", source, segment_ids, positions)
+    unused = {"source_segment_ids": segment_ids, "source_positions": positions}
+    checks.refuse_unused("there is no source", **unused)
+    return None
+
+
+def _checked_inputs(
+    config: ModelConfig, name: str, ids: Array, segment_ids: Array | None, positions: Array | None
+) -> Tokens:
+    if config.positions == "none" and not config.own_slots:
+        checks.refuse_unused("model.positions is none", positions=positions)
+    tokens = checks.checked_tokens(config, name, ids, segment_ids, positions)
+    checks.check_table_of_positions(config, name, tokens)
+    return tokens
+
+
+def _check_rows(name: str, tokens: Tokens, batch: int) -> None:
+    if tokens.shape[:-1] != (batch,):
+        raise InputError(f"{name} must be [{batch} rows, length], not {tokens.ids.shape}")

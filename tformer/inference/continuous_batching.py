@@ -1,0 +1,122 @@
+"""Continuous batching for translation: a line that waits takes the row of one that has ended."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tformer.data.batches import Encoded, lay_out
+from tformer.decoding.drivers import Batch
+from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.inference.bundle import ModelBundle
+from tformer.inference.constraints import translation_constraints
+from tformer.inference.searching import Prompts, Searcher
+from tformer.inference.shapes import continuous_batch, padded_length
+from tformer.models.tokens import Tokens
+
+_LEAST_ROWS = 16
+
+
+class Line(NamedTuple):
+    """`limit` is the most tokens that its translation may have.
+
+    Its draws depend on its `place`: the index of its line in the input, and of this piece of it.
+    """
+
+    number: int
+    source: list[int]
+    limit: int
+    place: tuple[int, int] = (0, 0)
+
+
+class Outcome(NamedTuple):
+    """`ids` are None if they outgrew the capacity. `ended` is False if the limit cut them."""
+
+    number: int
+    ids: list[int] | None
+    ended: bool
+
+
+def search_continuously(model: ModelBundle, lines: list[Line], capacity: int) -> list[Outcome]:
+    """The outcome of each line, in any order, with a KV cache of `capacity` tokens."""
+    at_once, lines = model.decode.lines_at_once, sorted(lines, key=lambda line: -len(line.source))
+    # A step's operations are too small for XLA to spread well over the cores: each gets a batch.
+    on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
+    cores = (os.cpu_count() or 1) if on_one_cpu else 1
+    workers = max(1, min(cores, min(at_once, len(lines)) // _LEAST_ROWS))
+    size = continuous_batch(len(lines) // workers, at_once // workers)
+    searcher = Searcher.of(model, translation_constraints(model), capacity)
+    width, start_id = padded_length(len(lines[0].source)), model.tokenizer.start_id
+    # The longest go first, so that a batch runs empty on short ones.
+    waiting = collections.deque(lines[first : first + size] for first in range(0, len(lines), size))
+
+    def work() -> list[Outcome]:
+        parts = iter(functools.partial(_take, waiting), [])
+        started = ((_start(searcher, each, start_id, size, width), len(each)) for each in parts)
+        return _work_through(searcher, started)
+
+    with concurrent.futures.ThreadPoolExecutor(workers) as threads:
+        try:
+            others = [threads.submit(work) for _ in range(workers - 1)]
+            return work() + [outcome for other in others for outcome in other.result()]
+        finally:
+            waiting.clear()  # After Ctrl-C, the other threads stop too.
+
+
+def _work_through(searcher: Searcher, started: Iterator[tuple[Batch, int]]) -> list[Outcome]:
+    """Feeds the rows of each batch, of which so many are lines, into one that keeps running."""
+    found, running = list[Outcome](), None
+
+    def run(running: list, waiting: Batch, count: int) -> list:
+        *running, outcomes = searcher.run(*running, waiting, count)
+        numbers, best, outgrown = jax.device_get(outcomes)
+        for row in np.flatnonzero(numbers[: count or None] >= 0):
+            ids = None if outgrown[row] else best.tokens[row, : best.lengths[row]].tolist()
+            found.append(Outcome(int(numbers[row]), ids, bool(best.ended[row])))
+        return running
+
+    for waiting, count in started:
+        running = run(running or [_idle(waiting), searcher.prefill(waiting.inputs)], waiting, count)
+    if running:
+        run(running, waiting, 0)  # Takes no more, and lets the last rows end.
+    return found
+
+
+def _start(searcher: Searcher, lines: list[Line], start_id: int, size: int, width: int) -> Batch:
+    """Encodes the lines, in the shortest of three lengths that holds them."""
+    lengths = (width * quarters // 4 for quarters in (2, 3, 4))
+    length = next(each for each in lengths if each >= len(lines[0].source))
+    batch = lay_out(([Encoded([], [], line.source)] for line in lines), size, (length, 0))
+    source = Tokens(batch["source"], batch["source_segment_ids"])  # type: ignore[arg-type]
+    (numbers, limits, written), places = (
+        np.zeros((3, size), np.int32),
+        np.zeros((size, 2), np.uint32),
+    )
+    filled = slice(len(lines))
+    numbers[filled], _, limits[filled], places[filled] = zip(*lines, strict=True)
+    prompts = Prompts(np.full((size, 1), start_id, np.int32), written, limits)  # type: ignore[arg-type]
+    rows = searcher.start(prompts, numbers, limits, places)
+    inputs = dataclasses.replace(rows.inputs, memory=searcher.encode(source, width))
+    return dataclasses.replace(rows, inputs=inputs)
+
+
+@on_mesh_of_first_argument
+@jax.jit
+def _idle(like: Batch) -> Batch:
+    """Rows with the number -1, which are free because their limit is 0."""
+    zeros = jax.tree.map(jnp.zeros_like, like)
+    return dataclasses.replace(zeros, numbers=zeros.numbers - 1)
+
+
+def _take(waiting: collections.deque) -> list[Line]:
+    with contextlib.suppress(IndexError):
+        return waiting.popleft()
+    return []

@@ -1,0 +1,167 @@
+"""The attention slot: gives the heads to `attention`, to a faster kernel or to a user's layer."""
+
+import dataclasses
+
+from jaxtyping import Array, Float
+
+from tformer.config.model import Layer, ModelConfig
+from tformer.errors import InputError
+from tformer.kernels.blockwise import BLOCK, in_blocks
+from tformer.kernels.dropout import dropout, fold_into_dropout_key
+from tformer.kernels.fused_attention import fused_attention
+from tformer.layers.attention import attention
+from tformer.layers.call import Call
+from tformer.layers.linear import Params
+from tformer.layers.masks import MaskRule
+from tformer.layers.slots import Cost, Workload, by_name, choose_layer, no_parameters
+from tformer.layers.taps import no_tap
+
+
+def softmax_attention(
+    params: Params,
+    config: ModelConfig,
+    query: Float[Array, "... heads q d_k"],
+    key: Float[Array, "... kv_heads k d_k"],
+    value: Float[Array, "... kv_heads k d_v"],
+    call: Call,
+) -> Float[Array, "... heads q d_v"]:
+    """`attention` in every head, with dropout on the weights. No key or value is copied."""
+    kernel = call.implementation if call.tap is no_tap else "plain"  # A tap needs all the weights.
+    if kernel in ("cudnn", "splash"):
+        return _fused(config, query, key, value, call)
+    if kernel == "blockwise" and query.shape[-2] > BLOCK:
+        return _blockwise(config, query, key, value, call)
+    groups, (mask, bias) = _Groups(query, key, call), _mask_and_bias(call)
+    context = attention(
+        groups.split(query),
+        groups.share(key),
+        groups.share(value),
+        None if mask is None else groups.split(mask),
+        config.score_scale,
+        None if bias is None else groups.split(bias),
+        tap=groups.tap,
+        dropout=lambda x: dropout(
+            x, config.attention_dropout, call.dropout_key, call.implementation
+        ),
+    )
+    return groups.join(context)
+
+
+class _Groups:
+    """Sets the queries that share keys on axes of their own, over which the keys broadcast.
+
+    Heads share them in grouped-query attention (GQA), and beams do while decoding.
+    """
+
+    def __init__(self, query: Array, key: Array, call: Call) -> None:
+        self.kv_heads, self.heads = key.shape[-3], query.shape[-3] // key.shape[-3]
+        self.beams, self.call = 1 if call.cache is None else len(query) // len(key), call
+
+    def split(self, x: Array) -> Array:
+        """[rows, heads, q, n] as [batch, kv_heads, beams, heads of a group, q, n]."""
+        if self.heads == self.beams == 1:
+            return x
+        heads = (1, 1) if x.shape[-3] == 1 else (self.kv_heads, self.heads)
+        x = x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
+        if self.beams == 1 or x.shape[:-4] in ((), (1,)):  # Or all rows have the same.
+            return x[..., None, :, :, :]
+        return x.reshape(-1, self.beams, *x.shape[1:]).swapaxes(1, 2)
+
+    def join(self, x: Array) -> Array:
+        """Undoes `split`."""
+        if self.heads == self.beams == 1:
+            return x
+        rows = x.shape[:-5] if self.beams == 1 else (-1,)
+        return x.swapaxes(-5, -4).reshape(*rows, self.kv_heads * self.heads, *x.shape[-2:])
+
+    def share(self, x: Array) -> Array:
+        """Keys or values, with axes of length one for their group."""
+        return x if self.heads == self.beams == 1 else x[..., None, None, :, :]
+
+    def tap(self, name: str, x: Array) -> Array:
+        """The call's tap, which sees no groups."""
+        return x if self.call.tap is no_tap else self.split(self.call.tap(name, self.join(x)))
+
+
+def _mask_and_bias(call: Call) -> tuple[Array | None, Array | None]:
+    """Where beams share a KV cache, each position has a key from every beam, and one is seen."""
+    cache, mask, bias = call.cache, call.mask, call.bias
+    if cache is None or cache.ancestors is None or call.cross:
+        return mask, bias
+    assert mask is not None
+    beams = cache.sharing_beams
+    mask = mask.repeat(beams, -1) & cache.ancestors[:, None, None]
+    return mask, None if bias is None else bias.repeat(beams, -1)
+
+
+def _blockwise(config: ModelConfig, query: Array, key: Array, value: Array, call: Call) -> Array:
+    def attend(queries: Array, keys: slice) -> Array:
+        some_keys, some_values = key[..., keys, :], value[..., keys, :]
+        mask = call.mask_rule.dense(queries, keys)
+        part = dataclasses.replace(
+            call,
+            mask_rule=MaskRule(queries=len(queries), keys=some_keys.shape[-2], allowed=mask),
+            bias=None if call.bias is None else call.bias[..., queries, keys],
+            dropout_key=fold_into_dropout_key(call.dropout_key, queries[0]),
+        )
+        return softmax_attention({}, config, query[..., queries, :], some_keys, some_values, part)
+
+    return in_blocks(attend, query.shape[-2], call.mask_rule.reach)
+
+
+def _fused(config: ModelConfig, query: Array, key: Array, value: Array, call: Call) -> Array:
+    rule, kernel = call.mask_rule, call.implementation
+    drops = config.attention_dropout and call.dropout_key is not None
+    if drops or call.bias is not None or rule.allowed is not None:
+        raise InputError(
+            f"implementation={kernel!r} takes no mask=, bias or attention dropout: use 'blockwise'"
+        )
+    causal_at_most = all(each is None for each in (rule.query_ids, rule.key_ids, rule.window))
+    key, value = (_for_every_head(x, query, call) for x in (key, value))
+    mask = rule.dense(), rule.segment_ids(), rule.causal, rule.window, causal_at_most
+    return fused_attention(kernel, query, key, value, config.score_scale, *mask)
+
+
+def _for_every_head(x: Array, query: Array, call: Call) -> Array:
+    """Keys or values, copied for each head and each beam that shares them."""
+    groups = _Groups(query, x, call)
+    return x.repeat(groups.heads, -3).repeat(groups.beams, 0)
+
+
+def _softmax_cost(config: ModelConfig, workload: Workload) -> Cost:
+    """Counts the keys that causality masks too (Chowdhery et al., 2022), but none past a window.
+
+    The softmax is kept in float32 for every key. Blockwise attention copies keys and values.
+    """
+    width, heads = config.key_width + config.value_width, workload.heads(config)
+    kept = {
+        "blockwise": 3 * heads * width * workload.itemsize,
+        "cudnn": workload.length * workload.itemsize,
+        "splash": 0,
+    }
+    all_weights = heads * workload.length * (8 + workload.itemsize)
+    flops = 2 * config.num_heads * workload.keys * width
+    return flops, kept.get(workload.implementation, all_weights)
+
+
+ATTENTIONS = by_name(Layer("softmax", no_parameters, softmax_attention, _softmax_cost))
+
+
+def attention_layer(config: ModelConfig) -> Layer:
+    """The layer that `config.attention` names.
+
+    One of the user's own gets keys and values for every head and beam. Its queries carry whatever
+    the model's scale has beside 1/√d_k, so that `tformer.attention` is right for it as it is.
+    """
+    layer = choose_layer(config, "attention", ATTENTIONS)
+    if not config.own_layer("attention"):
+        return layer
+
+    def apply(
+        params: Params, config: ModelConfig, query: Array, key: Array, value: Array, call: Call
+    ) -> Array:
+        key, value = (_for_every_head(x, query, call) for x in (key, value))
+        query *= config.score_scale / config.key_width**-0.5
+        return layer.apply(params, config, query, key, value, call)
+
+    return dataclasses.replace(layer, apply=apply)

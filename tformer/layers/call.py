@@ -1,0 +1,149 @@
+"""The last argument of every layer: what it may read beside its input, and what it hands back."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from tformer.errors import InputError
+from tformer.kernels.implementation import Implementation
+from tformer.layers.cache import Cache
+from tformer.layers.masks import MaskRule
+from tformer.layers.taps import Tap, no_tap, under
+
+
+@struct.dataclass
+class Aux:
+    """The losses and the metrics that layers have added, by name, each summed over the layers."""
+
+    losses: dict[str, Float[Array, ""]] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, Float[Array, ""]] = dataclasses.field(default_factory=dict)
+
+    def add(self, other: "Aux") -> None:
+        """Adds each of the other's values to the one of the same name."""
+        for own, new in ((self.losses, other.losses), (self.metrics, other.metrics)):
+            own |= {name: own.get(name, 0) + value for name, value in new.items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Call:
+    """Where a layer is called, and how.
+
+    - `layer` is the block's index in its stack, from 0. It is an array, so that a stack can scan.
+    - `positions` and `segment_ids` are those of the tokens, and `stack_input` is what the first
+      block read. `side_input` is whatever the caller passed under that name.
+    - `mask` covers causality, padding, packing and the window, and `bias` is for the scores. They
+      concern cross-attention where `cross` is True, and else self-attention.
+    - `dropout_key` is None outside training, and in training has a key for each row.
+    - `tap(name, value)` offers a value to the caller's tap, under this layer's own path.
+
+    The fields from `shape` on are not public.
+    """
+
+    layer: Int[Array, ""] = dataclasses.field(default_factory=lambda: jnp.int32(0))
+    stack_input: Float[Array, "... length d_model"] | None = None
+    side_input: Any = None
+    cross: bool = False
+    bias: Float[Array, "... heads q k"] | None = None
+    dropout_key: Array | None = None
+    implementation: Implementation = "plain"
+    tap: Tap = no_tap
+
+    shape: tuple[int, ...] = ()  # Of the tokens: the leading axes, and the length.
+    query_positions: Array | None = None
+    key_positions: Array | None = None
+    angles: Float[Array, "... length pairs"] | None = None  # RoPE's.
+    callers_bias: Float[Array, "... heads q k"] | None = None  # `bias` adds the positions' to it.
+    mask_rule: MaskRule = MaskRule()
+    memory: Float[Array, "... memory_length d_model"] | None = None
+    memory_mask_rule: MaskRule = MaskRule()
+    remat: bool = False
+    path: str = ""
+    cache: Cache | None = None
+    aux: Aux = dataclasses.field(default_factory=Aux)
+    token_count: Array | None = None  # Of the whole batch, where this call has a part of it.
+
+    @property
+    def causal(self) -> bool:
+        """Whether a token may see only itself and earlier ones."""
+        return self.mask_rule.causal
+
+    @property
+    def mask(self) -> Bool[Array, "... 1 q k"] | None:
+        """Where a query may attend, for all heads alike. None allows everything."""
+        mask = self.mask_rule.dense()
+        return None if mask is None else mask[..., None, :, :]
+
+    @property
+    def positions(self) -> Array:
+        """Each token's position, [..., length], or with coordinates [..., length, coordinates]."""
+        assert self.query_positions is not None
+        coordinates = self.query_positions.shape[len(self.shape) :]
+        return jnp.broadcast_to(self.query_positions, self.shape + coordinates)
+
+    @property
+    def segment_ids(self) -> Int[Array, "... length"]:
+        """0 for padding, and a number for each of the sequences that share a row."""
+        ids = self.mask_rule.query_ids
+        return jnp.broadcast_to(1 if ids is None else ids, self.shape)
+
+    def read_state(self, initial: Any) -> Any:
+        """What this layer wrote in the decoding step before, as a tree like `initial`.
+
+        A row that is at position 0 gets `initial`, and so does every row of a full pass.
+        """
+        if self.cache is None or self.path not in self.cache.states:
+            return initial
+        has_begun, kept = self.cache.position > 0, self.cache.states[self.path]
+
+        def choose(kept: Array, initial: Array) -> Array:
+            return jax.vmap(jnp.where)(has_begun, kept, jnp.broadcast_to(initial, kept.shape))
+
+        return jax.tree.map(choose, kept, initial)
+
+    def write_state(self, state: Any) -> None:
+        """Keeps a tree of arrays, with rows on their first axis, for the next decoding step."""
+        if self.cache is None:
+            return
+        for shape in map(jnp.shape, jax.tree.leaves(state)):
+            if shape[:1] != self.shape[:1]:
+                raise InputError(
+                    f"the state of {self.path} must have its {self.shape[0]} rows on the first "
+                    f"axis of each array, and one has shape {shape}"
+                )
+        self.cache.states[self.path] = state
+
+    def add_loss(self, name: str, values: ArrayLike) -> None:
+        """Adds the mean of `values` over the real tokens to the training loss, and logs it.
+
+        `values` are [..., length]; or [..., 1], with one for each row; or a scalar.
+        """
+        self.aux.add(Aux(losses={name: self._token_mean(name, values)}))
+
+    def add_metric(self, name: str, values: ArrayLike) -> None:
+        """Logs the mean of `values` over the real tokens, as `add_loss` does, and no more."""
+        self.aux.add(Aux(metrics={name: self._token_mean(name, values)}))
+
+    def _token_mean(self, name: str, values: ArrayLike) -> Float[Array, ""]:
+        values, is_real = jnp.asarray(values, jnp.float32), self.segment_ids != 0
+        if values.shape not in ((), self.shape, (*self.shape[:-1], 1)):
+            raise InputError(
+                f"{name!r} must have a value for each token, in shape {self.shape}, or one for "
+                f"each row, in shape {(*self.shape[:-1], 1)}, and not {values.shape}"
+            )
+        count = is_real.sum() if self.token_count is None else self.token_count
+        return jnp.where(is_real, values, 0).sum() / jnp.maximum(count, 1)
+
+    def within(self, part: str | int, **changes: Any) -> "Call":
+        """The call of a part of this layer, whose taps and state lie under the part's name."""
+        path = f"{self.path}/{part}".lstrip("/")
+        return dataclasses.replace(self, path=path, tap=under(part, self.tap), **changes)
+
+    def across(self) -> "Call":
+        """The call of a cross-attention: it has the memory's mask, and knows no positions."""
+        rule = self.memory_mask_rule
+        return dataclasses.replace(self, cross=True, mask_rule=rule, angles=None, bias=None)

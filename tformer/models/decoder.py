@@ -1,0 +1,122 @@
+"""The decoder a few tokens at a time, with a cache of what it has read."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from tformer.config.model import ModelConfig
+from tformer.kernels.implementation import for_reading
+from tformer.layers.cache import Cache, Memory
+from tformer.layers.call import Call
+from tformer.layers.embedding import to_logits
+from tformer.layers.linear import Params
+from tformer.layers.masks import MaskRule
+from tformer.layers.multi_head import keys_and_values
+from tformer.layers.taps import Tap, no_tap
+from tformer.models.pattern import Blocks
+from tformer.models.tokens import Tokens
+from tformer.models.transformer import encode, parameter_dtype, run_stack
+
+_MOST_SHARING_BEAMS = 16  # Attention over a shared KV cache costs the square of their number.
+
+
+def encode_memory(params: Params, config: ModelConfig, source: Tokens, call: Call) -> Memory:
+    """Runs the encoder, and projects its output for the cross-attention of each decoder block."""
+    reading = dataclasses.replace(call, implementation=for_reading(source.shape[-1]))
+    memory = encode(params, config, source, reading, None, parameter_dtype(params))
+    configs, projected = config.block_configs, {}
+    for layer, own in enumerate(_decoder_blocks(params, config)):
+        inner, block_config = (
+            call.within(f"decoder/{layer}/cross_attention"),
+            configs[layer % len(configs)],
+        )
+        projected[inner.path] = keys_and_values(own["cross_attention"], block_config, memory, inner)
+    return Memory(projected, source.segment_ids)
+
+
+def decode_step(
+    params: Params,
+    config: ModelConfig,
+    cache: Cache,
+    tokens: Array,
+    segment_ids: Int[Array, "rows n"] | None = None,
+    tap: Tap = no_tap,
+) -> tuple[Float[Array, "rows n vocab_size"], Cache]:
+    """The logits for `tokens`, which follow what each row of `cache` has read, and the new cache.
+
+    Segment id 0 marks padding, which takes no position. A layer makes its state on first use.
+    """
+    rows, length = shape = Tokens(tokens).shape
+    is_real = jnp.ones(shape, bool) if segment_ids is None else segment_ids != 0
+    positions = jnp.where(is_real, cache.position[:, None] + is_real.cumsum(-1) - 1, 0)
+    rule = MaskRule(queries=length, query_ids=None if segment_ids is None else is_real * 1)
+    cache = cache.opened()
+    call = Call(
+        side_input=cache.side_input,
+        implementation=for_reading(length),
+        tap=tap,
+        shape=shape,
+        query_positions=positions,
+        key_positions=jnp.broadcast_to(jnp.arange(cache.capacity), (rows, cache.capacity)),
+        mask_rule=dataclasses.replace(
+            rule, keys=cache.capacity, causal=True, query_indices=positions
+        ),
+        memory_mask_rule=_memory_mask_rule(rule, cache),
+        cache=cache,
+    )
+    x = run_stack(
+        params, config, "decoder", tokens, call.within("decoder"), parameter_dtype(params)
+    )
+    logits = tap("logits", to_logits(params["embedding"], config, x))
+    return logits, dataclasses.replace(cache, position=cache.position + is_real.sum(-1, jnp.int32))
+
+
+def with_all_state(params: Params, config: ModelConfig, cache: Cache) -> Cache:
+    """A new cache with the arrays that its layers will make, so that a loop can carry it."""
+    tokens = jnp.zeros((len(cache.position), 1), jnp.int32)
+    _, shapes = jax.eval_shape(lambda: decode_step(params, config, cache, tokens))
+    keys_values, states = jax.tree.map(jnp.zeros_like, (shapes.keys_values, shapes.states))
+    return dataclasses.replace(cache, keys_values=keys_values, states=states)
+
+
+def for_beams(cache: Cache, beams: int, tap: Tap = no_tap) -> Cache:
+    """The cache with a row for each beam. Under a tap, each has keys and values of its own."""
+    share = beams <= _MOST_SHARING_BEAMS and tap is no_tap
+    return cache if beams == 1 else cache.for_beams(beams, share)
+
+
+def for_decoding(params: Params, config: ModelConfig) -> Params:
+    """On one CPU, the parameters with the decoder's blocks unstacked, as views of the same memory.
+
+    There, XLA would copy a block's weights out of the stack at every step.
+    """
+    params = jax.tree.map(jnp.asarray, params)
+    sharding = params["embedding"]["tokens"].sharding
+    if [device.platform for device in sharding.device_set] != ["cpu"]:
+        return params
+    whole = NamedSharding(sharding.mesh, P()) if isinstance(sharding, NamedSharding) else None
+
+    def views(stacked: Array) -> list[Array]:
+        return jax.device_put(list(np.asarray(stacked)), whole, may_alias=True)
+
+    blocks = Blocks.of(params["decoder"]["blocks"], config).unstack(views)
+    return params | {"decoder": params["decoder"] | {"blocks": blocks}}
+
+
+def _decoder_blocks(params: Params, config: ModelConfig) -> list[Params]:
+    blocks = params["decoder"]["blocks"]
+    return blocks if isinstance(blocks, list) else Blocks.of(blocks, config).unstack()
+
+
+def _memory_mask_rule(rule: MaskRule, cache: Cache) -> MaskRule:
+    if cache.memory is None:
+        return rule
+    batch, _, _, length = next(iter(cache.memory.keys_values.values())).key.shape
+    ids = cache.memory.segment_ids
+    ids = None if ids is None else (ids != 0).repeat(len(cache.position) // batch, 0) * 1
+    return dataclasses.replace(rule, keys=length, key_ids=ids)

@@ -1,0 +1,27 @@
+"""A model's parameters by path, and the shapes that a config gives them."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from tformer.config.model import ModelConfig
+from tformer.layers.linear import Params
+from tformer.models.transformer import init_model
+
+
+@functools.lru_cache(maxsize=16)
+def parameter_shapes(config: ModelConfig, vocab_size: int) -> dict[str, tuple[int, ...]]:
+    """The shape of each parameter of `init_model`, by its path."""
+    sized = dataclasses.replace(config, vocab_size=vocab_size)
+    shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), sized))
+    return {path: leaf.shape for path, leaf in by_path(shapes).items()}
+
+
+def by_path(params: Params) -> dict[str, Any]:
+    """Each array under a name such as "decoder/blocks/feed_forward/expand/kernel"."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(params)
+    }
