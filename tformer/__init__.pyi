@@ -40,6 +40,7 @@ from .layers.call import Call as Call
 from .layers.masks import causal_mask as causal_mask
 from .layers.masks import segment_mask as segment_mask
 from .layers.multi_head import init_multi_head_attention as init_multi_head_attention
+from .layers.positions import rotate as rotate
 from .layers.positions import sinusoidal_positions as sinusoidal_positions
 from .layers.slots import Positions as Positions
 from .models.stack import init_stack as init_stack

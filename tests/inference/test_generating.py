@@ -137,3 +137,10 @@ def test_a_model_made_by_hand_reads_no_further_than_its_positions(letters):
     [candidates] = model.next_tokens(["a prompt of more than eight letters"])
     assert candidates == model.next_tokens(["other letters"])[0]
     assert all(0 < each.probability < 1 for each in candidates)
+
+
+def test_a_model_made_by_hand_refuses_the_weights_of_another_config(letters):
+    model = random_model(letters, encoder_layers=0, feed_forward="gated")
+    dense = dataclasses.replace(model.config, feed_forward="dense")
+    with pytest.raises(tformer.InputError, match="another config"):
+        tformer.Model(model.params, dense, letters).next_tokens(["a"])

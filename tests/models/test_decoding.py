@@ -88,3 +88,25 @@ def test_the_blocks_that_decoding_reads_share_the_memory_of_the_parameters():
     stacked = params["decoder"]["blocks"]["feed_forward"]["expand"]["kernel"]
     second = for_decoding(params, DECODER)["decoder"]["blocks"][1]["feed_forward"]["expand"]
     assert np.shares_memory(np.asarray(second["kernel"]), np.asarray(stacked)[1])
+
+
+def test_a_row_of_several_segments_is_refused_and_under_jit_gives_nan():
+    params, packed = random_params(init_model, DECODER), np.array([[1, 2], [2, 2]])
+    inputs = params, DECODER, init_cache(params, DECODER, 2, 3), TOKENS[:, :2]
+    with pytest.raises(InputError, match="holds one sequence"):
+        tformer.decode_step(*inputs, segment_ids=packed)
+    logits, _ = decode_step(*inputs, segment_ids=packed)
+    assert np.isnan(logits).all((1, 2)).tolist() == [True, False]
+
+
+def test_one_tap_serves_the_encoder_and_the_steps():
+    config = small_config(encoder_layers=1, decoder_layers=1)
+    params = random_params(init_model, config)
+    tap = tformer.ablate({"encoder/0/self_attention": 0, "decoder/0/cross_attention": 1})
+
+    def cached():
+        cache = init_cache(params, config, 2, 8, SOURCE, tap=tap)
+        return tformer.decode_step(params, config, cache, TOKENS, tap=tap)[0]
+
+    expected = tformer.apply_model(params, config, TOKENS, SOURCE, tap=tap)
+    assert_trees_close(jax.jit(cached)(), expected, 1e-5)

@@ -10,6 +10,7 @@ import pytest
 import tformer
 from tests.helpers import assert_trees_close, normal, random_params, small_config
 from tformer import ConfigError, InputError, Layer
+from tformer.config.experiment import ignored_fields
 from tformer.models.costs import flops_per_token
 from tformer.models.parameters import by_path
 
@@ -129,3 +130,40 @@ def test_a_side_input_stays_with_the_cache():
     cache = tformer.init_cache(params, config, 2, 2, side_input=X[:, 0])
     expected = tformer.apply_model(params, config, tokens, side_input=X[:, 0])
     assert_trees_close(tformer.decode_step(params, config, cache, tokens)[0], expected, 1e-5)
+
+
+def test_a_mixer_can_apply_the_models_rope():
+    def apply(params, config, x, call):
+        return tformer.rotate(x[..., None, :, :], call.angles)[..., 0, :, :]
+
+    config = own("mixer", apply, positions="rotary", num_heads=1)
+    forward = tformer.capture(tformer.block, "self_attention/output")
+    [found] = forward(random_params(tformer.init_block, config), config, X)[1].values()
+    turned = (X[..., 0] + 1j * X[..., 8]) * np.exp(1j * np.arange(6))
+    assert_trees_close((found[..., 0], found[..., 8]), (turned.real, turned.imag), 1e-5)
+
+
+def both_named_alike(params, config, x, call):
+    call.add_loss("a", 1)
+    call.add_metric("a", 2)
+
+
+@pytest.mark.parametrize(
+    "made_for, config, message",
+    [
+        (None, own("attention", lambda params, config, x, call: x), "that slot's 6 arguments"),
+        (None, own("mixer", both_named_alike), "both named 'a'"),
+        (small_config(feed_forward="gated"), small_config(), "another config: feed_forward/gate"),
+        (small_config(), small_config(pattern=[{}, {"d_ff": 8}]), "another config: feed_forward"),
+    ],
+)
+def test_a_mistake_in_an_architecture_is_named(made_for, config, message):
+    with pytest.raises(InputError, match=message):
+        tformer.stack(random_params(tformer.init_stack, made_for or config, 2), config, X)
+
+
+def test_a_field_that_a_layer_ignores_still_acts_in_the_other_blocks_of_a_pattern():
+    config = own("mixer", tformer.ignores("model.window")(lambda params, config, x, call: x))
+    hybrid = dataclasses.replace(config, pattern=[{}, {"mixer": "attention"}])
+    found = [[*ignored_fields(tformer.Experiment(model=each))] for each in (config, hybrid)]
+    assert found == [["model.window"], []]

@@ -76,6 +76,22 @@ def forgetful(params, config, x, call):
     return jnp.tril(tformer.segment_mask(ids, ids)) @ x
 
 
+def token_shift(params, config, x, call):
+    """Right but for padding after earlier steps, which it takes for the token before."""
+    x = x * (call.segment_ids != 0)[..., None]
+    before = jnp.concatenate([call.read_state(0 * x[..., :1, :]), x[..., :-1, :]], -2)
+    call.write_state(x[..., -1:, :])
+    return before * (call.positions > 0)[..., None]
+
+
+def unmasked_further_up(params, config, query, key, value, call):
+    return tformer.attention(query, key, value, call.mask | (call.layer == 5))
+
+
+def far_ahead(params, config, x, call):
+    return jnp.roll(x, -16, -2) if x.shape[-2] > 16 else x
+
+
 def over_the_batch(params, config, x, call):
     return jnp.broadcast_to(x.mean(0), x.shape)
 
@@ -99,14 +115,29 @@ def minus_infinity(params, config, query, key, value, call):
     [
         (own("attention", unmasked), "padding before.*padding after.*packing.*causality.*cached"),
         (own("positions", by_index), "padding before .*; packing .*; cached decoding"),
-        (own("attention", minus_infinity), "contract: a row of padding makes the gradients NaN"),
-        (own("mixer", forgetful), "contract: cached decoding [^;]*; another beam [^;]*$"),
+        (own("attention", minus_infinity), "contract: the gradients are NaN"),
+        (own("mixer", forgetful), "contract: cached decoding [^;]*; another beam"),
+        (own("mixer", token_shift), "contract: padding between decoding steps [^;]*$"),
+        (own("attention", unmasked_further_up, decoder_layers=6), "contract: a later token [^;]*$"),
+        (own("feed_forward", far_ahead), "contract: a later token [^;]*$"),
         (own("mixer", over_the_batch), "another beam"),
         (own("feed_forward", reverse_mode_only), "contract: forward mode fails"),
         (own("feed_forward", kinked), "contract: the second derivatives are NaN"),
         (own("attention", unmasked, pattern=[{"attention": "softmax"}] * 2 + [{}]), "causality"),
     ],
-    ids=["mask", "positions", "gradient", "state", "beams", "forward", "second", "pattern"],
+    ids=[
+        "mask",
+        "positions",
+        "gradient",
+        "state",
+        "padded step",
+        "deep",
+        "far",
+        "beams",
+        "forward",
+        "second",
+        "pattern",
+    ],
 )
 def test_the_contract_names_what_a_layer_breaks(config, message):
     with pytest.raises(ConfigError, match=message):

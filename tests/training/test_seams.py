@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -196,4 +197,5 @@ def test_a_pattern_resumes_reopens_and_is_swept(cli, corpus_dir, trained, tmp_pa
         [*LAUNCH, "sweep", "--print_trials", f"--vary=model.pattern={pattern},[]"], cwd=tmp_path
     ).stdout
     assert trials.count("window") == 1 and len(trials.splitlines()) == 2
-    assert "window" in tformer.report([tmp_path / "run", trained]).text
+    shutil.copytree(trained, tmp_path / "plain")
+    assert "window" in tformer.report(tmp_path).text

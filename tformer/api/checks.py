@@ -11,7 +11,8 @@ from tformer.config.model import ModelConfig
 from tformer.errors import InputError
 from tformer.layers.linear import Params
 from tformer.layers.sequence import count_positions
-from tformer.models.parameters import by_path, parameter_shapes
+from tformer.models.parameters import block_shapes, by_path, parameter_shapes
+from tformer.models.pattern import Blocks
 from tformer.models.tokens import Tokens
 
 
@@ -160,7 +161,17 @@ def check_parameters(params: Params, config: ModelConfig) -> None:
     own: Params = {
         name: params[name] for name in ("embedding", "encoder", "decoder") if name in params
     }
-    found = {path: leaf.shape for path, leaf in by_path(own).items()}
+    _check_shapes(own, expected)
+
+
+def check_blocks(blocks: Params, config: ModelConfig) -> None:
+    """`check_parameters` for the blocks of a lone stack, which may have any depth."""
+    depth = max(1, Blocks.of(blocks, config).depth)
+    _check_shapes(blocks, block_shapes(config, depth, "cross_attention" in blocks))
+
+
+def _check_shapes(params: Params, expected: dict[str, tuple[int, ...]]) -> None:
+    found = {path: leaf.shape for path, leaf in by_path(params).items()}
     for path in sorted(expected.keys() | found.keys()):
         if expected.get(path) != found.get(path):
             raise InputError(

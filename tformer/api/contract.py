@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array
 
 from tformer.api.model import apply_model, init_cache
-from tformer.config.model import ModelConfig
+from tformer.config.model import Layer, ModelConfig
 from tformer.errors import ConfigError, one_line
 from tformer.layers.cache import Cache
 from tformer.layers.call import Aux
@@ -24,7 +24,7 @@ from tformer.models.transformer import init_model
 
 CAUSALITY = "a later token (causality)"
 
-_VOCAB_SIZE, _LENGTH = 29, 8
+_VOCAB_SIZE, _LENGTH, _LONG = 29, 8, 256
 _EXTRA = 4  # Places of padding, or of other sequences.
 _STARTS = {"padding before": _EXTRA, "padding after": 0, "packing": _EXTRA // 2}
 _TOLERANCE = 1e-4  # Of the largest value.
@@ -33,10 +33,11 @@ _TOLERANCE = 1e-4  # Of the largest value.
 def check_contract(config: ModelConfig, *, side_input: Any = None) -> None:
     """Raises a `ConfigError` that names each property that a model of this config breaks.
 
-    - Causality: a later token changes no earlier logit.
+    - Causality: a later token changes no earlier logit, in rows of 8 and 256 tokens, and at each
+      `call.layer` of the model.
     - Padding, packing: what lies before or after a sequence changes none of its logits.
-    - Decoding step by step gives the logits of the full pass: after a padded prompt, and
-      whatever the other beams hold. So a layer that mixes tokens must keep its state.
+    - Decoding step by step gives the logits of the full pass: after a padded prompt, with padding
+      between steps, and whatever the other beams hold. So a layer that mixes tokens needs state.
     - Gradients are finite, even beside a row of nothing but padding, and the same under `remat`,
       added losses included. Forward mode agrees with them, and second derivatives are finite.
 
@@ -45,7 +46,7 @@ def check_contract(config: ModelConfig, *, side_input: Any = None) -> None:
     """
     probe = _Probe.of(config, side_input)
     with jax.default_matmul_precision("highest"):
-        faults = probe.logit_faults(beams=True) + probe.derivative_faults()
+        faults = probe.logit_faults(whole=True) + probe.derivative_faults()
     if faults:
         raise ConfigError(f"the model breaks its contract: {'; '.join(faults)}")
 
@@ -53,7 +54,7 @@ def check_contract(config: ModelConfig, *, side_input: Any = None) -> None:
 def quick_faults(config: ModelConfig) -> list[str]:
     """The cheap part of the contract, which needs no derivative and no beams."""
     with jax.default_matmul_precision("highest"):
-        return _Probe.of(config, None).logit_faults(beams=False)
+        return _Probe.of(config, None).logit_faults(whole=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +66,7 @@ class _Probe:
     tokens: np.ndarray
     source: np.ndarray | None
     side_input: Any
+    real_depth: int
 
     @staticmethod
     def of(config: ModelConfig, side_input: Any) -> "_Probe":
@@ -76,6 +78,7 @@ class _Probe:
         depths = {
             name: depth(getattr(config, name)) for name in ("encoder_layers", "decoder_layers")
         }
+        real_depth = config.decoder_layers
         config = dataclasses.replace(config, vocab_size=_VOCAB_SIZE, **depths)  # type: ignore[arg-type]
         random = np.random.RandomState(0)
 
@@ -87,24 +90,27 @@ class _Probe:
         params = jax.tree.map(moved, _compiled(lambda: init_model(jax.random.key(0), config)))
         tokens = 1 + random.permutation(_VOCAB_SIZE - 1)[: within_positions(config, _LENGTH)]
         source = 1 + random.permutation(_VOCAB_SIZE - 1)[: len(tokens) // 2 + 1]
-        return _Probe(
-            params, config, tokens, source if config.is_encoder_decoder else None, side_input
-        )
+        read = source if config.is_encoder_decoder else None
+        return _Probe(params, config, tokens, read, side_input, real_depth)
 
-    def logit_faults(self, beams: bool) -> list[str]:
+    def logit_faults(self, whole: bool) -> list[str]:
         """Each way to read the sequence that gives other logits than reading it alone."""
-        alone, found = _compiled(functools.partial(self._logits, beams), self.params)
+        alone, found = _compiled(functools.partial(self._logits, whole), self.params)
+        errors = {name: np.abs(logits - alone).max() for name, logits in found.items()}
+        if self.config.decoder_layers and self.config.own_slots:
+            far = _compiled(self._far_leak, self.params)
+            errors[CAUSALITY] = np.maximum(errors[CAUSALITY], far)
         return [
             f"{name} changes a logit by {error:.2g}"
-            for name, logits in found.items()
-            if not (error := np.abs(logits - alone).max()) <= _TOLERANCE * np.abs(alone).max()
+            for name, error in errors.items()
+            if not error <= _TOLERANCE * np.abs(alone).max()
         ]
 
     def derivative_faults(self) -> list[str]:
         """What is wrong with the derivatives of all the rows' logits and added losses."""
         gradient = _compiled(jax.grad(self._total), self.params)
         if not _is_finite(gradient):
-            return ["a row of padding makes the gradients NaN or infinite"]
+            return ["the gradients are NaN or infinite, in a batch that has a row of padding"]
         faults, size = [], optax.tree.norm(gradient)
         again = _compiled(jax.grad(functools.partial(self._total, remat=True)), self.params)
         if not optax.tree.norm(optax.tree.sub(again, gradient)) <= 10 * _TOLERANCE * size:
@@ -124,7 +130,7 @@ class _Probe:
             faults.append("forward mode disagrees with the gradients")
         return faults + ["the second derivatives are NaN or infinite"] * (not _is_finite(second))
 
-    def _logits(self, beams: bool, params: Params) -> tuple[Array, dict[str, Array]]:
+    def _logits(self, whole: bool, params: Params) -> tuple[Array, dict[str, Array]]:
         """The sequence's logits when it is alone, and when it is read in each other way."""
         length, found = len(self.tokens), collections.OrderedDict[str, Array]()
         [alone], _ = self._apply(params, self.tokens[None], self._sources(1))
@@ -136,8 +142,26 @@ class _Probe:
             logits, _ = self._apply(params, self.tokens * is_kept, self._sources(length - 1))
             found[CAUSALITY] = jnp.where(is_kept[..., None], logits, alone)
             found["cached decoding"] = self._decoded(params, 1)
-            found |= {"another beam": self._decoded(params, 2)} if beams else {}
+        if self.config.decoder_layers and whole:
+            found["another beam"] = self._decoded(params, 2)
+            found["padding between decoding steps"] = self._decoded(params, 1, padding=1)
         return alone, found
+
+    def _far_leak(self, params: Params) -> Array:
+        """How far the second half of a long row moves the logits of the first, at any depth."""
+        length, layers = within_positions(self.config, _LONG), self.config.own_layers
+        config = dataclasses.replace(self.config, own_layers=[*map(_deeper, layers)])
+        kept, rows = length // 2 | 1, np.resize(self.tokens, (2, length))  # Odd, to cut any chunk.
+        rows[1, kept:] = 0
+
+        def leak(first_layer: Array) -> Array:
+            side_input = first_layer, self._side_input(2)
+            logits = apply_model(
+                params, config, jnp.array(rows), self._sources(2), side_input=side_input
+            )
+            return jnp.abs(logits[0, :kept] - logits[1, :kept]).max()
+
+        return jax.lax.map(leak, jnp.arange(0, self.real_depth, config.decoder_layers)).max()
 
     def _among_others(self, params: Params, remat: bool = False) -> tuple[Array, Aux]:
         """A row for each of `_STARTS`, and one of nothing but padding. Padding's logits are 0."""
@@ -159,7 +183,7 @@ class _Probe:
         logits, aux = self._among_others(params, remat)
         return jnp.sin(logits).mean() + sum(aux.losses.values())
 
-    def _decoded(self, params: Params, beams: int) -> Array:
+    def _decoded(self, params: Params, beams: int, padding: int = 0) -> Array:
         """A padded prompt at once, then token by token, as one of beams that keep overtaking."""
         config, (prompt, rest) = self.config, np.split(self.tokens, [len(self.tokens) // 2])
         given = {"source": self._sources(1), "side_input": self._side_input(1)}
@@ -169,9 +193,10 @@ class _Probe:
 
         def step(cache: Cache, inputs: tuple[Any, Any]) -> tuple[Cache, Array]:
             token, beam = inputs
-            tokens = jnp.where(jnp.arange(beams) == beam, token, 0)
-            logits, cache = decode_step(params, config, cache, tokens[:, None])
-            return cache.reordered(jnp.arange(beams)[::-1]), logits[beam, 0]
+            tokens = jnp.where(jnp.arange(beams) == beam, token, 0)[:, None]
+            tokens = jnp.pad(tokens, ((0, 0), (padding, 0)))
+            logits, cache = decode_step(params, config, cache, tokens, tokens if padding else None)
+            return cache.reordered(jnp.arange(beams)[::-1]), logits[beam, -1]
 
         _, later = jax.lax.scan(step, for_beams(cache, beams), (rest, np.arange(len(rest)) % beams))
         return jnp.concatenate([first[0, _EXTRA:], later])
@@ -187,6 +212,18 @@ class _Probe:
 
     def _sources(self, rows: int) -> Any:
         return None if self.source is None else np.tile(self.source, (rows, 1))
+
+
+def _deeper(layer: Layer) -> Layer:
+    """The layer as it acts further up in a stack: by as many blocks as its side input says."""
+
+    def apply(*arguments: Any) -> Any:
+        *inputs, call = arguments
+        first, side_input = call.side_input or (0, None)
+        moved = dataclasses.replace(call, layer=first + call.layer, side_input=side_input)
+        return layer.apply(*inputs, moved)
+
+    return dataclasses.replace(layer, apply=apply)
 
 
 def _compiled(function: Callable, *arguments: Any) -> Any:

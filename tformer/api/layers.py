@@ -160,6 +160,7 @@ def stack(
     their inputs are kept. A `tap` turns that off, because what it reads could not leave a block.
     """
     _check_memory(params["blocks"], memory)
+    checks.check_blocks(params["blocks"], config)
     if ("final_norm" in params) != (config.norm_placement == "pre"):
         raise InputError(
             f"these parameters were not made for norm_placement={config.norm_placement}"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tformer.api import checks
-from tformer.api.taps import checks_its_tap
+from tformer.api.taps import checked_for_model, checks_its_tap
 from tformer.config.model import ModelConfig
 from tformer.errors import InputError
 from tformer.kernels.implementation import Implementation
@@ -102,7 +102,6 @@ def hidden_states(
     return (x, call.aux) if return_aux else x
 
 
-@checks_its_tap
 def init_cache(
     params: Params,
     config: ModelConfig,
@@ -120,7 +119,7 @@ def init_cache(
 
     It is a pytree whose arrays all have rows on their first axis, and it holds the state of any
     other layer too. `cache.position` counts the tokens that each row has read. An encoder-decoder's
-    `source` is encoded here, so a `tap` sees the encoder, and cross-attention's keys and values.
+    `source` is encoded here, so pass a `tap` both here and to `decode_step`.
     """
     if not config.decoder_layers:
         raise InputError("a model without a decoder has no KV cache: use apply_model")
@@ -130,6 +129,7 @@ def init_cache(
     side_input = jax.tree.map(jnp.asarray, side_input)
     if any(leaf.shape[:1] != (batch,) for leaf in jax.tree.leaves(side_input)):
         raise InputError(f"each array of side_input must have the {batch} rows on its first axis")
+    tap = checked_for_model(tap, params, config, side_input)
     call, memory = Call(side_input=side_input, tap=tap), None
     if (tokens := _checked_source(params, config, call, source, source_segment_ids)) is not None:
         _check_rows("source", tokens, batch)
@@ -143,7 +143,6 @@ def init_cache(
     return decoder.with_all_state(params, config, cache)
 
 
-@checks_its_tap
 def decode_step(
     params: Params,
     config: ModelConfig,
@@ -156,18 +155,23 @@ def decode_step(
     """The logits at `tokens`, which follow what the cache has read, and the cache with them.
 
     They are the logits of `apply_model` on all of a row's tokens. Segment id 0 marks padding, on
-    either side, which takes no position and no capacity. A row that outgrows the capacity is
-    refused; under `jit`, where that cannot be known, its logits are NaN.
+    either side, which takes no position and no capacity. A row that outgrows the capacity, or
+    has several segments, is refused; under `jit`, where that cannot be known, its logits are NaN.
     """
     if not isinstance(cache, Cache):
         raise InputError(f"cache must come from init_cache, and not be a {type(cache).__name__}")
     checks.check_parameters(params, config)
     inputs = checks.checked_tokens(config, "tokens", tokens, segment_ids)
     _check_rows("tokens", inputs, len(cache.position))
+    tap, is_packed = checked_for_model(tap, params, config, cache.side_input), jnp.array([False])
     if inputs.segment_ids is None:
         logits, cache = decoder.decode_step(params, config, cache, inputs.ids, tap=tap)
     else:  # Layers get the padding first, so that a state ends with its row's last token.
-        is_real = jnp.broadcast_to(inputs.segment_ids != 0, inputs.shape)
+        ids = jnp.broadcast_to(inputs.segment_ids, inputs.shape)
+        is_real = ids != 0
+        is_packed = (is_real & (ids != ids.max(-1, keepdims=True))).any(-1)
+        if not isinstance(is_packed, jax.core.Tracer) and is_packed.any():
+            raise InputError("a row of the cache holds one sequence: give it one segment id, and 0")
         rows, order = jnp.arange(len(is_real))[:, None], jnp.argsort(is_real, stable=True)
         moved = inputs.ids[rows, order], is_real[rows, order]
         logits, cache = decoder.decode_step(params, config, cache, *moved, tap)
@@ -176,7 +180,7 @@ def decode_step(
     checks.check_range(last, cache.capacity, "tokens reach position", "the cache's capacity")
     limit = within_positions(config, cache.capacity)
     checks.check_range(last, limit, "tokens reach position", "model.max_positions")
-    logits = jnp.where((last < cache.capacity)[:, None, None], logits, jnp.nan)
+    logits = jnp.where(((last < cache.capacity) & ~is_packed)[:, None, None], logits, jnp.nan)
     return logits.astype(transformer.parameter_dtype(params)), cache
 
 

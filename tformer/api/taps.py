@@ -36,17 +36,23 @@ def checks_its_tap(forward: _Forward) -> _Forward:
     return cast(_Forward, checked_forward)
 
 
-def checked_for_model(tap: Tap, params: Params, config: ModelConfig) -> Tap:
-    """The tap for a method of `Model`, which calls it in several compiled programs.
+def checked_for_model(
+    tap: Tap | None, params: Params, config: ModelConfig, side_input: Any = None
+) -> Tap:
+    """The tap for a model that runs in parts, as in decoding: a pattern may fit any one of them.
 
-    The result is a new function each time. So those are traced anew, and a tap that reads a
-    variable sees its present value.
+    The result is a new function each time. So a compiled program is traced anew, and a tap that
+    reads a variable sees its present value.
     """
+    if tap is None or tap is no_tap:
+        return no_tap
     names: list[str] = []
     if hasattr(tap, "patterns"):
-        tokens, naming = Tokens(jnp.zeros(1, int)), _keeping_shapes(lambda _, x: x, names)
+        rows = len(leaves[0]) if (leaves := jax.tree.leaves(side_input)) else 1
+        tokens, naming = Tokens(jnp.zeros((rows, 1), int)), _keeping_shapes(no_tap, names)
         source = tokens if config.is_encoder_decoder else None
-        jax.eval_shape(lambda p: apply_model(p, config, tokens, source, Call(tap=naming)), params)
+        call = Call(side_input=side_input, tap=naming)
+        jax.eval_shape(lambda params: apply_model(params, config, tokens, source, call), params)
         _check_patterns(tap, names)
     return _keeping_shapes(tap, [])
 

@@ -109,10 +109,16 @@ def own_parts(experiment: Experiment, *, unused_too: bool = False) -> dict[str, 
 
 
 def ignored_fields(experiment: Experiment) -> dict[str, str]:
-    """Each field that `ignores` has marked, with the part of the code that does not read it."""
+    """Each field that `ignores` has marked, with the part of the code that does not read it.
+
+    A layer that a pattern puts in some blocks only leaves the others to read the field.
+    """
+    blocks = [set[str]().union(*each.own_slots.values()) for each in experiment.model.block_configs]
+    in_some = {f"layer {name}" for name in set.union(*blocks) - set.intersection(*blocks)}
     return {
         name: part
         for part, functions in own_parts(experiment).items()
+        if part not in in_some
         for function in functions.values()
         for pattern in getattr(function, "ignored_fields", ())
         for name in specs(experiment)

@@ -27,6 +27,8 @@ class Aux:
         """Adds each of the other's values to the one of the same name."""
         for own, new in ((self.losses, other.losses), (self.metrics, other.metrics)):
             own |= {name: own.get(name, 0) + value for name, value in new.items()}
+        for name in self.losses.keys() & self.metrics.keys():
+            raise InputError(f"a loss and a metric are both named {name!r}: a loss is logged too")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class Call:
       block read. `side_input` is whatever the caller passed under that name.
     - `mask` covers causality, padding, packing and the window, and `bias` is for the scores. They
       concern cross-attention where `cross` is True, and else self-attention.
+    - `angles` are RoPE's, for `rotate`, or None if the model has no RoPE.
     - `dropout_key` is None outside training, and in training has a key for each row.
     - `tap(name, value)` offers a value to the caller's tap, under this layer's own path.
 
@@ -49,6 +52,7 @@ class Call:
     side_input: Any = None
     cross: bool = False
     bias: Float[Array, "... heads q k"] | None = None
+    angles: Float[Array, "... length pairs"] | None = None
     dropout_key: Array | None = None
     implementation: Implementation = "plain"
     tap: Tap = no_tap
@@ -56,7 +60,6 @@ class Call:
     shape: tuple[int, ...] = ()  # Of the tokens: the leading axes, and the length.
     query_positions: Array | None = None
     key_positions: Array | None = None
-    angles: Float[Array, "... length pairs"] | None = None  # RoPE's.
     callers_bias: Float[Array, "... heads q k"] | None = None  # `bias` adds the positions' to it.
     mask_rule: MaskRule = MaskRule()
     memory: Float[Array, "... memory_length d_model"] | None = None

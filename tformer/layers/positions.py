@@ -91,7 +91,7 @@ def init_positions(key: Array, config: ModelConfig) -> Params:
 def rotate(
     x: Float[Array, "... heads n d"], angles: Float[Array, "... n pairs"] | None
 ) -> Float[Array, "... heads n d"]:
-    """Turns features i and i + pairs by angle i. Any further features stay as they are."""
+    """RoPE: turns features i and i + pairs by angle i, and leaves any others. None turns none."""
     if angles is None:
         return x
     pairs, angles = angles.shape[-1], angles[..., None, :, :]

@@ -1,6 +1,7 @@
 """Chooses the layer that fills a slot of the model: a built-in one, or one of the user's own."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -85,6 +86,13 @@ def _checked(layer: Layer, slot: str) -> Layer:
     """The layer, refusing an output of another shape, which might broadcast in silence."""
 
     def apply(params: Params, config: ModelConfig, x: Array, *rest: Any) -> Any:
+        try:
+            inspect.signature(layer.apply).bind(params, config, x, *rest)
+        except TypeError:
+            raise InputError(
+                f"model.{slot} names the layer {layer.name!r}, whose apply does not take that "
+                f"slot's {3 + len(rest)} arguments: see tformer.Layer, or rename the layer"
+            ) from None
         try:
             output = layer.apply(params, config, x, *rest)
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as e:

@@ -8,6 +8,7 @@ import jax
 
 from tformer.config.model import ModelConfig
 from tformer.layers.linear import Params
+from tformer.models.pattern import init_blocks
 from tformer.models.transformer import init_model
 
 
@@ -16,6 +17,16 @@ def parameter_shapes(config: ModelConfig, vocab_size: int) -> dict[str, tuple[in
     """The shape of each parameter of `init_model`, by its path."""
     sized = dataclasses.replace(config, vocab_size=vocab_size)
     shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), sized))
+    return {path: leaf.shape for path, leaf in by_path(shapes).items()}
+
+
+@functools.lru_cache(maxsize=16)
+def block_shapes(
+    config: ModelConfig, depth: int, cross_attention: bool
+) -> dict[str, tuple[int, ...]]:
+    """The shape of each parameter in the `blocks` of `init_stack`, by its path."""
+    keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), depth))
+    shapes = jax.eval_shape(lambda keys: init_blocks(keys, config, cross_attention), keys)
     return {path: leaf.shape for path, leaf in by_path(shapes).items()}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from tformer.api.checks import check_parameters
 from tformer.api.taps import checked_for_model
 from tformer.config.experiment import Experiment, with_values
 from tformer.config.record import resolve
@@ -161,7 +162,8 @@ class Model(ModelBundle):
         if action != "explain":
             self.require_head(action)
         overrides = {f"decode.{name}": value for name, value in decode.items()}
-        tap = self.tap if tap is None else checked_for_model(tap, self.params, self.config)
+        check_parameters(self.params, self.config)
+        tap = checked_for_model(self.tap if tap is None else tap, self.params, self.config)
         return dataclasses.replace(self, decode=searching_as_asked(self.decode, overrides), tap=tap)
 
 

@@ -22,6 +22,7 @@ from tformer.training.optimizers import Optimizer
 from tformer.training.task import Loss
 
 _RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}
+_RESERVED |= {"gradient_norm", "parameter_norm"}
 
 
 @struct.dataclass

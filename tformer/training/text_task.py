@@ -38,7 +38,7 @@ def text_task(experiment: Experiment) -> Task:
     Every split is read here, so that a fault in any of them shows before training starts.
     """
     check_trainable(experiment)
-    _check_own_layers(experiment)
+    _check_architecture(experiment)
     corpora = open_text(experiment)
     path, reason = choose_implementation(experiment, jax.default_backend())
     data, train, splits = experiment.data, experiment.train, tuple(corpora)[1:]
@@ -133,12 +133,15 @@ def check_sections(experiment: Experiment) -> None:
         )
 
 
-def _check_own_layers(experiment: Experiment) -> None:
+def _check_architecture(experiment: Experiment) -> None:
     """Refuses a decoder that sees later tokens, whose loss would look too good to be true.
 
     A run of format 1 was allowed to start, so it may also resume.
     """
-    for fault in quick_faults(experiment.model) if experiment.model.own_slots else ():
+    model = experiment.model
+    if len(model.pattern) > (depth := max(model.encoder_layers, model.decoder_layers)):
+        _log.warning("The model has %d layers, so the rest of model.pattern is not used", depth)
+    for fault in quick_faults(model) if model.own_slots else ():
         if fault.startswith(CAUSALITY) and not experiment.origin.format_1:
             raise ConfigError(
                 f"with your own layers the decoder sees what it should predict: {fault}. "
