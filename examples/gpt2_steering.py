@@ -16,15 +16,16 @@ def vector(text: str) -> jax.Array:
     return seen[WHERE][-1]
 
 
-direction = vector("I talk about weddings") - vector("I talk about things")
+direction = 0.5 * (vector("I talk about weddings") - vector("I talk about things"))
 
 
 def steer(name: str, value: jax.Array) -> jax.Array:
     return value + direction if name == WHERE else value
 
 
-prompts = ["Yesterday my friend told me about her"]
+prompts = ["I went up to my friend and said"]
 [plain] = model.generate(prompts, max_new_tokens=20)
 [steered] = model.generate(prompts, max_new_tokens=20, tap=steer)
 assert "wedding" in steered and "wedding" not in plain
+
 print(f"Plain: {plain!r}\nSteered: {steered!r}")

@@ -8,6 +8,7 @@ import pytest
 
 from tests.helpers import normal
 from tformer import beam_search, greedy_search
+from tformer.decoding.search import top_k
 
 END = 0
 searches = pytest.mark.parametrize("search", [greedy_search, beam_search])
@@ -129,3 +130,13 @@ def test_any_of_several_end_tokens_ends_a_search(search):
     )
     assert (found.lengths[0], found.ended[0]) == (0, True)
     assert found.scores[0] == pytest.approx(np.log(0.5))
+
+
+@pytest.mark.parametrize("length, k", [(257, 1), (5000, 5), (70_001, 3)])
+def test_top_k_in_chunks_gives_the_first_of_the_largest(length, k):
+    x = np.random.default_rng(0).normal(size=(4, length)).astype(np.float32)
+    x[1], x[2, :-1], x[3, 70:75] = x[1].round(), -np.inf, 9
+    expected = np.argsort(-x, kind="stable")[:, :k]
+    values, indices = top_k(jnp.asarray(x), k)
+    np.testing.assert_array_equal(indices, expected)
+    np.testing.assert_array_equal(values, np.take_along_axis(x, expected, 1))

@@ -66,10 +66,12 @@ def test_it_works_under_scan_grad_and_vmap():
 
 def test_a_full_cache_is_refused_and_under_jit_gives_nan():
     params = random_params(init_model, DECODER)
-    cache = init_cache(params, DECODER, 2, 3)
+    _, cache = decode_step(params, DECODER, init_cache(params, DECODER, 2, 3), TOKENS[:, :2])
     with pytest.raises(InputError, match="position 3.*capacity=3"):
-        tformer.decode_step(params, DECODER, cache, TOKENS[:, :4])
-    assert np.isnan(decode_step(params, DECODER, cache, TOKENS[:, :4])[0]).all()
+        tformer.decode_step(params, DECODER, cache, TOKENS[:, :2])
+    assert np.isnan(decode_step(params, DECODER, cache, TOKENS[:, :2])[0]).all()
+    with pytest.raises(InputError, match="8 tokens do not fit"):
+        decode_step(params, DECODER, cache, TOKENS)
     with pytest.raises(InputError, match="2 rows"):
         tformer.decode_step(params, DECODER, cache, TOKENS[0])
 

@@ -164,6 +164,8 @@ def decode_step(
     inputs = checks.checked_tokens(config, "tokens", tokens, segment_ids)
     _check_rows("tokens", inputs, len(cache.position))
     tap, is_packed = checked_for_model(tap, params, config, cache.side_input), jnp.array([False])
+    if inputs.segment_ids is None and (length := inputs.shape[-1]) > cache.capacity:
+        raise InputError(f"{length} tokens do not fit a cache of capacity={cache.capacity}")
     if inputs.segment_ids is None:
         logits, cache = decoder.decode_step(params, config, cache, inputs.ids, tap=tap)
     else:  # Layers get the padding first, so that a state ends with its row's last token.

@@ -11,6 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tformer.errors import InputError
 
+_CHUNK = 64
+
 
 @struct.dataclass
 class Hypotheses:
@@ -102,6 +104,13 @@ def where(chosen: Bool[Array, " batch"], new: Any, old: Any) -> Any:
     return jax.tree.map(lambda new, old: jax.vmap(jnp.where)(chosen, new, old), new, old)
 
 
-def top_k(x: Array, k: int) -> tuple[Array, ...]:
-    """Without the barrier XLA merges later slices into `top_k`, and then sorts all candidates."""
-    return jax.lax.optimization_barrier(tuple(jax.lax.top_k(x, k)))
+def top_k(x: Float[Array, "batch n"], k: int) -> tuple[Array, ...]:
+    """`jax.lax.top_k`. In a long row it looks only at the k chunks whose maxima are largest."""
+    if x.shape[-1] <= 4 * k * _CHUNK:
+        # Without the barrier XLA merges later slices into `top_k`, and then sorts all candidates.
+        return jax.lax.optimization_barrier(tuple(jax.lax.top_k(x, k)))
+    padded = jnp.pad(x, ((0, 0), (0, -x.shape[-1] % _CHUNK)), constant_values=-jnp.inf)
+    chunks, each = padded.reshape(len(x), -1, _CHUNK), jnp.arange(len(x))[:, None]
+    best = top_k(chunks.max(-1), k)[1].sort()  # In order, so that the first of equal values wins.
+    values, at = top_k(chunks[each, best].reshape(len(x), -1), k)
+    return values, best[each, at // _CHUNK] * _CHUNK + at % _CHUNK

@@ -103,9 +103,7 @@ def _start(searcher: Searcher, lines: list[Line], start_id: int, size: int, widt
     filled = slice(len(lines))
     numbers[filled], _, limits[filled], places[filled] = zip(*lines, strict=True)
     prompts = Prompts(np.full((size, 1), start_id, np.int32), written, limits)  # type: ignore[arg-type]
-    rows = searcher.start(prompts, numbers, limits, places)
-    inputs = dataclasses.replace(rows.inputs, memory=searcher.encode(source, width))
-    return dataclasses.replace(rows, inputs=inputs)
+    return searcher.start(prompts, numbers, limits, places, source, width)
 
 
 @on_mesh_of_first_argument

@@ -69,26 +69,21 @@ class Searcher:
 
     @on_mesh_of_first_argument
     @functools.partial(jax.jit, static_argnames="width")
-    def encode(self, source: Tokens, width: int) -> Memory:
-        """The encoder's output, padded to `width`, so that rows of any batch can swap places."""
-        memory = encode_memory(self.params, self.config, source, Call(tap=self.tap))
-        keys_values = {
-            path: KeyValues(padded(each.key, width, -1), padded(each.value, width, -2))
-            for path, each in memory.keys_values.items()
-        }
-        assert source.segment_ids is not None
-        return Memory(keys_values, padded(source.segment_ids, width, -1))
-
-    @on_mesh_of_first_argument
-    @jax.jit
     def start(
         self,
         prompts: Prompts,
         numbers: Int[Array, " batch"],
         limits: Int[Array, " batch"],
         places: Int[Array, "batch 2"],
+        source: Tokens | None = None,
+        width: int = 0,
     ) -> Batch:
-        """Rows that have chosen nothing yet. A row's draws depend on the seed and its place."""
+        """Rows that have chosen nothing yet. A row's draws depend on the seed and its place.
+
+        A `source` is encoded, and padded to `width`, so that rows of any batch can swap places.
+        """
+        if source:
+            prompts = dataclasses.replace(prompts, memory=self._encode(source, width))
         keys = None
         if isinstance(self.search, Sampling):
             seeded = jax.random.PRNGKey(self.seed)
@@ -133,6 +128,15 @@ class Searcher:
         """One token, for the loop on the host."""
         batch, cache = step(self.search, self._log_probs, batch, cache)
         return batch, cache, replicated((batch.rows.best, going(self.search, batch.rows).any()))
+
+    def _encode(self, source: Tokens, width: int) -> Memory:
+        memory = encode_memory(self.params, self.config, source, Call(tap=self.tap))
+        keys_values = {
+            path: KeyValues(padded(each.key, width, -1), padded(each.value, width, -2))
+            for path, each in memory.keys_values.items()
+        }
+        assert source.segment_ids is not None
+        return Memory(keys_values, padded(source.segment_ids, width, -1))
 
     def _log_probs(
         self, batch: Batch, cache: Cache

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tformer.config.model import Layer, ModelConfig
@@ -33,54 +34,53 @@ def softmax_attention(
         return _blockwise(config, query, key, value, call)
     groups, (mask, bias) = _Groups(query, key, call), _mask_and_bias(call)
     context = attention(
-        groups.split(query),
-        groups.share(key),
-        groups.share(value),
-        None if mask is None else groups.split(mask),
+        groups.fold(query),
+        key,
+        value,
+        None if mask is None else groups.fold(mask),
         config.score_scale,
-        None if bias is None else groups.split(bias),
+        None if bias is None else groups.fold(bias),
         tap=groups.tap,
         dropout=lambda x: dropout(
             x, config.attention_dropout, call.dropout_key, call.implementation
         ),
     )
-    return groups.join(context)
+    return groups.unfold(context)
 
 
 class _Groups:
-    """Sets the queries that share keys on axes of their own, over which the keys broadcast.
+    """Lays the queries that share keys end to end, so that one matmul serves them all.
 
-    Heads share them in grouped-query attention (GQA), and beams do while decoding.
+    Heads share keys in grouped-query attention (GQA), and beams do while decoding.
     """
 
     def __init__(self, query: Array, key: Array, call: Call) -> None:
         self.kv_heads, self.heads = key.shape[-3], query.shape[-3] // key.shape[-3]
-        self.beams, self.call = 1 if call.cache is None else len(query) // len(key), call
+        self.beams = 1 if call.cache is None else len(query) // len(key)
+        self.query_shape, self.call = query.shape, call
 
-    def split(self, x: Array) -> Array:
-        """[rows, heads, q, n] as [batch, kv_heads, beams, heads of a group, q, n]."""
+    def fold(self, x: Array) -> Array:
+        """[rows, heads or 1, q, n] as [batch, kv_heads or 1, beams × heads of a group × q, n]."""
         if self.heads == self.beams == 1:
             return x
-        heads = (1, 1) if x.shape[-3] == 1 else (self.kv_heads, self.heads)
-        x = x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
-        if self.beams == 1 or x.shape[:-4] in ((), (1,)):  # Or all rows have the same.
-            return x[..., None, :, :, :]
-        return x.reshape(-1, self.beams, *x.shape[1:]).swapaxes(1, 2)
+        kv_heads, q, n = 1 if x.shape[-3] == 1 else self.kv_heads, self.query_shape[-2], x.shape[-1]
+        rows = x.shape[:-3] if self.beams == 1 else self.query_shape[:1]
+        x = jnp.broadcast_to(x, (*rows, kv_heads * self.heads, q, n))
+        if self.beams == 1:
+            return x.reshape(*rows, kv_heads, self.heads * q, n)
+        x = x.reshape(-1, self.beams, kv_heads, self.heads * q, n).swapaxes(1, 2)
+        return x.reshape(len(x), kv_heads, -1, n)
 
-    def join(self, x: Array) -> Array:
-        """Undoes `split`."""
-        if self.heads == self.beams == 1:
-            return x
-        rows = x.shape[:-5] if self.beams == 1 else (-1,)
-        return x.swapaxes(-5, -4).reshape(*rows, self.kv_heads * self.heads, *x.shape[-2:])
-
-    def share(self, x: Array) -> Array:
-        """Keys or values, with axes of length one for their group."""
-        return x if self.heads == self.beams == 1 else x[..., None, None, :, :]
+    def unfold(self, x: Array) -> Array:
+        """Undoes `fold`."""
+        if self.beams > 1:
+            x = x.reshape(len(x), self.kv_heads, self.beams, -1).swapaxes(1, 2)
+            return x.reshape(*self.query_shape[:-1], -1)
+        return x.reshape(*x.shape[:-3], *self.query_shape[-3:-1], x.shape[-1])
 
     def tap(self, name: str, x: Array) -> Array:
         """The call's tap, which sees no groups."""
-        return x if self.call.tap is no_tap else self.split(self.call.tap(name, self.join(x)))
+        return x if self.call.tap is no_tap else self.fold(self.call.tap(name, self.unfold(x)))
 
 
 def _mask_and_bias(call: Call) -> tuple[Array | None, Array | None]:

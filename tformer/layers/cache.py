@@ -16,14 +16,15 @@ class KeyValues:
     key: Float[Array, "rows kv_heads d_k capacity"]
     value: Float[Array, "rows kv_heads capacity d_v"]
 
-    def write(self, new: "KeyValues", indices: Int[Array, "rows n"]) -> "KeyValues":
-        """A copy with `new` at each row's indices. An index past the capacity writes nothing."""
-
-        def write_row(old: KeyValues, new: KeyValues, indices: Array) -> KeyValues:
-            key = old.key.at[..., indices].set(new.key, mode="drop")
-            return KeyValues(key, old.value.at[:, indices].set(new.value, mode="drop"))
-
-        return jax.vmap(write_row)(self, new, indices)
+    def write(self, new: "KeyValues", start: Array, is_real: Array | None) -> "KeyValues":
+        """For one row, a copy with `new` from index `start` on. Padding is left out."""
+        if is_real is None:  # One slice is much faster than an index for each token.
+            put = jax.lax.dynamic_update_slice_in_dim
+            key = put(self.key, new.key, start, -1)
+            return KeyValues(key, put(self.value, new.value, start, -2))
+        indices = jnp.where(is_real, start + is_real.cumsum() - 1, self.key.shape[-1])
+        key = self.key.at[..., indices].set(new.key, mode="drop")
+        return KeyValues(key, self.value.at[:, indices].set(new.value, mode="drop"))
 
 
 @struct.dataclass
@@ -60,13 +61,13 @@ class Cache:
         return 1 if self.ancestors is None else self.ancestors.shape[-1] // self.capacity
 
     def extend(
-        self, path: str, new: KeyValues, indices: Int[Array, "rows n"], shareable: bool
+        self, path: str, new: KeyValues, is_real: Int[Array, "rows n"] | None, shareable: bool
     ) -> KeyValues:
         """Adds to one attention's KV cache, and returns all of it.
 
         Keys and values that are not `shareable` among beams are state like any other.
         """
-        store = self.keys_values if shareable else self.states
+        store, start = self.keys_values if shareable else self.states, self.position
         if path not in store:
             rows, heads, d_k, _ = new.key.shape
             key = jnp.zeros((rows, heads, d_k, self.capacity), new.key.dtype)
@@ -77,8 +78,8 @@ class Cache:
                 x.reshape(-1, beams, *x.shape[1:]) for x in (new.key[..., 0], new.value[:, :, 0])
             )
             new = KeyValues(jnp.moveaxis(key, 1, -1), jnp.moveaxis(value, 1, -2))
-            indices = indices.reshape(-1, beams) * beams + jnp.arange(beams)[None]
-        store[path] = store[path].write(new, indices)
+            start = start[::beams] * beams
+        store[path] = jax.vmap(KeyValues.write)(store[path], new, start, is_real)
         return store[path]
 
     def for_beams(self, beams: int, share: bool) -> "Cache":

@@ -62,9 +62,8 @@ def _cached_keys_and_values(params: Params, config: ModelConfig, x: Array, call:
     if call.cross:
         assert cache.memory is not None
         return cache.memory.keys_values[call.path]
-    indices = jnp.where(call.segment_ids != 0, call.positions, cache.capacity)  # Drops padding.
     new, shareable = keys_and_values(params, config, x, call), not config.own_layer("attention")
-    return cache.extend(f"{call.path}/keys_values", new, indices, shareable)
+    return cache.extend(f"{call.path}/keys_values", new, call.mask_rule.query_ids, shareable)
 
 
 def _project_and_rotate(
