@@ -50,7 +50,7 @@ def test_it_keeps_the_contract(name, encoder_layers):
 @each_variant
 @pytest.mark.parametrize("method", ["generate", pytest.param("translate", marks=pytest.mark.slow)])
 def test_its_beams_find_what_a_search_over_full_passes_finds(letters, name, method):
-    translates, texts = method == "translate", ["ab", "kl mn", "q", "zyx", "tu"]
+    translates, texts = method == "translate", ["ab", "kl mn", "q", "zyx", "tu", "c", "h", "ee"]
     model = random_model(
         letters,
         encoder_layers=1 * translates,
@@ -62,6 +62,8 @@ def test_its_beams_find_what_a_search_over_full_passes_finds(letters, name, meth
         lambda path, x: x * (path[-1].key != "bias"), model.params
     )
     model = dataclasses.replace(model, params=params)
+    for leaf in jax.tree.leaves(params["decoder"]["blocks"]["self_attention"]):
+        leaf *= 2  # So that what a beam has written counts.
     if translates:
         params["decoder"]["blocks"]["cross_attention"]["value"]["kernel"] *= 5
     is_letter = np.isin(range(letters.vocab_size), letters.encode("abcdefgh"))
