@@ -30,11 +30,13 @@ def page() -> str:
         parts += [f"### `{name}`", summary, _options(command.OPTIONS)]
     parts.append("## Fields")
     for name, section in SECTIONS.items():
-        rows = (
-            (spec.name, as_text(getattr(section, key)), spec.described)
-            for key, spec in field_specs(section, name).items()
-        )
-        parts += [f"### `{name}`", section.__doc__.splitlines()[0], _table(rows)]
+        groups, heading = dict[str, list[tuple[str, str, str]]](), ""
+        for key, spec in field_specs(section, name).items():
+            heading = f"#### {spec.heading}" if spec.heading else heading
+            row = spec.name, as_text(getattr(section, key)), spec.described
+            groups.setdefault(heading, []).append(row)
+        parts += [f"### `{name}`", section.__doc__.splitlines()[0]]
+        parts += [part for heading, rows in groups.items() for part in (heading, _table(rows))]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

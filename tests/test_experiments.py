@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 import tformer
 from tests.helpers import rows_of
 from tformer.config.loading import built_in_experiments
+from tformer.models.costs import flops_per_token
 
 
 def test_every_built_in_experiment_loads():
@@ -29,3 +31,28 @@ def test_grokking_memorises_first(tmp_path):
     tformer.train(tformer.load_experiment("grokking", {"train.steps": 500}), tmp_path)
     assert rows_of(tmp_path)[-1]["accuracy"] > 0.95
     assert rows_of(tmp_path, "valid")[-1]["accuracy"] < 0.5
+
+
+def test_the_architectures_train_on_equal_flops():
+    def flops(trial):
+        experiment = tformer.load_experiment("architectures", trial)
+        config = dataclasses.replace(experiment.model, vocab_size=324)  # Shakespeare's characters.
+        return experiment.train.steps * flops_per_token(config, experiment.data.max_length)
+
+    trials = tformer.load_experiment("architectures").sweeps["equal_flops"]
+    assert [*map(flops, trials)] == pytest.approx([flops({})] * 15, rel=0.002)
+
+
+def test_recall_asks_for_each_listed_key_once():
+    batch = (experiment := tformer.load_experiment("recall")).task(experiment).batch(500)
+    for tokens, answers in zip(batch["tokens"].tolist(), batch["answers"].tolist(), strict=True):
+        listed, asked = dict(zip(tokens[:32:2], tokens[1:32:2], strict=True)), tokens[32:]
+        assert sorted(asked) == sorted(listed) and asked != [*listed]
+        assert answers == [listed[key] for key in asked]
+
+
+@pytest.mark.slow
+def test_attention_learns_to_recall(tmp_path):
+    changes = {"options.pairs": 4, "train.steps": 400, "train.precision": "float32"}
+    model = tformer.train(tformer.load_experiment("recall", changes), tmp_path)
+    assert model.results["valid"]["accuracy"] > 0.99

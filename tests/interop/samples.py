@@ -22,6 +22,15 @@ EXPORTS = {
     "marian untied": dict(tie_embeddings=False, activation="silu", bias=False),
     "pegasus": dict(norm_placement="pre", decoder_layers=1),
     "bert": ENCODER | dict(activation="gelu"),
+    "gpt_neox": DECODER | dict(positions="rotary", rotary_fraction=0.5, block="parallel"),
+    "mistral": LLAMA | dict(window=4),
+    "mixtral": LLAMA | dict(feed_forward="experts", num_experts=3, normalize_routing=True),
+    "qwen2": LLAMA | dict(attention_bias="qkv", pattern=[{"window": 4}, {}]),
+    "qwen3": DECODER | MODERN | dict(pattern=[{"attention_scale": 0.9}, {}]),
+    "qwen3_moe": DECODER | MODERN | dict(pattern=[{"feed_forward": "experts", "d_ff": 8}, {}]),
+    "gemma3_text": DECODER
+    | MODERN
+    | dict(norm_placement="sandwich", logit_cap=4, pattern=[{"window": 4, "rotary_base": 50}, {}]),
 }
 
 

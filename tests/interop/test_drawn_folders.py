@@ -41,6 +41,8 @@ ACTIVATIONS = ["relu", "gelu", "gelu_new", "silu", "swish", "gelu_fast", "relu2"
 BOTH = [False, True]
 OF_BART = dict(activation_function=ACTIVATIONS, scale_embedding=BOTH, tie_word_embeddings=BOTH)
 OF_BERT = dict(type_vocab_size=[1, 3], layer_norm_eps=[1e-2], tie_word_embeddings=BOTH)
+WINDOWS = dict(sliding_window=[None, 5], tie_word_embeddings=BOTH, hidden_act=ACTIVATIONS)
+OF_QWEN = WINDOWS | dict(use_sliding_window=BOTH, attention_bias=BOTH)
 CONFIGS = {
     "gpt2": dict(
         activation_function=ACTIVATIONS,
@@ -67,6 +69,22 @@ CONFIGS = {
     **dict.fromkeys(["bart", "marian", "pegasus"], OF_BART),
     "bert": OF_BERT | dict(hidden_act=ACTIVATIONS),
     **dict.fromkeys(["roberta", "xlm-roberta"], OF_BERT),
+    "distilbert": dict(activation=ACTIVATIONS, sinusoidal_pos_embds=BOTH, tie_word_embeddings=BOTH),
+    "gpt_neox": dict(
+        rotary_pct=[0.4, 1.0],
+        use_parallel_residual=BOTH,
+        attention_bias=BOTH,
+        tie_word_embeddings=BOTH,
+    ),
+    **dict.fromkeys(["mistral", "mixtral"], WINDOWS),
+    **dict.fromkeys(["qwen2", "qwen3"], OF_QWEN | dict(max_window_layers=[0, 1])),
+    "qwen3_moe": OF_QWEN | dict(norm_topk_prob=BOTH, decoder_sparse_step=[2, 3]),
+    "gemma3_text": dict(
+        sliding_window=[5],
+        sliding_window_pattern=[1, 2],
+        final_logit_softcapping=[3.0],
+        attention_bias=BOTH,
+    ),
 }
 SETTINGS = dict(
     add_prefix_space=BOTH,

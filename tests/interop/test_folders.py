@@ -41,7 +41,9 @@ def log_probs(model):
     return jax.nn.log_softmax(logits)[..., :280]
 
 
-@pytest.mark.parametrize("name", ["gpt2 from sinusoids", "llama stretched", "t5", "marian", "bert"])
+@pytest.mark.parametrize(
+    "name", ["gpt2 from sinusoids", "llama stretched", "t5", "marian", "bert", "qwen3_moe"]
+)
 def test_a_model_comes_back_from_two_round_trips(letters, tmp_path, name):
     model = original = sample(name, letters)
     for trip in "ab":
@@ -50,6 +52,16 @@ def test_a_model_comes_back_from_two_round_trips(letters, tmp_path, name):
     assert json.loads((tmp_path / "b/config.json").read_text())["model_type"] == name.split()[0]
     assert_trees_close(log_probs(model), log_probs(original), 1e-4)
     assert model.tokenizer.encode("a </s> é") == letters.encode("a </s> é")
+
+
+def test_an_export_takes_the_family_that_is_asked_for_and_keeps_it(cli, exported, tmp_path):
+    given = f"--checkpoint={exported}", f"--output={tmp_path}/a"
+    assert "gpt2 cannot express this model" in cli("export", *given, "--model_type=gpt2").err
+    assert "must be one of gpt2, llama," in cli("export", *given, "--model_type=bert").err
+    assert cli("export", *given, "--model_type=qwen2").status == 0
+    tformer.export(model := tformer.load(tmp_path / "a"), tmp_path / "b")
+    assert json.loads((tmp_path / "b/config.json").read_text())["model_type"] == "qwen2"
+    assert_trees_close(log_probs(model), log_probs(tformer.load(exported)), 1e-5)
 
 
 def test_shards_in_bfloat16_under_bare_names_load(folder, exported):
@@ -71,7 +83,14 @@ def test_shards_in_bfloat16_under_bare_names_load(folder, exported):
         ({"model_type": "mamba"}, "'mamba' is unknown: tformer imports gpt2, llama, t5"),
         ({"hidden_act": "mish"}, "hidden_act='mish' is not supported"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type='yarn'"),
-        ({"mlp_bias": True}, "mlp_bias=True is not supported beside attention_bias=False"),
+        (
+            {"model_type": "mistral", "layer_types": ["full_attention"]},
+            "layer_types='full_attention' is",
+        ),
+        ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "layer_types has 1 entries"),
+        ({"model_type": "qwen2", "partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5 is"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 5}, "attn_logit_softcapping=5 is"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_"),
         ({"quantization_config": {"bits": 4}}, "quantization_config="),
         ({"vocab_size": 99}, r"embed_tokens.weight has shape \(\d+, 16\), not \(99, 16\)"),
     ],
@@ -112,6 +131,8 @@ def test_pickled_weights_are_refused_with_the_way_to_convert_them(folder):
             {"encoder_layers": 0, "window": 4},
             "gpt2 needs model.window=unset, model.norm_placement=pre",
         ),
+        ({"pattern": [{}, {"mixer": "gated_delta"}]}, "has model.mixer=gated_delta"),
+        ({"pattern": [{}, {"activation": "silu"}]}, "marian needs model.activation=relu;"),
         ({"d_v": 4}, "marian needs model.d_v=8"),
         (
             {"decoder_layers": 0},

@@ -1,5 +1,6 @@
 """Both directions against Hugging Face `transformers`: tiny random models, then real ones."""
 
+import copy
 import json
 
 import jax
@@ -10,10 +11,23 @@ import tokenizers
 import tformer
 from tests.helpers import assert_trees_close
 from tests.interop.samples import EXPORTS, sample
-from tests.interop.theirs import BART, LAYERS, T5, auto_class, both_logits, open_theirs, their_text
+from tests.interop.theirs import (
+    BART,
+    GROUPED,
+    LAYERS,
+    SIZES,
+    T5,
+    auto_class,
+    both_logits,
+    open_theirs,
+    their_text,
+)
 
 ROPE = dict(rope_type="llama3", rope_theta=500.0, factor=8.0, original_max_position_embeddings=64)
 ROPE |= dict(low_freq_factor=1.0, high_freq_factor=4.0)
+LINEAR = dict(rope_type="linear", factor=3.0)
+WINDOWED = GROUPED | dict(num_hidden_layers=3, use_sliding_window=True, sliding_window=4)
+LOCAL_FIRST = ["sliding_attention", "full_attention", "sliding_attention"]
 TINY = [
     ("gpt2", dict(n_embd=16, n_layer=2, n_head=2)),
     ("gpt2", dict(n_embd=16, n_layer=1, n_head=2, n_inner=8, scale_attn_weights=False)),
@@ -27,6 +41,30 @@ TINY = [
     ("bert", LAYERS),
     ("roberta", LAYERS | dict(pad_token_id=1)),
     ("xlm-roberta", LAYERS | dict(pad_token_id=1)),
+    ("distilbert", SIZES["distilbert"] | dict(activation="relu", sinusoidal_pos_embds=True)),
+    ("gpt_neox", LAYERS | dict(rotary_pct=0.5, rotary_emb_base=30)),
+    (
+        "gpt_neox",
+        LAYERS | dict(use_parallel_residual=False, attention_bias=False, rope_parameters=LINEAR),
+    ),
+    ("llama", LAYERS | dict(attention_bias=True)),
+    ("mistral", GROUPED | dict(sliding_window=4, head_dim=6, rope_parameters=ROPE)),
+    ("mixtral", GROUPED | dict(sliding_window=4, num_local_experts=5, num_experts_per_tok=3)),
+    ("qwen2", WINDOWED | dict(max_window_layers=2, tie_word_embeddings=True)),
+    ("qwen3", WINDOWED | dict(layer_types=LOCAL_FIRST, attention_bias=True, head_dim=12)),
+    ("qwen3_moe", SIZES["qwen3_moe"] | WINDOWED | dict(mlp_only_layers=[1])),
+    ("qwen3_moe", SIZES["qwen3_moe"] | dict(norm_topk_prob=True, decoder_sparse_step=2)),
+    (
+        "gemma3_text",
+        WINDOWED
+        | dict(
+            layer_types=LOCAL_FIRST,
+            query_pre_attn_scalar=5,
+            final_logit_softcapping=2.0,
+            rope_scaling=LINEAR,
+            rope_local_base_freq=20.0,
+        ),
+    ),
 ]
 TEXTS = [
     "translate English to German: A man is sleeping in a green room.",
@@ -58,7 +96,9 @@ def test_a_tiny_random_model_is_imported_and_exported_again(model_type, keys, tm
 
     torch.manual_seed(0)
     ids = dict(pad_token_id=0, bos_token_id=1, eos_token_id=2, decoder_start_token_id=1)
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=300, **ids | keys)
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=300, **ids | copy.deepcopy(keys)
+    )
     theirs = auto_class(model_type).from_config(config).eval()
     for name, tensor in theirs.state_dict().items():
         if model_type not in ("marian", "pegasus") or "positions" not in name:
@@ -78,10 +118,12 @@ def test_a_tiny_random_model_is_imported_and_exported_again(model_type, keys, tm
             tokenizer_file=f"{tmp_path}/theirs/tokenizer.json"
         )
         tokenizer.model_input_names = ["input_ids", "attention_mask"]
-        found, expected = both_outputs(ours, theirs, tokenizer, ["50, 60,", "70,"], 5)
+        found, expected = both_outputs(ours, theirs, tokenizer, ["50, 60,", "70,"], 9)
         assert found == expected
     tformer.export(ours, tmp_path / "ours")
-    found, expected = both_logits(ours, open_theirs(tmp_path / "ours")[0], rows)
+    theirs, _ = open_theirs(tmp_path / "ours")
+    assert theirs.config.model_type == model_type or "roberta" in model_type
+    found, expected = both_logits(ours, theirs, rows)
     np.testing.assert_allclose(*map(jax.nn.log_softmax, (found, expected[:, :300])), atol=2e-4)
 
 
@@ -212,6 +254,8 @@ def test_captured_weights_are_those_of_transformers(name):
         "facebook/bart-large-cnn",
         "google-bert/bert-base-uncased",
         "FacebookAI/roberta-base",
+        "EleutherAI/pythia-70m",
+        "distilbert/distilbert-base-uncased",
     ],
 )
 def test_a_pretrained_model_gives_the_ids_logits_and_output_of_transformers(name):

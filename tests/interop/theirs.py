@@ -12,6 +12,7 @@ from tformer.inference.generating import continue_prompts
 from tformer.interop.families import FAMILIES
 
 LAYERS = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24)
+GROUPED = LAYERS | dict(num_key_value_heads=1, head_dim=8)
 BART = dict(d_model=16, encoder_layers=2, decoder_layers=1, max_position_embeddings=64)
 BART |= {
     f"{x}coder_{y}": n for x in ("en", "de") for y, n in (("ffn_dim", 24), ("attention_heads", 2))
@@ -22,7 +23,10 @@ SIZES = {
     "llama": LAYERS,
     "t5": T5 | dict(decoder_start_token_id=0),
     **dict.fromkeys(["bart", "marian", "pegasus"], BART | dict(max_position_embeddings=128)),
-    **dict.fromkeys(["bert", "roberta", "xlm-roberta"], LAYERS),
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta", "gpt_neox"], LAYERS),
+    "distilbert": dict(dim=16, n_layers=2, n_heads=2, hidden_dim=24),
+    **dict.fromkeys(["mistral", "mixtral", "qwen2", "qwen3", "gemma3_text"], GROUPED),
+    "qwen3_moe": GROUPED | dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8),
 }
 CORPUS = [f"The cat sat, {english(n)}. Use .NET ? It 's café" for n in range(40)]
 
@@ -30,7 +34,7 @@ CORPUS = [f"The cat sat, {english(n)}. Use .NET ? It 's café" for n in range(40
 def auto_class(model_type):
     import transformers
 
-    kind = "CausalLM" if model_type in ("gpt2", "llama") else "Seq2SeqLM"
+    kind = "Seq2SeqLM" if model_type in ("t5", "bart", "marian", "pegasus") else "CausalLM"
     return getattr(transformers, f"AutoModelFor{'MaskedLM' if 'bert' in model_type else kind}")
 
 
@@ -104,7 +108,19 @@ def write_tokenizer(folder, model_type):
     angled = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     name, kind, special, keywords = {
         "gpt2": ("GPT2", "bytes", ["<|endoftext|>"], {}),
-        "llama": ("Llama", "spaced", ["<unk>", "<s>", "</s>"], {"add_bos_token": True}),
+        **dict.fromkeys(
+            ["llama", "mistral", "mixtral"],
+            ("Llama", "spaced", ["<unk>", "<s>", "</s>"], {"add_bos_token": True}),
+        ),
+        "gpt_neox": ("GPTNeoX", "bytes", ["<|endoftext|>", "<|padding|>"], {}),
+        **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], ("Qwen2", "bytes", ["<|endoftext|>"], {})),
+        "gemma3_text": (
+            "Gemma",
+            "spaced",
+            ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"],
+            {"add_bos_token": True},
+        ),
+        "distilbert": ("DistilBert", "words", ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"], {}),
         "t5": ("T5", "unigram", ["<pad>", "</s>", "<unk>"], {"extra_ids": 2}),
         "pegasus": ("Pegasus", "unigram", ["<pad>", "</s>", "<unk>"], {"offset": 3}),
         "bart": ("Bart", "bytes", angled, {}),

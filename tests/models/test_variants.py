@@ -14,9 +14,8 @@ from tformer import ConfigError, InputError, Layer, Positions, check_contract
 from tformer.config.experiment import specs
 from tformer.config.model import SLOTS
 from tformer.layers.attention_kernels import ATTENTIONS
-from tformer.layers.block import BLOCKS
-from tformer.layers.feed_forward import ACTIVATIONS, FEED_FORWARDS, dense, init_dense
-from tformer.layers.multi_head import MIXERS
+from tformer.layers.block import BLOCKS, FEED_FORWARDS, MIXERS
+from tformer.layers.feed_forward import ACTIVATIONS, dense, init_dense
 from tformer.layers.norm import NORMS
 from tformer.layers.positions import POSITIONS, rotate
 from tformer.layers.sequence import for_sequence
@@ -26,6 +25,8 @@ VARIANTS = [
     *({"activation": name} for name in ACTIVATIONS),
     *(dict(num_kv_heads=1), dict(qk_norm=True), dict(window=3), dict(bias=False)),
     *(dict(tie_embeddings=False), dict(norm_placement="pre")),
+    dict(norm_placement="sandwich", block="parallel", positions="rotary", rotary_fraction=0.5),
+    dict(attention_bias="qkv", logit_cap=2.0, zero_init_outputs=True),
 ]
 TABLES = dict(
     zip(SLOTS, [BLOCKS, MIXERS, ATTENTIONS, FEED_FORWARDS, NORMS, POSITIONS], strict=True)

@@ -28,6 +28,12 @@ def check_side_input(config: ModelConfig, side_input: Any) -> None:
         refuse_unused("only a layer of your own reads it", side_input=side_input)
 
 
+def check_masks_are_read(config: ModelConfig, **masks: Array | None) -> None:
+    """Refuses a mask or a bias on pairs of tokens, which a recurrence cannot keep to."""
+    if any(x.mixer == "gated_delta" and not x.own_layer("mixer") for x in config.block_configs):
+        refuse_unused("mixer=gated_delta has no scores. Mark padding with segment_ids=", **masks)
+
+
 def checked_vectors(config: ModelConfig, name: str, x: Array, dtype: Any = None) -> Array:
     """Floats of shape [..., length, d_model], in `dtype` if there is one."""
     x = jnp.asarray(x)

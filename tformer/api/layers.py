@@ -125,6 +125,7 @@ def block(
     `return_aux` the result is `(vectors, aux)`, with the `losses` and `metrics` that layers added.
     """
     _check_memory(params, memory)
+    checks.check_masks_are_read(config, mask=mask, bias=bias)
     call = Call(
         side_input=side_input, dropout_key=dropout_key, implementation=implementation, tap=tap
     )
@@ -161,7 +162,8 @@ def stack(
     """
     _check_memory(params["blocks"], memory)
     checks.check_blocks(params["blocks"], config)
-    if ("final_norm" in params) != (config.norm_placement == "pre"):
+    checks.check_masks_are_read(config, mask=mask, bias=bias)
+    if ("final_norm" in params) != (config.norm_placement != "post"):
         raise InputError(
             f"these parameters were not made for norm_placement={config.norm_placement}"
         )
@@ -251,7 +253,7 @@ def _with_positions(
     if config.pattern:
         raise InputError("model.pattern is for a stack: use init_stack and stack")
     if not acts_in_attention:
-        return encode_positions({}, dataclasses.replace(config, positions="none"), call)[1]
+        return encode_positions({}, config.with_layers(positions="none"), call)[1]
     if jax.eval_shape(lambda: init_positions(jax.random.key(0), config)):
         raise InputError(
             f"the blocks of a stack share the parameters of positions={config.positions!r}: "

@@ -3,7 +3,10 @@
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 
-OPTIONS = MODEL_OPTIONS | {"output": Option("The folder to write: new, or empty.", required=True)}
+OPTIONS = MODEL_OPTIONS | {
+    "output": Option("The folder to write: new, or empty.", required=True),
+    "model_type": Option("The family, such as mistral. Unset: an import's own, or the best fit."),
+}
 FIELDS = ()
 
 
@@ -12,4 +15,4 @@ def run(arguments: Arguments) -> None:
     model, _ = open_model(arguments)
     from tformer.runs.exporting import export
 
-    export(model, arguments.options["output"])
+    export(model, arguments.options["output"], model_type=arguments.options["model_type"])

@@ -144,14 +144,18 @@ def describe(
 ) -> str:
     """The flags for `--help`, with the values of `experiment` if there is one."""
     entries = [
-        (f"{name}={option.default}" if option.default else name, option.doc)
+        _entry(f"{name}={option.default}" if option.default else name, option.doc)
         for name, option in options.items()
     ]
-    entries.append(("flagfile", "A file with more flags, one on a line."))
-    values = flatten(experiment) if experiment else {}
+    entries.append(_entry("flagfile", "A file with more flags, one on a line."))
+    values, section = flatten(experiment) if experiment else {}, ""
     for name, spec in _chosen(experiment, fields).items():
+        if section != (section := name.partition(".")[0]) or spec.heading:
+            entries.append(f"\n{section.capitalize()}: {spec.heading.lower()}".rstrip(": ") + ":")
         shown = values.get(name) is not None and not spec.many
-        entries.append((f"{name}={values[name]}" if shown else name, spec.described))
-    return "\n".join(
-        f"  --{flag}\n" + textwrap.indent(textwrap.fill(doc, 90), " " * 6) for flag, doc in entries
-    )
+        entries.append(_entry(f"{name}={values[name]}" if shown else name, spec.described))
+    return "\n".join(entries)
+
+
+def _entry(flag: str, doc: str) -> str:
+    return f"  --{flag}\n" + textwrap.indent(textwrap.fill(doc, 90), " " * 6)

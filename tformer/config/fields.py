@@ -48,13 +48,25 @@ class Suggested(int):
     """
 
 
-def field(default: Any, doc: str, *, per_block: bool = False, **bounds: float) -> Any:
+def field(
+    default: Any,
+    doc: str,
+    *,
+    per_block: bool = False,
+    only_for: tuple[str, str] | None = None,
+    heading: str = "",
+    **bounds: float,
+) -> Any:
     """Declares a field. `bounds` are any of `at_least`, `above`, `at_most` and `below`.
 
-    `model.pattern` may override a field of the model that is `per_block`.
+    `model.pattern` may override a field of the model that is `per_block`. One that is `only_for` a
+    slot's layer is refused if no block has that layer. A `heading` opens a group of fields in
+    `--help` and in the manual.
     """
-    metadata = {"doc": doc, "bounds": bounds, "per_block": per_block}
-    return dataclasses.field(default=default, metadata=metadata)
+    roles = {"per_block": per_block, "only_for": only_for, "heading": heading}
+    return dataclasses.field(
+        default=default, metadata={"doc": doc, "roles": roles, "bounds": bounds}
+    )
 
 
 def code_field(default: Any) -> Any:
@@ -73,7 +85,9 @@ class FieldSpec:
     optional: bool
     choices: tuple[Any, ...]
     bounds: dict[str, float]
-    per_block: bool
+    per_block: bool = False
+    only_for: tuple[str, str] | None = None
+    heading: str = ""
 
     @property
     def described(self) -> str:
@@ -179,9 +193,7 @@ def _spec(name: str, hint: Any, metadata: Any) -> FieldSpec:
             "alone, as tuple[…, ...] or with | None"
         )
     doc, bounds = metadata.get("doc", ""), metadata.get("bounds", {})
-    return FieldSpec(
-        name, doc, kind, many, optional, choices, bounds, metadata.get("per_block", False)
-    )
+    return FieldSpec(name, doc, kind, many, optional, choices, bounds, **metadata.get("roles", {}))
 
 
 def _is_kind(value: Any, kind: type) -> bool:

@@ -1,7 +1,8 @@
 """The architecture."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from tformer.config.fields import Overrides, Section, code_field, field, field_specs
@@ -9,13 +10,14 @@ from tformer.errors import ConfigError
 
 # The fields that name a `Layer`, and the names of the built-in ones, which are in `layers/`.
 SLOTS = {
-    "block": ("sequential",),
-    "mixer": ("attention",),
+    "block": ("sequential", "parallel"),
+    "mixer": ("attention", "gated_delta"),
     "attention": ("softmax",),
-    "feed_forward": ("dense", "gated"),
+    "feed_forward": ("dense", "gated", "experts"),
     "norm": ("layer", "rms"),
-    "positions": ("sinusoidal", "learned", "rotary", "relative", "none"),
+    "positions": ("sinusoidal", "learned", "rotary", "relative", "alibi", "none"),
 }
+_EXPERTS = ("feed_forward", "experts")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,18 +34,20 @@ class Layer:
 
     `cost(config, workload)` returns what one token needs: the FLOPs of the forward pass's matmuls,
     and the bytes that are kept for the backward pass. Either may be None. A figure that a layer
-    does not declare is left out for the whole model.
+    does not declare is left out for the whole model. `inactive(config)` counts the parameters of a
+    feed-forward network or a mixer that one token does not use, as with experts.
     """
 
     name: str
     init: Callable[..., dict[str, Any]]
     apply: Callable[..., Any]
     cost: Callable[..., tuple[float | None, float | None]] | None = None
+    inactive: Callable[..., int] = lambda config: 0
 
 
-def _slot(name: str, doc: str, *, per_block: bool = False) -> Any:
+def _slot(name: str, doc: str, **roles: Any) -> Any:
     choices = f"One of {', '.join(SLOTS[name])}, or a layer of your own."
-    return field(SLOTS[name][0], f"{doc} {choices}", per_block=per_block)
+    return field(SLOTS[name][0], f"{doc} {choices}", **roles)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,10 +65,30 @@ class ModelConfig(Section):
         "Tokens in the vocabulary. An experiment takes it from its tokenizer.",
         at_least=1,
         at_most=2**30,
+        heading="Size and blocks",
     )
     d_model: int = field(512, "Width of the vectors between layers.", at_least=1, at_most=2**20)
-    d_ff: int = field(
-        2048, "Width inside the feed-forward network.", at_least=1, at_most=2**24, per_block=True
+    encoder_layers: int = field(
+        6, "Blocks in the encoder. 0: a decoder-only model.", at_least=0, at_most=2**12
+    )
+    decoder_layers: int = field(
+        6, "Blocks in the decoder. 0: a masked language model.", at_least=0, at_most=2**12
+    )
+    block: str = _slot("block", "How a block joins its sub-layers.", per_block=True)
+    pattern: tuple[Overrides, ...] = field(
+        (), 'Overrides that repeat through the blocks of a stack, as in [{"window": 32}, {}].'
+    )
+    dropout: float = field(
+        0.1, "Dropout on the embeddings and on each sub-layer's output.", at_least=0, below=1
+    )
+    bias: bool = field(True, "Give linear maps and layer norms a bias.")
+    zero_init_outputs: bool = field(False, "Start the last linear map of each sub-layer at zero.")
+    mup_base_width: int | None = field(
+        None, "Turns µP on: a learning rate tuned at this d_model holds at any other.", at_least=1
+    )
+
+    mixer: str = _slot(
+        "mixer", "The sub-layer in self-attention's place.", per_block=True, heading="Attention"
     )
     num_heads: int = field(8, "Attention heads.", at_least=1, at_most=2**14, per_block=True)
     num_kv_heads: int | None = field(
@@ -87,24 +111,13 @@ class ModelConfig(Section):
         at_most=2**20,
         per_block=True,
     )
-    encoder_layers: int = field(
-        6, "Blocks in the encoder. 0: a decoder-only model.", at_least=0, at_most=2**12
-    )
-    decoder_layers: int = field(
-        6, "Blocks in the decoder. 0: a masked language model.", at_least=0, at_most=2**12
-    )
-    dropout: float = field(
-        0.1, "Dropout on the embeddings and on each sub-layer's output.", at_least=0, below=1
-    )
-    pattern: tuple[Overrides, ...] = field(
-        (), 'Overrides that repeat through the blocks of a stack, as in [{"window": 32}, {}].'
-    )
-    block: str = _slot("block", "How a block joins its sub-layers.", per_block=True)
-    mixer: str = _slot("mixer", "The sub-layer in self-attention's place.", per_block=True)
     attention: str = _slot("attention", "How the heads weigh their values.", per_block=True)
     attention_dropout: float = field(0.0, "Dropout on the attention weights.", at_least=0, below=1)
     attention_scale: float | None = field(
         None, "Multiplies the scores. Unset: 1/√d_k.", above=0, per_block=True
+    )
+    attention_bias: Literal["none", "qkv", "qkvo"] | None = field(
+        None, "Which of the projections Q, K, V and O have a bias. Unset: as model.bias says."
     )
     qk_norm: bool = field(False, "Apply RMSNorm to each head's queries and keys.", per_block=True)
     window: int | None = field(
@@ -113,16 +126,60 @@ class ModelConfig(Section):
         at_least=1,
         at_most=2**31 - 1,
         per_block=True,
+        only_for=("mixer", "attention"),
     )
-    feed_forward: str = _slot("feed_forward", "Gated with silu is SwiGLU.", per_block=True)
+
+    feed_forward: str = _slot(
+        "feed_forward",
+        "Gated with silu is SwiGLU, and experts are a mixture of gated networks (MoE).",
+        per_block=True,
+        heading="Feed-forward network and experts",
+    )
+    d_ff: int = field(
+        2048,
+        "Width inside the feed-forward network, or inside each expert.",
+        at_least=1,
+        at_most=2**24,
+        per_block=True,
+    )
     activation: Literal["relu", "gelu", "gelu_tanh", "silu", "squared_relu"] = field(
         "relu", "The feed-forward network's non-linearity.", per_block=True
     )
-    positions: str = _slot("positions", "How a token learns where it stands.")
+    num_experts: int | None = field(
+        None,
+        "Experts in a block. Unset: 8.",
+        at_least=1,
+        at_most=2**14,
+        per_block=True,
+        only_for=_EXPERTS,
+    )
+    active_experts: int | None = field(
+        None,
+        "Experts that each token uses: the k of top-k routing. Unset: 2.",
+        at_least=1,
+        per_block=True,
+        only_for=_EXPERTS,
+    )
+    normalize_routing: bool = field(
+        False, "Scale the weights of a token's experts to sum to one.", only_for=_EXPERTS
+    )
+    balance_loss: float = field(
+        0.01, "Weight of each block's load-balancing loss.", at_least=0, only_for=_EXPERTS
+    )
+
+    positions: str = _slot("positions", "How a token learns where it stands.", heading="Positions")
     max_positions: int = field(
         512, "Rows in a table of learned positions.", at_least=2, at_most=2**31 - 1
     )
     rotary_base: float = field(10000.0, "The base of RoPE's frequencies.", above=1, per_block=True)
+    rotary_fraction: float = field(
+        1.0,
+        "The share of each head's features that RoPE turns.",
+        above=0,
+        at_most=1,
+        per_block=True,
+        only_for=("positions", "rotary"),
+    )
     rotary_stretch: float = field(1.0, "Slows RoPE down by this factor.", above=0, per_block=True)
     rotary_ramp: tuple[float, ...] = field(
         (),
@@ -136,23 +193,29 @@ class ModelConfig(Section):
     relative_distance: int = field(
         128, "Relative positions are alike from here on.", at_least=3, at_most=2**24
     )
-    norm: str = _slot("norm", "The normalisation around each sub-layer.")
-    norm_placement: Literal["post", "pre"] = field(
-        "post", "Normalise after each residual sum, or before each sub-layer and after the stack."
+
+    norm: str = _slot("norm", "The normalisation around each sub-layer.", heading="Norms")
+    norm_placement: Literal["post", "pre", "sandwich"] = field(
+        "post",
+        "Normalise after each residual sum, or before each sub-layer and after the stack. A "
+        "sandwich is pre-norm that also normalises each sub-layer's output.",
     )
     norm_epsilon: float = field(1e-5, "Added under the norm's square root.", above=0)
-    bias: bool = field(True, "Give linear maps and layer norms a bias.")
-    embedding_scale: float | None = field(None, "Multiplies embeddings. Unset: √d_model.", above=0)
+
+    embedding_scale: float | None = field(
+        None, "Multiplies embeddings. Unset: √d_model.", above=0, heading="Embeddings and logits"
+    )
     embedding_norm: bool = field(False, "Normalise the sum of embeddings and positions.")
     output_transform: bool = field(
         False, "Put a linear map, the activation and a norm before the last linear layer."
     )
     logit_scale: float = field(1.0, "Multiplies the input of the last linear layer.", above=0)
     logit_bias: bool = field(False, "Give the last linear layer a bias.")
-    tie_embeddings: bool = field(True, "Use the table of embeddings as the last linear layer.")
-    mup_base_width: int | None = field(
-        None, "Turns µP on: a learning rate tuned at this d_model holds at any other.", at_least=1
+    logit_cap: float | None = field(
+        None, "Soft-caps the logits, as cap · tanh(logit / cap). Unset: no cap.", above=0
     )
+    tie_embeddings: bool = field(True, "Use the table of embeddings as the last linear layer.")
+
     own_layers: Sequence[Layer] = code_field(())
 
     def __post_init__(self) -> None:
@@ -176,8 +239,52 @@ class ModelConfig(Section):
             raise ConfigError(f"model.rotary_ramp must be two rising numbers, not {ramp}")
         if self.relative_distance <= self.relative_buckets // 2:
             raise ConfigError("model.relative_distance must be over half of model.relative_buckets")
+        if self.positions == "rotary" and not self.rotary_width:
+            raise ConfigError(
+                f"model.rotary_fraction={self.rotary_fraction} turns none of a head's "
+                f"{self.key_width} features"
+            )
         if self.pattern:
             self._check_pattern()
+        elif self.experts_per_token > self.expert_count:
+            raise ConfigError(
+                f"model.active_experts={self.active_experts} is more than the "
+                f"{self.expert_count} of model.num_experts"
+            )
+        self._check_fields_are_read()
+
+    def _check_fields_are_read(self) -> None:
+        """Refuses a value that the layers of every block that it reaches would ignore."""
+        for name, (slot, layer) in _only_for().items():
+            inheriting = [each for each in self.pattern or [Overrides({})] if name not in each]
+            given = [(each[name], [each]) for each in self.pattern if name in each]
+            given += [(getattr(self, name), inheriting)] if inheriting else []
+            for value, blocks in given:
+                is_read = any(name not in self._unread(each) for each in blocks)
+                if value != getattr(ModelConfig, name) and not is_read:
+                    raise ConfigError(
+                        f"model.{name}={value} would be ignored: it is for model.{slot}={layer}"
+                    )
+
+    def _unread(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults of the fields that no layer reads after these changes. Own layers may."""
+        own = [layer.name for layer in self.own_layers]
+        return {
+            name: getattr(ModelConfig, name)
+            for name, (slot, layer) in _only_for().items()
+            if changes.get(slot, getattr(self, slot)) not in (layer, *own)
+        }
+
+    def with_layers(self, **changes: Any) -> "ModelConfig":
+        """A copy with these changes, and without the settings of the layers that they replace."""
+        pattern = [
+            {name: x for name, x in each.items() if name not in self._unread(changes | each)}
+            for each in changes.get("pattern", self.pattern)
+        ]
+        unread = [self._unread(changes | each) for each in pattern or [{}]]
+        by_none = {name: x for name, x in unread[0].items() if all(name in y for y in unread)}
+        changes |= by_none | {"pattern": pattern}
+        return dataclasses.replace(self, **changes)
 
     def _check_layers(self) -> None:
         own = self.own_layers
@@ -213,8 +320,13 @@ class ModelConfig(Section):
     @property
     def block_configs(self) -> tuple["ModelConfig", ...]:
         """The config that each block of one period of `pattern` sees. Without one, this config."""
-        each = (dataclasses.replace(self, pattern=(), **overrides) for overrides in self.pattern)
-        return tuple(each) or (self,)
+        return tuple(map(self.block_config, range(len(self.pattern) or 1)))
+
+    def block_config(self, layer: int) -> "ModelConfig":
+        """The config that the block with this index sees."""
+        if not self.pattern:
+            return self
+        return self.with_layers(pattern=(), **self.pattern[layer % len(self.pattern)])
 
     def own_layer(self, slot: str) -> Layer | None:
         """The layer that the field `slot` names, if that is one of the user's own."""
@@ -274,3 +386,30 @@ class ModelConfig(Section):
     def key_value_heads(self) -> int:
         """`num_kv_heads`, or its default."""
         return self.num_kv_heads or self.num_heads
+
+    @property
+    def rotary_width(self) -> int:
+        """How many of a head's features RoPE turns."""
+        return int(self.key_width * self.rotary_fraction)
+
+    @property
+    def biased_projections(self) -> str:
+        """`attention_bias`, or its default, as the initials of the projections."""
+        return (self.attention_bias or "qkvo" * self.bias).removeprefix("none")
+
+    @property
+    def expert_count(self) -> int:
+        """`num_experts`, or its default."""
+        return self.num_experts or 8
+
+    @property
+    def experts_per_token(self) -> int:
+        """`active_experts`, or its default."""
+        return self.active_experts or min(2, self.expert_count)
+
+
+@functools.cache
+def _only_for() -> dict[str, tuple[str, str]]:
+    """The fields that only one built-in layer reads, each with that layer's slot and name."""
+    specs = field_specs(ModelConfig, ModelConfig.section)
+    return {name: spec.only_for for name, spec in specs.items() if spec.only_for}

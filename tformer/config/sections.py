@@ -180,6 +180,9 @@ class TrainConfig(Section):
     label_smoothing: float = field(
         0.1, "Share of a target's probability spread over all tokens.", at_least=0, below=1
     )
+    z_loss: float = field(
+        0.0, "Weight of log²(Σ exp(logit)) in the loss, which keeps the logits small.", at_least=0
+    )
     token_dropout: float = field(
         0.0, "Share of the tokens read that are hidden from the model.", at_least=0, below=1
     )

@@ -42,7 +42,7 @@ def measure(
 ) -> dict[str, Any]:
     """`other` is a second sentence for the first stack. Only `layers` get their attentions."""
     first, last = list(reading)[0], list(reading)[-1]
-    unplaced = dataclasses.replace(config, positions="none")
+    unplaced = config.with_layers(positions="none")
     seen, without = (_run(params, each, reading) for each in (config, unplaced))
     stacks = {name: _stack(params, config, name, tokenizer, ids) for name, ids in reading.items()}
     attentions = [
@@ -53,7 +53,8 @@ def measure(
         if all(f"{name}/{layer}/{kind}_attention/{part}" in seen for part in _PARTS)
     ]
     if not attentions:
-        raise InputError("there is no attention to show: these layers have a mixer of your own")
+        mixers = ", ".join(sorted({config.block_config(layer).mixer for layer in layers}))
+        raise InputError(f"there is no attention to show: these layers have model.mixer={mixers}")
 
     def journey(run: Seen, stack: str) -> Float[np.ndarray, "stages length d_model"]:
         outputs = (f"{stack}/{layer}/output" for layer in range(stacks[stack]["layers"]))
@@ -70,6 +71,7 @@ def measure(
     stages = [*journey(seen, last), journey(without, last)[-1]]
     return {
         "stacks": stacks,
+        "blocks": [_block(each) for each in config.block_configs],
         "attentions": attentions,
         "memory": seen["encoder/output"] if config.is_encoder_decoder else None,
         "contexts": contexts,
@@ -98,6 +100,21 @@ def _stack(
         "special": [token in tokenizer.special_ids for token in ids],
         "layers": getattr(config, f"{name}_layers"),
         "settings": _settings(params, config, name, len(ids)),
+    }
+
+
+def _block(config: ModelConfig) -> dict[str, Any]:
+    """What the diagram says of a block whose sub-layers are not the paper's."""
+    mixer = None if config.mixer == "attention" else config.mixer
+    is_recurrent = mixer == "gated_delta" and not config.own_layer("mixer")
+    has_experts = config.feed_forward == "experts" and not config.own_layer("feed_forward")
+    experts = (
+        f"{config.experts_per_token} of {config.expert_count} experts" if has_experts else None
+    )
+    return {
+        "mixer": "Gated DeltaNet" if is_recurrent else mixer,
+        "recurrent": is_recurrent,
+        "experts": experts,
     }
 
 

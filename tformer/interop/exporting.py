@@ -1,6 +1,7 @@
 """A model as the tensors and the JSON files of the first family that can express it."""
 
 import json
+import math
 
 import numpy as np
 import tokenizers
@@ -13,36 +14,67 @@ from tformer.interop.families import FAMILIES
 from tformer.interop.family import Family, Flat, Values
 from tformer.interop.layout import pieces
 from tformer.interop.recasting import obstacles, recast
+from tformer.interop.tokenizer_classes import CLASSES, Vocabulary
 from tformer.models.parameters import parameter_shapes
 
+_NEAREST = 4  # Families that a refusal lists.
 
-def choose_family(config: ModelConfig, tokenizer: Tokenizer | None) -> tuple[Family, ModelConfig]:
-    """And the config that it will have there. A refusal names the fields in the way of each."""
+
+def choose_family(
+    config: ModelConfig, tokenizer: Tokenizer | None, model_type: str | None, preferred: str = ""
+) -> tuple[Family, ModelConfig]:
+    """The family of an export, and the config that it will have there.
+
+    Without a `model_type`, it is the `preferred` one if that fits, or else the one that adds the
+    fewest parameters. A refusal names the fields in the way of each.
+    """
     if own := sorted(set[str]().union(*config.own_slots.values())):
         raise ConfigError(f"no family of transformers can express a layer of your own: {own[0]}")
-    refusals = {}
-    for family in FAMILIES.values():
-        suits = family.pad_id in (None, tokenizer and tokenizer.pad_id)
-        if not suits or family.stacks != (config.encoder_layers > 0, config.decoder_layers > 0):
-            continue
+    if any(block.mixer == "gated_delta" for block in config.block_configs):
+        raise ConfigError("no family that tformer exports to has model.mixer=gated_delta")
+    stacks = config.encoder_layers > 0, config.decoder_layers > 0
+    suited = {
+        name: family
+        for name, family in FAMILIES.items()
+        if family.stacks == stacks and family.pad_id in (None, tokenizer and tokenizer.pad_id)
+    }
+    if model_type and model_type not in suited:
+        raise ConfigError(
+            f"for this model's stacks and tokenizer, model_type must be one of "
+            f"{', '.join(suited)}, not {model_type!r}"
+        )
+    targets, refusals = {}, {}
+    for name in [model_type] if model_type else suited:
         try:
-            target = family.read(family.write(config, {}))
+            target = suited[name].read(suited[name].write(config, {}))
         except ConfigError as error:
-            refusals[family.model_type] = [str(error).partition(":")[0]]
+            refusals[name] = [str(error).partition(":")[0]]
             continue
-        if not (needs := obstacles(config, target)):
-            return family, target
-        refusals[family.model_type] = [f"model.{x}={as_text(value)}" for x, value in needs.items()]
+        if needs := obstacles(config, target):
+            refusals[name] = [f"model.{x}={as_text(value)}" for x, value in needs.items()]
+        else:
+            targets[name] = target
+    if targets:
+        name = preferred if preferred in targets else min(targets, key=lambda x: _size(targets[x]))
+        return suited[name], targets[name]
     nearest = sorted(refusals.items(), key=lambda item: len(item[1]))
-    listed = "; ".join(f"{name} needs {', '.join(needs)}" for name, needs in nearest)
-    raise ConfigError(f"no family of transformers can express this model: {listed}")
+    listed = "; ".join(f"{name} needs {', '.join(needs)}" for name, needs in nearest[:_NEAREST])
+    fault = f"{model_type} cannot" if model_type else "no family of transformers can"
+    raise ConfigError(f"{fault} express this model: {listed}")
+
+
+def _size(config: ModelConfig) -> int:
+    return sum(map(math.prod, parameter_shapes(config, config.vocab_size or 1).values()))
 
 
 def convert(
-    params: Flat, config: ModelConfig, tokenizer: Tokenizer | None
+    params: Flat,
+    config: ModelConfig,
+    tokenizer: Tokenizer | None,
+    family: Family,
+    target: ModelConfig,
 ) -> tuple[Values, dict[str, np.ndarray]]:
-    """The keys of `config.json`, and the tensors."""
-    family, target = choose_family(config, tokenizer)
+    """The keys of `config.json`, and the tensors, for what `choose_family` gave."""
     _check_parameters(params, config)
     params = recast(params, config, target)
     if family.adapt and tokenizer:
@@ -52,8 +84,11 @@ def convert(
     tensors: dict[str, np.ndarray] = {}
     for path, parts in pieces(family, target, keys).items():
         array = params.pop(path)
-        for ours, piece in zip(array if "/blocks/" in path else [array], parts, strict=True):
-            piece.put(ours, tensors.setdefault(piece.name, np.zeros(piece.shape, np.float32)))
+        for piece in parts:
+            piece.put(
+                array[piece.index],
+                tensors.setdefault(piece.name, np.zeros(piece.shape, np.float32)),
+            )
     tensors |= family.computed(target)
     if family.token_types:
         tensors[family.token_types] = np.zeros((2, config.d_model), np.float32)
@@ -122,7 +157,11 @@ def tokenizer_files(
                 "special": False,
                 "lstrip": bool(tokenizer.mask_pattern.fullmatch(f" {MASK_TOKEN}")),
             }
+    family = FAMILIES[keys["model_type"]]
+    # Only with this key does `AutoTokenizer` not put the family's pipeline in place of the file's.
+    is_overruled = family.overrules_tokenizer_class and _differs_from_class(backend, family)
     return json.dumps(whole, ensure_ascii=False), {
+        **({"auto_map": {"AutoTokenizer": [None, None]}} if is_overruled else {}),
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": config.max_positions,
@@ -131,3 +170,11 @@ def tokenizer_files(
         "added_tokens_decoder": {},  # Or the mask token would be made a special one again.
         **{name: backend.id_to_token(token) for name, token in named.items() if token is not None},
     }
+
+
+def _differs_from_class(backend: tokenizers.Tokenizer, family: Family) -> bool:
+    """Whether the family's tokenizer class would split text otherwise."""
+    if not (kind := CLASSES.get(family.tokenizer_class)):
+        return False
+    usual = kind.build(Vocabulary({}, []), kind.defaults)
+    return repr(usual[:2]) != repr((backend.normalizer, backend.pre_tokenizer))

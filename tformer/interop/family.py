@@ -33,6 +33,7 @@ class Family:
     model_type: str
     architecture: str
     tokenizer_class: str  # That of a folder which names none.
+    overrules_tokenizer_class: bool = False  # Whether it is that of any folder.
     traits: Values  # Fields that are the same in the whole family.
     keys: dict[str, tuple[str, Any]]  # Each key's field, and the key's default.
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # They overrule these keys.
@@ -41,8 +42,11 @@ class Family:
     # For keys that are no single field: those fields from all keys, and those keys from a config.
     read_rest: Callable[[Values], Values] = lambda keys: {}
     write_rest: Callable[[ModelConfig], Values] = lambda config: {}
+    # The fields that may differ between the blocks, from all keys and a block's index.
+    read_block: Callable[[Values, int], Values] | None = None
 
     names: dict[str, str]  # Theirs by ours, of a tensor or a module; {} is a block's index.
+    # A second {} is an expert's. A name such as "gated_expand" holds for that feed-forward alone.
     prefix: str  # A folder that holds the bare model has no such start to its names.
     copies: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # Tied ones.
     skipped: str  # A pattern for the tensors that play no part in the logits.
@@ -53,6 +57,7 @@ class Family:
     # Where the queries, keys and values lie in a tensor that holds all three.
     fused: Callable[[ModelConfig], Sequence[np.ndarray]] | None = None
     transposed: bool = True  # Whether a block's matrices are [outputs, inputs].
+    scale_offset: float = 0  # What a norm adds to its stored scale.
     unused_positions: Callable[[Values], int] = lambda keys: 0  # First rows of that table.
     counts_unused: bool = False  # Whether `max_position_embeddings` includes them.
     sines_first: bool = False  # Whether sines and cosines stand in halves, not in turns.
@@ -85,13 +90,23 @@ class Family:
                 other = origins[field]
                 raise ConfigError(f"{key}={value} is not supported beside {other}={keys[other]}")
             origins[field] = key
-        config = ModelConfig(**self.traits | fields | self.read_rest(keys))
-        if (keys.get("sliding_window") or config.max_positions) < config.max_positions:
-            raise unsupported("sliding_window", keys["sliding_window"], [None])
-        if other_kinds := sorted({*(keys.get("layer_types") or ())} - {"full_attention"}):
-            raise unsupported("layer_types", other_kinds[0], ["full_attention"])
+        fields = self.traits | fields | self.read_rest(keys)
+        if self.read_block:
+            depth = ModelConfig(decoder_layers=fields["decoder_layers"]).decoder_layers  # Checked.
+            fields |= _as_pattern([self.read_block(keys, layer) for layer in range(depth)])
+        config = ModelConfig(**fields)
+        self._check_windows(keys, config)
         rows = config.max_positions - self.counts_unused * self.unused_positions(keys)
         return dataclasses.replace(config, max_positions=rows)
+
+    def _check_windows(self, keys: Values, config: ModelConfig) -> None:
+        """The cache of `transformers` follows these keys even in a family that has no windows."""
+        window = keys.get("sliding_window") or config.max_positions
+        if not self.read_block and window < config.max_positions:
+            raise unsupported("sliding_window", window, [None])
+        for layer, kind in enumerate(keys.get("layer_types") or ()):
+            if kind != (own := layer_type(config.block_config(layer))):
+                raise unsupported("layer_types", kind, [own])
 
     def write(self, config: ModelConfig, token_ids: Values) -> Values:
         """The nearest `config.json`. Reading it back shows what it could not express."""
@@ -122,6 +137,42 @@ class Family:
         return re.sub(r"(?<=LayerNorm\.)gamma$", "weight", name)
 
 
+def _as_pattern(blocks: list[Values]) -> Values:
+    """The values that all blocks share, and the shortest pattern that gives them the others."""
+    shared = {
+        name: x for name, x in blocks[0].items() if all(each.get(name) == x for each in blocks)
+    }
+    own = [{name: x for name, x in each.items() if name not in shared} for each in blocks]
+    period = next(n for n in range(1, len(own) + 1) if own[n:] == own[:-n])
+    return shared | {"pattern": own[:period] if period > 1 else []}
+
+
+def decoder_blocks(config: ModelConfig) -> list[ModelConfig]:
+    """The config of each of the decoder's blocks."""
+    return [*map(config.block_config, range(config.decoder_layers))]
+
+
+def is_sliding(keys: Values, layer: int, *, by_default: bool) -> bool:
+    """Whether `layer_types` gives a block the window. That key may be absent."""
+    if (kinds := keys.get("layer_types")) is None:
+        return by_default
+    if len(kinds) != (depth := keys["num_hidden_layers"]):
+        raise ConfigError(f"layer_types has {len(kinds)} entries, for num_hidden_layers={depth}")
+    return kinds[layer] == "sliding_attention"
+
+
+def write_windows(config: ModelConfig) -> Values:
+    """The keys of a family that has one window, for some of its blocks."""
+    each = decoder_blocks(config)
+    window = next((block.window for block in each if block.window), None)
+    return {"sliding_window": window, "layer_types": [*map(layer_type, each)]}
+
+
+def layer_type(block: ModelConfig) -> str:
+    """A block's entry in the `layer_types` of a Hugging Face config."""
+    return "sliding_attention" if block.window else "full_attention"
+
+
 def activation(key: str, name: Any) -> str:
     """tformer's name for an activation that a Hugging Face config names."""
     if name not in list(ACTIVATIONS):
@@ -140,9 +191,11 @@ def unsupported(key: str, value: Any, known: list) -> ConfigError:
 
 
 def blocks(stack: str, theirs: str, **sublayers: dict[str, str]) -> dict[str, str]:
-    """The names of a stack's modules, from each sub-layer's own. Its norm goes by "norm"."""
+    """The names of a stack's modules, from each sub-layer's, with its "norm" and "output_norm"."""
     return {
-        f"{stack}/blocks/{sublayer}/{part}".replace("/norm", "_norm"): f"{theirs}.{{}}.{name}"
+        re.sub(
+            "/(output_norm|norm)$", r"_\1", f"{stack}/blocks/{sublayer}/{part}"
+        ): f"{theirs}.{{}}.{name}"
         for sublayer, parts in sublayers.items()
         for part, name in parts.items()
     }

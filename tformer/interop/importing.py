@@ -50,9 +50,7 @@ class Pretrained:
             generation = read_json(folder / "generation_config.json") or given
             stated = {key: value for key, value in generation.items() if value is not None}
             ids = {key: keys[key] for key in keys if key in _NAMING_TOKENS}
-            self.tokenizer = read_tokenizer(
-                folder, config, ids | stated, self._family.tokenizer_class
-            )
+            self.tokenizer = read_tokenizer(folder, config, ids | stated, self._family)
             decode, self.rules = read_generation(generation, config)
         except TformerError as error:
             raise InputError(f"cannot import {folder}: {error}") from None
@@ -60,6 +58,7 @@ class Pretrained:
             raise InputError(
                 f"cannot import {folder}: a config is malformed: {one_line(error)}"
             ) from None
+        self.model_type = self._family.model_type
         length = min(config.max_positions, 2**20)
         self.lengths = Lengths(source=length, sentences=None, ratio=_LENGTH_RATIO)
         self.experiment = Experiment(
@@ -81,11 +80,9 @@ class Pretrained:
 
     def _array(self, path: str, shape: tuple[int, ...]) -> np.ndarray:
         array = np.zeros(shape, np.float32)
-        for part, piece in zip(
-            array if "/blocks/" in path else [array], self._pieces[path], strict=True
-        ):
+        for piece in self._pieces[path]:
             for name in self._names(piece.name)[:1]:
-                part[...] = piece.ours(self._tensors.read(name))
+                array[piece.index] = piece.ours(self._tensors.read(name))
         if self._headless and path.startswith("embedding/transform") and "bias" not in path:
             # See `Model.has_head`.
             array += np.eye(len(array), dtype=np.float32) if array.ndim > 1 else 1

@@ -8,28 +8,79 @@ from tformer.config.fields import cleaned_values
 from tformer.config.model import ModelConfig
 from tformer.interop.family import Flat
 from tformer.layers.positions import sinusoidal_positions
-from tformer.models.parameters import parameter_shapes
+from tformer.models.parameters import parameter_shapes, stacked_layers
 
 _FOLDED = ("embedding_scale", "attention_scale", "logit_scale", "mup_base_width", "num_kv_heads")
-_UNSEEN = ("dropout", "attention_dropout", "max_positions", "rotary_ramp")  # Llama takes any ramp.
+_UNSEEN = ("dropout", "attention_dropout", "balance_loss", "zero_init_outputs", "max_positions")
 
 
 def obstacles(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
-    """The target's values of the fields that `recast` cannot bridge."""
-    ours, theirs = (
-        cleaned_values(each, "model") | {"d_k": each.key_width, "d_v": each.value_width}
-        for each in (config, target)
-    )
+    """The target's values of the fields that `recast` cannot bridge, in any block."""
+    layers = range(max(config.encoder_layers, config.decoder_layers))
+    pairs = dict.fromkeys((config.block_config(at), target.block_config(at)) for at in layers)
+    return {name: x for pair in pairs for name, x in _in_block(*pair).items()}
+
+
+def _in_block(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
+    def values(block: ModelConfig) -> dict[str, Any]:
+        widths = {"d_k": block.key_width, "d_v": block.value_width}
+        experts = {"num_experts": block.expert_count, "active_experts": block.experts_per_token}
+        return (
+            cleaned_values(block, "model")
+            | widths
+            | experts
+            | {"attention_bias": block.biased_projections or "none"}
+        )
+
+    ours, theirs = values(config), values(target)
     free = {*_FOLDED, *_UNSEEN, *(name for name in ("bias", "logit_bias") if theirs[name])}
     free |= {x for x in ours if x.startswith(("rotary", "relative")) and config.positions not in x}
     if config.positions in ("sinusoidal", "none") and target.positions == "learned":
         free.add("positions")
+    follows_bias = config.attention_bias is None and not target.bias  # Then `bias` says it.
+    if follows_bias or target.biased_projections.startswith(config.biased_projections):
+        free.add("attention_bias")
+    ramps = config.rotary_ramp, target.rotary_ramp  # Theirs went through ratios.
+    if config.rotary_stretch == 1 or len(ramps[0]) == len(ramps[1]) and np.allclose(*ramps):
+        free.add("rotary_ramp")
     return {name: x for name, x in theirs.items() if x != ours[name] and name not in free}
 
 
 def recast(params: Flat, config: ModelConfig, target: ModelConfig) -> Flat:
     """Scales go into the weights, shared heads are repeated, and what is new is zero."""
     assert target.vocab_size
+    of_blocks = {
+        (plain, layer): array
+        for path, (plain, layers) in stacked_layers(config).items()
+        for layer, array in zip(layers, np.asarray(params[path]), strict=True)
+    }
+    stacked, found = stacked_layers(target), {}
+    for path, shape in parameter_shapes(target, target.vocab_size).items():
+        found[path] = x = np.zeros(shape, np.float32)
+        plain, layers = stacked.get(path, (path, []))
+        for row, layer in zip(x, layers, strict=False):
+            if (plain, layer) in of_blocks:
+                blocks = config.block_config(layer), target.block_config(layer)
+                row[...] = _of_block(plain, of_blocks[plain, layer], row.shape, *blocks)
+        if path in params and not layers:
+            x[...] = params[path]
+        _fold_outer_scales(plain, x, config, target)
+    return found
+
+
+def _of_block(
+    path: str, x: np.ndarray, shape: tuple[int, ...], config: ModelConfig, target: ModelConfig
+) -> np.ndarray:
+    if ("/query_norm/" if config.qk_norm else "/query/") in path:
+        return x.astype(np.float32) * (config.score_scale / target.score_scale)
+    if x.shape == shape:
+        return x
+    heads = x.reshape(*x.shape[:-1], config.key_value_heads, -1)
+    return heads.repeat(shape[-1] // x.shape[-1], -2).reshape(shape)
+
+
+def _fold_outer_scales(path: str, x: np.ndarray, config: ModelConfig, target: ModelConfig) -> None:
+    """Changes a parameter in place, if it is one that takes up the embeddings' or logits' scale."""
     inputs, outputs = (
         config.input_scale / target.input_scale,
         config.output_scale / target.output_scale,
@@ -38,26 +89,16 @@ def recast(params: Flat, config: ModelConfig, target: ModelConfig) -> Flat:
         outputs, last = outputs / inputs, _last_norm(config)
     else:
         last = "embedding/output"
-    found = {}
-    for path, shape in parameter_shapes(target, target.vocab_size).items():
-        x = np.array(params[path], np.float32) if path in params else np.zeros(shape, np.float32)
-        if path.endswith("positions/table") and config.positions == "sinusoidal":
-            x += np.asarray(sinusoidal_positions(np.arange(len(x)), config.d_model))  # type: ignore[arg-type]
-            x /= target.input_scale
-        elif path == "embedding/tokens" or (config.positions == "learned" and "positions" in path):
-            x *= inputs
-        elif "/query/" in path:
-            x *= config.score_scale / target.score_scale
-        elif path.startswith(last):
-            x[-1 if "/blocks/" in path else ...] *= outputs
-        elif x.shape != shape:
-            heads = x.reshape(*x.shape[:-1], config.key_value_heads, -1)
-            x = heads.repeat(shape[-1] // x.shape[-1], -2).reshape(shape)
-        found[path] = x
-    return found
+    if path.endswith("positions/table") and config.positions == "sinusoidal":
+        x += np.asarray(sinusoidal_positions(np.arange(len(x)), config.d_model))  # type: ignore[arg-type]
+        x /= target.input_scale
+    elif path == "embedding/tokens" or (config.positions == "learned" and "positions" in path):
+        x *= inputs
+    elif path.startswith(last):
+        x[-1 if "/blocks/" in path else ...] *= outputs
 
 
 def _last_norm(config: ModelConfig) -> str:
     stack = "decoder" if config.decoder_layers else "encoder"
-    own = "final_norm" if config.norm_placement == "pre" else "blocks/feed_forward_norm"
+    own = "final_norm" if config.norm_placement != "post" else "blocks/feed_forward_norm"
     return "embedding/transform_norm" if config.output_transform else f"{stack}/{own}"

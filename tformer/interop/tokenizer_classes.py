@@ -12,6 +12,11 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from tformer.interop.family import Values
 
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 
 class Vocabulary(NamedTuple):
     """`charsmap` is the normaliser of a SentencePiece model."""
@@ -44,6 +49,28 @@ class TokenizerClass:
 def _byte_level(vocabulary: Vocabulary, settings: Values) -> Pipeline:
     words = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
     return Pipeline(None, words, models.BPE(*vocabulary[:2]), decoders.ByteLevel())
+
+
+def _neox(vocabulary: Vocabulary, settings: Values) -> Pipeline:
+    return _byte_level(vocabulary, settings)._replace(normalizer=normalizers.NFC())
+
+
+def _qwen(vocabulary: Vocabulary, settings: Values) -> Pipeline:
+    steps = [
+        pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"),
+        pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")), use_regex=False),
+    ]
+    return _neox(vocabulary, settings)._replace(pre_tokenizer=pre_tokenizers.Sequence(steps))
+
+
+def _gemma(vocabulary: Vocabulary, settings: Values) -> Pipeline:
+    unknown = str(settings["unk_token"])
+    return Pipeline(
+        normalizers.Replace(" ", "▁"),
+        pre_tokenizers.Split(" ", "merged_with_previous"),
+        models.BPE(*vocabulary[:2], unk_token=unknown, fuse_unk=True, byte_fallback=True),
+        decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]),
+    )
 
 
 def _llama(vocabulary: Vocabulary, settings: Values) -> Pipeline:
@@ -111,6 +138,8 @@ def _tokens(**spellings: str) -> Values:
     return {f"{role}_token": spelling for role, spelling in spellings.items()}
 
 
+_END = "<|endoftext|>"
+_OF_GPT2 = _tokens(bos=_END, eos=_END, unk=_END)
 _ANGLED = _tokens(eos="</s>", unk="<unk>", pad="<pad>")
 _OF_ROBERTA = _ANGLED | _tokens(bos="<s>", cls="<s>", sep="</s>", mask="<mask>")
 _BERT = TokenizerClass(
@@ -123,8 +152,13 @@ _ROBERTA = TokenizerClass("BPE", _byte_level, _OF_ROBERTA, (["cls_token"], ["sep
 
 # By name, less any "Fast" at its end.
 CLASSES = {
-    "GPT2Tokenizer": TokenizerClass(
-        "BPE", _byte_level, dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
+    "GPT2Tokenizer": TokenizerClass("BPE", _byte_level, _OF_GPT2),
+    "GPTNeoXTokenizer": TokenizerClass(
+        "BPE", _neox, _OF_GPT2 | _tokens(pad="<|padding|>"), ([], [])
+    ),
+    "Qwen2Tokenizer": TokenizerClass("BPE", _qwen, _tokens(eos=_END, unk=_END, pad=_END)),
+    "GemmaTokenizer": TokenizerClass(
+        "BPE", _gemma, _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
     ),
     "LlamaTokenizer": TokenizerClass("BPE", _llama, _tokens(bos="<s>", eos="</s>", unk="<unk>")),
     **dict.fromkeys(["BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"], _BERT),

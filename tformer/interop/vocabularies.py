@@ -11,7 +11,7 @@ from tformer.config.model import ModelConfig
 from tformer.data.tokenizer import Roles, Tokenizer
 from tformer.errors import InputError, TformerError
 from tformer.interop import vocabulary_files
-from tformer.interop.family import Values, unsupported
+from tformer.interop.family import Family, Values, unsupported
 from tformer.interop.fetching import VOCABULARY_FILES, read_json
 from tformer.interop.tokenizer_classes import CLASSES, GENERIC_CLASSES, TokenizerClass
 
@@ -27,7 +27,7 @@ _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_
 
 
 def read_tokenizer(
-    folder: Path, config: ModelConfig, keys: Values, usual_class: str
+    folder: Path, config: ModelConfig, keys: Values, family: Family
 ) -> Tokenizer | None:
     """It has exactly the model's count of tokens. None if the folder has no vocabulary.
 
@@ -38,7 +38,10 @@ def read_tokenizer(
     whole, settings = read_json(folder / "tokenizer.json"), _settings(folder)
     try:
         stated = settings.get("tokenizer_class") or keys.get("tokenizer_class")
-        kind = _chosen_class(stated, usual_class, whole)
+        is_overruled = family.overrules_tokenizer_class and "auto_map" not in settings
+        kind = _chosen_class(
+            None if is_overruled and whole else stated, family.tokenizer_class, whole
+        )
         settings = (kind.defaults if kind else {}) | settings
         backend, target_scores = _backend(folder, whole, kind, settings)
         _add_tokens(backend, folder, whole, kind, settings)
@@ -159,7 +162,7 @@ def _frame(
     def ids(roles: list[str]) -> list:
         return [backend.token_to_id(str(settings[role])) for role in roles if settings.get(role)]
 
-    if kind and kind.frame:
+    if kind and kind.frame and (whole or any(kind.frame)):
         return ids(kind.frame[0]), ids(kind.frame[1])
     if not whole:
         before, after = ([x] * bool(settings.get(f"add_{x}")) for x in ("bos_token", "eos_token"))

@@ -1,6 +1,7 @@
 """The last linear layer and the cross-entropy in one, so that the logits need not all exist."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,17 @@ from tformer.kernels.mesh import AXES, ROWS, on_each_device, padded, shards
 _CPU_ROWS, _ACCELERATOR_ROWS = 256, 4096
 
 
+class _Terms(NamedTuple):
+    smoothing: float
+    z_loss: float
+    cap: float | None
+
+
+def soft_capped(logits: Array, cap: float | None) -> Array:
+    """cap · tanh(logits / cap), as in Gemma 2. Without a cap, the logits as they are."""
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
 def vocabulary_loss(
     x: Float[Array, "... d_model"],
     table: Float[Array, "vocab d_model"],
@@ -22,52 +34,88 @@ def vocabulary_loss(
     weights: Float[Array, "..."],
     label_smoothing: float = 0.0,
     implementation: Implementation = "plain",
+    *,
+    z_loss: float = 0.0,
+    cap: float | None = None,
 ) -> Float[Array, ""]:
     """The weighted sum of the cross-entropies between softmax(x tableᵀ) and the targets.
 
     Label smoothing moves that share of a target's probability evenly onto all tokens (section
-    5.4 of the paper). `weights` are constants: no gradient flows into them.
+    5.4 of the paper). `z_loss` weighs the square of the softmax's log-denominator (Chowdhery et
+    al., 2022). `weights` are constants: no gradient flows into them.
     """
     x, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1)
     weights = jax.lax.stop_gradient(weights).reshape(-1)
-    if is_tuned(implementation):
-        return _on_all_devices(x, table, targets, weights, label_smoothing)
-    log_probs = jax.nn.log_softmax(wide_dot(x, table.T))
-    of_target = jnp.take_along_axis(log_probs, targets[:, None], axis=-1)[:, 0]
-    smoothed = (1 - label_smoothing) * of_target + label_smoothing * log_probs.mean(-1)
-    return -jnp.sum(weights * smoothed)
+    loss = _on_all_devices if is_tuned(implementation) else _plain_loss
+    return loss(x, table, targets, weights, _Terms(label_smoothing, z_loss, cap))
 
 
-def _on_all_devices(
-    x: Array, table: Array, targets: Array, weights: Array, smoothing: float
-) -> Array:
+def _plain_loss(x: Array, table: Array, targets: Array, weights: Array, terms: _Terms) -> Array:
+    return _cross_entropy(wide_dot(x, table.T), targets, weights, terms)
+
+
+def _cross_entropy(logits: Array, targets: Array, weights: Array, terms: _Terms) -> Array:
+    logits = soft_capped(logits, terms.cap)
+    log_total = jax.nn.logsumexp(logits, -1)
+    of_target = jnp.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
+    wanted = (1 - terms.smoothing) * of_target + terms.smoothing * logits.mean(-1)
+    return jnp.sum(weights * (log_total - wanted + terms.z_loss * log_total**2))
+
+
+def _on_all_devices(x: Array, table: Array, targets: Array, weights: Array, terms: _Terms) -> Array:
     """Each device takes the whole table and its share of the tokens, whatever the vocabulary."""
     alike = shards("tensor")  # So many devices hold the same rows.
 
     def own_part(table: Array, *tokens: Array) -> Array:
         own = jax.lax.axis_index("tensor") if alike > 1 else 0
         x, targets, weights = (each.reshape(alike, -1, *each.shape[1:])[own] for each in tokens)
-        return _chunked_loss(x, table, targets, weights, smoothing)[None]
+        return _chunked_loss(x, table, targets, weights, terms)[None]
 
     tokens = [padded(each, shards(*AXES)) for each in (x, targets, weights)]
     return on_each_device(own_part, (P(), *[P(ROWS)] * 3), P(AXES))(table, *tokens).sum()
 
 
 def _loss_and_gradients(
-    x: Array, table: Array, targets: Array, weights: Array, smoothing: float
+    x: Array, table: Array, targets: Array, weights: Array, terms: _Terms
 ) -> tuple[Array, tuple[Array, Array]]:
-    """Forms both gradients while a chunk's logits are in cache. Unused ones are compiled away.
+    """Forms both gradients while a chunk's logits are in cache. Unused ones are compiled away."""
+    chunked = _of_any_terms if terms.cap or terms.z_loss else _of_cross_entropy_alone
+    loss, x_gradient, table_gradient = chunked(x, table, targets, weights, terms)
+    return loss, (x_gradient.astype(x.dtype), table_gradient.astype(table.dtype))
 
-    loss = logsumexp(logits) - x · wanted, where wanted is the smoothed target's mean embedding.
-    Only the first term needs the logits.
-    """
-    count = -(-len(x) // (_CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS))
-    rows = -(-len(x) // count)
+
+def _chunks(array: Array) -> Array:
+    count = -(-len(array) // (_CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS))
+    return padded(array, count).reshape(count, -1, *array.shape[1:])
+
+
+def _of_any_terms(
+    x: Array, table: Array, targets: Array, weights: Array, terms: _Terms
+) -> tuple[Array, Array, Array]:
     narrow_table = table.astype(x.dtype)
     columns = transposed(narrow_table)
 
-    def chunks(array: Array) -> Array:
-        return padded(array, count * rows).reshape(count, rows, *array.shape[1:])
+    def add_chunk(table_gradient: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, tuple]:
+        x, *scored = chunk
+        loss, slopes = jax.value_and_grad(_cross_entropy)(wide_dot(x, columns), *scored, terms)
+        slopes = slopes.astype(x.dtype)
+        return table_gradient + transposed_dot(x, slopes), (loss, wide_dot(slopes, narrow_table))
+
+    zeros = jnp.zeros_like(table.T, jnp.promote_types(table.dtype, jnp.float32))
+    chunks = _chunks(x), _chunks(targets), _chunks(weights)
+    table_gradient, (losses, x_gradient) = jax.lax.scan(add_chunk, zeros, chunks)
+    return losses.sum(), jax.lax.collapse(x_gradient, 0, 2)[: len(x)], table_gradient.T
+
+
+def _of_cross_entropy_alone(
+    x: Array, table: Array, targets: Array, weights: Array, terms: _Terms
+) -> tuple[Array, Array, Array]:
+    """loss = logsumexp(logits) - x · wanted, where wanted is the smoothed target's mean embedding.
+
+    Only the first term needs the logits, which saves passes over them.
+    """
+    narrow_table, smoothing = table.astype(x.dtype), terms.smoothing
+    columns = transposed(narrow_table)
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple]:
         x, weights = chunk
@@ -81,9 +129,9 @@ def _loss_and_gradients(
 
     wide = jnp.promote_types(table.dtype, jnp.float32)
     table_gradient, per_row = jax.lax.scan(
-        add_chunk, jnp.zeros_like(table.T, wide), (chunks(x), chunks(weights))
+        add_chunk, jnp.zeros_like(table.T, wide), (_chunks(x), _chunks(weights))
     )
-    log_total, x_gradient = (part.reshape(count * rows, -1)[: len(x)] for part in per_row)
+    log_total, x_gradient = (jax.lax.collapse(part, 0, 2)[: len(x)] for part in per_row)
 
     wanted = (1 - smoothing) * table[targets] + smoothing * table.mean(0, keepdims=True)
     weighted = weights[:, None] * x.astype(wide)
@@ -91,17 +139,15 @@ def _loss_and_gradients(
     x_gradient -= weights[:, None] * wanted
     table_gradient = table_gradient.T - smoothing / len(table) * weighted.sum(0, keepdims=True)
     table_gradient = table_gradient.at[targets].add((smoothing - 1) * weighted)
-    return loss, (x_gradient.astype(x.dtype), table_gradient.astype(table.dtype))
+    return loss, x_gradient, table_gradient
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _chunked_loss(
-    x: Array, table: Array, targets: Array, weights: Array, smoothing: float
-) -> Array:
-    return _loss_and_gradients(x, table, targets, weights, smoothing)[0]
+def _chunked_loss(x: Array, table: Array, targets: Array, weights: Array, terms: _Terms) -> Array:
+    return _loss_and_gradients(x, table, targets, weights, terms)[0]
 
 
-def _backward(smoothing: float, gradients: tuple[Array, Array], scale: Array) -> tuple:
+def _backward(terms: _Terms, gradients: tuple[Array, Array], scale: Array) -> tuple:
     return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None
 
 

@@ -32,7 +32,8 @@ def softmax_attention(
         return _fused(config, query, key, value, call)
     if kernel == "blockwise" and query.shape[-2] > BLOCK:
         return _blockwise(config, query, key, value, call)
-    groups, (mask, bias) = _Groups(query, key, call), _mask_and_bias(call)
+    groups = _Groups(query, key, call)
+    mask, bias = _mask_and_bias(call, groups.beams)
     context = attention(
         groups.fold(query),
         key,
@@ -83,13 +84,12 @@ class _Groups:
         return x if self.call.tap is no_tap else self.fold(self.call.tap(name, self.unfold(x)))
 
 
-def _mask_and_bias(call: Call) -> tuple[Array | None, Array | None]:
+def _mask_and_bias(call: Call, beams: int) -> tuple[Array | None, Array | None]:
     """Where beams share a KV cache, each position has a key from every beam, and one is seen."""
     cache, mask, bias = call.cache, call.mask, call.bias
-    if cache is None or cache.ancestors is None or call.cross:
+    if beams == 1 or call.cross:
         return mask, bias
-    assert mask is not None
-    beams = cache.sharing_beams
+    assert cache is not None and cache.ancestors is not None and mask is not None
     mask = mask.repeat(beams, -1) & cache.ancestors[:, None, None]
     return mask, None if bias is None else bias.repeat(beams, -1)
 

@@ -10,9 +10,11 @@ from tformer.config.model import Layer, ModelConfig
 from tformer.kernels.dropout import dropout, split_dropout_key
 from tformer.kernels.mesh import spread
 from tformer.layers.call import Call
-from tformer.layers.feed_forward import FEED_FORWARDS
+from tformer.layers.experts import EXPERTS
+from tformer.layers.feed_forward import DENSE, GATED
+from tformer.layers.gated_delta import GATED_DELTA
 from tformer.layers.linear import Params
-from tformer.layers.multi_head import MIXERS, init_multi_head_attention, multi_head_attention
+from tformer.layers.multi_head import ATTENTION, init_multi_head_attention, multi_head_attention
 from tformer.layers.norm import init_norm, norm
 from tformer.layers.slots import by_name, choose_layer, no_cost, no_parameters
 
@@ -28,7 +30,10 @@ def init_block(key: Array, config: ModelConfig, *, cross_attention: bool = False
     }
     if cross_attention:
         params["cross_attention"] = init_multi_head_attention(keys[2], config)
-    params |= {f"{name}_norm": init_norm(keys[3 + at], config) for at, name in enumerate(params)}
+    for name, norm_key in zip([*params], keys[3:], strict=False):
+        params[f"{name}_norm"] = init_norm(norm_key, config)
+        if config.norm_placement == "sandwich":
+            params[f"{name}_output_norm"] = init_norm(jax.random.fold_in(norm_key, 1), config)
     if variant := choose_layer(config, "block", BLOCKS).init(keys[6], config):
         params["variant"] = variant
     return params
@@ -59,7 +64,25 @@ def sequential(
     return x
 
 
-BLOCKS = by_name(Layer("sequential", no_parameters, sequential, no_cost))
+def parallel(
+    params: Params, config: ModelConfig, x: Vectors, sublayers: dict[str, "SubLayer"], call: Call
+) -> Vectors:
+    """All sub-layers read the block's input, and their outputs are summed, as in GPT-NeoX.
+
+    With post-norm there is one sum to normalise, so only the feed-forward network's norm is used.
+    """
+    if config.norm_placement == "post":
+        total = sum((each.apply(x) for each in sublayers.values()), x)
+        return sublayers["feed_forward"].norm(spread(total))
+    return spread(sum((each.apply(each.norm(x)) for each in sublayers.values()), x))
+
+
+BLOCKS = by_name(
+    Layer("sequential", no_parameters, sequential, no_cost),
+    Layer("parallel", no_parameters, parallel, no_cost),
+)
+MIXERS = by_name(ATTENTION, GATED_DELTA)
+FEED_FORWARDS = by_name(DENSE, GATED, EXPERTS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,18 +99,23 @@ class SubLayer:
 
     def residual(self, x: Vectors) -> Vectors:
         """LayerNorm(x + Sublayer(x)), or with pre-norm x + Sublayer(LayerNorm(x))."""
-        if self.config.norm_placement == "pre":
-            return spread(x + self.apply(self.norm(x)))
-        return self.norm(spread(x + self.apply(x)))
+        if self.config.norm_placement == "post":
+            return self.norm(spread(x + self.apply(x)))
+        return spread(x + self.apply(self.norm(x)))
 
     def apply(self, x: Vectors) -> Vectors:
-        """The sub-layer alone, with dropout on its output (section 5.4)."""
+        """The sub-layer, a sandwich's second norm, and dropout on the output (section 5.4)."""
         call = self.call.within(self.name, dropout_key=self.layer_key)
         x = self.layer(self.params.get(self.name, {}), self.config, call.tap("input", x), call)
+        if self.config.norm_placement == "sandwich":
+            x = self._normalized(f"{self.name}_output_norm", x)
         x = call.tap("output", x)
         return dropout(x, self.config.dropout, self.output_key, call.implementation)
 
     def norm(self, x: Vectors) -> Vectors:
         """The sub-layer's own norm."""
-        call = self.call.within(name := f"{self.name}_norm", dropout_key=None)
+        return self._normalized(f"{self.name}_norm", x)
+
+    def _normalized(self, name: str, x: Vectors) -> Vectors:
+        call = self.call.within(name, dropout_key=None)
         return norm(self.params.get(name, {}), self.config, x, call)

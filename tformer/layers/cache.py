@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from tformer.layers.masks import MaskRule
+
 
 @struct.dataclass
 class KeyValues:
@@ -22,7 +24,21 @@ class KeyValues:
             put = jax.lax.dynamic_update_slice_in_dim
             key = put(self.key, new.key, start, -1)
             return KeyValues(key, put(self.value, new.value, start, -2))
-        indices = jnp.where(is_real, start + is_real.cumsum() - 1, self.key.shape[-1])
+        return self._put(new, start + is_real.cumsum() - 1, is_real)
+
+    def write_around(self, new: "KeyValues", start: Array, is_real: Array | None) -> "KeyValues":
+        """`write` for a ring buffer, in which position p has the index p modulo its size."""
+        size, count = self.key.shape[-1], new.key.shape[-1]
+        if is_real is None and count == 1:
+            return self.write(new, start % size, None)
+        is_real = jnp.ones(count, bool) if is_real is None else is_real != 0
+        counted = is_real.cumsum()
+        return self._put(
+            new, (start + counted - 1) % size, is_real & (counted > counted[-1] - size)
+        )
+
+    def _put(self, new: "KeyValues", indices: Array, is_kept: Array) -> "KeyValues":
+        indices = jnp.where(is_kept, indices, self.key.shape[-1])
         key = self.key.at[..., indices].set(new.key, mode="drop")
         return KeyValues(key, self.value.at[:, indices].set(new.value, mode="drop"))
 
@@ -40,7 +56,8 @@ class Cache:
     """A pytree whose arrays all have rows on their first axis. Its dicts go by the layers' paths.
 
     `position` counts the tokens that each row has read, padding apart. The token at position p
-    has index p in a KV cache. During a step, the layers write into a copy of the dicts.
+    has index p in a KV cache, but that of a sliding window is a ring buffer of the window's size.
+    During a step, the layers write into a copy of the dicts.
 
     In a beam search each beam is a row, but the beams of one input share its `memory`. They may
     share its `keys_values` too, which then hold the tokens of all beams, step after step, and are
@@ -60,19 +77,43 @@ class Cache:
         """How many rows share each row of `keys_values`."""
         return 1 if self.ancestors is None else self.ancestors.shape[-1] // self.capacity
 
-    def extend(
-        self, path: str, new: KeyValues, is_real: Int[Array, "rows n"] | None, shareable: bool
-    ) -> KeyValues:
-        """Adds to one attention's KV cache, and returns all of it.
+    def ring_positions(self, rule: MaskRule) -> Int[Array, "rows keys"] | None:
+        """For a window's ring buffer, the position of each key that `extend` returns in this step.
 
-        Keys and values that are not `shareable` among beams are state like any other.
+        A negative one marks an empty entry or padding. Where there is no ring, the result is None.
         """
-        store, start = self.keys_values if shareable else self.states, self.position
+        if not (size := self._ring_size(rule)):
+            return None
+        assert rule.query_indices is not None
+        new = jnp.where(1 if rule.query_ids is None else rule.query_ids, rule.query_indices, -1)
+        last = self.position[:, None] - 1
+        last = jnp.maximum(last, new) if rule.queries == 1 else last
+        in_ring = last - (last - jnp.arange(size)[None]) % size
+        return in_ring if rule.queries == 1 else jnp.concatenate([in_ring, new], -1)
+
+    def _ring_size(self, rule: MaskRule) -> int | None:
+        return rule.window if rule.window and rule.window < self.capacity else None
+
+    def extend(self, path: str, new: KeyValues, rule: MaskRule, shareable: bool) -> KeyValues:
+        """Adds to one attention's KV cache, and returns the keys and values that `rule` is about.
+
+        A ring buffer, and keys and values that are not `shareable` among beams, are state like any
+        other.
+        """
+        ring, start, is_real = self._ring_size(rule), self.position, rule.query_ids
+        store = self.keys_values if shareable and not ring else self.states
         if path not in store:
-            rows, heads, d_k, _ = new.key.shape
-            key = jnp.zeros((rows, heads, d_k, self.capacity), new.key.dtype)
-            value = jnp.zeros((rows, heads, self.capacity, new.value.shape[-1]), new.value.dtype)
+            (rows, heads, d_k, _), size = new.key.shape, ring or self.capacity
+            key = jnp.zeros((rows, heads, d_k, size), new.key.dtype)
+            value = jnp.zeros((rows, heads, size, new.value.shape[-1]), new.value.dtype)
             store[path] = KeyValues(key, value)
+        if ring:
+            old = store[path]
+            store[path] = jax.vmap(KeyValues.write_around)(old, new, start, is_real)
+            if rule.queries == 1:
+                return store[path]
+            # A later token of this step overwrites what an earlier one still sees.
+            return KeyValues(jnp.append(old.key, new.key, -1), jnp.append(old.value, new.value, -2))
         if shareable and (beams := self.sharing_beams) > 1:  # Each beam brings one token.
             key, value = (
                 x.reshape(-1, beams, *x.shape[1:]) for x in (new.key[..., 0], new.value[:, :, 0])

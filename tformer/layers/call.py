@@ -1,5 +1,6 @@
 """The last argument of every layer: what it may read beside its input, and what it hands back."""
 
+import collections
 import dataclasses
 from typing import Any
 
@@ -11,23 +12,36 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tformer.errors import InputError
 from tformer.kernels.implementation import Implementation
-from tformer.layers.cache import Cache
+from tformer.layers.cache import Cache, KeyValues
 from tformer.layers.masks import MaskRule
 from tformer.layers.taps import Tap, no_tap, under
 
 
 @struct.dataclass
 class Aux:
-    """The losses and the metrics that layers have added, by name, each summed over the layers."""
+    """The `losses` and the `metrics` that layers have added, by name, each summed over the layers.
+
+    `shares` go by their name and number: their sums over the layers, and under those a count.
+    """
 
     losses: dict[str, Float[Array, ""]] = dataclasses.field(default_factory=dict)
-    metrics: dict[str, Float[Array, ""]] = dataclasses.field(default_factory=dict)
+    sums: dict[str, Float[Array, ""]] = dataclasses.field(default_factory=dict)
+    shares: dict[tuple[str, int], Float[Array, "2 n"]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def metrics(self) -> dict[str, Float[Array, ""]]:
+        """The sums, and as `name/i` each share's mean over the layers that have it."""
+        pairs = collections.defaultdict[str, Any](int)
+        for (name, _), columns in self.shares.items():
+            for index, pair in enumerate(columns.T):
+                pairs[f"{name}/{index}"] += pair
+        return self.sums | {name: total / count for name, (total, count) in pairs.items()}
 
     def add(self, other: "Aux") -> None:
         """Adds each of the other's values to the one of the same name."""
-        for own, new in ((self.losses, other.losses), (self.metrics, other.metrics)):
+        for own, new in zip(vars(self).values(), vars(other).values(), strict=True):
             own |= {name: own.get(name, 0) + value for name, value in new.items()}
-        for name in self.losses.keys() & self.metrics.keys():
+        for name in self.losses.keys() & self.sums.keys():
             raise InputError(f"a loss and a metric are both named {name!r}: a loss is logged too")
 
 
@@ -40,6 +54,7 @@ class Call:
       block read. `side_input` is whatever the caller passed under that name.
     - `mask` covers causality, padding, packing and the window, and `bias` is for the scores. They
       concern cross-attention where `cross` is True, and else self-attention.
+    - `key_positions` are those of the keys, which while decoding need not be in order.
     - `angles` are RoPE's, for `rotate`, or None if the model has no RoPE.
     - `dropout_key` is None outside training, and in training has a key for each row.
     - `tap(name, value)` offers a value to the caller's tap, under this layer's own path.
@@ -51,6 +66,7 @@ class Call:
     stack_input: Float[Array, "... length d_model"] | None = None
     side_input: Any = None
     cross: bool = False
+    key_positions: Array | None = None
     bias: Float[Array, "... heads q k"] | None = None
     angles: Float[Array, "... length pairs"] | None = None
     dropout_key: Array | None = None
@@ -59,7 +75,6 @@ class Call:
 
     shape: tuple[int, ...] = ()  # Of the tokens: the leading axes, and the length.
     query_positions: Array | None = None
-    key_positions: Array | None = None
     callers_bias: Float[Array, "... heads q k"] | None = None  # `bias` adds the positions' to it.
     mask_rule: MaskRule = MaskRule()
     memory: Float[Array, "... memory_length d_model"] | None = None
@@ -120,6 +135,16 @@ class Call:
                 )
         self.cache.states[self.path] = state
 
+    def with_past(self, x: Float[Array, "... length n"]) -> Float[Array, "... k n"]:
+        """For a mixer with a KV cache of its own: a vector for each key that `mask` is about.
+
+        In a full pass that is `x`. While decoding, `x` joins those of the steps before.
+        """
+        if self.cache is None:
+            return x
+        new = KeyValues(key=x[:, None, :, :0].mT, value=x[:, None])
+        return self.cache.extend(f"{self.path}/past", new, self.mask_rule, False).value[:, 0]
+
     def add_loss(self, name: str, values: ArrayLike) -> None:
         """Adds the mean of `values` over the real tokens to the training loss, and logs it.
 
@@ -129,7 +154,12 @@ class Call:
 
     def add_metric(self, name: str, values: ArrayLike) -> None:
         """Logs the mean of `values` over the real tokens, as `add_loss` does, and no more."""
-        self.aux.add(Aux(metrics={name: self._token_mean(name, values)}))
+        self.aux.add(Aux(sums={name: self._token_mean(name, values)}))
+
+    def add_shares(self, name: str, shares: Float[Array, "... length n"]) -> None:
+        """Logs n metrics, `name/0`, `name/1`…, each a mean over the real tokens and the layers."""
+        means = jax.vmap(lambda values: self._token_mean(name, values), -1)(shares)
+        self.aux.add(Aux(shares={(name, len(means)): jnp.stack([means, jnp.ones_like(means)])}))
 
     def _token_mean(self, name: str, values: ArrayLike) -> Float[Array, ""]:
         values, is_real = jnp.asarray(values, jnp.float32), self.segment_ids != 0

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
 from tformer.kernels.matmul import wide_dot
+from tformer.kernels.vocabulary_loss import soft_capped
 from tformer.layers.call import Call
 from tformer.layers.feed_forward import ACTIVATIONS
 from tformer.layers.linear import Params, init_linear, linear
@@ -55,13 +56,15 @@ def to_logits(
     """The last linear layer: a token's logit is the dot product of `x` with its row."""
     x, table = _output_layer(params, config, x)
     logits = wide_dot(x, table.T)
-    return logits + jnp.broadcast_to(params["bias"], logits.shape) if config.logit_bias else logits
+    if config.logit_bias:
+        logits += jnp.broadcast_to(params["bias"], logits.shape)
+    return soft_capped(logits, config.logit_cap)
 
 
 def logit_factors(
     params: Params, config: ModelConfig, x: Float[Array, "... d_model"]
 ) -> tuple[Float[Array, "... d"], Float[Array, "vocab d"]]:
-    """Two matrices whose product is `to_logits`, for a loss that never forms all of it."""
+    """Two matrices whose product is `to_logits` before any cap, for a loss that goes in chunks."""
     x, table = _output_layer(params, config, x)
     if not config.logit_bias:
         return x, table

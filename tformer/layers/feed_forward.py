@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from tformer.config.model import Layer, ModelConfig
 from tformer.layers.call import Call
 from tformer.layers.linear import Params, init_linear, linear
-from tformer.layers.slots import Cost, Workload, by_name
+from tformer.layers.slots import Cost, Workload
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -22,10 +22,10 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 def init_dense(key: Array, config: ModelConfig) -> Params:
     """W1 and b1 as `expand`, W2 and b2 as `contract`."""
-    expand_key, contract_key = jax.random.split(key)
+    (expand_key, contract_key), zero = jax.random.split(key), config.zero_init_outputs
     return {
         "expand": init_linear(expand_key, config.d_model, config.d_ff, config.bias),
-        "contract": init_linear(contract_key, config.d_ff, config.d_model, config.bias),
+        "contract": init_linear(contract_key, config.d_ff, config.d_model, config.bias, zero),
     }
 
 
@@ -53,14 +53,12 @@ def gated(
     return linear(params["contract"], call.tap("hidden", hidden), call.implementation)
 
 
-def _cost(config: ModelConfig, workload: Workload, gates: int = 0) -> Cost:
+def network_cost(config: ModelConfig, workload: Workload, gates: int = 0) -> Cost:
     """The counts of hidden arrays were read from the buffers of XLA's CPU compiler."""
     arrays = (2.25 if config.activation == "relu" else 3.25) + 2 * gates
     kept = arrays * config.d_ff / workload.tensor * workload.itemsize
     return 2 * (2 + gates) * config.d_model * config.d_ff, kept
 
 
-FEED_FORWARDS = by_name(
-    Layer("dense", init_dense, dense, _cost),
-    Layer("gated", init_gated, gated, functools.partial(_cost, gates=1)),
-)
+DENSE = Layer("dense", init_dense, dense, network_cost)
+GATED = Layer("gated", init_gated, gated, functools.partial(network_cost, gates=1))

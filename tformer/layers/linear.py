@@ -12,9 +12,10 @@ from tformer.kernels.matmul import matmul
 Params = dict[str, Any]
 
 
-def init_linear(key: Array, inputs: int, outputs: int, bias: bool) -> Params:
-    """Glorot-uniform weights and, if there is to be one, a zero bias."""
-    params = {"kernel": jax.nn.initializers.glorot_uniform()(key, (inputs, outputs), jnp.float32)}
+def init_linear(key: Array, inputs: int, outputs: int, bias: bool, zero: bool = False) -> Params:
+    """Glorot-uniform or `zero` weights and, if there is to be one, a zero bias."""
+    draw = jax.nn.initializers.zeros if zero else jax.nn.initializers.glorot_uniform()
+    params = {"kernel": draw(key, (inputs, outputs), jnp.float32)}
     return params | {"bias": jnp.zeros(outputs, jnp.float32)} if bias else params
 
 

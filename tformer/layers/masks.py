@@ -30,7 +30,8 @@ def segment_mask(
 class MaskRule:
     """The conditions of a mask, kept apart for the kernels that never form all of it.
 
-    Query i stands where key i does, unless `query_indices` say where it stands in a KV cache.
+    Query i stands where key i does, unless `query_indices` say where it stands in its sequence.
+    So do `key_indices`, for a window's KV cache, with a negative one for an empty entry.
     """
 
     queries: int = 0
@@ -41,15 +42,19 @@ class MaskRule:
     key_ids: Int[Array, "... k"] | None = None
     allowed: Bool[Array, "... q k"] | None = None
     query_indices: Int[Array, "... q"] | None = None
+    key_indices: Int[Array, "... k"] | None = None
 
     def dense(
         self, queries: Array | slice = _ALL, keys: slice = _ALL
     ) -> Bool[Array, "... q k"] | None:
         """Where all conditions hold among these queries and keys, or None if there are none."""
         indices = jnp.arange(self.queries) if self.query_indices is None else self.query_indices
-        pairs = jnp.broadcast_arrays(indices[..., queries, None], jnp.arange(self.keys)[keys])
+        of_keys = jnp.arange(self.keys) if self.key_indices is None else self.key_indices
+        pairs = jnp.broadcast_arrays(indices[..., queries, None], of_keys[..., None, keys])
         distance = pairs[0] - pairs[1]
         masks = [distance >= 0] if self.causal else []
+        if self.key_indices is not None:
+            masks.append(pairs[1] >= 0)
         if self.window is not None:
             masks.append(jnp.abs(distance) < self.window)
         if self.allowed is not None:

@@ -11,20 +11,28 @@ from tformer.layers.call import Call
 from tformer.layers.linear import Params, init_linear, linear
 from tformer.layers.norm import rms_norm
 from tformer.layers.positions import rotate
-from tformer.layers.slots import Cost, Workload, by_name, declared_cost, total_cost
+from tformer.layers.slots import Cost, Workload, declared_cost, total_cost
 
 
 def init_multi_head_attention(key: Array, config: ModelConfig) -> Params:
     """W^Q, W^K, W^V and W^O. The heads' matrices stand side by side in each."""
     keys = jax.random.split(key, 5)
-    params = {
-        name: init_linear(keys[index], *shape, config.bias)
-        for index, (name, shape) in enumerate(_projection_shapes(config).items())
-    }
+    params = init_projections(keys[:4], config, _projection_shapes(config))
     for name in ("query_norm", "key_norm") if config.qk_norm else ():
         params[name] = {"scale": jnp.ones(config.key_width, jnp.float32)}
     if variant := attention_layer(config).init(keys[4], config):
         params["variant"] = variant
+    return params
+
+
+def init_projections(
+    keys: Array, config: ModelConfig, shapes: dict[str, tuple[int, int]]
+) -> Params:
+    """A mixer's linear maps of these shapes, with the biases and the start that the config asks."""
+    params = {}
+    for key, (name, shape) in zip(keys, shapes.items(), strict=True):
+        zero = name == "output" and config.zero_init_outputs
+        params[name] = init_linear(key, *shape, name[0] in config.biased_projections, zero)
     return params
 
 
@@ -42,7 +50,7 @@ def multi_head_attention(
         seen = _cached_keys_and_values(params, config, x, call)
     attention = attention_layer(config).apply
     context = attention(params.get("variant", {}), config, query, seen.key.mT, seen.value, call)
-    return linear(params["output"], _join_heads(call.tap("context", context)), call.implementation)
+    return linear(params["output"], join_heads(call.tap("context", context)), call.implementation)
 
 
 def keys_and_values(
@@ -51,7 +59,7 @@ def keys_and_values(
     """m W_i^K and m W_i^V, for each key-value head i."""
     assert m is not None
     key = _project_and_rotate(params, "key", config, m, call)
-    value = _split_heads(linear(params["value"], m, call.implementation), config.value_width)
+    value = split_heads(linear(params["value"], m, call.implementation), config.value_width)
     return KeyValues(call.tap("keys", key).mT, call.tap("values", value))
 
 
@@ -63,23 +71,25 @@ def _cached_keys_and_values(params: Params, config: ModelConfig, x: Array, call:
         assert cache.memory is not None
         return cache.memory.keys_values[call.path]
     new, shareable = keys_and_values(params, config, x, call), not config.own_layer("attention")
-    return cache.extend(f"{call.path}/keys_values", new, call.mask_rule.query_ids, shareable)
+    return cache.extend(f"{call.path}/keys_values", new, call.mask_rule, shareable)
 
 
 def _project_and_rotate(
     params: Params, name: str, config: ModelConfig, x: Array, call: Call
 ) -> Float[Array, "... heads n d_k"]:
     """The queries or the keys, after QK-norm and RoPE where the model has those."""
-    x = _split_heads(linear(params[name], x, call.implementation), config.key_width)
+    x = split_heads(linear(params[name], x, call.implementation), config.key_width)
     x = rms_norm(params[f"{name}_norm"], config, x, call) if config.qk_norm else x
     return rotate(x, call.angles)
 
 
-def _split_heads(x: Float[Array, "... n heads*d"], d: int) -> Float[Array, "... heads n d"]:
+def split_heads(x: Float[Array, "... n heads*d"], d: int) -> Float[Array, "... heads n d"]:
+    """Gives each head its own d features."""
     return x.reshape(*x.shape[:-1], x.shape[-1] // d, d).swapaxes(-2, -3)
 
 
-def _join_heads(x: Float[Array, "... heads n d"]) -> Float[Array, "... n heads*d"]:
+def join_heads(x: Float[Array, "... heads n d"]) -> Float[Array, "... n heads*d"]:
+    """Concatenates the heads."""
     return jax.lax.collapse(x.swapaxes(-2, -3), x.ndim - 2)
 
 
@@ -99,6 +109,4 @@ def multi_head_cost(config: ModelConfig, workload: Workload) -> Cost:
     return total_cost((flops, kept), declared_cost(attention_layer(config), config, workload))
 
 
-MIXERS = by_name(
-    Layer("attention", init_multi_head_attention, multi_head_attention, multi_head_cost)
-)
+ATTENTION = Layer("attention", init_multi_head_attention, multi_head_attention, multi_head_cost)

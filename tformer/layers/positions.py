@@ -48,7 +48,7 @@ def rotary(
     params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
 ) -> Positions:
     """RoPE turns queries and keys, so their product depends on the distance (Su et al., 2021)."""
-    frequencies, kept = _frequencies(config.key_width, config.rotary_base), np.zeros(())
+    frequencies, kept = _frequencies(config.rotary_width, config.rotary_base), np.zeros(())
     if config.rotary_ramp:
         kept = np.interp(frequencies, 2 * np.pi / np.flip(config.rotary_ramp), [0, 1])
     frequencies *= kept + (1 - kept) / config.rotary_stretch
@@ -74,11 +74,26 @@ def relative(
     return Positions(bias=jnp.moveaxis(look_up(params["table"], bucket), -1, -3))
 
 
+def alibi(
+    params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
+) -> Positions:
+    """ALiBi lowers each score by the distance times the head's slope (Press et al., 2022).
+
+    n heads have the slopes 2^(-8/n), 2^(-16/n)… Those past a power of two lie halfway between.
+    """
+    n = 2 ** int(math.log2(config.num_heads))
+    steps = np.append(np.arange(n) + 1, np.arange(config.num_heads - n) + 0.5)
+    behind = jnp.subtract(*jnp.broadcast_arrays(positions[..., None], key_positions[..., None, :]))
+    bias = jnp.stack([-(2 ** (-8 * step / n)) * jnp.abs(behind) for step in steps.tolist()], -3)
+    return Positions(bias=bias)
+
+
 POSITIONS = by_name(
     Layer("sinusoidal", no_parameters, sinusoidal, no_cost),
     Layer("learned", init_learned, learned, no_cost),
     Layer("rotary", no_parameters, rotary, no_cost),
     Layer("relative", init_relative, relative, no_cost),
+    Layer("alibi", no_parameters, alibi, no_cost),
     Layer("none", no_parameters, lambda *_: Positions(), no_cost),
 )
 

@@ -63,7 +63,7 @@ def encode_positions(
 
     Returns any vectors for the embeddings, and the call with what concerns self-attention.
     """
-    layer = choose_layer(config, "positions", POSITIONS)
+    layer, call = choose_layer(config, "positions", POSITIONS), _windowed(call, config.window)
     inner = call.within("positions", dropout_key=None)
     encoding = layer.apply(params, config, call.query_positions, call.key_positions, inner)
     biases = [
@@ -73,8 +73,21 @@ def encode_positions(
         call,
         angles=encoding.angles,
         bias=functools.reduce(jnp.add, jnp.broadcast_arrays(*biases)) if biases else None,
-        mask_rule=dataclasses.replace(call.mask_rule, window=config.window),
     )
+
+
+def _windowed(call: Call, window: int | None) -> Call:
+    """While decoding, the window also decides which keys the KV cache holds."""
+    rule = dataclasses.replace(call.mask_rule, window=window)
+    if (cache := call.cache) is None:
+        return dataclasses.replace(call, mask_rule=rule)
+    ring = cache.ring_positions(rule)
+    if ring is None:
+        positions = jnp.broadcast_to(jnp.arange(cache.capacity), (call.shape[0], cache.capacity))
+    else:
+        positions = jnp.maximum(ring, 0)
+    rule = dataclasses.replace(rule, keys=positions.shape[-1], key_indices=ring)
+    return dataclasses.replace(call, key_positions=positions, mask_rule=rule)
 
 
 def position_parts(config: ModelConfig, call: Call) -> tuple[bool, bool, bool]:

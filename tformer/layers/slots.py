@@ -23,7 +23,8 @@ class Workload:
     """What a layer's `cost` depends on beside the config.
 
     A row has `length` tokens, of which a window leaves each query so many `keys`. An activation
-    takes `itemsize` bytes, and `tensor` devices split the heads and the hidden units.
+    takes `itemsize` bytes, and `tensor` devices split the heads and the hidden units. In an
+    encoder, the mixer is not `causal`.
     """
 
     length: int
@@ -31,6 +32,7 @@ class Workload:
     itemsize: int = 4
     tensor: int = 1
     implementation: Implementation = "plain"
+    causal: bool = True
 
     def heads(self, config: ModelConfig) -> float:
         """The attention heads that one device computes."""

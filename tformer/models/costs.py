@@ -4,9 +4,8 @@ import dataclasses
 
 from tformer.config.model import ModelConfig
 from tformer.kernels.blockwise import BLOCK
-from tformer.layers.block import BLOCKS
-from tformer.layers.feed_forward import FEED_FORWARDS
-from tformer.layers.multi_head import MIXERS, multi_head_cost
+from tformer.layers.block import BLOCKS, FEED_FORWARDS, MIXERS
+from tformer.layers.multi_head import multi_head_cost
 from tformer.layers.norm import NORMS
 from tformer.layers.positions import POSITIONS
 from tformer.layers.slots import Cost, Workload, choose_layer, declared_cost, total_cost
@@ -43,6 +42,17 @@ def activation_bytes(config: ModelConfig, workload: Workload, remat: bool) -> fl
     return in_all + largest / 4 + at_work
 
 
+def inactive_parameters(config: ModelConfig) -> int:
+    """How many parameters a token leaves unused, because they are another expert's."""
+    depths = config.encoder_layers, config.decoder_layers
+    blocks = [config.block_config(layer) for depth in depths for layer in range(depth)]
+    return sum(
+        choose_layer(each, slot, _TABLES[slot]).inactive(each)
+        for each in blocks
+        for slot in ("mixer", "feed_forward")
+    )
+
+
 def _block_costs(config: ModelConfig, workload: Workload) -> list[Cost]:
     period, cross = config.block_configs, config.is_encoder_decoder
     return [
@@ -54,16 +64,18 @@ def _block_costs(config: ModelConfig, workload: Workload) -> list[Cost]:
 
 def _block_cost(config: ModelConfig, workload: Workload, causal: bool, cross: bool) -> Cost:
     window = config.window and (config.window if causal else 2 * config.window - 1)
-    local = dataclasses.replace(workload, keys=min(workload.keys, window or workload.keys))
+    keys = min(workload.keys, window or workload.keys)
+    local = dataclasses.replace(workload, keys=keys, causal=causal)
     sublayers = [_cost("mixer", config, local), _cost("feed_forward", config, workload)]
     sublayers += [multi_head_cost(config, workload)] if cross else []
     around = [_cost("norm", config, workload), (0, _AROUND * config.d_model * workload.itemsize)]
+    around += around[:1] if config.norm_placement == "sandwich" else []
     return total_cost(_cost("block", config, workload), *sublayers, *around * len(sublayers))
 
 
 def _stack_costs(config: ModelConfig, workload: Workload) -> list[Cost]:
     """Those of the layers that a stack has once."""
-    norms = (config.norm_placement == "pre") + config.embedding_norm
+    norms = (config.norm_placement != "post") + config.embedding_norm
     once = [_cost(slot, config, workload) for slot in ["positions", *["norm"] * norms]]
     return once * (1 + config.is_encoder_decoder)
 

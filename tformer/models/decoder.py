@@ -29,12 +29,10 @@ def encode_memory(params: Params, config: ModelConfig, source: Tokens, call: Cal
     """Runs the encoder, and projects its output for the cross-attention of each decoder block."""
     reading = dataclasses.replace(call, implementation=for_reading(source.shape[-1]))
     memory = encode(params, config, source, reading, None, parameter_dtype(params))
-    configs, projected = config.block_configs, {}
+    projected = {}
     for layer, own in enumerate(_decoder_blocks(params, config)):
-        inner, block_config = (
-            call.within(f"decoder/{layer}/cross_attention"),
-            configs[layer % len(configs)],
-        )
+        inner = call.within(f"decoder/{layer}/cross_attention")
+        block_config = config.block_config(layer)
         projected[inner.path] = keys_and_values(own["cross_attention"], block_config, memory, inner)
     return Memory(projected, source.segment_ids)
 
@@ -51,7 +49,7 @@ def decode_step(
 
     Segment id 0 marks padding, which takes no position. A layer makes its state on first use.
     """
-    rows, length = shape = Tokens(tokens).shape
+    _, length = shape = Tokens(tokens).shape
     is_real = jnp.ones(shape, bool) if segment_ids is None else segment_ids != 0
     positions = jnp.where(is_real, cache.position[:, None] + is_real.cumsum(-1) - 1, 0)
     rule = MaskRule(queries=length, query_ids=None if segment_ids is None else is_real * 1)
@@ -62,10 +60,7 @@ def decode_step(
         tap=tap,
         shape=shape,
         query_positions=positions,
-        key_positions=jnp.broadcast_to(jnp.arange(cache.capacity), (rows, cache.capacity)),
-        mask_rule=dataclasses.replace(
-            rule, keys=cache.capacity, causal=True, query_indices=positions
-        ),
+        mask_rule=dataclasses.replace(rule, causal=True, query_indices=positions),
         memory_mask_rule=_memory_mask_rule(rule, cache),
         cache=cache,
     )

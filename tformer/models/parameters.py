@@ -8,7 +8,7 @@ import jax
 
 from tformer.config.model import ModelConfig
 from tformer.layers.linear import Params
-from tformer.models.pattern import init_blocks
+from tformer.models.pattern import init_blocks, layers_by_path
 from tformer.models.transformer import init_model
 
 
@@ -28,6 +28,21 @@ def block_shapes(
     keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), depth))
     shapes = jax.eval_shape(lambda keys: init_blocks(keys, config, cross_attention), keys)
     return {path: leaf.shape for path, leaf in by_path(shapes).items()}
+
+
+def stacked_layers(config: ModelConfig) -> dict[str, tuple[str, list[int]]]:
+    """For each parameter of the blocks: its path without a pattern's kind, and which have it."""
+    paths, found = parameter_shapes(config, config.vocab_size or 1), dict[str, Any]()
+    for stack in ("encoder", "decoder"):
+        depth, cross = (
+            getattr(config, f"{stack}_layers"),
+            stack == "decoder" and config.is_encoder_decoder,
+        )
+        for parts, layers in layers_by_path(config, depth, cross).items():
+            start, plain = (f"{stack}/blocks/{'/'.join(each)}/" for each in (parts, parts[:1]))
+            own = (path for path in paths if path.startswith(start))
+            found |= {path: (plain + path.removeprefix(start), layers) for path in own}
+    return found
 
 
 def by_path(params: Params) -> dict[str, Any]:

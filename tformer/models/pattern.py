@@ -105,6 +105,15 @@ class Blocks:
         return [index for index, paths in enumerate(self.period) if path in paths]
 
 
+def layers_by_path(config: ModelConfig, depth: int, cross_attention: bool) -> dict[Path, list[int]]:
+    """The blocks of a stack that lie along the leading axis of each tree."""
+    period, layers = _period(config, cross_attention), collections.defaultdict[Path, list](list)
+    for layer in range(depth):
+        for path in period[layer % len(period)]:
+            layers[path].append(layer)
+    return layers
+
+
 @functools.lru_cache(maxsize=64)
 def _period(config: ModelConfig, cross_attention: bool) -> Period:
     """A kind has its layer's name, and where that is not enough, the index of its first block."""

@@ -33,7 +33,7 @@ def init_stack(
     params = {"blocks": init_blocks(keys[:layers], config, cross_attention)}
     if positions := init_positions(keys[-2], config):
         params["positions"] = positions
-    if config.norm_placement == "pre":
+    if config.norm_placement != "post":
         params["final_norm"] = init_norm(keys[-1], config)
     return params
 
@@ -114,7 +114,7 @@ def _scan_periods(
     layers = jnp.arange(len(keys), dtype=jnp.int32).reshape(-1, len(period))
     stacked = None if keys[0] is None else jnp.stack(keys)[layers]  # type: ignore[arg-type]
     x, added = jax.lax.scan(run_period, x, (blocks, layers, stacked))
-    aux.add(jax.tree.map(jnp.sum, added))
+    aux.add(jax.tree.map(lambda each: each.sum(0), added))
     return x
 
 

@@ -21,6 +21,7 @@ def token_loss(
     dtype: DTypeLike,
     implementation: Implementation,
     remat: bool = False,
+    z_loss: float = 0.0,
 ) -> Callable[[Params, dict[str, Array], Array], tuple[Array, Array, dict]]:
     """Cross-entropy summed over the targets. Their weights say which count, token ids never.
 
@@ -31,9 +32,8 @@ def token_loss(
         call = Call(dropout_key=keys, implementation=implementation, remat=remat)
         x = predicting_vectors(params, config, batch, call, dtype)
         (x, table), weights = logit_factors(params["embedding"], config, x), batch["weights"]
-        total = vocabulary_loss(
-            x, table, batch["targets"], weights, label_smoothing, implementation
-        )
+        scored = batch["targets"], weights, label_smoothing, implementation
+        total = vocabulary_loss(x, table, *scored, z_loss=z_loss, cap=config.logit_cap)
         weight = with_totals(batch)["total_weight"][0]
         losses, metrics = jax.tree.map(
             lambda mean: mean * weight, (call.aux.losses, call.aux.metrics)

@@ -41,12 +41,13 @@ class Model(ModelBundle):
     `context` is the most tokens that a model with one stack reads at once, as in its training.
     An encoder-decoder puts `prefix` before each source, and keeps to the `lengths` of its training.
     If it `normalizes`, it reads each text stripped and in Unicode's NFC, as its training did.
-    An import brings the `rules` of its generation config that have no flag.
+    An import brings its `model_type`, and the `rules` of its generation config that have no flag.
     Where a task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
     """
 
     _: dataclasses.KW_ONLY
     trained_on_text: bool = False
+    model_type: str = ""
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     @property

@@ -16,7 +16,7 @@ from tformer.data.writing import writing
 from tformer.errors import InputError
 from tformer.inference.generating import NEW_TOKENS
 from tformer.inference.translating import output_limit
-from tformer.interop.exporting import convert, token_ids, tokenizer_files
+from tformer.interop.exporting import choose_family, convert, token_ids, tokenizer_files
 from tformer.interop.generation import write_generation
 from tformer.models.parameters import by_path
 from tformer.pipelines.model import Model
@@ -25,10 +25,11 @@ _SEQ2SEQ_POSITIONS = 1024
 _log = logging.getLogger(__name__)
 
 
-def export(model: Model, output: str | Path) -> None:
+def export(model: Model, output: str | Path, *, model_type: str | None = None) -> None:
     """Writes `output`, a new or empty folder, which `transformers` loads.
 
-    If none of its families can express the config, the error names the fields in the way.
+    `model_type` chooses the family. By default an import keeps its own, and any other model gets
+    the one that fits best. If none can express the config, the error names the fields in the way.
     """
     path, config, tokenizer = Path(output).expanduser().resolve(), model.config, model.tokenizer
     if "://" in str(output) or path.exists() and (not path.is_dir() or any(path.iterdir())):
@@ -46,7 +47,8 @@ def export(model: Model, output: str | Path) -> None:
         sides = _SEQ2SEQ_POSITIONS, model.lengths.source, decode.max_new_tokens or 0
         rows = max(config.max_positions, model.context, *(sides if has_source else ()))
         config = dataclasses.replace(config, max_positions=rows)
-    keys, tensors = convert(by_path(model.params), config, tokenizer)
+    family, target = choose_family(config, tokenizer, model_type, model.model_type)
+    keys, tensors = convert(by_path(model.params), config, tokenizer, family, target)
     keys |= {"prefix": model.prefix} if model.prefix else {}
     texts, objects = (
         {"README.md": _card(model, keys["architectures"][0], decode)},

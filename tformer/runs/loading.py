@@ -48,13 +48,14 @@ class Checkpoint:
     files: Callable[[], Sequence[Place]]
     run: RunFolder | None = None
     rules: Rules = Rules()
+    model_type: str = ""
 
     def model(self, experiment: Experiment) -> Model:
         """With the mesh and the other settings of a changed `experiment`."""
         params = self.read(make_mesh(experiment.mesh))
         model = model_of(experiment, params, self.tokenizer, self.lengths)
         if not self.run:
-            return dataclasses.replace(model, rules=self.rules)
+            return dataclasses.replace(model, rules=self.rules, model_type=self.model_type)
         on_text = "task" not in self.run.record().get("own_code", ())
         results = self.run.results() if self.run.scored_step() else {}
         return dataclasses.replace(model, results=results, trained_on_text=on_text)
@@ -142,6 +143,7 @@ def _imported(folder: Path) -> Checkpoint:
         digest,
         files,
         rules=found.rules,
+        model_type=found.model_type,
     )
 
 

@@ -73,9 +73,10 @@ def _effect(comparison: Comparison, rows: list[Row], field: str) -> str:
     axes = _axes(field, comparison.metric.replace(".", " ", 1))
     places = _places(axes, list(dict.fromkeys(row.values[field] for row in rows)))
     series: dict[tuple, list[tuple]] = {}
+    apart = (field, GROUP) if field.startswith("options.") else (field,)  # It may change the task.
     for row in rows:
         mean, error = row.metrics[comparison.metric]
-        others = tuple(item for item in row.values.items() if item[0] != field)
+        others = tuple(item for item in row.values.items() if item[0] not in apart)
         series.setdefault(others, []).append((places[row.values[field]], mean, error or 0))
     joined = [item for item in series.items() if len(item[1]) > 1][: len(COLOURS)]
     drawn = {others for others, _ in joined}

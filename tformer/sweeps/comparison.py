@@ -15,7 +15,7 @@ from tformer.errors import ConfigError
 from tformer.sweeps.comparable import fair_ranking, footing
 from tformer.sweeps.summaries import Summary
 
-COSTS = ("parameters", "tokens", "flops", "seconds")
+COSTS = ("parameters", "active_parameters", "tokens", "flops", "seconds")
 GROUP = "group"  # The column that tells apart rows which cannot be ranked together.
 
 

@@ -135,6 +135,7 @@ def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:
     seconds = tokens / statistics.median_high(speeds) if speeds else 0
     costs = {
         "parameters": recorded.get("parameters"),
+        "active_parameters": recorded.get("active_parameters", recorded.get("parameters")),
         "tokens": tokens,
         "flops": tokens * (recorded.get("flops_per_token") or 0),
         "seconds": seconds,

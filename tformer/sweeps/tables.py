@@ -83,10 +83,11 @@ def cells(comparison: Comparison) -> Cells:
     add("finished", [str(row.count("finished")) for row in rows])
     for state in ("failed", "pruned", "unfinished"):
         add(state, [str(row.count(state) or "") for row in rows])
-    for name, header, write in zip(
-        COSTS, ("parameters", "tokens", "FLOPs", "time"), (*[_large] * 3, _duration), strict=True
-    ):
-        add(header, [write(cost) if (cost := row.cost(name)) else "" for row in rows])
+    is_sparse = any(row.cost("active_parameters") != row.cost("parameters") for row in rows)
+    headers = "parameters", "active", "tokens", "FLOPs", "time"
+    for name, header, write in zip(COSTS, headers, (*[_large] * 4, _duration), strict=True):
+        if is_sparse or name != "active_parameters":
+            add(header, [write(cost) if (cost := row.cost(name)) else "" for row in rows])
     return [list(line) for line in zip(*columns, strict=True)]
 
 

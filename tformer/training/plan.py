@@ -16,7 +16,7 @@ from tformer.devices.mesh import abstract_mesh
 from tformer.devices.sharding import bytes_per_device
 from tformer.kernels.implementation import Implementation
 from tformer.layers.slots import Workload
-from tformer.models.costs import activation_bytes, flops_per_token
+from tformer.models.costs import activation_bytes, flops_per_token, inactive_parameters
 from tformer.models.stack import MOST_UNROLLED
 from tformer.models.transformer import init_model
 from tformer.training.finetuning import with_starting_model
@@ -43,7 +43,10 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
         state = abstract_state(experiment, functools.partial(init_model, config=experiment.model))
     weights = bytes_per_device(state.params, mesh)
     memory = {"weights": weights, "optimizer": bytes_per_device(state, mesh) - weights}
-    found = {"parameters": state.size, "devices": mesh.size, "mesh": dict(mesh.shape)}
+    found: dict[str, Any] = {"parameters": state.size}
+    if not experiment.task:
+        found["active_parameters"] = state.size - inactive_parameters(experiment.model)
+    found |= {"devices": mesh.size, "mesh": dict(mesh.shape)}
     if not experiment.task:
         config, train = experiment.model, experiment.train
         path, reason = choose_implementation(experiment, platform or jax.default_backend())

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import logging
+import re
 import sys
 
 from rich import console, file_proxy, progress
@@ -53,9 +54,7 @@ class Reporter(contextlib.ExitStack):
         split, step = row["split"], row["step"]
         values = {name: x for name, x in row.items() if name not in ("split", "step")}
         self._board.add(step, {f"{split}/{name}": x for name, x in values.items()})
-        shown = [
-            f"{name} {x:,.0f}" if x >= 1000 else f"{name} {x:.4g}" for name, x in values.items()
-        ]
+        shown = _shown(values)
         if split == "train" and 0 < (left := self._bar.tasks[0].time_remaining or 0) < _FOR_EVER:
             shown.append(f"{datetime.timedelta(seconds=left)} left")
         _log.info("%s%s %d/%d: %s", self._label, split, step, self._steps, ", ".join(shown))
@@ -67,3 +66,15 @@ class Reporter(contextlib.ExitStack):
     def flush(self) -> None:
         """Returns when the rows so far are in the run folder."""
         self._run.upload_logs()
+
+
+def _shown(values: Metrics) -> list[str]:
+    """Each metric with its value. Numbered ones, such as the experts' loads, share a list."""
+    shown, numbered = [], dict[str, dict[int, str]]()
+    for name, x in values.items():
+        if match := re.fullmatch(r"(.+)/(\d+)", name):
+            numbered.setdefault(match[1], {})[int(match[2])] = f"{x:.2g}"
+        else:
+            shown.append(f"{name} {x:,.0f}" if x >= 1000 else f"{name} {x:.4g}")
+    lists = {name: " ".join(each[at] for at in sorted(each)) for name, each in numbered.items()}
+    return shown + [f"{name} [{text}]" for name, text in lists.items()]

@@ -145,7 +145,11 @@ def claim(
         *(run, experiment, task.tokenizer, start),
         fingerprints=task.fingerprints,
         inputs=inputs | {"rows": task.rows_digest or None},
-        costs={"parameters": programs.shapes.size, "flops_per_token": task.flops_per_token},
+        costs={
+            "parameters": programs.shapes.size,
+            "active_parameters": programs.shapes.size - task.inactive_parameters,
+            "flops_per_token": task.flops_per_token,
+        },
         lengths=dataclasses.asdict(task.lengths) if task.lengths != Lengths() else {},
     )
     log.keep_in(run, experiment.origin.launch["command"])

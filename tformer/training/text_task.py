@@ -15,7 +15,7 @@ from tformer.data.vocabulary import check_encodable, tokenizer_for
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError, InputError
 from tformer.layers.linear import Params
-from tformer.models.costs import flops_per_token
+from tformer.models.costs import flops_per_token, inactive_parameters
 from tformer.models.packed import with_totals
 from tformer.models.tokens import within_positions
 from tformer.models.transformer import init_model
@@ -71,7 +71,7 @@ def text_task(experiment: Experiment) -> Task:
             _log.info("Left out of training: %d examples that %s", shared, why)
     _log.info("Validation opens with %s", " -> ".join(repr(text[:60]) for text in example))
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
-    loss = objective.loss(config, train.label_smoothing, dtype, path, train.remat)
+    loss = objective.loss(config, train.label_smoothing, dtype, path, train.remat, train.z_loss)
     dropped = dict(packed.dropped)
     if not (data.keep_overlap or experiment.origin.format_1):
         dropped["overlap"] = sum(corpora["train"].overlap.values())
@@ -96,6 +96,7 @@ def text_task(experiment: Experiment) -> Task:
         tokenizer=tokenizer,
         fingerprints={split: corpus.fingerprint for split, corpus in corpora.items()},
         flops_per_token=flops and flops / scored,
+        inactive_parameters=inactive_parameters(config),
         lengths=lengths,
         rows_digest=packed.digest,
     )

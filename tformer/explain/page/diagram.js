@@ -4,18 +4,20 @@ const capital = (text) => text[0].toUpperCase() + text.slice(1);
 
 function showDiagram(first) {
   const { positions } = data.config;
-  const added = { rotary: "; rotary positions in each block", relative: "; position biases in each block", none: "" };
+  const added = { rotary: "; rotary positions in each block", relative: "; position biases in each block", alibi: "; ALiBi in each block", none: "" };
   const narrow = data.memory !== null;
 
   function block(stack, layer) {
+    const { mixer, experts } = data.blocks[layer % data.blocks.length];
     const button = (kind) => {
       const name = `${stack}/${layer}/${kind}_attention`;
       const disabled = !data.attentions.some((each) => each.name === name);
+      if (disabled && mixer && kind === "self") return h("span", { class: "mixer" }, mixer);
       const label = `${capital(stack)}, layer ${layer}, ${kind}-attention`;
       return radio("attention", name, name === first.name, narrow ? kind : `${kind}-attention`, { disabled, "aria-label": label });
     };
     const kinds = narrow && stack === "decoder" ? ["self", "cross"] : ["self"];
-    const network = h("span", {}, narrow ? h("abbr", { title: "feed-forward network" }, "FF") : "feed-forward");
+    const network = h("span", {}, narrow ? h("abbr", { title: experts ?? "feed-forward network" }, experts ? "MoE" : "FF") : (experts ?? "feed-forward"));
     return h("div", { class: "block" }, h("span", {}, String(layer)), kinds.map(button), network);
   }
 

@@ -69,7 +69,8 @@ function showWord(view = current()) {
   const [at, column] = chosenCell(view);
   const shared = Math.floor((head * attention.keys.shape[0]) / attention.queries.shape[0]);
   const turned = data.config.positions === "rotary" && !attention.cross;
-  const further = [data.config.bias && "a bias", attention.qkNorm && "a norm", turned && "a turn for the position"].filter(Boolean);
+  const biased = data.config.attention_bias ? data.config.attention_bias !== "none" : data.config.bias;
+  const further = [biased && "a bias", attention.qkNorm && "a norm", turned && "a turn for the position"].filter(Boolean);
   showCell(view, at, column);
   put("lines", lines(view, at));
   showSteps({

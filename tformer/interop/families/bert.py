@@ -1,4 +1,4 @@
-"""BERT and RoBERTa. All tokens have type 0, whose vector is added to the table of positions."""
+"""BERT, RoBERTa and DistilBERT. All tokens have type 0, whose vector joins the positions' table."""
 
 import dataclasses
 
@@ -96,4 +96,52 @@ XLM_ROBERTA = dataclasses.replace(
     model_type="xlm-roberta",
     architecture="XLMRobertaForMaskedLM",
     tokenizer_class="XLMRobertaTokenizer",
+)
+DISTILBERT = Family(
+    model_type="distilbert",
+    architecture="DistilBertForMaskedLM",
+    tokenizer_class="BertTokenizer",
+    traits=BERT.traits | dict(norm_epsilon=1e-12),
+    keys={
+        "vocab_size": ("vocab_size", 30522),
+        "dim": ("d_model", 768),
+        "hidden_dim": ("d_ff", 3072),
+        "n_heads": ("num_heads", 12),
+        "n_layers": ("encoder_layers", 6),
+        "max_position_embeddings": ("max_positions", 512),
+        "activation": ("activation", "gelu"),
+        "dropout": ("dropout", 0.1),
+        "attention_dropout": ("attention_dropout", 0.1),
+        "tie_word_embeddings": ("tie_embeddings", True),
+    },
+    aliases={
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    },
+    fixed={"is_decoder": False},
+    token_ids={"pad_token_id": 0},
+    names={
+        "embedding/tokens": "distilbert.embeddings.word_embeddings.weight",
+        "embedding/output": "vocab_projector.weight",
+        "embedding/bias": "vocab_projector.bias",
+        "embedding/transform": "vocab_transform",
+        "embedding/transform_norm": "vocab_layer_norm",
+        "encoder/positions": "distilbert.embeddings.position_embeddings",
+        "encoder/embedding_norm": "distilbert.embeddings.LayerNorm",
+        **blocks(
+            "encoder",
+            "distilbert.transformer.layer",
+            self_attention=attention("attention.{}_lin", "q k v out", "sa_layer_norm"),
+            feed_forward={
+                "expand": "ffn.lin1",
+                "contract": "ffn.lin2",
+                "norm": "output_layer_norm",
+            },
+        ),
+    },
+    prefix="distilbert.",
+    skipped=r"embeddings\.position_ids|(pre_classifier|classifier|qa_outputs)\..*",
+    head=r"vocab_.*",
+    with_head="MaskedLM",
 )

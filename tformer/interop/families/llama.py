@@ -1,42 +1,52 @@
 """Llama, and the models that share its code, such as SmolLM."""
 
+from typing import Any
+
 from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
-from tformer.interop.family import Family, Values, attention, blocks, unsupported
+from tformer.interop.families.rotary import read_rotary, write_scaling
+from tformer.interop.family import Family, Values, attention, blocks
 
 
-def _read_rotary(keys: Values) -> Values:
-    key = "rope_scaling" if keys.get("rope_scaling") else "rope_parameters"
-    rope = keys.get(key) or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in (known := ["default", "linear", "llama3"]):
-        raise unsupported(f"{key}.rope_type", kind, known)
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise unsupported(f"{key}.partial_rotary_factor", rope["partial_rotary_factor"], [1])
-    ends = ("high_freq_factor", "low_freq_factor") if kind == "llama3" else ()
+def with_defaults(**defaults: Any) -> dict[str, tuple[str, Any]]:
+    """Llama's keys, for a family that has other defaults for some."""
+    return {key: (field, defaults.get(key, usual)) for key, (field, usual) in LLAMA.keys.items()}
+
+
+def read_attention(keys: Values, base: float = 10000.0) -> Values:
+    """The width of the values, and RoPE with this default `base`."""
+    return {"d_v": keys["head_dim"]} | read_rotary(keys, keys.get("rope_theta", base))
+
+
+def write_attention(config: ModelConfig) -> Values:
+    """The keys for RoPE and for the heads, which not every config class can leave unset."""
+    heads = {"head_dim": config.key_width, "num_key_value_heads": config.key_value_heads}
+    return heads | {"rope_theta": config.rotary_base} | write_scaling(config)
+
+
+def read_biases(keys: Values, others: bool = False) -> Values:
+    """The key `attention_bias` is for all four projections. `others` have a bias or not."""
+    attends = bool(keys.get("attention_bias"))
     return {
-        "rotary_base": rope.get("rope_theta", keys.get("rope_theta", 10000.0)),
-        "rotary_stretch": 1 if kind == "default" else rope["factor"],
-        "rotary_ramp": [rope["original_max_position_embeddings"] / rope[end] for end in ends],
+        "bias": others,
+        "attention_bias": None if attends == others else "qkvo" if attends else "none",
     }
 
 
-def _write_rotary(config: ModelConfig) -> Values:
-    rope: Values = {"rope_type": "linear", "factor": config.rotary_stretch}
-    if config.rotary_ramp:
-        short, long = config.rotary_ramp
-        length = round(long)
-        rope |= {"rope_type": "llama3", "original_max_position_embeddings": length}
-        rope |= {"low_freq_factor": length / long, "high_freq_factor": length / short}
-    stretched = {} if config.rotary_stretch == 1 else {"rope_scaling": rope}
-    return {"rope_theta": config.rotary_base} | stretched
+def write_biases(config: ModelConfig) -> Values:
+    """Undoes `read_biases`."""
+    return {"attention_bias": bool(config.biased_projections)}
+
+
+def check_heads(config: ModelConfig) -> None:
+    """Some config classes insist on this, even given a `head_dim`."""
+    if config.d_model % config.num_heads:
+        raise ConfigError("model.num_heads to divide model.d_model")  # After "llama needs".
 
 
 def _write_rest(config: ModelConfig) -> Values:
-    if config.d_model % config.num_heads:  # Its config class insists, even given a `head_dim`.
-        # An export lists this after "llama needs".
-        raise ConfigError("model.num_heads to divide model.d_model")
-    return _write_rotary(config)
+    check_heads(config)
+    return write_attention(config) | write_biases(config) | {"mlp_bias": config.bias}
 
 
 LLAMA = Family(
@@ -49,6 +59,7 @@ LLAMA = Family(
         norm="rms",
         norm_placement="pre",
         feed_forward="gated",
+        bias=False,
         embedding_scale=1,
         dropout=0,
     ),
@@ -63,14 +74,12 @@ LLAMA = Family(
         "max_position_embeddings": ("max_positions", 2048),
         "hidden_act": ("activation", "silu"),
         "rms_norm_eps": ("norm_epsilon", 1e-6),
-        "attention_bias": ("bias", False),
-        "mlp_bias": ("bias", False),
         "attention_dropout": ("attention_dropout", 0.0),
         "tie_word_embeddings": ("tie_embeddings", False),
     },
     fixed={"rope_interleaved": False, "partial_rotary_factor": 1.0},
     token_ids={"bos_token_id": 1, "eos_token_id": 2},
-    read_rest=lambda keys: {"d_v": keys["head_dim"]} | _read_rotary(keys),
+    read_rest=lambda keys: read_attention(keys) | read_biases(keys, bool(keys.get("mlp_bias"))),
     write_rest=_write_rest,
     names={
         "embedding/tokens": "model.embed_tokens.weight",
