@@ -14,6 +14,8 @@ import tformer
 
 def shapes(config: tformer.ModelConfig) -> dict[str, tuple[int, int]]:
     latent, turned, heads = config.d_model // 4, config.rotary_width, config.num_heads
+    if turned % 2 or turned == config.key_width:
+        raise tformer.ConfigError("latent attention needs RoPE on an even part of a head, not all")
     return {
         "query": (config.d_model, heads * config.key_width),
         "down": (config.d_model, latent + turned),
@@ -29,6 +31,10 @@ def init(key: jax.Array, config: tformer.ModelConfig) -> dict:
     return params | {"latent_norm": {"scale": jnp.ones(sizes["up"][0])}}
 
 
+@tformer.ignores(
+    *("model.num_kv_heads", "model.qk_norm", "model.attention", "model.attention_bias"),
+    *("model.attention_dropout", "model.zero_init_outputs"),
+)
 def apply(params: dict, config: tformer.ModelConfig, x: jax.Array, call: tformer.Call) -> jax.Array:
     def project(name: str, x: jax.Array) -> jax.Array:
         return x @ params[name]["kernel"].astype(x.dtype)
@@ -48,7 +54,9 @@ def apply(params: dict, config: tformer.ModelConfig, x: jax.Array, call: tformer
     key = jnp.concatenate([shared[..., None, :, :].repeat(config.num_heads, -3), key], -1)
     query = tformer.rotate(heads(project("query", x)), call.angles)  # Only its first features.
     query, key, value = map(call.tap, ("queries", "keys", "values"), (query, key, value))
-    context = tformer.attention(query, key, value, call.mask, bias=call.bias, tap=call.tap)
+    context = tformer.attention(
+        query, key, value, call.mask, scale=config.score_scale, tap=call.tap
+    )
     return project("output", context.swapaxes(-2, -3).reshape(*x.shape[:-1], -1))
 
 

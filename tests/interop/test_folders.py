@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import tformer
 from tests.helpers import assert_trees_close, contents, small_config
-from tests.interop.samples import sample
+from tests.interop.samples import LLAMA, sample
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
 
@@ -133,6 +133,8 @@ def test_pickled_weights_are_refused_with_the_way_to_convert_them(folder):
         ),
         ({"pattern": [{}, {"mixer": "gated_delta"}]}, "has model.mixer=gated_delta"),
         ({"pattern": [{}, {"activation": "silu"}]}, "marian needs model.activation=relu;"),
+        (LLAMA | {"pattern": [{"num_kv_heads": 2}, {}]}, "llama needs model.num_kv_heads=1;"),
+        (LLAMA | {"feed_forward": "experts"}, "model: mixtral needs model.normalize_routing=true;"),
         ({"d_v": 4}, "marian needs model.d_v=8"),
         (
             {"decoder_layers": 0},

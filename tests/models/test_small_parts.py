@@ -13,6 +13,7 @@ import scipy.special
 
 import tformer
 from tests.helpers import assert_trees_close, normal, random_params, small_config, tiny_experiment
+from tformer.kernels.implementation import compiler_options
 from tformer.kernels.vocabulary_loss import vocabulary_loss
 from tformer.layers.positions import alibi
 from tformer.models.parameters import by_path
@@ -56,6 +57,23 @@ def test_z_loss_and_capped_logits_in_the_loss(z_loss, cap):
     )
     assert plain[0] == pytest.approx(weights @ losses, 1e-5)
     assert_trees_close(tuned, plain, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vocab, width", [(2000, 128), (64, 128)])
+def test_a_single_chunk_with_z_loss_has_its_gradient_in_bfloat16(vocab, width):
+    x, table = jnp.bfloat16(normal(0, 256, width)), 0.1 * normal(1, vocab, width)
+
+    def gradient(path):
+        def loss(x, table):
+            return vocabulary_loss(
+                x, table, np.arange(256) % vocab, np.ones(256), 0, path, z_loss=0.1
+            )
+
+        given = x if path == "tuned" else jnp.float32(x), table
+        return jax.jit(jax.grad(loss, (0, 1)), compiler_options=compiler_options(path))(*given)
+
+    assert_trees_close(gradient("tuned"), gradient("plain"), 0.1)
 
 
 @pytest.mark.slow
@@ -153,6 +171,8 @@ def test_a_long_prompt_is_read_in_blocks_into_a_window():
         (dict(balance_loss=0.1), "balance_loss=0.1 would be ignored"),
         (dict(normalize_routing=True), "normalize_routing=True would be ignored"),
         (dict(rotary_fraction=0.5), "rotary_fraction=0.5 would be ignored"),
+        (dict(mixer="gated_delta", positions="rotary", rotary_fraction=0.5), "rotary_fraction=1.0"),
+        (dict(zero_init_outputs=True, norm_placement="sandwich"), "cannot go with"),
         (dict(mixer="gated_delta", window=4), "window=4 would be ignored"),
         (dict(pattern=[{"num_experts": 4}, {"feed_forward": "experts"}]), "num_experts=4 would be"),
         (

@@ -71,7 +71,9 @@ def test_it_resumes_exactly_and_trains_alike_on_a_mesh_of_eight(corpus_dir, tmp_
     [row] = tformer.report(tmp_path / "whole").rows
     has_experts = "model.num_experts" in values
     assert row["parameters"] - row["active_parameters"] == has_experts * 2 * 3 * 16 * 15
-    assert sum(rows[0].get(f"expert_load/{e}", 0) for e in range(4)) == pytest.approx(has_experts)
+    assert sum(rows[0].get(f"expert_load/{e}", 0) for e in range(4)) == pytest.approx(
+        1 * has_experts
+    )
 
 
 def test_the_experts_are_split_over_the_mesh():

@@ -53,14 +53,14 @@ def field(
     doc: str,
     *,
     per_block: bool = False,
-    only_for: tuple[str, str] | None = None,
+    only_for: Mapping[str, str] | None = None,
     heading: str = "",
     **bounds: float,
 ) -> Any:
     """Declares a field. `bounds` are any of `at_least`, `above`, `at_most` and `below`.
 
-    `model.pattern` may override a field of the model that is `per_block`. One that is `only_for` a
-    slot's layer is refused if no block has that layer. A `heading` opens a group of fields in
+    `model.pattern` may override a field of the model that is `per_block`. One that is `only_for`
+    some layers, by slot, is refused if no block has them. A `heading` opens a group of fields in
     `--help` and in the manual.
     """
     roles = {"per_block": per_block, "only_for": only_for, "heading": heading}
@@ -86,7 +86,7 @@ class FieldSpec:
     choices: tuple[Any, ...]
     bounds: dict[str, float]
     per_block: bool = False
-    only_for: tuple[str, str] | None = None
+    only_for: Mapping[str, str] | None = None
     heading: str = ""
 
     @property

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from tformer.config.fields import Overrides, Section, code_field, field, field_specs
+from tformer.config.fields import Overrides, Section, as_text, code_field, field, field_specs
 from tformer.errors import ConfigError
 
 # The fields that name a `Layer`, and the names of the built-in ones, which are in `layers/`.
@@ -17,7 +17,7 @@ SLOTS = {
     "norm": ("layer", "rms"),
     "positions": ("sinusoidal", "learned", "rotary", "relative", "alibi", "none"),
 }
-_EXPERTS = ("feed_forward", "experts")
+_EXPERTS = {"feed_forward": "experts"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +126,7 @@ class ModelConfig(Section):
         at_least=1,
         at_most=2**31 - 1,
         per_block=True,
-        only_for=("mixer", "attention"),
+        only_for={"mixer": "attention"},
     )
 
     feed_forward: str = _slot(
@@ -178,7 +178,7 @@ class ModelConfig(Section):
         above=0,
         at_most=1,
         per_block=True,
-        only_for=("positions", "rotary"),
+        only_for={"positions": "rotary", "mixer": "attention"},
     )
     rotary_stretch: float = field(1.0, "Slows RoPE down by this factor.", above=0, per_block=True)
     rotary_ramp: tuple[float, ...] = field(
@@ -244,6 +244,11 @@ class ModelConfig(Section):
                 f"model.rotary_fraction={self.rotary_fraction} turns none of a head's "
                 f"{self.key_width} features"
             )
+        if self.zero_init_outputs and self.norm_placement == "sandwich":
+            raise ConfigError(
+                "model.zero_init_outputs cannot go with model.norm_placement=sandwich, whose "
+                "second norm would blow the first small outputs up to full size"
+            )
         if self.pattern:
             self._check_pattern()
         elif self.experts_per_token > self.expert_count:
@@ -255,15 +260,18 @@ class ModelConfig(Section):
 
     def _check_fields_are_read(self) -> None:
         """Refuses a value that the layers of every block that it reaches would ignore."""
-        for name, (slot, layer) in _only_for().items():
+        for name, layers in _only_for().items():
             inheriting = [each for each in self.pattern or [Overrides({})] if name not in each]
             given = [(each[name], [each]) for each in self.pattern if name in each]
             given += [(getattr(self, name), inheriting)] if inheriting else []
             for value, blocks in given:
                 is_read = any(name not in self._unread(each) for each in blocks)
-                if value != getattr(ModelConfig, name) and not is_read:
+                if value != (default := getattr(ModelConfig, name)) and not is_read:
+                    readers = " with ".join(f"model.{slot}={x}" for slot, x in layers.items())
+                    cure = f"--model.{name}={'' if default is None else as_text(default)}"
                     raise ConfigError(
-                        f"model.{name}={value} would be ignored: it is for model.{slot}={layer}"
+                        f"model.{name}={value} would be ignored: it is for {readers}. "
+                        f"Choose that, or pass {cure}"
                     )
 
     def _unread(self, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -271,7 +279,8 @@ class ModelConfig(Section):
         own = [layer.name for layer in self.own_layers]
         return {
             name: getattr(ModelConfig, name)
-            for name, (slot, layer) in _only_for().items()
+            for name, layers in _only_for().items()
+            for slot, layer in layers.items()
             if changes.get(slot, getattr(self, slot)) not in (layer, *own)
         }
 
@@ -409,7 +418,7 @@ class ModelConfig(Section):
 
 
 @functools.cache
-def _only_for() -> dict[str, tuple[str, str]]:
-    """The fields that only one built-in layer reads, each with that layer's slot and name."""
+def _only_for() -> dict[str, Mapping[str, str]]:
+    """The fields that only some built-in layers read, each with those layers by slot."""
     specs = field_specs(ModelConfig, ModelConfig.section)
     return {name: spec.only_for for name, spec in specs.items() if spec.only_for}

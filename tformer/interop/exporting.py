@@ -1,4 +1,4 @@
-"""A model as the tensors and the JSON files of the first family that can express it."""
+"""A model as the tensors and the JSON files of a family that can express it."""
 
 import json
 import math
@@ -57,10 +57,16 @@ def choose_family(
     if targets:
         name = preferred if preferred in targets else min(targets, key=lambda x: _size(targets[x]))
         return suited[name], targets[name]
-    nearest = sorted(refusals.items(), key=lambda item: len(item[1]))
+    # Whoever trained experts, or none, would rather change any other field.
+    nearest = sorted(refusals.items(), key=lambda x: (_changes_experts(config, x[1]), len(x[1])))
     listed = "; ".join(f"{name} needs {', '.join(needs)}" for name, needs in nearest[:_NEAREST])
     fault = f"{model_type} cannot" if model_type else "no family of transformers can"
     raise ConfigError(f"{fault} express this model: {listed}")
+
+
+def _changes_experts(config: ModelConfig, needs: list[str]) -> bool:
+    has_experts = any(block.feed_forward == "experts" for block in config.block_configs)
+    return any(x.startswith("model.feed_forward=" + "experts" * (not has_experts)) for x in needs)
 
 
 def _size(config: ModelConfig) -> int:

@@ -37,6 +37,8 @@ def _in_block(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
     free |= {x for x in ours if x.startswith(("rotary", "relative")) and config.positions not in x}
     if config.positions in ("sinusoidal", "none") and target.positions == "learned":
         free.add("positions")
+    if target.key_value_heads % config.key_value_heads:  # Heads can be repeated, but not merged.
+        free.remove("num_kv_heads")
     follows_bias = config.attention_bias is None and not target.bias  # Then `bias` says it.
     if follows_bias or target.biased_projections.startswith(config.biased_projections):
         free.add("attention_bias")

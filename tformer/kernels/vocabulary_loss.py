@@ -99,12 +99,12 @@ def _of_any_terms(
         x, *scored = chunk
         loss, slopes = jax.value_and_grad(_cross_entropy)(wide_dot(x, columns), *scored, terms)
         slopes = slopes.astype(x.dtype)
-        return table_gradient + transposed_dot(x, slopes), (loss, wide_dot(slopes, narrow_table))
+        return table_gradient + transposed_dot(slopes, x), (loss, wide_dot(slopes, narrow_table))
 
-    zeros = jnp.zeros_like(table.T, jnp.promote_types(table.dtype, jnp.float32))
+    zeros = jnp.zeros_like(table, jnp.promote_types(table.dtype, jnp.float32))
     chunks = _chunks(x), _chunks(targets), _chunks(weights)
     table_gradient, (losses, x_gradient) = jax.lax.scan(add_chunk, zeros, chunks)
-    return losses.sum(), jax.lax.collapse(x_gradient, 0, 2)[: len(x)], table_gradient.T
+    return losses.sum(), jax.lax.collapse(x_gradient, 0, 2)[: len(x)], table_gradient
 
 
 def _of_cross_entropy_alone(

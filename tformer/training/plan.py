@@ -43,9 +43,8 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
         state = abstract_state(experiment, functools.partial(init_model, config=experiment.model))
     weights = bytes_per_device(state.params, mesh)
     memory = {"weights": weights, "optimizer": bytes_per_device(state, mesh) - weights}
-    found: dict[str, Any] = {"parameters": state.size}
-    if not experiment.task:
-        found["active_parameters"] = state.size - inactive_parameters(experiment.model)
+    active = state.size - inactive_parameters(experiment.model)
+    found: dict[str, Any] = {"parameters": state.size, "active_parameters": active}
     found |= {"devices": mesh.size, "mesh": dict(mesh.shape)}
     if not experiment.task:
         config, train = experiment.model, experiment.train

@@ -18,6 +18,7 @@ from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.devices.processes import by_first, in_any, is_first
 from tformer.errors import ConfigError, RunError, one_line
+from tformer.models.costs import inactive_parameters
 from tformer.pipelines.model import Model
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics, RunFolder, saved_steps
@@ -147,7 +148,7 @@ def claim(
         inputs=inputs | {"rows": task.rows_digest or None},
         costs={
             "parameters": programs.shapes.size,
-            "active_parameters": programs.shapes.size - task.inactive_parameters,
+            "active_parameters": programs.shapes.size - inactive_parameters(experiment.model),
             "flops_per_token": task.flops_per_token,
         },
         lengths=dataclasses.asdict(task.lengths) if task.lengths != Lengths() else {},

@@ -33,8 +33,7 @@ class Task:
 
     A `tokenizer` is saved with the run. A resume is refused if `fingerprints`, which may name the
     data of each split in any way, have changed. With `flops_per_token`, the FLOPs of a step for
-    each unit of the loss's weight, the log shows the share of the device's peak. A report does not
-    count `inactive_parameters`, those of a token's unused experts, as active. `text_task` sets
+    each unit of the loss's weight, the log shows the share of the device's peak. `text_task` sets
     `lengths`, which a translator keeps to, and `rows_digest`, a hash of the packed training rows.
     """
 
@@ -48,7 +47,6 @@ class Task:
     tokenizer: Tokenizer | None = None
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
     flops_per_token: float | None = None
-    inactive_parameters: int = 0
     lengths: Lengths = Lengths()
     rows_digest: str = ""
 

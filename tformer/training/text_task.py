@@ -15,7 +15,7 @@ from tformer.data.vocabulary import check_encodable, tokenizer_for
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError, InputError
 from tformer.layers.linear import Params
-from tformer.models.costs import flops_per_token, inactive_parameters
+from tformer.models.costs import flops_per_token
 from tformer.models.packed import with_totals
 from tformer.models.tokens import within_positions
 from tformer.models.transformer import init_model
@@ -96,7 +96,6 @@ def text_task(experiment: Experiment) -> Task:
         tokenizer=tokenizer,
         fingerprints={split: corpus.fingerprint for split, corpus in corpora.items()},
         flops_per_token=flops and flops / scored,
-        inactive_parameters=inactive_parameters(config),
         lengths=lengths,
         rows_digest=packed.digest,
     )
