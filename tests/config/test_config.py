@@ -45,7 +45,7 @@ def test_numpy_numbers_become_json_values():
         ("data.encoding", "hex", "data.encoding='hex' is unknown"),
         ("data.checksums", ["train.en"], "NAME=SHA256"),
         ("model.num_kv_heads", 3, "num_kv_heads=3 does not divide"),
-        ("model.positions", "rope", "one of sinusoidal, learned, rotary, relative, none"),
+        ("model.positions", "rope", "one of sinusoidal, learned, rotary, relative, alibi, none"),
         ("model.bias", "no", "true or false"),
         ("model.relative_distance", 16, "over half"),
         ("model.own_layers", [Layer("a", dict, dict)] * 2, "own_layers are named 'a'"),
