@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -5,6 +6,7 @@ import string
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import hypothesis
@@ -42,6 +44,15 @@ def quick_compilation(request):
     jax.config.update("jax_disable_most_optimizations", not trains)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(autouse=True)
+def few_compiled_programs():
+    """Each one that JAX keeps holds memory maps, and Linux ends a process at 65,530 of those."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
