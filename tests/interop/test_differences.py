@@ -107,11 +107,14 @@ HARMLESS_IN_CONFIG = """
     embd_pdrop activation_dropout classifier_dropout encoder_layerdrop decoder_layerdrop
     summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
     reorder_and_upcast_attn pretraining_tp decoder_vocab_size is_decoder
+    sinusoidal_pos_embds qa_dropout seq_classif_dropout output_router_logits router_jitter_noise
 """.split()
 READ_BESIDE_THE_TABLES = """
     is_encoder_decoder bos_token_id eos_token_id pad_token_id forced_eos_token_id n_inner
     scale_attn_weights rope_parameters num_decoder_layers feed_forward_proj scale_embedding
-    type_vocab_size
+    type_vocab_size attention_bias mlp_bias use_parallel_residual sliding_window use_sliding_window
+    max_window_layers layer_types router_aux_loss_coef decoder_sparse_step mlp_only_layers
+    moe_intermediate_size num_experts num_experts_per_tok norm_topk_prob query_pre_attn_scalar
 """.split()
 HARMLESS_IN_GENERATION = """
     transformers_version _from_model_config use_cache cache_implementation cache_config use_mtp
@@ -281,14 +284,16 @@ def test_an_exported_translator_searches_as_its_run_does(trained, tmp_path):
     )
 
 
-def test_heads_that_transformers_refuses_are_not_exported(letters, tmp_path):
+def test_heads_that_llama_refuses_are_exported_as_another_family(letters, tmp_path):
     import transformers
 
     with pytest.raises(Exception, match="multiple"):
         transformers.LlamaConfig(hidden_size=16, num_attention_heads=3, head_dim=6)
     ours = random_model(letters, **EXPORTS["llama"] | dict(num_heads=3))
     with pytest.raises(tformer.ConfigError, match="llama needs model.num_heads to divide"):
-        tformer.export(ours, tmp_path)
+        tformer.export(ours, tmp_path, model_type="llama")
+    tformer.export(ours, tmp_path)
+    np.testing.assert_allclose(*both_logits(ours, open_theirs(tmp_path)[0], [[5, 6, 7]]), atol=1e-4)
 
 
 def test_a_prefix_is_in_the_config_and_comes_back(letters, tmp_path):

@@ -33,7 +33,7 @@ def _write_rest(config: ModelConfig) -> Values:
 
 def _read_sparse_block(keys: Values, layer: int) -> Values:
     is_due = (layer + 1) % keys.get("decoder_sparse_step", 1) == 0
-    experts = keys.get("num_local_experts", keys.get("num_experts", 128))
+    experts = keys.get("num_local_experts", 128)
     if not (is_due and experts) or layer in (keys.get("mlp_only_layers") or ()):
         return {"window": _window(keys)}
     return {
@@ -115,6 +115,7 @@ QWEN3_MOE = dataclasses.replace(
     model_type="qwen3_moe",
     architecture="Qwen3MoeForCausalLM",
     keys=with_defaults(**_SIZES | _SPARSE_SIZES),
+    aliases={"num_experts": "num_local_experts"},
     read_rest=_read_sparse_rest,
     read_block=_read_sparse_block,
     write_rest=_write_sparse_rest,
