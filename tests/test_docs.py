@@ -6,7 +6,7 @@ import pytest
 import tformer
 from docs import flags
 from tests.helpers import ROOT
-from tformer.cli.flags import SHARED_OPTIONS, parse
+from tformer.cli.flags import CommandLine
 from tformer.cli.main import COMMANDS
 from tformer.config.experiment import override
 
@@ -36,8 +36,7 @@ def test_the_commands_of_the_manual_have_real_flags_and_valid_values():
     assert len(lines) > 30
     for line in lines:
         argv = shlex.split(line.replace("runs/numbers/config.json", "numbers"), comments=True)
-        command = COMMANDS["train" if argv[0].startswith("--") else argv.pop(0)]
-        arguments = parse(argv, command.OPTIONS | SHARED_OPTIONS, command.FIELDS)
+        arguments = CommandLine(argv, COMMANDS).arguments()
         override(arguments.experiment or tformer.Experiment(), arguments.overrides)
 
 

@@ -25,7 +25,7 @@ from tformer.config.experiment import specs
         ("--data.train=pairs.csv", "add --experiment=translation"),
         ("translate --text=one", "has --help, --checkpoint, --step, --experiment, --input"),
         ("--tokenizer.file=missing.json", "cannot read the tokenizer"),
-        ("fill --checkpoint=x --text=a --top=0", "--top must be"),
+        ("fill --checkpoint=x --text=a --top=0", "flag --top=0: 0 is not a positive"),
         ("--model.vocab_size=999", "use --tokenizer.vocab_size"),
         ("--model.positions=learned --model.max_positions=8", "more than model.max_positions"),
         ("--train.batch_tokens=8", "must hold a row"),
@@ -188,3 +188,34 @@ def test_a_draw_depends_on_its_lines_number_in_the_whole_input(cli, trained, mon
     flags = "--decode.temperature=3", "--decode.max_new_tokens=4"
     found = cli("translate", f"--checkpoint={trained}", *flags, stdin=b"sixty\n" * 4).out
     assert found.split("\n")[:-1] == expected and len(set(expected)) == 4
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["--jax_disable_jit", "list"],
+        ["--nojax_debug_nans", "list", "--accept_code_change"],
+        ["--train.remat", "plan", "--experiment", "numbers"],
+        ["--experiment", "grokking", "--options.modulus", "5", "plan"],
+    ],
+)
+def test_the_command_may_stand_anywhere_among_the_flags(cli, argv):
+    result = cli(*argv)
+    assert result.status == 0 and ("Sweeps:" if "list" in argv else '"parameters"') in result.out
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (["--train.batch_tokens=8"], "must hold a row of data.max_length=32"),
+        (["--data.train=mine.tsv"], "would validate your --data.train on number words"),
+        (["--mesh.tensor=7"], "needs 7 devices"),
+        (["--train.select=max:accuracy"], "no validation metric 'accuracy'"),
+        (["--train.freeze=encoder/block"], "did you mean encoder/blocks?"),
+    ],
+)
+def test_print_config_refuses_what_training_does(cli, tmp_path, flags, message):
+    printed, trained = (
+        cli(*flags, f"--workdir={tmp_path}/run", *x) for x in (["--print_config"], [])
+    )
+    assert printed.status == 2 and message in printed.err and printed.err == trained.err

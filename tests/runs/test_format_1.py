@@ -22,8 +22,8 @@ from tests.interop.samples import sample
 from tformer.config.record import to_record
 from tformer.runs.folder import RunFolder
 from tformer.training.finetuning import with_starting_model
+from tformer.training.preparing import settled
 from tformer.training.repeating import exactly_repeated
-from tformer.training.settling import settled
 
 FOLDER = Path(__file__).with_name("format_1")
 RUN = FOLDER / "run"

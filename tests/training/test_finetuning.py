@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -20,13 +21,10 @@ def test_a_run_starts_from_another_keeps_frozen_parts_and_resumes_without_it(
     corpus_dir, copy_of_trained, tmp_path
 ):
     original, frozen = tformer.load(copy_of_trained), ("encoder", "*/feed_forward")
-    overrides = {
-        "train.init_from": str(copy_of_trained),
-        "train.freeze": frozen,
-        "model.d_model": 8,
-    }
+    overrides = {"train.init_from": str(copy_of_trained), "train.freeze": frozen}
     overrides |= {"optimizer.name": "muon", "optimizer.weight_decay": 0.1, "model.dropout": 0.05}
     experiment = tiny_experiment(corpus_dir, SHORT | overrides | {"train.eval_every": 1})
+    experiment = dataclasses.replace(experiment, model=tformer.ModelConfig(dropout=0.05))
     tformer.train(experiment, tmp_path / "run")
     assert rows_of(tmp_path / "run")[0]["loss"] < 0.5 * rows_of(copy_of_trained)[0]["loss"]
     shutil.rmtree(copy_of_trained)
@@ -43,7 +41,7 @@ def test_a_run_starts_from_another_keeps_frozen_parts_and_resumes_without_it(
     [
         ("--model.d_model=8", "model.d_model comes from train.init_from"),
         ("--tokenizer.vocab_size=999", "tokenizer.vocab_size comes from train.init_from"),
-        ("--train.freeze=encoder/block", "fits no parameter: there are decoder/blocks/cross"),
+        ("--train.freeze=encoder/block", "fits no parameter: did you mean encoder/blocks?"),
         ("--train.freeze=*", "leaves no parameter"),
     ],
 )
@@ -51,6 +49,12 @@ def test_what_cannot_hold_is_refused_before_a_folder_exists(cli, trained, tmp_pa
     flags = f"--experiment={trained}/config.json", f"--train.init_from={trained}"
     result = cli(*flags, flag, f"--workdir={tmp_path}/run")
     assert result.status == 2 and message in result.err and not (tmp_path / "run").exists()
+
+
+def test_python_refuses_an_override_that_the_starting_model_would_replace(trained, tmp_path):
+    changes = {"train.init_from": str(trained), "model.d_model": 8, "train.steps": 1}
+    with pytest.raises(tformer.ConfigError, match="model.d_model comes from train.init_from"):
+        tformer.train(tformer.load_experiment(trained / "config.json", changes), tmp_path)
 
 
 @pytest.fixture

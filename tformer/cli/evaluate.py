@@ -9,9 +9,9 @@ from tformer.cli import cluster
 from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import show
-from tformer.config.experiment import Experiment, with_origin, with_values
+from tformer.config.experiment import Experiment, has_role, with_origin, with_values
 from tformer.config.record import record_values, require_code
-from tformer.config.sections import READING_FIELDS
+from tformer.config.roles import Role
 from tformer.errors import ConfigError, RunError, TformerError
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ def _check_unchanged(
     """A split that the user has not named must be the one that the run knew."""
     known = run.record().get("fingerprints", {}).get(split) if run else None
     is_held_out = split == "valid" and experiment.data.train and not experiment.data.valid
-    is_asked = not is_held_out and any(x.startswith(READING_FIELDS) for x in arguments.overrides)
+    is_asked = not is_held_out and any(has_role(x, Role.READING) for x in arguments.overrides)
     if known in (None, fingerprint) or is_asked:
         return
     cause = f"the {split} data is not what it was when the run trained"

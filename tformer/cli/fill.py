@@ -1,22 +1,21 @@
 """Prints the most probable tokens for each [MASK] in a text."""
 
 from tformer.cli.candidates import candidate_table
-from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option, whole_number
+from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import open_output
 
 OPTIONS = MODEL_OPTIONS | {
     "text": Option("A text with [MASK] for each missing token.", required=True, once=True),
-    "top": Option("Candidates to show for each [MASK].", "5"),
+    "top": Option("Candidates to show for each [MASK].", 5, at_least=1),
 }
 FIELDS = ("mesh.",)
 
 
 def run(arguments: Arguments) -> None:
     """Prints the text with the best candidates in it, then the candidates for each [MASK]."""
-    top = whole_number(arguments, "top", 1) or 1
     model, _ = open_model(arguments)
-    [filled] = model.fill([arguments.options["text"]], top=top)
+    [filled] = model.fill([arguments.options["text"]], top=arguments.options["top"])
     with open_output("-") as output:
         print(filled.text, file=output)
         for number, candidates in enumerate(filled.gaps, 1):

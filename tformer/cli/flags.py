@@ -1,10 +1,12 @@
 """A command's absl flags, made from its own options and from the config's fields."""
 
 import dataclasses
+import difflib
 import os
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from absl import flags
@@ -20,18 +22,23 @@ class Option:
     """A flag that is no config field.
 
     A default of False makes a switch, () a flag that may be repeated, and "" allows empty text.
-    Of a flag that is given twice the last counts, unless it may be given only `once`.
+    Of a flag that is given twice the last counts, unless it may be given only `once`. With
+    `at_least`, it is a whole number.
     """
 
     doc: str
-    default: str | bool | tuple[()] | None = None
+    default: Any = None
     required: bool = False
     once: bool = False
+    at_least: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """The options by name, those config fields that were given, and `--experiment` as it is."""
+    """The options by name, those config fields that were given, and `--experiment` as it is.
+
+    `typed` are the words of the command line, with the command among them.
+    """
 
     options: dict[str, Any]
     overrides: dict[str, Any]
@@ -60,44 +67,60 @@ MODEL_OPTIONS = {
 _PATHS = ("checkpoint", "experiment", "input", "output", "sources", "workdir")
 
 
-def parse(argv: Sequence[str], options: Mapping[str, Option], fields: tuple[str, ...]) -> Arguments:
-    """Parses `options`, and the config fields whose names start with one of `fields`."""
-    # An experiment may add flags of its own, so it is found first.
-    name = peek(argv, options).get("experiment")
-    experiment = load_experiment(name) if name else None
-    chosen = _chosen(experiment, fields)
-    values = _parsed(argv, options, chosen, known_only=False)
-    given = {name: _value(name, values) for name in options}
-    for name, option in options.items():
-        missing = option.required and given[name] is None and not given["help"]
-        if missing or given[name] == "" != option.default:
-            raise ConfigError(f"--{name} needs a value. {option.doc}")
-        if option.once and values[name].present > 1:
-            raise ConfigError(f"--{name} is given more than once, and takes one value")
-    present = [name for name in chosen if values[name].present]
-    overrides = {name: chosen[name].parse(str(values[name].value)) for name in present}
-    accepts = given.get("accept_code_change", False)
-    experiment = experiment and with_origin(experiment, accepts_code_change=accepts)
-    return Arguments(given, overrides, experiment, argv)
+class CommandLine:
+    """The command's `name`, its `options`, and their `values`, wherever in the line they stand.
+
+    An experiment may add flags of its own, and a process must be set up before it is loaded. So
+    unknown flags are passed over at first, and refused by `arguments`.
+    """
+
+    def __init__(self, argv: Sequence[str], commands: Mapping[str, ModuleType]) -> None:
+        every = {name: x for each in commands.values() for name, x in each.OPTIONS.items()}
+        _, rest = _parsed(argv, SHARED_OPTIONS | every, _chosen(None, ("",)), known_only=True)
+        words = [
+            word
+            for before, word in zip(["", *rest], rest, strict=False)
+            # After a flag that is unknown so far, a word may be its value.
+            if word in commands or not (word.startswith("-") or re.fullmatch("-[^=]*", before))
+        ]
+        self.name, self._argv = (words[0], [*argv]) if words else ("train", ["train", *argv])
+        if self.name not in commands:
+            nearest = difflib.get_close_matches(self.name, commands, n=1)
+            hint = (
+                f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(commands)}"
+            )
+            raise ConfigError(f"there is no command {self.name!r}; {hint}")
+        self.options = commands[self.name].OPTIONS | SHARED_OPTIONS
+        self._fields = commands[self.name].FIELDS
+        self.values = _parsed(argv, self.options, {}, known_only=True)[0].flag_values_dict()
+
+    def arguments(self) -> Arguments:
+        """Loads the experiment, and parses and checks all flags."""
+        name = self.values.get("experiment")
+        experiment = load_experiment(name) if name else None
+        chosen = _chosen(experiment, self._fields)
+        values, words = _parsed(self._argv, self.options, chosen, known_only=False)
+        if words != [self.name]:
+            extra = words[words[0] == self.name] if words else self.name
+            raise ConfigError(f"{extra!r} is not a flag: write --name=value")
+        given = {name: _value(name, values) for name in self.options}
+        for name, option in self.options.items():
+            missing = option.required and given[name] is None and not given["help"]
+            if missing or given[name] == "" != option.default:
+                raise ConfigError(f"--{name} needs a value. {option.doc}")
+            if option.once and values[name].present > 1:
+                raise ConfigError(f"--{name} is given more than once, and takes one value")
+        present = [name for name in chosen if values[name].present]
+        overrides = {name: chosen[name].parse(str(values[name].value)) for name in present}
+        accepts = given["accept_code_change"]
+        experiment = experiment and with_origin(experiment, accepts_code_change=accepts)
+        return Arguments(given, overrides, experiment, self._argv)
 
 
 def _value(name: str, values: flags.FlagValues) -> Any:
     """A shell leaves the ~ in --output=~/page.html as it is."""
     value = values[name].value
     return os.path.expanduser(value) if value and name in _PATHS else value
-
-
-def whole_number(arguments: Arguments, name: str, least: int) -> int | None:
-    """An option's value, or None if it is unset."""
-    text = arguments.options[name]
-    if text is not None and not (text.isdecimal() and len(text) < 19 and int(text) >= least):
-        raise ConfigError(f"--{name} must be a whole number of at least {least}, not {text!r}")
-    return None if text is None else int(text)
-
-
-def peek(argv: Sequence[str], options: Mapping[str, Option]) -> dict[str, Any]:
-    """The options' values, with no experiment loaded and nothing else checked."""
-    return _parsed(argv, options, {}, known_only=True).flag_values_dict()
 
 
 def _chosen(experiment: Experiment | None, fields: tuple[str, ...]) -> dict[str, FieldSpec]:
@@ -110,11 +133,16 @@ def _parsed(
     options: Mapping[str, Option],
     fields: Mapping[str, FieldSpec],
     known_only: bool,
-) -> flags.FlagValues:
+) -> tuple[flags.FlagValues, list[str]]:
+    """The flags, and the words that are left."""
     values = flags.FlagValues()
     for name, option in options.items():
         if isinstance(option.default, bool):
             flags.DEFINE_bool(name, option.default, option.doc, flag_values=values)
+        elif option.at_least is not None:
+            flags.DEFINE_integer(
+                name, option.default, option.doc, option.at_least, flag_values=values
+            )
         elif isinstance(option.default, tuple):
             flags.DEFINE_multi_string(name, [], option.doc, flag_values=values)
         else:
@@ -134,9 +162,7 @@ def _parsed(
         raise ConfigError(f"{error} ({hint})") from None
     except (flags.Error, UnicodeDecodeError) as error:
         raise ConfigError(str(error).removeprefix("ERROR:: ")) from None
-    if extra and not known_only:
-        raise ConfigError(f"{extra[0]!r} is not a flag: write --name=value")
-    return values
+    return values, extra
 
 
 def describe(

@@ -4,14 +4,16 @@ import re
 import sys
 
 from tformer.cli.candidates import candidate_table
-from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option, whole_number
+from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import open_output
 from tformer.errors import ConfigError
 
 OPTIONS = MODEL_OPTIONS | {
     "prompt": Option("The text to continue. Unset: the start of a document.", "", once=True),
-    "top": Option("Instead, print this many most probable next tokens, with their probabilities."),
+    "top": Option(
+        "Instead, print this many most probable next tokens, with their probabilities.", at_least=1
+    ),
 }
 FIELDS = ("decode.", "mesh.")
 
@@ -20,7 +22,7 @@ _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey 
 
 def run(arguments: Arguments) -> None:
     """Prints the continuation alone. A terminal is shown the prompt before it."""
-    prompt, top = arguments.options["prompt"], whole_number(arguments, "top", 1)
+    prompt, top = arguments.options["prompt"], arguments.options["top"]
     if top and any(name.startswith("decode.") for name in arguments.overrides):
         raise ConfigError("--top prints the model's own probabilities: leave out --decode.*")
     model, _ = open_model(arguments)

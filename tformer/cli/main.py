@@ -1,6 +1,5 @@
 """Picks the command, and turns bad input into one line and an exit status."""
 
-import difflib
 import os
 import sys
 import traceback
@@ -82,21 +81,9 @@ def _flush_stdout() -> None:
 
 
 def _dispatch(argv: list[str]) -> int:
-    # A word is the command unless it can be the value of the flag before it, as in --split train.
-    words = (
-        index
-        for index, word in enumerate(argv)
-        if not word.startswith("-") and (index == 0 or "=" in argv[index - 1])
-    )
-    name = "train" if (place := next(words, None)) is None else argv.pop(place)
-    if name not in COMMANDS:
-        nearest = difflib.get_close_matches(name, COMMANDS, n=1)
-        hint = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(COMMANDS)}"
-        raise ConfigError(f"there is no command {name!r}; {hint}")
-    command = COMMANDS[name]
-    options = command.OPTIONS | flags.SHARED_OPTIONS
+    line = flags.CommandLine(argv, COMMANDS)
+    name, command, given = line.name, COMMANDS[line.name], line.values
     process.set_up_logging()
-    given = flags.peek(argv, options)
     if given["version"]:
         show(f"tformer {__version__}")
         return 0
@@ -104,8 +91,8 @@ def _dispatch(argv: list[str]) -> int:
         process.keep_freed_memory()
         cluster.join(given)  # First, because an experiment's file may already compute with JAX.
     if command is sweep and not given["help"] and not supervisor.is_child():
-        return supervisor.supervise(main, [name, *argv])
-    arguments = flags.parse(argv, options, command.FIELDS)
+        return supervisor.supervise(main, argv)
+    arguments = line.arguments()
     if arguments.options["help"]:
         show(_help(name, arguments))
         return 0

@@ -3,7 +3,7 @@
 import json
 
 from tformer.cli import supervisor, train, varying
-from tformer.cli.flags import Arguments, Option, whole_number
+from tformer.cli.flags import Arguments, Option
 from tformer.cli.output import show
 from tformer.cli.process import set_up_jax
 from tformer.cli.report import METRIC
@@ -14,22 +14,23 @@ OPTIONS = {
     "workdir": Option("The folder for trials/ and report/. Unset: sweeps/ and the experiment."),
     **varying.OPTIONS,
     "metric": METRIC,
-    "trial": Option("Run only the trial with this number, from 0, and print its results."),
+    "trial": Option(
+        "Run only the trial with this number, from 0, and print its results.", at_least=0
+    ),
     "print_trials": Option(
         "Check the trials, print the number and state of each, and stop.", False
     ),
     "score_test": Option("Score the test split too, that of finished trials included.", False),
     "retry": Option("Run the trials that failed again.", False),
-    "together": Option("Train up to this many trials under vmap. Unset: one by one."),
+    "together": Option("Train up to this many trials under vmap. Unset: one by one.", at_least=1),
 }
 FIELDS = ("",)
 
 
 def run(arguments: Arguments) -> None:
     """Prints the report's table. It fails if every trial has."""
-    options, experiment = arguments.options, train.chosen_experiment(arguments, "sweep")
+    options, experiment = arguments.options, train.chosen_experiment(arguments)
     chosen = varying.chosen_sweep(arguments, experiment)
-    number, together = whole_number(arguments, "trial", 0), whole_number(arguments, "together", 1)
     set_up_jax(options)
     from tformer.sweeps import running
     from tformer.sweeps.trials import SweepFolder
@@ -37,13 +38,14 @@ def run(arguments: Arguments) -> None:
 
     workdir = train.chosen_workdir(arguments, "sweeps")
     folder, link = SweepFolder(experiment, workdir), supervisor.link()
-    worker = Worker(together or 1, options["score_test"], link.pipe.send, link.crashes)
+    worker = Worker(options["together"] or 1, options["score_test"], link.pipe.send, link.crashes)
     retry = options["retry"] and not link.crashes  # What has failed since stays failed.
     if options["print_trials"]:
-        for trial in running.listed_trials(folder, chosen):
-            trial.check()
+        folder.select_by(options["metric"])
+        running.check_trials(trials := running.listed_trials(folder, chosen), options["metric"])
+        for trial in trials:
             show(f"{trial.number}\t{trial.state()}\t{trial.name}")
-    elif number is not None:
+    elif (number := options["trial"]) is not None:
         results = running.run_one(folder, chosen, worker, options["metric"], number, retry)
         show(json.dumps(results, indent=2))
     else:

@@ -11,7 +11,6 @@ from tformer.cli.paths import typed_here
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, override, with_origin
 from tformer.config.loading import repeated_folder
-from tformer.config.record import to_record
 
 OPTIONS = {
     "experiment": Option(
@@ -22,7 +21,9 @@ OPTIONS = {
     "workdir": Option(
         "The run folder. Unset: runs/ and the experiment's name, or a run's with _again."
     ),
-    "print_config": Option("Print the config as JSON, with all overrides in, and stop.", False),
+    "print_config": Option(
+        "Check the config, print it as JSON with all overrides in, and stop.", False
+    ),
 } | cluster.OPTIONS
 FIELDS = ("",)
 
@@ -30,21 +31,12 @@ FIELDS = ("",)
 def run(arguments: Arguments) -> None:
     """Prints the results as JSON."""
     options = arguments.options
-    experiment, workdir = chosen_experiment(arguments, "train"), chosen_workdir(arguments, "runs")
-    if experiment.train.init_from:
-        from tformer.runs.folder import RunFolder
-        from tformer.training.finetuning import check_overrides, with_starting_model
-
-        set_up_jax(options)
-        experiment = with_starting_model(experiment, RunFolder(workdir))
-        check_overrides(experiment, arguments.overrides)
-    if options["print_config"]:
-        show(json.dumps(to_record(experiment), indent=2))
-        return
+    experiment, workdir = chosen_experiment(arguments), chosen_workdir(arguments, "runs")
     set_up_jax(options)
-    from tformer.training.run import run_experiment
+    from tformer.training.run import config_of, run_experiment
 
-    show(json.dumps(run_experiment(experiment, workdir), indent=2))
+    launch = config_of if options["print_config"] else run_experiment
+    show(json.dumps(launch(experiment, workdir), indent=2))
 
 
 def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:
@@ -55,9 +47,9 @@ def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:
     return arguments.options["workdir"] or default
 
 
-def chosen_experiment(arguments: Arguments, command: str) -> Experiment:
+def chosen_experiment(arguments: Arguments) -> Experiment:
     """That of `--experiment`, with the flags' values, and the command for its record."""
     assert arguments.experiment, "--experiment has a default"
     overrides = typed_here(arguments.overrides, arguments.experiment.data, always=False)
-    launch = {"command": shlex.join(["tformer", command, *arguments.typed])}
+    launch = {"command": shlex.join(["tformer", *arguments.typed])}
     return with_origin(override(arguments.experiment, overrides), launch=launch)

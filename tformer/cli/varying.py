@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tformer.cli.flags import Arguments, Option, whole_number
+from tformer.cli.flags import Arguments, Option
 from tformer.cli.paths import typed_here
 from tformer.config.experiment import Experiment, spec_named, specs
 from tformer.config.fields import FieldSpec
@@ -34,7 +34,7 @@ OPTIONS = {
         (),
     ),
     "search": Option("How --vary's values combine: grid, random or adaptive (Optuna).", "grid"),
-    "count": Option("How many trials a random or adaptive search has."),
+    "count": Option("How many trials a random or adaptive search has.", at_least=1),
 }
 
 
@@ -66,7 +66,7 @@ def _varied(arguments: Arguments, experiment: Experiment) -> list[Overrides] | A
         if not equals or (name := name.strip()) in axes:
             raise ConfigError(f"--vary takes FIELD=A,B,C, once for each field, and not {text!r}")
         axes[name] = _values(spec_named(name, specs(experiment)), values)
-    count = whole_number(arguments, "count", 1)
+    count = arguments.options["count"]
     if search == "grid" and count is None:
         return grid_sweep(axes) if axes else [{}]
     if search not in ("random", "adaptive") or not count or not axes:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from tformer.config.fields import FieldSpec, cleaned_values, field_specs
 from tformer.config.model import ModelConfig
 from tformer.config.origin import Origin
+from tformer.config.roles import Role
 from tformer.config.sections import (
     DataConfig,
     DecodeConfig,
@@ -32,6 +33,12 @@ SECTIONS: dict[str, Any] = {
     )
 }
 Function = TypeVar("Function", bound=Callable)
+
+_ROLES = {
+    spec.name: spec.roles | section.roles
+    for name, section in SECTIONS.items()
+    for spec in field_specs(section, name).values()
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,6 +146,13 @@ def specs(experiment: Experiment) -> dict[str, FieldSpec]:
         for name, section in sections(experiment).items()
         for spec in field_specs(section.__class__, name).values()
     }
+
+
+def has_role(name: str, roles: Role) -> bool:
+    """Whether the field of that dotted name has any of these. An option may choose the data."""
+    return bool(
+        roles & (Role.READING if name.startswith("options.") else _ROLES.get(name, Role.NONE))
+    )
 
 
 def spec_named(name: str, known: Mapping[str, FieldSpec]) -> FieldSpec:

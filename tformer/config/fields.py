@@ -11,6 +11,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
+from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
 _BOUNDS = {
@@ -51,22 +52,19 @@ class Suggested(int):
 def field(
     default: Any,
     doc: str,
+    roles: Role = Role.NONE,
     *,
-    per_block: bool = False,
-    only_for: Mapping[str, str] | None = None,
+    only_for: Mapping[str, tuple[str, ...]] | None = None,
     heading: str = "",
     **bounds: float,
 ) -> Any:
     """Declares a field. `bounds` are any of `at_least`, `above`, `at_most` and `below`.
 
-    `model.pattern` may override a field of the model that is `per_block`. One that is `only_for`
-    some layers, by slot, is refused if no block has them. A `heading` opens a group of fields in
-    `--help` and in the manual.
+    A field that is `only_for` some values of others in its section is refused without them. A
+    `heading` opens a group of fields in `--help` and in the manual.
     """
-    roles = {"per_block": per_block, "only_for": only_for, "heading": heading}
-    return dataclasses.field(
-        default=default, metadata={"doc": doc, "roles": roles, "bounds": bounds}
-    )
+    notes = {"roles": roles, "only_for": only_for, "heading": heading, "bounds": bounds}
+    return dataclasses.field(default=default, metadata={"doc": doc, "notes": notes})
 
 
 def code_field(default: Any) -> Any:
@@ -84,9 +82,9 @@ class FieldSpec:
     many: bool
     optional: bool
     choices: tuple[Any, ...]
-    bounds: dict[str, float]
-    per_block: bool = False
-    only_for: Mapping[str, str] | None = None
+    bounds: dict[str, float] = dataclasses.field(default_factory=dict)
+    roles: Role = Role.NONE
+    only_for: Mapping[str, tuple[str, ...]] | None = None
     heading: str = ""
 
     @property
@@ -140,6 +138,7 @@ class Section:
     """Base of the config dataclasses: checks each field when an instance is made."""
 
     section: ClassVar[str]
+    roles: ClassVar[Role] = Role.NONE  # All of its fields have these, beside their own.
 
     def __post_init__(self) -> None:
         for name, value in cleaned_values(self, self.section).items():
@@ -192,8 +191,8 @@ def _spec(name: str, hint: Any, metadata: Any) -> FieldSpec:
             f"{name} cannot be a flag: its type must be int, float, str, bool or a Literal, "
             "alone, as tuple[…, ...] or with | None"
         )
-    doc, bounds = metadata.get("doc", ""), metadata.get("bounds", {})
-    return FieldSpec(name, doc, kind, many, optional, choices, bounds, **metadata.get("roles", {}))
+    doc, notes = metadata.get("doc", ""), metadata.get("notes", {})
+    return FieldSpec(name, doc, kind, many, optional, choices, **notes)
 
 
 def _is_kind(value: Any, kind: type) -> bool:

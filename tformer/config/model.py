@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from tformer.config.fields import Overrides, Section, as_text, code_field, field, field_specs
+from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
 # The fields that name a `Layer`, and the names of the built-in ones, which are in `layers/`.
@@ -17,7 +18,7 @@ SLOTS = {
     "norm": ("layer", "rms"),
     "positions": ("sinusoidal", "learned", "rotary", "relative", "alibi", "none"),
 }
-_EXPERTS = {"feed_forward": "experts"}
+_EXPERTS = {"feed_forward": ("experts",)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +75,16 @@ class ModelConfig(Section):
     decoder_layers: int = field(
         6, "Blocks in the decoder. 0: a masked language model.", at_least=0, at_most=2**12
     )
-    block: str = _slot("block", "How a block joins its sub-layers.", per_block=True)
+    block: str = _slot("block", "How a block joins its sub-layers.", roles=Role.PER_BLOCK)
     pattern: tuple[Overrides, ...] = field(
         (), 'Overrides that repeat through the blocks of a stack, as in [{"window": 32}, {}].'
     )
     dropout: float = field(
-        0.1, "Dropout on the embeddings and on each sub-layer's output.", at_least=0, below=1
+        0.1,
+        "Dropout on the embeddings and on each sub-layer's output.",
+        Role.RECIPE,
+        at_least=0,
+        below=1,
     )
     bias: bool = field(True, "Give linear maps and layer norms a bias.")
     zero_init_outputs: bool = field(False, "Start the last linear map of each sub-layer at zero.")
@@ -88,51 +93,58 @@ class ModelConfig(Section):
     )
 
     mixer: str = _slot(
-        "mixer", "The sub-layer in self-attention's place.", per_block=True, heading="Attention"
+        "mixer",
+        "The sub-layer in self-attention's place.",
+        roles=Role.PER_BLOCK,
+        heading="Attention",
     )
-    num_heads: int = field(8, "Attention heads.", at_least=1, at_most=2**14, per_block=True)
+    num_heads: int = field(8, "Attention heads.", at_least=1, at_most=2**14, roles=Role.PER_BLOCK)
     num_kv_heads: int | None = field(
         None,
         "Key-value heads, for grouped-query attention (GQA). Unset: num_heads.",
         at_least=1,
-        per_block=True,
+        roles=Role.PER_BLOCK,
     )
     d_k: int | None = field(
         None,
         "Width of a head's queries and keys. Unset: d_model / num_heads.",
         at_least=1,
         at_most=2**20,
-        per_block=True,
+        roles=Role.PER_BLOCK,
     )
     d_v: int | None = field(
         None,
         "Width of a head's values. Unset: d_model / num_heads.",
         at_least=1,
         at_most=2**20,
-        per_block=True,
+        roles=Role.PER_BLOCK,
     )
-    attention: str = _slot("attention", "How the heads weigh their values.", per_block=True)
-    attention_dropout: float = field(0.0, "Dropout on the attention weights.", at_least=0, below=1)
+    attention: str = _slot("attention", "How the heads weigh their values.", roles=Role.PER_BLOCK)
+    attention_dropout: float = field(
+        0.0, "Dropout on the attention weights.", Role.RECIPE, at_least=0, below=1
+    )
     attention_scale: float | None = field(
-        None, "Multiplies the scores. Unset: 1/√d_k.", above=0, per_block=True
+        None, "Multiplies the scores. Unset: 1/√d_k.", above=0, roles=Role.PER_BLOCK
     )
     attention_bias: Literal["none", "qkv", "qkvo"] | None = field(
         None, "Which of the projections Q, K, V and O have a bias. Unset: as model.bias says."
     )
-    qk_norm: bool = field(False, "Apply RMSNorm to each head's queries and keys.", per_block=True)
+    qk_norm: bool = field(
+        False, "Apply RMSNorm to each head's queries and keys.", roles=Role.PER_BLOCK
+    )
     window: int | None = field(
         None,
         "Self-attention sees only tokens fewer than this many places away.",
         at_least=1,
         at_most=2**31 - 1,
-        per_block=True,
-        only_for={"mixer": "attention"},
+        roles=Role.PER_BLOCK,
+        only_for={"mixer": ("attention",)},
     )
 
     feed_forward: str = _slot(
         "feed_forward",
         "Gated with silu is SwiGLU, and experts are a mixture of gated networks (MoE).",
-        per_block=True,
+        roles=Role.PER_BLOCK,
         heading="Feed-forward network and experts",
     )
     d_ff: int = field(
@@ -140,24 +152,24 @@ class ModelConfig(Section):
         "Width inside the feed-forward network, or inside each expert.",
         at_least=1,
         at_most=2**24,
-        per_block=True,
+        roles=Role.PER_BLOCK,
     )
     activation: Literal["relu", "gelu", "gelu_tanh", "silu", "squared_relu"] = field(
-        "relu", "The feed-forward network's non-linearity.", per_block=True
+        "relu", "The feed-forward network's non-linearity.", roles=Role.PER_BLOCK
     )
     num_experts: int | None = field(
         None,
         "Experts in a block. Unset: 8.",
         at_least=1,
         at_most=2**14,
-        per_block=True,
+        roles=Role.PER_BLOCK,
         only_for=_EXPERTS,
     )
     active_experts: int | None = field(
         None,
         "Experts that each token uses: the k of top-k routing. Unset: 2.",
         at_least=1,
-        per_block=True,
+        roles=Role.PER_BLOCK,
         only_for=_EXPERTS,
     )
     normalize_routing: bool = field(
@@ -171,21 +183,25 @@ class ModelConfig(Section):
     max_positions: int = field(
         512, "Rows in a table of learned positions.", at_least=2, at_most=2**31 - 1
     )
-    rotary_base: float = field(10000.0, "The base of RoPE's frequencies.", above=1, per_block=True)
+    rotary_base: float = field(
+        10000.0, "The base of RoPE's frequencies.", above=1, roles=Role.PER_BLOCK
+    )
     rotary_fraction: float = field(
         1.0,
         "The share of each head's features that RoPE turns.",
         above=0,
         at_most=1,
-        per_block=True,
-        only_for={"positions": "rotary", "mixer": "attention"},
+        roles=Role.PER_BLOCK,
+        only_for={"positions": ("rotary",), "mixer": ("attention",)},
     )
-    rotary_stretch: float = field(1.0, "Slows RoPE down by this factor.", above=0, per_block=True)
+    rotary_stretch: float = field(
+        1.0, "Slows RoPE down by this factor.", above=0, roles=Role.PER_BLOCK
+    )
     rotary_ramp: tuple[float, ...] = field(
         (),
         "Two wavelengths between which that stretch sets in, as in Llama 3.",
         above=0,
-        per_block=True,
+        roles=Role.PER_BLOCK,
     )
     relative_buckets: int = field(
         32, "Distances that relative positions tell apart.", at_least=4, at_most=2**20
@@ -267,7 +283,7 @@ class ModelConfig(Section):
             for value, blocks in given:
                 is_read = any(name not in self._unread(each) for each in blocks)
                 if value != (default := getattr(ModelConfig, name)) and not is_read:
-                    readers = " with ".join(f"model.{slot}={x}" for slot, x in layers.items())
+                    readers = " with ".join(f"model.{k}={x}" for k, (x,) in layers.items())
                     cure = f"--model.{name}={'' if default is None else as_text(default)}"
                     raise ConfigError(
                         f"model.{name}={value} would be ignored: it is for {readers}. "
@@ -280,8 +296,8 @@ class ModelConfig(Section):
         return {
             name: getattr(ModelConfig, name)
             for name, layers in _only_for().items()
-            for slot, layer in layers.items()
-            if changes.get(slot, getattr(self, slot)) not in (layer, *own)
+            for slot, readers in layers.items()
+            if changes.get(slot, getattr(self, slot)) not in (*readers, *own)
         }
 
     def with_layers(self, **changes: Any) -> "ModelConfig":
@@ -309,7 +325,7 @@ class ModelConfig(Section):
 
     def _check_pattern(self) -> None:
         specs = field_specs(ModelConfig, self.section)
-        allowed = [name for name, spec in specs.items() if spec.per_block]
+        allowed = [name for name, spec in specs.items() if spec.roles & Role.PER_BLOCK]
         for name in (name for overrides in self.pattern for name in overrides):
             if name not in allowed:
                 raise ConfigError(
@@ -418,7 +434,7 @@ class ModelConfig(Section):
 
 
 @functools.cache
-def _only_for() -> dict[str, Mapping[str, str]]:
+def _only_for() -> dict[str, Mapping[str, tuple[str, ...]]]:
     """The fields that only some built-in layers read, each with those layers by slot."""
     specs = field_specs(ModelConfig, ModelConfig.section)
     return {name: spec.only_for for name, spec in specs.items() if spec.only_for}

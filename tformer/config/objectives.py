@@ -18,11 +18,14 @@ class ObjectiveSpec:
     `source` says whether a text comes after a source or a prompt. Texts that are `whole_sentences`
     are normalised, and their first word is tokenized like any other. An objective that
     `masks_tokens` needs a mask token, and scores only `train.mask_rate` of the tokens in training.
+    Each validation logs the `metrics`, and the results have the `final_metrics` too.
     """
 
     name: str
     stacks: tuple[str, ...]
     source: Literal["required", "optional", "none"]
+    metrics: tuple[str, ...]
+    final_metrics: tuple[str, ...] = ()
     whole_sentences: bool = False
     masks_tokens: bool = False
 
@@ -31,14 +34,43 @@ class ObjectiveSpec:
         """Whether a text cannot be trained on or scored without its source."""
         return self.source == "required"
 
+    def check_metric(self, name: str, flag: str, *, final: bool) -> None:
+        """Refuses a metric that no validation set of this objective has, at the end or before."""
+        known = [*self.metrics]
+        if final:
+            known = [x for x in known if not x.startswith("sample_")] + [*self.final_metrics]
+        if name.rpartition("/")[2] not in known and not (final and "dropped_" in name):
+            raise ConfigError(
+                f"there is no validation metric {name!r}: {flag} takes {', '.join(known)}"
+            )
+
 
 # The first that fits a model's stacks is its default.
 OBJECTIVE_SPECS = {
     spec.name: spec
     for spec in (
-        ObjectiveSpec("translation", ("encoder", "decoder"), "required", whole_sentences=True),
-        ObjectiveSpec("next_token", ("decoder",), "optional"),
-        ObjectiveSpec("masked_lm", ("encoder",), "none", masks_tokens=True),
+        ObjectiveSpec(
+            "translation",
+            ("encoder", "decoder"),
+            "required",
+            ("loss", "bits_per_byte", "sample_bleu", "sample_chrf", "sample_exact_match"),
+            ("bleu", "chrf", "exact_match", "cut_outputs", "split_sources"),
+            whole_sentences=True,
+        ),
+        ObjectiveSpec(
+            "next_token",
+            ("decoder",),
+            "optional",
+            ("loss", "perplexity", "bits_per_byte"),
+            ("cut_prompts",),
+        ),
+        ObjectiveSpec(
+            "masked_lm",
+            ("encoder",),
+            "none",
+            ("loss", "accuracy", "baseline_accuracy"),
+            masks_tokens=True,
+        ),
     )
 }
 

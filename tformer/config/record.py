@@ -9,6 +9,7 @@ from tformer.config.experiment import (
     SECTIONS,
     Experiment,
     flatten,
+    has_role,
     ignored_fields,
     own_parts,
     sections,
@@ -17,6 +18,7 @@ from tformer.config.experiment import (
 )
 from tformer.config.fields import Suggested, cleaned_values, from_json
 from tformer.config.format_1 import upgraded
+from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -27,7 +29,6 @@ DEFAULTS = flatten(Experiment())
 Record = dict[str, Any]
 
 _SECTIONS = (*SECTIONS, "options")
-_BOOKKEEPING = ("train.log_", "train.checkpoint_", "train.keep_", "train.profile_", "data.commits")
 _KINDS = {
     **dict.fromkeys([*_SECTIONS, "fingerprints", "inputs", "costs", "lengths", "versions"], dict),
     **dict.fromkeys(["derived", "suggested", "ignored", "own_code", "stages"], list),
@@ -83,7 +84,7 @@ def given_values(record: Record) -> dict[str, Any]:
 
 def deciding(values: dict[str, Any]) -> dict[str, Any]:
     """Without the fields that only say how a run keeps its books."""
-    return {name: value for name, value in values.items() if not name.startswith(_BOOKKEEPING)}
+    return {name: x for name, x in values.items() if not has_role(name, Role.BOOKKEEPING)}
 
 
 def from_record(

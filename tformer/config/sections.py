@@ -7,15 +7,11 @@ from typing import Literal
 from tformer.config.fields import Section, Suggested, field
 from tformer.config.objectives import OBJECTIVE_SPECS
 from tformer.config.ranking import Ranking
+from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
 MOST_NEW_TOKENS = 65536
 SPLIT_FIELDS = ("data.train", "data.valid", "data.test")
-# With another value in one of these, the same files give other examples.
-READING_FIELDS = (
-    *("data.source", "data.target", "data.format", "data.delimiter", "data.encoding"),
-    *("data.documents", "data.verbatim", "data.commits", "options."),
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,19 +20,32 @@ class DataConfig(Section):
 
     section = "data"
 
-    dir: str = field("", "The folder or URL from which relative names start.")
+    dir: str = field(
+        "", "The folder or URL from which relative names start.", Role.RESUMABLE | Role.LOCAL
+    )
     train: str = field(
         "",
         "The training text: a file, a folder, a glob or the prefix of line-aligned files "
         "('corpus/train' for train.en and train.de), several of those with commas between, or "
         "hf:NAME[@REVISION]:CONFIG:SPLIT.",
+        Role.RESUMABLE | Role.SPLITTING,
     )
-    valid: str = field("", "The validation text. Empty: a part of data.train is held out.")
-    test: str = field("", "The test text, scored once at the end. Empty: none.")
+    valid: str = field(
+        "",
+        "The validation text. Empty: a part of data.train is held out.",
+        Role.RESUMABLE | Role.SPLITTING,
+    )
+    test: str = field(
+        "", "The test text, scored once at the end. Empty: none.", Role.RESUMABLE | Role.SPLITTING
+    )
     source: str = field(
-        "", "What is translated, or the prompt: a column's name or number, or a file's extension."
+        "",
+        "What is translated, or the prompt: a column's name or number, or a file's extension.",
+        Role.READING,
     )
-    target: str = field("", "The same for the translation, the completion, or the only text.")
+    target: str = field(
+        "", "The same for the translation, the completion, or the only text.", Role.READING
+    )
     context: int | None = field(
         None,
         "Most tokens that a trained model with one stack reads at once. Unset: max_length, or that "
@@ -47,31 +56,48 @@ class DataConfig(Section):
         "", "Put before each source that an encoder-decoder reads, such as T5's task."
     )
     bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = field(
-        "auto", "How sacreBLEU splits words. auto: by the references' script. none: at spaces."
+        "auto",
+        "How sacreBLEU splits words. auto: by the references' script. none: at spaces.",
+        Role.SCORING,
     )
     format: Literal["auto", "text", "tsv", "csv", "json", "parquet", "xlsx", "tmx"] = field(
         "auto",
         "Overrules the files' extensions. In csv, quotes enclose cells; in tsv, they are text.",
+        Role.READING,
     )
-    delimiter: str = field("", "Between a table's cells. Empty: the header or the format decides.")
-    encoding: str = field("utf-8", "The encoding of every file that has no byte-order mark.")
+    delimiter: str = field(
+        "", "Between a table's cells. Empty: the header or the format decides.", Role.READING
+    )
+    encoding: str = field(
+        "utf-8", "The encoding of every file that has no byte-order mark.", Role.READING
+    )
     documents: Literal["files", "lines"] = field(
-        "files", "Whether plain text runs on through each file, or each line stands alone."
+        "files",
+        "Whether plain text runs on through each file, or each line stands alone.",
+        Role.READING,
     )
     verbatim: bool = field(
         False,
         "Give an encoder-decoder its text as it is: not stripped, and not in Unicode's NFC. An "
         "imported model always reads so.",
+        Role.READING,
     )
     held_out: float | None = field(
-        None, "The share held out if data.valid is empty. Unset: 5%, up to a cap.", above=0, below=1
+        None,
+        "The share held out if data.valid is empty. Unset: 5%, up to a cap.",
+        Role.SPLITTING,
+        above=0,
+        below=1,
     )
     keep_overlap: bool = field(
-        False, "Train on pairs and documents that are in the validation or test text too."
+        False,
+        "Train on pairs and documents that are in the validation or test text too.",
+        Role.SPLITTING,
     )
     max_rows: int | None = field(
         None,
         "Train on this many first rows. It does not change what is held out.",
+        Role.SPLITTING,
         at_least=1,
         at_most=10**18,
     )
@@ -81,9 +107,13 @@ class DataConfig(Section):
         at_least=2,
         at_most=2**20,
     )
-    checksums: tuple[str, ...] = field((), "NAME=SHA256 for each file to download from data.dir.")
+    checksums: tuple[str, ...] = field(
+        (), "NAME=SHA256 for each file to download from data.dir.", Role.RESUMABLE
+    )
     commits: tuple[str, ...] = field(
-        (), "NAME[@REVISION]=COMMIT for each hub data set. A run fills it in at its first read."
+        (),
+        "NAME[@REVISION]=COMMIT for each hub data set. A run fills it in at its first read.",
+        Role.BOOKKEEPING | Role.READING,
     )
 
     def __post_init__(self) -> None:
@@ -124,7 +154,7 @@ class TokenizerConfig(Section):
     max_characters: int | None = field(
         50_000_000, "Learn from this much of the start of data.train. Unset: all.", at_least=1
     )
-    file: str = field("", "A tokenizer.json to use, in place of learning one.")
+    file: str = field("", "A tokenizer.json to use, in place of learning one.", Role.LOCAL)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -136,13 +166,18 @@ class OptimizerConfig(Section):
     name: Literal["adam", "adamw", "muon"] = field(
         "adam", "Muon updates the blocks' matrices, and leaves the rest to AdamW."
     )
-    learning_rate: float = field(7e-4, "The schedule's peak.", at_least=0)
+    learning_rate: float = field(7e-4, "The schedule's peak.", Role.TRACED, at_least=0)
     schedule: Literal["inverse_sqrt", "cosine", "linear", "constant"] = field(
-        "inverse_sqrt", "The decay after warm-up. Cosine and linear reach zero after train.steps."
+        "inverse_sqrt",
+        "The decay after warm-up. Cosine and linear reach zero after train.steps.",
+        Role.TRACED,
     )
-    warmup_steps: int = field(4000, "Steps of linear rise to the peak.", at_least=0)
+    warmup_steps: int = field(4000, "Steps of linear rise to the peak.", Role.TRACED, at_least=0)
     weight_decay: float = field(
-        0.0, "Decoupled decay of matrices and embeddings, for adamw and muon.", at_least=0
+        0.0,
+        "Decoupled decay of matrices and embeddings, for adamw and muon.",
+        Role.TRACED,
+        at_least=0,
     )
     beta1: float = field(0.9, "Decay of Adam's mean gradient.", at_least=0, below=1)
     beta2: float = field(0.98, "Decay of Adam's mean squared gradient.", at_least=0, below=1)
@@ -167,7 +202,9 @@ class TrainConfig(Section):
         None,
         f"What the model learns: one of {', '.join(OBJECTIVE_SPECS)}. Unset: by its stacks.",
     )
-    steps: int = field(100_000, "Updates in all. Raise it to continue a run.", at_least=1)
+    steps: int = field(
+        100_000, "Updates in all. Raise it to continue a run.", Role.BUDGET, at_least=1
+    )
     batch_tokens: int = field(
         25_000,
         "Target positions in a step, with padding; rounded down to whole rows.",
@@ -175,7 +212,10 @@ class TrainConfig(Section):
         at_most=2**27,
     )
     micro_batches: int = field(
-        1, "Accumulate a step's gradient over this many parts, to save memory.", at_least=1
+        1,
+        "Accumulate a step's gradient over this many parts, to save memory.",
+        Role.TRAINING,
+        at_least=1,
     )
     label_smoothing: float = field(
         0.1, "Share of a target's probability spread over all tokens.", at_least=0, below=1
@@ -196,35 +236,60 @@ class TrainConfig(Section):
         below=1,
     )
     init_from: str = field(
-        "", "A run, a Hugging Face folder or a hub id: its architecture, tokenizer and weights."
+        "",
+        "A run, a Hugging Face folder or a hub id: its architecture, tokenizer and weights.",
+        Role.LOCAL,
     )
     freeze: tuple[str, ...] = field(
         (), "Paths of parameters that stay as they are, such as encoder or */feed_forward."
     )
-    seed: int = field(0, "Seeds the weights, the batches and dropout.", at_least=0, below=2**31)
+    seed: int = field(
+        0, "Seeds the weights, the batches and dropout.", Role.TRACED, at_least=0, below=2**31
+    )
     precision: Literal["auto", "float32", "bfloat16"] = field(
-        "auto", "The dtype of activations. auto: bfloat16 where the processor has it."
+        "auto",
+        "The dtype of activations. auto: bfloat16 where the processor has it.",
+        Role.ARITHMETIC,
     )
     implementation: Literal["auto", "plain", "tuned", "blockwise", "cudnn", "splash"] = field(
-        "auto", "The kernels. The last three are tuned, with that attention; auto picks by device."
+        "auto",
+        "The kernels. The last three are tuned, with that attention; auto picks by device.",
+        Role.ARITHMETIC,
     )
-    remat: bool = field(False, "Compute each block again in the backward pass, to save memory.")
+    remat: bool = field(
+        False, "Compute each block again in the backward pass, to save memory.", Role.RESUMABLE
+    )
     profile_after: int | None = field(
-        None, "After this many steps of a launch, trace three into tensorboard/.", at_least=1
+        None,
+        "After this many steps of a launch, trace three into tensorboard/.",
+        Role.BOOKKEEPING,
+        at_least=1,
     )
-    log_every: int = field(100, "Steps between rows of training metrics.", at_least=1)
-    eval_every: int = field(1000, "Steps between validations.", at_least=1)
+    log_every: int = field(
+        100, "Steps between rows of training metrics.", Role.BOOKKEEPING, at_least=1
+    )
+    eval_every: int = field(
+        1000, "Steps between validations.", Role.TRAINING | Role.TRACED, at_least=1
+    )
     eval_samples: int = field(
-        64, "Lines translated at each validation, for BLEU. 0: no examples in the log.", at_least=0
+        64,
+        "Lines translated at each validation, for BLEU. 0: no examples in the log.",
+        Role.RESUMABLE,
+        at_least=0,
     )
     select: str = field(
         "",
         "The step whose weights are scored and loaded: min:METRIC or max:METRIC of validation, or "
         "last. Empty: the lowest loss, or in a sweep the best --metric.",
+        Role.SCORING,
     )
-    checkpoint_every: int = field(1000, "Steps between checkpoints.", at_least=1)
-    checkpoint_minutes: float = field(10.0, "Longest time between checkpoints.", above=0)
-    keep_checkpoints: int = field(2, "Latest checkpoints to keep, beside the best.", at_least=1)
+    checkpoint_every: int = field(1000, "Steps between checkpoints.", Role.BOOKKEEPING, at_least=1)
+    checkpoint_minutes: float = field(
+        10.0, "Longest time between checkpoints.", Role.BOOKKEEPING, above=0
+    )
+    keep_checkpoints: int = field(
+        2, "Latest checkpoints to keep, beside the best.", Role.BOOKKEEPING, at_least=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -245,6 +310,7 @@ class DecodeConfig(Section):
     """The search for a translation or a continuation. The defaults are the paper's."""
 
     section = "decode"
+    roles = Role.SCORING
 
     beam_size: int = field(4, "Hypotheses kept for a line. 1: greedy.", at_least=1, at_most=1024)
     length_penalty: float = field(
@@ -299,6 +365,7 @@ class MeshConfig(Section):
     """How the devices share the work. The three sizes multiply to their count."""
 
     section = "mesh"
+    roles = Role.RESUMABLE
 
     data: int | None = field(
         None, "Copies of the model, each with part of the batch. Unset: all that fit.", at_least=1

@@ -163,7 +163,7 @@ class RunFolder:
     def is_scored(self, steps: int, splits: tuple[str, ...] = ("valid",)) -> bool:
         """Whether these splits were scored after that many steps."""
         results = self.results()
-        return all(results.get(split, {}).get("trained_steps") == steps for split in splits)
+        return all(x in results and results[x].get("trained_steps", steps) == steps for x in splits)
 
     def stopped(self) -> dict[str, str]:
         """The `state`, "failed" or "pruned", and the `cause`, if the last launch ended that way."""

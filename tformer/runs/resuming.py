@@ -7,28 +7,14 @@ from typing import Any
 
 from tformer import __version__
 from tformer.config.definitions import as_lines
-from tformer.config.experiment import Experiment, own_parts
+from tformer.config.experiment import Experiment, has_role, own_parts
 from tformer.config.objectives import objective_spec
-from tformer.config.record import DEFAULTS, Record, record_values, to_record
-from tformer.config.sections import SPLIT_FIELDS
+from tformer.config.record import DEFAULTS, Record, given_values, record_values, to_record
+from tformer.config.roles import Role
 from tformer.data.cache import file_fingerprint
 from tformer.errors import RunError
 from tformer.runs.folder import RunFolder, saved_steps
 
-# A launch that changes one of these begins a new stage. The first change what is trained, and the
-# others only how it is scored.
-OF_TRAINING = (
-    *("train.steps", "train.precision", "train.implementation", "train.micro_batches"),
-    "train.eval_every",
-)
-OF_SCORING = ("decode.", "data.bleu_tokenizer", "train.select")
-OF_ARITHMETIC = ("train.precision", "train.implementation")
-# A resumed run may change these. Data is compared by its fingerprints, so it may move.
-FREE_ON_RESUME = (
-    *("data.dir", *SPLIT_FIELDS, "data.checksums", "data.commits"),
-    *("mesh.", "train.remat", "train.profile_after", *OF_TRAINING, *OF_SCORING),
-    *("train.log_", "train.eval_", "train.checkpoint_", "train.keep_"),
-)
 ACCEPT = "pass --accept_code_change (in Python, accept_code_change=True)"
 _EDITS = {"replace": "{was} is now {now}", "delete": "{was} is gone", "insert": "{now} is new"}
 _SHOWN_CHANGES, _SHOWN_CHARACTERS = 5, 200
@@ -120,9 +106,9 @@ def check_usable(
     if known and (digest := tokenizer_digest(experiment)):  # Its contents count, so it may move.
         changed.pop("tokenizer.file", None)
         changed |= {"tokenizer.file's hash": (known[:8], digest[:8])} if digest != known else {}
-    fixed = [name for name in changed if not name.startswith(FREE_ON_RESUME)]
+    fixed = [name for name in changed if not has_role(name, Role.FREE_ON_RESUME)]
     if run.is_scored(steps) and not experiment.origin.format_1:  # No step is left to apply them to.
-        fixed += [name for name in changed if name in OF_ARITHMETIC]
+        fixed += [name for name in changed if has_role(name, Role.ARITHMETIC)]
     differences = ["{} was {!r} and is {!r}".format(name, *changed[name]) for name in fixed]
     if (before := record.get("own_code", [])) != (now := list(own_parts(experiment))):
         differences.append(f"its own code was {before} and is {now}")
@@ -141,23 +127,36 @@ def check_usable(
             _check_selection(run, *changed["train.select"], saved)
 
 
-def is_finished(run: RunFolder, experiment: Experiment, splits: tuple[str, ...]) -> bool:
-    """Whether `results.json` holds what this experiment would score on these splits."""
-    if not run.is_scored(experiment.train.steps, splits):
-        return False
-    saved = saved_steps(run)
-    if saved and not (saved[-1] == experiment.train.steps and run.scored_step()):
-        return False  # A damaged checkpoint was moved away, and the run goes on from another.
+def state_of(
+    run: RunFolder, launch: Experiment | None = None, splits: tuple[str, ...] = ("valid",)
+) -> str:
+    """Whether the run is "finished", "failed", "pruned" or "unfinished".
+
+    For a `launch` with other settings or code it is unfinished, unless they leave its results on
+    these `splits` as they are. A failure no longer counts once anything was changed.
+    """
+    if not run.config_file.exists():
+        return run.stopped().get("state", "unfinished")
     record = run.record()
-    has_same_steps = "train.steps" not in changes(record, experiment)
-    return has_same_steps and not scores_otherwise(record, experiment)
+    changed = changes(record, launch).keys() - {"data.commits"} if launch else set()
+    if run.is_scored(steps := given_values(record)["train.steps"], splits):
+        saved = saved_steps(run)
+        # If a damaged checkpoint was moved away, a launch goes on from another.
+        has_lost_steps = saved and not (saved[-1] == steps and run.scored_step())
+        if not launch or not (
+            has_lost_steps or "train.steps" in changed or scores_otherwise(record, launch)
+        ):
+            return "finished"
+    state = run.stopped().get("state", "unfinished")
+    is_edited = launch and code_changes(last_stage(record), launch.origin.definitions)
+    return "unfinished" if state == "failed" and (changed or is_edited) else state
 
 
 def scores_otherwise(record: Record, experiment: Experiment) -> bool:
     """Whether the same weights may get other results than the record's run gave them."""
     changed = changes(record, experiment).keys() - {"decode.batch_size"}
     in_code = code_changes(last_stage(record), experiment.origin.definitions)
-    return bool(in_code) or any(name.startswith(OF_SCORING) for name in changed)
+    return bool(in_code) or any(has_role(name, Role.SCORING) for name in changed)
 
 
 def data_changes(record: Record, fingerprints: Mapping[str, str]) -> list[str]:

@@ -9,17 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from tformer import __version__
-from tformer.config.experiment import Experiment, own_parts
+from tformer.config.experiment import Experiment, has_role, own_parts
 from tformer.config.fields import as_text
 from tformer.config.record import Record, given_values, record_values, to_record
+from tformer.config.roles import Role
 from tformer.data.cache import fingerprint
 from tformer.data.tokenizer import Tokenizer
 from tformer.runs.folder import RunFolder
 from tformer.runs.provenance import installation
 from tformer.runs.resuming import (
-    OF_ARITHMETIC,
-    OF_SCORING,
-    OF_TRAINING,
     changes,
     code_changes,
     scores_otherwise,
@@ -65,12 +63,12 @@ def history(record: Record) -> str:
     """What sets a run apart from an unbroken one of its config, as "steps=150 until 150"."""
     now = given_values(record)
     decays = now["optimizer.schedule"] in DECAYING_SCHEDULES
-    telling = (*OF_ARITHMETIC, "train.steps") if decays else OF_ARITHMETIC
     return ", ".join(
         f"{name.partition('.')[2]}={as_text(value)} until {end}"
         for stage, end in trained_stages(record)
         for name, value in stage["values"].items()
-        if name in telling and value != now[name]
+        if (has_role(name, Role.ARITHMETIC) or (decays and name == "train.steps"))
+        and value != now[name]
     )
 
 
@@ -88,7 +86,7 @@ def _stages(run: RunFolder, before: Record, experiment: Experiment, start: int) 
     changed = {
         name: values
         for name, values in (changes(before, experiment) if stages else {}).items()
-        if name.startswith((*OF_TRAINING, *OF_SCORING))
+        if has_role(name, Role.BEGINS_STAGE)
     }
     if code and not changed:
         return stages

@@ -9,7 +9,8 @@ from typing import Any
 
 from tformer.config.experiment import Experiment, with_origin
 from tformer.config.loading import load_experiment, named_sweep
-from tformer.config.ranking import ranking_for
+from tformer.config.objectives import objective_spec
+from tformer.config.ranking import Ranking, ranking_for
 from tformer.data.locks import BusyError
 from tformer.errors import ConfigError, RunError
 from tformer.sweeps.reporting import Report, check_report_folder, report
@@ -60,10 +61,10 @@ def run_sweep(
 
         worker.together = 1  # Each trial is chosen from the results of those before it.
         proposer = Proposer(chosen, folder, ranking)
-        _prepare(proposer.trials(), retry)
+        _prepare(proposer.trials(), metric, retry)
         busy, trials = proposer.run(worker), proposer.trials()
     else:
-        _prepare(trials := folder.trials(chosen), retry)
+        _prepare(trials := folder.trials(chosen), metric, retry)
         _log.info("%d of %d trials are left to do", sum(map(worker.wants, trials)), len(trials))
         busy = worker.work(trials)
     if busy:
@@ -80,7 +81,7 @@ def run_one(
     trials = listed_trials(folder, chosen)
     if number >= len(trials):
         raise ConfigError(f"--trial={number} is past the last trial: use 0 to {len(trials) - 1}")
-    _prepare([trial := trials[number]], retry)
+    _prepare([trial := trials[number]], metric, retry)
     if worker.work([trial]):
         raise RunError(f"another worker is running {trial.run.path}")
     if trial.state() != "finished":
@@ -96,9 +97,18 @@ def listed_trials(folder: SweepFolder, chosen: Sweep) -> list[Trial]:
     return folder.trials(chosen)
 
 
-def _prepare(trials: list[Trial], retry: bool) -> None:
+def check_trials(trials: list[Trial], metric: str | None) -> None:
+    """Refuses what training would, and a metric that a built-in task is known to lack."""
+    name = metric and Ranking(metric).name
     for trial in trials:
         trial.check()
+        if name and not (experiment := trial.experiment).task:
+            objective = objective_spec(experiment.model, experiment.train.objective)
+            objective.check_metric(name, "--metric", final=True)
+
+
+def _prepare(trials: list[Trial], metric: str | None, retry: bool) -> None:
+    check_trials(trials, metric)
     failed = [trial for trial in trials if trial.state() == "failed"]
     if failed and not retry:
         _log.warning("%d trials failed earlier, and run again only with --retry", len(failed))

@@ -16,7 +16,7 @@ from tformer.config.sections import masked_share
 from tformer.data.cache import fingerprint
 from tformer.errors import RunError, TformerError
 from tformer.runs.folder import Metrics, RunFolder
-from tformer.runs.resuming import last_stage
+from tformer.runs.resuming import last_stage, state_of
 from tformer.runs.stages import code_versions, history
 from tformer.runs.storage import Place
 
@@ -81,13 +81,12 @@ def _run_folders(folder: Place, seen: set) -> Iterator[Place]:
 
 def summary_of(run: RunFolder, name: str = "") -> Summary:
     """Of one run."""
-    record, rows, results = run.record(), run.metrics(), run.results()
+    record, rows = run.record(), run.metrics()
     values = deciding(given_values(record))
     values["own_code"] = tuple(each for each in record.get("own_code", []) if " " not in each)
     hash(frozenset(values.items()))  # A hand-edited value may be a dict.
-    steps, ending = values["train.steps"], {"state": "finished"}
-    if not results or results["valid"].get("trained_steps", steps) != steps:
-        results, ending = {}, run.stopped() or {"state": "unfinished"}
+    state = state_of(run)
+    results, ending = (run.results(), {}) if state == "finished" else ({}, run.stopped())
     known, valid = record.get("fingerprints", {}), results.get("valid", {})
     validated = {name for row in rows if row["split"] == "valid" for name in row}
     curves = ["train.loss", *(f"valid.{name}" for name in validated - {"split", "step"})]
@@ -97,7 +96,7 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
         name,
         values,
         fingerprint(known.get("train"), known.get("valid"))[:6] if known else "",
-        ending["state"],
+        state,
         ending.get("cause", ""),
         {
             f"{split}.{metric}": value

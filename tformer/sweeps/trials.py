@@ -6,11 +6,9 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import jax
 
 from tformer.config.experiment import Experiment, flatten, override, spec_named, specs, with_values
 from tformer.config.fields import as_text
@@ -19,17 +17,15 @@ from tformer.config.record import deciding, given_values
 from tformer.data.cache import fingerprint
 from tformer.data.locks import locked
 from tformer.data.splits import splits_key
-from tformer.devices.mesh import mesh_shape
 from tformer.errors import ConfigError, RunError, TformerError
 from tformer.runs import resuming
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.provenance import launched
 from tformer.runs.stages import DECAYING_SCHEDULES
-from tformer.training.finetuning import check_overrides
+from tformer.training.preparing import check_launch, pinned, settled
 from tformer.training.repeating import check_repeat, text_digests
 from tformer.training.run import build_task
-from tformer.training.settling import check_choices, pinned, settled
-from tformer.training.text_task import check_trainable, open_text
+from tformer.training.text_task import open_text
 
 _LONGEST_NAME = 150
 _log = logging.getLogger(__name__)
@@ -42,6 +38,7 @@ class Trial:
     number: int
     experiment: Experiment
     run: RunFolder
+    varied: Collection[str]
     opened: dict[tuple, Any]
 
     @property
@@ -56,24 +53,14 @@ class Trial:
 
     def state(self) -> str:
         """Finished, failed, pruned or to do. A failure counts until the settings or code change."""
-        if resuming.is_finished(self.run, self.experiment, ("valid",)):
-            return "finished"
-        stopped = self.run.stopped()
-        if stopped.get("state") == "failed":
-            record, code = self.run.record(), self.experiment.origin.definitions
-            changed = resuming.changes(record, self.experiment).keys() - {"data.commits"}
-            if changed or resuming.code_changes(resuming.last_stage(record), code):
-                return "to do"
-        return stopped.get("state", "to do")
+        return resuming.state_of(self.run, self.experiment).replace("unfinished", "to do")
 
     def check(self) -> None:
         """Refuses what training would, as far as that shows without tokenizing the data."""
         experiment, found = self.experiment, None
         try:
-            mesh_shape(experiment.mesh, jax.device_count())
-            check_choices(experiment, self.run)
+            check_launch(experiment, self.run, self.varied)
             if not experiment.task:
-                check_trainable(experiment)
                 found, inputs = self._opened_data()
                 check_repeat(experiment, found, inputs)
             elif self._reuses_scores_on_data():
@@ -151,10 +138,9 @@ class SweepFolder:
         run = RunFolder(self.path / (name := _name(values)))
         try:
             experiment = settled(override(self.experiment, values), run, self._first)
-            check_overrides(experiment, values)
         except ConfigError as error:
             raise ConfigError(f"trial {name}: {error}") from None
-        return Trial(number, experiment, run, self._opened)
+        return Trial(number, experiment, run, values.keys(), self._opened)
 
     def trials(self, sweep: Sequence[Mapping[str, Any]]) -> list[Trial]:
         """Each config once. One that has a folder already keeps it, though more fields vary now."""

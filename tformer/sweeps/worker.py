@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from tformer.config.experiment import Experiment
+from tformer.config.experiment import Experiment, has_role
 from tformer.config.ranking import Ranking
+from tformer.config.roles import Role
 from tformer.data.files import note_once
 from tformer.data.locks import BusyError
 from tformer.devices.failures import explained_failures
@@ -21,10 +22,10 @@ from tformer.runs.folder import Metrics, RunFolder
 from tformer.runs.log import RunLog, recording_log
 from tformer.runs.stages import write_setup
 from tformer.sweeps.trials import Trial
-from tformer.training.job import TRACED_FIELDS, Job, Programs, make_programs
+from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import loop
+from tformer.training.preparing import pinned, settled
 from tformer.training.run import TO_SAVE_MEMORY, announce, build_task, claim, score
-from tformer.training.settling import pinned, settled
 from tformer.training.signals import deferred_signals
 from tformer.training.task import Task
 from tformer.training.together import VmappedStep, loop_together
@@ -211,7 +212,7 @@ def _train(jobs: list[Job], vmapped: VmappedStep | None) -> list[Job]:
 
 def _signature(trial: Trial) -> tuple:
     """The values in which trials must be alike to share a compiled step."""
-    return tuple(item for item in trial.values.items() if item[0] not in TRACED_FIELDS)
+    return tuple(item for item in trial.values.items() if not has_role(item[0], Role.OUTSIDE_STEP))
 
 
 @contextlib.contextmanager

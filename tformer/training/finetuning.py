@@ -8,16 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tformer.config.experiment import Experiment, flatten, with_values
+from tformer.config.experiment import Experiment, flatten, has_role, with_values
 from tformer.config.record import DEFAULTS, record_values
+from tformer.config.roles import Role
 from tformer.data.locate import absolute
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError
 from tformer.layers.linear import Params
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.loading import Checkpoint, open_checkpoint
-
-_OF_THE_RECIPE = ("model.dropout", "model.attention_dropout")
 
 
 def with_starting_model(experiment: Experiment, run: RunFolder | None = None) -> Experiment:
@@ -33,18 +32,22 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
         context = values["data.context"] or values["data.max_length"]
         values["data.context"] = max(context, experiment.data.max_length)
         values["train.init_from"] = absolute(name) if os.path.isdir(absolute(name)) else name
-    taken = [x for x in values if x.startswith("model.") and x not in _OF_THE_RECIPE]
+    taken = [x for x in values if x.startswith("model.") and not has_role(x, Role.RECIPE)]
     taken += [f"data.{x}" for x in ("context", "prefix") if not getattr(experiment.data, x)]
     if values["data.verbatim"] and not experiment.origin.format_1:
         taken.append("data.verbatim")
-    return with_values(experiment, {x: values[x] for x in [*taken, "train.init_from"]})
+    values = {name: values[name] for name in [*taken, "train.init_from"]}
+    if not experiment.origin.format_1:
+        _check_overrides(experiment, values)
+    return with_values(experiment, values)
 
 
-def check_overrides(settled: Experiment, overrides: Mapping[str, Any]) -> None:
+def _check_overrides(experiment: Experiment, taken: Mapping[str, Any]) -> None:
     """An experiment's own architecture gives way in silence, but one that was asked for may not."""
-    values = flatten(settled)
-    for name, value in overrides.items() if settled.train.init_from else ():
-        if name.startswith("tokenizer.") or (name.startswith("model.") and values[name] != value):
+    given = flatten(experiment)
+    for name in given.keys() & experiment.origin.overridden.keys():
+        is_replaced = name.startswith("model.") and taken.get(name, given[name]) != given[name]
+        if is_replaced or (name.startswith("tokenizer.") and given[name]):
             raise ConfigError(f"{name} comes from train.init_from, and cannot be set beside it")
 
 

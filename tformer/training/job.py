@@ -15,12 +15,6 @@ from tformer.training.optimizers import optimizer_for
 from tformer.training.step import TrainState, compile_step, init_state
 from tformer.training.task import Task
 
-# These reach the programs as arguments, so runs that differ in nothing else can share them.
-TRACED_FIELDS = (
-    *("optimizer.learning_rate", "optimizer.schedule", "optimizer.warmup_steps"),
-    *("optimizer.weight_decay", "train.seed"),
-)
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Programs:

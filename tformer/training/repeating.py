@@ -4,17 +4,16 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tformer.config.experiment import Experiment, with_origin, with_values
+from tformer.config.experiment import Experiment, has_role, with_origin, with_values
 from tformer.config.objectives import objective_spec, recorded_objective
 from tformer.config.record import Record, given_values, record_values
-from tformer.config.sections import READING_FIELDS, SPLIT_FIELDS
+from tformer.config.roles import Role
+from tformer.config.sections import SPLIT_FIELDS
 from tformer.data.splits import open_named
 from tformer.errors import RunError, TformerError
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.resuming import (
     ACCEPT,
-    FREE_ON_RESUME,
-    OF_TRAINING,
     changes,
     code_changes,
     data_changes,
@@ -23,14 +22,14 @@ from tformer.runs.resuming import (
 from tformer.runs.stages import Stage, trained_stages
 from tformer.training.text_task import open_text
 
-_OF_SPLITTING = (*SPLIT_FIELDS, "data.held_out", "data.max_rows", "data.keep_overlap")
-
 
 def exactly_repeated(experiment: Experiment) -> Record | None:
     """The record that the experiment was read from, unless the user has varied it since."""
     if not (repeated := experiment.origin.repeated):
         return None
-    is_varied = any(not x.startswith(FREE_ON_RESUME) for x in changes(repeated.record, experiment))
+    is_varied = any(
+        not has_role(x, Role.FREE_ON_RESUME) for x in changes(repeated.record, experiment)
+    )
     return None if is_varied or _asked(experiment).intersection(SPLIT_FIELDS) else repeated.record
 
 
@@ -55,11 +54,11 @@ def check_repeat(
         return
     (folder, record), asked = experiment.origin.repeated, _asked(experiment)
     objective = objective_spec(experiment.model, experiment.train.objective)
-    is_read_alike = not any(name.startswith(READING_FIELDS) for name in asked)
+    is_read_alike = not any(has_role(name, Role.READING) for name in asked)
     is_read_alike &= objective == recorded_objective(given_values(record))
     differences = []
     if record.get("began_in_format") == 1 and not experiment.task:  # It has no `inputs`.
-        if is_read_alike and not asked.intersection(_OF_SPLITTING):
+        if is_read_alike and not any(has_role(name, Role.SPLITTING) for name in asked):
             corpora = open_text(with_origin(experiment, format_1=True))
             differences = data_changes(record, {x: corpora[x].fingerprint for x in corpora})
     elif exactly_repeated(experiment) and is_read_alike:
@@ -96,13 +95,18 @@ def stages_of(experiment: Experiment, run: RunFolder) -> Iterator[tuple[Experime
         yield experiment, None
         return
     record, last = origin.repeated.record, last_stage(origin.repeated.record)
-    if experiment.train.steps != record_values(record)["train.steps"]:
+    if any(has_role(name, Role.BUDGET) for name in changes(record, experiment)):
         known = (
             each for each in record.get("stages", ()) if not code_changes(each, origin.definitions)
         )
         yield _in_stage(experiment, next(known, last), {}, run), None
         return
-    followed = {"train.steps", *(name for name in OF_TRAINING if name not in origin.overridden)}
+    followed = {
+        name
+        for name in record_values(record)
+        if has_role(name, Role.BUDGET)
+        or (has_role(name, Role.OF_TRAINING) and name not in origin.overridden)
+    }
     before: Stage = {}
     for stage, end in trained_stages(record):
         if max(saved_steps(run), default=0) < end:

@@ -10,8 +10,10 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from tformer.config.experiment import Experiment, flatten, with_origin, with_values
+from tformer.config.experiment import Experiment, flatten, has_role, with_origin, with_values
 from tformer.config.loading import load_experiment
+from tformer.config.record import Record, to_record
+from tformer.config.roles import Role
 from tformer.data.cache import fingerprint
 from tformer.data.lengths import Lengths
 from tformer.devices.failures import explained_failures
@@ -25,18 +27,17 @@ from tformer.runs.folder import Metrics, RunFolder, saved_steps
 from tformer.runs.loading import load
 from tformer.runs.log import RunLog, recording_log
 from tformer.runs.provenance import launched
-from tformer.runs.resuming import check_usable, is_finished, repeated_tokenizer, tokenizer_digest
+from tformer.runs.resuming import check_usable, repeated_tokenizer, state_of, tokenizer_digest
 from tformer.runs.stages import write_setup
 from tformer.training.changed_batches import tell_of_changed_batches
 from tformer.training.finetuning import starting_digest
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
-from tformer.training.repeating import check_repeat, exactly_repeated, stages_of, text_digests
-from tformer.training.settling import check_choices, pinned, settled
+from tformer.training.preparing import pinned, prepared
+from tformer.training.repeating import check_repeat, stages_of, text_digests
 from tformer.training.task import Task, evaluate
 from tformer.training.text_task import text_task
 
-_PATHS = ("data.dir", "tokenizer.file", "train.init_from")
 TO_SAVE_MEMORY = (
     "more --train.micro_batches, --train.remat, --train.implementation=blockwise for long rows, "
     "a larger --mesh.fsdp or a smaller --decode.batch_size; `plan` estimates the need"
@@ -71,13 +72,17 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
     """Trains or resumes, and returns the results. Bad input is refused before the folder exists."""
     run, mesh = RunFolder(workdir), make_mesh(experiment.mesh)
     with recording_log() as log:
-        experiment = settled(launched(experiment), run, exactly_repeated(experiment))
-        check_choices(experiment, run)
+        experiment = prepared(launched(experiment), run)
         jobs = [_launch(*stage, run, mesh, log) for stage in stages_of(pinned(experiment), run)]
         if not jobs[-1]:
             return by_first(run.results)
         _log.info("The run is in %s", run.path)
         return announce(jobs[-1])
+
+
+def config_of(experiment: Experiment, workdir: str | Path) -> Record:
+    """The config that `run_experiment` would record, unless it would refuse it on any data."""
+    return to_record(prepared(experiment, RunFolder(workdir)))
 
 
 def _launch(
@@ -131,7 +136,7 @@ def claim(
     start, steps = max(saved_steps(run), default=0), experiment.train.steps
     if run.results() and not start:
         raise RunError(f"{run.path} has results but no checkpoint: choose another --workdir")
-    if is_finished(run, experiment, task.splits):
+    if state_of(run, experiment, task.splits) == "finished":
         _log.info("%s is finished, and these are its results. More --train.steps go on", run.path)
         return None
     if start < steps <= (warmup := experiment.optimizer.warmup_steps):
@@ -159,7 +164,9 @@ def claim(
 
 def _check_processes_agree(experiment: Experiment, task: Task, run: RunFolder) -> None:
     """Processes that differ would hang, or train on nonsense. Only their data may lie apart."""
-    values = {name: repr(x) for name, x in flatten(experiment).items() if name not in _PATHS}
+    values = {
+        name: repr(x) for name, x in flatten(experiment).items() if not has_role(name, Role.LOCAL)
+    }
     values["--workdir"] = str(run.path)
     values["the data"] = repr(task.fingerprints)
     values["the tokenizer"] = fingerprint(task.tokenizer and task.tokenizer.files())

@@ -17,8 +17,8 @@ from tformer.kernels.implementation import compiler_options
 from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
 from tformer.layers.linear import Params
 from tformer.training.feeding import Fed
-from tformer.training.freezing import rejoined, trainable
 from tformer.training.optimizers import Optimizer
+from tformer.training.parameter_groups import rejoined, trainable
 from tformer.training.task import Loss
 
 _RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}

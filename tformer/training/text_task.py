@@ -7,6 +7,7 @@ import jax
 
 from tformer.api.contract import CAUSALITY, quick_faults
 from tformer.config.experiment import Experiment
+from tformer.config.ranking import Ranking
 from tformer.config.record import resolve
 from tformer.data.corpus import Corpus, is_complete
 from tformer.data.splits import open_named, open_split
@@ -120,6 +121,8 @@ def check_sections(experiment: Experiment) -> None:
     model, train, length = experiment.model, experiment.train, experiment.data.max_length
     objective = objective_for(model, train.objective)
     objective.check(experiment)
+    if train.select not in ("", "last") and not experiment.task:
+        objective.spec.check_metric(Ranking(train.select).name, "train.select", final=False)
     if experiment.data.prefix and not objective.spec.needs_source:
         raise ConfigError("data.prefix is for translation: a model with one stack has no source")
     if within_positions(model, length) < length:

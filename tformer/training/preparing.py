@@ -1,6 +1,12 @@
-"""From an experiment as it was given to the one that a run folder records."""
+"""From an experiment as it was given to the one that a run folder records.
 
+The command, `tformer.train`, each trial of a sweep and `--print_config` all come through here.
+"""
+
+from collections.abc import Collection
 from typing import Any
+
+import jax
 
 from tformer.config.experiment import Experiment, flatten, ignored_fields, with_origin, with_values
 from tformer.config.loading import inherited_splits
@@ -8,9 +14,21 @@ from tformer.config.objectives import objective_spec
 from tformer.config.record import Record, record_values
 from tformer.data.hub import commits_of
 from tformer.data.locate import absolute
+from tformer.devices.mesh import mesh_shape
 from tformer.errors import ConfigError
+from tformer.models.parameters import parameter_shapes
 from tformer.runs.folder import RunFolder
 from tformer.training.finetuning import with_starting_model
+from tformer.training.parameter_groups import trainable
+from tformer.training.repeating import exactly_repeated
+from tformer.training.text_task import check_trainable
+
+
+def prepared(experiment: Experiment, run: RunFolder) -> Experiment:
+    """The experiment as `run` would train it, unless it is refused."""
+    experiment = settled(experiment, run, exactly_repeated(experiment))
+    check_launch(experiment, run)
+    return experiment
 
 
 def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) -> Experiment:
@@ -46,12 +64,28 @@ def pinned(experiment: Experiment) -> Experiment:
     return with_values(experiment, {"data.commits": commits_of(experiment.data)})
 
 
-def check_choices(experiment: Experiment, run: RunFolder) -> None:
-    """Refuses, in a new run, overrides that would not do what the user means by them."""
-    if experiment.origin.format_1:
-        return
+def check_launch(experiment: Experiment, run: RunFolder, varied: Collection[str] = ()) -> None:
+    """Refuses a settled experiment, as far as that shows without its data.
+
+    A sweep names the fields that it has `varied`: another trial may read what this one does not.
+    """
+    mesh_shape(experiment.mesh, jax.device_count())
+    if not experiment.origin.format_1:
+        _check_choices(experiment, run, varied)
+    if not experiment.task:
+        check_trainable(experiment)
+        _check_patterns(experiment)
+
+
+def _check_patterns(experiment: Experiment) -> None:
+    if experiment.train.freeze:
+        trainable(dict.fromkeys(parameter_shapes(experiment.model, 1), 0), experiment.train.freeze)
+
+
+def _check_choices(experiment: Experiment, run: RunFolder, varied: Collection[str]) -> None:
+    """Refuses overrides that would not do what the user means by them."""
     values, overridden = flatten(experiment), experiment.origin.overridden
-    for name, reason in _unread_fields(experiment).items():
+    for name, reason in _unread_fields(experiment, varied).items():
         if overridden.get(name, values[name]) != values[name]:
             raise ConfigError(f"{name} would do nothing, because {reason}: leave it as it is")
     if (splits := inherited_splits(experiment)) and not run.has_begun():
@@ -67,7 +101,7 @@ def check_choices(experiment: Experiment, run: RunFolder) -> None:
         )
 
 
-def _unread_fields(experiment: Experiment) -> dict[str, str]:
+def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str, str]:
     parts = ignored_fields(experiment).items()
     unread = {name: f"the experiment's own {part} does not read it" for name, part in parts}
     objective = objective_spec(experiment.model, experiment.train.objective)

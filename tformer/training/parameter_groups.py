@@ -1,0 +1,42 @@
+"""Chooses parameters by patterns of their paths, to freeze them or to scale their rate."""
+
+import difflib
+import itertools
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax
+
+from tformer.errors import ConfigError
+from tformer.layers.linear import Params
+from tformer.models.parameters import by_path
+
+
+def trainable(params: Params, patterns: tuple[str, ...]) -> Params:
+    """With None for each array that `train.freeze` names: it gets no gradient, decay or state."""
+    leaves = by_path(params)
+    for pattern in patterns:
+        leaves |= dict.fromkeys(
+            _fitting(leaves, pattern, f"train.freeze={pattern} fits no parameter")
+        )
+    if patterns and all(leaf is None for leaf in leaves.values()):
+        raise ConfigError("train.freeze leaves no parameter to train")
+    return jax.tree.unflatten(jax.tree.structure(params), leaves.values()) if patterns else params
+
+
+def _fitting(paths: Collection[str], pattern: str, refusal: str) -> list[str]:
+    """The paths that the pattern fits, or whose start it fits. If none, it names the nearest."""
+    if found := [path for path in paths if fnmatchcase(f"{path}/", f"{pattern.strip('/')}/*")]:
+        return found
+    known = set[str]()
+    for parts in (path.split("/") for path in paths):
+        for start, end in itertools.combinations(range(len(parts) + 1), 2):
+            known.add("/".join(["*"] * bool(start) + parts[start:end]))
+    [nearest] = difflib.get_close_matches(pattern, known, n=1, cutoff=0)
+    raise ConfigError(f"{refusal}: did you mean {nearest}?")
+
+
+def rejoined(free: Any, params: Params) -> Params:
+    """The arrays of `free`, and those of `params` where it has None."""
+    return jax.tree.map(lambda old, new: old if new is None else new, params, free)
