@@ -25,7 +25,7 @@ from benchmarks.turns import SPAWN, TUNED_MALLOC
 from tformer.config.objectives import objective_spec
 from tformer.config.record import resolve
 from tformer.data.batches import Encoded, translation
-from tformer.data.splits import open_split
+from tformer.data.mixture import open_split
 from tformer.data.tokenizer import Tokenizer
 from tformer.data.vocabulary import tokenizer_for
 from tformer.runs.folder import RunFolder
@@ -53,10 +53,10 @@ def ours(overrides: dict[str, Any], run: RunFolder) -> tuple[Curve, float]:
 
 def published(overrides: dict[str, Any], seconds: float) -> Curve:
     """In a process of its own."""
-    from tformer.training.optimizers import learning_rate_at
+    from tformer.config.schedules import learning_rate_at
 
     experiment = tformer.load_experiment("multi30k_published", overrides)
-    corpus, steps = open_split(experiment, "train"), experiment.train.steps
+    corpus, steps = open_split(experiment, "train")[""].corpus, experiment.train.steps
     tokenizer = tokenizer_for(corpus, experiment.tokenizer, objective_spec(experiment.model))
     splits = [_encoded(experiment, split, tokenizer) for split in ("train", "valid")]
     rates = [learning_rate_at(experiment.optimizer, step + 1, steps) for step in range(steps)]
@@ -112,13 +112,16 @@ def _peer(*arguments: Any) -> list[tuple[float, int, float]]:
 
 
 def _encoded(experiment: tformer.Experiment, split: str, tokenizer: Tokenizer) -> list[Encoded]:
-    sides = zip(*open_split(experiment, split).examples(), strict=True)
+    sides = zip(*open_split(experiment, split)[""].corpus.examples(), strict=True)
     pairs = zip(*(tokenizer.encode_batch(list(side)) for side in sides), strict=True)
     return [translation(source, target, tokenizer) for source, target in pairs]
 
 
 def _words(experiment: tformer.Experiment) -> int:
-    return sum(len(target.split()) + 1 for _, target in open_split(experiment, "valid").examples())
+    return sum(
+        len(target.split()) + 1
+        for _, target in open_split(experiment, "valid")[""].corpus.examples()
+    )
 
 
 if __name__ == "__main__":

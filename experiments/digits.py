@@ -82,7 +82,13 @@ def task(experiment: tformer.Experiment) -> tformer.Task:
     return tformer.Task(init, batch, loss, evaluate, splits=("valid", "test"))
 
 
-@tformer.ignores("optimizer.name", "optimizer.weight_decay", "optimizer.beta?", "optimizer.epsilon")
+@tformer.ignores(
+    "optimizer.name",
+    "optimizer.weight_decay",
+    "optimizer.beta?",
+    "optimizer.epsilon",
+    "optimizer.momentum",
+)
 def lion(experiment: tformer.Experiment, learning_rate: float) -> optax.GradientTransformation:
     return optax.lion(learning_rate)
 

@@ -11,6 +11,7 @@ import tformer
 from tformer.config.experiment import override
 from tformer.data.batches import Encoded
 from tformer.data.corpus import open_corpus
+from tformer.data.mixture import open_split
 
 ROOT = Path(__file__).parents[1]
 LAUNCH = [sys.executable, str(ROOT / "launch.py")]
@@ -72,6 +73,10 @@ def read_corpus(folder, name, data=None, sides=2, **fields):
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
     config = tformer.DataConfig(dir=str(folder), train=name, **fields)
     return list(open_corpus(config, "train", sides).examples())
+
+
+def open_corpus_of(experiment, split):
+    return open_split(experiment, split)[""].corpus
 
 
 def tiny_experiment(corpus_dir, overrides=None):

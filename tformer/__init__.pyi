@@ -54,6 +54,7 @@ from .sweeps.spaces import Range as Range
 from .sweeps.spaces import adaptive_sweep as adaptive_sweep
 from .sweeps.spaces import grid_sweep as grid_sweep
 from .sweeps.spaces import random_sweep as random_sweep
+from .training.optimizers import built_in_optimizer as built_in_optimizer
 from .training.run import train as train
 from .training.task import Task as Task
 from .training.text_task import text_task as text_task

@@ -45,7 +45,7 @@ def test_training_takes_a_typed_name_from_here_before_the_experiments_folder(
 ):
     write_pairs("train", [("sixty", "zestig")])
     flags = f"--experiment={trained}/config.json", "--data.train=train", "--data.valid=valid"
-    data = json.loads(cli(*flags, "--print_config").out)["data"]
+    data = json.loads(cli(*flags, "--data.test=", "--print_config").out)["data"]
     assert (data["train"], data["valid"]) == (f"{tmp_path}/an[other]/train", "valid")
 
 

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import sacrebleu
 
 import tformer
 from tests.helpers import ROOT, contents
@@ -66,3 +67,42 @@ def test_a_report_replaces_only_a_report(cli, trained, tmp_path, name):
     with pytest.raises(tformer.InputError, match="did not write it"):  # Before any trial trains.
         tformer.sweep(ROOT / "tests" / "sweeps" / "line.py", tmp_path, [{}])
     assert contents(tmp_path) == before
+
+
+def test_the_run_folder_keeps_the_translations_that_were_scored(cli, corpus_dir, trained):
+    sources, outputs, references = (
+        (trained / "scored" / f"test.{name}.txt").read_text("utf-8")
+        for name in ("sources", "translations", "references")
+    )
+    assert [sources, references] == [
+        (corpus_dir / f"test.{x}").read_text("utf-8") for x in ("en", "nl")
+    ]
+    assert cli("translate", f"--checkpoint={trained}", f"--input={corpus_dir}/test").out == outputs
+    chrf = sacrebleu.corpus_chrf(outputs.splitlines(), [references.splitlines()]).score
+    assert chrf == tformer.load(trained).results["test"]["chrf"]
+    assert (trained / "scored").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    "name, text, flags",
+    [
+        ("x.csv", 'A title\nNL;En\nx;sixty\n;\ny;\nz;"ninety"\n', []),
+        ("x.jsonl", '{"t": {"en": "sixty"}}\n{"t": {}}\n{"t": {"en": "ninety"}}\n', []),
+        ("x.tsv", "a\tsixty\nb\t\nc\tninety\n", ["--data.source=2"]),
+        ("x.txt", "a|text\na|sixty\nb|\nc|ninety\n", ["--data.source=text", "--data.delimiter=|"]),
+        ("x.csv", "sixty\n\nninety\n", ["--data.format=text"]),
+    ],
+)
+def test_translate_reads_the_column_that_training_read(cli, trained, tmp_path, name, text, flags):
+    (path := tmp_path / name).write_text(text)
+    expected = cli("translate", f"--checkpoint={trained}", stdin=b"sixty\n\nninety\n").out
+    assert cli("translate", f"--checkpoint={trained}", f"--input={path}", *flags).out == expected
+
+
+def test_translate_never_writes_over_a_file_that_a_prefix_or_a_glob_names(cli, trained, tmp_path):
+    (path := tmp_path / "mine.en").write_text("sixty\n")
+    for name in ("mine", "*.en"):
+        result = cli(
+            "translate", f"--checkpoint={trained}", f"--input={tmp_path}/{name}", f"--output={path}"
+        )
+        assert "also read as --input" in result.err and path.read_text() == "sixty\n"

@@ -40,7 +40,7 @@ def test_numpy_numbers_become_json_values():
         ("model.d_model", None, "a whole number"),
         ("model.dropout", 1, "below 1"),
         ("optimizer.learning_rate", float("nan"), "a finite number"),
-        ("optimizer.name", "sgd", "one of adam, adamw, muon"),
+        ("optimizer.name", "rmsprop", "one of adam, adamw, muon"),
         ("optimizer.weight_decay", 0.1, "use adamw"),
         ("data.encoding", "hex", "data.encoding='hex' is unknown"),
         ("data.checksums", ["train.en"], "NAME=SHA256"),

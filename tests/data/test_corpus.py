@@ -5,16 +5,15 @@ import http.server
 
 import pytest
 
-from tests.helpers import small_config, write_pairs
+from tests.helpers import open_corpus_of, small_config, write_pairs
 from tests.servers import serving
 from tformer import DataConfig, Experiment, InputError
 from tformer.data.number_words import dutch, english, split_numbers
-from tformer.data.splits import open_split
 
 
 def pairs_of(folder, split="train", **fields):
     config = DataConfig(dir=str(folder), train="c", source="en", target="nl", **fields)
-    return list(open_split(Experiment(data=config), split).examples())
+    return list(open_corpus_of(Experiment(data=config), split).examples())
 
 
 def test_a_held_out_split_shares_no_source_with_training(tmp_path):
@@ -46,7 +45,7 @@ def test_the_end_of_running_text_is_held_out(tmp_path):
     data = DataConfig(train=str(tmp_path / "a.txt"), held_out=0.1)
     experiment = Experiment(model=small_config(encoder_layers=0), data=data)
     train, valid = (
-        "".join(part for (part,) in open_split(experiment, split).examples())
+        "".join(part for (part,) in open_corpus_of(experiment, split).examples())
         for split in ("train", "valid")
     )
     assert (train, valid) == (text[: int(0.9 * len(text))], text[int(0.9 * len(text)) :])
@@ -66,7 +65,7 @@ def test_max_rows_changes_nothing_that_is_held_out(tmp_path):
 
     def text(split, most):
         data = DataConfig(train=str(tmp_path / "c.en"), max_rows=most)
-        corpus = open_split(Experiment(model=small_config(encoder_layers=0), data=data), split)
+        corpus = open_corpus_of(Experiment(model=small_config(encoder_layers=0), data=data), split)
         return "".join(part for (part,) in corpus.examples())
 
     whole = (tmp_path / "c.en").read_text()
@@ -141,4 +140,4 @@ def test_training_never_sees_a_held_out_number_and_short_ones_are_held_out_too()
 def test_a_source_with_most_of_the_rows_stays_in_training(tmp_path):
     write_pairs(tmp_path / "c", [(f"p{n}" if n < 3 else "Poem:", f"t{n}") for n in range(100)])
     data = DataConfig(dir=str(tmp_path), train="c", source="en", target="nl", held_out=0.45)
-    assert len(list(open_split(Experiment(data=data), "valid").examples())) == 1
+    assert len(list(open_corpus_of(Experiment(data=data), "valid").examples())) == 1

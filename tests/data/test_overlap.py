@@ -3,16 +3,15 @@ import json
 
 import pytest
 
-from tests.helpers import BRIEF_TRANSLATION, small_config, write_table
+from tests.helpers import BRIEF_TRANSLATION, open_corpus_of, small_config, write_table
 from tformer import DataConfig, Experiment, InputError
-from tformer.data.splits import open_split
 
 PAIRS = [(f"source {n}", f"target {n}") for n in range(40)]
 
 
 def text_of(folder, split, **fields):
     data = DataConfig(dir=str(folder), train="books", **fields)
-    corpus = open_split(Experiment(model=small_config(encoder_layers=0), data=data), split)
+    corpus = open_corpus_of(Experiment(model=small_config(encoder_layers=0), data=data), split)
     return "".join(part for (part,) in corpus.examples())
 
 
@@ -30,7 +29,9 @@ def tables(tmp_path):
 
 def test_whole_pairs_of_the_other_splits_are_left_out_of_training(tables):
     def rows(**fields):
-        return list(open_split(Experiment(data=DataConfig(**tables | fields)), "train").examples())
+        return list(
+            open_corpus_of(Experiment(data=DataConfig(**tables | fields)), "train").examples()
+        )
 
     assert rows() == PAIRS[1:-3]
     assert not set(rows(valid="")) & set(PAIRS[-3:])

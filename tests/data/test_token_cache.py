@@ -18,6 +18,10 @@ from tformer.data.packing import pack
 from tformer.data.vocabulary import tokenizer_for
 
 
+def batch_of(packed, seed, step, rows, part=slice(None)):
+    return packed.batch(seed, step, range((step - 1) * rows, step * rows), part)
+
+
 def corpus_of(folder, pairs):
     write_pairs(folder / "c", pairs)
     return open_corpus(DataConfig(dir=str(folder), train="c", source="en", target="nl"), "train", 2)
@@ -60,7 +64,7 @@ def test_sentences_of_natural_lengths_leave_under_five_percent_padding(tmp_path,
     sizes = random.gamma(7, 2, 3000)
     pairs = [("x" * int(n + 1), "y" * int(n * random.uniform(0.9, 1.4) + 1)) for n in sizes]
     packed = PackedPairs(corpus_of(tmp_path, pairs), tokenizer, 64, True)
-    epoch = packed.batch(0, 1, len(packed))
+    epoch = batch_of(packed, 0, 1, len(packed))
     assert all((epoch[f"{side}segment_ids"] == 0).mean() < 0.05 for side in ("source_", ""))
 
 
@@ -69,11 +73,13 @@ def test_an_epoch_holds_every_usable_pair_once_and_the_rest_is_counted(tmp_path,
     bad = [("", "kat"), ("cat", " "), ("cat", "x" * 99)]
     packed = PackedPairs(corpus_of(tmp_path, bad + good), tokenizer, 20, True)
     assert "dropped 2 with an empty side, 1 too long" in packed.describe()
-    first, second = (pairs_in(packed.batch(0, epoch, len(packed)), tokenizer) for epoch in (1, 2))
+    first, second = (
+        pairs_in(batch_of(packed, 0, epoch, len(packed)), tokenizer) for epoch in (1, 2)
+    )
     assert collections.Counter(first) == collections.Counter(second) == collections.Counter(good)
-    assert first != second and first != pairs_in(packed.batch(1, 1, len(packed)), tokenizer)
+    assert first != second and first != pairs_in(batch_of(packed, 1, 1, len(packed)), tokenizer)
     in_steps = [
-        pair for step in range(1, 99) for pair in pairs_in(packed.batch(0, step, 7), tokenizer)
+        pair for step in range(1, 99) for pair in pairs_in(batch_of(packed, 0, step, 7), tokenizer)
     ]
     assert in_steps[:120] == first + second
 
@@ -82,7 +88,7 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path, t
     def first_pair(text, tokenizer):
         caplog.clear()
         packed = PackedPairs(corpus_of(tmp_path, [(text, "kat")]), tokenizer, 16, True)
-        return pairs_in(packed.batch(0, 1, 1), tokenizer)[0][0], "Tokenizing" in caplog.text
+        return pairs_in(batch_of(packed, 0, 1, 1), tokenizer)[0][0], "Tokenizing" in caplog.text
 
     caplog.set_level("INFO", "tformer")
     dogs = corpus_of(tmp_path, [("dog", "hond")])
@@ -106,7 +112,7 @@ def test_an_interrupted_build_is_not_taken_for_a_whole_one(tmp_path, tokenizer, 
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr(packed_pairs, "pack", None)
         PackedPairs(corpus, tokenizer, 16, True)
-    batch = PackedPairs(corpus, tokenizer, 16, True).batch(0, 1, 1)
+    batch = batch_of(PackedPairs(corpus, tokenizer, 16, True), 0, 1, 1)
     assert pairs_in(batch, tokenizer) == [("interrupted", "gestopt")]
 
 
@@ -127,7 +133,7 @@ def test_a_large_file_is_hashed_again_when_it_changes_behind_its_old_date(tmp_pa
 
 def test_only_a_completion_and_its_end_are_scored(tmp_path, letters):
     packed = PackedPairs(corpus_of(tmp_path, [("abc", "de"), ("a" * 7, "b")]), letters, 8, False)
-    batch = packed.batch(0, 1, 1)
+    batch = batch_of(packed, 0, 1, 1)
     assert "1 too long" in packed.describe() and "source" not in batch
     assert letters.pieces(batch["tokens"][0, :6]) == ["<s>", *"abcde"]
     assert batch["weights"].tolist() == [[0, 0, 0, 1, 1, 1, 0, 0]]
@@ -138,7 +144,7 @@ def test_an_epoch_predicts_each_token_of_each_document_once_from_its_own_past(le
     packed = PackedDocuments(documents_of(["abcde", " ", "fg", "h"]), letters, 11)
     cuts = set()
     for step in range(1, 9):
-        batch = packed.batch(0, step, 1)
+        batch = batch_of(packed, 0, step, 1)
         read, wanted = (letters.pieces(batch[name][0]) for name in ("tokens", "targets"))
         expected = ["<s>a", "ab", "bc", "cd", "de", "e</s>", "<s>f", "fg", "g</s>", "<s>h", "h</s>"]
         assert sorted(map(str.__add__, read, wanted)) == sorted(expected)
@@ -150,8 +156,8 @@ def test_an_epoch_predicts_each_token_of_each_document_once_from_its_own_past(le
 
 def test_gaps_follow_berts_shares_and_never_hide_an_end(letters):
     texts = documents_of(["abcdefgh"] * 500)
-    batch = PackedDocuments(texts, letters, 40, 0.15).batch(0, 1, 1000)
-    text = PackedDocuments(texts, letters, 40).batch(0, 1, 1000)["targets"]
+    batch = batch_of(PackedDocuments(texts, letters, 40, 0.15), 0, 1, 1000)
+    text = batch_of(PackedDocuments(texts, letters, 40), 0, 1, 1000)["targets"]
     shown, hidden = (np.take_along_axis(x, batch["places"], 1) for x in (batch["tokens"], text))
     assert batch["weights"].sum() == 0.15 * text.size and (batch["targets"] == hidden).all()
     assert (batch["tokens"] != text).sum() == (shown != hidden).sum()
@@ -168,7 +174,7 @@ def test_a_part_of_a_batch_equals_those_rows_of_the_whole(tmp_path, letters):
         PackedDocuments(documents_of(texts), letters, 16, 0.5),
     ):
         for part in (slice(0, 2), slice(3, 8), slice(6, 8)):
-            whole, own = packed.batch(1, 9, 5), packed.batch(1, 9, 5, part)
+            whole, own = batch_of(packed, 1, 9, 5), batch_of(packed, 1, 9, 5, part)
             assert {name: x.tolist() for name, x in own.items()} == {
                 name: x[part].tolist() for name, x in whole.items()
             }

@@ -8,8 +8,13 @@ from pathlib import Path
 import pytest
 
 import tformer
-from tests.helpers import BRIEF_TRANSLATION, tiny_experiment, write_pairs, write_table
-from tformer.data.splits import open_split
+from tests.helpers import (
+    BRIEF_TRANSLATION,
+    open_corpus_of,
+    tiny_experiment,
+    write_pairs,
+    write_table,
+)
 
 FORMAT_1 = Path(__file__).parents[1] / "runs" / "format_1" / "run"
 LINES = ["café forty-two", "sixty-één", "ninety"]
@@ -60,7 +65,7 @@ def test_two_forms_of_a_source_are_never_on_both_sides_of_the_split(tmp_path, la
     write_pairs(tmp_path / "train", [(source, f"{n}") for n, source in enumerate(both)])
     unnamed = {"data.valid": "", "data.test": "", "model.encoder_layers": layers}
     train, valid = (
-        {decomposed(source) for source, _ in open_split(experiment, split).examples()}
+        {decomposed(source) for source, _ in open_corpus_of(experiment, split).examples()}
         for experiment in [tiny_experiment(tmp_path, unnamed)]
         for split in ("train", "valid")
     )

@@ -15,7 +15,7 @@ from tests.helpers import LAUNCH, ROOT, contents, rows_of, run, tiny_experiment
 from tests.sweeps import line
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.sweeps.trials import SweepFolder
-from tformer.training.text_task import open_text
+from tformer.training.text_task import fingerprints_of
 from tformer.training.together import VmappedStep
 
 LINE = ROOT / "tests" / "sweeps" / "line.py"
@@ -334,14 +334,25 @@ def test_bad_flags_get_one_line(tmp_path, flags, message):
 def test_trials_that_read_the_same_data_open_it_once(corpus_dir, tmp_path, monkeypatch):
     opened = []
 
-    def counted(experiment, real=open_text):
+    def counted(experiment, real=fingerprints_of):
         opened.append(experiment.data.max_rows)
         return real(experiment)
 
-    monkeypatch.setattr("tformer.sweeps.trials.open_text", counted)
+    monkeypatch.setattr("tformer.sweeps.trials.fingerprints_of", counted)
     varied = {"train.seed": [0, 1], "model.d_ff": [8, 16], "data.max_rows": [50, 90]}
     folder = SweepFolder(tiny_experiment(corpus_dir), tmp_path)
     checked = folder.trials(tformer.grid_sweep(varied))
     for trial in checked:
         trial.check()
     assert len(checked) == 8 and sorted(opened) == [50, 90]
+
+
+@pytest.mark.parametrize(
+    "metric, message", [("blue", "is none of loss"), ("accuracy", "takes loss")]
+)
+def test_print_trials_refuses_a_metric_that_the_sweep_would(tmp_path, metric, message):
+    result = run(
+        [*LAUNCH, "sweep", "--sweep=learning_rate", f"--metric={metric}", "--print_trials"],
+        cwd=tmp_path,
+    )
+    assert result.returncode == 2 and message in result.stderr and not result.stdout

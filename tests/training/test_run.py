@@ -9,10 +9,10 @@ from tensorboardX.proto.event_pb2 import Event
 import tformer
 from tests.helpers import assert_trees_close, contents, rows_of, tiny_experiment
 from tformer import RunError
+from tformer.config import schedules
 from tformer.devices.mesh import make_mesh
 from tformer.runs import checkpoints
 from tformer.runs.folder import RunFolder
-from tformer.training import loop
 from tformer.training.run import run_experiment
 
 
@@ -114,7 +114,9 @@ def test_a_folder_of_other_files_is_refused(corpus_dir, tmp_path):
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(corpus_dir, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "learning_rate_at", lambda _, step, __: 1e-3 if step < 4 else 1e38)
+    monkeypatch.setattr(
+        schedules, "learning_rate_at", lambda _, step, __: 1e-3 if step < 4 else 1e38
+    )
     with pytest.raises(RunError, match="diverged at step 4.*checkpoint of step 3 is kept"):
         # Saves after every step, and by the clock alone.
         run_experiment(tiny_experiment(corpus_dir, {"train.checkpoint_minutes": 1e-9}), tmp_path)

@@ -10,10 +10,11 @@ import pytest
 import tformer
 from tests.helpers import assert_trees_close, normal, pair, random_params, small_config
 from tformer import Experiment, OptimizerConfig, TrainConfig
+from tformer.config.schedules import learning_rate_at
 from tformer.data.batches import lay_out
 from tformer.objectives.loss import token_loss
 from tformer.training.feeding import Fed
-from tformer.training.optimizers import learning_rate_at, optimizer_for
+from tformer.training.optimizers import optimizer_for
 from tformer.training.step import compile_step, init_state, mean_gradient
 
 CONFIG = small_config(encoder_layers=1, decoder_layers=1, attention_dropout=0.1)

@@ -10,12 +10,12 @@ from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import show
 from tformer.config.experiment import Experiment, has_role, with_origin, with_values
-from tformer.config.record import record_values, require_code
+from tformer.config.record import given_values, require_code
 from tformer.config.roles import Role
 from tformer.errors import ConfigError, RunError, TformerError
 
 if TYPE_CHECKING:
-    from tformer.data.corpus import Corpus
+    from tformer.data.mixture import Parts
     from tformer.pipelines.model import Model
     from tformer.runs.folder import Metrics, RunFolder
 
@@ -31,49 +31,67 @@ def run(arguments: Arguments) -> None:
     """The data is the run's own, unless `--data.*` names other files."""
     model, opened = open_model(arguments)
     experiment, run = opened.experiment, opened.run
-    if not (run or experiment.data.test or experiment.data.valid or experiment.data.train):
+    if not (run or any(x.test or x.valid or x.train for x in experiment.data.mixed)):
         raise ConfigError("an imported model has no data of its own: give --data.test=FILE")
     if run and "task" in run.record().get("own_code", ()):
         metrics = _by_own_task(arguments, model, experiment, run)
     else:  # The built-in task would need the training data too.
         metrics = _on_text(arguments, model, experiment, run)
-    show(json.dumps(metrics, indent=2))
+    from tformer.runs.folder import without_texts
+
+    show(json.dumps(without_texts(metrics), indent=2))
 
 
 def _on_text(
     arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder | None"
 ) -> "Metrics":
-    from tformer.data.splits import open_named, open_split
+    from tformer.data.mixture import fingerprint_of, open_split, open_whole
+    from tformer.objectives.evaluation import evaluate_sets
 
     model.require_head("evaluate")
-    data = experiment.data
-    split = _chosen(arguments, experiment, ("test", "valid", "train"), bool(data.test))
+    has_test = any(source.test for source in experiment.data.mixed)
+    split = _chosen(arguments, experiment, ("test", "valid", "train"), has_test)
     if is_named := split in _typed(arguments):
-        corpus = open_named(with_origin(experiment, format_1=False), split)
+        sets = open_whole(with_origin(experiment, format_1=False), split)
     else:
-        corpus = open_split(experiment, split)
-        _check_unchanged(arguments, experiment, run, split, corpus.fingerprint)
-    metrics = model.objective.evaluate(model, list(corpus.examples()), experiment, final=True)
+        _check_no_source_is_chosen(arguments, run)
+        sets = open_split(experiment, split)
+        _check_unchanged(arguments, experiment, run, split, fingerprint_of(sets))
+    metrics = evaluate_sets(model.objective, model, sets, final=True)
     if run and is_named:
-        metrics |= _seen_in_training(corpus, experiment, run)
+        metrics |= _seen_in_training(sets, experiment, run)
     if _typed(arguments):
-        return {"data": corpus.name if is_named else f"held out of {corpus.name}"} | metrics
+        names = ", ".join(corpus.name for _, corpus in sets.values())
+        return {"data": names if is_named else f"held out of {names}"} | metrics
     return metrics
 
 
-def _seen_in_training(corpus: "Corpus", experiment: Experiment, run: "RunFolder") -> "Metrics":
-    """How many of its examples the run was trained on, if that text is still on this machine."""
+def _check_no_source_is_chosen(arguments: Arguments, run: "RunFolder | None") -> None:
+    flags = [name for name in arguments.overrides if has_role(name, Role.PER_SOURCE)]
+    if flags and run and any(run.record()["data"].get(x) for x in ("mixture", "weights")):
+        raise ConfigError(
+            f"each source of this run has its own {flags[0]}, and is scored with it: leave the "
+            "flag out, or name the text to score with --data.test=FILE"
+        )
+
+
+def _seen_in_training(sets: "Parts", experiment: Experiment, run: "RunFolder") -> "Metrics":
+    """How many of their examples the run was trained on, if that text is still on this machine."""
+    from tformer.data.mixture import fingerprint_of, open_split
     from tformer.data.overlap import count_shared
-    from tformer.data.splits import open_split
 
     record = run.record()
-    data = {name: x for name, x in record_values(record).items() if name.startswith("data.")}
-    if data["data.train"].startswith("hf:") or "://" in data["data.dir"]:
+    data = {name: x for name, x in given_values(record).items() if name.startswith("data.")}
+    ran = with_values(experiment, data)
+    names = [name for x in ran.data.mixed for name in (x.train, x.valid, x.test)]
+    if "hf:" in "".join(names) or "://" in ran.data.dir:
         return {}
     with contextlib.suppress(TformerError):
-        train = open_split(with_values(experiment, data), "train")
-        if train.fingerprint == record["fingerprints"]["train"]:
-            return {"seen_in_training": count_shared(corpus, train)}
+        sources = open_split(ran, "train")
+        pairs = [(x.corpus, y.corpus) for x in sets.values() for y in sources.values()]
+        are_alike = all(not (x.mapped or y.mapped) and x.holds_ids == y.holds_ids for x, y in pairs)
+        if are_alike and fingerprint_of(sources) == record["fingerprints"]["train"]:
+            return {"seen_in_training": sum(count_shared(*pair) for pair in pairs)}
     return {}
 
 
@@ -128,7 +146,7 @@ def _check_unchanged(
 ) -> None:
     """A split that the user has not named must be the one that the run knew."""
     known = run.record().get("fingerprints", {}).get(split) if run else None
-    is_held_out = split == "valid" and experiment.data.train and not experiment.data.valid
+    is_held_out = split == "valid" and any(x.train and not x.valid for x in experiment.data.mixed)
     is_asked = not is_held_out and any(has_role(x, Role.READING) for x in arguments.overrides)
     if known in (None, fingerprint) or is_asked:
         return

@@ -59,7 +59,7 @@ SHARED_OPTIONS = {
 }
 MODEL_OPTIONS = {
     "checkpoint": Option(
-        "A run folder, a Hugging Face folder or a hub id.", required=True, once=True
+        "A run folder, RUN@STEP, a Hugging Face folder or a hub id.", required=True, once=True
     ),
     "step": Option("best, latest or a number. Unset: the step that results.json describes."),
     "experiment": Option("The experiment's name or file, if the run used its own layer or task."),

@@ -5,13 +5,14 @@ import dataclasses
 import os
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TextIO
 
 from tformer.cli.flags import Arguments
 from tformer.cli.paths import typed_here
 from tformer.cli.process import set_up_jax
-from tformer.config.experiment import Experiment, override
+from tformer.config.experiment import Experiment, has_role, override
+from tformer.config.roles import Role
 from tformer.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,10 +29,20 @@ def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     opened = open_checkpoint(options["checkpoint"], options["step"], arguments.experiment)
     if "output" in options:
         _check_output(arguments, opened)
-    overrides = typed_here(arguments.overrides, opened.experiment.data, always=True)
-    decode = searching_as_asked(opened.experiment.decode, overrides)
-    experiment = dataclasses.replace(override(opened.experiment, overrides), decode=decode)
+    ran = _as_one_source(opened.experiment, arguments.overrides)
+    overrides = typed_here(arguments.overrides, ran.data, always=True)
+    decode = searching_as_asked(ran.decode, overrides)
+    experiment = dataclasses.replace(override(ran, overrides), decode=decode)
     return opened.model(experiment), dataclasses.replace(opened, experiment=experiment)
+
+
+def _as_one_source(ran: Experiment, overrides: Mapping[str, Any]) -> Experiment:
+    """Flags that name or read text go to one source: the one with their prefix, or the first."""
+    if "data.mixture" in overrides or not any(has_role(x, Role.PER_SOURCE) for x in overrides):
+        return ran
+    sources = ran.data.mixed
+    chosen = next((x for x in sources if x.prefix == overrides.get("data.prefix")), sources[0])
+    return dataclasses.replace(ran, data=dataclasses.replace(chosen, weights=()))
 
 
 def _check_output(arguments: Arguments, opened: "Checkpoint") -> None:
@@ -46,6 +57,13 @@ def _check_output(arguments: Arguments, opened: "Checkpoint") -> None:
     for flag, names in read.items():
         if any(_identity(str(name), sys.stdin) == written for name in names if name):
             raise InputError(f"the output is also read as --{flag}: choose another --output")
+
+
+def check_not_read(arguments: Arguments, files: Iterable[Any]) -> None:
+    """Refuses an `--output` that is one of the files which `--input` turned out to name."""
+    written = _identity(arguments.options["output"], sys.stdout)
+    if written and written in (_identity(str(path), sys.stdin) for path in files):
+        raise InputError("the output is also read as --input: choose another --output")
 
 
 def _identity(name: str, stream: TextIO) -> tuple[int, int] | None:

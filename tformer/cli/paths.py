@@ -17,7 +17,7 @@ def typed_here(overrides: Mapping[str, Any], data: DataConfig, *, always: bool) 
     typed = [name for name in SPLIT_FIELDS if overrides.get(name)]
     if not typed or "data.dir" in overrides or os.path.abspath(data.dir) == os.getcwd():
         return dict(overrides)
-    from tformer.data.locate import exists, names_in
+    from tformer.data.locate import exists, named_sets, names_in
 
     columns = {x: overrides.get(f"data.{x}", getattr(data, x)) for x in ("source", "target")}
     here = dataclasses.replace(data, dir="", **columns)
@@ -25,12 +25,14 @@ def typed_here(overrides: Mapping[str, Any], data: DataConfig, *, always: bool) 
     def from_here(name: str, before: str) -> str:
         if before and os.path.abspath(name) == os.path.abspath(os.path.join(data.dir, before)):
             return before
-        if name.startswith("hf:"):
+        if "" not in (sets := named_sets(here, name)):
+            return ",".join(f"{label}={from_here(each, '')}" for label, each in sets.items())
+        if name.startswith("hf:") and "," not in name:
             folder, _, rest = name.removeprefix("hf:").partition(":")
             return f"hf:{os.path.abspath(folder)}:{rest}" if os.path.isdir(folder) else name
         if len(several := names_in(here, name)) > 1:
             return ",".join(from_here(each, "") for each in several)
-        if name.startswith("numbers:") or not (always or exists(here, name)):
+        if name.startswith(("numbers:", "hf:")) or not (always or exists(here, name)):
             return name
         is_pattern = glob.escape(name) != name and not os.path.exists(name)
         start = glob.escape(os.getcwd()) if is_pattern else os.getcwd()

@@ -49,7 +49,10 @@ class Experiment:
     - `options`: an instance of a dataclass, whose fields become the flags `--options.field`.
     - `task(experiment)` returns a `Task`, in place of `text_task`.
     - `make_optimizer(experiment, learning_rate)` returns an optax transformation. The rate is the
-      schedule's at each step, and is traced.
+      schedule's at each step, and is traced. It may wrap `built_in_optimizer`.
+    - `schedule(experiment, step)` returns the learning rate of a step, counted from 1.
+    - `measure(params, gradient, update, batch)` returns a dict of scalars for the `train` rows. It
+      is traced, and runs only at steps that log.
     - `on_metrics(row)` is called with each row of metrics, and with the results.
     - `sweeps` are lists of overrides, by name. A file's own `sweeps` end up here.
 
@@ -66,6 +69,8 @@ class Experiment:
     options: Any = None
     task: Callable[["Experiment"], Any] | None = None
     make_optimizer: Callable[["Experiment", Any], Any] | None = None
+    schedule: Callable[["Experiment", int], Any] | None = None
+    measure: Callable[[Any, Any, Any, Any], Mapping[str, Any]] | None = None
     on_metrics: Callable[[dict[str, Any]], object] | None = None
     sweeps: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     origin: Origin = dataclasses.field(default=Origin(), compare=False, repr=False)
@@ -74,7 +79,7 @@ class Experiment:
         for name, section in SECTIONS.items():
             if not isinstance(getattr(self, name), section):
                 raise ConfigError(f"an experiment's {name} must be a {section.__name__}")
-        for name in ("task", "make_optimizer", "on_metrics"):
+        for name in ("task", "make_optimizer", "schedule", "measure", "on_metrics"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise ConfigError(f"an experiment's {name} must be a function")
         if not isinstance(self.sweeps, Mapping):
@@ -88,7 +93,7 @@ class Experiment:
 
 
 def ignores(*patterns: str) -> Callable[[Function], Function]:
-    """Marks a task, a `make_optimizer` or a layer's `apply` as leaving these fields unread.
+    """Marks a task, an optimizer, a schedule or a layer's `apply` as leaving fields unread.
 
     A flag or an override that changes one is then refused, where it would have done nothing.
     Patterns may hold wildcards, as in `@tformer.ignores("data.*", "train.label_smoothing")`.
@@ -102,7 +107,7 @@ def ignores(*patterns: str) -> Callable[[Function], Function]:
 
 
 def own_parts(experiment: Experiment, *, unused_too: bool = False) -> dict[str, dict[str, Any]]:
-    """The functions of the user's own, under "layer NAME", "task" and "optimizer"."""
+    """The functions of the user's own, under "layer NAME", "task", "optimizer" and "schedule"."""
     model = experiment.model
     used = set[str]().union(*model.own_slots.values())
     parts: dict[str, dict[str, Any]] = {
@@ -112,7 +117,8 @@ def own_parts(experiment: Experiment, *, unused_too: bool = False) -> dict[str, 
     }
     parts |= {"task": {"task": experiment.task}} if experiment.task else {}
     make = experiment.make_optimizer
-    return parts | ({"optimizer": {"make_optimizer": make}} if make else {})
+    parts |= {"optimizer": {"make_optimizer": make}} if make else {}
+    return parts | ({"schedule": {"schedule": experiment.schedule}} if experiment.schedule else {})
 
 
 def ignored_fields(experiment: Experiment) -> dict[str, str]:

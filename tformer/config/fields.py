@@ -1,11 +1,13 @@
 """A config section: a frozen dataclass whose fields carry their own help text and bounds."""
 
 import dataclasses
+import fractions
 import functools
 import json
 import math
 import numbers
 import operator
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -37,7 +39,7 @@ _KINDS = {
     float: "a finite number",
     str: "text",
     bool: "true or false",
-    Overrides: 'a JSON list of overrides, such as [{"window": 32}, {}]',
+    Overrides: 'a JSON list of overrides, as in [{"FIELD": VALUE}, {}]',
 }
 
 
@@ -98,6 +100,8 @@ class FieldSpec:
             return None
         if not self.many:
             return self._clean_one(value)
+        if isinstance(value, Mapping) and self.kind is str:
+            value = [f"{key}={x}" for key, x in value.items()]
         if not isinstance(value, list | tuple):
             raise self._refusal("a list", value)
         return tuple(map(self._clean_one, value))
@@ -116,6 +120,8 @@ class FieldSpec:
             raise self._refusal(_KINDS[self.kind], text) from None
 
     def _parse_one(self, text: str) -> Any:
+        if self.kind is int and re.fullmatch(r"[\d.]+[eE]\+?\d\d?", text):  # As in 2.5e9 tokens.
+            text = str(fractions.Fraction(text))
         return (
             {"true": True, "false": False}[text.lower()] if self.kind is bool else self.kind(text)
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tformer.config.experiment import Experiment, override, with_origin, with_values
-from tformer.config.fields import Suggested
+from tformer.config.fields import Overrides, Suggested
 from tformer.config.origin import Repeated
 from tformer.config.record import Record, from_record, has_record, read_record
 from tformer.config.sections import SPLIT_FIELDS
@@ -86,16 +86,26 @@ def _read(name: str) -> Experiment:
     if inherited_splits(experiment):
         return experiment
     # The splits that a file names belong together, until a flag replaces its data.train.
-    others = {k: x for k, x in experiment.origin.overridden.items() if k not in SPLIT_FIELDS}
+    others = {
+        k: x
+        for k, x in experiment.origin.overridden.items()
+        if k not in (*SPLIT_FIELDS, "data.mixture")
+    }
     return with_origin(experiment, overridden=others)
 
 
 def inherited_splits(experiment: Experiment) -> list[str]:
-    """The validation and test text that an override of `data.train` has left as they were."""
+    """The validation and test text that an override of the training text has left as they were."""
     data, overridden = experiment.data, experiment.origin.overridden
-    if overridden.get("data.train", data.train) in (data.train, ""):
-        return []
-    return [x for x in ("valid", "test") if getattr(data, x) and f"data.{x}" not in overridden]
+    is_replaced = overridden.get("data.train", data.train) not in (data.train, "")
+    if "data.mixture" in overridden and data.mixture and all("train" in x for x in data.mixture):
+        is_replaced = is_replaced or bool(data.train)
+    return [
+        split
+        for split in ("valid", "test")
+        if is_replaced and getattr(data, split) and f"data.{split}" not in overridden
+        if any(split not in source for source in data.mixture or [Overrides({})])
+    ]
 
 
 def _repeat(record: Record, folder: str, code: Experiment | None) -> Experiment:

@@ -13,6 +13,22 @@ class Repeated(NamedTuple):
     record: dict[str, Any]
 
 
+class Branch(NamedTuple):
+    """The run that another has branched from, and its `values` by dotted name.
+
+    `batches` are the steps up to the branch: pairs of a count and their `train.batch_tokens`.
+    """
+
+    parent: str
+    batches: list[list[int]]
+    values: Mapping[str, Any]
+
+    @property
+    def step(self) -> int:
+        """The parent's step after which the branch begins."""
+        return sum(count for count, _ in self.batches)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Origin:
     """Loading fills in the first five fields, and a launch the rest."""
@@ -28,7 +44,13 @@ class Origin:
     # Whether its run began in format 1, whose rules it then keeps. `format_1.py` lists them.
     format_1: bool = False
     accepts_code_change: bool = False
+    branch: Branch | None = None
     # By part of the user's own code, as `definitions.py` gives them.
     definitions: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
     # The command, the folder that it was typed in, and the user's repository.
     launch: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def start(self) -> int:
+        """The step after which the run begins: 0, but for a branch."""
+        return self.branch.step if self.branch else 0

@@ -32,7 +32,14 @@ _SECTIONS = (*SECTIONS, "options")
 _KINDS = {
     **dict.fromkeys([*_SECTIONS, "fingerprints", "inputs", "costs", "lengths", "versions"], dict),
     **dict.fromkeys(["derived", "suggested", "ignored", "own_code", "stages"], list),
-    **{"format_version": int, "began_in_format": int, "given": dict, "git_commit": object},
+    **{
+        "format_version": int,
+        "began_in_format": int,
+        "given": dict,
+        "branch": dict,
+        "has_tokenizer": bool,
+        "git_commit": object,
+    },
 }
 
 
@@ -60,9 +67,13 @@ def to_record(experiment: Experiment, vocab_size: int | None = None) -> Record:
         "ignored": sorted(ignored_fields(experiment)),
         "own_code": list(own_parts(experiment)),
     }
-    if experiment.make_optimizer:  # It may have read the name, so a repeat still needs that.
-        record["optimizer"]["name"] = "own"
-        record["given"] = {"optimizer.name": experiment.optimizer.name}
+    for key, own in (("name", experiment.make_optimizer), ("schedule", experiment.schedule)):
+        if own:  # It may have read the field, so a repeat still needs that.
+            record.setdefault("given", {})[f"optimizer.{key}"] = record["optimizer"][key]
+            record["optimizer"][key] = "own"
+    if branch := experiment.origin.branch:
+        differing = {name: x for name, x in branch.values.items() if given.get(name, x) != x}
+        record["branch"] = branch._asdict() | {"step": branch.step, "values": differing}
     return record
 
 
@@ -104,6 +115,8 @@ def from_record(
             options=code.options,
             task=code.task if "task" in used else None,
             make_optimizer=code.make_optimizer if "optimizer" in used else None,
+            schedule=code.schedule if "schedule" in used else None,
+            measure=code.measure,
             on_metrics=code.on_metrics,
             sweeps=code.sweeps,
             origin=code.origin,

@@ -17,11 +17,13 @@ class Role(enum.Flag):
     READING = enum.auto()  # With another value, the same files give other examples.
     SPLITTING = enum.auto()  # It decides which examples are in which split.
     LOCAL = enum.auto()  # A path, which may differ between the processes of a cluster.
-    RECIPE = enum.auto()  # A field of the model that a run chooses even if it takes over weights.
+    RECIPE = enum.auto()  # How weights are trained. A run that takes over weights chooses it anew.
     PER_BLOCK = enum.auto()  # `model.pattern` may override it.
+    PER_SOURCE = enum.auto()  # `data.mixture` may override it.
 
     # To ask with. A field belongs to such a group if it has any of its roles.
     OF_TRAINING = TRAINING | BUDGET | ARITHMETIC
     BEGINS_STAGE = OF_TRAINING | SCORING
     FREE_ON_RESUME = RESUMABLE | BEGINS_STAGE | BOOKKEEPING
+    FREE_IN_BRANCH = FREE_ON_RESUME | RECIPE
     OUTSIDE_STEP = TRACED | BUDGET | BOOKKEEPING

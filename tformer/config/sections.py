@@ -1,17 +1,23 @@
 """The sections of an experiment that say how to train a model and decode with it."""
 
 import dataclasses
+import math
 import re
 from typing import Literal
 
-from tformer.config.fields import Section, Suggested, field
+from tformer.config.fields import Overrides, Section, Suggested, field, field_specs
 from tformer.config.objectives import OBJECTIVE_SPECS
 from tformer.config.ranking import Ranking
 from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
 MOST_NEW_TOKENS = 65536
+BUDGETS = ("tokens", "epochs", "branch_steps")  # Of `train`: each takes the place of its `steps`.
+SET_NAME = (
+    r"[\w-]{1,64}"  # Of a source or a validation set. It is part of metrics' and files' names.
+)
 SPLIT_FIELDS = ("data.train", "data.valid", "data.test")
+_WITH_BETAS = {"name": ("adam", "adamw", "muon", "lion")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,24 +33,41 @@ class DataConfig(Section):
         "",
         "The training text: a file, a folder, a glob or the prefix of line-aligned files "
         "('corpus/train' for train.en and train.de), several of those with commas between, or "
-        "hf:NAME[@REVISION]:CONFIG:SPLIT.",
-        Role.RESUMABLE | Role.SPLITTING,
+        "hf:NAME[@REVISION]:CONFIG:SPLIT. A .npy or .bin file holds token ids.",
+        Role.RESUMABLE | Role.SPLITTING | Role.PER_SOURCE,
     )
     valid: str = field(
         "",
-        "The validation text. Empty: a part of data.train is held out.",
-        Role.RESUMABLE | Role.SPLITTING,
+        "The validation text, or several sets as NAME=FILE,NAME=FILE. Empty: a part of data.train "
+        "is held out.",
+        Role.RESUMABLE | Role.SPLITTING | Role.PER_SOURCE,
     )
     test: str = field(
-        "", "The test text, scored once at the end. Empty: none.", Role.RESUMABLE | Role.SPLITTING
+        "",
+        "The test text, or several sets, scored once at the end. Empty: none.",
+        Role.RESUMABLE | Role.SPLITTING | Role.PER_SOURCE,
     )
     source: str = field(
         "",
         "What is translated, or the prompt: a column's name or number, or a file's extension.",
-        Role.READING,
+        Role.READING | Role.PER_SOURCE,
     )
     target: str = field(
-        "", "The same for the translation, the completion, or the only text.", Role.READING
+        "",
+        "The same for the translation, the completion, or the only text.",
+        Role.READING | Role.PER_SOURCE,
+    )
+    mixture: tuple[Overrides, ...] = field(
+        (),
+        "Sources to train on, each as a name and the data.* fields in which it differs, as in "
+        '[{"name": "code", "train": "code.jsonl", "target": "content"}, {"train": "books/"}].',
+        Role.READING | Role.SPLITTING,
+    )
+    weights: tuple[float, ...] = field(
+        (),
+        "Each source's share of the target tokens, as in 3,1: for data.mixture, or else for the "
+        "names in data.train. Unset: by their sizes.",
+        at_least=0,
     )
     context: int | None = field(
         None,
@@ -53,28 +76,36 @@ class DataConfig(Section):
         at_least=2,
     )
     prefix: str = field(
-        "", "Put before each source that an encoder-decoder reads, such as T5's task."
+        "",
+        "Put before each source that an encoder-decoder reads, such as T5's task.",
+        Role.PER_SOURCE,
     )
     bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = field(
         "auto",
         "How sacreBLEU splits words. auto: by the references' script. none: at spaces.",
         Role.SCORING,
     )
-    format: Literal["auto", "text", "tsv", "csv", "json", "parquet", "xlsx", "tmx"] = field(
+    format: Literal[
+        "auto", "text", "tsv", "csv", "json", "parquet", "xlsx", "tmx", "npy", "uint16", "uint32"
+    ] = field(
         "auto",
         "Overrules the files' extensions. In csv, quotes enclose cells; in tsv, they are text.",
-        Role.READING,
+        Role.READING | Role.PER_SOURCE,
     )
     delimiter: str = field(
-        "", "Between a table's cells. Empty: the header or the format decides.", Role.READING
+        "",
+        "Between a table's cells. Empty: the header or the format decides.",
+        Role.READING | Role.PER_SOURCE,
     )
     encoding: str = field(
-        "utf-8", "The encoding of every file that has no byte-order mark.", Role.READING
+        "utf-8",
+        "The encoding of every file that has no byte-order mark.",
+        Role.READING | Role.PER_SOURCE,
     )
     documents: Literal["files", "lines"] = field(
         "files",
         "Whether plain text runs on through each file, or each line stands alone.",
-        Role.READING,
+        Role.READING | Role.PER_SOURCE,
     )
     verbatim: bool = field(
         False,
@@ -85,7 +116,7 @@ class DataConfig(Section):
     held_out: float | None = field(
         None,
         "The share held out if data.valid is empty. Unset: 5%, up to a cap.",
-        Role.SPLITTING,
+        Role.SPLITTING | Role.PER_SOURCE,
         above=0,
         below=1,
     )
@@ -97,7 +128,7 @@ class DataConfig(Section):
     max_rows: int | None = field(
         None,
         "Train on this many first rows. It does not change what is held out.",
-        Role.SPLITTING,
+        Role.SPLITTING | Role.PER_SOURCE,
         at_least=1,
         at_most=10**18,
     )
@@ -134,6 +165,42 @@ class DataConfig(Section):
         for entry in self.commits:
             if not re.fullmatch(r".+=[0-9a-f]{40}", entry):
                 raise ConfigError(f"data.commits must hold NAME=COMMIT, not {entry!r}")
+        if self.weights and not any(self.weights):
+            raise ConfigError("data.weights cannot all be 0")
+        if self.mixture:
+            self._check_mixture()
+
+    @property
+    def mixed(self) -> list["DataConfig"]:
+        """The section as each source of `mixture` has it. Without one, just this."""
+        fields = ({key: x for key, x in each.items() if key != "name"} for each in self.mixture)
+        return [dataclasses.replace(self, mixture=(), weights=(), **x) for x in fields] or [self]
+
+    @property
+    def prefixes(self) -> tuple[str, ...]:
+        """Those by which the sources of `mixture` are told apart, if they are."""
+        found = tuple(dict.fromkeys(each.prefix for each in self.mixed))
+        return found if len(found) > 1 else ()
+
+    def _check_mixture(self) -> None:
+        specs = field_specs(DataConfig, self.section)
+        allowed = ["name", *(key for key in specs if specs[key].roles & Role.PER_SOURCE)]
+        for key in (key for each in self.mixture for key in each if key not in allowed):
+            raise ConfigError(
+                f"a source in data.mixture cannot set {key!r}: it may have its own "
+                f"{', '.join(allowed)}. The weights are data.weights"
+            )
+        for name in (each["name"] for each in self.mixture if "name" in each):
+            if not (isinstance(name, str) and re.fullmatch(SET_NAME, name)):
+                raise ConfigError(
+                    f"in data.mixture, a name has letters, digits, - and _, unlike {name!r}"
+                )
+        try:
+            count = len(self.mixed)
+        except ConfigError as error:
+            raise ConfigError(f"in data.mixture, {error}") from None
+        if self.weights and len(self.weights) != count:
+            raise ConfigError(f"data.weights has {len(self.weights)} numbers for {count} sources")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -162,26 +229,69 @@ class OptimizerConfig(Section):
     """How gradients become updates. The defaults are the paper's."""
 
     section = "optimizer"
+    roles = Role.RECIPE
 
-    name: Literal["adam", "adamw", "muon"] = field(
+    name: Literal["adam", "adamw", "muon", "sgd", "lion", "adafactor"] = field(
         "adam", "Muon updates the blocks' matrices, and leaves the rest to AdamW."
     )
     learning_rate: float = field(7e-4, "The schedule's peak.", Role.TRACED, at_least=0)
-    schedule: Literal["inverse_sqrt", "cosine", "linear", "constant"] = field(
+    rate_scales: tuple[str, ...] = field(
+        (),
+        "PATH=FACTOR multiplies the rate of some parameters, as in embedding=10,"
+        "*/feed_forward=0.5. The last that fits counts.",
+        Role.TRACED,
+    )
+    schedule: Literal["inverse_sqrt", "cosine", "linear", "wsd", "constant"] = field(
         "inverse_sqrt",
-        "The decay after warm-up. Cosine and linear reach zero after train.steps.",
+        "The decay after warm-up. Cosine, linear and wsd (warmup, stable, decay) end with the run.",
         Role.TRACED,
     )
     warmup_steps: int = field(4000, "Steps of linear rise to the peak.", Role.TRACED, at_least=0)
+    decay_steps: int | None = field(
+        None,
+        "The last steps, over which wsd falls linearly. Unset: a fifth of the run.",
+        Role.TRACED,
+        only_for={"schedule": ("wsd",)},
+        at_least=1,
+    )
+    decay_floor: float = field(
+        0.0,
+        "The share of the peak that the rate decays to.",
+        Role.TRACED,
+        only_for={"schedule": ("inverse_sqrt", "cosine", "linear", "wsd")},
+        at_least=0,
+        at_most=1,
+    )
     weight_decay: float = field(
         0.0,
-        "Decoupled decay of matrices and embeddings, for adamw and muon.",
+        "Decoupled decay of matrices and embeddings, for all but adam.",
         Role.TRACED,
         at_least=0,
     )
-    beta1: float = field(0.9, "Decay of Adam's mean gradient.", at_least=0, below=1)
-    beta2: float = field(0.98, "Decay of Adam's mean squared gradient.", at_least=0, below=1)
-    epsilon: float = field(1e-9, "Added to Adam's denominator.", above=0)
+    momentum: float | None = field(
+        None,
+        "That of Muon or SGD. Unset: 0.95 and 0.9.",
+        only_for={"name": ("muon", "sgd")},
+        at_least=0,
+        below=1,
+    )
+    beta1: float = field(
+        0.9,
+        "Adam's decay of the mean gradient, or Lion's β1.",
+        only_for=_WITH_BETAS,
+        at_least=0,
+        below=1,
+    )
+    beta2: float = field(
+        0.98,
+        "Adam's decay of the mean squared gradient, or Lion's β2.",
+        only_for=_WITH_BETAS,
+        at_least=0,
+        below=1,
+    )
+    epsilon: float = field(
+        1e-9, "Added to Adam's denominator.", only_for={"name": ("adam", "adamw", "muon")}, above=0
+    )
     clip_norm: float = field(0.0, "Largest global norm of the gradient. 0: no limit.", at_least=0)
 
     def __post_init__(self) -> None:
@@ -190,6 +300,24 @@ class OptimizerConfig(Section):
             raise ConfigError(
                 "optimizer.name=adam has no weight decay: use adamw, or optimizer.weight_decay=0"
             )
+        entries = tuple(f"{path}={factor:.12g}" for path, factor in self.scales_by_pattern)
+        object.__setattr__(self, "rate_scales", entries)
+
+    @property
+    def scales_by_pattern(self) -> list[tuple[str, float]]:
+        """`rate_scales` as pairs of a pattern and a factor."""
+        pairs = []
+        for entry in self.rate_scales:
+            parts = re.fullmatch(
+                r"\s*([^=\s][^=]*?)\s*=\s*((?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*", entry
+            )
+            if not parts or float(parts[2]) == math.inf:
+                raise ConfigError(
+                    "optimizer.rate_scales must hold PATH=FACTOR with a factor of 0 or more, as in "
+                    f"embedding=10, not {entry!r}"
+                )
+            pairs.append((parts[1], float(parts[2])))
+        return pairs
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -197,6 +325,7 @@ class TrainConfig(Section):
     """The training loop."""
 
     section = "train"
+    roles = Role.RECIPE
 
     objective: str | None = field(
         None,
@@ -204,6 +333,20 @@ class TrainConfig(Section):
     )
     steps: int = field(
         100_000, "Updates in all. Raise it to continue a run.", Role.BUDGET, at_least=1
+    )
+    tokens: int | None = field(
+        None,
+        "In place of train.steps: target positions in all, as train.batch_tokens counts them.",
+        Role.BUDGET,
+        at_least=1,
+        at_most=10**18,
+    )
+    epochs: float | None = field(
+        None,
+        "In place of train.steps: passes over the training data.",
+        Role.BUDGET,
+        above=0,
+        at_most=10**9,
     )
     batch_tokens: int = field(
         25_000,
@@ -237,8 +380,20 @@ class TrainConfig(Section):
     )
     init_from: str = field(
         "",
-        "A run, a Hugging Face folder or a hub id: its architecture, tokenizer and weights.",
+        "A run, RUN@STEP, a Hugging Face folder or a hub id: its model, tokenizer and weights.",
         Role.LOCAL,
+    )
+    branch_from: str = field(
+        "",
+        "RUN@STEP: go on from that step in a new run, with its optimizer state and its place in "
+        "the data.",
+        Role.LOCAL | Role.TRACED,
+    )
+    branch_steps: int | None = field(
+        None,
+        "In place of train.steps: end a branch this many steps after it began.",
+        Role.BUDGET,
+        at_least=1,
     )
     freeze: tuple[str, ...] = field(
         (), "Paths of parameters that stay as they are, such as encoder or */feed_forward."
@@ -268,6 +423,12 @@ class TrainConfig(Section):
     log_every: int = field(
         100, "Steps between rows of training metrics.", Role.BOOKKEEPING, at_least=1
     )
+    diagnostics: bool = field(
+        False,
+        "Add to those rows each layer's gradient, update and activations, and attention's entropy "
+        "and largest score.",
+        Role.BOOKKEEPING,
+    )
     eval_every: int = field(
         1000, "Steps between validations.", Role.TRAINING | Role.TRACED, at_least=1
     )
@@ -290,14 +451,30 @@ class TrainConfig(Section):
     keep_checkpoints: int = field(
         2, "Latest checkpoints to keep, beside the best.", Role.BOOKKEEPING, at_least=1
     )
+    keep_every: int | None = field(
+        None,
+        "Save each step that is a multiple of this, and keep it for good.",
+        Role.BOOKKEEPING,
+        at_least=1,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if len(budgets := [name for name in BUDGETS if getattr(self, name)]) > 1:
+            raise ConfigError(
+                f"train.{budgets[0]} and train.{budgets[1]} both say how long the run is: clear "
+                f"one, as with --train.{budgets[0]}="
+            )
         if self.objective not in (None, *OBJECTIVE_SPECS):
             names = ", ".join(OBJECTIVE_SPECS)
             raise ConfigError(f"train.objective must be one of {names}, not {self.objective!r}")
         if self.select not in ("", "last"):
             object.__setattr__(self, "select", str(Ranking(self.select, "train.select")))
+
+    @property
+    def budget(self) -> str | None:
+        """The name of the field from which `steps` is worked out, if any."""
+        return next((f"train.{name}" for name in BUDGETS if getattr(self, name)), None)
 
 
 def masked_share(mask_rate: float, format_1: bool) -> float:

@@ -9,7 +9,12 @@ from tformer.errors import ConfigError, InputError
 
 Example = tuple[str, ...]  # A text alone, or a source and its target.
 
+IDS = "input_ids"  # A column of this name holds token ids.
 HEAD_ROWS = 100  # The header, or the columns of records, must show within this many rows.
+
+
+class UnnamedIdsError(InputError):
+    """No column was named, and the one to read is that of the token ids."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +43,11 @@ class Columns:
         """Whether no header is needed to find them."""
         return all(name.isdecimal() for name in self.names)
 
+    @property
+    def are_ids(self) -> bool:
+        """Whether they name token ids, and no text."""
+        return IDS in (name.strip().casefold() for name in self.names)
+
     def matches(self, header: Sequence[str], nested: bool) -> list[list[int]]:
         """For each of `names`, the places in `header` that it may mean."""
         return [_places(name, header, nested) for name in self.names]
@@ -49,11 +59,13 @@ class Columns:
 
     def find(self, header: Sequence[str], origin: object, nested: bool = True) -> list[int]:
         """The one place in `header` of each column."""
-        if not self.names and len(header) == self.count:
+        if not self.names and len(header) == self.count and IDS not in header:
             return list(range(self.count))
         if not self.names:
             if self.count == 1 and len(text := _places("text", header, False)) == 1:
                 return text
+            if _places(IDS, header, False):
+                raise UnnamedIdsError(f"{origin} holds token ids: pass --data.target={IDS}")
             raise self.unnamed(header, origin)
         matches = self.matches(header, nested)
         for name, places in zip(self.names, matches, strict=True):

@@ -8,10 +8,11 @@ from pathlib import Path
 from tformer.config.sections import DataConfig
 from tformer.data import locate
 from tformer.data.cache import cached_json, file_fingerprint, fingerprint
-from tformer.data.columns import Columns, Example
+from tformer.data.columns import IDS, Columns, Example, UnnamedIdsError
 from tformer.data.documents import read_documents
 from tformer.data.files import COMPRESSIONS, note_once, read_lines, zip_lines
 from tformer.data.hub import HubSplit
+from tformer.data.id_files import ID_FORMATS, MappedIds, map_ids
 from tformer.data.json_files import read_json
 from tformer.data.normalizing import normalized
 from tformer.data.number_words import number_pairs
@@ -25,7 +26,7 @@ _READER_VERSION = 2  # Part of every cache's key: raise it when the same file re
 
 _GENERATED = {f"numbers:{split}": split for split in ("train", "valid", "test")}
 _FORMATS = {
-    **{f".{name}": name for name in ("tsv", "csv", "json", "parquet", "tmx")},
+    **{f".{name}": name for name in ("tsv", "csv", "json", "parquet", "tmx", "npy", "bin")},
     **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "xlsx"),
     **{".tab": "tsv", ".jsonl": "json", ".ndjson": "json", ".pq": "parquet"},
 }
@@ -40,6 +41,9 @@ class Corpus:
     by which the same bytes may still give other text.
     The examples of a `running` corpus are stretches of one long text. `overlap` counts, by split,
     the examples that are left out of training text because that split has them too.
+
+    A corpus that `holds_ids` is tokenized already. Its examples spell the ids of a column out, or
+    it has none, and its ids are `mapped`.
     """
 
     name: str
@@ -49,6 +53,8 @@ class Corpus:
     overlap: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False)
     reading: tuple = ()
     files: tuple[Path, ...] = ()
+    holds_ids: bool = False
+    mapped: MappedIds | None = None
 
     @property
     def cache_key(self) -> str:
@@ -83,8 +89,21 @@ def open_corpus(
     """What `data.train`, `data.valid` or `data.test` names, as single texts or as pairs."""
     if not getattr(config, split):
         raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")
-    whole = _open(config, split, Columns.of(config, sides), format_1)
+    whole = _open(config, split, columns := Columns.of(config, sides), format_1)
+    if not (columns.names or format_1) and _has_only_ids(whole, config):
+        whole = _open(config, split, columns := Columns(sides, (IDS,) * sides), format_1)
+    if (holds_ids := whole.holds_ids or columns.are_ids) and sides == 2:
+        raise ConfigError(
+            f"{whole.name} holds token ids, which train a model with one stack, and without "
+            "prompts: give pairs as text"
+        )
     most = config.max_rows if split == "train" else None
+    if whole.mapped:
+        mapped, key = (
+            whole.mapped.between(0, most or len(whole.mapped)),
+            fingerprint(whole.fingerprint, most),
+        )
+        return dataclasses.replace(whole, fingerprint=key, mapped=mapped)
 
     def examples() -> Iterator[Example]:
         has_text = False
@@ -101,7 +120,24 @@ def open_corpus(
         fingerprint(whole.fingerprint, sides, most),
         (format_1, normalizes, config.format),
     )
-    return Corpus(whole.name, key, examples, whole.running, reading=reading, files=whole.files)
+    return dataclasses.replace(
+        whole, fingerprint=key, examples=examples, reading=reading, holds_ids=holds_ids
+    )
+
+
+def _has_only_ids(corpus: Corpus, config: DataConfig) -> bool:
+    """Whether records in which no column was named have token ids, and no column of text."""
+
+    def look() -> bool:
+        try:
+            next(iter(corpus.examples()), None)
+        except UnnamedIdsError:
+            return True
+        return False
+
+    formats = {format_of(path, config) for path in corpus.files}
+    has_records = corpus.name.startswith("hf:") or bool(formats & {"json", "parquet"})
+    return has_records and cached_json("ids", fingerprint(corpus.cache_key, "unnamed"), look)
 
 
 def _first_lines(stretches: Iterable[Example], count: int) -> Iterator[Example]:
@@ -153,10 +189,25 @@ def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool
     for path in itertools.filterfalse(locate.holds_text, found):
         note_once(f"Passing over {path}, which is no text")
     known = found if format_1 else list(filter(locate.holds_text, found))
-    kinds = {path: _format(path, config, format_1) for path in known}
+    kinds = {path: format_of(path, config, format_1) for path in known}
     contents = [(file_fingerprint(path), kind) for path, kind in kinds.items()]
     key = fingerprint(contents, columns.names, config.encoding, config.delimiter, config.documents)
     formats = {path: kind for path, kind in kinds.items() if locate.holds_text(path)}
+    if arrays := [path for path, kind in formats.items() if kind in ID_FORMATS]:
+        if others := [path for path in formats if path not in arrays]:
+            raise InputError(
+                f"in data.{split}, {arrays[0]} holds token ids and {others[0]} does not: name one "
+                "kind, or make each a source of its own with data.weights"
+            )
+        shown = str(arrays[0]) if len(arrays) == 1 and not config.checksums else name
+        return Corpus(
+            shown,
+            fingerprint(contents),
+            tuple,
+            files=tuple(arrays),
+            holds_ids=True,
+            mapped=map_ids(formats),
+        )
     plain = columns == Columns(1, ()) and set(formats.values()) == {"text"}
 
     def examples() -> Iterator[Example]:
@@ -173,11 +224,12 @@ def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool
     )
 
 
-def _format(path: Path, config: DataConfig, format_1: bool) -> str:
+def format_of(path: Path, config: DataConfig, format_1: bool = False) -> str:
+    """That of `data.format`, or else the one that the file's extension stands for."""
     if config.format != "auto":
         return config.format
     suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-    if format_1 and (suffix in _UNREAD or _FORMATS.get(suffix) in ("tmx", "xlsx")):
+    if format_1 and (suffix in _UNREAD or _FORMATS.get(suffix) in ("tmx", "xlsx", *ID_FORMATS)):
         return "text"
     if suffix in _UNREAD:
         raise InputError(f"cannot read {path}: unpack it or save it as text, or leave it out")

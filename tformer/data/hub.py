@@ -11,7 +11,7 @@ from typing import Any
 from tformer.config.sections import DataConfig
 from tformer.data.cache import cache_folder, caching, file_fingerprint, fingerprint
 from tformer.data.columns import Columns, Example
-from tformer.data.locate import files, local
+from tformer.data.locate import files, local, named_sets, names_in
 from tformer.data.quoting import role_of_quotes
 from tformer.data.records import examples_of
 from tformer.data.writing import write_atomically
@@ -144,7 +144,9 @@ def _keep_quotes_that_are_text(config: Any, split: str) -> None:
 
 def commits_of(data: DataConfig) -> tuple[str, ...]:
     """`data.commits`, for just the hub data sets that the splits name."""
-    names = (name for name in (data.train, data.valid, data.test) if name.startswith("hf:"))
+    texts = (text for x in data.mixed for text in (x.train, x.valid, x.test) if "hf:" in text)
+    sets = (each for text in texts for each in named_sets(data, text).values())
+    names = (name for each in sets for name in names_in(data, each) if name.startswith("hf:"))
     splits = {each.reference: each for each in (HubSplit.parse(name, data) for name in names)}
     return tuple(
         f"{reference}={split.pinned(data).revision}"

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -40,6 +40,11 @@ class Lengths:
         extra = max(_PAPERS_EXTRA, math.ceil(1.5 * (targets - ratio * sources).max()))
         sentences = round(np.mean([len(_sentences(text)) for text in texts]))
         return cls(int(sources.max()), max(1, sentences), ratio, extra)
+
+    @classmethod
+    def most(cls, several: Iterable["Lengths"]) -> "Lengths":
+        """Limits that hold for all the sources of a mixture."""
+        return cls(*map(max, zip(*map(dataclasses.astuple, several), strict=True)))
 
     def output(self, source: int) -> int:
         """The most tokens in the translation of a source of that length."""

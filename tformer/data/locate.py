@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from tformer.config.sections import DataConfig
+from tformer.config.sections import SET_NAME, DataConfig
 from tformer.data.cache import cache_folder
 from tformer.data.files import COMPRESSIONS
-from tformer.errors import InputError
+from tformer.errors import ConfigError, InputError
 
 _SUFFIXES = ("", *COMPRESSIONS)
 # What file managers and office programs leave in a folder, and pictures, sound, video and fonts.
@@ -35,6 +35,22 @@ def names_in(config: DataConfig, name: str) -> list[str]:
         names.append(next((each for each in joined if exists(config, each)), pieces[0]))
         del pieces[: names[-1].count(",") + 1]
     return [each if exists(config, each) else each.strip() for each in names if each.strip()]
+
+
+def named_sets(config: DataConfig, text: str) -> dict[str, str]:
+    """The sets of `news=a.tsv,wiki=b.tsv,c.tsv` by name. Any other text is one set, named ""."""
+    if "=" not in text:
+        return {"": text}
+    sets, label = dict[str, list[str]](), ""
+    for name in names_in(config, text):
+        if (parts := re.fullmatch(rf"({SET_NAME})\s*=\s*(.+)", name)) and not exists(config, name):
+            label, name = parts[1], parts[2]
+            if label in sets:
+                raise ConfigError(f"two sets in {text} are named {label}: rename one")
+        sets.setdefault(label, []).append(name)
+    if "" in sets and len(sets) > 1:
+        raise ConfigError(f"in {text}, {sets[''][0]} needs a name too: write NAME=FILE,NAME=FILE")
+    return {"": text} if "" in sets else {label: ",".join(x) for label, x in sets.items()}
 
 
 def holds_text(path: Path) -> bool:

@@ -29,7 +29,11 @@ class Overlap(NamedTuple):
             return (each for index, each in enumerate(corpus.examples()) if index not in left_out)
 
         key = fingerprint(corpus.fingerprint, self.indices) if left_out else corpus.fingerprint
-        return dataclasses.replace(corpus, fingerprint=key, examples=examples, overlap=self.counts)
+        counts = {
+            **corpus.overlap,
+            **{x: n + corpus.overlap.get(x, 0) for x, n in self.counts.items()},
+        }
+        return dataclasses.replace(corpus, fingerprint=key, examples=examples, overlap=counts)
 
 
 def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool) -> Overlap:

@@ -8,7 +8,9 @@ import numpy as np
 from tformer.data.batches import Batch
 from tformer.data.corpus import Corpus, is_complete
 from tformer.data.documents import in_parts
-from tformer.data.token_cache import Write, in_chunks, shuffled_rows, token_cache
+from tformer.data.id_files import MappedIds
+from tformer.data.token_cache import RowOrder, Write, in_chunks, token_cache
+from tformer.data.token_ids import row_ids
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
@@ -16,44 +18,63 @@ from tformer.errors import InputError
 class PackedDocuments:
     """Each document closes with the end token, and sees no other. Each epoch cuts elsewhere.
 
-    A row predicts each next token or, given a `mask_rate`, that share of its tokens.
+    A row predicts each next token or, given a `mask_rate`, that share of its tokens. Token ids
+    without a tokenizer are one long document.
     """
 
     def __init__(
-        self, corpus: Corpus, tokenizer: Tokenizer, max_length: int, mask_rate: float | None = None
+        self,
+        corpus: Corpus,
+        tokenizer: Tokenizer | None,
+        max_length: int,
+        mask_rate: float | None = None,
     ) -> None:
-        self._opening = tokenizer.roles.before_source if mask_rate else []
-        build = functools.partial(_build, corpus, tokenizer, self._opening)
-        layout = "documents", self._opening
-        self._tokens, cached = token_cache(corpus, tokenizer, layout, build)
-        _, self._summary, self.digest = cached
+        self._opening = tokenizer.roles.before_source if tokenizer and mask_rate else []
+        self._tokens: np.ndarray | MappedIds
+        self._summary: dict
+        if corpus.mapped:
+            self._tokens, self._summary, self.digest = corpus.mapped, {}, corpus.fingerprint
+        else:
+            build = functools.partial(
+                _build_ids if corpus.holds_ids else _build, corpus, tokenizer, self._opening
+            )
+            self._tokens, cached = token_cache(
+                corpus, tokenizer, ("documents", self._opening), build
+            )
+            _, self._summary, self.digest = cached
         self._tokenizer, self._length, self._mask_rate = tokenizer, max_length, mask_rate
-        self.dropped = {"empty": self._summary["empty"]}
+        self._order = RowOrder(len(self))
+        self.dropped = {"empty": self._summary.get("empty", 0)}
+        self.tokens_per_row = float(max_length)
 
     def __len__(self) -> int:
         return -(-len(self._tokens) // self._length)
 
     def describe(self) -> str:
         """One line for the log."""
+        if not self._summary:
+            return f"{len(self._tokens):,} token ids in rows of {self._length}"
         return (
             "{0:,} tokens of {documents:,} documents in rows of {1}; dropped {empty:,} empty ones"
         ).format(len(self._tokens), self._length, **self._summary)
 
-    def batch(self, seed: int, step: int, rows: int, part: slice = slice(None)) -> Batch:
-        """The rows of step 1, 2, …, or a part of them."""
+    def batch(self, seed: int, step: int, places: range, part: slice = slice(None)) -> Batch:
+        """The rows at these places of their order, or a part of them. `step` chooses any masks."""
         starts = [
             row * self._length + _shift(seed, epoch, self._length)
-            for epoch, row in shuffled_rows(len(self), seed, step, rows, part)
+            for epoch, row in self._order.rows(seed, places[part])
         ]
-        places = np.add.outer(np.array(starts, int), np.arange(-1, self._length))
-        window = self._tokens[places % len(self._tokens)].astype(np.int32)
-        before, text = window[:, :-1], window[:, 1:]
-        opens = before == self._tokenizer.end_id
+        indices = np.add.outer(np.array(starts, int), np.arange(-1, self._length))
+        window = self._tokens[indices % len(self._tokens)].astype(np.int32)
+        before, text, tokenizer = window[:, :-1], window[:, 1:], self._tokenizer
+        opens = before == (tokenizer.end_id if tokenizer else -1)
         batch = {"segment_ids": opens.cumsum(1, np.int32) + ~opens[:, :1]}
         if self._mask_rate:
-            dice = np.random.RandomState([seed, step, 1]).random_sample((3, rows, self._length))
+            dice = np.random.RandomState([seed, step, 1]).random_sample(
+                (3, len(places), self._length)
+            )
             return batch | self._hide(text, self._mask_rate, dice[:, part])
-        tokens = np.where(opens, self._tokenizer.start_id, before)
+        tokens = np.where(opens, tokenizer.start_id, before) if tokenizer else before
         return batch | {
             "tokens": tokens,
             "targets": text,
@@ -65,6 +86,7 @@ class PackedDocuments:
 
         Each row chooses equally many `places`, so that only those need logits.
         """
+        assert self._tokenizer
         is_frame = np.isin(text, [*self._opening, self._tokenizer.end_id])
         rows = np.arange(len(text))[:, None]
         count = max(1, round(rate * self._length))
@@ -78,14 +100,15 @@ class PackedDocuments:
         return {"tokens": tokens, "places": places, "targets": targets, "weights": weights}
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=64)
 def _shift(seed: int, epoch: int, length: int) -> int:
     return int(np.random.RandomState([seed, epoch, 0]).randint(length))
 
 
 def _build(
-    corpus: Corpus, tokenizer: Tokenizer, opening: list[int], folder: Path, write: Write
+    corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int], folder: Path, write: Write
 ) -> dict:
+    assert tokenizer
     documents = empty = tokens = 0
     for chunk in in_chunks(corpus.examples()):
         texts = [example[0] for example in chunk if is_complete(example)]
@@ -97,3 +120,15 @@ def _build(
     if not tokens:
         raise InputError(f"no text of {corpus.name} is left to train on")
     return {"documents": documents, "empty": empty}
+
+
+def _build_ids(
+    corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int], folder: Path, write: Write
+) -> dict:
+    counts = {"documents": 0, "empty": 0}
+    for ids in row_ids(corpus, tokenizer, opening):
+        write([ids])
+        counts["documents" if ids else "empty"] += 1
+    if not counts["documents"]:
+        raise InputError(f"no row of {corpus.name} is left to train on")
+    return counts

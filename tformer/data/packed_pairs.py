@@ -13,7 +13,7 @@ from tformer.data.batches import Batch, Encoded, continuation, lay_out, translat
 from tformer.data.corpus import Corpus, is_complete
 from tformer.data.lengths import Lengths
 from tformer.data.packing import pack
-from tformer.data.token_cache import Write, in_chunks, shuffled_rows, token_cache
+from tformer.data.token_cache import RowOrder, Write, in_chunks, token_cache
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
@@ -47,6 +47,7 @@ class PackedPairs:
         self._encode = functools.partial(
             translation if source_rows else continuation, tokenizer=tokenizer
         )
+        self._order = RowOrder(len(self))
         self.dropped = {name: self._summary[name] for name in ("empty", "too_long")}
         too_long, pairs = self.dropped["too_long"], self._summary["pairs"]
         if isinstance(max_length, Suggested) and too_long > _MOST_TOO_LONG * (pairs + too_long):
@@ -70,9 +71,15 @@ class PackedPairs:
         needed = self._needs(np.diff(self._starts).reshape(-1, 2))
         return Lengths.of_pairs(needed[:, 0], needed[:, 1], sources)
 
-    def batch(self, seed: int, step: int, rows: int, part: slice = slice(None)) -> Batch:
-        """The rows of step 1, 2, …, or a part of them."""
-        chosen = [self._row(row) for _, row in shuffled_rows(len(self), seed, step, rows, part)]
+    @property
+    def tokens_per_row(self) -> float:
+        """The mean count of targets that are scored: no prompt, and no padding."""
+        targets = self._starts[2::2].sum() - self._starts[1::2].sum()
+        return float(targets + self._summary["pairs"]) / len(self)
+
+    def batch(self, seed: int, step: int, places: range, part: slice = slice(None)) -> Batch:
+        """The rows at these places of their order, or a part of them."""
+        chosen = [self._row(row) for _, row in self._order.rows(seed, places[part])]
         return lay_out(chosen, len(chosen), self._summary["room"])
 
     def _row(self, row: int) -> list[Encoded]:

@@ -5,11 +5,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tformer.data.columns import HEAD_ROWS, Columns, Example
+from tformer.data.columns import HEAD_ROWS, IDS, Columns, Example
 from tformer.data.files import MOST_CHARACTERS, seekable
 from tformer.errors import InputError
 
 MOST_NESTING = 100
+_OTHER_LABELS = (
+    f"its labels differ from its {IDS}, all of which would be learned: drop that column, or give "
+    "prompts and completions as text"
+)
 _MOST_PARTS = 100  # Of a list or object inside a row. One with more holds data, such as a vector.
 
 
@@ -30,6 +34,9 @@ def examples_of(
 
     def fields(number: int, value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         """The leaves by dotted name, such as translation.en or turns.2.text."""
+        if name == IDS and isinstance(value, list):
+            yield name, value
+            return
         if not isinstance(value, dict | list):
             yield name or "text", value
             return
@@ -51,13 +58,31 @@ def examples_of(
             raise refusal(number, f"{name!r} holds half of a surrogate pair") from None
         return value
 
-    rows = ((number, dict(fields(number, record, "", 0))) for number, record in records)
+    def flat(number: int, record: Any) -> dict[str, Any]:
+        row = dict(fields(number, record, "", 0))
+        if columns.are_ids and isinstance(row.get(IDS), list):
+            row[IDS] = _unpadded(record, refusal(number, _OTHER_LABELS))
+        return row
+
+    rows = ((number, flat(number, record)) for number, record in records)
     head = list(itertools.islice(rows, HEAD_ROWS))
     header = list(dict.fromkeys(name for _, row in head for name in row))
     if header and not (chosen and set(chosen) <= set(header)):
         chosen[:] = [header[place] for place in columns.find(header, origin)]
     for number, row in itertools.chain(head, rows) if header else ():
         yield tuple(text(number, name, row.get(name)) for name in chosen)
+
+
+def _unpadded(record: dict[str, Any], other_labels: InputError) -> str:
+    """The ids that the `attention_mask` shows, as one cell. JSON's numbers are text here."""
+    ids, mask, labels = (record.get(x) for x in (IDS, "attention_mask", "labels"))
+    cells = [*map(str, ids or ())]
+    mask = mask if isinstance(mask, list) and len(mask) == len(cells) else [1] * len(cells)
+    shown = [str(x) not in ("0", "False") for x in mask]
+    kept = [*itertools.compress(cells, shown)]
+    if isinstance(labels, list) and [*map(str, itertools.compress(labels, shown))] != kept:
+        raise other_labels
+    return " ".join(kept)
 
 
 def read_parquet(path: Path, columns: Columns, chosen: list[str]) -> Iterator[Example]:

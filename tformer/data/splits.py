@@ -1,10 +1,10 @@
-"""An experiment's splits. Without `data.valid`, a part of the training text is held out."""
+"""The splits of one source. Without `data.valid`, a part of its training text is held out."""
 
 import collections
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from tformer.config.experiment import Experiment, with_values
 from tformer.config.objectives import ObjectiveSpec, objective_spec
@@ -17,13 +17,6 @@ from tformer.errors import InputError
 _SHARE = 0.05
 _MOST_SOURCES, _MOST_CHARACTERS = 1000, 250_000  # The caps on that share.
 _SEARCHED_CHARACTERS = 50_000_000  # Rows are held out from this much of the start.
-
-
-def open_split(experiment: Experiment, split: str) -> Corpus:
-    """The examples of `train`, `valid` or `test`, as the experiment trains or is scored on them."""
-    if split == "test" or (split == "valid" and experiment.data.valid):
-        return open_named(experiment, split)
-    return _from_training_text(experiment)[split]
 
 
 def open_named(experiment: Experiment, split: str) -> Corpus:
@@ -55,15 +48,18 @@ def _objective(experiment: Experiment) -> ObjectiveSpec:
     return objective_spec(experiment.model, experiment.train.objective)
 
 
-def _from_training_text(experiment: Experiment) -> dict[str, Corpus]:
-    """What is trained on, and what is held out. Only the first depends on `data.max_rows`."""
+def split_training_text(experiment: Experiment, others: Mapping[str, Corpus]) -> dict[str, Corpus]:
+    """What is trained on, without what the `others` hold, and what is held out as `valid`, if any.
+
+    Only the first depends on `data.max_rows`.
+    """
     data, format_1 = experiment.data, experiment.origin.format_1
     whole = first = open_named(experiment, "train")
     if data.max_rows and not format_1:
         whole = open_named(with_values(experiment, {"data.max_rows": None}), "train")
     keeps = data.keep_overlap or format_1
-    named = [split for split in ("valid", "test") if getattr(data, split) and not keeps]
-    others = {split: open_named(experiment, split) for split in named}
+    if whole.mapped:
+        return {"train": first} if data.valid else _split_array(whole, first, data.held_out)
     if whole.running:  # Documents are compared while they are whole, before any is cut.
         overlap = find_overlap(whole, others, repeats=not (data.valid or keeps))
         whole, first = map(overlap.left_out_of, (whole, first))
@@ -79,11 +75,7 @@ def _split_text(whole: Corpus, first: Corpus, share: float | None) -> dict[str, 
 
     @functools.cache
     def border() -> int:
-        total = sum(len(text) for (text,) in whole.examples())
-        kept = int(total * (1 - (share or min(_SHARE, _MOST_CHARACTERS / total))))
-        if not kept:
-            raise _too_small(whole)
-        return kept
+        return _border(whole, sum(len(text) for (text,) in whole.examples()), share)
 
     def side(before: bool) -> Iterator[Example]:
         left = border()
@@ -94,6 +86,25 @@ def _split_text(whole: Corpus, first: Corpus, share: float | None) -> dict[str, 
 
     valid = _held_out(whole, share, functools.partial(side, False))
     return {"train": _rest(whole, first, share, functools.partial(side, True)), "valid": valid}
+
+
+def _split_array(whole: Corpus, first: Corpus, share: float | None) -> dict[str, Corpus]:
+    """`_split_text` for token ids."""
+    assert whole.mapped and first.mapped
+    border = _border(whole, total := len(whole.mapped), share)
+    valid, key = whole.mapped.between(border, total), fingerprint(whole.fingerprint, "valid", share)
+    return {
+        "train": dataclasses.replace(
+            _rest(whole, first, share, tuple), mapped=first.mapped.between(0, border)
+        ),
+        "valid": dataclasses.replace(whole, fingerprint=key, mapped=valid),
+    }
+
+
+def _border(whole: Corpus, total: int, share: float | None) -> int:
+    if not (kept := int(total * (1 - (share or min(_SHARE, _MOST_CHARACTERS / total))))):
+        raise _too_small(whole)
+    return kept
 
 
 def _split_rows(

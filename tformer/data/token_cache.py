@@ -22,10 +22,13 @@ Write = Callable[[Iterable[list[int]]], None]
 
 
 def token_cache(
-    corpus: Corpus, tokenizer: Tokenizer, layout: object, build: Callable[[Path, Write], dict]
+    corpus: Corpus,
+    tokenizer: Tokenizer | None,
+    layout: object,
+    build: Callable[[Path, Write], dict],
 ) -> tuple[np.ndarray, CachedFiles]:
     """The tokens, and their entry in the cache. `build(folder, write)` runs once per `layout`."""
-    dtype = np.min_scalar_type(tokenizer.vocab_size)
+    dtype = np.min_scalar_type(tokenizer.vocab_size) if tokenizer else np.dtype(np.uint32)
 
     def build_files(folder: Path) -> dict:
         _log.info("Tokenizing %s", corpus.name)
@@ -39,7 +42,7 @@ def token_cache(
             os.fsync(file.fileno())
         return summary
 
-    key = fingerprint(_LAYOUT_VERSION, corpus.cache_key, tokenizer.files(), layout)
+    key = fingerprint(_LAYOUT_VERSION, corpus.cache_key, tokenizer and tokenizer.files(), layout)
     cached = cached_files("tokens", key, build_files)
     return np.asarray(np.memmap(cached.folder / "tokens.bin", dtype, "r")), cached
 
@@ -51,16 +54,18 @@ def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
         yield chunk
 
 
-def shuffled_rows(
-    total: int, seed: int, step: int, count: int, part: slice
-) -> Iterator[tuple[int, int]]:
-    """The epoch and row of each in step 1, 2, …. Each epoch visits all, in an order of its own."""
-    for place in range((step - 1) * count, step * count)[part]:
-        epoch, index = divmod(place, total)
-        yield epoch, int(_epoch_order(total, seed, epoch)[index])
+class RowOrder:
+    """The order in which `total` rows are read. Each epoch visits all, in an order of its own."""
 
+    def __init__(self, total: int) -> None:
+        self._total = total
+        # NumPy keeps RandomState's sequence the same in every version, unlike default_rng's.
+        self._of_epoch = functools.lru_cache(maxsize=2)(
+            lambda seed, epoch: np.random.RandomState([seed, epoch]).permutation(total)
+        )
 
-@functools.lru_cache(maxsize=2)
-def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy keeps RandomState's sequence the same in every version, unlike default_rng's.
-    return np.random.RandomState([seed, epoch]).permutation(rows)
+    def rows(self, seed: int, places: range) -> Iterator[tuple[int, int]]:
+        """The epoch and the row at each of these places, which count on through the epochs."""
+        for place in places:
+            epoch, index = divmod(place, self._total)
+            yield epoch, int(self._of_epoch(seed, epoch)[index])

@@ -1,6 +1,7 @@
 """Masked language modelling: an encoder predicts masked tokens from the text on both sides."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tformer.data.corpus import Corpus
 from tformer.data.packed_documents import PackedDocuments
 from tformer.data.tokenizer import Tokenizer
 from tformer.inference.bundle import ModelBundle
-from tformer.inference.predicting import joined, predict_texts
+from tformer.inference.predicting import predict_texts
 from tformer.inference.texts import encode_examples
 from tformer.inference.top_tokens import with_masks
 from tformer.objectives.metrics import Metrics, document_parts, mean_loss
@@ -41,6 +42,13 @@ class MaskedLM(Objective):
         *,
         final: bool,
     ) -> Metrics:
+        """See `evaluate_ids`."""
+        texts = [text for _, text in encode_examples(model, document_parts(examples))]
+        return self.evaluate_ids(model, texts, experiment)
+
+    def evaluate_ids(
+        self, model: ModelBundle, documents: Iterable[list[int]], experiment: Experiment
+    ) -> Metrics:
         """The loss and accuracy when every token is masked once, among a random share of its text.
 
         `baseline_accuracy` is that of always guessing the commonest of these very tokens.
@@ -54,8 +62,9 @@ class MaskedLM(Objective):
                 for chosen in np.array_split(random.permutation(indices), count):
                     yield masked(window, chosen, model.tokenizer)
 
-        texts = [in_passes(text) for _, text in encode_examples(model, document_parts(examples))]
-        found = joined(predict_texts(model, texts, count=1))
+        texts = (_unframed(ids, model.tokenizer) for ids in documents)
+        examples = itertools.chain.from_iterable(map(in_passes, texts))
+        [found] = predict_texts(model, [examples], count=1)
         return {
             "loss": mean_loss(found),
             "accuracy": float(np.mean(found.best_tokens[:, 0] == found.targets)),
@@ -73,6 +82,12 @@ class MaskedLM(Objective):
     def input_ids(self, model: ModelBundle, text: str) -> list[int]:
         """The text with the mask token for each [MASK] in it."""
         return with_masks(model.tokenizer, text).tokens
+
+
+def _unframed(ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Without the special tokens around it, which are neither masked nor scored."""
+    opens = bool(ids) and ids[0] in tokenizer.roles.before_source
+    return ids[opens : len(ids) - (ids[-1:] == [tokenizer.end_id])]
 
 
 def _windows(model: ModelBundle, text: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,9 +29,9 @@ def mean_loss(found: Prediction) -> float:
     return -float(found.log_probs.mean(dtype=np.float64))
 
 
-def bits_per_byte(found: Prediction, examples: Sequence[Example]) -> float:
+def bits_per_byte(found: Prediction, texts: Iterable[str]) -> float:
     """The cross-entropy in a unit that no tokenizer changes. End tokens add bits, but no bytes."""
-    size = sum(len(example[-1].encode()) for example in examples)
+    size = sum(len(text.encode()) for text in texts)
     return mean_loss(found) * len(found.targets) / math.log(2) / max(1, size)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tformer.config.experiment import Experiment
 from tformer.config.objectives import OBJECTIVE_SPECS
@@ -16,7 +16,7 @@ from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.generating import continue_prompts
-from tformer.inference.predicting import joined, predict_texts
+from tformer.inference.predicting import Prediction, joined, predict_texts
 from tformer.inference.texts import encode_examples
 from tformer.objectives.metrics import (
     Metrics,
@@ -56,17 +56,36 @@ class NextToken(Objective):
         encoded = encode_examples(model, examples)
         texts = [self.scoring_examples(model, *pair, end=True) for pair in encoded]
         found = joined(predict_texts(model, texts))
-        loss = mean_loss(found)
-        metrics = {
-            "loss": loss,
-            "perplexity": math.exp(min(loss, 80)),
-            "bits_per_byte": bits_per_byte(found, examples),
+        metrics = _losses(found) | {
+            "bits_per_byte": bits_per_byte(found, (x[-1] for x in examples))
         }
         if not final and experiment.train.eval_samples:
             _log_continuation(model, examples[0])
         if final and len(examples[0]) == 2:
             metrics["cut_prompts"] = sum(not _fits_context(model, *pair, True) for pair in encoded)
         return metrics
+
+    def evaluate_ids(
+        self, model: ModelBundle, documents: Iterable[list[int]], experiment: Experiment
+    ) -> Metrics:
+        """Without a tokenizer there is no start token, so a document's first id is only read."""
+        tokenizer, texts = model.tokenizer, list[str]()
+
+        def examples() -> Iterator[Encoded]:
+            for ids in documents:
+                if tokenizer:
+                    texts.append(tokenizer.decode(ids))
+                    is_closed = ids[-1] == tokenizer.end_id
+                    yield from self.scoring_examples(
+                        model, [], ids[: len(ids) - is_closed], is_closed
+                    )
+                else:
+                    yield from Encoded(ids[:-1], ids[1:], []).in_windows(model.context)
+
+        [found] = predict_texts(model, [examples()])
+        if not len(found.targets):
+            raise InputError("there are too few token ids to score: each document has only one")
+        return _losses(found) | ({"bits_per_byte": bits_per_byte(found, texts)} if texts else {})
 
     def scoring_examples(
         self, model: ModelBundle, source: list[int], text: list[int], end: bool
@@ -91,6 +110,10 @@ class NextToken(Objective):
     def input_ids(self, model: ModelBundle, text: str) -> list[int]:
         """The text as a prompt."""
         return model.tokenizer.as_prompt(model.tokenizer.encode(text))
+
+
+def _losses(found: Prediction) -> Metrics:
+    return {"loss": (loss := mean_loss(found)), "perplexity": math.exp(min(loss, 80))}
 
 
 def _fits_context(model: ModelBundle, prompt: list[int], text: list[int], end: bool) -> bool:

@@ -1,7 +1,7 @@
 """What training, `Model` and the command line ask of an objective."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tformer.config.experiment import Experiment
@@ -10,15 +10,12 @@ from tformer.data.batches import Encoded
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus
 from tformer.data.lengths import Lengths
-from tformer.data.packed_documents import PackedDocuments
-from tformer.data.packed_pairs import PackedPairs
+from tformer.data.packed_mixture import Packed
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 from tformer.objectives.loss import token_loss
 from tformer.objectives.metrics import Metrics
-
-Packed = PackedPairs | PackedDocuments
 
 
 class PageIds(NamedTuple):
@@ -70,6 +67,12 @@ class Objective(abc.ABC):
 
         The `final` metrics count what was cut or left out. Before that, samples are logged.
         """
+
+    def evaluate_ids(
+        self, model: ModelBundle, documents: Iterable[list[int]], experiment: Experiment
+    ) -> Metrics:
+        """`evaluate` on documents that are tokenized already, each with its end token if any."""
+        raise InputError(f"train.objective={self.spec.name} cannot be scored on token ids")
 
     @abc.abstractmethod
     def scoring_examples(

@@ -63,9 +63,9 @@ class Translation(Objective):
         kept = [index for index, pair in enumerate(encoded) if max(map(len, pair)) < most]
         if not kept:
             raise InputError(f"every pair to evaluate has more than {most} tokens")
-        texts = [self.scoring_examples(model, *encoded[index], end=True) for index in kept]
-        found = joined(predict_texts(model, texts))
-        bits = bits_per_byte(found, [examples[index] for index in kept])
+        pairs = [self.scoring_examples(model, *encoded[index], end=True) for index in kept]
+        found = joined(predict_texts(model, pairs))
+        bits = bits_per_byte(found, (examples[index][-1] for index in kept))
         metrics = {"loss": mean_loss(found), "bits_per_byte": bits}
         samples = len(examples) if final else experiment.train.eval_samples
         if not samples:
@@ -76,7 +76,9 @@ class Translation(Objective):
         scores = translation_scores(outputs, references, experiment.data)
         if final:
             counts = {"cut_outputs": len(cut), "split_sources": split}
-            return metrics | scores | counts | {"dropped_from_loss": len(examples) - len(kept)}
+            counts["dropped_from_loss"] = len(examples) - len(kept)
+            texts = {"sources": [*sources], "translations": outputs, "references": [*references]}
+            return metrics | scores | counts | texts
         log_samples(sources, outputs, references)
         return metrics | {f"sample_{key}": scores[key] for key in ("bleu", "chrf", "exact_match")}
 

@@ -40,6 +40,7 @@ class Model(ModelBundle):
 
     `context` is the most tokens that a model with one stack reads at once, as in its training.
     An encoder-decoder puts `prefix` before each source, and keeps to the `lengths` of its training.
+    One that learned several directions has a prefix for each among its `prefixes`.
     If it `normalizes`, it reads each text stripped and in Unicode's NFC, as its training did.
     An import brings its `model_type`, and the `rules` of its generation config that have no flag.
     Where a task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
@@ -47,8 +48,15 @@ class Model(ModelBundle):
 
     _: dataclasses.KW_ONLY
     trained_on_text: bool = False
+    prefixes: tuple[str, ...] = ()
     model_type: str = ""
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prefixes and self.prefix not in self.prefixes:
+            known = ", ".join(map(repr, self.prefixes))
+            raise ConfigError(f"this model knows the prefixes {known}, and not {self.prefix!r}")
 
     @property
     def objective(self) -> Objective:
@@ -77,10 +85,16 @@ class Model(ModelBundle):
             )
 
     def translate(
-        self, lines: Iterable[str], *, tap: Tap | None = None, **decode: Any
+        self,
+        lines: Iterable[str],
+        *,
+        prefix: str | None = None,
+        tap: Tap | None = None,
+        **decode: Any,
     ) -> list[str]:
         """One line for each line, in order. A line may keep its ending, as from an open file."""
         model, lines = self._to("translate", tap, **decode), checked_texts(lines, "lines")
+        model = model if prefix is None else dataclasses.replace(model, prefix=prefix)
         found = translate_lines(model, [re.sub(r"\r?\n\Z", "", line) for line in lines])
         warn_of_cuts(found)
         return found.lines
@@ -177,7 +191,7 @@ def model_of(experiment: Experiment, params: Params, tokenizer: Any, lengths: Le
         tokenizer,
         decode=experiment.decode,
         context=data.context or data.max_length,
-        prefix=data.prefix,
+        prefix=data.mixed[0].prefix,
         lengths=lengths,
         normalizes=normalizes(experiment),
     )

@@ -1,16 +1,16 @@
 """A run's Orbax checkpoints: `checkpoints/STEP/ITEM`, each step written whole or not at all.
 
 Orbax checks no array's bytes, and gives every container back as a dict or a list. So each step has
-notes in its custom metadata: the `digests` of its items, and the `tree` of its parameters.
+notes in its custom metadata: the `digests` of its items, the `tree` of its parameters, and whether
+it is a `milestone`.
 """
 
 import ast
 import contextlib
-import dataclasses
 import json
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,10 @@ def choose_step(run: RunFolder, step: int | str | None) -> int:
         return steps[-1]
     if str(step) not in map(str, steps):
         kept = ", ".join(map(str, steps))
-        raise RunError(f"{run.path} has no step {step}: --step takes best, latest, {kept}")
+        raise RunError(
+            f"{run.path} has no step {step}: choose best, latest, {kept}. A run keeps more with "
+            "--train.keep_every"
+        )
     return int(str(step))
 
 
@@ -95,20 +98,31 @@ def as_tree(loaded: Any, tree: str) -> Any:
     return jax.tree.map_with_path(lambda path, _: leaves[keys(path)], ast.literal_eval(tree))
 
 
-def save(run: RunFolder, step: int, items: dict[str, Any], keep: int) -> None:
+def save(
+    run: RunFolder, step: int, items: dict[str, Any], keep: int, is_milestone: bool = False
+) -> None:
     """Returns once the step is on the disk, and only then deletes those that it makes needless.
 
-    The latest `keep` stay, with the best and the one in `results.json`.
+    The latest `keep` stay, with the best, the one in `results.json`, and every milestone. A step
+    is marked as that itself, so that no later launch with other flags can delete it.
     """
     from orbax.checkpoint import v1 as ocp
 
-    def kept() -> list[int | None]:
-        steps = sorted({*saved_steps(run), step})
-        return [*steps[-keep:], run.best_step(steps), run.scored_step()]
+    def lasting() -> list[int | None]:
+        steps = saved_steps(run)
+        milestones = [each for each in steps if _is_milestone(run, each)]
+        return [*milestones, run.best_step(sorted({*steps, step})), run.scored_step()]
 
-    policy = _Keep(by_first(kept))
+    policies = ocp.training.preservation_policies
+    policy = policies.AnyPreservationPolicy(
+        [policies.LatestN(keep), policies.CustomSteps(by_first(lasting))]
+    )
     digests = {name: _digest(item) for name, item in items.items()}
-    metadata: Any = {"digests": digests, "tree": _literal(items["params"])}
+    metadata: Any = {
+        "digests": digests,
+        "tree": _literal(items["params"]),
+        "milestone": is_milestone,
+    }
     try:
         with (
             _plain_name(run) as folder,
@@ -168,14 +182,10 @@ def _plain_name(run: RunFolder) -> Iterator[Place]:
         yield Path(folder, "run", "checkpoints")
 
 
-@dataclasses.dataclass
-class _Keep:
-    """Orbax's preservation policy."""
-
-    steps: list[int]
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        return [checkpoint.step in self.steps for checkpoint in checkpoints]
+def _is_milestone(run: RunFolder, step: int) -> bool:
+    with contextlib.suppress(RunError):
+        return notes(run, step).get("milestone", False)
+    return False
 
 
 def _root_cause(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.results_file = self.path / "results.json"
         self.stopped_file = self.path / "stopped.json"
+        self.scored_folder = self.path / "scored"
         self.log_file = self.path / "log.txt"
         self._staging: Path | None = None
         self._is_locked = False
@@ -47,7 +49,14 @@ class RunFolder:
             return []
         files = (self.config_file, self.tokenizer_file, self.path / ROLES_FILE, self.log_file)
         code = [*self.path.glob("code*/**/*.py"), *self.path.glob("checkpoints/**/*")]
-        return [*files, self.metrics_file, self.results_file, self.stopped_file, *code]
+        return [
+            *files,
+            self.metrics_file,
+            self.results_file,
+            self.stopped_file,
+            *code,
+            *self._scored_files(),
+        ]
 
     def has_begun(self) -> bool:
         """Whether there is anything to lose. A launch that failed at once may be corrected."""
@@ -157,8 +166,28 @@ class RunFolder:
         return step if step in saved_steps(self) else None
 
     def write_results(self, results: dict[str, Metrics]) -> None:
-        """Writes `results.json`."""
-        _write_json(self.results_file, results)
+        """Writes `results.json`, and before it each list of texts as the lines of a file.
+
+        Those quote the data, so on a disk only their owner can read them.
+        """
+        texts = {
+            re.sub(r"[^\w.-]", ".", f"{split}.{name}.txt"): lines
+            for split, metrics in results.items()
+            for name, lines in metrics.items()
+            if isinstance(lines, list)
+        }
+        for stale in self._scored_files():
+            stale.unlink()
+        for name, lines in texts.items():
+            with writing(self.scored_folder):
+                self.scored_folder.mkdir(0o700, exist_ok=True)
+            write_whole(
+                self.scored_folder / name, "".join(f"{' '.join(x.splitlines())}\n" for x in lines)
+            )
+        _write_json(self.results_file, {split: without_texts(x) for split, x in results.items()})
+
+    def _scored_files(self) -> list[Place]:
+        return [x for split in ("valid", "test") for x in self.scored_folder.glob(f"{split}.*.txt")]
 
     def is_scored(self, steps: int, splits: tuple[str, ...] = ("valid",)) -> bool:
         """Whether these splits were scored after that many steps."""
@@ -173,6 +202,11 @@ class RunFolder:
     def write_stopped(self, state: str, cause: str) -> None:
         """Writes `stopped.json`, which stays until the run is launched again."""
         _write_json(self.stopped_file, {"state": state, "cause": cause})
+
+
+def without_texts(metrics: Metrics) -> Metrics:
+    """Final metrics without the lists of texts that were scored."""
+    return {name: value for name, value in metrics.items() if not isinstance(value, list)}
 
 
 def saved_steps(run: RunFolder) -> list[int]:

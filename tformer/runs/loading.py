@@ -28,7 +28,7 @@ from tformer.models.transformer import init_model
 from tformer.pipelines.model import Model, model_of
 from tformer.runs.checkpoints import as_tree, choose_step, notes, restore
 from tformer.runs.folder import RunFolder
-from tformer.runs.mistyped import refuse_mistyped
+from tformer.runs.naming import refuse_mistyped, split_step
 from tformer.runs.resuming import check_code
 from tformer.runs.storage import Place
 
@@ -54,6 +54,7 @@ class Checkpoint:
         """With the mesh and the other settings of a changed `experiment`."""
         params = self.read(make_mesh(experiment.mesh))
         model = model_of(experiment, params, self.tokenizer, self.lengths)
+        model = dataclasses.replace(model, prefixes=self.experiment.data.prefixes)
         if not self.run:
             return dataclasses.replace(model, rules=self.rules, model_type=self.model_type)
         on_text = "task" not in self.run.record().get("own_code", ())
@@ -72,8 +73,8 @@ def load(
     """Opens a run folder, a Hugging Face folder or a hub id, and changes nothing in it.
 
     A run's weights are those that `results.json` was scored with or, before that exists, the best
-    so far. `step` picks others: "best", "latest" or a number. The parameters are spread over
-    `mesh`: by default, a copy on each device.
+    so far. `step` picks others: "best", "latest" or a number, and so does "RUN@STEP". The
+    parameters are spread over `mesh`: by default, a copy on each device.
 
     A run that used layers of its own needs the `experiment` that has them; all values still come
     from the folder. Layers that were edited since are refused, unless you `accept_code_change`.
@@ -88,8 +89,12 @@ def open_checkpoint(
     name: str | os.PathLike, step: int | str | None, code: Experiment | None
 ) -> Checkpoint:
     """Reads no weights. The mesh on which a run trained says nothing about this machine."""
-    refuse_mistyped(os.fspath(name))
-    if folder := find_pretrained(os.fspath(name)):
+    name, named_step = split_step(os.fspath(name))
+    if named_step and step is not None and str(step) != named_step:
+        raise ConfigError(f"{name}@{named_step} names a step already: leave --step={step} out")
+    step = named_step or step
+    refuse_mistyped(name)
+    if folder := find_pretrained(name):
         if step is not None:
             raise ConfigError(f"{name} is a Hugging Face model, which has no steps to choose from")
         return _imported(folder)
@@ -98,9 +103,10 @@ def open_checkpoint(
     used = record.get("own_code", ())
     ran = with_origin(ran, definitions=definitions(ran))
     check_code(run, record, ran, [part for part in used if part.startswith("layer ")])
+    may_lack_one = "task" in used or not record.get("has_tokenizer", True)
     tokenizer = (
         None
-        if "task" in used and not run.tokenizer_file.exists()
+        if may_lack_one and not run.tokenizer_file.exists()
         else Tokenizer(run.tokenizer_file, lossy=ran.origin.format_1)
     )
     if tokenizer and tokenizer.vocab_size != (size := ran.model.vocab_size):

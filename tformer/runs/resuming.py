@@ -30,7 +30,10 @@ def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]
     default = objective_spec(experiment.model).name  # Naming it is the same as leaving it unset.
     for values in (before, now):
         values["train.objective"] = values["train.objective"] or default
-    idle = {"model.vocab_size", *current["ignored"]}
+    idle = set(current["ignored"])
+    idle |= {"model.vocab_size"} if experiment.task or not experiment.model.vocab_size else set()
+    if (budget := experiment.train.budget) and before[budget] == now[budget]:
+        idle.add("train.steps")  # They follow from it, though only once the data is read.
     idle |= {"data.verbatim"} if record.get("began_in_format") == 1 else set()
     return {
         name: (before.get(name), now.get(name))

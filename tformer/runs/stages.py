@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from tformer import __version__
-from tformer.config.experiment import Experiment, has_role, own_parts
+from tformer.config.experiment import Experiment, has_role, own_parts, with_values
 from tformer.config.fields import as_text
 from tformer.config.record import Record, given_values, record_values, to_record
 from tformer.config.roles import Role
+from tformer.config.schedules import learning_rate_at
 from tformer.data.cache import fingerprint
 from tformer.data.tokenizer import Tokenizer
 from tformer.runs.folder import RunFolder
@@ -26,8 +27,6 @@ from tformer.runs.storage import write_whole
 
 Stage = dict[str, Any]
 
-DECAYING_SCHEDULES = ("cosine", "linear")  # Their rate at every step depends on `train.steps`.
-
 
 def write_setup(
     run: RunFolder,
@@ -38,17 +37,19 @@ def write_setup(
 ) -> None:
     """For a launch that goes on after step `start`. `facts` go into `config.json` as they are."""
     record = to_record(experiment, tokenizer.vocab_size if tokenizer else None)
-    before = run.record() if start else {}
+    before = run.record() if start > experiment.origin.start else {}
     stages = _stages(run, before, experiment, start)
-    if start and (scores_otherwise(before, experiment) or not run.scored_step()):
+    if before and (scores_otherwise(before, experiment) or not run.scored_step()):
         run.results_file.unlink(missing_ok=True)  # First, so that no record bears others' scores.
     run.stopped_file.unlink(missing_ok=True)
-    run.write_record(record | facts | installation() | {"stages": stages})
+    run.write_record(
+        record | facts | installation() | {"has_tokenizer": bool(tokenizer), "stages": stages}
+    )
     run.write_tokenizer(tokenizer)
     folder = run.path / Path(stages[-1]["code"]["folder"]).name
     for name, text in experiment.origin.files.items():
         path = folder / name
-        if not (start and path.exists()):
+        if not (before and path.exists()):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, text)
 
@@ -62,14 +63,24 @@ def trained_stages(record: Record) -> list[tuple[Stage, int]]:
 def history(record: Record) -> str:
     """What sets a run apart from an unbroken one of its config, as "steps=150 until 150"."""
     now = given_values(record)
-    decays = now["optimizer.schedule"] in DECAYING_SCHEDULES
     return ", ".join(
         f"{name.partition('.')[2]}={as_text(value)} until {end}"
         for stage, end in trained_stages(record)
         for name, value in stage["values"].items()
-        if (has_role(name, Role.ARITHMETIC) or (decays and name == "train.steps"))
-        and value != now[name]
+        if (has_role(name, Role.ARITHMETIC) and value != now[name])
+        or (name == "train.steps" and has_other_rates(record, end, value))
     )
+
+
+def has_other_rates(record: Record, step: int, steps: int) -> bool:
+    """Whether the rates up to `step` would differ if the record's run had that many `steps`."""
+    values = given_values(record)
+    if "schedule" in record.get("own_code", ()):
+        return steps != values["train.steps"]
+    config = with_values(
+        Experiment(), {k: x for k, x in values.items() if k.startswith("optimizer.")}
+    ).optimizer
+    return len({learning_rate_at(config, step, x) for x in (steps, values["train.steps"])}) > 1
 
 
 def code_versions(record: Record) -> str:

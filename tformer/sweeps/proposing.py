@@ -173,8 +173,8 @@ class Proposer:
         def watch(row: Metrics) -> None:
             if callback:
                 callback(dict(row))
-            early = not row.get("final") and row["step"] < trial.experiment.train.steps
-            if row["split"] == "valid" and early:
+            early = not row.get("final") and row["split"] == "valid"
+            if early and row["step"] < trial.run.record()["train"]["steps"]:
                 pruner = optuna.pruners.MedianPruner(n_startup_trials=_RANDOM_TRIALS)
                 trials = self.trials()
                 ranking = fair_ranking(self._ranking, [summary_of(each.run) for each in trials])

@@ -14,6 +14,7 @@ from tformer.config.experiment import Experiment, flatten, override, spec_named,
 from tformer.config.fields import as_text
 from tformer.config.ranking import Ranking
 from tformer.config.record import deciding, given_values
+from tformer.config.sections import BUDGETS
 from tformer.data.cache import fingerprint
 from tformer.data.locks import locked
 from tformer.data.splits import splits_key
@@ -21,11 +22,12 @@ from tformer.errors import ConfigError, RunError, TformerError
 from tformer.runs import resuming
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.provenance import launched
-from tformer.runs.stages import DECAYING_SCHEDULES
+from tformer.runs.stages import has_other_rates
+from tformer.training.branching import check_branch
 from tformer.training.preparing import check_launch, pinned, settled
 from tformer.training.repeating import check_repeat, text_digests
 from tformer.training.run import build_task
-from tformer.training.text_task import open_text
+from tformer.training.text_task import fingerprints_of
 
 _LONGEST_NAME = 150
 _log = logging.getLogger(__name__)
@@ -63,24 +65,26 @@ class Trial:
             if not experiment.task:
                 found, inputs = self._opened_data()
                 check_repeat(experiment, found, inputs)
+                check_branch(experiment, self.run, found)
             elif self._reuses_scores_on_data():
                 found = build_task(experiment, self.run).fingerprints
         except TformerError as error:
             raise type(error)(f"trial {self.name}: {error}") from None
         resuming.check_usable(self.run, experiment, found)
-        if saved_steps(self.run) and experiment.optimizer.schedule in DECAYING_SCHEDULES:
-            before = self.run.record()["train"]["steps"]
-            if before != experiment.train.steps:
-                raise RunError(
-                    f"trial {self.name} has decayed its rate over train.steps={before}, and would "
-                    "not compare with a new one: choose another --workdir"
-                )
+        if (saved := saved_steps(self.run)) and has_other_rates(
+            record := self.run.record(), saved[-1], experiment.train.steps
+        ):
+            raise RunError(
+                f"trial {self.name} has decayed its rate over train.steps="
+                f"{record['train']['steps']}, and would not compare with a new one: choose "
+                "another --workdir"
+            )
 
     def _opened_data(self) -> tuple[dict[str, str], dict[str, str]]:
         """The fingerprint of each split, and for a repeat that of all the text that each names."""
         experiment, key = self.experiment, splits_key(self.experiment)
         if key not in self.opened:
-            found = {split: each.fingerprint for split, each in open_text(experiment).items()}
+            found = fingerprints_of(experiment)
             self.opened[key] = found, text_digests(experiment) if experiment.origin.repeated else {}
         return self.opened[key]
 
@@ -165,7 +169,9 @@ class SweepFolder:
 
 def _identity(values: dict[str, Any], varied: Mapping[str, Any]) -> frozenset:
     """Unless `train.select` is varied, a trial may have got it from the sweep's metric."""
-    return frozenset((deciding(values) | {"train.select": varied.get("train.select")}).items())
+    values = deciding(values) | {"train.select": varied.get("train.select")}
+    has_budget = any(values[f"train.{name}"] for name in BUDGETS)
+    return frozenset((values | ({"train.steps": None} if has_budget else {})).items())
 
 
 def _name(values: Mapping[str, Any]) -> str:

@@ -20,11 +20,12 @@ from tformer.devices.mesh import make_mesh
 from tformer.errors import RunError, TformerError, one_line
 from tformer.runs.folder import Metrics, RunFolder
 from tformer.runs.log import RunLog, recording_log
+from tformer.runs.resuming import state_of
 from tformer.runs.stages import write_setup
 from tformer.sweeps.trials import Trial
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import loop
-from tformer.training.preparing import pinned, settled
+from tformer.training.preparing import fitted, pinned, settled
 from tformer.training.run import TO_SAVE_MEMORY, announce, build_task, claim, score
 from tformer.training.signals import deferred_signals
 from tformer.training.task import Task
@@ -79,8 +80,12 @@ class Worker:
     def wants(self, trial: Trial) -> bool:
         """Whether anything is left to do for it."""
         state, experiment = trial.state(), trial.experiment
-        if state == "finished" and self.score_test and (experiment.task or experiment.data.test):
-            return not trial.run.is_scored(experiment.train.steps, ("test",))
+        if (
+            state == "finished"
+            and self.score_test
+            and (experiment.task or any(x.test for x in experiment.data.mixed))
+        ):
+            return state_of(trial.run, experiment, ("test",)) != "finished"
         return state == "to do"
 
     def _width(self, count: int) -> int:
@@ -132,6 +137,7 @@ class Worker:
         if len(deaths := self.crashes.get(trial.name, [])) > 1:
             raise RunError(f"it ended its process twice: {deaths[-1]}")
         task = build_task(experiment, run)
+        experiment = fitted(experiment, task)
         if not self.score_test:
             splits = tuple(split for split in task.splits if split != "test")
             task = dataclasses.replace(task, splits=splits)

@@ -20,6 +20,11 @@ class Fed:
     arrays: Mapping[str, Any]
     rows: int = struct.field(pytree_node=False)
 
+    @property
+    def batch(self) -> Any:
+        """The arrays without those further rows."""
+        return jax.tree.map(lambda x: x[: self.rows], self.arrays)
+
 
 class Feeder:
     """Transfers are asynchronous: a batch travels while the step before it computes."""

@@ -1,6 +1,5 @@
 """What `train.init_from` brings to a run: the architecture, the tokenizer and the first weights."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from tformer.errors import ConfigError
 from tformer.layers.linear import Params
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.loading import Checkpoint, open_checkpoint
+from tformer.runs.naming import absolute_name
 
 
 def with_starting_model(experiment: Experiment, run: RunFolder | None = None) -> Experiment:
@@ -28,10 +28,11 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
     if values.get("train.init_from") not in (name, absolute(name)):
         if experiment.tokenizer.file:
             raise ConfigError("train.init_from brings its own tokenizer: clear --tokenizer.file")
-        values = flatten(_opened(experiment).experiment)
+        values = flatten(original := _opened(experiment).experiment)
+        values["data.prefix"] = original.data.mixed[0].prefix
         context = values["data.context"] or values["data.max_length"]
         values["data.context"] = max(context, experiment.data.max_length)
-        values["train.init_from"] = absolute(name) if os.path.isdir(absolute(name)) else name
+        values["train.init_from"] = absolute_name(name)
     taken = [x for x in values if x.startswith("model.") and not has_role(x, Role.RECIPE)]
     taken += [f"data.{x}" for x in ("context", "prefix") if not getattr(experiment.data, x)]
     if values["data.verbatim"] and not experiment.origin.format_1:
@@ -52,12 +53,12 @@ def _check_overrides(experiment: Experiment, taken: Mapping[str, Any]) -> None:
 
 
 def starting_tokenizer(experiment: Experiment) -> Tokenizer | None:
-    """None if there is no `train.init_from`, or if the run has its own copy by now."""
+    """None if `train.init_from` has none, or if the run has its own copy by now."""
     if not experiment.train.init_from or experiment.tokenizer.file:
         return None
-    if not (tokenizer := _opened(experiment).tokenizer):
-        raise ConfigError(f"train.init_from={experiment.train.init_from} has no tokenizer.json")
-    if not experiment.origin.format_1:  # The original may be of that format, which drops text.
+    if (
+        tokenizer := _opened(experiment).tokenizer
+    ) and not experiment.origin.format_1:  # The original may be of that format, which drops text.
         tokenizer.refuse_lost_text()
     return tokenizer
 

@@ -1,17 +1,24 @@
 """A run that is ready to train, and its compiled functions, which several runs may share."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from tformer.config.experiment import Experiment
+from tformer.config.schedules import learning_rate
 from tformer.devices.sharding import shardings
 from tformer.layers.linear import Params
 from tformer.runs.folder import RunFolder
+from tformer.training.diagnostics import diagnose
+from tformer.training.feeding import Fed, Feeder
 from tformer.training.finetuning import replacing
 from tformer.training.optimizers import optimizer_for
+from tformer.training.parameter_groups import rate_scales, trainable
 from tformer.training.step import TrainState, compile_step, init_state
 from tformer.training.task import Task
 
@@ -21,11 +28,13 @@ class Programs:
     """`init(key, given)` makes a state of these `shapes`, and no device ever holds all of it.
 
     `given` are parameters to start from, by their first name, in place of the task's own.
+    `diagnose` takes the arguments of `step`, and changes nothing.
     """
 
     shapes: TrainState
     init: Callable[..., TrainState]
     step: Callable
+    diagnose: Callable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +58,36 @@ class Job:
         """Whether it starts from the run's last step, so that only scoring is left."""
         return self.start == self.experiment.train.steps
 
+    @property
+    def keys(self) -> jax.Array:
+        """One for the first weights, and one for dropout."""
+        return jax.random.split(jax.random.key(self.experiment.train.seed))
+
+
+class StepInputs:
+    """For any step, the arguments of `Programs.step` that follow the state."""
+
+    def __init__(self, job: Job) -> None:
+        self._experiment, self._key = job.experiment, job.keys[1]
+        self._feed = Feeder(job.task.batch, job.mesh, job.start + 1)
+        free = trainable(job.programs.shapes.params, job.experiment.train.freeze)
+        self._scales = rate_scales(free, job.experiment.optimizer)
+
+    def __call__(self, step: int) -> "Inputs":
+        rate, decay = learning_rate(self._experiment, step), self._experiment.optimizer.weight_decay
+        return Inputs(self._feed(step), self._key, step, rate, decay, self._scales)
+
+
+class Inputs(NamedTuple):
+    """All that may differ between two steps, or between two runs that share their programs."""
+
+    batch: Fed
+    dropout_key: jax.Array
+    step: int
+    learning_rate: float
+    weight_decay: float
+    rate_scales: np.ndarray
+
 
 def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     """Each is compiled when it is first called."""
@@ -62,4 +101,5 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     step = compile_step(task.loss, optimizer, experiment.train, task.before_split)
     hasty = {"xla_backend_optimization_level": 1}  # It runs once, and compiles in half the time.
     start = jax.jit(init, out_shardings=shardings(shapes, mesh), compiler_options=hasty)
-    return Programs(shapes, start, step)
+    diagnosis = functools.partial(diagnose, experiment, task, optimizer)
+    return Programs(shapes, start, step, jax.jit(diagnosis, static_argnames="by_layer"))

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -12,13 +11,11 @@ from tformer.devices.processes import in_any
 from tformer.errors import RunError
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics
-from tformer.training.feeding import Feeder
-from tformer.training.finetuning import starting_params
-from tformer.training.job import Job
+from tformer.training.divergence import DivergedError, with_layer
+from tformer.training.job import Inputs, Job, StepInputs
 from tformer.training.monitor import Monitor
-from tformer.training.optimizers import learning_rate_at
 from tformer.training.signals import deferred_signals
-from tformer.training.step import TrainState
+from tformer.training.starting import checkpoint_items, log_start, state_after
 from tformer.training.task import evaluate
 
 _log = logging.getLogger(__name__)
@@ -56,10 +53,11 @@ class Trainer(contextlib.ExitStack):
         super().__init__()
         self.job, self.step = job, job.start
         self._train, self._should_stop, self._has_stopped = job.experiment.train, should_stop, False
-        init_key, self._dropout_key = jax.random.split(jax.random.key(self._train.seed))
-        self.state, tokens = _starting_state(job, init_key)
-        self._feed = Feeder(job.task.batch, job.mesh, job.start + 1)
+        log_start(job)
+        self.state, tokens = state_after(job, job.start)
+        self._inputs, self._rate, self._diagnostics = StepInputs(job), 0.0, Metrics()
         self._saved_at = time.monotonic()
+        self.push(self._name_diverged_layer)
         self._monitor = self.enter_context(Monitor(job, tokens))
 
     @property
@@ -67,17 +65,20 @@ class Trainer(contextlib.ExitStack):
         """Whether the job has taken its last step, or was asked to stop and is saved."""
         return self._has_stopped or self.step >= (self.job.until or self._train.steps)
 
-    def next_inputs(self) -> tuple:
-        """Moves on one step, and returns its batch, key, number, learning rate and weight decay."""
+    def next_inputs(self) -> Inputs:
+        """Moves on one step. If it is to be diagnosed, that is now: it will use the state up."""
         self.step += 1
-        batch, decay = self._feed(self.step), self.job.experiment.optimizer.weight_decay
-        return batch, self._dropout_key, self.step, self._learning_rate(), decay
+        inputs, job, by_layer = self._inputs(self.step), self.job, self._train.diagnostics
+        self._rate = inputs.learning_rate
+        if (by_layer or job.experiment.measure) and self._is_due(self._train.log_every):
+            self._diagnostics = job.programs.diagnose(self.state, *inputs, by_layer=by_layer)
+        return inputs
 
     def log(self, metrics: Metrics) -> None:
         """Notes the step's metrics, and writes a row every `train.log_every` steps."""
         self._monitor.advance(self.step, metrics)
         if self._is_due(self._train.log_every):
-            self._monitor.log_training(self.step, self._learning_rate())
+            self._monitor.log_training(self.step, self._rate, self._diagnostics)
 
     def evaluate_if_due(self) -> bool:
         """Validates every `train.eval_every` steps. Returns whether that found a new best step."""
@@ -98,43 +99,25 @@ class Trainer(contextlib.ExitStack):
             is_late = time.monotonic() - self._saved_at > 60 * train.checkpoint_minutes
             overdue, failed = in_any(is_late, monitor.failure is not None)
         self._has_stopped = self._should_stop(step)
-        if self._is_due(train.checkpoint_every) or overdue or is_best or failed or self.is_done:
+        is_milestone = bool(train.keep_every and step % train.keep_every == 0)
+        is_due = self._is_due(train.checkpoint_every) or is_milestone or overdue
+        if is_due or is_best or failed or self.is_done:
             monitor.flush()
-            items = _items(self.state, monitor.tokens)
-            checkpoints.save(job.run, step, items, train.keep_checkpoints)
+            items = checkpoint_items(self.state, monitor.tokens)
+            checkpoints.save(job.run, step, items, train.keep_checkpoints, is_milestone)
             self._saved_at = time.monotonic()
         if failed:
             raise monitor.failure or RunError("the first process's on_metrics failed")
         if self._has_stopped:
             _log.info("%sSaved step %d and stopped; the same command resumes", job.label, step)
 
-    def _learning_rate(self) -> float:
-        return learning_rate_at(self.job.experiment.optimizer, self.step, self._train.steps)
+    def _name_diverged_layer(
+        self, kind: object, error: BaseException | None, trace: object
+    ) -> None:
+        if isinstance(error, DivergedError) and error.split == "train":
+            del self.state  # Finding the layer needs its memory.
+            raise with_layer(error, self.job, self._should_stop) from None
 
     def _is_due(self, every: int) -> bool:
         """Whether this step is a multiple of `every`. At the run's last step everything is due."""
         return self.step % every == 0 or self.step == self._train.steps
-
-
-def _starting_state(job: Job, key: jax.Array) -> tuple[TrainState, int]:
-    """The state, and the count of tokens trained on so far."""
-    shapes, mesh = job.programs.shapes, job.mesh
-    layout = " × ".join(f"{name} {count}" for name, count in mesh.shape.items())
-    devices = f"{mesh.size} × {mesh.devices.flat[0].device_kind}"
-    _log.info("%sTraining %s parameters on %s (%s)", job.label, f"{shapes.size:,}", devices, layout)
-    if not job.start:
-        return job.programs.init(key, starting_params(job.experiment, mesh)), 0
-    _log.info("%sResuming from step %d", job.label, job.start)
-    items = checkpoints.restore(job.run, job.start, _items(shapes, 0), mesh)
-    weights, rest = items["params"], items["training"]
-    average = None if shapes.average is None else weights
-    return TrainState(rest.get("params", weights), rest["optimizer"], average), rest["tokens"]
-
-
-def _items(state: TrainState, tokens: int) -> dict[str, Any]:
-    """A checkpoint: `params` is all that using the model needs, `training` the rest of a resume."""
-    raw = {} if state.average is None else {"params": state.params}
-    return {
-        "params": state.weights,
-        "training": {"optimizer": state.optimizer, "tokens": tokens, **raw},
-    }

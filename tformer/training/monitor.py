@@ -10,8 +10,9 @@ import jax
 from tformer.config.ranking import Ranking
 from tformer.devices.features import compute_dtype, peak_flops
 from tformer.devices.processes import is_first
-from tformer.errors import ConfigError, RunError
-from tformer.runs.folder import Metrics, saved_steps
+from tformer.errors import ConfigError
+from tformer.runs.folder import Metrics
+from tformer.training.divergence import DivergedError
 from tformer.training.job import Job
 from tformer.training.reporter import Reporter
 
@@ -30,7 +31,7 @@ class Monitor(contextlib.ExitStack):
         experiment, flops = job.experiment, job.task.flops_per_token
         self.tokens = tokens
         self.failure: Exception | None = None
-        self._experiment, self._run = experiment, job.run
+        self._experiment, self._job = experiment, job
         self._pending: dict[int, Any] = {}
         self._latest: Metrics = {}
         self._first_step, self._last_row = job.start + 1, (time.monotonic(), tokens)
@@ -61,7 +62,7 @@ class Monitor(contextlib.ExitStack):
     def catch_up(self) -> None:
         """Waits for the steps so far. Raises at the first that is not finite."""
         for step, metrics in jax.device_get(self._pending).items():
-            self._latest = self._finite(metrics, step)
+            self._latest = self._finite("train", step, metrics)
             self.tokens += round(self._latest.pop("weight"))
         self._pending = {}
 
@@ -71,8 +72,11 @@ class Monitor(contextlib.ExitStack):
         if self._reporter:
             self._reporter.flush()
 
-    def log_training(self, step: int, learning_rate: float) -> None:
-        """Writes a `train` row, with the speed since the one before."""
+    def log_training(self, step: int, learning_rate: float, diagnostics: Metrics) -> None:
+        """Writes a `train` row, with the speed since the one before.
+
+        A diagnostic that is not finite is left out: it must neither end the run nor break the JSON.
+        """
         self.catch_up()
         (then, tokens), now = self._last_row, time.monotonic()
         speed = (self.tokens - tokens) / (now - then)
@@ -80,11 +84,13 @@ class Monitor(contextlib.ExitStack):
         row = {"learning_rate": learning_rate, "tokens": self.tokens, "tokens_per_second": speed}
         if self._peak_speed:
             row["flops_utilization"] = speed / self._peak_speed
+        row |= self._job.task.progress(step)
+        row |= {name: x for name, value in diagnostics.items() if math.isfinite(x := float(value))}
         self.log("train", step, self._latest | row)
 
     def log(self, split: str, step: int, metrics: Metrics) -> None:
         """The first process writes one row everywhere."""
-        row = {"split": split, "step": step} | self._finite(metrics, step)
+        row = {"split": split, "step": step, "loss": None} | self._finite(split, step, metrics)
         if not self._reporter:
             return
         self._reporter.write(row)
@@ -96,17 +102,10 @@ class Monitor(contextlib.ExitStack):
         except Exception as error:
             self.failure = error
 
-    def _finite(self, metrics: Metrics, step: int) -> Metrics:
+    def _finite(self, split: str, step: int, metrics: Metrics) -> Metrics:
         metrics = {name: x if isinstance(x, int) else float(x) for name, x in metrics.items()}
         if broken := [f"{name} is {x}" for name, x in metrics.items() if not math.isfinite(x)]:
-            saved = saved_steps(self._run)
-            kept = (
-                f"the checkpoint of step {saved[-1]} is kept" if saved else "nothing was saved yet"
-            )
-            raise RunError(
-                f"training diverged at step {step} ({', '.join(broken)}); {kept}. Try a lower "
-                "--optimizer.learning_rate in a new --workdir, or --jax_debug_nans to find why"
-            )
+            raise DivergedError(self._job, split, step, ", ".join(broken))
         return metrics
 
 

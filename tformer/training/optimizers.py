@@ -1,50 +1,123 @@
-"""Optimizers and learning-rate schedules (section 5.3 of the paper)."""
+"""Optimizers, from optax: a direction, µP's scale, weight decay, and the learning rate."""
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
-from jaxtyping import Array
+from jax.typing import ArrayLike
 
 from tformer.config.experiment import Experiment
 from tformer.config.sections import OptimizerConfig
 from tformer.layers.linear import Params
+from tformer.training.parameter_groups import rate_scales
 
-# Takes the learning rate and the weight decay, by default the config's. Both may be traced, so
-# one compiled step serves every rate, schedule and decay.
+# Takes the learning rate, the weight decay and each parameter's rate scale, by default the
+# config's. All may be traced, so one compiled step serves any of them, and every schedule.
 Optimizer = Callable[..., optax.GradientTransformation]
 
 
-def learning_rate_at(config: OptimizerConfig, step: int, steps: int) -> float:
-    """The rate of update `step`, counted from 1, of `steps`."""
-    warmup = config.warmup_steps
-    if step <= warmup:
-        return config.learning_rate * step / warmup
-    # Short of 1 at the last step, so that no update is wasted on a rate of zero.
-    progress = (step - warmup) / (steps + 1 - warmup)
-    decay = {
-        "inverse_sqrt": math.sqrt(max(warmup, 1) / step),
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "linear": 1 - progress,
-        "constant": 1,
-    }
-    return config.learning_rate * decay[config.schedule]
+class _Rule(NamedTuple):
+    """`direction(config, by_name)` turns gradients into updates at a rate of -1, without decay.
+
+    Under µP a matrix's update must keep its spectral norm at any width, and a vector's the size of
+    its entries. So each is multiplied by the widening to that power (Yang et al., 2022, table 8).
+    """
+
+    direction: Callable[[OptimizerConfig, Callable], optax.GradientTransformation]
+    matrix_power: float
+    vector_power: float = 0
+
+
+def _adam(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransformation:
+    return optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+
+
+def _muon(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransformation:
+    # Each layer's slice of a stacked kernel is one matrix to Muon, and None sends a leaf to Adam.
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
+    return optax.contrib.muon(
+        learning_rate=-1.0,
+        beta=0.95 if config.momentum is None else config.momentum,
+        adam_b1=config.beta1,
+        adam_b2=config.beta2,
+        eps=config.epsilon,
+        muon_weight_dimension_numbers=by_name(lambda name: axes if name == "kernel" else None),
+        consistent_rms=0.2,  # Updates as large as Adam's, so both share one learning rate.
+    )
+
+
+def _sgd(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransformation:
+    return optax.sgd(-1.0, momentum=0.9 if config.momentum is None else config.momentum or None)
+
+
+_RULES = {
+    "adam": _Rule(_adam, -1),
+    "adamw": _Rule(_adam, -1),
+    "muon": _Rule(_muon, -0.5),
+    "sgd": _Rule(_sgd, 0, vector_power=1),
+    "lion": _Rule(lambda config, _: optax.scale_by_lion(config.beta1, config.beta2), -1),
+    # Its updates are in proportion to the weights, which shrink with the root of the width.
+    "adafactor": _Rule(lambda config, _: optax.adafactor(-1.0), -0.5),
+}
+
+
+def built_in_optimizer(
+    experiment: Experiment, learning_rate: ArrayLike, weight_decay: ArrayLike | None = None
+) -> optax.GradientTransformation:
+    """The optimizer that `optimizer.*` describes, for a `make_optimizer` to wrap.
+
+    Training clips the gradient before it, and applies `optimizer.rate_scales` after it.
+    """
+    config, model = experiment.optimizer, experiment.model
+    rule, by_name = _RULES[config.name], functools.partial(_by_name, experiment.origin.format_1)
+    # The matrices inside the blocks, and no table of embeddings.
+    matrices = by_name(lambda name: name == "kernel")
+    decays = by_name(lambda name: name not in ("bias", "scale"))  # A stack's biases have two axes.
+    decay: Any = config.weight_decay if weight_decay is None else weight_decay
+
+    def vectors(params: Params) -> Any:
+        """The embeddings, biases and norms that grow with the width."""
+        widths = (model.d_model,), (model.d_ff,)
+        return jax.tree.map(
+            lambda x, is_matrix: not is_matrix and x.shape[-1:] in widths, params, matrices(params)
+        )
+
+    of_vectors = optax.masked(optax.scale(model.widening**rule.vector_power), vectors)
+    return optax.chain(
+        rule.direction(config, by_name),
+        *([of_vectors] if rule.vector_power else []),
+        optax.masked(optax.scale(model.widening**rule.matrix_power), matrices),
+        optax.add_decayed_weights(0.0 if config.name == "adam" else decay, decays),
+        optax.scale_by_learning_rate(learning_rate),  # type: ignore[arg-type]
+    )
 
 
 def optimizer_for(experiment: Experiment) -> Optimizer:
-    """Clipping, then the experiment's own optimizer or else the one that its config names."""
+    """Clipping, the experiment's own optimizer or else the built-in one, and the rate scales."""
     config, own = experiment.optimizer, experiment.make_optimizer
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
 
     def optimizer(
-        rate: float | Array = config.learning_rate, decay: float | Array = config.weight_decay
+        rate: ArrayLike = config.learning_rate, decay: ArrayLike | None = None, scales: Any = None
     ) -> optax.GradientTransformation:
-        if own:
-            return optax.chain(clip, _at_this_rate(own(experiment, rate)))
-        return optax.chain(clip, _built_in(experiment, rate, decay))
+        chosen = (
+            _at_this_rate(own(experiment, rate))
+            if own
+            else built_in_optimizer(experiment, rate, decay)
+        )
+        inner = optax.chain(clip, chosen)
+
+        def update(gradient: Params, state: Any, params: Params) -> tuple[Params, Any]:
+            updates, state = inner.update(gradient, state, params)
+            leaves, tree = jax.tree.flatten(updates)
+            factors = rate_scales(params, config) if scales is None else scales
+            return jax.tree.unflatten(
+                tree, [x * factors[at].astype(x.dtype) for at, x in enumerate(leaves)]
+            ), state
+
+        return optax.GradientTransformation(inner.init, update)  # type: ignore[arg-type]
 
     return optimizer
 
@@ -67,39 +140,6 @@ def _at_this_rate(optimizer: optax.GradientTransformation) -> optax.GradientTran
         return optimizer.update(updates, state, params)
 
     return optax.GradientTransformation(optimizer.init, update)  # type: ignore[arg-type]
-
-
-def _built_in(
-    experiment: Experiment, learning_rate: float | Array, weight_decay: float | Array
-) -> optax.GradientTransformation:
-    config = experiment.optimizer
-    by_name = functools.partial(_by_name, experiment.origin.format_1)
-    # The matrices inside the blocks, and no table of embeddings. Each layer's slice of a stacked
-    # kernel is one matrix to Muon, and None sends a leaf to Adam.
-    matrices = by_name(lambda name: name == "kernel")
-    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-    muon_axes = by_name(lambda name: axes if name == "kernel" else None)
-    decays = by_name(lambda name: name not in ("bias", "scale"))  # A stack's biases have two axes.
-    if config.name == "muon":
-        direction = optax.contrib.muon(
-            learning_rate=-1.0,  # Leaves the bare direction; decay and rate follow below.
-            adam_b1=config.beta1,
-            adam_b2=config.beta2,
-            eps=config.epsilon,
-            muon_weight_dimension_numbers=muon_axes,
-            consistent_rms=0.2,  # Updates as large as Adam's, so both share one learning rate.
-        )
-    else:
-        direction = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
-    # Under µP a matrix's update keeps its spectral norm at any width. That of Adam's grows with
-    # the width, and that of Muon's with its root.
-    narrowing = experiment.model.widening ** (-0.5 if config.name == "muon" else -1)
-    return optax.chain(
-        direction,
-        optax.masked(optax.scale(narrowing), matrices),
-        optax.add_decayed_weights(0.0 if config.name == "adam" else weight_decay, decays),
-        optax.scale_by_learning_rate(learning_rate),
-    )
 
 
 def _by_name(format_1: bool, choose: Callable[[str], Any]) -> Callable[[Params], Any]:

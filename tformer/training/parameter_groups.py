@@ -7,7 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
+import numpy as np
 
+from tformer.config.sections import OptimizerConfig
 from tformer.errors import ConfigError
 from tformer.layers.linear import Params
 from tformer.models.parameters import by_path
@@ -23,6 +25,15 @@ def trainable(params: Params, patterns: tuple[str, ...]) -> Params:
     if patterns and all(leaf is None for leaf in leaves.values()):
         raise ConfigError("train.freeze leaves no parameter to train")
     return jax.tree.unflatten(jax.tree.structure(params), leaves.values()) if patterns else params
+
+
+def rate_scales(free: Params, config: OptimizerConfig) -> np.ndarray:
+    """The factor on the learning rate of each of these arrays, in the order of their tree."""
+    scales = dict.fromkeys(by_path(free), 1.0)
+    for pattern, factor in config.scales_by_pattern:
+        refusal = f"in optimizer.rate_scales, {pattern} fits no parameter that is trained"
+        scales |= dict.fromkeys(_fitting(scales, pattern, refusal), factor)
+    return np.array([*scales.values()], np.float32)
 
 
 def _fitting(paths: Collection[str], pattern: str, refusal: str) -> list[str]:

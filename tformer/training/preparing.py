@@ -9,18 +9,23 @@ from typing import Any
 import jax
 
 from tformer.config.experiment import Experiment, flatten, ignored_fields, with_origin, with_values
+from tformer.config.fields import field_specs
 from tformer.config.loading import inherited_splits
 from tformer.config.objectives import objective_spec
 from tformer.config.record import Record, record_values
+from tformer.config.sections import OptimizerConfig
 from tformer.data.hub import commits_of
 from tformer.data.locate import absolute
 from tformer.devices.mesh import mesh_shape
 from tformer.errors import ConfigError
 from tformer.models.parameters import parameter_shapes
 from tformer.runs.folder import RunFolder
+from tformer.training.branching import as_branch, check_branch, settling_run
+from tformer.training.budget import check_length, with_budget
 from tformer.training.finetuning import with_starting_model
-from tformer.training.parameter_groups import trainable
+from tformer.training.parameter_groups import rate_scales, trainable
 from tformer.training.repeating import exactly_repeated
+from tformer.training.task import Task
 from tformer.training.text_task import check_trainable
 
 
@@ -37,9 +42,11 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
     What the experiment leaves open is as the run has it. A new run is `like` the one that it
     repeats, or like the other trials of its sweep.
     """
-    own = experiment.tokenizer.file
+    experiment = as_branch(experiment, run)
+    own, settling = experiment.tokenizer.file, settling_run(experiment, run)
     values: dict[str, Any] = {"data.dir": absolute(experiment.data.dir)}
     values["tokenizer.file"] = own and absolute(own)
+    like = like if settling is run else settling.record()
     if run.config_file.exists() and run.has_begun():
         like = run.record()
         values["train.select"] = experiment.train.select or like["train"].get("select", "")
@@ -54,7 +61,24 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
         experiment = with_origin(experiment, format_1=like.get("began_in_format") == 1)
         if experiment.origin.format_1:  # It reads verbatim by that format's rules, not by a flag.
             values["data.verbatim"] = False
-    return with_starting_model(with_values(experiment, values), run)
+    experiment = with_starting_model(with_values(experiment, values), settling)
+    # Until the task is made and has its say, its sizes are those of the launch before.
+    costs = (
+        run.record().get("costs", {})
+        if experiment.train.budget and run.config_file.exists()
+        else {}
+    )
+    row_length = costs.get("row_length", 1) if experiment.task else experiment.data.max_length
+    return with_budget(experiment, row_length, costs.get("rows_per_epoch"))
+
+
+def fitted(experiment: Experiment, task: Task) -> Experiment:
+    """With the steps that its budget comes to on this task."""
+    if experiment.train.epochs and not task.rows_per_epoch:
+        raise ConfigError("train.epochs needs a task with rows_per_epoch: use train.steps")
+    experiment = with_budget(experiment, task.row_length, task.rows_per_epoch)
+    check_length(experiment)
+    return experiment
 
 
 def pinned(experiment: Experiment) -> Experiment:
@@ -70,6 +94,9 @@ def check_launch(experiment: Experiment, run: RunFolder, varied: Collection[str]
     A sweep names the fields that it has `varied`: another trial may read what this one does not.
     """
     mesh_shape(experiment.mesh, jax.device_count())
+    check_branch(experiment, run)
+    if not experiment.train.epochs:
+        check_length(experiment)
     if not experiment.origin.format_1:
         _check_choices(experiment, run, varied)
     if not experiment.task:
@@ -78,8 +105,9 @@ def check_launch(experiment: Experiment, run: RunFolder, varied: Collection[str]
 
 
 def _check_patterns(experiment: Experiment) -> None:
-    if experiment.train.freeze:
-        trainable(dict.fromkeys(parameter_shapes(experiment.model, 1), 0), experiment.train.freeze)
+    if experiment.train.freeze or experiment.optimizer.rate_scales:
+        paths = dict.fromkeys(parameter_shapes(experiment.model, 1), 0)
+        rate_scales(trainable(paths, experiment.train.freeze), experiment.optimizer)
 
 
 def _check_choices(experiment: Experiment, run: RunFolder, varied: Collection[str]) -> None:
@@ -88,7 +116,16 @@ def _check_choices(experiment: Experiment, run: RunFolder, varied: Collection[st
     for name, reason in _unread_fields(experiment, varied).items():
         if overridden.get(name, values[name]) != values[name]:
             raise ConfigError(f"{name} would do nothing, because {reason}: leave it as it is")
-    if (splits := inherited_splits(experiment)) and not run.has_begun():
+    if (budget := experiment.train.budget) and overridden.keys() & {budget, "train.steps"} == {
+        "train.steps"
+    }:
+        raise ConfigError(
+            f"train.steps would do nothing, because {budget} says how long the run is: change "
+            f"that, or clear it with --{budget}="
+        )
+    if (splits := inherited_splits(experiment)) and not (
+        run.has_begun() or experiment.origin.branch
+    ):
         if experiment.data.valid == "numbers:valid":  # Most likely, --experiment was forgotten.
             raise ConfigError(
                 "the experiment `numbers` would validate your --data.train on number words: "
@@ -107,6 +144,22 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
     objective = objective_spec(experiment.model, experiment.train.objective)
     if not experiment.task and not objective.masks_tokens:
         unread["train.mask_rate"] = "only a model without a decoder masks tokens"
-    if not experiment.task and experiment.data.valid and experiment.data.held_out:
+    if (
+        not experiment.task
+        and all(x.valid for x in experiment.data.mixed)
+        and experiment.data.held_out
+    ):
         unread["data.held_out"] = "data.valid names the validation text"
-    return unread
+    return unread | _unread_by_optimizer(experiment, varied)
+
+
+def _unread_by_optimizer(experiment: Experiment, varied: Collection[str]) -> dict[str, str]:
+    """An optimizer or a schedule of the user's own may read any field."""
+    own = {"name": experiment.make_optimizer, "schedule": experiment.schedule}
+    return {
+        spec.name: f"optimizer.{key}={value} does not read it"
+        for spec in field_specs(OptimizerConfig, "optimizer").values()
+        for key, readers in (spec.only_for or {}).items()
+        if (value := getattr(experiment.optimizer, key)) not in readers
+        and not (own[key] or f"optimizer.{key}" in varied)
+    }

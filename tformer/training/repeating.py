@@ -9,7 +9,7 @@ from tformer.config.objectives import objective_spec, recorded_objective
 from tformer.config.record import Record, given_values, record_values
 from tformer.config.roles import Role
 from tformer.config.sections import SPLIT_FIELDS
-from tformer.data.splits import open_named
+from tformer.data.mixture import fingerprint_of, open_whole
 from tformer.errors import RunError, TformerError
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.resuming import (
@@ -20,7 +20,7 @@ from tformer.runs.resuming import (
     last_stage,
 )
 from tformer.runs.stages import Stage, trained_stages
-from tformer.training.text_task import open_text
+from tformer.training.text_task import fingerprints_of
 
 
 def exactly_repeated(experiment: Experiment) -> Record | None:
@@ -39,7 +39,7 @@ def text_digests(experiment: Experiment) -> dict[str, str]:
     for split in ("train", "valid", "test"):
         # A name may be unset, or one that only a task of the user's own can read.
         with contextlib.suppress(TformerError):
-            found[f"data.{split}"] = open_named(whole, split).fingerprint
+            found[f"data.{split}"] = fingerprint_of(open_whole(whole, split))
     return found
 
 
@@ -59,11 +59,13 @@ def check_repeat(
     differences = []
     if record.get("began_in_format") == 1 and not experiment.task:  # It has no `inputs`.
         if is_read_alike and not any(has_role(name, Role.SPLITTING) for name in asked):
-            corpora = open_text(with_origin(experiment, format_1=True))
-            differences = data_changes(record, {x: corpora[x].fingerprint for x in corpora})
+            known = fingerprints_of(with_origin(experiment, format_1=True))
+            differences = data_changes(record, known)
     elif exactly_repeated(experiment) and is_read_alike:
         differences = data_changes(record, fingerprints)
-    compared = {"train.init_from": "the weights of train.init_from are not the same"}
+    compared = {
+        x: f"the weights of {x} are not the same" for x in ("train.init_from", "train.branch_from")
+    }
     if is_read_alike and not differences:
         compared |= {
             name: f"the {name.removeprefix('data.')} data is not the same" for name in SPLIT_FIELDS

@@ -54,10 +54,12 @@ class Reporter(contextlib.ExitStack):
         split, step = row["split"], row["step"]
         values = {name: x for name, x in row.items() if name not in ("split", "step")}
         self._board.add(step, {f"{split}/{name}": x for name, x in values.items()})
-        shown = _shown(values)
+        shown, groups = _grouped(values)
         if split == "train" and 0 < (left := self._bar.tasks[0].time_remaining or 0) < _FOR_EVER:
             shown.append(f"{datetime.timedelta(seconds=left)} left")
         _log.info("%s%s %d/%d: %s", self._label, split, step, self._steps, ", ".join(shown))
+        for name, members in groups.items():
+            _log.info("%s  %s: %s", self._label, name, ", ".join(_shown(members)))
 
     def _hide_bar(self) -> None:
         with contextlib.suppress(OSError):  # The terminal may have been closed.
@@ -68,12 +70,24 @@ class Reporter(contextlib.ExitStack):
         self._run.upload_logs()
 
 
+def _grouped(values: Metrics) -> tuple[list[str], dict[str, Metrics]]:
+    """What stands on a row's own line, and the metrics such as news/loss, by their first name."""
+    own, groups = Metrics(), dict[str, Metrics]()
+    for name, x in values.items():
+        group, _, member = name.partition("/")
+        if member and not member.isdecimal():
+            groups.setdefault(group, {})[member] = x
+        else:
+            own[name] = x
+    return _shown(own), groups
+
+
 def _shown(values: Metrics) -> list[str]:
-    """Each metric with its value. Numbered ones, such as the experts' loads, share a list."""
+    """Each metric with its value. Numbered ones, as of the experts or the layers, share a list."""
     shown, numbered = [], dict[str, dict[int, str]]()
     for name, x in values.items():
-        if match := re.fullmatch(r"(.+)/(\d+)", name):
-            numbered.setdefault(match[1], {})[int(match[2])] = f"{x:.2g}"
+        if match := re.fullmatch(r"(.+?)/(\d+)(/.+)?", name):
+            numbered.setdefault(match[1] + (match[3] or ""), {})[int(match[2])] = f"{x:.2g}"
         else:
             shown.append(f"{name} {x:,.0f}" if x >= 1000 else f"{name} {x:.4g}")
     lists = {name: " ".join(each[at] for at in sorted(each)) for name, each in numbered.items()}

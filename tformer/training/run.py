@@ -29,11 +29,13 @@ from tformer.runs.log import RunLog, recording_log
 from tformer.runs.provenance import launched
 from tformer.runs.resuming import check_usable, repeated_tokenizer, state_of, tokenizer_digest
 from tformer.runs.stages import write_setup
+from tformer.training.branching import check_branch, parent_digest, settling_run
 from tformer.training.changed_batches import tell_of_changed_batches
 from tformer.training.finetuning import starting_digest
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
-from tformer.training.preparing import pinned, prepared
+from tformer.training.parameter_groups import rate_scales, trainable
+from tformer.training.preparing import fitted, pinned, prepared
 from tformer.training.repeating import check_repeat, stages_of, text_digests
 from tformer.training.task import Task, evaluate
 from tformer.training.text_task import text_task
@@ -70,9 +72,10 @@ def train(
 
 def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Metrics]:
     """Trains or resumes, and returns the results. Bad input is refused before the folder exists."""
-    run, mesh = RunFolder(workdir), make_mesh(experiment.mesh)
+    run = RunFolder(workdir)
     with recording_log() as log:
         experiment = prepared(launched(experiment), run)
+        mesh = make_mesh(experiment.mesh)
         jobs = [_launch(*stage, run, mesh, log) for stage in stages_of(pinned(experiment), run)]
         if not jobs[-1]:
             return by_first(run.results)
@@ -82,7 +85,10 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
 
 def config_of(experiment: Experiment, workdir: str | Path) -> Record:
     """The config that `run_experiment` would record, unless it would refuse it on any data."""
-    return to_record(prepared(experiment, RunFolder(workdir)))
+    experiment = prepared(launched(experiment), run := RunFolder(workdir))
+    if experiment.train.epochs:  # Only the data can tell how many steps those are.
+        experiment = fitted(experiment, build_task(experiment, run))
+    return to_record(experiment)
 
 
 def _launch(
@@ -91,6 +97,7 @@ def _launch(
     """Trains `until` a step, or to the end and scores. Returns None if nothing was left to do."""
     by_first(lambda: check_usable(run, experiment, None))  # Reading the data takes its time.
     task = build_task(experiment, run)
+    experiment = fitted(experiment, task)
     _check_processes_agree(experiment, task, run)
     with jax.set_mesh(mesh):
         programs = make_programs(experiment, task, mesh)
@@ -124,17 +131,23 @@ def claim(
     log: RunLog,
 ) -> int | None:
     """Locks the folder and sets it up. Returns the step to go on from, or None if none is left."""
+    rate_scales(trainable(programs.shapes.params, experiment.train.freeze), experiment.optimizer)
     if saved_steps(run):
         inputs = run.record().get("inputs", {})
     else:
+        check_branch(experiment, run, task.fingerprints)
         inputs = {"tokenizer.file": tokenizer_digest(experiment)}
-        inputs["train.init_from"] = starting_digest(experiment)
+        if experiment.origin.branch:
+            inputs["train.branch_from"] = parent_digest(experiment)
+        else:
+            inputs["train.init_from"] = starting_digest(experiment)
         inputs |= text_digests(experiment) if task.fingerprints else {}
         check_repeat(experiment, task.fingerprints, inputs)
     held.enter_context(run.locked())
     check_usable(run, experiment, task.fingerprints)
-    start, steps = max(saved_steps(run), default=0), experiment.train.steps
-    if run.results() and not start:
+    saved, steps = saved_steps(run), experiment.train.steps
+    start = max(saved, default=experiment.origin.start)
+    if run.results() and not saved:
         raise RunError(f"{run.path} has results but no checkpoint: choose another --workdir")
     if state_of(run, experiment, task.splits) == "finished":
         _log.info("%s is finished, and these are its results. More --train.steps go on", run.path)
@@ -145,7 +158,7 @@ def claim(
             "--optimizer.warmup_steps, now %d, well below --train.steps",
             *(steps, warmup),
         )
-    if start and not experiment.task:
+    if saved and not experiment.task:
         tell_of_changed_batches(run, task, start)
     write_setup(
         *(run, experiment, task.tokenizer, start),
@@ -155,6 +168,8 @@ def claim(
             "parameters": programs.shapes.size,
             "active_parameters": programs.shapes.size - inactive_parameters(experiment.model),
             "flops_per_token": task.flops_per_token,
+            "row_length": task.row_length,
+            "rows_per_epoch": task.rows_per_epoch,
         },
         lengths=dataclasses.asdict(task.lengths) if task.lengths != Lengths() else {},
     )
@@ -178,7 +193,8 @@ def _check_processes_agree(experiment: Experiment, task: Task, run: RunFolder) -
 
 
 def build_task(experiment: Experiment, run: RunFolder) -> Task:
-    """A run that has begun, or is repeated, keeps its tokenizer: it becomes `tokenizer.file`."""
+    """A run that has begun, branches or is repeated keeps its tokenizer, as `tokenizer.file`."""
+    run = settling_run(experiment, run)
     has_own = run.has_begun() and run.tokenizer_file.exists()
     if kept := str(run.tokenizer_file) if has_own else repeated_tokenizer(experiment):
         experiment = with_values(experiment, {"tokenizer.file": kept})

@@ -21,8 +21,8 @@ from tformer.training.optimizers import Optimizer
 from tformer.training.parameter_groups import rejoined, trainable
 from tformer.training.task import Loss
 
-_RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}
-_RESERVED |= {"gradient_norm", "parameter_norm"}
+RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}
+RESERVED |= {"gradient_norm", "parameter_norm"}
 
 
 @struct.dataclass
@@ -79,14 +79,8 @@ def train_step(
 
     `rates` are the arguments of `optimizer`.
     """
-    step_key = jax.random.fold_in(key, step)
-    batch = before_split(jax.tree.map(lambda x: x[: fed.rows], fed.arrays))
-    free = trainable(state.params, train.freeze)
-
-    def loss_of(free: Params, batch: dict[str, Array], keys: Array) -> tuple:
-        return loss(rejoined(free, state.params), batch, keys)
-
-    metrics, gradient = mean_gradient(loss_of, free, batch, step_key, train.micro_batches)
+    batch, free = before_split(fed.batch), trainable(state.params, train.freeze)
+    metrics, gradient = step_gradient(loss, train, state.params, batch, key, step)
     updates, optimizer_state = optimizer(*rates).update(gradient, state.optimizer, free)
     params = rejoined(optax.apply_updates(free, updates), state.params)
     average: Any = state.average
@@ -100,6 +94,18 @@ def train_step(
         "parameter_norm": optax.tree.norm(params),
     }
     return _in_place(TrainState(params, optimizer_state, average)), replicated(metrics)
+
+
+def step_gradient(
+    loss: Loss, train: TrainConfig, params: Params, batch: dict[str, Array], key: Array, step: Array
+) -> tuple[dict[str, Array], Params]:
+    """That step's metrics, and its gradient, which has None for each frozen parameter."""
+
+    def loss_of(free: Params, batch: dict[str, Array], keys: Array) -> tuple:
+        return loss(rejoined(free, params), batch, keys)
+
+    free, step_key = trainable(params, train.freeze), jax.random.fold_in(key, step)
+    return mean_gradient(loss_of, free, batch, step_key, train.micro_batches)
 
 
 def mean_gradient(
@@ -142,14 +148,14 @@ def _summed(loss: Loss) -> Callable[..., tuple[Array, dict[str, Array]]]:
 
     def summed(*arguments: Any) -> tuple[Array, dict[str, Array]]:
         match loss(*arguments):
-            case total, weight, dict(metrics) if not metrics.keys() & _RESERVED:
+            case total, weight, dict(metrics) if not metrics.keys() & RESERVED:
                 sums = metrics | {"loss": total, "weight": weight}
                 if not any(jnp.ndim(value) for value in sums.values()):
                     return total, {name: jnp.float32(value) for name, value in sums.items()}
         raise ConfigError(
             "a task's loss must return (the summed loss, its weight, a dict of summed metrics), "
             "all of them scalars, and neither it nor a layer may name a metric "
-            f"{', '.join(sorted(_RESERVED))}"
+            f"{', '.join(sorted(RESERVED))}"
         )
 
     return summed

@@ -29,12 +29,17 @@ class Task:
       by the weight, after adding up any micro-batches.
       A `before_split(batch)` first adds to the whole batch what its micro-batches must know.
     - `evaluate(params, split, final)` returns a dict of numbers; those on "valid" choose the
-      best checkpoint. `final` is True once for each of `splits`, at the end.
+      best checkpoint. `final` is True once for each of `splits`, at the end. Lists of
+      strings, such as translations, may then be among them, and the run folder keeps those.
 
     A `tokenizer` is saved with the run. A resume is refused if `fingerprints`, which may name the
     data of each split in any way, have changed. With `flops_per_token`, the FLOPs of a step for
-    each unit of the loss's weight, the log shows the share of the device's peak. `text_task` sets
-    `lengths`, which a translator keeps to, and `rows_digest`, a hash of the packed training rows.
+    each unit of the loss's weight, the log shows the share of the device's peak.
+
+    For `train.tokens`, a step counts as `train.batch_tokens`, rounded down to whole rows of
+    `row_length`. `train.epochs` needs `rows_per_epoch`. `progress(step)` adds to the `train`
+    rows, and `activations(params, batch)` to the diagnostics. `text_task` sets all these, the
+    `lengths` that an encoder-decoder keeps to, and `rows_digest`, a hash of the training rows.
     """
 
     init: Callable[[Array], Params]
@@ -47,6 +52,10 @@ class Task:
     tokenizer: Tokenizer | None = None
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
     flops_per_token: float | None = None
+    row_length: int = 1
+    rows_per_epoch: int | None = None
+    progress: Callable[[int], dict[str, float]] = lambda step: {}
+    activations: Callable[[Params, dict[str, Array]], dict[str, Array]] = lambda params, batch: {}
     lengths: Lengths = Lengths()
     rows_digest: str = ""
 
@@ -56,17 +65,19 @@ class Task:
 
 
 def evaluate(task: Task, params: Params, split: str, *, final: bool) -> Metrics:
-    """The task's metrics as JSON values. Only final ones may be text."""
+    """The task's metrics as JSON values. Only final ones may be text, or lists of it."""
     metrics = task.evaluate(params, split, final)
     if not isinstance(metrics, dict) or "loss" not in metrics:
         raise ConfigError("a task's evaluate must return a dict with a 'loss'")
     for name, value in metrics.items():
         is_number = np.ndim(value) == 0 and hasattr(value, "__float__")
-        if name in ("split", "step") or not (is_number or (final and isinstance(value, str))):
+        is_text = isinstance(value, str | list) and all(isinstance(x, str) for x in value)
+        if name in ("split", "step") or not (is_number or (final and is_text)):
             raise ConfigError(
                 f"a task's evaluate must return single numbers, under other names than 'split' and "
                 f"'step', and {name!r} is a {type(value).__name__}"
             )
     return {
-        name: x if type(x) is int or isinstance(x, str) else float(x) for name, x in metrics.items()
+        name: x if type(x) is int or isinstance(x, str | list) else float(x)
+        for name, x in metrics.items()
     }

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from typing import Any
 
 import jax
 
@@ -9,23 +10,26 @@ from tformer.api.contract import CAUSALITY, quick_faults
 from tformer.config.experiment import Experiment
 from tformer.config.ranking import Ranking
 from tformer.config.record import resolve
-from tformer.data.corpus import Corpus, is_complete
-from tformer.data.splits import open_named, open_split
-from tformer.data.tokenizer import UnknownTextError
-from tformer.data.vocabulary import check_encodable, tokenizer_for
+from tformer.data.batches import Batch
+from tformer.data.lengths import Lengths
+from tformer.data.mixture import fingerprint_of, open_splits, sources_of
+from tformer.data.packed_mixture import PackedMixture
 from tformer.devices.features import compute_dtype
-from tformer.errors import ConfigError, InputError
+from tformer.errors import ConfigError
 from tformer.layers.linear import Params
 from tformer.models.costs import flops_per_token
 from tformer.models.packed import with_totals
 from tformer.models.tokens import within_positions
 from tformer.models.transformer import init_model
 from tformer.objectives import objective_for
+from tformer.objectives.activations import activation_statistics
+from tformer.objectives.evaluation import evaluate_sets
 from tformer.pipelines.model import model_of
 from tformer.runs.folder import Metrics
-from tformer.training.finetuning import starting_tokenizer
+from tformer.training.budget import rows_after
 from tformer.training.kernel_choice import choose_implementation
 from tformer.training.task import Task
+from tformer.training.text_data import choose_tokenizer, dropped_examples, in_memory, log_data
 from tformer.training.token_dropout import with_token_dropout
 
 _log = logging.getLogger(__name__)
@@ -40,72 +44,63 @@ def text_task(experiment: Experiment) -> Task:
     """
     check_trainable(experiment)
     _check_architecture(experiment)
-    corpora = open_text(experiment)
+    data, train, splits = experiment.data, experiment.train, open_splits(experiment)
+    for split in splits.keys() - {"train"}:
+        splits[split] = {name: in_memory(part) for name, part in splits[split].items()}
+    objective, sources = objective_for(experiment.model, train.objective), splits["train"]
+    tokenizer: Any = choose_tokenizer(experiment, objective.spec, splits)
+    each = {name: objective.pack(*part, tokenizer) for name, part in sources.items()}
+    log_data(experiment, splits, packed := PackedMixture(each, data.weights))
+    valid = [example for _, corpus in splits["valid"].values() for example in corpus.examples()]
+    lengths = Lengths.most(objective.lengths(experiment, rows, valid) for rows in each.values())
+
+    config = resolve(experiment, tokenizer and tokenizer.vocab_size).model
     path, reason = choose_implementation(experiment, jax.default_backend())
-    data, train, splits = experiment.data, experiment.train, tuple(corpora)[1:]
-    objective = objective_for(experiment.model, train.objective)
-    held_out = {split: list(corpora[split].examples()) for split in splits}
-    if not any(map(is_complete, held_out["valid"])):
-        raise InputError(f"the held-out end of {corpora['valid'].name} is blank: set --data.valid")
-    tokenizer = starting_tokenizer(experiment) or tokenizer_for(
-        corpora["train"], experiment.tokenizer, objective.spec, experiment.origin.format_1
+    dtype, scored = (
+        compute_dtype(train.precision),
+        train.mask_rate if objective.spec.masks_tokens else 1,
     )
-    try:
-        tokenizer.encode(data.prefix)
-    except UnknownTextError as error:
-        raise UnknownTextError("data.prefix", error.lacked, error.word) from None
-    for split in corpora:
-        if getattr(data, split) and tokenizer.can_refuse_text:
-            check_encodable(open_named(experiment, split), tokenizer, data.encoding)
-    if experiment.model.vocab_size not in (None, tokenizer.vocab_size):
-        raise ConfigError(
-            f"model.vocab_size={experiment.model.vocab_size}, but the tokenizer has "
-            f"{tokenizer.vocab_size} tokens: leave it unset, and use --tokenizer.vocab_size"
-        )
-    config, example = resolve(experiment, tokenizer.vocab_size).model, held_out["valid"][0]
-    packed = objective.pack(experiment, corpora["train"], tokenizer)
-    count, dtype = train.batch_tokens // data.max_length, compute_dtype(train.precision)
-    _log.info("Data: %s; %.1f epochs", packed.describe(), train.steps * count / len(packed))
-    for split, shared in corpora["train"].overlap.items():
-        if shared:
-            why = "repeat earlier ones" if split == "repeats" else f"are in the {split} text too"
-            _log.info("Left out of training: %d examples that %s", shared, why)
-    _log.info("Validation opens with %s", " -> ".join(repr(text[:60]) for text in example))
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
     loss = objective.loss(config, train.label_smoothing, dtype, path, train.remat, train.z_loss)
-    dropped = dict(packed.dropped)
-    if not (data.keep_overlap or experiment.origin.format_1):
-        dropped["overlap"] = sum(corpora["train"].overlap.values())
-    lengths = objective.lengths(experiment, packed, held_out["valid"])
-    scored = train.mask_rate if objective.spec.masks_tokens else 1
     flops = flops_per_token(config, data.max_length, scored)
+    after = functools.partial(rows_after, experiment, row_length=data.max_length)
+
+    def batch(step: int, rows: slice = slice(None)) -> Batch:
+        return packed.batch(train.seed, step, range(after(step - 1), after(step)), rows)
 
     def evaluate(params: Params, split: str, final: bool) -> Metrics:
         model = model_of(experiment, params, tokenizer, lengths)
-        metrics = objective.evaluate(model, held_out[split], experiment, final=final)
-        if final and split == "valid":
-            metrics |= {f"dropped_{reason}": count for reason, count in dropped.items()}
-        return metrics
+        metrics = evaluate_sets(objective, model, splits[split], final=final)
+        dropped = (
+            dropped_examples(experiment, sources, packed) if final and split == "valid" else {}
+        )
+        return metrics | {f"dropped_{reason}": count for reason, count in dropped.items()}
+
+    def progress(step: int) -> dict[str, float]:
+        return {f"epochs/{name}".rstrip("/"): x for name, x in packed.epochs(after(step)).items()}
 
     return Task(
         init=functools.partial(init_model, config=config),
-        batch=lambda step, rows=slice(None): packed.batch(train.seed, step, count, rows),
+        batch=batch,
         loss=with_token_dropout(loss, train.token_dropout, tokenizer, path),
         evaluate=evaluate,
         before_split=with_totals,
-        splits=splits,
+        splits=tuple(splits)[1:],
         tokenizer=tokenizer,
-        fingerprints={split: corpus.fingerprint for split, corpus in corpora.items()},
+        fingerprints={split: fingerprint_of(parts) for split, parts in splits.items()},
         flops_per_token=flops and flops / scored,
+        row_length=data.max_length,
+        rows_per_epoch=len(packed),
+        progress=progress,
+        activations=functools.partial(activation_statistics, config=config, dtype=dtype),
         lengths=lengths,
         rows_digest=packed.digest,
     )
 
 
-def open_text(experiment: Experiment) -> dict[str, Corpus]:
-    """The corpus of each split that the experiment has, `train` first."""
-    splits = ("train", "valid", "test") if experiment.data.test else ("train", "valid")
-    return {split: open_split(experiment, split) for split in splits}
+def fingerprints_of(experiment: Experiment) -> dict[str, str]:
+    """Those that its text task would have. Nothing is tokenized."""
+    return {split: fingerprint_of(parts) for split, parts in open_splits(experiment).items()}
 
 
 def check_trainable(experiment: Experiment) -> None:
@@ -123,7 +118,10 @@ def check_sections(experiment: Experiment) -> None:
     objective.check(experiment)
     if train.select not in ("", "last") and not experiment.task:
         objective.spec.check_metric(Ranking(train.select).name, "train.select", final=False)
-    if experiment.data.prefix and not objective.spec.needs_source:
+    if (
+        any(x.data.prefix for x in sources_of(experiment).values())
+        and not objective.spec.needs_source
+    ):
         raise ConfigError("data.prefix is for translation: a model with one stack has no source")
     if within_positions(model, length) < length:
         raise ConfigError(

@@ -1,13 +1,34 @@
-"""Tells a mistyped run folder from a hub id, before the name is sent to the hub."""
+"""Reads RUN@STEP, and tells a mistyped run folder from a hub id before the hub is asked."""
 
 import contextlib
 import difflib
 import glob
 import os
+import re
 
+from tformer.config.record import has_record
 from tformer.errors import RunError
+from tformer.runs.storage import place_of
 
 _LIKENESS = 0.8  # That of "numbres" to "numbers" is 0.86, and of "gpt2" to "gpt2-nl" 0.73.
+
+
+def split_step(name: str) -> tuple[str, str | None]:
+    """The name and its step. An existing path wins, then a run with a step, then the hub."""
+    parts = re.fullmatch(r"(.+)@(\d+|best|latest)", name, re.S | re.ASCII)
+    if not parts or name.startswith("https://") or place_of(name).exists():
+        return name, None
+    if has_record(place_of(parts[1])):
+        return parts[1], parts[2]
+    refuse_mistyped(parts[1])
+    return name, None
+
+
+def absolute_name(name: str) -> str:
+    """The same folder and step, named so that a run finds them from any working directory."""
+    folder, step = split_step(name)
+    path = os.path.abspath(os.path.expanduser(folder))
+    return path + (f"@{step}" if step else "") if os.path.isdir(path) else name
 
 
 def refuse_mistyped(name: str) -> None:

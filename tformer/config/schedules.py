@@ -1,0 +1,38 @@
+"""The learning rate at each step (section 5.3 of the paper). The host works it out."""
+
+import math
+
+from tformer.config.experiment import Experiment
+from tformer.config.sections import OptimizerConfig
+from tformer.errors import ConfigError
+
+
+def learning_rate(experiment: Experiment, step: int) -> float:
+    """By the experiment's own schedule, or else by the one that its config names."""
+    if not experiment.schedule:
+        return learning_rate_at(experiment.optimizer, step, experiment.train.steps)
+    rate = experiment.schedule(experiment, step)
+    if getattr(rate, "shape", ()) or not hasattr(rate, "__float__") or not 0 <= rate < math.inf:
+        raise ConfigError(
+            f"an experiment's schedule must return a rate of 0 or more, and at step {step} it "
+            f"returned {rate!r}"
+        )
+    return float(rate)
+
+
+def learning_rate_at(config: OptimizerConfig, step: int, steps: int) -> float:
+    """The rate of update `step`, counted from 1, of `steps`."""
+    warmup, floor = config.warmup_steps, config.decay_floor
+    if step <= warmup:
+        return config.learning_rate * step / warmup
+    if config.schedule == "constant":
+        return config.learning_rate
+    if config.schedule == "inverse_sqrt":
+        return config.learning_rate * max(floor, math.sqrt(max(warmup, 1) / step))
+    start = warmup
+    if config.schedule == "wsd":
+        start = max(warmup, steps - (config.decay_steps or math.ceil(steps / 5)))
+    # Short of 1 at the last step, so that no update is wasted on a rate of zero.
+    progress = max(0, step - start) / (steps + 1 - start)
+    left = (1 + math.cos(math.pi * progress)) / 2 if config.schedule == "cosine" else 1 - progress
+    return config.learning_rate * (1 if not progress else floor + (1 - floor) * left)

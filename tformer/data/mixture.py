@@ -1,0 +1,175 @@
+"""An experiment's splits, each in named parts: the sources to train on, and the sets to score.
+
+A part has an experiment of its own, which names just that text and says how it is read. So no
+reader knows of mixtures. The usual split has a single part, whose name is "".
+"""
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from tformer.config.experiment import Experiment, with_values
+from tformer.config.sections import DataConfig
+from tformer.data.cache import file_fingerprint, fingerprint
+from tformer.data.columns import Example
+from tformer.data.corpus import Corpus
+from tformer.data.locate import named_sets, names_in
+from tformer.data.overlap import find_overlap
+from tformer.data.splits import open_named, split_training_text
+from tformer.errors import ConfigError, InputError
+
+
+class Part(NamedTuple):
+    """A source, or a validation or test set."""
+
+    experiment: Experiment
+    corpus: Corpus
+
+
+Parts = dict[str, Part]
+
+
+def sources_of(experiment: Experiment) -> dict[str, Experiment]:
+    """Those of `data.mixture`, or else one for each name in `data.train` that has a weight."""
+    data = experiment.data
+    if data.weights and not data.mixture:
+        if len(files := names_in(data, data.train)) != len(data.weights):
+            raise ConfigError(
+                f"data.weights has {len(data.weights)} numbers, and data.train {len(files)} "
+                "names: give one for each"
+            )
+        data = dataclasses.replace(data, mixture=tuple({"train": x} for x in files))  # type: ignore[misc]
+    if not data.mixture:
+        return {"": experiment}
+    pairs = zip(_names(data), data.mixed, strict=True)
+    return {name: dataclasses.replace(experiment, data=each) for name, each in pairs}
+
+
+def open_splits(experiment: Experiment) -> dict[str, Parts]:
+    """Each split that the experiment has, `train` first, as it is trained or scored on."""
+    sources = sources_of(experiment)
+    named = {split: _named_by_source(sources, split) for split in ("train", "valid", "test")}
+    del named["train"]  # It was opened first, so that an error names it before the others.
+    keeps = experiment.data.keep_overlap or experiment.origin.format_1
+    scored = {
+        split: [part.corpus for parts in by_source.values() for part in parts.values()]
+        for split, by_source in ({} if keeps else named).items()
+    }
+    others = _to_leave_out(scored, len(sources))
+    splits = {
+        name: split_training_text(_without_set_names(x), others) for name, x in sources.items()
+    }
+    train = {name: Part(sources[name], each["train"]) for name, each in splits.items()}
+    held = {name: each["valid"] for name, each in splits.items() if "valid" in each}
+    if not keeps:
+        _check_files_apart(train, held, scored)
+    if not keeps and len(sources) > 1:  # One source may hold what another has held out.
+        others = _to_leave_out({"valid": [*held.values()]}, len(sources))
+        for name, (own, corpus) in train.items():
+            if not corpus.mapped:
+                train[name] = Part(
+                    own, find_overlap(corpus, others, repeats=False).left_out_of(corpus)
+                )
+    named["valid"] |= {name: {"": Part(sources[name], corpus)} for name, corpus in held.items()}
+    return {"train": train} | {x: parts for x in named if (parts := _by_name(named[x]))}
+
+
+def open_split(experiment: Experiment, split: str) -> Parts:
+    """One of `open_splits`. The training text is opened only if that split comes from it."""
+    sources = sources_of(experiment).values()
+    if split == "train" or (split == "valid" and not all(x.data.valid for x in sources)):
+        return open_splits(experiment)[split]
+    return open_whole(experiment, split)
+
+
+def open_whole(experiment: Experiment, split: str) -> Parts:
+    """All of the text that the sources name for a split, with nothing held out or left out."""
+    if not (parts := _by_name(_named_by_source(sources_of(experiment), split))):
+        raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")
+    return parts
+
+
+def fingerprint_of(parts: Parts) -> str:
+    """That of a single part is its corpus's own."""
+    each = [part.corpus.fingerprint for part in parts.values()]
+    return each[0] if len(each) == 1 else fingerprint(each)
+
+
+def _names(data: DataConfig) -> list[str]:
+    """A source without a name is called by its file, or its columns, or else by its number."""
+    paths = [os.path.normpath(each.train) for each in data.mixed]
+    spellings = (
+        [os.path.basename(re.sub(r"^hf:([^:@]*).*", r"\1", x)).partition(".")[0] for x in paths],
+        [f"{each.source}-{each.target}".strip("-") for each in data.mixed],
+        [f"source_{number}" for number in range(1, len(paths) + 1)],
+    )
+    for spelt in spellings:
+        usual = (re.sub(r"[^\w-]+", "_", x).strip("_")[:64] for x in spelt)
+        names = [each.get("name", x) for each, x in zip(data.mixture, usual, strict=True)]
+        if all(names) and len(set(names)) == len(names):
+            return names
+    raise ConfigError(f"two sources in data.mixture have one name, among {', '.join(names)}")
+
+
+def _named_by_source(sources: Mapping[str, Experiment], split: str) -> dict[str, Parts]:
+    def parts(source: Experiment, text: str) -> Iterator[tuple[str, Part]]:
+        sets = {"": text} if split == "train" else named_sets(source.data, text)
+        for name, files in sets.items() if text else ():
+            own = with_values(_without_set_names(source), {f"data.{split}": files})
+            yield name, Part(own, open_named(own, split))
+
+    return {name: dict(parts(x, getattr(x.data, split))) for name, x in sources.items()}
+
+
+def _without_set_names(source: Experiment) -> Experiment:
+    """So that a folder of training text leaves the files of those sets out."""
+    sets = {x: named_sets(source.data, getattr(source.data, x)) for x in ("valid", "test")}
+    return with_values(source, {f"data.{x}": ",".join(sets[x].values()) for x in sets})
+
+
+def _by_name(by_source: Mapping[str, Parts]) -> Parts:
+    """A set that sources share is scored once. One that all share does not bear their names."""
+
+    def identity(part: Part) -> tuple[str, str]:
+        return part.corpus.cache_key, part.experiment.data.prefix
+
+    are_alike = len({tuple(map(identity, x.values())) for x in by_source.values()}) == 1
+    found, earlier = Parts(), set[tuple[str, str]]()
+    for source, parts in by_source.items():
+        for name, part in parts.items():
+            if identity(part) not in earlier:
+                found[name if are_alike else f"{source}/{name}".strip("/")] = part
+        earlier |= {*map(identity, parts.values())}
+    return found
+
+
+def _to_leave_out(scored: Mapping[str, list[Corpus]], sources: int) -> dict[str, Corpus]:
+    """One corpus for each split. Among several sources, a pair counts in either direction."""
+
+    def joined(corpora: list[Corpus]) -> Corpus:
+        def examples() -> Iterable[Example]:
+            for example in itertools.chain.from_iterable(x.examples() for x in corpora):
+                yield from {example, example[::-1]} if sources > 1 else [example]
+
+        key = fingerprint([x.cache_key for x in corpora], sources > 1)
+        return corpora[0] if len(corpora) == sources == 1 else Corpus("", key, examples)
+
+    return {split: joined(corpora) for split, corpora in scored.items() if corpora}
+
+
+def _check_files_apart(
+    train: Parts, held: Mapping[str, Corpus], scored: Mapping[str, list[Corpus]]
+) -> None:
+    """Refuses the overlap that no search for whole examples finds: of ids, or a cut-off end."""
+    for name, (_, corpus) in train.items():
+        cut = [x for other, x in held.items() if other != name and (x.running or x.mapped)]
+        arrays = [x for corpora in scored.values() for x in corpora if x.mapped]
+        others = {file_fingerprint(path) for each in cut + arrays for path in each.files}
+        if others and (shared := [x for x in corpus.files if file_fingerprint(x) in others]):
+            raise InputError(
+                f"{shared[0]} is trained on, and all or part of it would be scored too: name other "
+                "text in data.valid and data.test, or pass --data.keep_overlap"
+            )

@@ -1,0 +1,46 @@
+"""Scores a model on each set of a split, and on all of them together."""
+
+import dataclasses
+import math
+import statistics
+
+from tformer.data.mixture import Part, Parts
+from tformer.data.token_ids import check_ids, id_documents
+from tformer.errors import InputError
+from tformer.inference.bundle import ModelBundle
+from tformer.objectives.metrics import Metrics
+from tformer.objectives.objective import Objective
+
+
+def evaluate_sets(objective: Objective, model: ModelBundle, sets: Parts, *, final: bool) -> Metrics:
+    """The metrics of all sets together, and as NAME/METRIC those of each that has a name.
+
+    Each set counts the same, whatever its size and its weight in training. So runs with different
+    weights compare, and a small set is not drowned.
+    """
+    found = {name: _of_set(objective, model, part, final) for name, part in sets.items()}
+    if "" in found:
+        return found[""]
+    first, overall = next(iter(found.values())), Metrics()
+    for key in (key for key in first if all(key in each for each in found.values())):
+        values = [each[key] for each in found.values()]
+        if isinstance(first[key], str):
+            overall[key] = "; ".join(dict.fromkeys(values))
+        elif not isinstance(first[key], list):
+            overall[key] = sum(values) if type(first[key]) is int else statistics.fmean(values)
+    if "perplexity" in overall:
+        overall["perplexity"] = math.exp(min(overall["loss"], 80))
+    return overall | {f"{name}/{key}": x for name in found for key, x in found[name].items()}
+
+
+def _of_set(objective: Objective, model: ModelBundle, part: Part, final: bool) -> Metrics:
+    experiment, corpus = part
+    if corpus.holds_ids:
+        check_ids(corpus, model.config.vocab_size or 0)
+        return objective.evaluate_ids(model, id_documents(corpus, model.tokenizer), experiment)
+    if model.tokenizer is None:
+        raise InputError(
+            f"this model has no tokenizer, so it reads token ids, unlike {corpus.name}"
+        )
+    model = dataclasses.replace(model, prefix=experiment.data.prefix)
+    return objective.evaluate(model, list(corpus.examples()), experiment, final=final)

@@ -1,0 +1,47 @@
+"""How many steps a run has, if `train.tokens`, `train.epochs` or `train.branch_steps` says so."""
+
+import math
+
+from tformer.config.experiment import Experiment, with_values
+from tformer.errors import ConfigError
+
+
+def rows_after(experiment: Experiment, step: int, row_length: int) -> int:
+    """The rows that were trained on up to this step. A branch counts its parent's too."""
+    origin = experiment.origin
+    batches = [
+        *(origin.branch.batches if origin.branch else ()),
+        (step - origin.start, experiment.train.batch_tokens),
+    ]
+    return sum(count * (size // row_length) for count, size in batches)
+
+
+def with_budget(experiment: Experiment, row_length: int, rows_per_epoch: int | None) -> Experiment:
+    """With the fewest `train.steps` that use its budget up. Epochs need their size for that."""
+    train, start = experiment.train, experiment.origin.start
+    if train.branch_steps:
+        return with_values(experiment, {"train.steps": start + train.branch_steps})
+    if train.tokens:
+        rows = -(-train.tokens // row_length)
+    elif train.epochs and rows_per_epoch:
+        rows = math.ceil(round(train.epochs * rows_per_epoch, 6))
+    else:
+        return experiment
+    left, count = rows - rows_after(experiment, start, row_length), train.batch_tokens // row_length
+    return with_values(experiment, {"train.steps": max(1, start - (-left // max(1, count)))})
+
+
+def check_length(experiment: Experiment) -> None:
+    """Refuses a run that ends before its branch begins, or that has no room for its decay."""
+    train, optimizer, start = experiment.train, experiment.optimizer, experiment.origin.start
+    if train.steps <= start:
+        raise ConfigError(
+            f"the branch begins after step {start}, and {train.budget or 'train.steps'} ends it at "
+            f"step {train.steps}: raise that, or set --train.branch_steps"
+        )
+    decay = optimizer.decay_steps if optimizer.schedule == "wsd" and not experiment.schedule else 0
+    if decay and optimizer.warmup_steps + decay > train.steps:
+        raise ConfigError(
+            f"optimizer.warmup_steps={optimizer.warmup_steps} and optimizer.decay_steps={decay} "
+            f"do not fit in the run's {train.steps} steps: shorten one of them"
+        )

@@ -1,0 +1,101 @@
+"""What happens in each layer during a step, and the values that the user's own `measure` takes.
+
+They come from a program of their own, which works the step out again and keeps nothing of it. So
+the training step is the same with and without them, down to its rounding.
+"""
+
+import collections
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tformer.config.experiment import Experiment
+from tformer.config.model import ModelConfig
+from tformer.errors import ConfigError
+from tformer.kernels.mesh import replicated
+from tformer.models.parameters import by_path
+from tformer.models.pattern import Blocks
+from tformer.training.feeding import Fed
+from tformer.training.optimizers import Optimizer
+from tformer.training.parameter_groups import rejoined, trainable
+from tformer.training.step import RESERVED, TrainState, step_gradient
+from tformer.training.task import Task
+
+_FORWARD = {"embedding": -2, "encoder": -1}  # In the order of the forward pass, the rest follows.
+
+
+def diagnose(
+    experiment: Experiment,
+    task: Task,
+    optimizer: Optimizer,
+    state: TrainState,
+    fed: Fed,
+    key: Array,
+    step: Array,
+    *rates: Array,
+    by_layer: bool,
+) -> Mapping[str, Array]:
+    """The experiment's own values, and `by_layer` the built-in ones in the forward pass's order."""
+    train, params, batch = experiment.train, state.params, task.before_split(fed.batch)
+    _, gradient = step_gradient(task.loss, train, params, batch, key, step)
+    update, _ = optimizer(*rates).update(gradient, state.optimizer, trainable(params, train.freeze))
+    gradient, update = (
+        rejoined(x, jax.tree.map(jnp.zeros_like, params)) for x in (gradient, update)
+    )
+    found = collections.OrderedDict[str, Array]()  # `jit` would sort a plain dict.
+    if by_layer:
+        found |= task.activations(params, batch)
+        for name, tree in (("gradient_norm", gradient), ("update_norm", update)):
+            found |= {
+                f"{name}/{layer}": jnp.sqrt(x) for layer, x in _squares(tree, experiment.model)
+            }
+    if experiment.measure:
+        found |= _checked(experiment.measure(params, gradient, update, batch))
+    return replicated(found)
+
+
+def first_broken(diagnostics: Mapping[str, Any]) -> str | None:
+    """The value that first is not finite: in the forward pass, the backward pass or the update."""
+    broken = [name for name, value in diagnostics.items() if not math.isfinite(value)]
+    gradients = [name for name in broken if name.startswith("gradient_norm/")]
+    return gradients[-1] if gradients and broken[0] == gradients[0] else next(iter(broken), None)
+
+
+def _squares(tree: Any, config: ModelConfig, path: str = "") -> Iterator[tuple[str, Array]]:
+    """The sum of squares of each block of a stack, and of each other part of the parameters."""
+    if path.endswith("/blocks") and isinstance(tree, dict) and "feed_forward" in tree:
+        sums = jax.tree.map(lambda x: _square(x).sum(range(1, x.ndim)), tree)
+        for layer, own in enumerate(Blocks.of(sums, config).unstack()):
+            yield (
+                f"{path.removesuffix('blocks')}{layer}".lstrip("/"),
+                jnp.float32(sum(jax.tree.leaves(own))),
+            )
+    elif isinstance(tree, dict) and (not path or any("blocks/" in x for x in by_path(tree))):
+        for key in sorted(tree, key=lambda key: _FORWARD.get(key, 0)):
+            yield from _squares(tree[key], config, f"{path}/{key}")
+    elif not path:  # Other containers have their parts' names in their paths alone.
+        parts = collections.defaultdict[str, Any](int)
+        for name, leaf in by_path(tree).items():
+            parts[name.partition("/")[0] or "all"] += _square(leaf).sum()
+        yield from parts.items()
+    elif leaves := jax.tree.leaves(tree):
+        yield path.lstrip("/"), jnp.float32(sum(_square(x).sum() for x in leaves))
+
+
+def _square(x: Array) -> Array:
+    return jnp.square(x.astype(jnp.float32))
+
+
+def _checked(values: Any) -> dict[str, Array]:
+    if not isinstance(values, Mapping) or any(
+        not isinstance(name, str) or name in RESERVED or jnp.ndim(x) for name, x in values.items()
+    ):
+        raise ConfigError(
+            "an experiment's measure must return a dict of scalars, under other names than "
+            f"{', '.join(sorted(RESERVED))}"
+        )
+    return {name: jnp.float32(x) for name, x in values.items()}

@@ -1,0 +1,98 @@
+"""The state that training starts from: new, resumed, or a parent's. And what a checkpoint holds."""
+
+import functools
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tformer.config.experiment import flatten
+from tformer.config.fields import as_text
+from tformer.config.origin import Branch
+from tformer.devices.sharding import shardings
+from tformer.models.parameters import by_path
+from tformer.runs import checkpoints
+from tformer.runs.folder import RunFolder
+from tformer.training.finetuning import starting_params
+from tformer.training.job import Job
+from tformer.training.optimizers import optimizer_for
+from tformer.training.step import TrainState, init_state
+
+_log = logging.getLogger(__name__)
+
+
+def checkpoint_items(state: TrainState, tokens: int) -> dict[str, Any]:
+    """A checkpoint: `params` is all that using the model needs, `training` the rest of a resume."""
+    raw = {} if state.average is None else {"params": state.params}
+    return {
+        "params": state.weights,
+        "training": {"optimizer": state.optimizer, "tokens": tokens, **raw},
+    }
+
+
+def state_after(job: Job, step: int) -> tuple[TrainState, int]:
+    """The state after the run's start or a saved step, and the tokens trained on so far."""
+    experiment, shapes = job.experiment, job.programs.shapes
+    if not step:
+        return job.programs.init(job.keys[0], starting_params(experiment, job.mesh)), 0
+    if (branch := experiment.origin.branch) and step == branch.step:
+        return _of_parent(job, branch)
+    items = checkpoints.restore(job.run, step, checkpoint_items(shapes, 0), job.mesh)
+    weights, rest = items["params"], items["training"]
+    average = None if shapes.average is None else weights
+    return TrainState(rest.get("params", weights), rest["optimizer"], average), rest["tokens"]
+
+
+def log_start(job: Job) -> None:
+    """Says what is trained where, and from which step."""
+    mesh, branch = job.mesh, job.experiment.origin.branch
+    layout = " × ".join(f"{name} {count}" for name, count in mesh.shape.items())
+    devices, size = f"{mesh.size} × {mesh.devices.flat[0].device_kind}", job.programs.shapes.size
+    _log.info("%sTraining %s parameters on %s (%s)", job.label, f"{size:,}", devices, layout)
+    if branch and job.start == branch.step:
+        changed = [
+            f"{name}={as_text(now)} (was {as_text(was) or 'unset'})"
+            for name, now in flatten(job.experiment).items()
+            if (was := branch.values.get(name, now)) != now and name != "train.branch_from"
+        ]
+        settings = ", ".join(changed) or "its settings"
+        _log.info(
+            "%sBranching from step %d of %s, with %s", job.label, job.start, branch.parent, settings
+        )
+    elif job.start:
+        _log.info("%sResuming from step %d", job.label, job.start)
+
+
+def _of_parent(job: Job, branch: Branch) -> tuple[TrainState, int]:
+    """The parent may have had another optimizer, or no moving average, so its arrays go by path."""
+    experiment, shapes = job.experiment, job.programs.shapes
+    wanted = {"params": shapes.params, "training": None}
+    items = checkpoints.restore(RunFolder(branch.parent), branch.step, wanted, job.mesh)
+    weights, saved = items["params"], items["training"]
+
+    params = _by_paths(shapes.params, saved["params"]) if "params" in saved else weights
+    average = None if shapes.average is None else jax.tree.map(jnp.copy, weights)
+    own, theirs = (
+        {path: jnp.shape(x) for path, x in by_path(state).items()}
+        for state in (shapes.optimizer, saved["optimizer"])
+    )
+    is_same = branch.values["optimizer.name"] == experiment.optimizer.name
+    if own == theirs or (is_same and own.items() <= theirs.items()):  # More may be frozen now.
+        optimizer = _by_paths(shapes.optimizer, saved["optimizer"])
+    else:
+        _log.warning(
+            "%sthe parent's optimizer state does not fit this optimizer, which starts anew",
+            job.label,
+        )
+        init = functools.partial(
+            init_state, optimizer=optimizer_for(experiment), train=experiment.train
+        )
+        optimizer = jax.jit(init, out_shardings=shardings(shapes, job.mesh))(params).optimizer
+    return TrainState(params, optimizer, average), int(saved["tokens"])
+
+
+def _by_paths(shapes: Any, loaded: Any) -> Any:
+    """Arrays that Orbax gave back in dicts and lists, in the containers of `shapes`."""
+    leaves = by_path(loaded)
+    return jax.tree.unflatten(jax.tree.structure(shapes), [leaves[x] for x in by_path(shapes)])
