@@ -23,6 +23,10 @@ from tformer.data.vocabulary import tokenizer_for
 from tformer.training.run import run_experiment
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Launches share a GPU with us.
+# The same programs, with less of LLVM's polish on a CPU. That saves a seventh of a short launch.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_llvm_disable_expensive_passes=true --xla_backend_optimization_level=1"
+)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -33,7 +37,14 @@ hypothesis.settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     os.environ["XDG_CACHE_HOME"] = str(folder)
-    jax.config.update("jax_compilation_cache_dir", str(folder / "tformer" / "compiled"))
+    own = (
+        tmp_path_factory.getbasetemp()
+    )  # The workers' folders lie in one, and they share programs.
+    compiled = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
+    compiled.mkdir(exist_ok=True)
+    (folder / "tformer").mkdir()
+    (folder / "tformer" / "compiled").symlink_to(compiled)
+    jax.config.update("jax_compilation_cache_dir", str(compiled))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 

@@ -22,6 +22,7 @@ def train(cli, folder, name, text, flags):
     return f"--checkpoint={folder}/run", json.loads(result.out)["valid"]
 
 
+@pytest.mark.slow
 def test_a_language_model_learns_completions(cli, tmp_path):
     rows = [
         {"prompt": f"De {who} drinkt", "completion": f" {what}."} for who, what in FACTS.items()
@@ -49,6 +50,7 @@ def test_a_language_model_learns_completions(cli, tmp_path):
     assert "use generate" in cli("fill", run, "--text=[MASK]").err
 
 
+@pytest.mark.slow
 def test_a_masked_language_model_learns_from_both_sides(cli, tmp_path):
     text = "".join(f"De {who} drinkt {what}.\n" for who, what in FACTS.items())
     flags = "--experiment=cloze --model.encoder_layers=1"

@@ -1,3 +1,4 @@
+import gzip
 import json
 import tracemalloc
 
@@ -129,12 +130,45 @@ def test_named_sets_are_left_out_of_training_and_a_path_may_hold_an_equals_sign(
         ({"train": "a.txt", "mixture": [{"prefix": "x"}]}, "data.prefix is for translation"),
         ({"train": "a.txt", "valid": "x=b.txt,x=a.txt"}, "are named x"),
         ({"train": "a.txt", "valid": "b.txt,x=a.txt"}, "b.txt needs a name too"),
-        ({"train": "*.txt,b.txt", "weights": (1, 1)}, "b.txt is trained on, and all or part"),
+        ({"mixture": [{"train": "a.txt"}, {"name": "x", "valid": "b.txt"}]}, 'x has no "train"'),
     ],
 )
 def test_a_mixture_that_cannot_be_meant_is_refused(texts, data, message):
     with pytest.raises((ConfigError, InputError), match=message):
         tformer.text_task(experiment_on(texts, **data))
+
+
+@pytest.mark.parametrize(
+    "first, second, is_refused",
+    [
+        ({"train": "a.txt"}, {"train": "copy.txt.gz"}, True),
+        ({"train": "a.txt", "documents": "lines"}, {"train": "a.txt"}, True),
+        ({"train": "a.txt"}, {"train": "a.txt", "documents": "lines"}, True),
+        ({"train": "a.txt"}, {"train": "both.txt"}, True),
+        ({"train": "licence.txt,a.txt"}, {"train": "licence.txt,b.txt"}, False),
+    ],
+)
+def test_no_source_trains_on_running_text_that_another_holds_out(
+    tmp_path, first, second, is_refused
+):
+    a, b = ("".join(f"{pair[side]}\n" for pair in PAIRS) for side in (0, 1))
+    for name, text in {"a": a, "b": b, "both": a + b, "licence": "Free.", "v": "Other."}.items():
+        (tmp_path / f"{name}.txt").write_text(text, "utf-8")
+    (tmp_path / "copy.txt.gz").write_bytes(gzip.compress(a.encode()))
+    experiment = experiment_on(tmp_path, mixture=[first, second | {"valid": "v.txt"}])
+    if is_refused:
+        with pytest.raises(InputError, match="holds what would be scored of .*a.txt"):
+            open_splits(experiment)
+    else:
+        assert len(open_splits(experiment)["valid"]) == 2
+
+
+def test_a_mistyped_set_or_a_field_that_no_source_reads_is_refused_at_once(cli, texts):
+    flags = "--experiment=language_model", f"--data.dir={texts}", "--print_config"
+    flags += ('--data.mixture=[{"train": "a.txt"}, {"train": "b.txt", "valid": "x=a.txt"}]',)
+    assert cli(*flags, "--train.select=b/x/loss").status == 0
+    assert "no validation set: there are a, b, x" in cli(*flags, "--train.select=c/loss").err
+    assert "each source in data.mixture has its own" in cli(*flags, "--data.train=b.txt").err
 
 
 @pytest.mark.slow
@@ -176,6 +210,7 @@ def test_one_model_translates_both_ways_by_its_prefixes(cli, tmp_path, monkeypat
     assert len({*there} & {*dutch_words}) > 50 < len({*back} & {*english_words})
     command = "translate", "--checkpoint=run", "--input=pairs.tsv"  # The prefix chooses the column.
     assert cli(*command, "--data.prefix=en: ").out.splitlines() == back
+    assert cli(*command, "--data.source=2").out.splitlines() == back
     assert "knows the prefixes 'nl: ', 'en: '" in cli(*command, "--data.prefix=en:").err
     references = (tmp_path / "run" / "scored" / "valid.2-1.references.txt").read_text().splitlines()
     assert references and set(references) < {en for en, _ in PAIRS}

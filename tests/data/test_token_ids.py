@@ -48,6 +48,7 @@ def write_shards(path):
     [
         ("x.bin", IDS.astype(np.uint16).tofile, {}),
         ("x.BIN", IDS.astype(np.uint32).tofile, {"format": "uint32"}),
+        ("x.bin", IDS.astype(np.int64).tofile, {"format": "int64"}),
         ("x.bin", write_llm_c, {}),
         ("x.npy", lambda path: np.save(path, IDS.reshape(-1, 8).astype(">i4")), {}),
         ("shards", write_shards, {}),
@@ -111,10 +112,12 @@ def test_ids_train_and_score_as_the_text_that_they_spell(tmp_path, letters, kind
         ("x.npy", IDS / 2, {}, "holds float64"),
         ("x.npy", IDS.reshape(8, -1).T, {}, "in Fortran's order"),
         ("x.npy", np.array([[1], [2, 3]], object), {}, "cannot read .* as token ids"),
-        ("x.npy", IDS, {"valid": "x.npy"}, "is trained on, and all or part of it would be scored"),
+        ("x.npy", IDS, {"valid": "x.npy"}, "is trained on, and holds what would be scored"),
         ("x.npy", IDS, {"stacks": (1, 1)}, "train a model with one stack"),
         ("x.npy", IDS, {"stacks": (1, 0)}, "to mask them, give their --tokenizer.file"),
         ("x.bin", IDS.astype(np.uint32).tobytes(), {}, "--data.format=uint32"),
+        ("x.bin", IDS.astype(np.int64).tobytes(), {}, "--data.format=int64"),
+        ("x.bin", IDS.astype(np.int64).tobytes(), {"format": "uint32"}, "--data.format=int64"),
         ("x.bin", b"", {}, "cannot read .* as token ids"),
         ("x.bin", b"abc", {}, "cannot read .* as token ids"),
         ("x.bin.gz", b"ab", {}, "unpack"),
@@ -139,6 +142,7 @@ def test_ids_that_cannot_be_right_are_refused(tmp_path, name, contents, flags, m
         task_on(tmp_path, train=name, **flags)
 
 
+@pytest.mark.slow
 def test_a_run_without_a_tokenizer_opens_resumes_and_is_scored(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     IDS.astype(np.uint16).tofile("train.bin")

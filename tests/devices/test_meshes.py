@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import tformer
-from tests.helpers import LAUNCH, ROOT, assert_trees_close, command, cpus, rows_of, run
+from tests.helpers import BRIEF, LAUNCH, ROOT, assert_trees_close, command, cpus, rows_of, run
 
 pytestmark = pytest.mark.slow
 
@@ -83,3 +83,25 @@ def test_other_tasks_give_the_results_of_one_device(corpus_dir, tmp_path, experi
     if experiment == "language_model":
         argv = [*LAUNCH, "generate", f"--checkpoint={tmp_path}/8", "--decode.max_new_tokens=9"]
         assert launch([*argv, *mesh("222")], 8).stdout == launch(argv, 1).stdout
+
+
+def test_a_mixture_and_its_diagnostics_hold_across_a_kill_and_in_a_branch_on_a_mesh(
+    corpus_dir, tmp_path, launch_until
+):
+    argv = [*LAUNCH, "--experiment=language_model", *BRIEF, f"--data.dir={corpus_dir}"]
+    argv += "--data.train=train.en,train.nl --data.weights=3,1 --data.max_length=16".split()
+    argv += (
+        "--train.batch_tokens=160 --train.steps=40 --train.keep_every=5 --train.diagnostics".split()
+    )
+    argv += (
+        "--optimizer.name=adafactor --optimizer.rate_scales=embedding=3 --model.d_model=128".split()
+    )
+    launch([*argv, f"--workdir={tmp_path}/whole"], 1)
+    (killed := launch_until([*argv, f"--workdir={tmp_path}/parts"], tmp_path / "parts", 7)).kill()
+    assert (
+        killed.wait() < 0 and "Resuming" in launch([*argv, f"--workdir={tmp_path}/parts"], 1).stderr
+    )
+    assert rows_of(tmp_path / "parts") == (rows := rows_of(tmp_path / "whole"))
+    flags = f"--train.branch_from={tmp_path}/whole@35", f"--workdir={tmp_path}/branch"
+    launch([*LAUNCH, *flags, *mesh("222")], 8)
+    assert rows_of(tmp_path / "branch") == [pytest.approx(row, rel=2e-3) for row in rows[35:]]

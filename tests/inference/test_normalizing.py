@@ -72,6 +72,7 @@ def test_two_forms_of_a_source_are_never_on_both_sides_of_the_split(tmp_path, la
     assert valid and not train & valid
 
 
+@pytest.mark.slow
 def test_training_learns_the_same_from_either_form_unless_it_is_verbatim(cli, tmp_path):
     def loss(name, form, *flags):
         write_table(tmp_path / f"{name}.tsv", [(form(f"café {n}"), form("één")) for n in range(40)])

@@ -153,6 +153,7 @@ def test_a_newer_format_is_refused_by_name_and_left_alone(cli, copy, tmp_path):
 
 
 @pytest.mark.parametrize("name, changed", [("clean", False), ("pandas", True), ("index", False)])
+@pytest.mark.slow
 def test_a_run_goes_on_with_todays_reading_and_says_if_that_differs(
     cli, tmp_path, monkeypatch, name, changed
 ):

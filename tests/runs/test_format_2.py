@@ -14,6 +14,7 @@ import tformer
 from tests.helpers import rows_of
 
 
+@pytest.mark.slow
 def test_it_opens_with_its_own_code_and_resumes_as_it_went_on_unbroken(cli, tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name("format_2.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")

@@ -87,6 +87,7 @@ def test_the_optimizers_state_is_kept_where_it_fits(trunk, tmp_path, caplog, fla
         ("{}@7", {}, "has no step 7: choose best, latest, 5, 10, 15, 20"),
         ("{}@10", {"model.d_ff": 8}, "model.d_ff was 2048 and is 8"),
         ("{}@10", {"train.steps": 10}, "begins after step 10, and train.steps ends it at step 10"),
+        ("{}@10", WSD | {"train.branch_steps": 3}, "set --optimizer.decay_steps=3 or fewer"),
         ("{}/none@10", {}, "names no run folder"),
     ],
 )
@@ -94,6 +95,21 @@ def test_what_is_no_branch_is_refused_before_a_folder_exists(trunk, tmp_path, na
     with pytest.raises(tformer.TformerError, match=message):
         branch(name.format(trunk), tmp_path / "run", flags)
     assert not (tmp_path / "run").exists()
+
+
+def test_other_betas_do_not_change_the_size_of_a_branchs_first_update(trunk, tmp_path):
+    sizes = []
+    for beta in (0.98, 0.9999):
+        flags = {"optimizer.beta2": beta, "train.diagnostics": True, "train.steps": 11}
+        branch(f"{trunk}@10", tmp_path / str(beta), flags)
+        sizes.append(rows_of(tmp_path / str(beta))[0]["update_norm/embedding"])
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.05)
+
+
+def test_a_branch_in_the_middle_of_a_decay_follows_it(tmp_path):
+    tformer.train(toy(TRUNK | (flags := WSD | {"train.steps": 7})), tmp_path / "parent")
+    branch(f"{tmp_path}/parent@5", tmp_path / "child", flags)
+    assert rows_of(tmp_path / "child") == rows_of(tmp_path / "parent")[5:]
 
 
 def test_a_branch_never_goes_into_its_parents_folder(trunk):
@@ -127,6 +143,7 @@ def test_a_path_wins_over_a_step_and_a_step_over_the_hub(trunk, tmp_path, monkey
         tformer.load("gptt2@5")
 
 
+@pytest.mark.slow
 def test_the_command_needs_only_the_parent_and_a_branch_repeats(cli, trained, tmp_path):
     """The default experiment has another model, other data and another optimizer."""
     flags = f"--train.branch_from={trained}@250", "--train.branch_steps=3", "--decode.beam_size=1"

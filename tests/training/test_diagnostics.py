@@ -103,8 +103,9 @@ def test_own_values_join_the_rows_and_one_that_is_not_finite_is_left_out(tmp_pat
         expected = row["gradient_norm"], row["parameter_norm"], x
         assert (row["slope"], row["after"], row["x"]) == pytest.approx(expected, rel=1e-5)
         assert "no" not in row
-    with pytest.raises(tformer.ConfigError, match="measure must return a dict of scalars"):
-        tformer.train(toy(measure=lambda *_: {"loss": 1}), tmp_path / "other")
+    for values in ({"loss": 1}, {"x": None}, {"x": "a"}, {"x": jnp.ones(2)}, None):
+        with pytest.raises(tformer.ConfigError, match="measure must return a dict of scalars"):
+            tformer.train(toy(measure=lambda *_, found=values: found), tmp_path / "other")
 
 
 def test_the_terminal_puts_the_loss_first_and_lists_the_layers(tmp_path):
@@ -116,6 +117,7 @@ def test_the_terminal_puts_the_loss_first_and_lists_the_layers(tmp_path):
 
 
 @pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.slow
 def test_the_error_names_the_first_layer_that_is_not_finite(corpus_dir, tmp_path, backward):
     """The layer breaks in block 1 once its parameter has grown, between two steps that log."""
 

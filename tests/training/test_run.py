@@ -44,6 +44,7 @@ def test_tensorboard_holds_the_logged_losses(trained):
     [{}, {"optimizer.name": "muon", "train.average_decay": 0, "train.micro_batches": 2}],
     ids=["adam", "muon"],
 )
+@pytest.mark.slow
 def test_six_steps_equal_two_two_and_two_bit_for_bit(corpus_dir, tmp_path, overrides):
     for name, stops in (("whole", [6]), ("parts", [2, 4, 6])):
         for steps in stops:
@@ -113,6 +114,7 @@ def test_a_folder_of_other_files_is_refused(corpus_dir, tmp_path):
     assert list(contents(tmp_path).values()) == [b"mine"]
 
 
+@pytest.mark.slow
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(corpus_dir, tmp_path, monkeypatch):
     monkeypatch.setattr(
         schedules, "learning_rate_at", lambda _, step, __: 1e-3 if step < 4 else 1e38

@@ -157,6 +157,7 @@ def test_a_launch_refuses_a_decoder_that_sees_later_tokens(corpus_dir, tmp_path)
     assert not (tmp_path / "run" / "config.json").exists()
 
 
+@pytest.mark.slow
 def test_an_added_loss_is_a_mean_over_all_real_tokens_however_the_batch_is_cut(corpus_dir):
     def apply(params, config, x, call):
         call.add_loss("position", call.positions)

@@ -37,11 +37,12 @@ def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
 
 
 def _as_one_source(ran: Experiment, overrides: Mapping[str, Any]) -> Experiment:
-    """Flags that name or read text go to one source: the one with their prefix, or the first."""
+    """Flags that name or read text go to the one source of a mixture that they fit best."""
     if "data.mixture" in overrides or not any(has_role(x, Role.PER_SOURCE) for x in overrides):
         return ran
-    sources = ran.data.mixed
-    chosen = next((x for x in sources if x.prefix == overrides.get("data.prefix")), sources[0])
+    chosen = ran.data.source_like(
+        *(overrides.get(f"data.{x}") for x in ("prefix", "source", "target"))
+    )
     return dataclasses.replace(ran, data=dataclasses.replace(chosen, weights=()))
 
 

@@ -19,7 +19,7 @@ OPTIONS = {
         "numbers",
     ),
     "workdir": Option(
-        "The run folder. Unset: runs/ and the experiment's name, or a run's with _again."
+        "The run folder. Unset: runs/ and the experiment's name, or a run's with _again or _branch."
     ),
     "print_config": Option(
         "Check the config, print it as JSON with all overrides in, and stop.", False
@@ -40,10 +40,12 @@ def run(arguments: Arguments) -> None:
 
 
 def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:
-    """That of `--workdir`, or one under `parent` that is named for the experiment."""
+    """That of `--workdir`, or one under `parent` that is named for the experiment or its run."""
     name = arguments.options["experiment"]
     repeated = repeated_folder(name)
     default = Path(parent, f"{repeated.name}_again" if repeated else Path(name).stem)
+    if branch := arguments.overrides.get("train.branch_from"):
+        default = Path(parent, f"{Path(branch).name.replace('@', '_')}_branch")
     return arguments.options["workdir"] or default
 
 

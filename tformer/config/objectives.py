@@ -39,7 +39,7 @@ class ObjectiveSpec:
         known = [*self.metrics]
         if final:
             known = [x for x in known if not x.startswith("sample_")] + [*self.final_metrics]
-        if name.rpartition("/")[2] not in known and not (final and "dropped_" in name):
+        if name not in known and not (final and name.startswith("dropped_")):
             raise ConfigError(
                 f"there is no validation metric {name!r}: {flag} takes {', '.join(known)}"
             )

@@ -29,10 +29,15 @@ def learning_rate_at(config: OptimizerConfig, step: int, steps: int) -> float:
         return config.learning_rate
     if config.schedule == "inverse_sqrt":
         return config.learning_rate * max(floor, math.sqrt(max(warmup, 1) / step))
-    start = warmup
-    if config.schedule == "wsd":
-        start = max(warmup, steps - (config.decay_steps or math.ceil(steps / 5)))
+    start = (
+        max(warmup, stable_until(config.decay_steps, steps)) if config.schedule == "wsd" else warmup
+    )
     # Short of 1 at the last step, so that no update is wasted on a rate of zero.
     progress = max(0, step - start) / (steps + 1 - start)
     left = (1 + math.cos(math.pi * progress)) / 2 if config.schedule == "cosine" else 1 - progress
     return config.learning_rate * (1 if not progress else floor + (1 - floor) * left)
+
+
+def stable_until(decay_steps: int | None, steps: int) -> int:
+    """The last step that `wsd` takes at the peak, in a run of that many `steps`."""
+    return steps - (decay_steps or math.ceil(steps / 5))

@@ -67,6 +67,7 @@ class DataConfig(Section):
         (),
         "Each source's share of the target tokens, as in 3,1: for data.mixture, or else for the "
         "names in data.train. Unset: by their sizes.",
+        Role.TRACED,
         at_least=0,
     )
     context: int | None = field(
@@ -86,7 +87,18 @@ class DataConfig(Section):
         Role.SCORING,
     )
     format: Literal[
-        "auto", "text", "tsv", "csv", "json", "parquet", "xlsx", "tmx", "npy", "uint16", "uint32"
+        "auto",
+        "text",
+        "tsv",
+        "csv",
+        "json",
+        "parquet",
+        "xlsx",
+        "tmx",
+        "npy",
+        "uint16",
+        "uint32",
+        "int64",
     ] = field(
         "auto",
         "Overrules the files' extensions. In csv, quotes enclose cells; in tsv, they are text.",
@@ -181,6 +193,14 @@ class DataConfig(Section):
         """Those by which the sources of `mixture` are told apart, if they are."""
         found = tuple(dict.fromkeys(each.prefix for each in self.mixed))
         return found if len(found) > 1 else ()
+
+    def source_like(
+        self, prefix: str | None, source: str | None, target: str | None
+    ) -> "DataConfig":
+        """The one of `mixed` that has this prefix, or else these columns, or else the first."""
+        return max(
+            self.mixed, key=lambda x: (x.prefix == prefix, x.source == source, x.target == target)
+        )
 
     def _check_mixture(self) -> None:
         specs = field_specs(DataConfig, self.section)

@@ -30,7 +30,20 @@ _FORMATS = {
     **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "xlsx"),
     **{".tab": "tsv", ".jsonl": "json", ".ndjson": "json", ".pq": "parquet"},
 }
-_UNREAD = (".pdf", ".doc", ".docx", ".odt", ".epub", ".mobi", ".zip", ".tar", ".tgz", ".7z", ".rar")
+_UNREAD = (
+    ".pdf",
+    ".doc",
+    ".docx",
+    ".odt",
+    ".epub",
+    ".mobi",
+    ".zip",
+    ".tar",
+    ".tgz",
+    ".7z",
+    ".rar",
+    ".npz",
+)
 
 
 @dataclasses.dataclass(frozen=True)

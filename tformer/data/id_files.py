@@ -11,7 +11,8 @@ from tformer.data.cache import cached_json, file_fingerprint, fingerprint
 from tformer.data.files import COMPRESSIONS
 from tformer.errors import InputError
 
-ID_FORMATS = ("npy", "bin", "uint16", "uint32")
+_RAW = {"bin": "<u2", "uint16": "<u2", "uint32": "<u4", "int64": "<i8"}
+ID_FORMATS = ("npy", *_RAW)
 
 # llm.c's files open with 256 int32s: one of these numbers, a version, and the count of ids.
 _HEADERS = {20240520: "<u2", 20240801: "<u4"}
@@ -85,12 +86,13 @@ def _raw(path: Path, kind: str) -> np.memmap:
     magic, _, count = np.resize(np.fromfile(path, "<i4", 3), 3).tolist()
     if magic in _HEADERS:
         return np.memmap(path, _HEADERS[magic], "r", _HEADER_BYTES, count)
-    array = np.memmap(path, "<u4" if kind == "uint32" else "<u2", "r")
+    array = np.memmap(path, _RAW[kind], "r")
     low, high = array[:4096:2], array[1:4096:2]
-    if kind == "bin" and len(array) >= 64 and int(high.max()) * 16 < low.max():
+    if kind in ("bin", "uint32") and len(array) >= 64 and int(high.max()) * 16 < low.max():
+        wider = "int64" if kind == "uint32" or not array[2:4096:4].any() else "uint32"
         raise InputError(
-            f"every second id in {path} is near 0, as if each had 32 bits: pass "
-            "--data.format=uint32, or --data.format=uint16 if they do have 16"
+            f"every second id in {path} is near 0, as if they were wider than {array.dtype}: pass "
+            f"--data.format={wider}, or save them as .npy"
         )
     return array
 

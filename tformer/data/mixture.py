@@ -17,7 +17,7 @@ from tformer.data.cache import file_fingerprint, fingerprint
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus
 from tformer.data.locate import named_sets, names_in
-from tformer.data.overlap import find_overlap
+from tformer.data.overlap import find_overlap, lies_within
 from tformer.data.splits import open_named, split_training_text
 from tformer.errors import ConfigError, InputError
 
@@ -52,7 +52,12 @@ def open_splits(experiment: Experiment) -> dict[str, Parts]:
     """Each split that the experiment has, `train` first, as it is trained or scored on."""
     sources = sources_of(experiment)
     named = {split: _named_by_source(sources, split) for split in ("train", "valid", "test")}
-    del named["train"]  # It was opened first, so that an error names it before the others.
+    for name, parts in named.pop("train").items():  # It is first, so that errors name it first.
+        if name and not parts:
+            raise ConfigError(
+                f'in data.mixture, {name} has no "train": a set that is only scored goes in '
+                "data.valid, as NAME=FILE"
+            )
     keeps = experiment.data.keep_overlap or experiment.origin.format_1
     scored = {
         split: [part.corpus for parts in by_source.values() for part in parts.values()]
@@ -65,7 +70,7 @@ def open_splits(experiment: Experiment) -> dict[str, Parts]:
     train = {name: Part(sources[name], each["train"]) for name, each in splits.items()}
     held = {name: each["valid"] for name, each in splits.items() if "valid" in each}
     if not keeps:
-        _check_files_apart(train, held, scored)
+        _check_apart(train, held, [*itertools.chain(*scored.values())])
     if not keeps and len(sources) > 1:  # One source may hold what another has held out.
         others = _to_leave_out({"valid": [*held.values()]}, len(sources))
         for name, (own, corpus) in train.items():
@@ -90,6 +95,15 @@ def open_whole(experiment: Experiment, split: str) -> Parts:
     if not (parts := _by_name(_named_by_source(sources_of(experiment), split))):
         raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")
     return parts
+
+
+def set_names(experiment: Experiment) -> set[str]:
+    """The names of its sources and of their validation sets, which may open a metric's name."""
+    sources = sources_of(experiment)
+    return {
+        *sources,
+        *(name for x in sources.values() for name in named_sets(x.data, x.data.valid)),
+    } - {""}
 
 
 def fingerprint_of(parts: Parts) -> str:
@@ -160,16 +174,21 @@ def _to_leave_out(scored: Mapping[str, list[Corpus]], sources: int) -> dict[str,
     return {split: joined(corpora) for split, corpora in scored.items() if corpora}
 
 
-def _check_files_apart(
-    train: Parts, held: Mapping[str, Corpus], scored: Mapping[str, list[Corpus]]
-) -> None:
-    """Refuses the overlap that no search for whole examples finds: of ids, or a cut-off end."""
+def _check_apart(train: Parts, held: Mapping[str, Corpus], scored: list[Corpus]) -> None:
+    """Refuses the overlap that no search for whole examples finds: of ids, or in running text."""
     for name, (_, corpus) in train.items():
-        cut = [x for other, x in held.items() if other != name and (x.running or x.mapped)]
-        arrays = [x for corpora in scored.values() for x in corpora if x.mapped]
-        others = {file_fingerprint(path) for each in cut + arrays for path in each.files}
-        if others and (shared := [x for x in corpus.files if file_fingerprint(x) in others]):
-            raise InputError(
-                f"{shared[0]} is trained on, and all or part of it would be scored too: name other "
-                "text in data.valid and data.test, or pass --data.keep_overlap"
-            )
+        for other in [*scored, *(x for source, x in held.items() if source != name)]:
+            if corpus.mapped and other.mapped:
+                is_shared = bool(
+                    {*map(file_fingerprint, corpus.files)} & {*map(file_fingerprint, other.files)}
+                )
+            else:
+                is_cut = (corpus.running or other.running) and any(
+                    other is x for x in held.values()
+                )
+                is_shared = is_cut and lies_within(other, corpus)
+            if is_shared:
+                raise InputError(
+                    f"{corpus.name} is trained on, and holds what would be scored of {other.name}: "
+                    "name other text in data.valid and data.test, or pass --data.keep_overlap"
+                )

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from tformer.data.cache import cached_json, fingerprint
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, is_complete
 from tformer.data.normalizing import normalized
+from tformer.data.token_cache import in_chunks
 from tformer.errors import InputError
 
+_PROBES, _PROBE = 20, 100  # So many stretches of so many characters are looked for in running text.
 _LEAST_SHARE = 0.25  # Of the training text. If less remains, the overlap is hardly an accident.
 
 
@@ -76,6 +79,27 @@ def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool
             "that it was trained on: name other text there, or pass --data.keep_overlap"
         )
     return Overlap(indices, counts)
+
+
+def lies_within(scored: Corpus, train: Corpus) -> bool:
+    """Whether much of the first is in the second, however each is cut up. A sample decides."""
+
+    def search() -> bool:
+        texts = [example[-1] for example in scored.examples() if is_complete(example)]
+        if scored.running:
+            text = "".join(texts)
+            texts = [
+                text[at : at + _PROBE]
+                for at in range(0, len(text), max(_PROBE, len(text) // _PROBES))
+            ]
+        probes = {x[:_PROBE] for x in sorted(texts, key=len, reverse=True)[:_PROBES]}
+        left, between = set(probes), "" if train.running else "\n"
+        for chunk in in_chunks(train.examples()):
+            text = between.join(itertools.chain(*chunk))
+            left = {probe for probe in left if probe not in text}
+        return len(left) < 0.75 * len(probes)
+
+    return cached_json("overlaps", fingerprint(scored.cache_key, train.cache_key, "within"), search)
 
 
 def count_shared(scored: Corpus, train: Corpus) -> int:

@@ -179,8 +179,9 @@ class RunFolder:
         for stale in self._scored_files():
             stale.unlink()
         for name, lines in texts.items():
-            with writing(self.scored_folder):
-                self.scored_folder.mkdir(0o700, exist_ok=True)
+            if isinstance(self.scored_folder, Path):  # Object storage has no folders.
+                with writing(self.scored_folder):
+                    self.scored_folder.mkdir(0o700, exist_ok=True)
             write_whole(
                 self.scored_folder / name, "".join(f"{' '.join(x.splitlines())}\n" for x in lines)
             )

@@ -9,14 +9,14 @@ from typing import Any
 
 from tformer.config.experiment import Experiment, with_origin
 from tformer.config.loading import load_experiment, named_sweep
-from tformer.config.objectives import objective_spec
-from tformer.config.ranking import Ranking, ranking_for
+from tformer.config.ranking import ranking_for
 from tformer.data.locks import BusyError
 from tformer.errors import ConfigError, RunError
 from tformer.sweeps.reporting import Report, check_report_folder, report
 from tformer.sweeps.spaces import Adaptive, Overrides, checked_sweep
 from tformer.sweeps.trials import SweepFolder, Trial
 from tformer.sweeps.worker import Worker
+from tformer.training.text_task import check_metric
 
 Sweep = list[Overrides] | Adaptive
 
@@ -99,12 +99,10 @@ def listed_trials(folder: SweepFolder, chosen: Sweep) -> list[Trial]:
 
 def check_trials(trials: list[Trial], metric: str | None) -> None:
     """Refuses what training would, and a metric that a built-in task is known to lack."""
-    name = metric and Ranking(metric).name
     for trial in trials:
         trial.check()
-        if name and not (experiment := trial.experiment).task:
-            objective = objective_spec(experiment.model, experiment.train.objective)
-            objective.check_metric(name, "--metric", final=True)
+        if metric and not trial.experiment.task:
+            check_metric(trial.experiment, metric, "--metric", final=True)
 
 
 def _prepare(trials: list[Trial], metric: str | None, retry: bool) -> None:

@@ -94,7 +94,9 @@ def _is_fixed(part: str) -> bool:
 def _found(name: str) -> Branch:
     folder, step = split_step(name)
     if not has_record((parent := RunFolder(folder)).path):
-        raise ConfigError(f"train.branch_from={name} names no run folder: write RUN@STEP")
+        raise ConfigError(
+            f"train.branch_from={name} names no run folder: write RUN@STEP or RUN@latest"
+        )
     record, number = parent.record(), choose_step(parent, step or "latest")
     values, before = given_values(record), record.get("branch", {"step": 0, "batches": []})
     own = [number - before["step"], values["train.batch_tokens"]]

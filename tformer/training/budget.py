@@ -3,6 +3,7 @@
 import math
 
 from tformer.config.experiment import Experiment, with_values
+from tformer.config.schedules import stable_until
 from tformer.errors import ConfigError
 
 
@@ -39,9 +40,21 @@ def check_length(experiment: Experiment) -> None:
             f"the branch begins after step {start}, and {train.budget or 'train.steps'} ends it at "
             f"step {train.steps}: raise that, or set --train.branch_steps"
         )
-    decay = optimizer.decay_steps if optimizer.schedule == "wsd" and not experiment.schedule else 0
-    if decay and optimizer.warmup_steps + decay > train.steps:
+    if optimizer.schedule != "wsd" or experiment.schedule:
+        return
+    if (decay := optimizer.decay_steps) and optimizer.warmup_steps + decay > train.steps:
         raise ConfigError(
             f"optimizer.warmup_steps={optimizer.warmup_steps} and optimizer.decay_steps={decay} "
             f"do not fit in the run's {train.steps} steps: shorten one of them"
         )
+    if (branch := experiment.origin.branch) and (
+        stable := stable_until(decay, train.steps)
+    ) < start:
+        schedule, *theirs = (
+            branch.values[x] for x in ("optimizer.schedule", "optimizer.decay_steps", "train.steps")
+        )
+        if schedule != "wsd" or stable_until(*theirs) != stable:
+            raise ConfigError(
+                f"the decay would begin after step {stable}, before the branch does, so the rate "
+                f"would jump: set --optimizer.decay_steps={train.steps - start} or fewer"
+            )

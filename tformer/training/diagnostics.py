@@ -6,11 +6,13 @@ the training step is the same with and without them, down to its rounding.
 
 import collections
 import math
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from tformer.config.experiment import Experiment
@@ -41,7 +43,7 @@ def diagnose(
 ) -> Mapping[str, Array]:
     """The experiment's own values, and `by_layer` the built-in ones in the forward pass's order."""
     train, params, batch = experiment.train, state.params, task.before_split(fed.batch)
-    _, gradient = step_gradient(task.loss, train, params, batch, key, step)
+    metrics, gradient = step_gradient(task.loss, train, params, batch, key, step)
     update, _ = optimizer(*rates).update(gradient, state.optimizer, trainable(params, train.freeze))
     gradient, update = (
         rejoined(x, jax.tree.map(jnp.zeros_like, params)) for x in (gradient, update)
@@ -54,7 +56,9 @@ def diagnose(
                 f"{name}/{layer}": jnp.sqrt(x) for layer, x in _squares(tree, experiment.model)
             }
     if experiment.measure:
-        found |= _checked(experiment.measure(params, gradient, update, batch))
+        found |= _checked(
+            experiment.measure(params, gradient, update, batch), RESERVED | {*metrics}
+        )
     return replicated(found)
 
 
@@ -90,12 +94,14 @@ def _square(x: Array) -> Array:
     return jnp.square(x.astype(jnp.float32))
 
 
-def _checked(values: Any) -> dict[str, Array]:
-    if not isinstance(values, Mapping) or any(
-        not isinstance(name, str) or name in RESERVED or jnp.ndim(x) for name, x in values.items()
-    ):
+def _checked(values: Any, taken: set[str]) -> dict[str, Array]:
+    def is_scalar(x: Any) -> bool:
+        return isinstance(x, jax.Array | np.ndarray | numbers.Real) and not getattr(x, "ndim", 0)
+
+    is_dict = isinstance(values, Mapping) and all(isinstance(name, str) for name in values)
+    if not is_dict or taken & values.keys() or not all(map(is_scalar, values.values())):
         raise ConfigError(
             "an experiment's measure must return a dict of scalars, under other names than "
-            f"{', '.join(sorted(RESERVED))}"
+            f"{', '.join(sorted(taken))}"
         )
     return {name: jnp.float32(x) for name, x in values.items()}

@@ -29,7 +29,9 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
         if experiment.tokenizer.file:
             raise ConfigError("train.init_from brings its own tokenizer: clear --tokenizer.file")
         values = flatten(original := _opened(experiment).experiment)
-        values["data.prefix"] = original.data.mixed[0].prefix
+        values["data.prefix"] = original.data.source_like(
+            None, experiment.data.source, experiment.data.target
+        ).prefix
         context = values["data.context"] or values["data.max_length"]
         values["data.context"] = max(context, experiment.data.max_length)
         values["train.init_from"] = absolute_name(name)

@@ -1,7 +1,7 @@
 """Optimizers, from optax: a direction, µP's scale, weight decay, and the learning rate."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -120,6 +120,24 @@ def optimizer_for(experiment: Experiment) -> Optimizer:
         return optax.GradientTransformation(inner.init, update)  # type: ignore[arg-type]
 
     return optimizer
+
+
+def for_new_betas(state: Any, old: Sequence[float], config: OptimizerConfig) -> Any:
+    """Adam divides its moments by 1 - βᵗ. With them scaled so, other βs find the same means."""
+
+    def is_adam(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByAdamState)
+
+    def rescaled(node: Any) -> Any:
+        if not is_adam(node) or [*old] == (new := [config.beta1, config.beta2]):
+            return node
+        count = int(node.count)
+        first, second = ((1 - b**count) / (1 - a**count) for a, b in zip(old, new, strict=True))
+        return node._replace(
+            mu=optax.tree.scale(first, node.mu), nu=optax.tree.scale(second, node.nu)
+        )
+
+    return jax.tree.map(rescaled, state, is_leaf=is_adam)
 
 
 def _at_this_rate(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -14,6 +14,7 @@ from tformer.data.tokenizer import Tokenizer
 from tformer.devices.features import compute_dtype
 from tformer.devices.mesh import abstract_mesh
 from tformer.devices.sharding import bytes_per_device
+from tformer.errors import ConfigError
 from tformer.kernels.implementation import Implementation
 from tformer.layers.slots import Workload
 from tformer.models.costs import activation_bytes, flops_per_token, inactive_parameters
@@ -30,6 +31,8 @@ _CHARACTER_TOKENS = 512  # Bytes, special tokens and an alphabet.
 
 def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
     """What `tformer plan` prints. Of a user's own task, only the parameters can be known."""
+    if experiment.train.branch_from:
+        raise ConfigError("a branch has its parent's model: plan that run's config.json")
     experiment, given = with_starting_model(experiment), experiment.mesh
     data = given.data or max(1, jax.device_count() // (given.fsdp * given.tensor))
     mesh = abstract_mesh((data, given.fsdp, given.tensor))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from tformer.config.experiment import Experiment, flatten, ignored_fields, with_origin, with_values
-from tformer.config.fields import field_specs
+from tformer.config.fields import Overrides, field_specs
 from tformer.config.loading import inherited_splits
 from tformer.config.objectives import objective_spec
 from tformer.config.record import Record, record_values
@@ -150,6 +150,8 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
         and experiment.data.held_out
     ):
         unread["data.held_out"] = "data.valid names the validation text"
+    for key in set.intersection(*map(set, experiment.data.mixture or [Overrides({})])) - {"name"}:
+        unread[f"data.{key}"] = "each source in data.mixture has its own"
     return unread | _unread_by_optimizer(experiment, varied)
 
 

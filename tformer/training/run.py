@@ -150,7 +150,8 @@ def claim(
     if run.results() and not saved:
         raise RunError(f"{run.path} has results but no checkpoint: choose another --workdir")
     if state_of(run, experiment, task.splits) == "finished":
-        _log.info("%s is finished, and these are its results. More --train.steps go on", run.path)
+        length = experiment.train.budget or "train.steps"
+        _log.info("%s is finished, and these are its results. More --%s go on", run.path, length)
         return None
     if start < steps <= (warmup := experiment.optimizer.warmup_steps):
         _log.warning(

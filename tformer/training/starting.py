@@ -16,7 +16,7 @@ from tformer.runs import checkpoints
 from tformer.runs.folder import RunFolder
 from tformer.training.finetuning import starting_params
 from tformer.training.job import Job
-from tformer.training.optimizers import optimizer_for
+from tformer.training.optimizers import for_new_betas, optimizer_for
 from tformer.training.step import TrainState, init_state
 
 _log = logging.getLogger(__name__)
@@ -50,6 +50,13 @@ def log_start(job: Job) -> None:
     layout = " × ".join(f"{name} {count}" for name, count in mesh.shape.items())
     devices, size = f"{mesh.size} × {mesh.devices.flat[0].device_kind}", job.programs.shapes.size
     _log.info("%sTraining %s parameters on %s (%s)", job.label, f"{size:,}", devices, layout)
+    if budget := job.experiment.train.budget:
+        _log.info(
+            "%s%s overrides train.steps, and ends the run at step %d",
+            job.label,
+            budget,
+            job.experiment.train.steps,
+        )
     if branch and job.start == branch.step:
         changed = [
             f"{name}={as_text(now)} (was {as_text(was) or 'unset'})"
@@ -80,6 +87,8 @@ def _of_parent(job: Job, branch: Branch) -> tuple[TrainState, int]:
     is_same = branch.values["optimizer.name"] == experiment.optimizer.name
     if own == theirs or (is_same and own.items() <= theirs.items()):  # More may be frozen now.
         optimizer = _by_paths(shapes.optimizer, saved["optimizer"])
+        betas = [branch.values[f"optimizer.beta{n}"] for n in (1, 2)]
+        optimizer = for_new_betas(optimizer, betas, experiment.optimizer)
     else:
         _log.warning(
             "%sthe parent's optimizer state does not fit this optimizer, which starts anew",

@@ -70,8 +70,8 @@ def evaluate(task: Task, params: Params, split: str, *, final: bool) -> Metrics:
     if not isinstance(metrics, dict) or "loss" not in metrics:
         raise ConfigError("a task's evaluate must return a dict with a 'loss'")
     for name, value in metrics.items():
-        is_number = np.ndim(value) == 0 and hasattr(value, "__float__")
         is_text = isinstance(value, str | list) and all(isinstance(x, str) for x in value)
+        is_number = hasattr(value, "__float__") and np.ndim(value) == 0
         if name in ("split", "step") or not (is_number or (final and is_text)):
             raise ConfigError(
                 f"a task's evaluate must return single numbers, under other names than 'split' and "

@@ -12,7 +12,7 @@ from tformer.config.ranking import Ranking
 from tformer.config.record import resolve
 from tformer.data.batches import Batch
 from tformer.data.lengths import Lengths
-from tformer.data.mixture import fingerprint_of, open_splits, sources_of
+from tformer.data.mixture import fingerprint_of, open_splits, set_names, sources_of
 from tformer.data.packed_mixture import PackedMixture
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError
@@ -117,7 +117,7 @@ def check_sections(experiment: Experiment) -> None:
     objective = objective_for(model, train.objective)
     objective.check(experiment)
     if train.select not in ("", "last") and not experiment.task:
-        objective.spec.check_metric(Ranking(train.select).name, "train.select", final=False)
+        check_metric(experiment, train.select, "train.select", final=False)
     if (
         any(x.data.prefix for x in sources_of(experiment).values())
         and not objective.spec.needs_source
@@ -132,6 +132,17 @@ def check_sections(experiment: Experiment) -> None:
             f"train.batch_tokens={train.batch_tokens} must hold a row of data.max_length={length} "
             f"for each of train.micro_batches={train.micro_batches}"
         )
+
+
+def check_metric(experiment: Experiment, metric: str, flag: str, *, final: bool) -> None:
+    """Refuses a metric that no validation would give: at the end, or during training."""
+    *sets, name = Ranking(metric).name.split("/")
+    objective_for(experiment.model, experiment.train.objective).spec.check_metric(
+        name, flag, final=final
+    )
+    if sets and not (known := set_names(experiment)).issuperset(sets):
+        names = ", ".join(sorted(known)) or "none with a name"
+        raise ConfigError(f"{flag}={metric} names no validation set: there are {names}")
 
 
 def _check_architecture(experiment: Experiment) -> None:
