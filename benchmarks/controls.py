@@ -66,19 +66,31 @@ def mixing(text: Path, scratch: Path) -> None:
 
 
 def ids(text: Path, scratch: Path) -> None:
-    """The validation loss of `shakespeare` by seed: on the text, and on nanoGPT's two files."""
-    letters, found = np.unique(np.frombuffer(text.read_bytes(), np.uint8), return_inverse=True)
-    for name, part in zip(("train", "val"), np.split(found, [int(0.9 * len(found))]), strict=True):
-        part.astype(np.uint16).tofile(scratch / f"{name}.bin")
-    of_ids = [f"--data.dir={scratch}", "--data.train=train.bin", "--data.valid=val.bin"]
-    of_ids += [f"--model.vocab_size={len(letters)}"]
-    for name, flags in (("text", [f"--data.dir={text.parent}"]), ("ids", of_ids)):
-        sweep = "sweep", "--experiment=shakespeare", "--vary=train.seed=0,1,2"
-        _launch(*sweep, *flags, f"--workdir={scratch / name}")
+    """The validation loss of `shakespeare` by seed: on the text, and on two `.bin` files of it.
+
+    These hold the ids of the text's own tokenizer, or nanoGPT's, of just the 65 characters.
+    """
+    from tformer import Tokenizer
+
+    def sweep(name: str, *flags: str) -> None:
+        seeds = "sweep", "--experiment=shakespeare", "--vary=train.seed=0,1,2"
+        _launch(*seeds, *flags, f"--workdir={scratch / name}")
         files = sorted(scratch.glob(f"{name}/trials/*/results.json"))
         losses = [json.loads(file.read_bytes())["valid"]["loss"] for file in files]
         each = " ".join(f"{loss:.4f}" for loss in losses)
         print(f"{name}: {each}; mean {statistics.mean(losses):.4f}", flush=True)
+
+    sweep("text", f"--data.dir={text.parent}")
+    tokenizer = Tokenizer(scratch / "text/trials/train.seed=0/tokenizer.json")
+    own = np.array(tokenizer.encode(text.read_text("utf-8")))
+    dense = np.unique(own, return_inverse=True)[1]
+    for found, size in ((own, tokenizer.vocab_size), (dense, dense.max() + 1)):
+        for name, part in zip(
+            ("train", "val"), np.split(found, [int(0.9 * len(found))]), strict=True
+        ):
+            part.astype(np.uint16).tofile(scratch / f"{name}.bin")
+        files = f"--data.dir={scratch}", "--data.train=train.bin", "--data.valid=val.bin"
+        sweep(f"ids of {size}", *files, f"--model.vocab_size={size}")
 
 
 def _launch(*argv: str) -> float:
