@@ -8,11 +8,10 @@ Runs what is missing of the sweep `mixers` of `recall` in WORKDIR, and draws doc
 import argparse
 from pathlib import Path
 
-import matplotlib
 from matplotlib.figure import Figure
 
 import tformer
-from tformer.sweeps.charts import COLOURS
+from benchmarks.plots import COLOURS, DOCS, save_svg
 
 _LINES = {  # By the length of the pattern.
     0: ("Attention in both blocks", "o-"),
@@ -39,8 +38,7 @@ def main() -> None:
     axes.set_xticks(pairs, list(map(str, pairs)))
     axes.minorticks_off()
     axes.legend(frameon=False, loc="lower left")
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tformer"}):
-        axes.figure.savefig(Path(__file__).parents[1] / "docs/recall.svg", metadata={"Date": None})  # type: ignore[union-attr]
+    save_svg(axes.figure, DOCS / "recall.svg")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ Both the sweep and the launches start from an empty cache; the launches share th
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -67,16 +66,6 @@ def main() -> None:
                 )
             )
             print(f"{label:<22}{spent:>7.1f}{spent / launches:>12.2f}{difference:>14.1e}")
-
-        source = root / name_of(trials[0])
-        record = json.loads((source / "config.json").read_text())
-        for number in range(1000):
-            run = root / "many" / str(number)
-            shutil.copytree(source, run, ignore=shutil.ignore_patterns("check*", "tensorboard"))
-            record["optimizer"]["learning_rate"], record["train"]["seed"] = divmod(number + 2, 2)
-            (run / "config.json").write_text(json.dumps(record))
-        spent = seconds(root / "cache", "report", root / "many", values={})
-        print(f"{'report on 1,000 runs':<22}{spent:>7.1f}")
 
 
 if __name__ == "__main__":

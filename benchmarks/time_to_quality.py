@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import matplotlib
 from matplotlib.figure import Figure
 
 import tformer
 from benchmarks.first_step import timed_log
+from benchmarks.plots import COLOURS, save_svg
 from benchmarks.turns import SPAWN, TUNED_MALLOC
 from tformer.config.objectives import objective_spec
 from tformer.config.record import resolve
@@ -29,7 +29,6 @@ from tformer.data.mixture import open_split
 from tformer.data.tokenizer import Tokenizer
 from tformer.data.vocabulary import tokenizer_for
 from tformer.runs.folder import RunFolder
-from tformer.sweeps.charts import COLOURS
 
 Curve = list[tuple[float, float]]  # Minutes, and nats per word.
 
@@ -81,8 +80,7 @@ def draw(curves: dict[str, Curve], path: Path) -> None:
     axes.set_xlim(left=0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tformer"}):
-        axes.figure.savefig(path, metadata={"Date": None})  # type: ignore[union-attr]
+    save_svg(axes.figure, path)
 
 
 def main() -> None:

@@ -8,11 +8,10 @@ Runs what is missing of two sweeps in WORKDIR, and draws docs/width_transfer.svg
 import argparse
 from pathlib import Path
 
-import matplotlib
 from matplotlib.figure import Figure
 
 import tformer
-from tformer.sweeps.charts import COLOURS
+from benchmarks.plots import COLOURS, DOCS, save_svg
 
 SHORT = {"train.steps": 200, "train.batch_tokens": 1024, "train.eval_samples": 0}
 RATE = "optimizer.learning_rate"
@@ -43,10 +42,7 @@ def main() -> None:
         axes.minorticks_off()
     figure.axes[0].set_ylabel("validation loss")
     figure.axes[1].legend(frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tformer"}):
-        figure.savefig(
-            Path(__file__).parents[1] / "docs/width_transfer.svg", metadata={"Date": None}
-        )
+    save_svg(figure, DOCS / "width_transfer.svg")
 
 
 if __name__ == "__main__":

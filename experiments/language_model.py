@@ -45,3 +45,25 @@ experiment = Experiment(
     ),
     decode=DecodeConfig(beam_size=1, temperature=0.8, top_p=0.95),
 )
+
+
+def on_a_budget(flops: float, width: int) -> dict:
+    """Two layers of that width, and the tokens that those FLOPs pay for in rows of 128."""
+    per_token = (
+        6 * width * (2 * 12 * width + experiment.tokenizer.vocab_size) + 2 * 12 * width * 128
+    )
+    size = {"model.d_model": width, "model.d_ff": 4 * width}
+    return size | {"train.tokens": round(flops / per_token)}
+
+
+# Five sizes for each of four budgets. On fewer than 3.2 million tokens it repeats its text.
+WIDTHS = 12, 16, 24, 32, 48, 64, 96, 128
+SMALL = {"model.decoder_layers": 2, "model.num_heads": 2, "model.dropout": 0.0}
+SHORT = {"train.batch_tokens": 1024, "optimizer.warmup_steps": 20, "train.eval_every": 10_000}
+sweeps = {
+    "scaling": [
+        SMALL | SHORT | on_a_budget(2.5e11 * 2**level, width)
+        for level in range(4)
+        for width in WIDTHS[level : level + 5]
+    ]
+}

@@ -56,3 +56,14 @@ def test_attention_learns_to_recall(tmp_path):
     changes = {"options.pairs": 4, "train.steps": 400, "train.precision": "float32"}
     model = tformer.train(tformer.load_experiment("recall", changes), tmp_path)
     assert model.results["valid"]["accuracy"] > 0.99
+
+
+def test_the_scaling_sweep_has_five_sizes_for_each_of_four_budgets():
+    def flops(trial):
+        experiment = tformer.load_experiment("language_model", trial)
+        config = dataclasses.replace(experiment.model, vocab_size=experiment.tokenizer.vocab_size)
+        return experiment.train.tokens * flops_per_token(config, experiment.data.max_length)
+
+    trials = tformer.load_experiment("language_model").sweeps["scaling"]
+    expected = [x for x in (2.5e11, 5e11, 1e12, 2e12) for _ in range(5)]
+    assert [*map(flops, trials)] == pytest.approx(expected, rel=1e-4)

@@ -11,7 +11,7 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-latest
-    container: python:3.11  # Debian, as root: .ci/run installs Chromium with apt.
+    container: python:3.11  # Debian, as root: .ci/run installs Chromium and LaTeX with apt.
     timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4

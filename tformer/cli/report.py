@@ -7,12 +7,13 @@ METRIC = Option(
     "The validation metric to rank by; min:NAME or max:NAME for one of your own. Unset: the one "
     "that chose the runs' steps, which is the loss by default."
 )
+BASELINE = Option("The row to give differences from: a run's folder or name, or FIELD=VALUE,…")
 OPTIONS = {
     "workdir": Option(
         "A sweep, a run, or any folder with runs under it.", required=True, once=True
     ),
     "metric": METRIC,
-    "baseline": Option("The row to give differences from: a run's name, or FIELD=VALUE,…"),
+    "baseline": BASELINE,
     "output": Option("The folder for the files. Unset: report/ in the workdir."),
 }
 FIELDS = ()

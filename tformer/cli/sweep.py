@@ -6,7 +6,7 @@ from tformer.cli import supervisor, train, varying
 from tformer.cli.flags import Arguments, Option
 from tformer.cli.output import show
 from tformer.cli.process import set_up_jax
-from tformer.cli.report import METRIC
+from tformer.cli.report import BASELINE, METRIC
 from tformer.errors import RunError
 
 OPTIONS = {
@@ -14,6 +14,7 @@ OPTIONS = {
     "workdir": Option("The folder for trials/ and report/. Unset: sweeps/ and the experiment."),
     **varying.OPTIONS,
     "metric": METRIC,
+    "baseline": BASELINE,
     "trial": Option(
         "Run only the trial with this number, from 0, and print its results.", at_least=0
     ),
@@ -43,13 +44,16 @@ def run(arguments: Arguments) -> None:
     if options["print_trials"]:
         folder.select_by(options["metric"])
         running.check_trials(trials := running.listed_trials(folder, chosen), options["metric"])
+        running.check_baseline(folder, trials, options["baseline"])
         for trial in trials:
             show(f"{trial.number}\t{trial.state()}\t{trial.name}")
     elif (number := options["trial"]) is not None:
         results = running.run_one(folder, chosen, worker, options["metric"], number, retry)
         show(json.dumps(results, indent=2))
     else:
-        report, trials = running.run_sweep(folder, chosen, worker, options["metric"], retry)
+        report, trials = running.run_sweep(
+            folder, chosen, worker, options["metric"], retry, options["baseline"]
+        )
         show(report)
         if all(trial.state() == "failed" for trial in trials):
             raise RunError("every trial failed")

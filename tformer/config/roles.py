@@ -13,6 +13,7 @@ class Role(enum.Flag):
     BUDGET = enum.auto()  # It says how long the run is. A new stage, and outside the step.
     ARITHMETIC = enum.auto()  # It changes the rounding, so a finished run cannot take another.
     BOOKKEEPING = enum.auto()  # It changes no result, and so makes no other row in a report.
+    INCIDENTAL = enum.auto()  # It makes another row only between runs that have the same seed.
     TRACED = enum.auto()  # The compiled step takes it as an argument, or does not depend on it.
     READING = enum.auto()  # With another value, the same files give other examples.
     SPLITTING = enum.auto()  # It decides which examples are in which split.

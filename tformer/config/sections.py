@@ -27,7 +27,9 @@ class DataConfig(Section):
     section = "data"
 
     dir: str = field(
-        "", "The folder or URL from which relative names start.", Role.RESUMABLE | Role.LOCAL
+        "",
+        "The folder or URL from which relative names start.",
+        Role.RESUMABLE | Role.LOCAL | Role.INCIDENTAL,
     )
     train: str = field(
         "",
@@ -151,7 +153,7 @@ class DataConfig(Section):
         at_most=2**20,
     )
     checksums: tuple[str, ...] = field(
-        (), "NAME=SHA256 for each file to download from data.dir.", Role.RESUMABLE
+        (), "NAME=SHA256 for each file to download from data.dir.", Role.RESUMABLE | Role.INCIDENTAL
     )
     commits: tuple[str, ...] = field(
         (),
@@ -377,7 +379,7 @@ class TrainConfig(Section):
     micro_batches: int = field(
         1,
         "Accumulate a step's gradient over this many parts, to save memory.",
-        Role.TRAINING,
+        Role.TRAINING | Role.INCIDENTAL,
         at_least=1,
     )
     label_smoothing: float = field(
@@ -432,7 +434,9 @@ class TrainConfig(Section):
         Role.ARITHMETIC,
     )
     remat: bool = field(
-        False, "Compute each block again in the backward pass, to save memory.", Role.RESUMABLE
+        False,
+        "Compute each block again in the backward pass, to save memory.",
+        Role.RESUMABLE | Role.INCIDENTAL,
     )
     profile_after: int | None = field(
         None,
@@ -450,12 +454,15 @@ class TrainConfig(Section):
         Role.BOOKKEEPING,
     )
     eval_every: int = field(
-        1000, "Steps between validations.", Role.TRAINING | Role.TRACED, at_least=1
+        1000,
+        "Steps between validations.",
+        Role.TRAINING | Role.TRACED | Role.INCIDENTAL,
+        at_least=1,
     )
     eval_samples: int = field(
         64,
         "Lines translated at each validation, for BLEU. 0: no examples in the log.",
-        Role.RESUMABLE,
+        Role.RESUMABLE | Role.INCIDENTAL,
         at_least=0,
     )
     select: str = field(
@@ -562,7 +569,7 @@ class MeshConfig(Section):
     """How the devices share the work. The three sizes multiply to their count."""
 
     section = "mesh"
-    roles = Role.RESUMABLE
+    roles = Role.RESUMABLE | Role.INCIDENTAL
 
     data: int | None = field(
         None, "Copies of the model, each with part of the batch. Unset: all that fit.", at_least=1

@@ -4,32 +4,33 @@ import bisect
 import dataclasses
 import functools
 import math
+import os
 import re
 import statistics
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tformer.config.fields import as_text
-from tformer.config.model import SLOTS
 from tformer.config.ranking import Ranking
 from tformer.errors import ConfigError
-from tformer.sweeps.comparable import fair_ranking, footing
+from tformer.runs.storage import Place
+from tformer.sweeps.comparable import fair_ranking
+from tformer.sweeps.settings import GROUP, settings_of
 from tformer.sweeps.summaries import Summary
 
 COSTS = ("parameters", "active_parameters", "tokens", "flops", "seconds")
-GROUP = "group"  # The column that tells apart rows which cannot be ranked together.
+
+
+class BaselineError(ConfigError):
+    """`--baseline` fits no row, or several."""
 
 
 class Estimate(NamedTuple):
-    """One run has no standard error."""
+    """A mean over so many `runs`. One run has no standard error."""
 
     mean: float
     error: float | None
-
-    def minus(self, other: "Estimate") -> "Estimate":
-        """The two count as independent."""
-        errors = self.error, other.error
-        error = None if None in errors else math.hypot(*errors)  # type: ignore[arg-type]
-        return Estimate(self.mean - other.mean, error)
+    runs: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,6 +51,7 @@ class Row:
             name: Estimate(
                 statistics.fmean(each),
                 statistics.stdev(each) / len(each) ** 0.5 if len(each) > 1 else None,
+                len(each),
             )
             for name, each in found.items()
         }
@@ -64,6 +66,21 @@ class Row:
         """Those at which its finished runs were scored."""
         return [run.step for run in self.runs if run.step]
 
+    @property
+    def running(self) -> list[Summary]:
+        """Its runs that have neither finished nor been given up."""
+        return [run for run in self.runs if run.state == "unfinished"]
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether all of its runs have."""
+        return self.count("failed") == len(self.runs)
+
+    def latest(self, split: str, metric: str) -> float | None:
+        """The mean of what those runs logged last."""
+        found = [x for run in self.running if (x := run.latest(split, metric)) is not None]
+        return statistics.fmean(found) if found else None
+
     def count(self, state: str) -> int:
         """How many runs are in that state."""
         return sum(run.state == state for run in self.runs)
@@ -76,18 +93,18 @@ class Row:
 
 
 class Comparison:
-    """`rows` are best first within each group, and those without the metric last."""
+    """`rows` are best first within each group. Those without results follow, as they stand."""
 
     def __init__(self, runs: list[Summary], ranking: Ranking, baseline: str | None) -> None:
         self.asked, self.ranking = ranking, (ranking := fair_ranking(ranking, runs))
-        self.metric, settings = f"valid.{ranking.name}", _settings(runs, ranking)
+        self.metric, settings = f"valid.{ranking.name}", settings_of(runs, ranking)
         names = dict.fromkeys(name for each in settings for name in each if name != "train.seed")
         self.fields = [name for name in names if len({each.get(name) for each in settings}) > 1]
         groups: dict[tuple, list[Summary]] = {}
         for run, values in zip(runs, settings, strict=True):
             groups.setdefault(tuple(map(values.get, self.fields)), []).append(run)
         rows = [Row(dict(zip(self.fields, key, strict=True)), each) for key, each in groups.items()]
-        self.rows = sorted(rows, key=lambda row: (row.group, self._cost(row)))
+        self.rows = sorted(rows, key=lambda row: (row.group, self._cost(row), self.standing(row)))
 
         metrics = dict.fromkeys(name for row in self.rows for name in row.metrics)
         if valid := [name.split(".", 1)[1] for name in metrics if name.startswith("valid.")]:
@@ -95,9 +112,7 @@ class Comparison:
         self.other_metrics = sorted(
             (name for name in metrics if name != self.metric), key=lambda x: x[:6] != "valid."
         )
-        self.baseline = (
-            self._named(r"base|train\.seed=\d+") if baseline is None else self._chosen(baseline)
-        )
+        self.baseline = self._unvaried() if baseline is None else self._chosen(baseline)
         self.baseline = self.baseline if len(rows) > 1 else None
 
     def rank(self, row: Row) -> int | None:
@@ -124,17 +139,37 @@ class Comparison:
         )
         return list(dict.fromkeys(filter(None, differing)))
 
-    def difference(self, row: Row) -> Estimate | None:
-        """In the metric, from the baseline."""
-        if not self.baseline or row is self.baseline or row.group != self.baseline.group:
+    def standing(self, row: Row) -> tuple[float, float]:
+        """Orders rows that are still training: by the latest validation, or else training loss."""
+        valid = self.ranking.cost({self.ranking.name: row.latest("valid", self.ranking.name)})
+        first, second = (math.inf if x is None else x for x in (valid, row.latest("train", "loss")))
+        return first, second
+
+    def best_run(self, row: Row) -> Summary:
+        """The one with the best result. Failing that, one that is still training."""
+
+        def cost(run: Summary) -> tuple[float, bool]:
+            found = self.ranking.cost({self.ranking.name: run.results.get(self.metric)})
+            return math.inf if found is None else found, run.state != "unfinished"
+
+        return min(row.runs, key=cost)
+
+    def against_baseline(self, row: Row) -> Row | None:
+        """The baseline, if this row can be compared with it."""
+        other = self.baseline
+        if not other or row is other or row.group != other.group:
             return None
-        own, theirs = row.metrics.get(self.metric), self.baseline.metrics.get(self.metric)
-        return own and theirs and own.minus(theirs)
+        return other if self.metric in row.metrics and self.metric in other.metrics else None
 
     def short(self, field: str) -> str:
-        """A field's name without its section, unless another that varies ends alike."""
-        endings = [name.rpartition(".")[2] for name in self.fields]
-        return ending if endings.count(ending := field.rpartition(".")[2]) == 1 else field
+        """A field's name without its section, if that says enough and no other ends alike."""
+        section, _, ending = field.rpartition(".")
+        is_clear = "_" in ending or section in ("model", "options")
+        return (
+            ending
+            if is_clear and sum(x.rpartition(".")[2] == ending for x in self.fields) == 1
+            else field
+        )
 
     def label(self, values: dict[str, Any]) -> str:
         """`field=value, …`."""
@@ -144,72 +179,50 @@ class Comparison:
         found = row.metrics.get(self.metric)
         return self.ranking.cost({self.ranking.name: found.mean}) if found else math.inf  # type: ignore[return-value]
 
-    def _named(self, pattern: str) -> Row | None:
-        rows = (row for row in self.rows for run in row.runs if re.fullmatch(pattern, run.name))
-        return next(rows, None)
+    def _unvaried(self) -> Row | None:
+        """The row of the first trial that has no overrides but its seed, however it did."""
+        found = {
+            (len(run.name), run.name): row
+            for row in self.rows
+            for run in row.runs
+            if re.fullmatch(r"base|train\.seed=\d+", run.name)
+        }
+        return found[min(found)] if found else None
 
     def _chosen(self, text: str) -> Row:
-        for name in (text.rstrip("/"), text.rstrip("/").rpartition("trials/")[2]):
-            if row := self._named(re.escape(name)):
-                return row
-        wanted = [part.partition("=")[::2] for part in text.split(",")]
-        rows = [row for row in self.rows if all(_has(row, *each) for each in wanted)]
+        rows = [x for x in self.rows if any(is_named(text, run.name, run.path) for run in x.runs)]
+        rows = rows or [row for row in self.rows if fits(row.runs[0].values | row.values, text)]
         if len(rows) != 1:
-            raise ConfigError(
-                f"--baseline={text} fits {len(rows)} rows: give a run's name, such as "
+            raise BaselineError(
+                f"--baseline={text} fits {len(rows)} rows: give a run's folder or name, such as "
                 f"{self.rows[0].runs[0].name}, or FIELD=VALUE,… of {', '.join(self.fields)}"
             )
         return rows[0]
 
 
-def _settings(runs: list[Summary], ranking: Ranking) -> list[dict[str, Any]]:
-    """Each run's values, and what else sets it apart from runs that have the same."""
-    footings = [footing(ranking, run) if run.results else None for run in runs]
-    numbers = {each: n for n, each in enumerate(dict.fromkeys(filter(None, footings)), 1)}
-    others: dict[str, list[Any]] = {
-        "train.select": [
-            run.values["train.select"] or ("min:loss" if run.results else None) for run in runs
-        ],
-        "stages": [run.history for run in runs],
-    }
-    if len(numbers) > 1:
-        others[GROUP] = [each and numbers[each] for each in footings]
-    # Other data or code needs a column of its own only if no field gives it away.
-    if _vary_within(runs, ("data.", "options."), [run.data for run in runs]):
-        others["data"] = [run.data or None for run in runs]
-    if _vary_within(
-        runs, ("own_code", *(f"model.{slot}" for slot in SLOTS)), [run.code for run in runs]
-    ):
-        others["code"] = [run.code or None for run in runs]
+def fits(values: Mapping[str, Any], text: str) -> bool:
+    """Whether these values are those of `FIELD=VALUE,…`. A field may lack its section."""
 
-    # What is not known of a run that has not finished is taken from another seed of its config.
-    configs = [
-        frozenset((run.values | {"train.seed": 0, "train.select": ""}).items()) for run in runs
-    ]
-    settings = [dict(run.values) for run in runs]
-    for name, column in others.items():
-        known = {config: x for config, x in zip(configs, column, strict=True) if x is not None}
-        usual = next(iter(known.values()), None) if name == "train.select" else None
-        for values, config, x in zip(settings, configs, column, strict=True):
-            values[name] = known.get(config, usual) if x is None else x
-    return settings
-
-
-def _vary_within(runs: list[Summary], fields: tuple[str, ...], hashes: list[str]) -> bool:
-    """Whether any runs that agree in the fields which start so have different hashes."""
-    found: dict[tuple, set[str]] = {}
-    for run, each in zip(runs, hashes, strict=True):
-        key = tuple(value for name, value in run.values.items() if name.startswith(fields))
-        found.setdefault(key, set()).update([each] if each else [])
-    return any(len(each) > 1 for each in found.values())
-
-
-def _has(row: Row, field: str, text: str) -> bool:
-    def is_written(value: Any) -> bool:
+    def is_written(value: Any, written: str) -> bool:
+        written = written.removeprefix('"').removesuffix('"')
         try:
-            return float(text) == value if type(value) in (int, float) else text == as_text(value)
+            return (
+                float(written) == value
+                if type(value) in (int, float)
+                else written == as_text(value)
+            )
         except ValueError:
             return False
 
-    values = row.runs[0].values | row.values
-    return any(is_written(x) for name, x in values.items() if f".{name}".endswith(f".{field}"))
+    return all(
+        any(
+            is_written(x, written) for name, x in values.items() if f".{name}".endswith(f".{field}")
+        )
+        for field, _, written in (x.partition("=") for x in re.split(r",\s*(?=[\w.]+=)", text))
+    )
+
+
+def is_named(text: str, name: str, path: Place) -> bool:
+    """Whether the text is a run's name in the report, or any path to its folder."""
+    names = (text.rstrip("/"), text.rstrip("/").rpartition("trials/")[2])
+    return name in names or os.path.realpath(os.path.expanduser(text)) == os.path.realpath(path)

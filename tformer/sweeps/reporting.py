@@ -1,17 +1,22 @@
 """From a folder of runs to a table, in the terminal and in files."""
 
 import dataclasses
+import functools
 import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tformer.config.ranking import ranking_for
 from tformer.data.writing import check_replaceable
 from tformer.runs.storage import Place, place_of, write_whole
-from tformer.sweeps import tables
-from tformer.sweeps.comparison import GROUP, Comparison
+from tformer.sweeps import formats, notes, tables
+from tformer.sweeps.comparison import Comparison, Row
 from tformer.sweeps.page import to_html
-from tformer.sweeps.summaries import summarise
+from tformer.sweeps.scaling import Scaling, scaling_of
+from tformer.sweeps.significance import bootstrap_p_values
+from tformer.sweeps.summaries import AXES, summarise
 
 # By these, the files of a report of any version are told from the user's own.
 _MARKS = {
@@ -25,10 +30,20 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """`rows` are those of the CSV file, best first. Printed, it is the table."""
+    """`rows` are those of the CSV file, best first, each with its runs' `folders` too.
+
+    Printed, it is the table. `scaling` is None unless the runs differ in size and in FLOPs.
+    """
 
     rows: list[dict[str, Any]]
     text: str
+    scaling: Scaling | None
+    _compared: list[Row]
+
+    @functools.cached_property
+    def curves(self) -> dict[str, np.ndarray]:
+        """Every logged value as one long table, by column. Its `row` is an index into `rows`."""
+        return _long_table(self._compared)
 
     def __repr__(self) -> str:
         return self.text
@@ -38,28 +53,39 @@ def report(
     workdir: str | Path,
     *,
     metric: str | None = None,
-    baseline: str | None = None,
+    baseline: str | Path | None = None,
     output: str | Path | None = None,
 ) -> Report:
     """Compares all runs in or under `workdir`, as the command does, whose flags these are."""
     root = place_of(workdir)
     check_report_folder(folder := root / "report" if output is None else place_of(output))
-    runs, unreadable = summarise(root)
-    ranking = ranking_for(metric, (run.values["train.select"] for run in runs if run.results))
-    comparison = Comparison(runs, ranking, baseline)
-    notes = list(map(tables.printable, _notes(comparison, unreadable)))
-    rows, cells = tables.records(comparison), tables.cells(comparison)
+    found = summarise(root)
+    ranking = ranking_for(metric, (run.values["train.select"] for run in found.runs if run.results))
+    comparison = Comparison(found.runs, ranking, None if baseline is None else str(baseline))
+    p_values, scaling = bootstrap_p_values(comparison), scaling_of(comparison)
+    rows, columns = tables.records(comparison, p_values), tables.columns(comparison, p_values)
+    words = {
+        "remarks": notes.remarks(comparison, p_values),
+        "failures": notes.failures(found),
+        "scaling": notes.of_scaling(scaling, found),
+        "headlines": notes.headlines(comparison, found),  # Last, where a terminal leaves off.
+    }
+    words = {kind: [*map(formats.printable, lines)] for kind, lines in words.items()}
+    cells = [[*line] for line in zip(*([x.header, *x.texts] for x in columns), strict=True)]
+    said = [line for lines in words.values() for line in lines]
     files = {
-        "table.csv": tables.to_csv(rows),
-        "table.md": tables.to_markdown(cells, notes),
-        "table.tex": tables.to_latex(cells, notes),
-        "index.html": to_html(tables.printable(root.name), comparison, cells, notes),
+        "table.csv": formats.to_csv(rows),
+        "table.md": formats.to_markdown(cells, said),
+        "table.tex": formats.to_latex(cells, said),
+        "index.html": to_html(formats.printable(root.name), comparison, columns, words, scaling),
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         write_whole(folder / name, text)
     _log.info("Wrote %s in %s", ", ".join(files), folder)
-    return Report(rows, tables.to_text(cells, notes))
+    for record, row in zip(rows, comparison.rows, strict=True):
+        record["folders"] = [str(run.path) for run in row.runs]
+    return Report(rows, formats.to_text(cells, said), scaling, comparison.rows)
 
 
 def check_report_folder(folder: Place) -> None:
@@ -68,32 +94,28 @@ def check_report_folder(folder: Place) -> None:
         check_replaceable(folder / name, mark)
 
 
-def _notes(comparison: Comparison, unreadable: list[str]) -> list[str]:
-    notes = ["Metrics are the mean ± standard error over a row's finished runs; costs are of one."]
-    selections = {
-        run.values["train.select"] or "min:loss"
-        for row in comparison.rows
-        for run in row.runs
-        if run.results
-    }
-    if len(selections) == 1 and (select := selections.pop()) != str(comparison.asked):
-        notes.append(f"Each run is scored at the step that train.select={select} chose.")
-    if comparison.ranking is not comparison.asked:
-        notes.append(
-            f"Tokenizers differ, so {comparison.asked.name} per token does not compare: the rows "
-            f"are ranked by {comparison.ranking.name}."
-        )
-    if GROUP in comparison.fields:
-        notes.append(
-            "Each group was scored on other text, or in other tokens, so rows are ranked only "
-            "within their group."
-        )
-    for fields in map(" and ".join, comparison.idle_fields()):
-        notes.append(f"{fields} did nothing: runs that differ only there logged identical losses.")
-    for number, row in enumerate(comparison.rows, 1):
-        if len({run.values["train.seed"] for run in row.runs}) < len(row.runs):
-            names = ", ".join(run.name for run in row.runs)
-            notes.append(f"Row {number} has runs of one seed, so its error is too small: {names}.")
-    runs = [run for row in comparison.rows for run in row.runs]
-    notes += [f"Failed: {run.name}: {run.cause}" for run in runs if run.state == "failed"]
-    return notes + [f"Left out: {reason}" for reason in unreadable]
+def _long_table(rows: list[Row]) -> dict[str, np.ndarray]:
+    parts: list[dict[str, Any]] = []
+    headers = "row", "run", "seed", "split", "metric", *AXES, "value"
+    for number, row in enumerate(rows):
+        for run, split in ((each, split) for each in row.runs for split in each.logs):
+            along = dict.fromkeys(AXES, np.nan) | run.along(split)
+            names = {
+                "row": number,
+                "run": run.name,
+                "seed": run.values["train.seed"],
+                "split": split,
+            }
+            for metric, values in run.logs[split].items():
+                if metric not in AXES:
+                    columns = names | {"metric": metric} | along | {"value": values}
+                    parts.append(
+                        {name: _column(x, ~np.isnan(values)) for name, x in columns.items()}
+                    )
+    return {name: np.concatenate([part[name] for part in parts] or [[]]) for name in headers}
+
+
+def _column(values: Any, kept: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(
+        np.array(values, object if isinstance(values, str) else None), kept.shape
+    )[kept]

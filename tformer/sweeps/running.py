@@ -10,8 +10,11 @@ from typing import Any
 from tformer.config.experiment import Experiment, with_origin
 from tformer.config.loading import load_experiment, named_sweep
 from tformer.config.ranking import ranking_for
+from tformer.config.record import given_values
 from tformer.data.locks import BusyError
 from tformer.errors import ConfigError, RunError
+from tformer.sweeps.comparison import BaselineError, fits, is_named
+from tformer.sweeps.planned import write_plan
 from tformer.sweeps.reporting import Report, check_report_folder, report
 from tformer.sweeps.spaces import Adaptive, Overrides, checked_sweep
 from tformer.sweeps.trials import SweepFolder, Trial
@@ -29,6 +32,7 @@ def sweep(
     trials: Iterable[Mapping[str, Any]] | Adaptive | str,
     *,
     metric: str | None = None,
+    baseline: str | Path | None = None,
     together: int = 1,
     score_test: bool = False,
     retry: bool = False,
@@ -45,11 +49,17 @@ def sweep(
     experiment = with_origin(load_experiment(experiment), accepts_code_change=accept_code_change)
     chosen = checked_sweep(named_sweep(experiment, trials) if isinstance(trials, str) else trials)
     worker = Worker(together, score_test)
-    return run_sweep(SweepFolder(experiment, workdir), chosen, worker, metric, retry)[0]
+    folder, name = SweepFolder(experiment, workdir), None if baseline is None else str(baseline)
+    return run_sweep(folder, chosen, worker, metric, retry, name)[0]
 
 
 def run_sweep(
-    folder: SweepFolder, chosen: Sweep, worker: Worker, metric: str | None, retry: bool
+    folder: SweepFolder,
+    chosen: Sweep,
+    worker: Worker,
+    metric: str | None,
+    retry: bool,
+    baseline: str | None,
 ) -> tuple[Report, list[Trial]]:
     """A report on all trials in the folder, those of earlier sweeps too, and its own trials."""
     check_report_folder(folder.root.path / "report")
@@ -62,15 +72,24 @@ def run_sweep(
         worker.together = 1  # Each trial is chosen from the results of those before it.
         proposer = Proposer(chosen, folder, ranking)
         _prepare(proposer.trials(), metric, retry)
+        write_plan(folder.root.path, [], chosen.count)
         busy, trials = proposer.run(worker), proposer.trials()
+        if not busy:  # It may have run out of values to try.
+            write_plan(folder.root.path, [], len(trials))
     else:
-        _prepare(trials := folder.trials(chosen), metric, retry)
+        check_baseline(folder, trials := folder.trials(chosen), baseline)
+        _prepare(trials, metric, retry)
+        write_plan(folder.root.path, [trial.name for trial in trials], len(trials))
         _log.info("%d of %d trials are left to do", sum(map(worker.wants, trials)), len(trials))
         busy = worker.work(trials)
     if busy:
         _log.info("Other workers hold the last %d; the last to finish reports on all", len(busy))
     with folder.in_turn():
-        return report(str(folder.root.path), metric=metric), trials
+        try:
+            return report(str(folder.root.path), metric=metric, baseline=baseline), trials
+        except BaselineError as error:  # A search's trials were not known in advance.
+            _log.warning("the report has no such baseline, because %s", error)
+            return report(str(folder.root.path), metric=metric), trials
 
 
 def run_one(
@@ -82,6 +101,7 @@ def run_one(
     if number >= len(trials):
         raise ConfigError(f"--trial={number} is past the last trial: use 0 to {len(trials) - 1}")
     _prepare([trial := trials[number]], metric, retry)
+    write_plan(folder.root.path, [each.name for each in trials], len(trials))
     if worker.work([trial]):
         raise RunError(f"another worker is running {trial.run.path}")
     if trial.state() != "finished":
@@ -103,6 +123,23 @@ def check_trials(trials: list[Trial], metric: str | None) -> None:
         trial.check()
         if metric and not trial.experiment.task:
             check_metric(trial.experiment, metric, "--metric", final=True)
+
+
+def check_baseline(folder: SweepFolder, trials: list[Trial], baseline: str | None) -> None:
+    """Refuses, before any trial trains, a baseline that would not be exactly one row."""
+    if baseline is None:
+        return
+    runs = {run.path: given_values(run.record()) for run in folder.existing()}
+    runs |= {trial.run.path: trial.values for trial in trials}
+    if any(is_named(baseline, path.name, path) for path in runs):
+        return
+    varied = {name for trial in trials for name in trial.varied} - {"train.seed"}
+    rows = {tuple(map(x.get, varied)) for x in runs.values() if fits(x, baseline)}
+    if len(rows) != 1:
+        raise ConfigError(
+            f"--baseline={baseline} fits {len(rows)} rows: give a trial's name, such as "
+            f"{trials[0].name}, or FIELD=VALUE,… of {', '.join(sorted(varied))}"
+        )
 
 
 def _prepare(trials: list[Trial], metric: str | None, retry: bool) -> None:

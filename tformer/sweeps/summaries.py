@@ -5,7 +5,7 @@ import hashlib
 import re
 import statistics
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,64 +19,95 @@ from tformer.runs.folder import Metrics, RunFolder
 from tformer.runs.resuming import last_stage, state_of
 from tformer.runs.stages import code_versions, history
 from tformer.runs.storage import Place
+from tformer.sweeps.planned import waiting_trials
 
-_MOST_POINTS = 200
+AXES = ("step", "tokens", "flops", "seconds")  # What a curve may be drawn against.
+Log = dict[str, np.ndarray]  # A split's rows as columns, `step` among them. NaN is not logged.
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
     """`state` is "finished", "failed", "pruned" or "unfinished"; only the first has `results`.
 
-    Results and curves go by names such as "valid.loss". A curve is [points, (step, value)].
+    Results go by names such as "valid.loss", and `logs` by their split.
     `data`, `validation`, `tokenizer`, `code` and `losses` are hashes, each empty if it is unknown.
     """
 
     name: str
+    path: Place
     values: dict[str, Any]
     data: str
     state: str
     cause: str
     results: dict[str, float]
     costs: dict[str, float]
-    curves: dict[str, np.ndarray]
+    logs: dict[str, Log]
     step: int | None  # That of the results.
     history: str
     code: str
+    commit: str  # Of the user's repository and of a checkout of tformer, as far as they are known.
     losses: str  # Of all that were logged.
     validation: str
     tokenizer: str
     bleu_tokenizer: str
 
+    def latest(self, split: str, metric: str) -> float | None:
+        """The last value that it logged. During training, BLEU and its like are of a sample."""
+        log = self.logs.get(split, {})
+        column = log.get(metric, log.get(f"sample_{metric}", np.zeros(0)))
+        return next((float(x) for x in column[::-1] if not np.isnan(x)), None)
 
-def summarise(root: Place) -> tuple[list[Summary], list[str]]:
-    """Each run, and why any others cannot be read."""
+    def along(self, split: str) -> Log:
+        """For each row of a split: its step, and the tokens, FLOPs and seconds up to it."""
+        steps, train = self.logs[split]["step"], self.logs.get("train", {})
+        if not (total := self.costs.get("tokens")) or "tokens" not in train:
+            return {"step": steps}
+        tokens = np.interp(steps, [0, *train["step"]], [0, *train["tokens"]])
+        known = (name for name in AXES[1:] if name in self.costs)
+        return {"step": steps} | {name: tokens * (self.costs[name] / total) for name in known}
+
+
+class Found(NamedTuple):
+    """The `runs`, why others are `unreadable`, and how many of a sweep's trials are `waiting`."""
+
+    runs: list[Summary]
+    unreadable: list[str]
+    waiting: int
+
+
+def summarise(root: Place) -> Found:
+    """All that is in or under a folder."""
     if not root.is_dir():
         raise RunError(f"there is no folder {root}")
-    found, unreadable = [], []
-    for path in _run_folders(root, set()):
+    runs, unreadable, waiting = [], [], 0
+    for path, is_run in _folders(root, set()):
         name = path.relative_to(root).as_posix().removeprefix("trials/")
         try:
-            found.append(summary_of(RunFolder(path), root.name if path == root else name))
+            if is_run:
+                runs.append(summary_of(RunFolder(path), root.name if path == root else name))
+            else:
+                waiting += waiting_trials(path)
         except (TformerError, OSError) as error:
             unreadable.append(str(error))
-        except (TypeError, AttributeError, ValueError) as error:
+        except (TypeError, AttributeError, ValueError, KeyError) as error:
             unreadable.append(f"{path} is damaged: {error}")
-    if not found:
+    if not runs:
         raise RunError(unreadable[0] if unreadable else f"there is no run in or under {root}")
-    return found, unreadable
+    return Found(runs, unreadable, waiting)
 
 
-def _run_folders(folder: Place, seen: set) -> Iterator[Place]:
-    """Links are followed, to each folder once."""
+def _folders(folder: Place, seen: set) -> Iterator[tuple[Place, bool]]:
+    """Each with whether it is a run, even one that has lost its config. Links are followed once."""
     if (real := folder.resolve()) in seen:
         return
     seen.add(real)
-    if has_record(folder):
-        yield folder
-        return
-    for path in sorted(folder.iterdir(), key=str):
+    paths = {path.name: path for path in sorted(folder.iterdir(), key=str)}
+    has_log = "metrics.jsonl" in paths and bool(paths.keys() & {"config.json", "results.json"})
+    is_blank = "config.json" in paths and not paths["config.json"].read_bytes().strip(b"\0 \n")
+    yield folder, (is_run := has_log or is_blank or has_record(folder))
+    for path in () if is_run else paths.values():
         if not path.name.startswith(".") and path.is_dir():
-            yield from _run_folders(path, seen)
+            yield from _folders(path, seen)
 
 
 def summary_of(run: RunFolder, name: str = "") -> Summary:
@@ -88,12 +119,11 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
     state = state_of(run)
     results, ending = (run.results(), {}) if state == "finished" else ({}, run.stopped())
     known, valid = record.get("fingerprints", {}), results.get("valid", {})
-    validated = {name for row in rows if row["split"] == "valid" for name in row}
-    curves = ["train.loss", *(f"valid.{name}" for name in validated - {"split", "step"})]
     losses = [(row["split"], row["step"], row.get("loss")) for row in rows]
     tokens = run.tokenizer_file.read_bytes() if run.tokenizer_file.exists() else b""
     return Summary(
         name,
+        run.path,
         values,
         fingerprint(known.get("train"), known.get("valid"))[:6] if known else "",
         state,
@@ -105,10 +135,11 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
             if is_number(value) and metric not in ("step", "trained_steps")
         },
         _costs(record.get("costs", {}), [row for row in rows if row["split"] == "train"]),
-        {name: curve for name in curves if len(curve := _curve(rows, *name.split(".", 1)))},
+        {x: log for x in ("train", "valid") if (log := _log([r for r in rows if r["split"] == x]))},
         step=valid.get("step"),
         history=history(record),
         code=code_versions(record),
+        commit=_commit(record),
         losses=fingerprint(losses) if losses else "",
         validation=_validation(record, values),
         tokenizer=hashlib.sha256(tokens).hexdigest() if tokens else "",
@@ -142,13 +173,11 @@ def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:
     return {name: value for name, value in costs.items() if value}
 
 
-def _curve(rows: list[Metrics], split: str, metric: str) -> np.ndarray:
-    """A long one is the means of neighbouring points."""
-    points = np.array(
-        [(row["step"], row[metric]) for row in rows if row["split"] == split and metric in row],
-        float,
-    )
-    if len(points) <= _MOST_POINTS:
-        return points
-    starts = np.linspace(0, len(points), _MOST_POINTS + 1).astype(int)
-    return np.add.reduceat(points, starts[:-1]) / np.diff(starts)[:, None]
+def _commit(record: Record) -> str:
+    own = (last_stage(record).get("repository") or {}).get("commit")
+    return "+".join(dict.fromkeys(x[:7] for x in (own, record.get("git_commit")) if x))
+
+
+def _log(rows: list[Metrics]) -> Log:
+    names = dict.fromkeys(name for row in rows for name in row if name != "split")
+    return {name: np.array([row.get(name) for row in rows], float) for name in names}

@@ -1,45 +1,59 @@
-"""A comparison as records for programs, and as cells for people in four formats."""
+"""A comparison as records for programs, and as columns of rounded text for people."""
 
-import csv
-import io
 import math
+import os
 import re
 import statistics
-from collections.abc import Callable
-from typing import Any
-
-from rich.cells import cell_len
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from tformer.config.fields import as_text
-from tformer.sweeps.comparison import COSTS, Comparison, Estimate, Row
+from tformer.config.ranking import is_number
+from tformer.runs.storage import Place
+from tformer.sweeps.comparison import COSTS, Comparison, Row
+from tformer.sweeps.formats import printable
+from tformer.sweeps.significance import CONFIDENCE, Difference, bootstrapped_metric, difference
 
-Cells = list[list[str]]  # The first row is the header.
+STATES = ("finished", "failed", "pruned", "unfinished")
 
-_COUNT = re.compile(r"\w+\.(dropped|cut|split)_\w+")  # Of text that was left out: shown if not 0.
-_MARKDOWN = re.compile(r"[][\\`*<>|&~$@#!]|:(?=//)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
-_GREEK = "alpha beta gamma delta epsilon eta theta lambda mu mu sigma"
-_LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"},
-    **{'"': r'\texttt{"}', "±": r"$\pm$", "−": "$-$", "↑": r"$\uparrow$", "↓": r"$\downarrow$"},
-    **{letter: f"$\\{name}$" for letter, name in zip("αβγδεηθλμµσ", _GREEK.split(), strict=True)},
-}
+_COUNT = re.compile(r"[^ ]+[./](dropped|cut|split)_\w+")  # Of text left out: shown if not 0.
+_LEADING_WIDTH = 48  # Characters that may stand between the rank and the metric.
 
 
-def records(comparison: Comparison) -> list[dict[str, Any]]:
+class Column(NamedTuple):
+    """A text for each row, and the value by which the page sorts it."""
+
+    header: str
+    texts: list[str]
+    keys: list[Any]
+
+
+def records(comparison: Comparison, p_values: Mapping[Row, float]) -> list[dict[str, Any]]:
     """Unrounded, with None for what is unknown."""
 
+    def estimate(row: Row, name: str) -> dict[str, Any]:
+        mean, error, _ = row.metrics.get(name) or (None, None, 0)
+        return {name: mean, f"{name}.stderr": error}
+
     def record(row: Row) -> dict[str, Any]:
-        found = {"rank": comparison.rank(row)} | row.values
-        estimates = {comparison.metric: row.metrics.get(comparison.metric)}
-        estimates |= {"difference": comparison.difference(row)} if comparison.baseline else {}
-        estimates |= {name: row.metrics.get(name) for name in comparison.other_metrics}
-        for name, estimate in estimates.items():
-            found[name], found[f"{name}.stderr"] = estimate or (None, None)
+        found = {"rank": comparison.rank(row)} | row.values | estimate(row, comparison.metric)
+        if comparison.baseline:
+            names = [
+                "difference",
+                *(f"difference.{x}" for x in ("stderr", "low", "high", "p", "paired")),
+            ]
+            found |= zip(names, difference(comparison, row) or [None] * len(names), strict=True)
+        if p_values:
+            found[f"bootstrap.{bootstrapped_metric(comparison)}.p"] = p_values.get(row)
+        for name in comparison.other_metrics:
+            found |= estimate(row, name)
+        if any(each.running for each in comparison.rows):
+            found |= {f"latest.{x}.{name}": row.latest(x, name) for x, name in _latest(comparison)}
         found["step"] = statistics.mean(row.steps) if row.steps else None
-        found |= {each: row.count(each) for each in ("finished", "failed", "pruned", "unfinished")}
         return found | {
+            **{state: row.count(state) for state in STATES},
             **{name: row.cost(name) for name in COSTS},
+            "best_run": str(comparison.best_run(row).path),
             "runs": " ".join(run.name for run in row.runs),
             "causes": " | ".join(run.cause for run in row.runs if run.cause),
         }
@@ -47,138 +61,173 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
     return list(map(record, comparison.rows))
 
 
-def cells(comparison: Comparison) -> Cells:
-    """Rounded, and without the columns that would be empty."""
-    rows, metric = comparison.rows, comparison.metric
-    columns: list[list[str]] = []
-
-    def add(header: str, texts: list[str]) -> None:
-        if any(texts):
-            columns.append(list(map(printable, [header, *texts])))
-
-    decimals = {name: _decimals(rows, name) for name in (metric, *comparison.other_metrics)}
-
-    def estimates(name: str) -> list[str]:
-        return [_estimate(row.metrics.get(name), decimals[name]) for row in rows]
-
-    add("rank", [str(comparison.rank(row) or "") for row in rows])
-    for field in comparison.fields:
-        empty = "unbroken" if field == "stages" else '""'
-        add(comparison.short(field), [as_text(row.values[field]) or empty for row in rows])
-    arrow = "↓" if comparison.ranking.is_lower_better else "↑"
-    add(f"{metric.replace('.', ' ', 1)} {arrow}", estimates(metric))
-    add(
-        "difference",
-        [
-            "baseline"
-            if row is comparison.baseline
-            else _estimate(comparison.difference(row), decimals[metric], "+")
-            for row in rows
-        ],
-    )
-    add("step", [_span(row.steps) for row in rows])
-    for name in comparison.other_metrics:
-        if not _COUNT.fullmatch(name) or any(row.metrics.get(name, [0])[0] for row in rows):
-            add(name.replace(".", " ", 1), estimates(name))
-    add("finished", [str(row.count("finished")) for row in rows])
-    for state in ("failed", "pruned", "unfinished"):
-        add(state, [str(row.count(state) or "") for row in rows])
-    is_sparse = any(row.cost("active_parameters") != row.cost("parameters") for row in rows)
-    headers = "parameters", "active", "tokens", "FLOPs", "time"
-    for name, header, write in zip(COSTS, headers, (*[_large] * 4, _duration), strict=True):
-        if is_sparse or name != "active_parameters":
-            add(header, [write(cost) if (cost := row.cost(name)) else "" for row in rows])
-    return [list(line) for line in zip(*columns, strict=True)]
-
-
-def printable(text: str) -> str:
-    """With escapes for line breaks, and for what a terminal would obey."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def to_text(table: Cells, notes: list[str]) -> str:
-    """Aligned for a terminal."""
-    return "\n".join([*("  ".join(line).rstrip() for line in _aligned(table)), "", *notes])
-
-
-def to_markdown(table: Cells, notes: list[str]) -> str:
-    """GitHub's."""
-
-    def escape(text: str) -> str:
-        return _MARKDOWN.sub(r"\\\g<0>", text)
-
-    header, *lines = _aligned(table, escape)
-    rule = ["-" * max(1, cell_len(text) - 1) + ":" for text in header]
-    rows = [f"| {' | '.join(line)} |" for line in (header, rule, *lines)]
-    return "\n".join([*rows, "", *(f"- {escape(note)}" for note in notes), ""])
-
-
-def to_latex(table: Cells, notes: list[str]) -> str:
-    """A tabular for `booktabs`, to be put in with \\input. The notes are comments."""
-
-    def escape(text: str) -> str:
-        return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(_LATEX)))
-
-    header, *lines = (f"{{}}{' & '.join(line)} \\\\" for line in _aligned(table, escape))
-    opening = f"\\begin{{tabular}}{{{'r' * len(table[0])}}}"
-    body = [opening, r"\toprule", header, r"\midrule", *lines, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join(
-        [*(f"% {note}" for note in ["Needs the package booktabs.", *notes]), *body, ""]
-    )
-
-
-def to_csv(rows: list[dict[str, Any]]) -> str:
-    """An apostrophe precedes a text that a spreadsheet would take for a formula."""
-
-    def cell(value: Any) -> Any:
-        if value is None or type(value) in (int, float):
-            return value
-        text = printable(as_text(value))
-        return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text
-
-    file = io.StringIO()
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-    csv.writer(file, lineterminator="\n").writerows(map(cell, line) for line in lines)
-    return file.getvalue()
-
-
-def _aligned(table: Cells, escape: Callable[[str], str] = str) -> Cells:
-    table = [list(map(escape, line)) for line in table]
-    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+def columns(comparison: Comparison, p_values: Mapping[Row, float]) -> list[Column]:
+    """The answer comes first, after the settings or else the names if those are short."""
+    rows = comparison.rows
+    settings = [
+        _column(comparison.short(field), [row.values[field] for row in rows], _setting(field))
+        for field in comparison.fields
+    ]
+    names = [_column("best run", [comparison.best_run(row).name for row in rows], str)]
+    answer = [
+        _metric(comparison, comparison.metric),
+        *_differences(comparison, p_values),
+        *(_latest_column(rows, *each) for each in _latest(comparison)),
+    ]
+    rest = [
+        *(_column(x, [row.count(x) or None for row in rows], _or_blank(str)) for x in STATES[1:]),
+        _column("finished", [row.count("finished") for row in rows], str),
+        Column(
+            "step", [_span(row.steps) for row in rows], [max(x.steps, default=None) for x in rows]
+        ),
+        *(_metric(comparison, name) for name in comparison.other_metrics),
+        *_costs(rows),
+    ]
+    if _width(settings) <= _LEADING_WIDTH:
+        ordered = [*settings, *answer, *rest, *names]
+    elif _width(names) <= _LEADING_WIDTH:
+        ordered = [*names, *answer, *rest, *settings]
+    else:
+        ordered = [*answer, *settings, *rest, *names]
     return [
-        [" " * (width - cell_len(text)) + text for text, width in zip(line, widths, strict=True)]
-        for line in table
+        Column(printable(header), [*map(printable, texts)], keys)
+        for header, texts, keys in (_ranks(comparison), *ordered)
+        if any(texts)
     ]
 
 
+def number(value: float, decimals: int = 8, sign: str = "") -> str:
+    """With those decimals, or as many fewer as leave five digits."""
+    if 0 < abs(value) < 1e-5 and decimals == 8:
+        return format(value, f"{sign}.2e").replace("-", "−")
+    decimals = min(decimals, max(0, 4 - math.floor(math.log10(abs(value) or 1e-9))))
+    return format(value, sign + (f".{decimals}f" if abs(value) < 1e7 else ".2e")).replace("-", "−")
+
+
+def large(count: float) -> str:
+    """To three digits, as 1.23M."""
+    count = float(f"{count:.3g}")
+    power = min(7, max(0, int(math.log10(count) // 3)))
+    return f"{count / 1000**power:g}{' kMGTPEZ'[power]}".rstrip()
+
+
+def shown_path(path: Place) -> str:
+    """As one would type it here."""
+    return str(path).removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _column(header: str, values: list[Any], write: Callable[[Any], str]) -> Column:
+    keys = [x if x is None or is_number(x) else as_text(x) for x in values]
+    return Column(header, [write(x) for x in values], keys)
+
+
+def _setting(field: str) -> Callable[[Any], str]:
+    return lambda value: as_text(value) or ("unbroken" if field == "stages" else '""')
+
+
+def _width(some: list[Column]) -> int:
+    return sum(max(map(len, [header, *texts])) for header, texts, _ in some)
+
+
+def _ranks(comparison: Comparison) -> Column:
+    """Until a run has finished, ranks by the latest logs stand in brackets, if those compare."""
+    ranks = [*map(comparison.rank, comparison.rows)]
+    if any(ranks) or len({run.validation for row in comparison.rows for run in row.runs}) > 1:
+        return _column("rank", ranks, _or_blank(str))
+    standings = [*map(comparison.standing, comparison.rows)]
+    so_far = [standings.index(x) + 1 if min(x) < math.inf else None for x in standings]
+    return _column("rank", so_far, _or_blank("({})".format))
+
+
+def _metric(comparison: Comparison, name: str) -> Column:
+    """A mean that some of a row's runs are not part of says so."""
+    decimals = _decimals(comparison.rows, name)
+
+    def text(row: Row) -> str:
+        if name not in row.metrics:
+            is_lost = name == comparison.metric and not row.running
+            return next((x for x in STATES[1:3] if row.count(x)), "") if is_lost else ""
+        mean, error, runs = row.metrics[name]
+        spread = "" if error is None else f" ± {number(error, decimals)}"
+        among = len(row.runs) if name == comparison.metric else row.count("finished")
+        return number(mean, decimals) + spread + f" ({runs} of {among})" * (runs < among)
+
+    means = [row.metrics[name].mean if name in row.metrics else None for row in comparison.rows]
+    arrow = " ↓" if comparison.ranking.is_lower_better else " ↑"
+    header = name.replace(".", " ", 1) + arrow * (name == comparison.metric)
+    is_idle = _COUNT.fullmatch(name) and not any(means)
+    return Column(header, [] if is_idle else [*map(text, comparison.rows)], means)
+
+
+def _differences(comparison: Comparison, p_values: Mapping[Row, float]) -> list[Column]:
+    rows, decimals = comparison.rows, _decimals(comparison.rows, comparison.metric)
+    found = [difference(comparison, row) for row in rows]
+
+    def mean(row: Row, x: Difference | None) -> str:
+        return (
+            "baseline" if row is comparison.baseline else number(x.mean, decimals, "+") if x else ""
+        )
+
+    def interval(x: Difference | None) -> str:
+        if x is None or x.low is None or x.high is None:
+            return ""
+        return (
+            f"[{number(x.low, decimals, '+')}, {number(x.high, decimals, '+')}]"
+            + " paired" * bool(x.paired)
+        )
+
+    def p_value(p: float) -> str:
+        return f"{p:.3f}" if p >= 0.001 else "<0.001"
+
+    name = {"bleu": "BLEU", "chrf": "chrF"}[bootstrapped_metric(comparison)]
+    means = [
+        0 if row is comparison.baseline else x and x.mean
+        for row, x in zip(rows, found, strict=True)
+    ]
+    return [
+        Column("difference", [*map(mean, rows, found)], means),
+        Column(
+            f"{CONFIDENCE:.0%} interval", [*map(interval, found)], [x and x.high for x in found]
+        ),
+        _column("p", [x and x.p for x in found], _or_blank(p_value)),
+        _column(f"{name} bootstrap p", [*map(p_values.get, rows)], _or_blank(p_value)),
+    ]
+
+
+def _latest(comparison: Comparison) -> list[tuple[str, str]]:
+    """What is shown of runs that are still training."""
+    return [("valid", comparison.ranking.name), ("train", "loss"), ("train", "step")]
+
+
+def _latest_column(rows: list[Row], split: str, name: str) -> Column:
+    header, write = f"latest {split} {name}", "{:.4g}".format
+    if name == "step":
+        header, write = "at step", "{:.0f}".format
+    return _column(header, [row.latest(split, name) for row in rows], _or_blank(write))
+
+
+def _costs(rows: list[Row]) -> list[Column]:
+    is_sparse = any(row.cost("active_parameters") != row.cost("parameters") for row in rows)
+    headers = "parameters", "active", "tokens", "FLOPs", "time"
+    return [
+        _column(header, [row.cost(name) for row in rows], _or_blank(write))
+        for name, header, write in zip(COSTS, headers, (*[large] * 4, _duration), strict=True)
+        if is_sparse or name != "active_parameters"
+    ]
+
+
+def _or_blank(write: Callable[[Any], str]) -> Callable[[Any], str]:
+    return lambda value: "" if value is None else write(value)
+
+
 def _decimals(rows: list[Row], name: str) -> int:
-    """Enough for four digits of the best row's value, or of a typical one if that is larger."""
-    if _COUNT.fullmatch(name):
-        return 0
-    sizes = [abs(row.metrics[name].mean) for row in rows if name in row.metrics] or [1]
-    size = max(sizes[0], statistics.median_low(sizes)) or 1
-    return min(8, max(0, 3 - math.floor(math.log10(size))))
-
-
-def _estimate(estimate: Estimate | None, decimals: int, sign: str = "") -> str:
-    def number(value: float, sign: str = "") -> str:
-        form = f".{decimals}f" if abs(value) < 1e7 else ".2e"
-        return format(value, sign + form).replace("-", "−")
-
-    if estimate is None:
-        return ""
-    error = "" if estimate.error is None else f" ± {number(estimate.error)}"
-    return number(estimate.mean, sign) + error
+    """Enough for four digits of the best row's value, whatever the others have."""
+    size = next((abs(x.metrics[name].mean) for x in rows if x.metrics.get(name, [0])[0]), 1)
+    return 0 if _COUNT.fullmatch(name) else min(8, max(0, 3 - math.floor(math.log10(size))))
 
 
 def _span(steps: list[int]) -> str:
     return " to ".join(map(str, sorted({min(steps), max(steps)}))) if steps else ""
-
-
-def _large(count: float) -> str:
-    count = float(f"{count:.3g}")
-    power = min(7, max(0, int(math.log10(count) // 3)))
-    return f"{count / 1000**power:g}{' kMGTPEZ'[power]}".rstrip()
 
 
 def _duration(seconds: float) -> str:

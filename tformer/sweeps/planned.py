@@ -1,0 +1,26 @@
+"""What the latest sweep into a folder means to run, so that a report can tell how far it is."""
+
+import json
+from collections.abc import Sequence
+
+from tformer.data.writing import writing
+from tformer.runs.storage import Place, write_whole
+
+_FILE = ".planned.json"
+
+
+def write_plan(root: Place, names: Sequence[str], count: int) -> None:
+    """A search knows how many trials it will have, but the names only of those so far."""
+    with writing(root):
+        root.mkdir(parents=True, exist_ok=True)
+    write_whole(root / _FILE, json.dumps({"trials": [*names], "count": count}))
+
+
+def waiting_trials(root: Place) -> int:
+    """How many of them have no folder yet."""
+    if not (root / _FILE).exists():
+        return 0
+    plan = json.loads((root / _FILE).read_bytes())
+    begun = {path.parent.name for path in (root / "trials").glob("*/config.json")}
+    is_search = plan["count"] > len(plan["trials"])
+    return max(0, plan["count"] - len(begun if is_search else begun & {*plan["trials"]}))

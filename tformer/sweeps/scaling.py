@@ -1,0 +1,147 @@
+"""How the loss falls with compute: IsoFLOP profiles (Hoffmann et al., 2022, approach 2)."""
+
+import dataclasses
+import itertools
+import math
+import statistics
+from typing import NamedTuple
+
+import numpy as np
+
+from tformer.config.ranking import Ranking
+from tformer.sweeps.comparable import fair_ranking
+from tformer.sweeps.comparison import Comparison, Row
+from tformer.sweeps.significance import margin
+
+_SAME_BUDGET = 1.1  # Rows are on one budget if the dearest has at most this many times the FLOPs.
+_LEAST_SPREAD = 1.5  # Between the smallest and the largest size of a budget.
+
+
+class Point(NamedTuple):
+    """A row's costs and its loss. `row` is its index, and `parameters` those that a token uses."""
+
+    row: int
+    flops: float
+    parameters: float
+    tokens: float
+    loss: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """The best size for so many FLOPs: the lowest point of a parabola in the log of the size.
+
+    At an `edge`, "smallest" or "largest", that size did best, and the true best may lie beyond it.
+    `points` are the best row of each size, and `parabola` has NumPy's order of coefficients.
+    """
+
+    flops: float
+    parameters: float
+    tokens: float
+    loss: float
+    edge: str | None
+    points: list[Point] = dataclasses.field(repr=False)
+    parabola: list[float] = dataclasses.field(repr=False)
+
+
+class Law(NamedTuple):
+    """coefficient × FLOPs ^ exponent. Two budgets give no interval from `low` to `high`."""
+
+    exponent: float
+    low: float | None
+    high: float | None
+    coefficient: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """The `frontier` is the points that no cheaper one beats. A law needs two budgets."""
+
+    metric: str
+    points: list[Point] = dataclasses.field(repr=False)
+    frontier: list[Point] = dataclasses.field(repr=False)
+    budgets: list[Budget]
+    parameters: Law | None
+    tokens: Law | None
+
+
+def scaling_of(comparison: Comparison) -> Scaling | None:
+    """None unless the rows of the first group differ in both size and FLOPs."""
+    ranking = comparison.ranking
+    if not ranking.is_lower_better:
+        ranking = fair_ranking(
+            Ranking("loss"), [run for row in comparison.rows for run in row.runs]
+        )
+    if not ranking.is_lower_better:  # The tokenizers differ, and no loss compares across them.
+        return None
+    metric = f"valid.{ranking.name}"
+    rows = (x for x in enumerate(comparison.rows) if x[1].group == comparison.rows[0].group)
+    points = sorted(filter(None, (_point(*each, metric) for each in rows)), key=lambda x: x.flops)
+    alike: list[list[Point]] = []
+    for point in points:
+        if not alike or point.flops > _SAME_BUDGET * alike[-1][0].flops:
+            alike.append([])
+        alike[-1].append(point)
+    if len(alike) < 2 or len({point.parameters for point in points}) < 2:
+        return None
+    bests = [min(each, key=lambda x: x.loss) for each in alike]
+    lowest = itertools.accumulate((point.loss for point in bests), min)
+    frontier = [point for point, loss in zip(bests, lowest, strict=True) if point.loss == loss]
+    budgets = [*filter(None, map(_budget, alike))]
+    inside = [budget for budget in budgets if not budget.edge]
+    return Scaling(
+        metric, points, frontier, budgets, _law(inside, "parameters"), _law(inside, "tokens")
+    )
+
+
+def _point(index: int, row: Row, metric: str) -> Point | None:
+    flops, parameters, tokens = map(row.cost, ("flops", "active_parameters", "tokens"))
+    if flops and parameters and tokens and metric in row.metrics:
+        return Point(index, flops, parameters, tokens, row.metrics[metric].mean)
+    return None
+
+
+def _budget(alike: list[Point]) -> Budget | None:
+    """It needs three sizes. Of several rows of one size, the best stands for it."""
+    points = sorted(
+        {x.parameters: x for x in sorted(alike, key=lambda x: -x.loss)}.values(),
+        key=lambda x: x.parameters,
+    )
+    # A run that went wrong would bend the parabola.
+    least, usual = min(x.loss for x in points), statistics.median_low(x.loss for x in points)
+    points = [x for x in points if x.loss <= usual + max(10 * (usual - least), abs(usual) / 2)]
+    if len(points) < 3 or points[-1].parameters < _LEAST_SPREAD * points[0].parameters:
+        return None
+    best, losses = min(points, key=lambda x: x.loss), [x.loss for x in points]
+    flops, sizes, tokens = np.log([(x.flops, x.parameters, x.tokens) for x in points]).T
+    parabola = np.polyfit(sizes, losses, 2)
+    lowest = -parabola[1] / (2 * parabola[0]) if parabola[0] > 0 else math.nan
+    if best in (points[0], points[-1]) or not sizes[0] < lowest < sizes[-1]:
+        is_small = best is points[0] or (best is not points[-1] and losses[0] < losses[-1])
+        edge = "smallest" if is_small else "largest"
+        return Budget(
+            math.exp(flops.mean()), best.parameters, best.tokens, best.loss, edge, points, []
+        )
+    seen, loss = np.interp(lowest, sizes, tokens), float(np.polyval(parabola, lowest))
+    return Budget(
+        math.exp(flops.mean()),
+        math.exp(lowest),
+        math.exp(seen),
+        loss,
+        None,
+        points,
+        parabola.tolist(),
+    )
+
+
+def _law(budgets: list[Budget], name: str) -> Law | None:
+    """A least-squares line through the logarithms."""
+    if len(budgets) < 2:
+        return None
+    x, y = np.log([(each.flops, getattr(each, name)) for each in budgets]).T
+    slope, offset = np.polyfit(x, y, 1).tolist()
+    if not (freedom := len(budgets) - 2):
+        return Law(slope, None, None, math.exp(offset))
+    variance = np.sum((y - slope * x - offset) ** 2) / freedom / np.sum((x - x.mean()) ** 2)
+    reach = margin(math.sqrt(variance), freedom)
+    return Law(slope, slope - reach, slope + reach, math.exp(offset))
