@@ -95,7 +95,7 @@ function describeCurves({ metric, axis, logX, logY }, width) {
     if (own.length) traces.push({ ...joined(own), name, line: { color: row.colour, dash: row.dash, width: 1.8 } });
   }
   traces.push(marksOf(chosenRows().length ? front : curves, high));
-  const xaxis = { title: { text: AXES[axis] }, type: logX ? "log" : "linear" };
+  const xaxis = { title: { text: AXES[axis] }, ...(logX ? logTicks(curves.flatMap(({ x }) => [x[0], x.at(-1)])) : { type: "linear" }) };
   return { name: metric, traces, layout: { xaxis, yaxis: { ...yaxis, title: { text: spaced(metric) } } } };
 }
 

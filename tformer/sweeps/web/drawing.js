@@ -16,7 +16,7 @@ report.rows.forEach((row, index) => {
 const plain = (text) =>
   String(text).replace(/&(?=#?\w+;)/g, "&\u2060").replace(/[&<>%$]/g, (letter) => `&#${letter.charCodeAt(0)};`);
 const cut = (text, most) => (text.length > most ? `${text.slice(0, most / 2 - 1)}…${text.slice(-most / 2)}` : text);
-const rounded = (x) => String(Number(x.toPrecision(4)));
+const rounded = (x) => String(Number.isInteger(x) ? x : Number(x.toPrecision(4)));
 const spaced = (metric) => plain(cut(metric.replace(".", " "), 44));
 const unique = (values) => [...new Set(values)];
 const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
@@ -39,6 +39,21 @@ function axisOver(low, high, isLog) {
   const [from, to] = isLog ? [Math.log10(low), Math.log10(high)] : [low, high];
   const air = 0.06 * (to - from || Math.abs(to) || 1);
   return { type: isLog ? "log" : "linear", range: [from - air, to + air] };
+}
+
+function large(count) {
+  const power = Math.min(7, Math.max(0, Math.floor(Math.log10(count.toPrecision(3)) / 3)));
+  return `${Number((count / 1000 ** power).toPrecision(3))}${" kMGTPEZ"[power].trim()}`;
+}
+
+// A logarithmic axis with a few round ticks among these values. Plotly's own run into each other.
+function logTicks(values) {
+  const positive = values.filter((x) => x > 0);
+  const [low, high] = [least(positive) / 1.1, most(positive) * 1.1];
+  const among = (digits) =>
+    Array.from({ length: 30 }, (_, power) => digits.map((x) => x * 10 ** (power - 3))).flat().filter((x) => low <= x && x <= high);
+  const ticks = [[1, 1.5, 2, 3, 5, 7], [1, 2, 5], [1, 3]].map(among).find((x) => x.length <= 5) ?? among([1]);
+  return { type: "log", ...(ticks.length > 1 && { tickvals: ticks, ticktext: ticks.map(large) }) };
 }
 
 function element(tag, properties, ...children) {

@@ -1,10 +1,6 @@
 // Loss against FLOPs with its frontier, each budget's best size, and the power law through those.
 
-const large = (count) => {
-  const power = Math.min(7, Math.max(0, Math.floor(Math.log10(count.toPrecision(3)) / 3)));
-  return `${Number((count / 1000 ** power).toPrecision(3))}${" kMGTPEZ"[power].trim()}`;
-};
-const logAxis = (text) => ({ title: { text }, type: "log", tickformat: "~s" });
+const logAxis = (text, values) => ({ title: { text }, ...logTicks(values) });
 const aboutPoint = (point) =>
   `${plain(cut(report.rows[point.row].label, 70))}<br>${large(point.parameters)} parameters, ${large(point.tokens)} tokens: ${rounded(point.loss)}`;
 
@@ -39,7 +35,7 @@ function describeFrontier() {
       marker: { symbol, color: sizes, colorscale: SHADES.map((shade, at) => [at / 4, shade]), size: 8, colorbar },
     }),
   ];
-  return { name: "loss against FLOPs", traces, layout: { xaxis: logAxis("FLOPs"), yaxis: lossAxis() } };
+  return { name: "loss against FLOPs", traces, layout: { xaxis: logAxis("FLOPs", traces[1].x), yaxis: lossAxis() } };
 }
 
 function bestSizes(x, y) {
@@ -64,7 +60,7 @@ function describeProfiles() {
       dots(points, "parameters", "loss", { name: `${large(flops)} FLOPs`, marker: { color, size: 7 }, text: points.map(aboutPoint) }),
     ];
   });
-  const layout = { xaxis: logAxis("parameters"), yaxis: lossAxis() };
+  const layout = { xaxis: logAxis("parameters", traces.flatMap((trace) => trace.x)), yaxis: lossAxis() };
   return { name: "IsoFLOP profiles", traces: [...traces, ...bestSizes("parameters", "loss")], layout };
 }
 
@@ -74,7 +70,7 @@ function describeLaw() {
   const interval = law.low === null ? "" : ` (${law.low.toFixed(2)} to ${law.high.toFixed(2)})`;
   const name = `exponent ${law.exponent.toFixed(2)}${interval}`;
   const traces = [dots(line, "flops", "parameters", { name, mode: "lines", line: { color: COLOURS[0] }, hoverinfo: "skip" })];
-  const layout = { xaxis: logAxis("FLOPs"), yaxis: logAxis("parameters") };
+  const layout = { xaxis: logAxis("FLOPs", traces[0].x), yaxis: logAxis("parameters", traces[0].y) };
   return { name: "best size against FLOPs", traces: [...traces, ...bestSizes("flops", "parameters")], layout };
 }
 
