@@ -79,7 +79,7 @@ def main() -> None:
         page.goto(path.as_uri())
         print(f"The page opens in {time.perf_counter() - start:.1f} s")
         kinds = {
-            "rows": "tbody tr:nth-child(25n)",
+            "rows": "tbody tr:nth-child(5n)",
             "headers": "th button",
             "switches": "[type=checkbox]",
         }

@@ -218,3 +218,12 @@ def test_users_text_stays_text_in_cells_labels_tooltips_and_saved_charts(report_
     assert figure(page, "valid.loss").locator(".hovertext").text_content().startswith("<b>")
     marked_up = "img, b, i, .chart a, .chart tspan[style*=bold], .chart tspan[style*=italic]"
     assert not page.locator(marked_up).count()
+
+
+def test_a_long_table_grows_as_it_scrolls_and_chosen_rows_never_share_a_style(report_on, tmp_path):
+    page = report_on(write_rates(tmp_path, {n: n for n in range(1, 131)}))
+    for at in (0, 30):
+        page.locator("tbody tr").nth(at).click()
+    assert len({x["line"]["color"] for x in drawn(page, "train.loss")[0][1:3]}) == 2
+    page.locator("tbody tr").nth(99).scroll_into_view_if_needed()
+    assert page.locator("tbody tr").nth(129).locator("td").nth(1).text_content() == "130"

@@ -2,7 +2,7 @@
 
 const AXES = { step: "steps", tokens: "tokens", flops: "FLOPs", seconds: "seconds" };
 const MOST_IN_COLOUR = 20; // With more rows than that, the best ten and the baseline stand out.
-const GREY_POINTS = 12000; // The others are drawn more coarsely, or a click would be slow.
+const GREY_POINTS = 8000; // The others are drawn more coarsely, or a click would be slow.
 const BLOWING_UP = /loss|perplexity|bits|error|(gradient|update|parameter)_norm|activation_rms|largest_score/;
 const allRuns = report.rows.flatMap((row) => row.runs);
 const loggedMetrics = unique(
@@ -58,7 +58,7 @@ function joined(curves, stride = 1) {
   return {
     x: curves.flatMap(({ x }) => thinned(x)),
     y: curves.flatMap(({ y }) => thinned(y)),
-    text: curves.flatMap(({ run, x }) => thinned(x).map(() => plain(cut(run.name, 70)))),
+    text: curves.flatMap(({ run, x }) => thinned(x).fill(plain(cut(run.name, 70)))),
     mode: curves.some(({ x }) => x.length < 3) ? "lines+markers" : "lines",
     hovertemplate: "%{text}<br>%{y:.4g} at %{x:.4~s}<extra></extra>",
   };

@@ -5,11 +5,7 @@ const DASHES = ["solid", "dash", "dot"];
 const darkScheme = matchMedia("(prefers-color-scheme: dark)");
 const figures = [];
 
-report.rows.forEach((row, index) => {
-  row.index = index;
-  row.colour = COLOURS[index % COLOURS.length];
-  row.dash = DASHES[Math.floor(index / COLOURS.length) % DASHES.length];
-});
+report.rows.forEach((row, index) => (row.index = index));
 
 // Plotly reads some HTML and %{templates} in a label. As entities, they stay text.
 // A saved chart would read a typed "&amp;" as an entity once more, so a word joiner parts that.

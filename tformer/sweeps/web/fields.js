@@ -25,11 +25,11 @@ function meanScale(rows) {
   return { best, worst, isOff, within: (row) => (isOff(row) ? worst : row.mean) };
 }
 
-// Numbers stand on a scale, logarithmic if they span a wide range, and other values side by side.
+// Numbers stand on a scale, logarithmic if they crowd at the low end, and other values side by side.
 function fieldScale(rows, field) {
   const values = unique(rows.map((row) => row.values[field])).sort(inOrder);
   const isNumber = values.every((value) => typeof value === "number");
-  const isLog = isNumber && values[0] > 0 && values.at(-1) >= 8 * values[0];
+  const isLog = isNumber && values[0] > 0 && values.at(-1) >= 8 * values[0] && median(values) < 0.35 * values.at(-1);
   const place = (value) => (isLog ? Math.log10(value) : isNumber ? value : values.indexOf(value));
   const span = place(values.at(-1)) - place(values[0]);
   const ticks = []; // As many of the values as have room for a label.
@@ -65,7 +65,8 @@ function describeEffect({ field }) {
   const others = report.fields.filter(({ name }) => name !== field);
   const labelOf = (row) => others.map(({ name, short }) => `${short}=${row.values[name]}`).join(", ");
   const onScale = Map.groupBy(rows.filter((row) => !isOff(row)), labelOf);
-  const series = [...onScale].filter(([, members]) => members.length > 1).slice(0, 6);
+  const isGrid = onScale.size < 0.8 * rows.length; // In a random search, rows are alike only by chance.
+  const series = [...onScale].filter(([, members]) => isGrid && members.length > 1).slice(0, 6);
   const rest = rows.filter((row) => !series.some(([, members]) => members.includes(row)));
   const traces = series.map(([label, members], at) => {
     const ordered = members.toSorted((a, b) => inOrder(a.values[field], b.values[field]));

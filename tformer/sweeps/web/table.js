@@ -1,20 +1,41 @@
 // The table: sorting, filtering, and choosing rows. The charts show what it shows.
 
+const ROWS_AT_ONCE = 100;
 const body = document.querySelector("tbody");
 const headers = [...document.querySelectorAll("th[scope]")];
 const clearButton = document.getElementById("clear");
 const shownRows = () => report.rows.filter((row) => !row.line.hidden);
 const chosenRows = () => shownRows().filter((row) => row.line.ariaSelected === "true");
 
+// The chosen rows take the first styles, so that no two of them look alike.
+function assignStyles() {
+  const chosen = report.rows.filter((row) => row.line.ariaSelected === "true");
+  for (const row of report.rows) {
+    const place = chosen.length ? chosen.indexOf(row) : row.index;
+    row.colour = COLOURS[place % COLOURS.length] ?? "#888";
+    row.dash = DASHES[Math.floor(place / COLOURS.length) % DASHES.length] ?? "solid";
+    const style = { solid: "solid", dash: "dashed", dot: "dotted" }[row.dash];
+    Object.assign(row.line.querySelector(".key").style, { color: row.colour, borderTopStyle: style });
+  }
+  clearButton.hidden = !chosen.length;
+}
+
+// A long table is slow to lay out, so it gets more of its rows as it is scrolled.
+let [ordered, listed] = [report.rows, ROWS_AT_ONCE];
+const listRows = () => body.replaceChildren(...ordered.map((row) => row.line).filter((line) => !line.hidden).slice(0, listed));
+document.querySelector(".scrolls").onscroll = ({ target }) => {
+  if (target.scrollTop + 2 * target.clientHeight < target.scrollHeight || listed >= report.rows.length) return;
+  const lines = ordered.map((row) => row.line).filter((line) => !line.hidden);
+  body.append(...lines.slice(listed, (listed += ROWS_AT_ONCE)));
+};
+
 function choiceChanged() {
-  clearButton.hidden = !body.querySelector("[aria-selected=true]");
+  assignStyles();
   for (const figure of figures) if (figure.followsChoice) figure.draw();
 }
 
 for (const row of report.rows) {
   const line = (row.line = body.rows[row.index]);
-  const style = { solid: "solid", dash: "dashed", dot: "dotted" }[row.dash];
-  Object.assign(line.querySelector(".key").style, { color: row.colour, borderTopStyle: style });
   line.onclick = () => {
     if (String(getSelection())) return; // A name is being copied.
     line.ariaSelected = String(line.ariaSelected !== "true");
@@ -26,6 +47,9 @@ for (const row of report.rows) {
     line.click();
   };
 }
+
+assignStyles();
+listRows();
 
 clearButton.onclick = () => {
   for (const row of report.rows) row.line.ariaSelected = "false";
@@ -41,7 +65,8 @@ headers.forEach((header, column) => {
     const keys = report.keys[column];
     const order = ({ index: a }, { index: b }) =>
       (keys[a] === null) - (keys[b] === null) || (keys[a] === null ? 0 : way * inOrder(keys[a], keys[b]));
-    body.append(...report.rows.toSorted(order).map((row) => row.line));
+    ordered = report.rows.toSorted(order);
+    listRows();
   };
 });
 
@@ -78,6 +103,7 @@ document.getElementById("filter").oninput = ({ target }) => {
   const tests = terms.filter(Boolean).map(testOf);
   for (const row of report.rows) row.line.hidden = !tests.every((test) => test(row));
   document.getElementById("count").value = tests.length ? `${shownRows().length} of ${report.rows.length} rows` : "";
+  listRows();
   clearTimeout(filtering);
   filtering = setTimeout(drawAll, 200); // Not after every key.
 };
