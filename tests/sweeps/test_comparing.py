@@ -104,7 +104,8 @@ def test_a_field_that_did_nothing_is_named_and_its_runs_share_a_rank(tmp_path):
     report = tformer.sweep(LINE, tmp_path, sweep)
     assert [row["rank"] for row in report.rows] == [1, 1, 3, 3]
     assert (
-        "\ntrain.label_smoothing did nothing" in report.text and report.text.count("nothing") == 1
+        "\ntrain.label_smoothing did nothing" in report.text
+        and report.text.count("did nothing") == 1
     )
 
 

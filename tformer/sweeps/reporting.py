@@ -38,7 +38,7 @@ class Report:
     rows: list[dict[str, Any]]
     text: str
     scaling: Scaling | None
-    _compared: list[Row]
+    _compared: list[Row] = dataclasses.field(compare=False)
 
     @functools.cached_property
     def curves(self) -> dict[str, np.ndarray]:
