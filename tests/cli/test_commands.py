@@ -91,6 +91,7 @@ def test_print_config_takes_flagfiles_and_derives_anew_from_a_runs_config(cli, t
     )
 
 
+@pytest.mark.slow
 def test_a_run_repeats_from_its_config_into_a_relative_folder(cli, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = cli(f"--experiment={trained}/config.json", "--workdir=nog één/[b]", "--train.steps=3")

@@ -12,6 +12,7 @@ def data_of(html):
     return json.loads(re.search(r'id="data">(.*?)</script>', html)[1])
 
 
+@pytest.mark.slow
 def test_a_translator_is_followed_through_its_own_output(cli, trained, tmp_path):
     path = tmp_path / "page.html"
     result = cli("explain", f"--checkpoint={trained}", "--text=forty-two", f"--output={path}")

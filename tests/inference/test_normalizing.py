@@ -41,6 +41,7 @@ def test_a_line_with_nothing_visible_is_blank(trained, old):
     assert tformer.load(FORMAT_1 if old else trained).translate(lines) == [""] * 4
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_and_an_import_read_text_as_it_is(trained, tmp_path):
     model = tformer.load(trained)
     tformer.export(dataclasses.replace(model, normalizes=False), tmp_path / "exact")

@@ -62,6 +62,7 @@ def test_it_opens_translates_and_scores_as_it_did(cli, copy, tmp_path):
     assert contents(copy) == contents(RUN)
 
 
+@pytest.mark.slow
 def test_it_resumes_to_the_weights_that_it_reached_unbroken(cli, copy):
     shutil.rmtree(copy / "checkpoints" / "120")
     (copy / "results.json").unlink()

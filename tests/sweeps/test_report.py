@@ -243,6 +243,7 @@ def test_the_baseline_may_be_any_path_to_a_run(runs, monkeypatch):
         assert tformer.report(runs, baseline=path).rows[0]["difference"] == pytest.approx(-1.4)
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_a_baseline_and_refuses_a_mistyped_one_before_it_trains(tmp_path):
     argv = [*LAUNCH, "sweep", f"--experiment={ROOT}/tests/sweeps/line.py", f"--vary={RATE}=0.1,0.3"]
     refused = run([*argv, "--baseline=learning_rate=0.2"], cwd=tmp_path)

@@ -350,6 +350,7 @@ def test_trials_that_read_the_same_data_open_it_once(corpus_dir, tmp_path, monke
 @pytest.mark.parametrize(
     "metric, message", [("blue", "is none of loss"), ("accuracy", "takes loss")]
 )
+@pytest.mark.slow
 def test_print_trials_refuses_a_metric_that_the_sweep_would(tmp_path, metric, message):
     result = run(
         [*LAUNCH, "sweep", "--sweep=learning_rate", f"--metric={metric}", "--print_trials"],

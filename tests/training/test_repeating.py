@@ -47,6 +47,7 @@ def test_more_steps_at_a_constant_rate_make_no_other_row(cli):
     assert [row["finished"] for row in tformer.report("runs").rows] == [2]
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_scored_anew_for_other_search_or_bleu_flags(
     cli, trained, copy_of_trained
 ):

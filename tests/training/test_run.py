@@ -156,6 +156,7 @@ def test_a_finished_run_without_checkpoints_is_not_started_over(corpus_dir, copy
     assert contents(copy_of_trained) == before
 
 
+@pytest.mark.slow
 def test_a_launch_that_failed_before_logging_anything_may_be_corrected(corpus_dir, tmp_path):
     wild = {"optimizer.learning_rate": 1e38, "train.steps": 2}
     with pytest.raises(RunError, match="step 1.*nothing was saved"):
