@@ -49,22 +49,21 @@ def _as_one_source(ran: Experiment, overrides: Mapping[str, Any]) -> Experiment:
 def _check_output(arguments: Arguments, opened: "Checkpoint") -> None:
     """Refuses an `--output` that the command also reads, under any name or through stdin."""
     options = arguments.options
-    if not (written := _identity(options["output"], sys.stdout)):
+    if not _identity(options["output"], sys.stdout):
         return
     read: dict[str, Iterable[Any]] = {x: [options.get(x)] for x in ("input", "sources")}
     read["experiment"] = [arguments.experiment and arguments.experiment.origin.file]
     read["flagfile"] = arguments.flagfiles()
     read["checkpoint"] = opened.files()
     for flag, names in read.items():
-        if any(_identity(str(name), sys.stdin) == written for name in names if name):
-            raise InputError(f"the output is also read as --{flag}: choose another --output")
+        check_not_read(arguments, filter(None, names), flag)
 
 
-def check_not_read(arguments: Arguments, files: Iterable[Any]) -> None:
-    """Refuses an `--output` that is one of the files which `--input` turned out to name."""
+def check_not_read(arguments: Arguments, files: Iterable[Any], flag: str = "input") -> None:
+    """Refuses an `--output` that is one of the files which that flag names."""
     written = _identity(arguments.options["output"], sys.stdout)
     if written and written in (_identity(str(path), sys.stdin) for path in files):
-        raise InputError("the output is also read as --input: choose another --output")
+        raise InputError(f"the output is also read as --{flag}: choose another --output")
 
 
 def _identity(name: str, stream: TextIO) -> tuple[int, int] | None:

@@ -30,6 +30,7 @@ class Column(NamedTuple):
 
 def records(comparison: Comparison, p_values: Mapping[Row, float]) -> list[dict[str, Any]]:
     """Unrounded, with None for what is unknown."""
+    latest = [*_latest(comparison)] if any(row.running for row in comparison.rows) else []
 
     def estimate(row: Row, name: str) -> dict[str, Any]:
         mean, error, _ = row.metrics.get(name) or (None, None, 0)
@@ -47,8 +48,7 @@ def records(comparison: Comparison, p_values: Mapping[Row, float]) -> list[dict[
             found[f"bootstrap.{bootstrapped_metric(comparison)}.p"] = p_values.get(row)
         for name in comparison.other_metrics:
             found |= estimate(row, name)
-        if any(each.running for each in comparison.rows):
-            found |= {f"latest.{x}.{name}": row.latest(x, name) for x, name in _latest(comparison)}
+        found |= {f"latest.{x}.{name}": row.latest(x, name) for x, name in latest}
         found["step"] = statistics.mean(row.steps) if row.steps else None
         return found | {
             **{state: row.count(state) for state in STATES},
