@@ -25,7 +25,7 @@ def validation_losses(
     """The time, the step and the summed loss, after the first step past each of `times`."""
     torch.manual_seed(experiment.train.seed)
     optimizer, shuffler = experiment.optimizer, random.Random(experiment.train.seed)
-    model = Peer(experiment.model, max(len(ids) for each in train + valid for ids in each))
+    model = Peer(experiment.model, max(len(ids) for x in train + valid for ids in x[:3]))
     betas = optimizer.beta1, optimizer.beta2
     adam = torch.optim.Adam(model.parameters(), 0.0, betas, optimizer.epsilon, fused=True)
     parts, held_out = _batches(train), _batches(valid)

@@ -2,7 +2,8 @@
 
     tformer --experiment=finetune --train.init_from=openai-community/gpt2 --data.train=books/
 
-The model decides whether it translates, continues or fills text.
+The model decides whether it translates, continues or fills text. With --data.label it learns to
+classify, and with --train.lora_rank only adapters are trained.
 """
 
 from tformer import DataConfig, DecodeConfig, Experiment, OptimizerConfig, TrainConfig

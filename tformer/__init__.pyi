@@ -37,12 +37,15 @@ from .interop.nnx_modules import NNXMultiHeadAttention as NNXMultiHeadAttention
 from .interop.nnx_modules import NNXStack as NNXStack
 from .layers.block import init_block as init_block
 from .layers.call import Call as Call
+from .layers.linear import merge_lora as merge_lora
 from .layers.masks import causal_mask as causal_mask
 from .layers.masks import segment_mask as segment_mask
 from .layers.multi_head import init_multi_head_attention as init_multi_head_attention
 from .layers.positions import rotate as rotate
 from .layers.positions import sinusoidal_positions as sinusoidal_positions
 from .layers.slots import Positions as Positions
+from .models.lora import init_lora as init_lora
+from .models.lora import with_lora as with_lora
 from .models.stack import init_stack as init_stack
 from .models.transformer import init_model as init_model
 from .pipelines.model import Model as Model

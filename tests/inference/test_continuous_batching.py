@@ -47,7 +47,7 @@ def test_lines_that_come_and_go_get_what_a_search_without_a_cache_finds(letters,
     how = dict(end_id=letters.end_id, max_new_tokens=CAPACITY, limits=limits)
     expected = jax.device_get(tformer.beam_search(step, state, first, **how))
     lines = [Line(at, sources[at, : lengths[at]].tolist(), limits[at]) for at in range(11)]
-    found = sorted(search_continuously(model, lines, CAPACITY))
+    found = sorted((at, *x[0][:2]) for at, x in search_continuously(model, lines, CAPACITY))
     assert found == [
         (at, expected.tokens[at, : expected.lengths[at]].tolist(), expected.ended[at])
         for at in range(11)
@@ -59,9 +59,9 @@ def test_a_line_that_outgrows_the_capacity_gets_the_same_as_with_more(letters):
     model = model_with(letters)
     model.params["embedding"]["bias"][letters.end_id] = -50
     line = Line(0, letters.as_source(letters.encode("k")), 52)
-    assert [ids for _, ids, _ in search_continuously(model, [line], 32)] == [None]
-    [(_, ids, _)] = search_continuously(model, [line], 64)
-    assert search_lines(model, [line]) == [(ids, False)] and len(ids) == 52
+    assert search_continuously(model, [line], 32) == [(0, None)]
+    [(_, [found])] = search_continuously(model, [line], 64)
+    assert search_lines(model, [line]) == [[found]] and len(found.ids) == 52 and not found.ended
 
 
 def test_batches_on_several_threads_lose_no_line_and_change_none(letters, monkeypatch):

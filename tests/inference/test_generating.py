@@ -8,7 +8,7 @@ import pytest
 
 import tformer
 from tests.helpers import MODERN, random_model, random_params, small_config
-from tformer.inference.generating import continue_prompts
+from tformer.inference.generating import Prompt, continue_prompts
 
 LEARNED = {"positions": "learned", "max_positions": 24}
 PROMPTS = ["ab", "", "a rather longer one"]
@@ -75,8 +75,9 @@ def test_the_end_token_ends_a_text_and_no_other_special_token_is_written(model, 
     ending = dataclasses.replace(
         ending, decode=dataclasses.replace(model.decode, beam_size=beam_size)
     )
-    for stream in (False, True):  # As ids, because padding would decode to no text.
-        assert list(continue_prompts(ending, [tokenizer.encode("ab")], stream=stream)) == []
+    [draft] = continue_prompts(ending, [Prompt.of(tokenizer, tokenizer.encode("ab"))])
+    assert draft.new == [] and draft.ended  # As ids, because padding would decode to no text.
+    assert list(ending.stream("ab")) == []
 
 
 def test_next_tokens_are_the_most_probable(model):

@@ -144,7 +144,7 @@ def test_ten_examples_score_the_same_in_batches_of_four_and_of_ten(model, monkey
 
     def in_batches_of(rows):
         monkeypatch.setattr(predicting, "_BATCH_TOKENS", 64 * rows)
-        return predicting.joined(predicting.predict(model.params, model.config, pairs)).log_probs
+        return predicting.joined(predicting.predict(model, pairs)).log_probs
 
     in_fours, at_once = in_batches_of(4), in_batches_of(10)
     assert len(in_fours) == sum(len(each.targets) for each in pairs)

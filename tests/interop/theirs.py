@@ -8,7 +8,7 @@ import tokenizers
 
 import tformer
 from tformer.data.number_words import english
-from tformer.inference.generating import continue_prompts
+from tformer.inference.generating import Prompt, continue_prompts
 from tformer.interop.families import FAMILIES
 
 LAYERS = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24)
@@ -190,8 +190,8 @@ def our_text(ours, text, **decode):
     if ours.config.is_encoder_decoder:
         return ours.translate([text], **decode)[0]
     ids = ours.tokenizer.encode(text)
-    new = [token for _, token in continue_prompts(ours._to("generate", **decode), [ids])]
-    return ours.tokenizer.decode(ids + new)
+    [draft] = continue_prompts(ours._to("generate", **decode), [Prompt.of(ours.tokenizer, ids)])
+    return ours.tokenizer.decode(ids + draft.new)
 
 
 def their_text(theirs, tokenizer, text, **settings):

@@ -1,5 +1,6 @@
 """Turns a caller's arguments into arrays that the model can trust, or refuses them by name."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array
 
 from tformer.config.model import ModelConfig
 from tformer.errors import InputError
-from tformer.layers.linear import Params
+from tformer.layers.linear import LowRank, Params
 from tformer.layers.sequence import count_positions
 from tformer.models.parameters import block_shapes, by_path, parameter_shapes
 from tformer.models.pattern import Blocks
@@ -140,6 +141,22 @@ def checked_tokens(
     return Tokens(array, segment_ids, positions)
 
 
+def with_token_types(config: ModelConfig, tokens: Tokens, types: Array | None) -> Tokens:
+    """The tokens with a type for each, if any are given."""
+    if types is None:
+        return tokens
+    if not config.token_types:
+        refuse_unused("model.token_types is 0", token_types=types)
+    check_range(types, config.token_types, "token_types has", "model.token_types")
+    types = jnp.asarray(types)
+    if types.shape != tokens.shape or not jnp.issubdtype(types.dtype, jnp.integer):
+        raise InputError(
+            f"token_types must be integers of shape {tokens.shape}, "
+            f"not {types.dtype} of {types.shape}"
+        )
+    return dataclasses.replace(tokens, types=types)
+
+
 def check_table_of_positions(config: ModelConfig, name: str, tokens: Tokens) -> None:
     """Refuses a position past a learned table. A symbolic length, in `jax.export`, is not known."""
     length = tokens.shape[-1]
@@ -164,10 +181,8 @@ def check_range(values: Array, limit: int, subject: str, field: str) -> None:
 def check_parameters(params: Params, config: ModelConfig) -> None:
     """Refuses parameters made for another config, some of which would be ignored in silence."""
     expected = parameter_shapes(config, config.vocab_size or len(params["embedding"]["tokens"]))
-    own: Params = {
-        name: params[name] for name in ("embedding", "encoder", "decoder") if name in params
-    }
-    _check_shapes(own, expected)
+    parts = {"encoder", "decoder", *(path.partition("/")[0] for path in expected)}
+    _check_shapes({name: params[name] for name in parts if name in params}, expected)
 
 
 def check_blocks(blocks: Params, config: ModelConfig) -> None:
@@ -177,7 +192,11 @@ def check_blocks(blocks: Params, config: ModelConfig) -> None:
 
 
 def _check_shapes(params: Params, expected: dict[str, tuple[int, ...]]) -> None:
-    found = {path: leaf.shape for path, leaf in by_path(params).items()}
+    def is_adapter(node: Any) -> bool:
+        return isinstance(node, LowRank)
+
+    plain = jax.tree.map(lambda x: None if is_adapter(x) else x, params, is_leaf=is_adapter)
+    found = {path: leaf.shape for path, leaf in by_path(plain).items()}
     for path in sorted(expected.keys() | found.keys()):
         if expected.get(path) != found.get(path):
             raise InputError(

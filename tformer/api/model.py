@@ -33,6 +33,7 @@ def apply_model(
     source_segment_ids: Int[Array, "... source_length"] | None = None,
     positions: Array | None = None,
     source_positions: Array | None = None,
+    token_types: Int[Array, "... length"] | None = None,
     side_input: Any = None,
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
@@ -45,7 +46,8 @@ def apply_model(
     An encoder-decoder reads `source` with its encoder and `tokens` with its decoder; a model
     with one stack takes `tokens` alone. Vectors in place of ids stand for rows of the table of
     embeddings. Nothing is shifted and no id means padding: segment ids mark padding (0) and the
-    sequences that share a row, and positions count within each segment.
+    sequences that share a row, and positions count within each segment. `token_types` tell
+    the two texts of a pair apart, in a model that has `config.token_types`.
 
     `tap(name, value)` is called on each intermediate, and what it returns takes its place. With
     `return_aux` the result is `(logits, aux)`, with the `losses` and `metrics` that layers added.
@@ -61,6 +63,7 @@ def apply_model(
         params, config, call, source, source_segment_ids, source_positions
     )
     inputs = _checked_inputs(config, "tokens", tokens, segment_ids, positions)
+    inputs = checks.with_token_types(config, inputs, token_types)
     logits = transformer.apply_model(params, config, inputs, checked_source, call)
     return (logits, call.aux) if return_aux else logits
 
@@ -78,6 +81,7 @@ def hidden_states(
     source_segment_ids: Int[Array, "... source_length"] | None = None,
     positions: Array | None = None,
     source_positions: Array | None = None,
+    token_types: Int[Array, "... length"] | None = None,
     side_input: Any = None,
     dropout_key: Array | None = None,
     implementation: Implementation = "plain",
@@ -97,6 +101,7 @@ def hidden_states(
         params, config, call, source, source_segment_ids, source_positions
     )
     inputs = _checked_inputs(config, "tokens", tokens, segment_ids, positions)
+    inputs = checks.with_token_types(config, inputs, token_types)
     dtype = transformer.parameter_dtype(params)
     x = transformer.hidden_states(params, config, inputs, checked_source, call, dtype)
     return (x, call.aux) if return_aux else x

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from tformer.cli import cluster
-from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import show
 from tformer.config.experiment import Experiment, has_role, with_origin, with_values
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from tformer.runs.folder import Metrics, RunFolder
 
 OPTIONS = (
-    MODEL_OPTIONS
+    PREDICTING_OPTIONS
     | {"split": Option("test, valid or train. Unset: the one that you name, or test, or valid.")}
     | cluster.OPTIONS
 )
-FIELDS = ("data.", "decode.", "mesh.", "options.")
+FIELDS = ("data.", "decode.", "mesh.", "options.", "model.labels")
 
 
 def run(arguments: Arguments) -> None:
@@ -102,6 +102,7 @@ def _by_own_task(
     from tformer.training.run import build_task
     from tformer.training.task import evaluate
 
+    model.require_one("be scored by a task of your own")
     record = run.record()
     require_code(record, arguments.experiment, ["task"])
     check_code(run, record, experiment, ["task"])

@@ -1,11 +1,11 @@
 """Prints the most probable tokens for each [MASK] in a text."""
 
 from tformer.cli.candidates import candidate_table
-from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import open_output
 
-OPTIONS = MODEL_OPTIONS | {
+OPTIONS = PREDICTING_OPTIONS | {
     "text": Option("A text with [MASK] for each missing token.", required=True, once=True),
     "top": Option("Candidates to show for each [MASK].", 5, at_least=1),
 }

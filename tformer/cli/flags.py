@@ -64,6 +64,20 @@ MODEL_OPTIONS = {
     "step": Option("best, latest or a number. Unset: the step that results.json describes."),
     "experiment": Option("The experiment's name or file, if the run used its own layer or task."),
 }
+DTYPE_OPTION = {
+    "dtype": Option("float32, or bfloat16 for weights in half the memory. Unset: float32.")
+}
+PREDICTING_OPTIONS = (
+    MODEL_OPTIONS
+    | DTYPE_OPTION
+    | {
+        "ensemble": Option(
+            "Further checkpoints with the same vocabulary, whose probabilities are averaged with "
+            "its own. Repeat the flag, or put commas between them.",
+            (),
+        )
+    }
+)
 _PATHS = ("checkpoint", "experiment", "input", "output", "sources", "workdir")
 
 

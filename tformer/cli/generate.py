@@ -1,16 +1,18 @@
-"""Continues a prompt, and writes each token as soon as it is chosen."""
+"""Continues a prompt or replies to it, and writes each token as soon as it is chosen."""
 
 import re
 import sys
 
-from tformer.cli.candidates import candidate_table
-from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.candidates import candidate_table, json_line
+from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import open_output
 from tformer.errors import ConfigError
 
-OPTIONS = MODEL_OPTIONS | {
+OPTIONS = PREDICTING_OPTIONS | {
     "prompt": Option("The text to continue. Unset: the start of a document.", "", once=True),
+    "chat": Option("Reply to the prompt as a user's message, by the chat template.", False),
+    "system": Option("With --chat, the system prompt."),
     "top": Option(
         "Instead, print this many most probable next tokens, with their probabilities.", at_least=1
     ),
@@ -25,13 +27,21 @@ def run(arguments: Arguments) -> None:
     prompt, top = arguments.options["prompt"], arguments.options["top"]
     if top and any(name.startswith("decode.") for name in arguments.overrides):
         raise ConfigError("--top prints the model's own probabilities: leave out --decode.*")
+    chats, system = arguments.options["chat"], arguments.options["system"]
+    if (system and not chats) or (chats and (top or not prompt)):
+        raise ConfigError("--chat needs a --prompt and takes no --top, and --system needs --chat")
+    messages = [{"role": x, "content": y} for x, y in (("system", system), ("user", prompt)) if y]
     model, _ = open_model(arguments)
     with open_output("-") as output:
         if top:
             print(candidate_table(model.next_tokens([prompt], top=top)[0]), file=output)
             return
-        pieces = model.stream(prompt)
-        if output.isatty():
+        if model.decode.num_outputs:
+            outputs = model.chat(messages) if chats else model.generate([prompt])[0]
+            print(json_line(outputs), file=output)
+            return
+        pieces = model.chat(messages, stream=True) if chats else model.stream(prompt)
+        if output.isatty() and not chats:
             print(prompt, end="", file=sys.stderr, flush=True)
         for piece in pieces:
             shown = _CONTROLS.sub("\ufffd", piece) if output.isatty() else piece

@@ -8,7 +8,9 @@ from types import ModuleType
 
 from tformer import __version__
 from tformer.cli import (
+    classify,
     cluster,
+    embed,
     evaluate,
     explain,
     export,
@@ -38,6 +40,8 @@ COMMANDS: dict[str, ModuleType] = {
     "translate": translate,
     "generate": generate,
     "fill": fill,
+    "classify": classify,
+    "embed": embed,
     "score": score,
     "explain": explain,
     "sweep": sweep,

@@ -13,7 +13,7 @@ from tformer.cli.paths import typed_here
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, has_role, override
 from tformer.config.roles import Role
-from tformer.errors import InputError
+from tformer.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
     from tformer.pipelines.model import Model
@@ -24,16 +24,30 @@ def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     """The model of `--checkpoint` and `--step`, and its origin, with the overrides in both."""
     set_up_jax(options := arguments.options)
     from tformer.pipelines.model import searching_as_asked
-    from tformer.runs.loading import open_checkpoint
+    from tformer.runs.loading import model_with, open_checkpoint
 
     opened = open_checkpoint(options["checkpoint"], options["step"], arguments.experiment)
+    names = (x for each in options.get("ensemble", ()) for x in _listed(each))
+    others = {name: open_checkpoint(name, None, arguments.experiment) for name in names}
     if "output" in options:
-        _check_output(arguments, opened)
+        _check_output(arguments, opened, others.values())
     ran = _as_one_source(opened.experiment, arguments.overrides)
     overrides = typed_here(arguments.overrides, ran.data, always=True)
+    if len(labels := overrides.get("model.labels", ran.model.labels)) != len(ran.model.labels):
+        count = len(ran.model.labels)
+        raise ConfigError(
+            f"--model.labels renames the model's {count} labels, and has {len(labels)}"
+        )
     decode = searching_as_asked(ran.decode, overrides)
     experiment = dataclasses.replace(override(ran, overrides), decode=decode)
-    return opened.model(experiment), dataclasses.replace(opened, experiment=experiment)
+    model = model_with(opened, experiment, options.get("dtype"), others)
+    return model, dataclasses.replace(opened, experiment=experiment)
+
+
+def _listed(names: str) -> list[str]:
+    """The checkpoints between commas. A sweep's folders have commas in their own names."""
+    is_one = os.path.exists(os.path.expanduser(names.rpartition("@")[0] or names))
+    return [names] if is_one else [name for name in names.split(",") if name]
 
 
 def _as_one_source(ran: Experiment, overrides: Mapping[str, Any]) -> Experiment:
@@ -46,7 +60,9 @@ def _as_one_source(ran: Experiment, overrides: Mapping[str, Any]) -> Experiment:
     return dataclasses.replace(ran, data=dataclasses.replace(chosen, weights=()))
 
 
-def _check_output(arguments: Arguments, opened: "Checkpoint") -> None:
+def _check_output(
+    arguments: Arguments, opened: "Checkpoint", others: Iterable["Checkpoint"]
+) -> None:
     """Refuses an `--output` that the command also reads, under any name or through stdin."""
     options = arguments.options
     if not _identity(options["output"], sys.stdout):
@@ -55,6 +71,7 @@ def _check_output(arguments: Arguments, opened: "Checkpoint") -> None:
     read["experiment"] = [arguments.experiment and arguments.experiment.origin.file]
     read["flagfile"] = arguments.flagfiles()
     read["checkpoint"] = opened.files()
+    read["ensemble"] = [file for each in others for file in each.files()]
     for flag, names in read.items():
         check_not_read(arguments, filter(None, names), flag)
 

@@ -4,14 +4,13 @@ import json
 from collections.abc import Iterator
 
 from tformer.cli.arrivals import in_parts
-from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
+from tformer.cli.inputs import tabbed_pairs
 from tformer.cli.opening import input_encoding, open_model
 from tformer.cli.output import open_output
 from tformer.data.files import read_lines, zip_lines
-from tformer.data.normalizing import is_blank
-from tformer.errors import InputError
 
-OPTIONS = MODEL_OPTIONS | {
+OPTIONS = PREDICTING_OPTIONS | {
     "input": Option(
         "Lines of text; for translation, of a source, a tab and it. - is stdin.", "-", once=True
     ),
@@ -37,7 +36,8 @@ def run(arguments: Arguments) -> None:
     if options["sources"]:
         rows = zip_lines(options["sources"], options["input"], encoding)
     elif needs_sources:
-        rows = _tabbed_pairs(options["input"], encoding)
+        wanted = "a source, one tab and its translation, or give the sources as --sources=FILE"
+        rows = tabbed_pairs(read_lines(options["input"], encoding), wanted)
     else:
         rows = zip(read_lines(options["input"], encoding))
     paired, end = options["sources"] or needs_sources, options["end"]
@@ -49,14 +49,3 @@ def run(arguments: Arguments) -> None:
             for score in score_texts(model, model.objective, texts, sources, end, first):
                 print(json.dumps(vars(score), ensure_ascii=False), file=output)
             output.flush()
-
-
-def _tabbed_pairs(path: str, encoding: str) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        if not is_blank(line) and (tabs := line.count("\t")) != 1:
-            raise InputError(
-                f"line {number} of --input={path} has {tabs} tabs: write a source, one tab and its "
-                "translation, or give the sources as --sources=FILE"
-            )
-        source, _, text = line.partition("\t")
-        yield source, text

@@ -12,6 +12,7 @@ from tformer.errors import RunError
 OPTIONS = {
     "experiment": train.OPTIONS["experiment"],
     "workdir": Option("The folder for trials/ and report/. Unset: sweeps/ and the experiment."),
+    "dtype": train.OPTIONS["dtype"],
     **varying.OPTIONS,
     "metric": METRIC,
     "baseline": BASELINE,

@@ -21,6 +21,7 @@ OPTIONS = {
     "workdir": Option(
         "The run folder. Unset: runs/ and the experiment's name, or a run's with _again or _branch."
     ),
+    "dtype": Option("Short for --train.base_dtype: bfloat16 halves the frozen weights under LoRA."),
     "print_config": Option(
         "Check the config, print it as JSON with all overrides in, and stop.", False
     ),
@@ -53,5 +54,7 @@ def chosen_experiment(arguments: Arguments) -> Experiment:
     """That of `--experiment`, with the flags' values, and the command for its record."""
     assert arguments.experiment, "--experiment has a default"
     overrides = typed_here(arguments.overrides, arguments.experiment.data, always=False)
+    if dtype := arguments.options["dtype"]:
+        overrides = overrides | {"train.base_dtype": dtype}
     launch = {"command": shlex.join(["tformer", *arguments.typed])}
     return with_origin(override(arguments.experiment, overrides), launch=launch)

@@ -113,11 +113,14 @@ class FieldSpec:
         try:
             if self.kind is Overrides:
                 return self.clean(json.loads(text or "[]"))
+            if self.many and self.kind is str and text.startswith('["'):
+                return self.clean(json.loads(text))
             if self.many:
                 return tuple(map(self._parse_one, filter(None, text.split(","))))
             return self._parse_one(text)
         except (ValueError, KeyError, RecursionError):
-            raise self._refusal(_KINDS[self.kind], text) from None
+            wanted = "a JSON list" if self.kind is str else _KINDS[self.kind]
+            raise self._refusal(wanted, text) from None
 
     def _parse_one(self, text: str) -> Any:
         if self.kind is int and re.fullmatch(r"[\d.]+[eE]\+?\d\d?", text):  # As in 2.5e9 tokens.
@@ -153,11 +156,17 @@ class Section:
 
 def as_text(value: Any) -> str:
     """A field's value as a flag would give it, but for None."""
-    if isinstance(value, tuple) and value and isinstance(value[0], dict):
+    if isinstance(value, tuple) and any(map(_needs_json, value)):
         return json.dumps(value)
     if isinstance(value, tuple):
         return ",".join(map(as_text, value))
     return "unset" if value is None else str(value).lower() if type(value) is bool else str(value)
+
+
+def _needs_json(item: Any) -> bool:
+    return (
+        isinstance(item, dict) or isinstance(item, str) and ("," in item or not item.isprintable())
+    )
 
 
 def from_json(value: Any) -> Any:

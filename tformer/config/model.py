@@ -221,6 +221,12 @@ class ModelConfig(Section):
     embedding_scale: float | None = field(
         None, "Multiplies embeddings. Unset: √d_model.", above=0, heading="Embeddings and logits"
     )
+    token_types: int = field(
+        0,
+        "Token types with an embedding each, by which BERT tells the two texts of a pair apart.",
+        at_least=0,
+        at_most=2**14,
+    )
     embedding_norm: bool = field(False, "Normalise the sum of embeddings and positions.")
     output_transform: bool = field(
         False, "Put a linear map, the activation and a norm before the last linear layer."
@@ -232,6 +238,20 @@ class ModelConfig(Section):
     )
     tie_embeddings: bool = field(True, "Use the table of embeddings as the last linear layer.")
 
+    labels: tuple[str, ...] = field(
+        (),
+        "A classifier's labels, in the order of its logits. Training takes them from the data.",
+        heading="Classification",
+    )
+    pooler: Literal["none", "tanh", "relu"] | None = field(
+        None,
+        "The activation of a hidden layer before the labels' logits. Unset: tanh with an encoder, "
+        "and no such layer without.",
+    )
+    multi_label: bool = field(
+        False, "Give each label a sigmoid, in place of one softmax. Only an import has this."
+    )
+
     own_layers: Sequence[Layer] = code_field(())
 
     def __post_init__(self) -> None:
@@ -239,6 +259,8 @@ class ModelConfig(Section):
         self._check_layers()
         if self.encoder_layers == self.decoder_layers == 0:
             raise ConfigError("model.encoder_layers and model.decoder_layers cannot both be 0")
+        if self.token_types and self.decoder_layers:
+            raise ConfigError("model.token_types is for a model without a decoder")
         if None in (self.d_k, self.d_v) and self.d_model % self.num_heads:
             raise ConfigError(
                 f"model.num_heads={self.num_heads} does not divide model.d_model={self.d_model}: "
@@ -421,6 +443,11 @@ class ModelConfig(Section):
     def biased_projections(self) -> str:
         """`attention_bias`, or its default, as the initials of the projections."""
         return (self.attention_bias or "qkvo" * self.bias).removeprefix("none")
+
+    @property
+    def pooler_activation(self) -> str:
+        """`pooler`, or its default."""
+        return self.pooler or ("tanh" if self.encoder_layers else "none")
 
     @property
     def expert_count(self) -> int:

@@ -18,6 +18,7 @@ class ObjectiveSpec:
     `source` says whether a text comes after a source or a prompt. Texts that are `whole_sentences`
     are normalised, and their first word is tokenized like any other. An objective that
     `masks_tokens` needs a mask token, and scores only `train.mask_rate` of the tokens in training.
+    One that is `labelled` reads a label after each text or pair, and trains any stacks.
     Each validation logs the `metrics`, and the results have the `final_metrics` too.
     """
 
@@ -28,6 +29,7 @@ class ObjectiveSpec:
     final_metrics: tuple[str, ...] = ()
     whole_sentences: bool = False
     masks_tokens: bool = False
+    labelled: bool = False
 
     @property
     def needs_source(self) -> bool:
@@ -71,15 +73,24 @@ OBJECTIVE_SPECS = {
             ("loss", "accuracy", "baseline_accuracy"),
             masks_tokens=True,
         ),
+        ObjectiveSpec(
+            "classification",
+            (),
+            "optional",
+            ("loss", "accuracy", "macro_f1", "baseline_accuracy"),
+            ("cut_texts",),
+            labelled=True,
+        ),
     )
 }
 
 
 def objective_spec(model: ModelConfig, name: str | None = None) -> ObjectiveSpec:
-    """The objective that `train.objective` names, or else the default for the model's stacks."""
+    """The objective that `train.objective` names, or else that of the model's labels or stacks."""
+    name = name or ("classification" if model.labels else None)
     depths = {"encoder": model.encoder_layers, "decoder": model.decoder_layers}
     stacks = tuple(stack for stack, depth in depths.items() if depth)
-    fitting = [spec.name for spec in OBJECTIVE_SPECS.values() if spec.stacks == stacks]
+    fitting = [spec.name for spec in OBJECTIVE_SPECS.values() if spec.stacks in (stacks, ())]
     if name and name not in fitting:
         needed = " and ".join(
             f"model.{stack}_layers{' above 0' if stack in OBJECTIVE_SPECS[name].stacks else '=0'}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from tformer.errors import ConfigError
 
-_BETTER = {"min": "loss|perplexity|bits|error", "max": "bleu|chrf|accuracy|match"}
+_BETTER = {"min": "loss|perplexity|bits|error", "max": "bleu|chrf|accuracy|match|macro_f1"}
 
 
 class Ranking:

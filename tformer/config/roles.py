@@ -19,6 +19,7 @@ class Role(enum.Flag):
     SPLITTING = enum.auto()  # It decides which examples are in which split.
     LOCAL = enum.auto()  # A path, which may differ between the processes of a cluster.
     RECIPE = enum.auto()  # How weights are trained. A run that takes over weights chooses it anew.
+    OF_WEIGHTS = enum.auto()  # It decides which arrays a checkpoint holds, so a branch keeps it.
     PER_BLOCK = enum.auto()  # `model.pattern` may override it.
     PER_SOURCE = enum.auto()  # `data.mixture` may override it.
 

@@ -59,6 +59,11 @@ class DataConfig(Section):
         "The same for the translation, the completion, or the only text.",
         Role.READING | Role.PER_SOURCE,
     )
+    label: str = field(
+        "",
+        "The column of labels, to classify a text or a pair of source and target. Unset: label.",
+        Role.READING | Role.PER_SOURCE,
+    )
     mixture: tuple[Overrides, ...] = field(
         (),
         "Sources to train on, each as a name and the data.* fields in which it differs, as in "
@@ -351,7 +356,8 @@ class TrainConfig(Section):
 
     objective: str | None = field(
         None,
-        f"What the model learns: one of {', '.join(OBJECTIVE_SPECS)}. Unset: by its stacks.",
+        f"What the model learns: one of {', '.join(OBJECTIVE_SPECS)}. "
+        "Unset: classification with labels, and else by its stacks.",
     )
     steps: int = field(
         100_000, "Updates in all. Raise it to continue a run.", Role.BUDGET, at_least=1
@@ -403,7 +409,7 @@ class TrainConfig(Section):
     init_from: str = field(
         "",
         "A run, RUN@STEP, a Hugging Face folder or a hub id: its model, tokenizer and weights.",
-        Role.LOCAL,
+        Role.LOCAL | Role.OF_WEIGHTS,
     )
     branch_from: str = field(
         "",
@@ -418,7 +424,27 @@ class TrainConfig(Section):
         at_least=1,
     )
     freeze: tuple[str, ...] = field(
-        (), "Paths of parameters that stay as they are, such as encoder or */feed_forward."
+        (),
+        "Paths of parameters that stay as they are, such as encoder, */feed_forward or the layers "
+        "decoder/[0-3].",
+    )
+    lora_rank: int | None = field(
+        None,
+        "Freeze the model, and train LoRA adapters of this rank, with any new head.",
+        Role.OF_WEIGHTS,
+        at_least=1,
+        at_most=2**14,
+    )
+    lora_scale: float = field(
+        2.0, "Multiplies the adapters' output: α / rank in peft.", Role.OF_WEIGHTS, above=0
+    )
+    lora_paths: tuple[str, ...] = field(
+        (),
+        "The matrices that LoRA adapts, as in */query,*/value. Unset: all in the blocks.",
+        Role.OF_WEIGHTS,
+    )
+    base_dtype: Literal["float32", "bfloat16"] = field(
+        "float32", "The dtype in which LoRA keeps the frozen weights.", Role.OF_WEIGHTS
     )
     seed: int = field(
         0, "Seeds the weights, the batches and dropout.", Role.TRACED, at_least=0, below=2**31
@@ -543,6 +569,17 @@ class DecodeConfig(Section):
         1.0, "Draw from the fewest tokens that have this much probability.", above=0, at_most=1
     )
     seed: int = field(0, "Seeds the draws.", at_least=0, below=2**31)
+    stop: tuple[str, ...] = field(
+        (),
+        'An output ends before the first of these strings. Write a JSON list, as in ["\\n", ", "], '
+        "for commas and line breaks.",
+    )
+    num_outputs: int | None = field(
+        None,
+        "Give an n-best list of this length, or this many samples, each with its score.",
+        at_least=1,
+        at_most=1024,
+    )
     max_source_tokens: int | None = field(
         None,
         "A longer source is translated in pieces. Unset: the longest in training, or an import's "
@@ -552,6 +589,23 @@ class DecodeConfig(Section):
     batch_size: int = field(
         64, "Most lines decoded at once; fewer in proportion past 8 beams.", at_least=1
     )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", (self.stop,))
+        super().__post_init__()
+        if "" in self.stop:
+            raise ConfigError("decode.stop cannot hold an empty string")
+        if (count := self.num_outputs or 1) > self.beam_size and not self.temperature:
+            raise ConfigError(
+                f"decode.num_outputs={count} is more than decode.beam_size={self.beam_size}: raise "
+                "that for an n-best list, or set decode.temperature to draw samples"
+            )
+
+    @property
+    def samples(self) -> int:
+        """How often a line is decoded: once for each output if tokens are drawn."""
+        return (self.num_outputs or 1) if self.temperature else 1
 
     @property
     def beams(self) -> int:

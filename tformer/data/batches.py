@@ -14,16 +14,20 @@ UNSCORED = -1
 
 
 class Encoded(NamedTuple):
-    """The last stack reads `tokens`, and must predict each of `targets` that is not `UNSCORED`."""
+    """The last stack reads `tokens`, and must predict each of `targets` that is not `UNSCORED`.
+
+    The last `second` tokens have token type 1.
+    """
 
     tokens: list[int]
     targets: list[int]
     source: list[int]
+    second: int = 0
 
     def in_windows(self, length: int) -> Iterator["Encoded"]:
         """Consecutive parts that each fit a row, without those that have nothing to predict."""
         for start in range(0, len(self.tokens), length):
-            tokens, targets = (ids[start : start + length] for ids in self[:2])
+            tokens, targets = (ids[start : start + length] for ids in (self.tokens, self.targets))
             if max(targets) != UNSCORED:
                 yield Encoded(tokens, targets, self.source)
 
@@ -53,10 +57,15 @@ def masked(ids: list[int], indices: Iterable[int], tokenizer: Tokenizer) -> Enco
     return Encoded(tokens, targets, [])
 
 
-def lay_out(rows: Iterable[Iterable[Encoded]], count: int, room: tuple[int, int]) -> Batch:
-    """Writes rows of examples into `count` rows, with `room` for sources and for tokens."""
+def lay_out(
+    rows: Iterable[Iterable[Encoded]], count: int, room: tuple[int, int], typed: bool = False
+) -> Batch:
+    """Writes rows of examples into `count` rows, with `room` for sources and for tokens.
+
+    A batch that is `typed` has `token_types` too.
+    """
     source, source_ids = np.zeros((2, count, room[0]), np.int32)
-    tokens, segment_ids = np.zeros((2, count, room[1]), np.int32)
+    tokens, segment_ids, types = np.zeros((3, count, room[1]), np.int32)
     targets = np.full_like(tokens, UNSCORED)
     for row, examples in enumerate(rows):
         own = theirs = slice(0, 0)
@@ -66,6 +75,8 @@ def lay_out(rows: Iterable[Iterable[Encoded]], count: int, room: tuple[int, int]
             tokens[row, own], targets[row, own] = example.tokens, example.targets
             source[row, theirs] = example.source
             segment_ids[row, own] = source_ids[row, theirs] = segment
+            types[row, own.stop - example.second : own.stop] = 1
     batch = {"tokens": tokens, "segment_ids": segment_ids, "targets": np.maximum(targets, 0)}
     batch["weights"] = (targets != UNSCORED).astype(np.float32)
+    batch |= {"token_types": types} if typed else {}
     return batch | {"source": source, "source_segment_ids": source_ids} if room[0] else batch

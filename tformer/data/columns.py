@@ -7,14 +7,19 @@ from tformer.config.sections import DataConfig
 from tformer.data.files import note_once
 from tformer.errors import ConfigError, InputError
 
-Example = tuple[str, ...]  # A text alone, or a source and its target.
+Example = tuple[str, ...]  # A text alone, or a source and its target; then any label.
 
 IDS = "input_ids"  # A column of this name holds token ids.
+CONVERSATIONS = ("messages", "conversations")  # Columns of these names hold chat messages.
 HEAD_ROWS = 100  # The header, or the columns of records, must show within this many rows.
 
 
-class UnnamedIdsError(InputError):
-    """No column was named, and the one to read is that of the token ids."""
+class UnnamedColumnError(InputError):
+    """No column was named, and the one to read holds no plain text: token ids, or messages."""
+
+    def __init__(self, origin: object, holds: str, column: str) -> None:
+        super().__init__(f"{origin} holds {holds}: pass --data.target={column}")
+        self.column = column
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +28,14 @@ class Columns:
 
     count: int
     names: tuple[str, ...]
+    labelled: bool = False
 
     @classmethod
-    def of(cls, config: DataConfig, count: int) -> "Columns":
-        """Those of `data.source` and `data.target`. A text alone may be named by either."""
+    def of(cls, config: DataConfig, count: int, labelled: bool = False) -> "Columns":
+        """Those of `data.source` and `data.target`. A text alone may be named by either.
+
+        If they are `labelled`, `data.label` follows.
+        """
         names = tuple(name for name in (config.source, config.target) if name)
         if len(names) > count:
             raise ConfigError(
@@ -34,9 +43,12 @@ class Columns:
             )
         if 0 < len(names) < count:
             raise ConfigError("translation needs both --data.source and --data.target")
+        names = (*(names or ["text"]), config.label or "label") if labelled else names
         if any(name.isdecimal() and not int(name) for name in names):
             raise ConfigError("data.source and data.target count columns from 1, not from 0")
-        return cls(count, names)
+        if labelled and names[-1].casefold() in (name.casefold() for name in names[:-1]):
+            raise ConfigError(f"the column {names[-1]} cannot be both the text and data.label")
+        return cls(count + labelled, names, labelled)
 
     @property
     def numbered(self) -> bool:
@@ -47,6 +59,11 @@ class Columns:
     def are_ids(self) -> bool:
         """Whether they name token ids, and no text."""
         return IDS in (name.strip().casefold() for name in self.names)
+
+    @property
+    def conversation(self) -> str | None:
+        """The name of the one column, if that is a name for chat messages."""
+        return self.names[0] if self.count == 1 and {*self.names} & {*CONVERSATIONS} else None
 
     def matches(self, header: Sequence[str], nested: bool) -> list[list[int]]:
         """For each of `names`, the places in `header` that it may mean."""
@@ -65,15 +82,19 @@ class Columns:
             if self.count == 1 and len(text := _places("text", header, False)) == 1:
                 return text
             if _places(IDS, header, False):
-                raise UnnamedIdsError(f"{origin} holds token ids: pass --data.target={IDS}")
+                raise UnnamedColumnError(origin, "token ids", IDS)
+            for name in CONVERSATIONS if self.count == 1 else ():
+                if any(cell.startswith(f"{name}.1.") for cell in header):
+                    raise UnnamedColumnError(origin, "conversations", name)
             raise self.unnamed(header, origin)
         matches = self.matches(header, nested)
         for name, places in zip(self.names, matches, strict=True):
             if len(places) != 1:
                 fault = "several columns named" if places else "no column"
+                flag = " --data.label" if name == self.names[-1] else " --data.target"
                 raise InputError(
-                    f"{origin} has {fault} {name!r}: choose by name, or by number from 1, among "
-                    f"{_listed(header)}"
+                    f"{origin} has {fault} {name!r}: choose{flag * self.labelled} by name, or by "
+                    f"number from 1, among {_listed(header)}"
                 )
         return [places[0] for places in matches]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tformer.config.sections import DataConfig
 from tformer.data import locate
 from tformer.data.cache import cached_json, file_fingerprint, fingerprint
-from tformer.data.columns import IDS, Columns, Example, UnnamedIdsError
+from tformer.data.columns import Columns, Example, UnnamedColumnError
 from tformer.data.documents import read_documents
 from tformer.data.files import COMPRESSIONS, note_once, read_lines, zip_lines
 from tformer.data.hub import HubSplit
@@ -56,7 +56,7 @@ class Corpus:
     the examples that are left out of training text because that split has them too.
 
     A corpus that `holds_ids` is tokenized already. Its examples spell the ids of a column out, or
-    it has none, and its ids are `mapped`.
+    it has none, and its ids are `mapped`. Those of one that `holds_chat` are messages as JSON.
     """
 
     name: str
@@ -67,6 +67,7 @@ class Corpus:
     reading: tuple = ()
     files: tuple[Path, ...] = ()
     holds_ids: bool = False
+    holds_chat: bool = False
     mapped: MappedIds | None = None
 
     @property
@@ -97,18 +98,23 @@ def head(examples: Iterable[Example], characters: int) -> Iterator[Example]:
 
 
 def open_corpus(
-    config: DataConfig, split: str, sides: int, format_1: bool = False, normalizes: bool = False
+    config: DataConfig,
+    split: str,
+    sides: int,
+    format_1: bool = False,
+    normalizes: bool = False,
+    labelled: bool = False,
 ) -> Corpus:
-    """What `data.train`, `data.valid` or `data.test` names, as single texts or as pairs."""
+    """What `data.train`, `data.valid` or `data.test` names: texts or pairs, with any labels."""
     if not getattr(config, split):
         raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")
-    whole = _open(config, split, columns := Columns.of(config, sides), format_1)
-    if not (columns.names or format_1) and _has_only_ids(whole, config):
-        whole = _open(config, split, columns := Columns(sides, (IDS,) * sides), format_1)
-    if (holds_ids := whole.holds_ids or columns.are_ids) and sides == 2:
+    whole = _open(config, split, columns := Columns.of(config, sides, labelled), format_1)
+    if not (columns.names or format_1) and (name := _implied_column(whole, config)):
+        whole = _open(config, split, columns := Columns(sides, (name,) * sides), format_1)
+    if (holds_ids := whole.holds_ids or columns.are_ids) and columns.count > 1:
         raise ConfigError(
             f"{whole.name} holds token ids, which train a model with one stack, and without "
-            "prompts: give pairs as text"
+            "prompts or labels: give those as text"
         )
     most = config.max_rows if split == "train" else None
     if whole.mapped:
@@ -127,6 +133,7 @@ def open_corpus(
             yield example
         if not has_text:
             lack = "no text" if sides == 1 else "no row with text on both sides"
+            lack = "no row with both text and a label" if labelled else lack
             raise InputError(f"{whole.name} has {lack}")
 
     key, reading = (
@@ -134,23 +141,32 @@ def open_corpus(
         (format_1, normalizes, config.format),
     )
     return dataclasses.replace(
-        whole, fingerprint=key, examples=examples, reading=reading, holds_ids=holds_ids
+        whole,
+        fingerprint=key,
+        examples=examples,
+        reading=reading,
+        holds_ids=holds_ids,
+        holds_chat=bool(columns.conversation) and _has_records(whole, config) and not format_1,
     )
 
 
-def _has_only_ids(corpus: Corpus, config: DataConfig) -> bool:
-    """Whether records in which no column was named have token ids, and no column of text."""
+def _implied_column(corpus: Corpus, config: DataConfig) -> str:
+    """The column of token ids or of messages, in records that have one and no column of text."""
 
-    def look() -> bool:
+    def look() -> str:
         try:
             next(iter(corpus.examples()), None)
-        except UnnamedIdsError:
-            return True
-        return False
+        except UnnamedColumnError as error:
+            return error.column
+        return ""
 
+    key = fingerprint(corpus.cache_key, "unnamed")
+    return cached_json("columns", key, look) if _has_records(corpus, config) else ""
+
+
+def _has_records(corpus: Corpus, config: DataConfig) -> bool:
     formats = {format_of(path, config) for path in corpus.files}
-    has_records = corpus.name.startswith("hf:") or bool(formats & {"json", "parquet"})
-    return has_records and cached_json("ids", fingerprint(corpus.cache_key, "unnamed"), look)
+    return corpus.name.startswith("hf:") or bool(formats & {"json", "parquet"})
 
 
 def _first_lines(stretches: Iterable[Example], count: int) -> Iterator[Example]:
@@ -250,6 +266,8 @@ def format_of(path: Path, config: DataConfig, format_1: bool = False) -> str:
 
 
 def _read_aligned(paths: list[Path], encoding: str) -> Iterable[Example]:
+    if len(paths) > 2:
+        raise InputError(f"pairs with labels must be in a table, not in files like {paths[0]}")
     if len(paths) == 2:
         return zip_lines(paths[0], paths[1], encoding, corpus=True)
     return zip(read_lines(paths[0], encoding, corpus=True))

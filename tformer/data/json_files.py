@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tformer.data.columns import Columns, Example
+from tformer.data.columns import CONVERSATIONS, Columns, Example
+from tformer.data.conversations import is_message
 from tformer.data.files import MOST_CHARACTERS, read_text
 from tformer.data.records import MOST_NESTING, examples_of
 from tformer.errors import InputError
@@ -42,6 +43,8 @@ def _rows_inside(whole: Any, columns: Columns, path: Path) -> Iterable[Any] | No
     match whole:
         case {"columns": [*names], "data": [list(), *_] as rows}:
             return (dict(zip(names, row, strict=False)) for row in rows)
+        case dict() if any(_holds_messages(whole.get(name)) for name in CONVERSATIONS):
+            return None
         case dict():
             parts = {key: x for key, x in whole.items() if isinstance(x, dict | list) and x}
         case _:
@@ -69,6 +72,10 @@ def _rows_inside(whole: Any, columns: Columns, path: Path) -> Iterable[Any] | No
         index = dict.fromkeys(itertools.chain(*inner))
         return ({name: parts[name].get(key) for name in parts} for key in index)  # type: ignore[union-attr]
     return inner if is_table or are_named(first) else None
+
+
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) and any(map(is_message, value))
 
 
 def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int, Any]]:

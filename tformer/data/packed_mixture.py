@@ -8,9 +8,10 @@ import numpy as np
 from tformer.data.batches import Batch
 from tformer.data.cache import fingerprint
 from tformer.data.packed_documents import PackedDocuments
+from tformer.data.packed_examples import PackedExamples
 from tformer.data.packed_pairs import PackedPairs
 
-Packed = PackedPairs | PackedDocuments
+Packed = PackedPairs | PackedDocuments | PackedExamples
 
 
 class PackedMixture:

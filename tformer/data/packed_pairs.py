@@ -1,6 +1,5 @@
 """Training batches of pairs, each whole in its row: translations, or prompts with completions."""
 
-import array
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,17 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from tformer.config.experiment import Experiment
-from tformer.config.fields import Suggested
-from tformer.data.batches import Batch, Encoded, continuation, lay_out, translation
+from tformer.data.batches import Batch, continuation, lay_out, translation
 from tformer.data.corpus import Corpus, is_complete
 from tformer.data.lengths import Lengths
-from tformer.data.packing import pack
-from tformer.data.token_cache import RowOrder, Write, in_chunks, token_cache
+from tformer.data.packed_rows import (
+    PackedRows,
+    described,
+    drops_too_many,
+    too_long_error,
+    write_rows,
+)
+from tformer.data.token_cache import Write, in_chunks, token_cache
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
-
-# The share of the pairs that a length which the user did not choose may drop.
-_MOST_TOO_LONG = 0.03
 
 
 class PackedPairs:
@@ -40,53 +41,41 @@ class PackedPairs:
         layout = "pairs", max_length, source_rows, prefix
         self._tokens, cached = token_cache(corpus, tokenizer, layout, build)
         folder, self._summary, self.digest = cached
-        self._starts, self._members, self._row_starts = (
-            np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
-            for name in ("starts", "members", "row_starts")
-        )
+        self._rows = PackedRows(folder)
         self._encode = functools.partial(
             translation if source_rows else continuation, tokenizer=tokenizer
         )
-        self._order = RowOrder(len(self))
         self.dropped = {name: self._summary[name] for name in ("empty", "too_long")}
-        too_long, pairs = self.dropped["too_long"], self._summary["pairs"]
-        if isinstance(max_length, Suggested) and too_long > _MOST_TOO_LONG * (pairs + too_long):
+        if drops_too_many(max_length, self.dropped["too_long"], self._summary["pairs"]):
             lengths = [each for _, each, _ in _encoded(corpus, tokenizer, prefix)]
-            raise _too_long(corpus, self._needs(np.concatenate(lengths)).max(1), max_length)
+            needed = self._needs(np.concatenate(lengths)).max(1)
+            raise too_long_error(f"pairs of {corpus.name}", needed, max_length)
 
     def __len__(self) -> int:
-        return len(self._row_starts) - 1
+        return len(self._rows)
 
     def describe(self) -> str:
         """One line for the log."""
-        rooms = " + ".join(str(room) for room in self._summary["room"] if room)
-        padding = " + ".join(f"{share:.1%}" for share in self._summary["padding"])
-        return (
-            "{pairs:,} pairs in rows of {0} tokens, with {1} padding; "
-            "dropped {empty:,} with an empty side, {too_long:,} too long"
-        ).format(rooms, padding, **self._summary)
+        return f"{self._summary['pairs']:,} pairs {described(self._summary)}"
 
     def lengths(self, sources: Sequence[str]) -> Lengths:
         """The lengths of these translation pairs. `sources` are a sample of their text."""
-        needed = self._needs(np.diff(self._starts).reshape(-1, 2))
+        needed = self._needs(np.diff(self._rows.starts).reshape(-1, 2))
         return Lengths.of_pairs(needed[:, 0], needed[:, 1], sources)
 
     @property
     def tokens_per_row(self) -> float:
         """The mean count of targets that are scored: no prompt, and no padding."""
-        targets = self._starts[2::2].sum() - self._starts[1::2].sum()
+        targets = self._rows.starts[2::2].sum() - self._rows.starts[1::2].sum()
         return float(targets + self._summary["pairs"]) / len(self)
 
     def batch(self, seed: int, step: int, places: range, part: slice = slice(None)) -> Batch:
         """The rows at these places of their order, or a part of them."""
-        chosen = [self._row(row) for _, row in self._order.rows(seed, places[part])]
+        chosen = [
+            [self._encode(*self._rows.parts(self._tokens, pair, 2)) for pair in row]
+            for row in self._rows.at(seed, places[part])
+        ]
         return lay_out(chosen, len(chosen), self._summary["room"])
-
-    def _row(self, row: int) -> list[Encoded]:
-        pairs = self._members[self._row_starts[row] : self._row_starts[row + 1]]
-        bounds = (self._starts[2 * pair : 2 * pair + 3].tolist() for pair in pairs.tolist())
-        tokens = self._tokens
-        return [self._encode(tokens[a:b].tolist(), tokens[b:c].tolist()) for a, b, c in bounds]
 
 
 def pack_pairs(
@@ -117,17 +106,6 @@ def _needs(tokenizer: Tokenizer, source_rows: bool, lengths: np.ndarray) -> np.n
     return np.outer(lengths.sum(1) + len(tokenizer.as_prompt([])), [0, 1])
 
 
-def _too_long(corpus: Corpus, needed: np.ndarray, max_length: int) -> InputError:
-    most, nearly = needed.max(), np.quantile(needed, 0.99, method="higher")
-    fewer = f" and {nearly} keeps 99%" if nearly < most else ""
-    drop = ". To drop them, set --data.max_length yourself" if needed.min() <= max_length else ""
-    return InputError(
-        f"{(needed > max_length).sum():,} of the {len(needed):,} pairs of {corpus.name} are longer "
-        f"than data.max_length={max_length}, and would be dropped: --data.max_length={most} keeps "
-        f"all{fewer}{drop}"
-    )
-
-
 def _build(
     corpus: Corpus,
     tokenizer: Tokenizer,
@@ -149,21 +127,7 @@ def _build(
     lengths, too_long = lengths[longer_sides <= max_length], int((longer_sides > max_length).sum())
     if not lengths.any():
         if too_long:
-            raise _too_long(corpus, longer_sides, max_length)
+            raise too_long_error(f"pairs of {corpus.name}", longer_sides, max_length)
         raise InputError(f"no pair of {corpus.name} is left to train on")
-    np.save(folder / "starts.npy", np.concatenate([[0], lengths.cumsum()]))
-
-    # Source rows are as much longer or shorter as the sources are, so both sides fill together.
-    needed = needs(lengths)
-    totals = needed.sum(0).tolist()
-    room = max(int(needed[:, 0].max()), round(max_length * totals[0] / totals[1])), max_length
-    members, row_starts = array.array("q"), array.array("q", [0])
-    for row in pack(needed, room):
-        members.extend(row)
-        row_starts.append(len(members))
-    np.save(folder / "members.npy", members)
-    np.save(folder / "row_starts.npy", row_starts)
-    rows = len(row_starts) - 1
-    padding = [1 - total / (rows * size) for total, size in zip(totals, room, strict=True) if size]
     counts = {"pairs": len(lengths), "empty": empty, "too_long": too_long}
-    return counts | {"room": room, "padding": padding}
+    return counts | write_rows(folder, lengths, needs(lengths), max_length)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tformer.data.columns import HEAD_ROWS, IDS, Columns, Example
+from tformer.data.conversations import Conversation
 from tformer.data.files import MOST_CHARACTERS, seekable
 from tformer.errors import InputError
 
@@ -64,6 +65,12 @@ def examples_of(
             row[IDS] = _unpadded(record, refusal(number, _OTHER_LABELS))
         return row
 
+    if column := columns.conversation:
+        for number, record in records:
+            cell = Conversation.of_record(record, column, f"{origin}, {unit} {number}")
+            text(number, column, cell)
+            yield (cell,)
+        return
     rows = ((number, flat(number, record)) for number, record in records)
     head = list(itertools.islice(rows, HEAD_ROWS))
     header = list(dict.fromkeys(name for _, row in head for name in row))

@@ -22,7 +22,8 @@ _SEARCHED_CHARACTERS = 50_000_000  # Rows are held out from this much of the sta
 def open_named(experiment: Experiment, split: str) -> Corpus:
     """All of the text that `data.SPLIT` names, with nothing held out or left out."""
     sides, format_1 = 2 if reads_pairs(experiment) else 1, experiment.origin.format_1
-    return open_corpus(experiment.data, split, sides, format_1, normalizes(experiment))
+    labelled = _objective(experiment).labelled
+    return open_corpus(experiment.data, split, sides, format_1, normalizes(experiment), labelled)
 
 
 def splits_key(experiment: Experiment) -> tuple:

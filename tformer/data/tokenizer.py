@@ -14,7 +14,7 @@ from etils import epath
 from tformer.errors import InputError
 
 MASK_TOKEN = "[MASK]"
-ROLES_FILE = "tokenizer_roles.json"
+ROLES_FILE, TEMPLATE_FILE = SIDE_FILES = "tokenizer_roles.json", "chat_template.jinja"
 
 # The spellings under which a user's own tokenizer may have each special token; ours is the first.
 _START = ("<s>", "<bos>", "[CLS]", "[BOS]", "<|begin_of_text|>", "<|endoftext|>")
@@ -39,6 +39,8 @@ class Roles:
     spellings_are_text: bool  # Whether "</s>" in a text is four characters.
     mask: int | None = None  # Unset: the token that is spelt [MASK] or <mask>, if there is one.
     target_scores: list[float] | None = None  # Marian's Unigram splits targets by other scores.
+    between_texts: list[int] | None = None  # In a pair. Unset: `after_source`.
+    marks_pairs: bool = True  # Whether the second text of a pair has token type 1.
 
 
 class UnknownTextError(InputError):
@@ -65,19 +67,23 @@ class Tokenizer:
         file = epath.Path(os.path.expanduser(path))
         try:
             self._backend = tokenizers.Tokenizer.from_str(file.read_bytes().decode("utf-8-sig"))
-            beside = file.name == "tokenizer.json" and (file.parent / ROLES_FILE).exists()
-            roles = Roles(**json.loads((file.parent / ROLES_FILE).read_bytes())) if beside else None
+            paths = (file.parent / name for name in SIDE_FILES if file.name == "tokenizer.json")
+            beside = {x.name: x.read_bytes().decode("utf-8-sig") for x in paths if x.exists()}
+            roles = Roles(**json.loads(beside[ROLES_FILE])) if ROLES_FILE in beside else None
         except Exception as error:  # `tokenizers` raises the bare class.
             raise InputError(f"cannot read the tokenizer {path}: {error}") from None
+        self.chat_template = beside.get(TEMPLATE_FILE)
         self._set_up(roles, mask)
         if not lossy:
             self.refuse_lost_text()
 
     @classmethod
-    def with_roles(cls, backend: tokenizers.Tokenizer, roles: Roles) -> "Tokenizer":
+    def with_roles(
+        cls, backend: tokenizers.Tokenizer, roles: Roles, chat_template: str | None = None
+    ) -> "Tokenizer":
         """For an imported model."""
         tokenizer = cls.__new__(cls)
-        tokenizer._backend = backend
+        tokenizer._backend, tokenizer.chat_template = backend, chat_template
         tokenizer._set_up(roles, False)
         tokenizer.refuse_lost_text()
         return tokenizer
@@ -128,6 +134,16 @@ class Tokenizer:
         """What an encoder reads of a text's ids."""
         return [*self.roles.before_source, *ids, *self.roles.after_source]
 
+    @property
+    def between_texts(self) -> list[int]:
+        """The special tokens between the two texts of a pair."""
+        between = self.roles.between_texts
+        return self.roles.after_source if between is None else between
+
+    def second_type(self, token_types: int) -> int:
+        """The token type of a pair's second text, in a model that has so many."""
+        return int(self.roles.marks_pairs and token_types > 1)
+
     def as_prompt(self, ids: Sequence[int]) -> list[int]:
         """What a language model reads of a prompt's ids, which is at least one token."""
         return [*self.roles.before_prompt, *ids] or [*self.roles.start]
@@ -141,6 +157,23 @@ class Tokenizer:
         for entry, score in zip(whole["model"]["vocab"], scores, strict=False):
             entry[1] = score
         return self.with_roles(tokenizers.Tokenizer.from_str(json.dumps(whole)), self.roles)
+
+    def reading_spellings(self, ends: Sequence[int] = ()) -> "Tokenizer":
+        """A copy that reads a special token's spelling as that token, and has further `ends`."""
+        all_ends = [*dict.fromkeys([*self.roles.ends, *ends])]
+        roles = dataclasses.replace(self.roles, spellings_are_text=False, ends=all_ends)
+        copy = self.with_roles(tokenizers.Tokenizer.from_str(self.to_json()), roles)
+        copy.is_imported = self.is_imported
+        return copy
+
+    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids of `text`, and the index of the character after each token."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return encoding.ids, [end for _, end in encoding.offsets]
+
+    def spelling(self, token: int) -> str:
+        """A token as the vocabulary has it."""
+        return str(self._backend.id_to_token(token))
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
@@ -182,6 +215,12 @@ class Tokenizer:
             raise InputError(f"id {outside[0]} is outside the vocabulary of {self.vocab_size}")
         return self._backend.decode(self._mended(x for x in ids if x not in self.special_ids))
 
+    def decode_after(self, ids: Sequence[int], after: Sequence[int]) -> str:
+        """`decode`, which keeps a first token's space if the text goes on from another."""
+        if not after:
+            return self.decode(ids)
+        return self._inside([token for token in ids if token not in self.special_ids])
+
     def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text that `ids` add to that of `after`, as they come, in whole characters."""
         # What a token adds may depend on the one before, and a character may span four tokens.
@@ -218,6 +257,10 @@ class Tokenizer:
         spellings = [MASK_TOKEN] if self.roles.spellings_are_text else [*_MASK, *own]
         return re.compile(f"{' ?' * joins}(?:{'|'.join(map(re.escape, spellings))})", re.IGNORECASE)
 
+    def vocabulary(self) -> dict[str, int]:
+        """Each token's id."""
+        return self._backend.get_vocab()
+
     def to_json(self) -> str:
         """The contents of `tokenizer.json`."""
         return self._backend.to_str()
@@ -225,7 +268,8 @@ class Tokenizer:
     def files(self) -> dict[str, str]:
         """By name, all that opens it again. Only an import's roles need to be written down."""
         roles = {ROLES_FILE: json.dumps(dataclasses.asdict(self.roles))} if self.is_imported else {}
-        return roles | {"tokenizer.json": self.to_json()}
+        template = {TEMPLATE_FILE: self.chat_template} if self.chat_template else {}
+        return roles | template | {"tokenizer.json": self.to_json()}
 
     def _inside(self, ids: list[int]) -> str:
         """Decodes after another token, because a decoder may treat a text's first one apart."""

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tformer.decoding.drivers import StepFunction, run_search
-from tformer.decoding.search import Hypotheses, Rows, as_ends, top_k, where
+from tformer.decoding.search import Hypotheses, Rows, as_ends, top_k
 from tformer.errors import InputError
 
 
@@ -22,31 +23,38 @@ def beam_search(
     limits: Int[Array, " batch"] | None = None,
     beam_size: int = 4,
     length_penalty: float = 0.6,
+    num_outputs: int | None = None,
 ) -> Hypotheses:
     """Searches for the highest log-probability / ((5 + length) / 6)^length_penalty.
 
     `step(state, tokens, position)` is first given `first_tokens`, which like any prompt in `state`
     count towards neither the length nor the score. `limits` lowers `max_new_tokens` row by row.
     Any of several `end_id`s ends a hypothesis. A row stops only when no beam can overtake its
-    best hypothesis.
+    best hypothesis. With `num_outputs` the result is an n-best list: its arrays start with
+    [batch, num_outputs], best first.
     """
     if beam_size < 1 or length_penalty < 0:
         raise InputError("beam_size must be at least 1, and length_penalty at least 0")
-    search = Beam(as_ends(end_id), beam_size, length_penalty)
-    return run_search(search, step, state, first_tokens, max_new_tokens, limits)
+    if num_outputs is not None and not 1 <= num_outputs <= beam_size:
+        raise InputError(f"num_outputs must be from 1 to beam_size={beam_size}, not {num_outputs}")
+    search = Beam(as_ends(end_id), beam_size, length_penalty, num_outputs or 1)
+    return run_search(
+        search, step, state, first_tokens, max_new_tokens, limits, as_lists=bool(num_outputs)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class Beam:
-    """Keeps the most probable unfinished hypotheses, and the finished one that scores best."""
+    """Keeps the most probable unfinished hypotheses, and the finished ones that score best."""
 
     ends: tuple[int, ...]
     beams: int
     length_penalty: float
+    outputs: int = 1
 
     def is_open(self, rows: Rows) -> Bool[Array, " batch"]:
         """A log-probability can only fall, and the penalty is largest at the limit."""
-        return self._score(rows.log_probs[:, 0], rows.limits) > rows.best.scores
+        return self._score(rows.log_probs.max(-1), rows.limits) > rows.best.scores[:, -1]
 
     def extend(self, rows: Rows, log_probs: Float[Array, "batch beams vocab"]) -> Rows:
         """The best of all beams' continuations are the new beams."""
@@ -64,19 +72,41 @@ class Beam:
         ahead = jnp.arange(rows.tokens.shape[-1])[None, None] - rows.position[:, None, None]
         tokens = jnp.where(ahead == 0, last[..., None], rows.tokens[parents])
 
-        # An ending counts only if it is probable enough to have had a place in the beam.
+        # A hypothesis finishes only if it is probable enough to have had a place in the beam.
         endings = rows.log_probs + log_probs[..., ends].max(-1)
-        endings = jnp.where(endings >= kept[:, -1:], endings, -jnp.inf)
-        ending = Hypotheses(
-            tokens=rows.tokens[each, endings.argmax(-1)],
-            lengths=rows.position,
-            scores=self._score(endings.max(-1), length),
-            ended=jnp.ones(batch, bool),
+        least = top_k(jnp.concatenate([kept, endings], -1), self.beams)[0][:, -1:]
+        is_last = (length == rows.limits)[:, None]
+        best = self._best_of(
+            rows.best,
+            self._finished(rows.tokens, rows.position, endings, length, endings >= least, True),
+            self._finished(tokens, length, kept, length, is_last & (kept >= least), False),
         )
-        best = where(ending.scores > rows.best.scores, ending, rows.best)
-        cut = Hypotheses(tokens[:, 0], length, self._score(kept[:, 0], length), ~ending.ended)
-        best = where((length == rows.limits) & (cut.scores > best.scores), cut, best)
         return Rows(length, rows.limits, tokens, parent, last, kept, best, rows.keys)
+
+    def stop(self, rows: Rows, stopped: Bool[Array, "batch beams"]) -> Rows:
+        """They compete for the n-best list, and leave their places to others at the next step."""
+        at, left = rows.position, jnp.where(stopped, -jnp.inf, rows.log_probs)
+        finished = self._finished(rows.tokens, at, rows.log_probs, at, stopped, True)
+        return dataclasses.replace(rows, log_probs=left, best=self._best_of(rows.best, finished))
+
+    def _finished(
+        self,
+        tokens: Array,
+        kept: Array,
+        log_probs: Array,
+        chosen: Array,
+        counts: Array,
+        ended: bool,
+    ) -> Hypotheses:
+        """Beams that have `chosen` so many tokens, of which an end token is not `kept`."""
+        scores = jnp.where(counts, self._score(log_probs, chosen[:, None]), -jnp.inf)
+        lengths = jnp.broadcast_to(kept[:, None], scores.shape)
+        return Hypotheses(tokens, lengths, scores, jnp.full(scores.shape, ended))
+
+    def _best_of(self, *lists: Hypotheses) -> Hypotheses:
+        joined = jax.tree.map(lambda *each: jnp.concatenate(each, 1), *lists)
+        best = jnp.arange(len(joined.scores))[:, None], top_k(joined.scores, self.outputs)[1]
+        return jax.tree.map(lambda x: x[best], joined)
 
     def _score(self, log_probs: Array, length: Array) -> Array:
         return (log_probs / ((5 + length) / 6) ** self.length_penalty).astype(jnp.float32)

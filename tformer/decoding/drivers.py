@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
-from tformer.decoding.search import Hypotheses, Rows, Search, advance, going, start
+from tformer.decoding.search import Hypotheses, Rows, Search, advance, going, start, where
 
 # step(state, last tokens [batch, beams], how many tokens were chosen so far)
 #     -> (log-probabilities of the next token [batch, beams, vocab], new state)
@@ -93,20 +94,34 @@ def run_compiled(
     return jax.lax.while_loop(has_work, move, (batch, state, queue))
 
 
+def step_on_host(
+    search: Search, model: NextLogProbs, batch: Batch, state: Any, stopped: Array
+) -> tuple[Batch, Any]:
+    """`step`, after it has ended the beams that the host has `stopped`."""
+    rows = where(going(search, batch.rows), search.stop(batch.rows, stopped), batch.rows)
+    return step(search, model, dataclasses.replace(batch, rows=rows), state)
+
+
 def run_on_host(
-    compiled_step: Callable[[Batch, Any], tuple[Batch, Any, tuple[Hypotheses, Array]]],
+    compiled_step: Callable[[Batch, Any, np.ndarray], tuple[Batch, Any, tuple[Rows, Array]]],
     batch: Batch,
     state: Any,
-) -> Iterator[Hypotheses]:
-    """Yields the best hypotheses after each step, for as long as the caller asks and any row goes.
+    should_stop: Callable[[int, list[int]], bool],
+) -> Iterator[Rows]:
+    """Yields the rows after each step, for as long as the caller asks and any row goes.
 
-    `compiled_step` is `step`, which also returns those hypotheses, and whether a row is going.
+    `compiled_step` is `step_on_host`, which also returns the rows, and which of them are going.
+    `should_stop(row, tokens)` ends a beam for a reason that only the host can see.
     """
-    is_going = True
-    while is_going:
-        batch, state, progress = compiled_step(batch, state)
-        best, is_going = jax.device_get(progress)
-        yield best
+    stopped, is_going = np.zeros(batch.rows.last.shape, bool), np.ones(1, bool)
+    while is_going.any():
+        batch, state, progress = compiled_step(batch, state, stopped)
+        rows, is_going = jax.device_get(progress)
+        yield rows
+        stopped = np.zeros_like(stopped)
+        for row, beam in np.argwhere(is_going[:, None] & np.isfinite(rows.log_probs)).tolist():
+            tokens = rows.tokens[row, beam, : rows.position[row]]
+            stopped[row, beam] = should_stop(row, tokens.tolist())
 
 
 def run_search(
@@ -117,8 +132,9 @@ def run_search(
     max_new_tokens: int,
     limits: Int[Array, " batch"] | None,
     keys: Array | None = None,
+    as_lists: bool = False,
 ) -> Hypotheses:
-    """The compiled loop over a step function of the user's own."""
+    """The compiled loop over a user's step function. It gives each row's best, or n-best list."""
 
     def model(batch: Batch, state: Any) -> tuple[Array, Any]:
         if search.beams > 1:
@@ -128,9 +144,10 @@ def run_search(
 
     most = jnp.full(len(first_tokens), max_new_tokens)
     most = most if limits is None else jnp.minimum(jnp.asarray(limits), most)
-    rows = start(first_tokens, most, search.beams, max_new_tokens, keys)
+    rows = start(search, first_tokens, most, max_new_tokens, keys)
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf)[:, None].repeat(search.beams, 1), state)
-    return run_compiled(search, model, Batch(rows), state)[0].rows.best
+    best = run_compiled(search, model, Batch(rows), state)[0].rows.best
+    return best if as_lists else jax.tree.map(lambda x: x[:, 0], best)
 
 
 def _copy_row(source: Batch, row: Array, target: Batch, place: Array) -> Batch:

@@ -29,7 +29,7 @@ class Greedy:
     """Its one beam is also its best hypothesis."""
 
     ends: tuple[int, ...]
-    beams = 1
+    beams = outputs = 1
 
     def choose(self, rows: Rows, log_probs: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
         """Each row's next token."""
@@ -37,7 +37,7 @@ class Greedy:
 
     def is_open(self, rows: Rows) -> Bool[Array, " batch"]:
         """Until the end token."""
-        return ~rows.best.ended
+        return ~rows.best.ended[:, 0]
 
     def extend(self, rows: Rows, log_probs: Float[Array, "batch 1 vocab"]) -> Rows:
         """By `choose`."""
@@ -45,7 +45,12 @@ class Greedy:
         ended, last = jnp.isin(token, jnp.array(self.ends)), token[:, None].astype(jnp.int32)
         tokens = rows.tokens.at[each, :, rows.position].set(jnp.where(ended[:, None], 0, last))
         totals = rows.log_probs + log_probs[each, :, token]
-        best = Hypotheses(tokens[:, 0], rows.position + ~ended, totals[:, 0], ended)
+        best = Hypotheses(tokens, (rows.position + ~ended)[:, None], totals, ended[:, None])
         return Rows(
             rows.position + 1, rows.limits, tokens, rows.parents, last, totals, best, rows.keys
         )
+
+    def stop(self, rows: Rows, stopped: Bool[Array, "batch 1"]) -> Rows:
+        """A row whose one beam stops has ended."""
+        best = dataclasses.replace(rows.best, ended=rows.best.ended | stopped)
+        return dataclasses.replace(rows, best=best)

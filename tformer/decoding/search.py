@@ -32,7 +32,8 @@ class Hypotheses:
 class Rows:
     """Searches under way, each at its own `position`. Beams stand most probable first.
 
-    `parents` names the beam of the step before that each beam continues.
+    `parents` names the beam of the step before that each beam continues. `best` is each row's
+    n-best list, so its arrays start with [batch, outputs]. An empty entry scores minus infinity.
     """
 
     position: Int[Array, " batch"]
@@ -52,11 +53,18 @@ class Search(Protocol):
     def beams(self) -> int:
         """Hypotheses for a row."""
 
+    @property
+    def outputs(self) -> int:
+        """The length of a row's n-best list."""
+
     def is_open(self, rows: Rows) -> Bool[Array, " batch"]:
         """Whether a further token could still improve on `rows.best`."""
 
     def extend(self, rows: Rows, log_probs: Float[Array, "batch beams vocab"]) -> Rows:
         """Every row one token further."""
+
+    def stop(self, rows: Rows, stopped: Bool[Array, "batch beams"]) -> Rows:
+        """Ends these beams as they are, without an end token."""
 
 
 def as_ends(end_id: int | Sequence[int]) -> tuple[int, ...]:
@@ -65,13 +73,14 @@ def as_ends(end_id: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def start(
-    first_tokens: Array, limits: Array, beams: int, capacity: int, keys: Array | None = None
+    search: Search, first_tokens: Array, limits: Array, capacity: int, keys: Array | None = None
 ) -> Rows:
     """Rows that have chosen nothing yet, and can hold `capacity` tokens."""
     if capacity < 1:
         raise InputError(f"max_new_tokens must be at least 1, not {capacity}")
-    zeros = jnp.zeros((len(first_tokens), beams, capacity), jnp.int32)
+    zeros = jnp.zeros((len(first_tokens), search.beams, capacity), jnp.int32)
     nothing = jnp.full(zeros.shape[:2], -jnp.inf, jnp.float32)
+    empty = Hypotheses(zeros, zeros[..., 0], nothing, zeros[..., 0] > 0)
     return Rows(
         position=zeros[:, 0, 0],
         limits=jnp.asarray(limits, jnp.int32),
@@ -79,7 +88,7 @@ def start(
         parents=zeros[..., 0],
         last=zeros[..., 0] + jnp.asarray(first_tokens, jnp.int32)[:, None],
         log_probs=nothing.at[:, 0].set(0),  # All beams start alike, so one alone is extended.
-        best=Hypotheses(zeros[:, 0], zeros[:, 0, 0], nothing[:, 0], zeros[:, 0, 0] > 0),
+        best=jax.tree.map(lambda x: x[:, : search.outputs], empty),
         keys=keys,
     )
 

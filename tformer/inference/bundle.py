@@ -7,6 +7,7 @@ from tformer.config.sections import DecodeConfig
 from tformer.data.lengths import Lengths
 from tformer.data.normalizing import normalized
 from tformer.data.tokenizer import Tokenizer
+from tformer.inference.ensemble import Member
 from tformer.interop.generation import Rules
 from tformer.layers.linear import Params
 from tformer.layers.taps import Tap, no_tap
@@ -28,9 +29,19 @@ class ModelBundle:
     rules: Rules = dataclasses.field(default=Rules(), repr=False)
     normalizes: bool = False
     tap: Tap = dataclasses.field(default=no_tap, repr=False)
+    others: tuple[Member, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "context", within_positions(self.config, self.context))
+        object.__setattr__(self, "context", self.within_positions(self.context))
+
+    @property
+    def members(self) -> list[Member]:
+        """This model, and the `others` of its ensemble."""
+        return [Member(self.params, self.config), *self.others]
+
+    def within_positions(self, length: int) -> int:
+        """`length`, or fewer if a member's table of positions is shorter."""
+        return min(within_positions(member.config, length) for member in self.members)
 
     def as_read(self, text: str) -> str:
         """The text as the tokenizer is given it."""

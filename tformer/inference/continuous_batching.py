@@ -15,11 +15,13 @@ import numpy as np
 
 from tformer.data.batches import Encoded, lay_out
 from tformer.decoding.drivers import Batch
+from tformer.decoding.search import unfinished
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.constraints import translation_constraints
-from tformer.inference.searching import Prompts, Searcher
+from tformer.inference.searching import Hypothesis, Prompts, Searcher, n_best
 from tformer.inference.shapes import continuous_batch, padded_length
+from tformer.inference.stop_strings import has_stop
 from tformer.models.tokens import Tokens
 
 _LEAST_ROWS = 16
@@ -28,21 +30,21 @@ _LEAST_ROWS = 16
 class Line(NamedTuple):
     """`limit` is the most tokens that its translation may have.
 
-    Its draws depend on its `place`: the index of its line in the input, and of this piece of it.
+    Its draws depend on its `place`: the indices of its line in the input, of this piece of the
+    line, and of the sample.
     """
 
     number: int
     source: list[int]
     limit: int
-    place: tuple[int, int] = (0, 0)
+    place: tuple[int, int, int] = (0, 0, 0)
 
 
 class Outcome(NamedTuple):
-    """`ids` are None if they outgrew the capacity. `ended` is False if the limit cut them."""
+    """A line's n-best list, or None if its search outgrew the capacity."""
 
     number: int
-    ids: list[int] | None
-    ended: bool
+    found: list[Hypothesis] | None
 
 
 def search_continuously(model: ModelBundle, lines: list[Line], capacity: int) -> list[Outcome]:
@@ -61,6 +63,8 @@ def search_continuously(model: ModelBundle, lines: list[Line], capacity: int) ->
     def work() -> list[Outcome]:
         parts = iter(functools.partial(_take, waiting), [])
         started = ((_start(searcher, each, start_id, size, width), len(each)) for each in parts)
+        if model.decode.stop:
+            return [x for each in started for x in _until_stop_strings(model, searcher, *each)]
         return _work_through(searcher, started)
 
     with concurrent.futures.ThreadPoolExecutor(workers) as threads:
@@ -78,9 +82,8 @@ def _work_through(searcher: Searcher, started: Iterator[tuple[Batch, int]]) -> l
     def run(running: list, waiting: Batch, count: int) -> list:
         *running, outcomes = searcher.run(*running, waiting, count)
         numbers, best, outgrown = jax.device_get(outcomes)
-        for row in np.flatnonzero(numbers[: count or None] >= 0):
-            ids = None if outgrown[row] else best.tokens[row, : best.lengths[row]].tolist()
-            found.append(Outcome(int(numbers[row]), ids, bool(best.ended[row])))
+        for row in np.flatnonzero(numbers[: count or None] >= 0).tolist():
+            found.append(Outcome(int(numbers[row]), None if outgrown[row] else n_best(best, row)))
         return running
 
     for waiting, count in started:
@@ -90,17 +93,30 @@ def _work_through(searcher: Searcher, started: Iterator[tuple[Batch, int]]) -> l
     return found
 
 
+def _until_stop_strings(
+    model: ModelBundle, searcher: Searcher, batch: Batch, count: int
+) -> list[Outcome]:
+    """Only the host can read text, so each batch runs to its end there, a step at a time."""
+
+    def should_stop(row: int, ids: list[int]) -> bool:
+        return has_stop(model.tokenizer.decode(ids), model.decode.stop)
+
+    numbers = jax.device_get(batch.numbers)[:count].tolist()
+    [rows] = collections.deque(searcher.run_on_host(batch, should_stop), 1)
+    outgrown = unfinished(searcher.search, rows)
+    return [
+        Outcome(x, None if outgrown[at] else n_best(rows.best, at)) for at, x in enumerate(numbers)
+    ]
+
+
 def _start(searcher: Searcher, lines: list[Line], start_id: int, size: int, width: int) -> Batch:
     """Encodes the lines, in the shortest of three lengths that holds them."""
     lengths = (width * quarters // 4 for quarters in (2, 3, 4))
     length = next(each for each in lengths if each >= len(lines[0].source))
     batch = lay_out(([Encoded([], [], line.source)] for line in lines), size, (length, 0))
     source = Tokens(batch["source"], batch["source_segment_ids"])  # type: ignore[arg-type]
-    (numbers, limits, written), places = (
-        np.zeros((3, size), np.int32),
-        np.zeros((size, 2), np.uint32),
-    )
-    filled = slice(len(lines))
+    numbers, limits, written = np.zeros((3, size), np.int32)
+    places, filled = np.zeros((size, 3), np.uint32), slice(len(lines))
     numbers[filled], _, limits[filled], places[filled] = zip(*lines, strict=True)
     prompts = Prompts(np.full((size, 1), start_id, np.int32), written, limits)  # type: ignore[arg-type]
     return searcher.start(prompts, numbers, limits, places, source, width)

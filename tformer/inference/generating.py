@@ -1,46 +1,107 @@
 """Continues prompts: all at once in a compiled loop, or token by token for a stream."""
 
+import collections
+import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from tformer.decoding.drivers import run_on_host
+from tformer.data.chat import chat_format
+from tformer.data.conversations import Messages
+from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.constraints import constraints_of
-from tformer.inference.searching import Prompts, Searcher
+from tformer.inference.searching import Output, Prompts, Searcher, n_best
 from tformer.inference.shapes import padded_batch, padded_length
+from tformer.inference.stop_strings import before_stop, has_stop, until_stop
 
 NEW_TOKENS = 200  # The limit where nothing sets one.
 _TOKENS_IN_ONE_GO = 4096  # A far limit must not size the KV cache of a text that may end at once.
 _log = logging.getLogger(__name__)
 
 
-def continue_prompts(
-    model: ModelBundle, prompts: Sequence[list[int]], *, stream: bool = False
-) -> Iterator[tuple[int, int]]:
-    """Each new token with the index of its prompt. The end token is left out.
+class Prompt(NamedTuple):
+    """What the model `reads`, and the ids of the text that its output goes on from, if any."""
 
-    With `stream`, a token comes as soon as it is chosen, which in a beam search is at the end.
-    """
-    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    size = 1 if len(order) == 1 else padded_batch(len(order), model.decode.lines_at_once)
-    for start in range(0, len(order), size):
-        chosen = order[start : start + size]
-        texts = {index: model.tokenizer.as_prompt(prompts[index]) for index in chosen}
-        for index, text in texts.items():
-            tell_what_is_read(model, index, len(_within(text, model.context)), len(text))
-        limits = {index: _limit(model, index, len(text)) for index, text in texts.items()}
-        left = dict(limits)
-        while texts:
-            for index, token in _fill_context(model, texts, limits, left, size, stream):
-                left[index] = 0 if token is None else left[index] - 1
-                if token is not None:
-                    texts[index].append(token)
-                    yield index, token
-            texts = {index: text for index, text in texts.items() if left[index]}
+    reads: list[int]
+    text: list[int]
+
+    @staticmethod
+    def of(tokenizer: Tokenizer, ids: list[int]) -> "Prompt":
+        """A text to continue."""
+        return Prompt(tokenizer.as_prompt(ids), ids)
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """An output that is being written for prompt number `index`. `new` leaves the end token out."""
+
+    index: int
+    sample: int
+    prompt: Prompt
+    limit: int
+    new: list[int] = dataclasses.field(default_factory=list)
+    score: float = 0.0
+    ended: bool = False
+
+    @property
+    def left(self) -> int:
+        """How many more tokens it may get."""
+        return 0 if self.ended else self.limit - len(self.new)
+
+
+def for_reply(model: ModelBundle, messages: Messages) -> tuple[ModelBundle, Prompt]:
+    """The model that stops at the end of its turn, and the prompt for its reply."""
+    chat = chat_format(model.tokenizer)
+    prompt = Prompt(chat.prompt(messages) or model.tokenizer.roles.start, [])
+    return dataclasses.replace(model, tokenizer=chat.tokenizer), prompt
+
+
+def generate(model: ModelBundle, prompts: Sequence[Prompt]) -> list[list[Output]]:
+    """The outputs of each prompt: one, its n-best list, or its samples."""
+    outputs = [list[Output]() for _ in prompts]
+    for draft in continue_prompts(model, prompts):
+        text = "".join(model.tokenizer.decode_stream(draft.new, draft.prompt.text))
+        outputs[draft.index].append(Output(before_stop(text, model.decode.stop), draft.score))
+    return outputs
+
+
+def continue_prompts(model: ModelBundle, prompts: Sequence[Prompt]) -> list[Draft]:
+    """The finished drafts, in the order of their prompts, and then of their samples or scores."""
+    drafts = [x for index, prompt in enumerate(prompts) for x in _drafts(model, index, prompt)]
+    size = 1 if len(drafts) == 1 else padded_batch(len(drafts), model.decode.lines_at_once)
+    waiting, finished = sorted(drafts, key=lambda draft: len(draft.prompt.reads)), list[Draft]()
+    while waiting:
+        [longer] = collections.deque(_fill_context(model, waiting[:size], size), 1)
+        finished += [draft for draft in longer if not draft.left]
+        waiting = [draft for draft in longer if draft.left] + waiting[size:]
+    return sorted(finished, key=lambda draft: (draft.index, draft.sample, -draft.score))
+
+
+def stream(model: ModelBundle, prompt: Prompt) -> Iterator[str]:
+    """The text as soon as its tokens are chosen, which in a beam search is at the end."""
+    if model.decode.num_outputs:
+        raise InputError("a stream has one output: unset decode.num_outputs, or call generate")
+
+    def tokens(draft: Draft) -> Iterator[int]:
+        while draft.left:
+            for [longer] in _fill_context(model, [draft], 1, streams=model.decode.beams == 1):
+                yield from longer.new[len(draft.new) :]
+                draft = longer
+
+    [first] = _drafts(model, 0, prompt)
+    return until_stop(model.tokenizer.decode_stream(tokens(first), prompt.text), model.decode.stop)
+
+
+def _drafts(model: ModelBundle, index: int, prompt: Prompt) -> list[Draft]:
+    length = len(prompt.reads)
+    tell_what_is_read(model, index, len(_within(prompt.reads, model.context)), length)
+    limit = _limit(model, index, length)
+    return [Draft(index, sample, prompt, limit) for sample in range(model.decode.samples)]
 
 
 def _limit(model: ModelBundle, index: int, prompt_length: int) -> int:
@@ -70,39 +131,45 @@ def _within(text: list[int], context: int) -> list[int]:
 
 
 def _fill_context(
-    model: ModelBundle,
-    texts: dict[int, list[int]],
-    most: dict[int, int],
-    left: dict[int, int],
-    size: int,
-    stream: bool,
-) -> Iterator[tuple[int, int | None]]:
-    """Continues each text until it has used up its context, or ends, for which it gives None.
+    model: ModelBundle, drafts: list[Draft], size: int, streams: bool = False
+) -> Iterator[list[Draft]]:
+    """The drafts once each has ended or used up its context, or if it `streams` after each token.
 
-    A text may get the `most` new tokens, of which so many are `left`. What it gets depends
-    on no other in the batch.
+    What a draft gets depends on no other in the batch. An empty one becomes its n-best list, of
+    which each entry later goes on alone.
     """
-    read = {index: _within(text, model.context) for index, text in texts.items()}
-    tokens = np.full((size, padded_length(max(map(len, read.values())) - 1) + 1), -1, np.int32)
+    read = [_within(draft.prompt.reads + draft.new, model.context) for draft in drafts]
+    tokens = np.full((size, padded_length(max(map(len, read)) - 1) + 1), -1, np.int32)
     numbers, limits, written, allowed = np.zeros((4, size), np.int32)
-    places = np.zeros((size, 2), np.uint32)
-    for row, (index, ids) in enumerate(read.items()):
-        tokens[row, -len(ids) :], numbers[row], places[row] = ids, index, (index, len(texts[index]))
-        limits[row] = min(left[index], model.context - len(ids) + 1)
-        written[row], allowed[row] = most[index] - left[index], left[index]
+    places = np.zeros((size, 3), np.uint32)
+    for row, (draft, ids) in enumerate(zip(drafts, read, strict=True)):
+        tokens[row, -len(ids) :], written[row], allowed[row] = ids, len(draft.new), draft.left
+        places[row] = draft.index, len(draft.prompt.reads) + len(draft.new), draft.sample
+        limits[row] = min(draft.left, model.context - len(ids) + 1)
     if model.decode.beams == 1:
         limits = np.minimum(limits, _TOKENS_IN_ONE_GO)
     searcher = Searcher.of(model, constraints_of(model), padded_length(int(limits.max())))
     prompts = Prompts(tokens, written, allowed)  # type: ignore[arg-type]
-    state = searcher.start(prompts, numbers, limits, places), searcher.prefill(prompts)
-    if stream and model.decode.beams == 1:
-        progress = run_on_host(searcher.step, *state)
+    batch, stops = searcher.start(prompts, numbers, limits, places), model.decode.stop
+
+    def should_stop(row: int, ids: list[int]) -> bool:
+        draft, decode = drafts[row], model.tokenizer.decode_after
+        return bool(stops) and has_stop(decode(draft.new + ids, draft.prompt.text), stops)
+
+    if streams or stops:
+        steps = (rows.best for rows in searcher.run_on_host(batch, should_stop))
+        progress = steps if streams else iter(collections.deque(steps, 1))
     else:
-        _, _, (_, best, _) = searcher.run(*state)
+        _, _, (_, best, _) = searcher.run(batch, searcher.prefill(prompts))
         progress = iter([jax.device_get(best)])
-    given = [0] * size
     for best in progress:
-        for row, index in enumerate(read):
-            new = best.tokens[row, given[row] : best.lengths[row]].tolist()
-            yield from ((index, token) for token in new + [None] * bool(best.ended[row]))
-        given = best.lengths.tolist()
+        yield [
+            dataclasses.replace(
+                draft,
+                new=draft.new + ids,
+                score=draft.score + score,
+                ended=ended or should_stop(row, ids),
+            )
+            for row, draft in enumerate(drafts)
+            for ids, ended, score in n_best(best, row)[: 1 if draft.new else None]
+        ]

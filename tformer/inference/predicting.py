@@ -1,8 +1,9 @@
 """What a model makes of the targets of given examples, in one pass."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,19 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tformer.config.model import ModelConfig
 from tformer.data.batches import Encoded, lay_out
 from tformer.data.packing import pack
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.bundle import ModelBundle
+from tformer.inference.ensemble import Member, combined
 from tformer.inference.shapes import padded_length
 from tformer.kernels.implementation import for_reading
 from tformer.kernels.mesh import replicated
 from tformer.layers.call import Call
 from tformer.layers.embedding import to_logits
-from tformer.layers.linear import Params
 from tformer.layers.taps import Tap, no_tap
 from tformer.models.packed import predicting_vectors
+from tformer.models.transformer import parameter_dtype
 
 _BATCH_TOKENS = 1024  # For each device.
 _EXAMPLES_AT_ONCE = 10_000
@@ -37,33 +38,39 @@ class Prediction(NamedTuple):
     best_tokens: Int[np.ndarray, "targets count"]
 
 
-def predict(
-    params: Params,
-    config: ModelConfig,
-    examples: Sequence[Encoded],
-    count: int = 0,
-    tap: Tap = no_tap,
-) -> list[Prediction]:
-    """A prediction for each example, with the `count` best tokens. All batches have one shape.
+# From the members, each one's last vectors, the batch and a tap, to arrays for every position.
+Head = Callable[[list[Member], list[Array], Mapping[str, Array], Tap], tuple[Array, ...]]
 
-    Under a `tap`, each example starts a row of its own, where the tap can find its positions.
+
+def predict(model: ModelBundle, examples: Sequence[Encoded], count: int = 0) -> list[Prediction]:
+    """A prediction for each example, with the `count` best tokens."""
+    found = dict(at_targets(model, examples, _TokenHead(count)))
+    return [Prediction(*found[index]) for index in range(len(examples))]
+
+
+def at_targets(
+    model: ModelBundle, examples: Sequence[Encoded], head: Head
+) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """Each example's index, in any order, with what `head` gives at the positions of its targets.
+
+    All batches have one shape. Under a tap, each example starts a row of its own, where the tap
+    can find its positions.
     """
     lengths = np.array([[len(each.source), len(each.tokens)] for each in examples], int)
-    length = padded_length(int(lengths.max(initial=1)), 64)
+    length, tap = padded_length(int(lengths.max(initial=1)), 64), model.tap
     # The sources have rows of their own only where an encoder reads them for a decoder.
-    widths = length if config.is_encoder_decoder else 0, length
+    widths = length if model.config.is_encoder_decoder else 0, length
     rows = list(pack(lengths, widths)) if tap is no_tap else [[at] for at in range(len(examples))]
     size = 1 if len(rows) == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
-    found = {}
     for start in range(0, len(rows), size):
         chosen = rows[start : start + size]
-        batch = lay_out(([examples[index] for index in row] for row in chosen), size, widths)
-        arrays = batch["targets"], *jax.device_get(_predict(params, config, batch, count, tap))
-        for row, members in enumerate(chosen):
+        in_rows = ([examples[index] for index in row] for row in chosen)
+        batch = lay_out(in_rows, size, widths, model.config.token_types > 1)
+        arrays = jax.device_get(_read(model.members, batch, head, tap))
+        for row, indices in enumerate(chosen):
             scored = batch["segment_ids"][row] * (batch["weights"][row] > 0)
-            for segment, index in enumerate(members, 1):
-                found[index] = Prediction(*(array[row, scored == segment] for array in arrays))
-    return [found[index] for index in range(len(examples))]
+            for segment, index in enumerate(indices, 1):
+                yield index, [array[row, scored == segment] for array in arrays]
 
 
 def predict_texts(
@@ -74,7 +81,7 @@ def predict_texts(
     found: list[list[Prediction]] = [[] for _ in texts]
     while part := list(itertools.islice(stream, _EXAMPLES_AT_ONCE)):
         indices, examples = zip(*part, strict=True)
-        predictions = predict(model.params, model.config, examples, count, model.tap)
+        predictions = predict(model, examples, count)
         for index, prediction in zip(indices, predictions, strict=True):
             found[index].append(prediction)
     return [joined(parts) for parts in found]
@@ -88,12 +95,31 @@ def joined(predictions: Sequence[Prediction]) -> Prediction:
 
 
 @on_mesh_of_first_argument
-@functools.partial(jax.jit, static_argnames=("config", "count", "tap"))
-def _predict(
-    params: Params, config: ModelConfig, batch: Mapping[str, Array], count: int, tap: Tap
-) -> tuple[Array, Array, Array]:
-    call = Call(implementation=for_reading(batch["tokens"].shape[-1]), tap=tap)
-    x = predicting_vectors(params, config, batch, call, jnp.float32)
-    log_probs = jax.nn.log_softmax(tap("logits", to_logits(params["embedding"], config, x)))
-    of_targets = jnp.take_along_axis(log_probs, batch["targets"][..., None], axis=-1)[..., 0]
-    return replicated((of_targets, *jax.lax.top_k(log_probs, min(count, log_probs.shape[-1]))))
+@functools.partial(jax.jit, static_argnames=("head", "tap"))
+def _read(
+    members: list[Member], batch: Mapping[str, Array], head: Head, tap: Tap
+) -> tuple[Array, ...]:
+    def vectors(member: Member) -> Array:
+        call = Call(implementation=for_reading(batch["tokens"].shape[-1]), tap=tap)
+        dtype = parameter_dtype(member.params)
+        return predicting_vectors(member.params, member.config, batch, call, dtype)
+
+    return replicated(head(members, [*map(vectors, members)], batch, tap))
+
+
+@dataclasses.dataclass(frozen=True)
+class _TokenHead:
+    """The `Head` that gives the fields of a `Prediction`."""
+
+    count: int
+
+    def __call__(
+        self, members: list[Member], vectors: list[Array], batch: Mapping[str, Array], tap: Tap
+    ) -> tuple[Array, ...]:
+        pairs, targets = zip(members, vectors, strict=True), batch["targets"]
+        logits = combined(
+            [to_logits(each.params["embedding"], each.config, x) for each, x in pairs]
+        )
+        log_probs = jax.nn.log_softmax(tap("logits", logits))
+        of_targets = jnp.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
+        return targets, of_targets, *jax.lax.top_k(log_probs, min(self.count, logits.shape[-1]))

@@ -2,26 +2,28 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from tformer.config.model import ModelConfig
 from tformer.config.sections import DecodeConfig
 from tformer.decoding.beam import Beam
 from tformer.decoding.constraints import Constraint, History, constrained
-from tformer.decoding.drivers import Batch, Queue, run_compiled, step
+from tformer.decoding.drivers import Batch, Queue, run_compiled, run_on_host, step_on_host
 from tformer.decoding.greedy import Greedy
 from tformer.decoding.sampling import Sampling
-from tformer.decoding.search import Hypotheses, Search, going, start, unfinished
+from tformer.decoding.search import Hypotheses, Rows, Search, going, start, unfinished
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.bundle import ModelBundle
+from tformer.inference.ensemble import Member, combined
 from tformer.kernels.mesh import padded, replicated
 from tformer.layers.cache import Cache, KeyValues, Memory
 from tformer.layers.call import Call
-from tformer.layers.linear import Params
 from tformer.layers.taps import Tap
 from tformer.models.decoder import (
     decode_step,
@@ -35,7 +37,7 @@ from tformer.models.tokens import Tokens
 
 @struct.dataclass
 class Prompts:
-    """What each row goes on from. A translation's prompt is the start token, with a `memory`.
+    """What each row goes on from. A translation's prompt is the start token, with `memories`.
 
     A long text is written in pieces: it has `written` new tokens, and is `allowed` so many more.
     """
@@ -43,17 +45,45 @@ class Prompts:
     tokens: Int[Array, "batch width"]  # Each ends in the last column, with -1 before it.
     written: Int[Array, " batch"]
     allowed: Int[Array, " batch"]
-    memory: Memory | None = None
+    memories: list[Memory] | None = None  # One for each member of the ensemble.
+
+    def memory(self, member: int) -> Memory | None:
+        """That of one member."""
+        return self.memories[member] if self.memories else None
+
+
+class Hypothesis(NamedTuple):
+    """One entry of an n-best list, on the host. `ended` is False if the limit cut it."""
+
+    ids: list[int]
+    ended: bool
+    score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """One of several outputs. `score` is its log-probability, over any length penalty."""
+
+    text: str
+    score: float
+
+
+def n_best(best: Hypotheses, row: int) -> list[Hypothesis]:
+    """A row's hypotheses, best first, without the entries that the search could not fill."""
+    tokens, lengths, scores, ended = (x[row].tolist() for x in jax.tree.leaves(best))
+    found = [
+        Hypothesis(x[:n], *rest) for x, n, *rest in zip(tokens, lengths, ended, scores, strict=True)
+    ]
+    return found[:1] + [each for each in found[1:] if each.score > -np.inf]
 
 
 @struct.dataclass
 class Searcher:
     """Chooses up to `capacity` tokens for each row of a batch, whose inputs are `Prompts`."""
 
-    params: Params
+    members: list[Member]
     constraints: list[Constraint]
     seed: int
-    config: ModelConfig = struct.field(pytree_node=False)
     search: Search = struct.field(pytree_node=False)
     tap: Tap = struct.field(pytree_node=False)
     capacity: int = struct.field(pytree_node=False)
@@ -61,11 +91,9 @@ class Searcher:
     @staticmethod
     def of(model: ModelBundle, constraints: list[Constraint], capacity: int) -> "Searcher":
         """With the search that the model's settings ask for."""
-        params = for_decoding(model.params, model.config)
+        members = [Member(for_decoding(x.params, x.config), x.config) for x in model.members]
         search = _search_of(model.decode, tuple(model.tokenizer.roles.ends))
-        return Searcher(
-            params, constraints, model.decode.seed, model.config, search, model.tap, capacity
-        )
+        return Searcher(members, constraints, model.decode.seed, search, model.tap, capacity)
 
     @on_mesh_of_first_argument
     @functools.partial(jax.jit, static_argnames="width")
@@ -74,7 +102,7 @@ class Searcher:
         prompts: Prompts,
         numbers: Int[Array, " batch"],
         limits: Int[Array, " batch"],
-        places: Int[Array, "batch 2"],
+        places: Int[Array, "batch 3"],
         source: Tokens | None = None,
         width: int = 0,
     ) -> Batch:
@@ -83,54 +111,68 @@ class Searcher:
         A `source` is encoded, and padded to `width`, so that rows of any batch can swap places.
         """
         if source:
-            prompts = dataclasses.replace(prompts, memory=self._encode(source, width))
+            memories = [self._encode(member, source, width) for member in self.members]
+            prompts = dataclasses.replace(prompts, memories=memories)
         keys = None
         if isinstance(self.search, Sampling):
             seeded = jax.random.PRNGKey(self.seed)
             keys = jax.vmap(lambda at: functools.reduce(jax.random.fold_in, at, seeded))(places)
         first = jnp.maximum(prompts.tokens[:, -1], 0)
-        return Batch(start(first, limits, self.search.beams, self.capacity, keys), numbers, prompts)
+        return Batch(start(self.search, first, limits, self.capacity, keys), numbers, prompts)
 
     @on_mesh_of_first_argument
     @jax.jit
-    def prefill(self, prompts: Prompts) -> Cache:
-        """A cache that has read each prompt but for its last token, which the first step reads."""
+    def prefill(self, prompts: Prompts) -> list[Cache]:
+        """For each member, a cache that has read each prompt but for its last token."""
         rows, width = (tokens := prompts.tokens[:, :-1]).shape
-        cache = Cache(jnp.zeros(rows, jnp.int32), width + self.capacity, memory=prompts.memory)
-        if width:
-            read = jnp.maximum(tokens, 0), tokens >= 0
-            _, cache = decode_step(self.params, self.config, cache, *read, self.tap)
-        else:
-            cache = with_all_state(self.params, self.config, cache)
-        return for_beams(dataclasses.replace(cache, memory=None), self.search.beams, self.tap)
+        caches = []
+        for at, member in enumerate(self.members):
+            position, memory = jnp.zeros(rows, jnp.int32), prompts.memory(at)
+            cache = Cache(position, width + self.capacity, memory=memory)
+            if width:
+                read = jnp.maximum(tokens, 0), tokens >= 0
+                _, cache = decode_step(member.params, member.config, cache, *read, self.tap)
+            else:
+                cache = with_all_state(member.params, member.config, cache)
+            caches.append(dataclasses.replace(cache, memory=None))
+        return [for_beams(cache, self.search.beams, self.tap) for cache in caches]
 
     @on_mesh_of_first_argument
-    @functools.partial(jax.jit, donate_argnames=("batch", "cache"))
+    @functools.partial(jax.jit, donate_argnames=("batch", "caches"))
     def run(
-        self, batch: Batch, cache: Cache, waiting: Batch | None = None, count: int = 0
-    ) -> tuple[Batch, Cache, tuple[Array, Hypotheses, Array]]:
+        self, batch: Batch, caches: list[Cache], waiting: Batch | None = None, count: int = 0
+    ) -> tuple[Batch, list[Cache], tuple[Array, Hypotheses, Array]]:
         """The compiled loop, until all rows stop, or `count` that are `waiting` have replaced some.
 
-        Of the rows that stopped it also gives the number, the best hypothesis, and whether that
+        Of the rows that stopped it also gives the number, the n-best list, and whether the row
         outgrew the capacity.
         """
         queue = Queue(waiting, count, batch.without_inputs()) if waiting else None
-        batch, cache, queue = run_compiled(self.search, self._log_probs, batch, cache, queue)
+        batch, caches, queue = run_compiled(self.search, self._log_probs, batch, caches, queue)
         done = batch.without_inputs()
         if queue:
             done = jax.tree.map(functools.partial(jnp.where, count > 0), queue.finished, done)
         outcomes = done.numbers, done.rows.best, unfinished(self.search, done.rows)
-        return batch, cache, replicated(outcomes)
+        return batch, caches, replicated(outcomes)
+
+    def run_on_host(
+        self, batch: Batch, should_stop: Callable[[int, list[int]], bool]
+    ) -> Iterator[Rows]:
+        """The rows after each step. `should_stop(row, tokens)` may end a hypothesis early."""
+        return run_on_host(self._step, batch, self.prefill(batch.inputs), should_stop)
 
     @on_mesh_of_first_argument
-    @functools.partial(jax.jit, donate_argnames=("batch", "cache"))
-    def step(self, batch: Batch, cache: Cache) -> tuple[Batch, Cache, tuple[Hypotheses, Array]]:
-        """One token, for the loop on the host."""
-        batch, cache = step(self.search, self._log_probs, batch, cache)
-        return batch, cache, replicated((batch.rows.best, going(self.search, batch.rows).any()))
+    @functools.partial(jax.jit, donate_argnames=("batch", "caches"))
+    def _step(
+        self, batch: Batch, caches: list[Cache], stopped: np.ndarray
+    ) -> tuple[Batch, list[Cache], tuple[Rows, Array]]:
+        batch, caches = step_on_host(
+            self.search, self._log_probs, batch, caches, jnp.asarray(stopped)
+        )
+        return batch, caches, replicated((batch.rows, going(self.search, batch.rows)))
 
-    def _encode(self, source: Tokens, width: int) -> Memory:
-        memory = encode_memory(self.params, self.config, source, Call(tap=self.tap))
+    def _encode(self, member: Member, source: Tokens, width: int) -> Memory:
+        memory = encode_memory(member.params, member.config, source, Call(tap=self.tap))
         keys_values = {
             path: KeyValues(padded(each.key, width, -1), padded(each.value, width, -2))
             for path, each in memory.keys_values.items()
@@ -139,32 +181,31 @@ class Searcher:
         return Memory(keys_values, padded(source.segment_ids, width, -1))
 
     def _log_probs(
-        self, batch: Batch, cache: Cache
-    ) -> tuple[Float[Array, "batch beams vocab"], Cache]:
+        self, batch: Batch, caches: list[Cache]
+    ) -> tuple[Float[Array, "batch beams vocab"], list[Cache]]:
         rows, prompts, beams = batch.rows, batch.inputs, self.search.beams
         if beams > 1:
             firsts = beams * jnp.arange(len(rows.parents))[:, None]
-            cache = cache.reordered((firsts + rows.parents).ravel())
+            caches = [cache.reordered((firsts + rows.parents).ravel()) for cache in caches]
         # A row that has stopped must not step past a table of positions: it would cache NaN.
         read = (prompts.tokens >= 0).sum(-1, jnp.int32) + jnp.minimum(
             rows.position, rows.limits - 1
         )
-        position = jnp.maximum(read - 1, 0).repeat(beams)
-        cache = dataclasses.replace(cache, position=position, memory=prompts.memory)
-        logits, cache = decode_step(
-            self.params, self.config, cache, rows.last.reshape(-1, 1), tap=self.tap
-        )
-        scores = constrained(
-            self.constraints, logits.reshape(*rows.last.shape, -1), _history(batch)
-        )
-        return scores, dataclasses.replace(cache, memory=None)
+        position, last = jnp.maximum(read - 1, 0).repeat(beams), rows.last.reshape(-1, 1)
+        logits, stepped = [], []
+        for at, (member, cache) in enumerate(zip(self.members, caches, strict=True)):
+            cache = dataclasses.replace(cache, position=position, memory=prompts.memory(at))
+            own, cache = decode_step(member.params, member.config, cache, last, tap=self.tap)
+            logits.append(own.reshape(*rows.last.shape, -1))
+            stepped.append(dataclasses.replace(cache, memory=None))
+        return constrained(self.constraints, combined(logits), _history(batch)), stepped
 
 
 def _search_of(decode: DecodeConfig, ends: tuple[int, ...]) -> Search:
     if decode.temperature:
         return Sampling(ends, decode.temperature, decode.top_k, decode.top_p)
     if decode.beam_size > 1:
-        return Beam(ends, decode.beam_size, decode.length_penalty)
+        return Beam(ends, decode.beam_size, decode.length_penalty, decode.num_outputs or 1)
     return Greedy(ends)
 
 
@@ -173,7 +214,7 @@ def _history(batch: Batch) -> History:
     rows, beams = batch.rows, batch.rows.last.shape[1]
     prompts, count = jax.tree.map(
         lambda x: x[:, None].repeat(beams, 1),
-        (dataclasses.replace(batch.inputs, memory=None), rows.position),
+        (dataclasses.replace(batch.inputs, memories=None), rows.position),
     )
     is_chosen = jnp.arange(rows.tokens.shape[-1])[None, None] < count[..., None]
     return History(

@@ -44,7 +44,7 @@ def next_tokens(model: ModelBundle, prompts: Sequence[str], top: int) -> list[li
 def fill_masks(model: ModelBundle, texts: Sequence[str], top: int) -> list[Fill]:
     """The `top` candidates for each [MASK], which is one token. A text's are predicted at once."""
     examples = [with_masks(model.tokenizer, text) for text in texts]
-    for number, (ids, targets, _) in enumerate(examples, 1):
+    for number, (ids, targets, *_) in enumerate(examples, 1):
         if max(targets, default=UNSCORED) == UNSCORED:
             raise InputError(
                 f"text {number} has no masked token: write {MASK_TOKEN} where a word is missing"
@@ -85,5 +85,5 @@ def _candidates(
         pieces = model.tokenizer.pieces(tokens.tolist())
         return list(map(Candidate, pieces, map(math.exp, log_probs)))
 
-    found = predict(model.params, model.config, examples, top)
+    found = predict(model, examples, top)
     return [list(map(best, each.best_log_probs, each.best_tokens)) for each in found]

@@ -1,6 +1,7 @@
 """Lines in, lines out: splits the long ones, and sorts all into batches of a few shapes."""
 
 import collections
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,8 +12,9 @@ from tformer.data.scripts import joined
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.continuous_batching import Line, search_continuously
+from tformer.inference.searching import Hypothesis, Output
 from tformer.inference.shapes import padded_length
-from tformer.models.tokens import within_positions
+from tformer.inference.stop_strings import before_stop, has_stop
 
 _LEAST_CAPACITY = 32
 _log = logging.getLogger(__name__)
@@ -21,29 +23,52 @@ _log = logging.getLogger(__name__)
 class Translations(NamedTuple):
     """`cut` gives, by a line's index, the limit that it met. `split` lines were read in pieces."""
 
-    lines: list[str]
+    outputs: list[list[Output]]
     cut: dict[int, int]
     split: int
 
+    @property
+    def lines(self) -> list[str]:
+        """The first output of each line."""
+        return [each[0].text for each in self.outputs]
+
 
 def translate_lines(model: ModelBundle, lines: Sequence[str], first: int = 0) -> Translations:
-    """One line for each line. `first` is the index of the first of them in the whole input."""
-    pieces, searched = [list[str]() for _ in lines], list[Line]()
-    for index, sources in enumerate(_sources(model, [*map(model.as_read, lines)], first)):
-        for piece, source in enumerate(sources):
-            limit = output_limit(model, len(source))
-            searched.append(Line(len(searched), source, limit, (first + index, piece)))
-    cut: dict[int, int] = {}
-    for line, (ids, ended) in zip(searched, search_lines(model, searched), strict=True):
-        index = line.place[0] - first
-        pieces[index].append(" ".join(model.tokenizer.decode(ids).splitlines()))
-        cut |= {} if ended else {index: line.limit}
-    outputs = [each[0] if len(each) == 1 else joined(each) for each in pieces]
-    return Translations(outputs, cut, sum(len(each) > 1 for each in pieces))
+    """The outputs of each line. `first` is the index of the first of them in the whole input."""
+    decode, searched = model.decode, list[Line]()
+    sources = list(_sources(model, [*map(model.as_read, lines)], first))
+    for index, sample in itertools.product(range(len(lines)), range(decode.samples)):
+        for piece, source in enumerate(sources[index]):
+            place = first + index, piece, sample
+            searched.append(Line(len(searched), source, output_limit(model, len(source)), place))
+    pieces, cut = collections.defaultdict[tuple[int, int], list](list), dict[int, int]()
+    for line, found in zip(searched, search_lines(model, searched), strict=True):
+        index, _, sample = line.place
+        texts = [model.tokenizer.decode(each.ids) for each in found]
+        kept = (" ".join(before_stop(text, decode.stop).splitlines()) for text in texts)
+        pieces[index - first, sample].append([*map(Output, kept, (x.score for x in found))])
+        if not (found[0].ended or has_stop(texts[0], decode.stop)):
+            cut[index - first] = line.limit
+    outputs = [
+        [x for sample in range(decode.samples) for x in _whole(pieces[index, sample])]
+        for index in range(len(lines))
+    ]
+    return Translations(outputs, cut, sum(len(each) > 1 for each in sources))
 
 
-def search_lines(model: ModelBundle, lines: Sequence[Line]) -> list[tuple[list[int], bool]]:
-    """For lines numbered from 0: the ids of each output, and whether it ended within its limit.
+def _whole(pieces: list[list[Output]]) -> list[Output]:
+    """The n-best list of a line from those of its pieces, whose scores add up."""
+    if len(pieces) == 1:
+        return pieces[0]
+    best, count = [(0.0, list[str]())], max(map(len, pieces), default=1)
+    for outputs in pieces:
+        longer = [(score + x.score, [*texts, x.text]) for score, texts in best for x in outputs]
+        best = sorted(longer, key=lambda each: -each[0])[:count]
+    return [Output(joined(texts), score) for score, texts in best]
+
+
+def search_lines(model: ModelBundle, lines: Sequence[Line]) -> list[list[Hypothesis]]:
+    """The n-best list of each of these lines, which are numbered from 0.
 
     A cache as long as the limit would stay mostly empty. So a line gets the capacity that it is
     likely to need, and the rare one that outgrows that starts anew with more.
@@ -58,21 +83,19 @@ def search_lines(model: ModelBundle, lines: Sequence[Line]) -> list[tuple[list[i
     found = {}
     while by_capacity:
         capacity = min(by_capacity)
-        for number, ids, ended in search_continuously(model, by_capacity.pop(capacity), capacity):
-            if ids is None:
+        for number, best in search_continuously(model, by_capacity.pop(capacity), capacity):
+            if best is None:
                 enlist(lines[number], 2 * capacity)
-            else:
-                is_forced = (
-                    model.rules.forced_end is not None and len(ids) + 1 >= lines[number].limit
-                )
-                found[number] = ids, ended and not is_forced
+            else:  # An end token that was forced at the limit has cut the text, too.
+                room = lines[number].limit - (model.rules.forced_end is not None)
+                found[number] = [x._replace(ended=x.ended and len(x.ids) < room) for x in best]
     return [found[line.number] for line in lines]
 
 
 def output_limit(model: ModelBundle, length: int) -> int:
     """The most tokens in the translation of a source of that length."""
     limit = model.decode.max_new_tokens or model.lengths.output(length)
-    return within_positions(model.config, limit)
+    return model.within_positions(limit)
 
 
 def warn_of_cuts(translations: Translations, first: int = 0) -> None:
@@ -87,7 +110,7 @@ def warn_of_cuts(translations: Translations, first: int = 0) -> None:
 def _sources(model: ModelBundle, lines: Sequence[str], first: int) -> Iterator[list[list[int]]]:
     """What the encoder reads of each line: nothing, all of it, or each of its pieces."""
     tokenizer, asked = model.tokenizer, model.decode.max_source_tokens
-    most = within_positions(model.config, asked or model.lengths.source)
+    most = model.within_positions(asked or model.lengths.source)
 
     def read(texts: Sequence[str]) -> list[list[int]]:
         encoded = tokenizer.encode_batch([model.prefix + text for text in texts], first)
@@ -102,7 +125,7 @@ def _sources(model: ModelBundle, lines: Sequence[str], first: int) -> Iterator[l
             continue
         sources = read(in_pieces(line, fits, model.lengths.sentences))
         longest = max(map(len, sources))
-        if len(read([""])[0]) >= most or within_positions(model.config, longest) < longest:
+        if len(read([""])[0]) >= most or model.within_positions(longest) < longest:
             raise InputError(
                 f"a source of {most} tokens has no room for text beside its special tokens and "
                 "data.prefix: raise decode.max_source_tokens, or shorten the prefix"

@@ -1,5 +1,6 @@
 """A model as the tensors and the JSON files of a family that can express it."""
 
+import dataclasses
 import json
 import math
 
@@ -37,6 +38,7 @@ def choose_family(
         name: family
         for name, family in FAMILIES.items()
         if family.stacks == stacks and family.pad_id in (None, tokenizer and tokenizer.pad_id)
+        if family.classifier or not config.labels
     }
     if model_type and model_type not in suited:
         raise ConfigError(
@@ -70,7 +72,14 @@ def _changes_experts(config: ModelConfig, needs: list[str]) -> bool:
 
 
 def _size(config: ModelConfig) -> int:
-    return sum(map(math.prod, parameter_shapes(config, config.vocab_size or 1).values()))
+    """Without the token types, whose few rows should decide nothing."""
+    shapes = parameter_shapes(dataclasses.replace(config, token_types=0), config.vocab_size or 1)
+    return sum(math.prod(shape) for path, shape in shapes.items() if _is_exported(path, config))
+
+
+def _is_exported(path: str, config: ModelConfig) -> bool:
+    """A classifier has no use for the layers that give logits to tokens."""
+    return not (config.labels and path.startswith("embedding/") and path != "embedding/tokens")
 
 
 def convert(
@@ -90,16 +99,18 @@ def convert(
     tensors: dict[str, np.ndarray] = {}
     for path, parts in pieces(family, target, keys).items():
         array = params.pop(path)
-        for piece in parts:
+        for piece in parts if _is_exported(path, config) else ():
             piece.put(
                 array[piece.index],
                 tensors.setdefault(piece.name, np.zeros(piece.shape, np.float32)),
             )
     tensors |= family.computed(target)
-    if family.token_types:
-        tensors[family.token_types] = np.zeros((2, config.d_model), np.float32)
     for name, copies in () if config.tie_embeddings else family.copies.items():
-        tensors |= dict.fromkeys(copies, tensors[name])  # They are tied only if the output is.
+        if name in tensors:  # They are tied only if the output is.
+            tensors |= dict.fromkeys(copies, tensors[name])
+    if config.labels and (head := family.classifier):
+        own = (f"{head.output}.", f"{head.pooler}.")
+        tensors = {x if x.startswith(own) else head.wrapper + x: y for x, y in tensors.items()}
     return keys | {"dtype": "float32"}, tensors
 
 
@@ -132,14 +143,15 @@ def tokenizer_files(
         steps = [tokenizers.normalizers.NFC(), tokenizers.normalizers.Strip(), backend.normalizer]
         backend.normalizer = tokenizers.normalizers.Sequence([x for x in steps if x is not None])
     frame = (roles.before_source, roles.after_source)
-    before, after = frame if config.encoder_layers else (roles.before_prompt, [])
-    opening, closing = ([f"#{token}" for token in ids] for ids in (before, after))
+    before, after = frame if config.encoder_layers or config.labels else (roles.before_prompt, [])
+    between, second = tokenizer.between_texts, tokenizer.second_type(config.token_types)
+    opening, middle, closing = ([f"#{token}" for token in ids] for ids in (before, between, after))
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         single=[*opening, "$A", *closing],
-        pair=[*opening, "$A", *closing, "$B", *closing],
+        pair=[*opening, "$A", *middle, *(f"{x}:{second}" for x in ["$B", *closing])],
         special_tokens=[
             {"id": f"#{token}", "ids": [token], "tokens": [backend.id_to_token(token)]}
-            for token in {*before, *after}
+            for token in {*before, *between, *after}
         ],
     )
     model = json.loads(tokenizer.to_json())["model"]
@@ -169,9 +181,10 @@ def tokenizer_files(
     return json.dumps(whole, ensure_ascii=False), {
         **({"auto_map": {"AutoTokenizer": [None, None]}} if is_overruled else {}),
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", "attention_mask"],
+        "model_input_names": ["input_ids", *["token_type_ids"] * second, "attention_mask"],
         "model_max_length": config.max_positions,
-        "split_special_tokens": roles.spellings_are_text,
+        # A chat template writes special tokens by their spellings.
+        "split_special_tokens": roles.spellings_are_text and not tokenizer.chat_template,
         "clean_up_tokenization_spaces": False,
         "added_tokens_decoder": {},  # Or the mask token would be made a special one again.
         **{name: backend.id_to_token(token) for name, token in named.items() if token is not None},

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,30 @@ ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
     "relu2": "squared_relu",
 }
+_MULTI_LABEL = "multi_label_classification"
 # Keys that `transformers` reads in any family, and that would change the arithmetic.
 _UNSET_IN_ALL = (
     *("attention_chunk_size", "kv_sharing_modes", "per_layer_config"),
     *("quantization_config", "transformers_weights"),
 )
+
+
+class Classifier(NamedTuple):
+    """A family's …ForSequenceClassification: the start of that name, and its head's modules.
+
+    `wrapper` is the module that holds the rest, if the family's other classes have none.
+    """
+
+    stem: str
+    output: str = "score"
+    pooler: str = ""
+    activation: str = "none"
+    wrapper: str = ""
+
+    @property
+    def architecture(self) -> str:
+        """The name of the class."""
+        return f"{self.stem}ForSequenceClassification"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +72,7 @@ class Family:
     head: str = ""  # A pattern for tensors that all may be absent: those of an encoder's head,
     with_head: str = ""  # unless the config's `architectures` fit this pattern.
     optional_rows: tuple[str, ...] = ()  # Vectors that are stored as [1, n], and zero if absent.
-    token_types: str = ""  # A table whose first row is added to the encoder's positions.
+    classifier: Classifier | None = None
     # Where the queries, keys and values lie in a tensor that holds all three.
     fused: Callable[[ModelConfig], Sequence[np.ndarray]] | None = None
     transposed: bool = True  # Whether a block's matrices are [outputs, inputs].
@@ -90,7 +109,7 @@ class Family:
                 other = origins[field]
                 raise ConfigError(f"{key}={value} is not supported beside {other}={keys[other]}")
             origins[field] = key
-        fields = self.traits | fields | self.read_rest(keys)
+        fields = self.traits | fields | self.read_rest(keys) | self._read_labels(keys)
         if self.read_block:
             depth = ModelConfig(decoder_layers=fields["decoder_layers"]).decoder_layers  # Checked.
             fields |= _as_pattern([self.read_block(keys, layer) for layer in range(depth)])
@@ -98,6 +117,28 @@ class Family:
         self._check_windows(keys, config)
         rows = config.max_positions - self.counts_unused * self.unused_positions(keys)
         return dataclasses.replace(config, max_positions=rows)
+
+    def _read_labels(self, keys: Values) -> Values:
+        if not (self.classifier and "ForSequenceClassification" in str(keys.get("architectures"))):
+            return {}
+        named = {int(number): str(x) for number, x in (keys.get("id2label") or {}).items()}
+        if not 0 < (count := len(named) or keys.get("num_labels", 2)) <= 2**20:
+            raise ConfigError(f"num_labels={count} is not supported")
+        return {
+            "labels": [named.get(number, f"LABEL_{number}") for number in range(count)],
+            "pooler": self.classifier.activation,
+            "multi_label": keys.get("problem_type") in (_MULTI_LABEL, "regression"),
+        }
+
+    def _write_labels(self, config: ModelConfig) -> Values:
+        if not (self.classifier and config.labels):
+            return {}
+        return {
+            "architectures": [self.classifier.architecture],
+            "id2label": dict(enumerate(config.labels)),
+            "label2id": {label: number for number, label in enumerate(config.labels)},
+            **({"problem_type": _MULTI_LABEL} if config.multi_label else {}),
+        }
 
     def _check_windows(self, keys: Values, config: ModelConfig) -> None:
         """The cache of `transformers` follows these keys even in a family that has no windows."""
@@ -117,6 +158,7 @@ class Family:
             elif field == "max_positions" and self.counts_unused:
                 keys[key] += self.unused_positions(self.token_ids | token_ids)
         about = {"architectures": [self.architecture], "model_type": self.model_type}
+        about |= self._write_labels(config)
         return about | keys | self.fixed | self.write_rest(config) | self.token_ids | token_ids
 
     def with_defaults(self, given: Mapping[str, Any]) -> Values:
@@ -129,6 +171,9 @@ class Family:
         """Their name for a parameter of ours."""
         module, _, leaf = path.rpartition("/")
         ending = "bias" if leaf == "bias" else "weight"
+        if self.classifier and module in ("classifier", "pooler"):
+            head = self.classifier
+            return f"{head.pooler if module == 'pooler' else head.output}.{ending}"
         return self.names.get(path) or f"{self.names[module]}.{ending}"
 
     def bare(self, name: str) -> str:

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tformer.data.tokenizer import TEMPLATE_FILE
 from tformer.errors import InputError, RunError
 from tformer.interop.families import FAMILIES
 from tformer.interop.family import Family, Values
@@ -24,7 +25,12 @@ _FILES = [
     *("config.json", "generation_config.json", _WEIGHTS, _INDEX, *VOCABULARY_FILES),
     *("tokenizer_config.json", "added_tokens.json"),
 ]
-_OLDER_SETTINGS = "special_tokens_map.json"
+# Few models or commands need these. The last three are those of sentence-transformers.
+_OPTIONAL = [
+    *("special_tokens_map.json", TEMPLATE_FILE),
+    *("modules.json", "*sentence_*.json", "*_Pooling/config.json"),
+]
+_IN_OTHER_FOLDERS = "[!0-9]*/*"  # The modules of sentence-transformers start with their number.
 
 
 def find_pretrained(name: str) -> Path | None:
@@ -44,7 +50,7 @@ def model_files(folder: Path) -> list[Path]:
     return sorted(
         {
             *weight_files(folder),
-            *(path for x in (*_FILES, _OLDER_SETTINGS) for path in folder.glob(x)),
+            *(path for x in (*_FILES, *_OPTIONAL) for path in folder.glob(x)),
         }
     )
 
@@ -104,9 +110,9 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
             huggingface_hub.snapshot_download, repository, revision=commit, tqdm_class=Patient
         )
         try:
-            fetch(allow_patterns=[*_FILES, _OLDER_SETTINGS], ignore_patterns="*/*")
+            fetch(allow_patterns=[*_FILES, *_OPTIONAL], ignore_patterns=_IN_OTHER_FOLDERS)
         except huggingface_hub.errors.LocalEntryNotFoundError:
-            # That file seldom matters, so offline a model opens from a cache that lacks only it.
+            # Offline, a model opens from a cache that lacks only optional files.
             fetch(allow_patterns=_FILES, ignore_patterns="*/*")
         if shards := [x.relative_to(folder) for x in weight_files(folder) if not x.exists()]:
             fetch(allow_patterns=[glob.escape(shard.as_posix()) for shard in shards])

@@ -14,7 +14,7 @@ from tformer.interop.family import Values
 # The settings that change the text and that tformer lacks, each with the value at which it is off.
 UNSUPPORTED: Values = {
     **dict.fromkeys(["constraints", "dola_layers", "exponential_decay_length_penalty", "max_time"]),
-    **dict.fromkeys(["force_words_ids", "sequence_bias", "stop_strings", "watermarking_config"]),
+    **dict.fromkeys(["force_words_ids", "sequence_bias", "watermarking_config"]),
     **{"encoder_no_repeat_ngram_size": 0, "penalty_alpha": 0, "token_healing": False},
     **{"encoder_repetition_penalty": 1, "guidance_scale": 1, "num_beam_groups": 1},
 }
@@ -87,7 +87,7 @@ def read_generation(given: Values, config: ModelConfig) -> tuple[DecodeConfig, R
 FOLLOWED = (
     *("num_beams", "temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size"),
     *("min_length", "max_length", "min_new_tokens", "max_new_tokens", "renormalize_logits"),
-    *("bad_words_ids", "begin_suppress_tokens", "forced_eos_token_id"),
+    *("bad_words_ids", "begin_suppress_tokens", "forced_eos_token_id", "stop_strings"),
 )
 
 
@@ -117,6 +117,8 @@ def _fields(key: str, keys: Values, config: ModelConfig) -> Values:
             return {key: min(value, MOST_NEW_TOKENS)}
         case "min_length" | "max_length":
             return {key: int(value)}
+        case "stop_strings":
+            return {"stop": value}
         case "renormalize_logits":
             return {"renormalize": bool(value)}
         case "bad_words_ids":
@@ -144,6 +146,7 @@ def write_generation(decode: DecodeConfig, rules: Rules, roles: Roles, translate
         "no_repeat_ngram_size": decode.no_repeat_ngram_size,
         "repetition_penalty": decode.repetition_penalty != 1 and decode.repetition_penalty,
         "renormalize_logits": rules.renormalize,
+        "stop_strings": decode.stop,
         "bad_words_ids": [*rules.bad_words, *([x] for x in roles.banned if x in roles.start[1:])],
         "suppress_tokens": [x for x in roles.banned if x not in roles.start[1:]],
         "begin_suppress_tokens": rules.banned_first or roles.ends * roles.never_blank * translates,

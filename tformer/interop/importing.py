@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
@@ -45,7 +46,7 @@ class Pretrained:
             self._headless = self._lacks_head(keys)
             self._config = config = self._as_stored(config, keys)
             self._pieces = pieces(self._family, config, keys)
-            self._check_tensors(keys)
+            self._check_tensors()
             # As in `transformers`, the model's config stands in for a generation config.
             generation = read_json(folder / "generation_config.json") or given
             stated = {key: value for key, value in generation.items() if value is not None}
@@ -67,27 +68,26 @@ class Pretrained:
             decode=decode,
         )
 
-    def read(self, mesh: Mesh) -> Params:
-        """As float32, one parameter at a time. The largest go first, while memory is emptiest."""
+    def read(self, mesh: Mesh, dtype: jnp.dtype | None = None) -> Params:
+        """In `dtype` or float32, one array at a time: the largest while memory is emptiest."""
         shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), self._config))
         wanted, params = by_path(placed(shapes, mesh)), {}
         for path in sorted(wanted, key=lambda path: -math.prod(wanted[path].shape)):
-            array, sharding = self._array(path, wanted[path].shape), wanted[path].sharding
+            array = self._array(path, wanted[path].shape, dtype or np.dtype(np.float32))
+            sharding = wanted[path].sharding
             params[path] = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
             del array
             params[path].block_until_ready()
         return unflatten_dict(params, sep="/")
 
-    def _array(self, path: str, shape: tuple[int, ...]) -> np.ndarray:
-        array = np.zeros(shape, np.float32)
+    def _array(self, path: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        array = np.zeros(shape, dtype)
         for piece in self._pieces[path]:
             for name in self._names(piece.name)[:1]:
-                array[piece.index] = piece.ours(self._tensors.read(name))
+                array[piece.index] = piece.ours(self._tensors.read_as(name, dtype))
         if self._headless and path.startswith("embedding/transform") and "bias" not in path:
             # See `Model.has_head`.
-            array += np.eye(len(array), dtype=np.float32) if array.ndim > 1 else 1
-        if path == "encoder/positions/table" and self._family.token_types:
-            array += self._tensors.read(self._names(self._family.token_types)[0])[0]
+            array[...] = np.eye(len(array), dtype=dtype) if array.ndim > 1 else 1
         return array
 
     def _names(self, name: str) -> list[str]:
@@ -105,19 +105,17 @@ class Pretrained:
         if config.tie_embeddings and all(tables):
             tied = self._tensors.are_equal(tables[0][0], tables[1][0])
             return dataclasses.replace(config, tie_embeddings=tied)
-        return dataclasses.replace(config, tie_embeddings=True) if self._headless else config
+        lacks_output = self._headless or (config.labels and not tables[1])
+        return dataclasses.replace(config, tie_embeddings=True) if lacks_output else config
 
     def _lacks_head(self, keys: dict) -> bool:
         head = self._family.head
         promised = re.search(self._family.with_head, str(keys.get("architectures")))
         return bool(head) and not (promised or any(re.fullmatch(head, x) for x in self._stored))
 
-    def _check_tensors(self, keys: dict) -> None:
+    def _check_tensors(self) -> None:
         family, stored = self._family, self._tensors.shapes
         expected = {piece.name: piece.shape for each in self._pieces.values() for piece in each}
-        if family.token_types:
-            rows = keys.get("type_vocab_size", 2)
-            expected[family.token_types] = rows, self._config.d_model
         faults, used = [], set()
         for name, shape in expected.items():
             used.update(names := self._names(name))

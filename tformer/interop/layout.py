@@ -64,7 +64,8 @@ def pieces(family: Family, config: ModelConfig, keys: Values) -> dict[str, list[
             shape, place = (unused + shape[0], shape[1]), (slice(unused, None),)
         elif name in family.optional_rows:
             shape, place = (1, *shape), (0,)
-        transposed, axis = family.transposed and path.endswith("kernel"), _feature_axis(path)
+        is_linear = family.transposed or path == "classifier/kernel"
+        transposed, axis = is_linear and path.endswith("kernel"), _feature_axis(path)
         offset = family.scale_offset * path.endswith("/scale")
         how = transposed, scale, offset, order if family.sines_first and axis else None, axis
         found[path] = [

@@ -12,6 +12,7 @@ from tformer.models.parameters import parameter_shapes, stacked_layers
 
 _FOLDED = ("embedding_scale", "attention_scale", "logit_scale", "mup_base_width", "num_kv_heads")
 _UNSEEN = ("dropout", "attention_dropout", "balance_loss", "zero_init_outputs", "max_positions")
+_OF_TOKEN_LOGITS = ("output_transform", "logit_bias", "logit_cap", "tie_embeddings")
 
 
 def obstacles(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
@@ -29,12 +30,16 @@ def _in_block(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
             cleaned_values(block, "model")
             | widths
             | experts
+            | {"pooler": block.pooler_activation}
             | {"attention_bias": block.biased_projections or "none"}
         )
 
     ours, theirs = values(config), values(target)
     free = {*_FOLDED, *_UNSEEN, *(name for name in ("bias", "logit_bias") if theirs[name])}
     free |= {x for x in ours if x.startswith(("rotary", "relative")) and config.positions not in x}
+    free.update(_OF_TOKEN_LOGITS if config.labels else ("pooler", "multi_label"))
+    if not config.token_types:
+        free.add("token_types")
     if config.positions in ("sinusoidal", "none") and target.positions == "learned":
         free.add("positions")
     if target.key_value_heads % config.key_value_heads:  # Heads can be repeated, but not merged.
@@ -94,9 +99,11 @@ def _fold_outer_scales(path: str, x: np.ndarray, config: ModelConfig, target: Mo
     if path.endswith("positions/table") and config.positions == "sinusoidal":
         x += np.asarray(sinusoidal_positions(np.arange(len(x)), config.d_model))  # type: ignore[arg-type]
         x /= target.input_scale
-    elif path == "embedding/tokens" or (config.positions == "learned" and "positions" in path):
+    elif path.endswith(("embedding/tokens", "/token_types")) or (
+        config.positions == "learned" and "positions" in path
+    ):
         x *= inputs
-    elif path.startswith(last):
+    elif path.startswith(last) and not config.labels:
         x[-1 if "/blocks/" in path else ...] *= outputs
 
 

@@ -44,10 +44,23 @@ class Tensors:
         with _open(path) as file:
             return file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
 
+    def read_as(self, name: str, dtype: np.dtype) -> np.ndarray:
+        """A large table is cast a part at a time, so it is never whole in a wider dtype."""
+        is_narrowed = self._origins[name][1] == "F32" and dtype.itemsize < 4
+        if len(parts := self._parts(name)) < 2 or not is_narrowed:
+            return self.read(name)
+        array = np.empty(self.shapes[name], dtype)
+        for rows in parts:
+            array[rows] = self.read(name, rows)
+        return array
+
     def are_equal(self, first: str, second: str) -> bool:
         """Compared a part at a time."""
-        count = (*self.shapes[first], 0)[0]
-        parts = (slice(at, min(count, at + _ROWS_AT_ONCE)) for at in range(0, count, _ROWS_AT_ONCE))
         return self.shapes[first] == self.shapes[second] and all(
-            np.array_equal(self.read(first, rows), self.read(second, rows)) for rows in parts
+            np.array_equal(self.read(first, rows), self.read(second, rows))
+            for rows in self._parts(first)
         )
+
+    def _parts(self, name: str) -> list[slice]:
+        count = (*self.shapes[name], 0)[0]
+        return [slice(at, min(count, at + _ROWS_AT_ONCE)) for at in range(0, count, _ROWS_AT_ONCE)]

@@ -37,13 +37,19 @@ class Pipeline(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TokenizerClass:
-    """`frame` names the tokens before and after a text, unless `tokenizer.json` decides them."""
+    """`frame` names the tokens before and after a text, unless `tokenizer.json` decides them.
+
+    The two texts of a pair have the closing token between them, `separators` times. The tokens of
+    the second have type 1 in a class that `marks_pairs`.
+    """
 
     model: str  # The `type` that the model in `tokenizer.json` must have.
     build: Callable[[Vocabulary, Values], Pipeline]
     defaults: Values
     frame: tuple[list[str], list[str]] | None = None
     more_special: Callable[[Values], list[str]] = lambda settings: []
+    separators: int = 1
+    marks_pairs: bool = False
 
 
 def _byte_level(vocabulary: Vocabulary, settings: Values) -> Pipeline:
@@ -147,8 +153,11 @@ _BERT = TokenizerClass(
     _word_pieces,
     _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]"),
     (["cls_token"], ["sep_token"]),
+    marks_pairs=True,
 )
-_ROBERTA = TokenizerClass("BPE", _byte_level, _OF_ROBERTA, (["cls_token"], ["sep_token"]))
+_ROBERTA = TokenizerClass(
+    "BPE", _byte_level, _OF_ROBERTA, (["cls_token"], ["sep_token"]), separators=2
+)
 
 # By name, less any "Fast" at its end.
 CLASSES = {
@@ -170,6 +179,7 @@ CLASSES = {
         ),
         _OF_ROBERTA,
         (["bos_token"], ["eos_token"]),
+        separators=2,
     ),
     "T5Tokenizer": TokenizerClass(
         "Unigram",

@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders
 
 from tformer.config.model import ModelConfig
-from tformer.data.tokenizer import Roles, Tokenizer
+from tformer.data.tokenizer import TEMPLATE_FILE, Roles, Tokenizer
 from tformer.errors import InputError, TformerError
 from tformer.interop import vocabulary_files
 from tformer.interop.family import Family, Values, unsupported
@@ -46,6 +46,7 @@ def read_tokenizer(
         backend, target_scores = _backend(folder, whole, kind, settings)
         _add_tokens(backend, folder, whole, kind, settings)
         frame = _frame(backend, whole, kind, settings)
+        template = _chat_template(folder, settings)
     except TformerError:
         raise
     except Exception as error:  # `tokenizers` raises the bare class.
@@ -56,10 +57,11 @@ def read_tokenizer(
         role: backend.token_to_id(str(settings[role])) for role in _ROLES if settings.get(role)
     }
     text = bool(settings.get("split_special_tokens"))
-    roles = _roles(
-        config, keys | named, frame, spellings_are_text=text, target_scores=target_scores
-    )
-    return Tokenizer.with_roles(_resized(backend, config.vocab_size or 0), roles)
+    inputs = settings.get("model_input_names")
+    marks_pairs = "token_type_ids" in inputs if inputs else bool(kind and kind.marks_pairs)
+    others = {"target_scores": target_scores, "marks_pairs": marks_pairs}
+    roles = _roles(config, keys | named, frame, spellings_are_text=text, **others)
+    return Tokenizer.with_roles(_resized(backend, config.vocab_size or 0), roles, template)
 
 
 def _settings(folder: Path) -> Values:
@@ -156,25 +158,38 @@ def _added(traits: Values, **fixed: bool) -> AddedToken:
 
 def _frame(
     backend: tokenizers.Tokenizer, whole: Values, kind: TokenizerClass | None, settings: Values
-) -> tuple[list[int], list[int]]:
-    """The special tokens that stand before and after a text."""
+) -> tuple[list[int], list[int], list[int]]:
+    """The special tokens that stand before a text, between the two of a pair, and after."""
 
     def ids(roles: list[str]) -> list:
         return [backend.token_to_id(str(settings[role])) for role in roles if settings.get(role)]
 
     if kind and kind.frame and (whole or any(kind.frame)):
-        return ids(kind.frame[0]), ids(kind.frame[1])
+        return ids(kind.frame[0]), ids(kind.frame[1]) * kind.separators, ids(kind.frame[1])
     if not whole:
         before, after = ([x] * bool(settings.get(f"add_{x}")) for x in ("bos_token", "eos_token"))
-        return ids(before), ids(after)
+        return ids(before), ids(after + before), ids(after)
     template: Values = {
         "model": {"vocab": {}, "merges": []},
         "post_processor": whole.get("post_processor"),
     }
+    process = tokenizers.Tokenizer.from_str(json.dumps(template))
     text = tokenizers.Encoding.merge([])
     text.pad(1, pad_id=2**31)
-    framed = tokenizers.Tokenizer.from_str(json.dumps(template)).post_process(text).ids
-    return framed[: framed.index(2**31)], framed[framed.index(2**31) + 1 :]
+    alone, pair = process.post_process(text).ids, process.post_process(text, text).ids
+    at, *later = (index for index, token in enumerate(pair) if token == 2**31)
+    between = pair[at + 1 : later[0]] if later else []
+    return alone[: alone.index(2**31)], between, alone[alone.index(2**31) + 1 :]
+
+
+def _chat_template(folder: Path, settings: Values) -> str | None:
+    """That of the folder's own file, or else of the settings, which may name several."""
+    if (file := folder / TEMPLATE_FILE).exists():
+        return file.read_text("utf-8-sig")
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {each["name"]: each["template"] for each in template}.get("default")
+    return template if isinstance(template, str) else None
 
 
 def _clean_up_spaces(backend: tokenizers.Tokenizer, settings: Values) -> None:
@@ -185,12 +200,12 @@ def _clean_up_spaces(backend: tokenizers.Tokenizer, settings: Values) -> None:
         backend.decoder = decoders.Sequence([words, decoders.Fuse(), *joins])
 
 
-def _roles(config: ModelConfig, keys: Values, frame: tuple[list, list], **others: Any) -> Roles:
+def _roles(config: ModelConfig, keys: Values, frame: tuple[list, ...], **others: Any) -> Roles:
     """`keys` has the configs' ids, as `eos_token_id`, and the tokenizer's own, as `eos_token`.
 
     The tokenizer's come first, for a config often keeps its class's default in another vocabulary.
     """
-    size, (before, after) = config.vocab_size or 0, frame
+    size, (before, between, after) = config.vocab_size or 0, frame
 
     def ids(*names: str) -> list[int]:
         values = (x if isinstance(x := keys.get(name), list) else [x] for name in names)
@@ -214,6 +229,7 @@ def _roles(config: ModelConfig, keys: Values, frame: tuple[list, list], **others
         before_prompt=before,
         before_source=before,
         after_source=after,
+        between_texts=between,
         pad=(ids("pad_token_id", "pad_token") or ends)[0],
         mask=next(iter(ids("mask_token")), None),
         banned=ids("suppress_tokens") + [x for x in ids("bad_tokens") if x not in ends],

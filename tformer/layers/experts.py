@@ -10,7 +10,7 @@ from tformer.config.model import Layer, ModelConfig
 from tformer.kernels.routing import Linear, routed
 from tformer.layers.call import Call
 from tformer.layers.feed_forward import ACTIVATIONS, init_gated, network_cost
-from tformer.layers.linear import Params, init_linear, linear
+from tformer.layers.linear import Params, init_linear, linear, merge_lora
 from tformer.layers.norm import widened
 from tformer.layers.slots import Cost, Workload
 
@@ -39,7 +39,7 @@ def experts(
         gate = ACTIVATIONS[config.activation](linear("gate", x))
         return linear("contract", gate * linear("expand", x))
 
-    weights = {name: params[name]["kernel"] for name in ("gate", "expand", "contract")}
+    weights = {name: merge_lora(params[name])["kernel"] for name in ("gate", "expand", "contract")}
     tokens = (each.reshape(-1, each.shape[-1]) for each in (x, chosen, gates))
     return routed(expert, weights, *tokens).reshape(x.shape)
 

@@ -4,12 +4,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Float
 
 from tformer.kernels.implementation import Implementation
 from tformer.kernels.matmul import matmul
 
 Params = dict[str, Any]
+
+
+@struct.dataclass
+class LowRank:
+    """The term A B that LoRA adds to a kernel (Hu et al., 2021). It lies beside that, as "lora"."""
+
+    a: Float[Array, "... inputs rank"]
+    b: Float[Array, "... rank outputs"]
 
 
 def init_linear(key: Array, inputs: int, outputs: int, bias: bool, zero: bool = False) -> Params:
@@ -22,6 +31,26 @@ def init_linear(key: Array, inputs: int, outputs: int, bias: bool, zero: bool = 
 def linear(
     params: Params, x: Float[Array, "... inputs"], implementation: Implementation = "plain"
 ) -> Float[Array, "... outputs"]:
-    """x W + b."""
+    """x W + b, or under LoRA x W + (x A) B + b."""
     y = matmul(x, params["kernel"], implementation)
+    if isinstance(lora := params.get("lora"), LowRank):
+        y += matmul(matmul(x, lora.a, implementation), lora.b, implementation)
     return y + jnp.broadcast_to(params["bias"], y.shape).astype(y.dtype) if "bias" in params else y
+
+
+def merge_lora(params: Params) -> Params:
+    """Plain parameters that compute the same: each kernel W with an adapter becomes W + A B."""
+
+    def is_adapted(node: Any) -> bool:
+        return isinstance(node, dict) and isinstance(node.get("lora"), LowRank)
+
+    def merged(node: Any) -> Any:
+        if not is_adapted(node):
+            return node
+        kernel = node["kernel"] + jnp.matmul(node["lora"].a, node["lora"].b, precision="highest")
+        return merge_lora(
+            {name: x for name, x in node.items() if name != "lora"} | {"kernel": kernel}
+        )
+
+    has_adapters = any(map(is_adapted, jax.tree.leaves(params, is_leaf=is_adapted)))
+    return jax.tree.map(merged, params, is_leaf=is_adapted) if has_adapters else params

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from tformer.config.model import Layer, ModelConfig
 from tformer.errors import InputError
 from tformer.kernels.implementation import Implementation
-from tformer.layers.linear import Params
+from tformer.layers.linear import Params, merge_lora
 
 Cost = tuple[float | None, float | None]  # A token's forward FLOPs, and its bytes of activations.
 
@@ -85,9 +85,13 @@ def total_cost(*costs: Cost) -> Cost:
 
 
 def _checked(layer: Layer, slot: str) -> Layer:
-    """The layer, refusing an output of another shape, which might broadcast in silence."""
+    """The layer, refusing an output of another shape, which might broadcast in silence.
+
+    It gets plain kernels, so that it need not know of LoRA.
+    """
 
     def apply(params: Params, config: ModelConfig, x: Array, *rest: Any) -> Any:
+        params = merge_lora(params)
         try:
             inspect.signature(layer.apply).bind(params, config, x, *rest)
         except TypeError:

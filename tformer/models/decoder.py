@@ -65,7 +65,7 @@ def decode_step(
         cache=cache,
     )
     x = run_stack(
-        params, config, "decoder", tokens, call.within("decoder"), parameter_dtype(params)
+        params, config, "decoder", Tokens(tokens), call.within("decoder"), parameter_dtype(params)
     )
     logits = tap("logits", to_logits(params["embedding"], config, x))
     return logits, dataclasses.replace(cache, position=cache.position + is_real.sum(-1, jnp.int32))

@@ -20,7 +20,8 @@ def predicting_vectors(
 ) -> Float[Array, "rows targets d_model"]:
     """The vector that predicts each of `batch["targets"]`: at every token, or at `places` only."""
     batch, source = with_totals(batch), None
-    tokens = Tokens(batch["tokens"], batch["segment_ids"], count=batch["total_tokens"][0])
+    count, types = batch["total_tokens"][0], batch.get("token_types")
+    tokens = Tokens(batch["tokens"], batch["segment_ids"], count=count, types=types)
     if "source" in batch:
         source = Tokens(
             batch["source"], batch["source_segment_ids"], count=batch["total_source"][0]

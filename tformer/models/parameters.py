@@ -1,12 +1,17 @@
 """A model's parameters by path, and the shapes that a config gives them."""
 
 import dataclasses
+import difflib
 import functools
+import itertools
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
 
 from tformer.config.model import ModelConfig
+from tformer.errors import ConfigError
 from tformer.layers.linear import Params
 from tformer.models.pattern import init_blocks, layers_by_path
 from tformer.models.transformer import init_model
@@ -51,3 +56,20 @@ def by_path(params: Params) -> dict[str, Any]:
         jax.tree_util.keystr(path, simple=True, separator="/"): leaf
         for path, leaf in jax.tree.leaves_with_path(params)
     }
+
+
+def fits(path: str, pattern: str) -> bool:
+    """Whether the pattern, with its wildcards, is the path or a start of it."""
+    return fnmatchcase(f"{path}/", f"{pattern.strip('/')}/*")
+
+
+def fitting(paths: Collection[str], pattern: str, refusal: str) -> list[str]:
+    """The paths that the pattern fits. If there are none, the refusal names the nearest."""
+    if found := [path for path in paths if fits(path, pattern)]:
+        return found
+    known = set[str]()
+    for parts in (path.split("/") for path in paths):
+        for start, end in itertools.combinations(range(len(parts) + 1), 2):
+            known.add("/".join(["*"] * bool(start) + parts[start:end]))
+    [nearest] = difflib.get_close_matches(pattern, known, n=1, cutoff=0)
+    raise ConfigError(f"{refusal}: did you mean {nearest}?")

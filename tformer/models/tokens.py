@@ -12,13 +12,15 @@ class Tokens:
     """Segment id 0 is padding. Without segment ids, each row is one whole sequence.
 
     Positions count within each segment unless they are given. Where these tokens are a
-    micro-batch, `count` is the number of real tokens in the whole batch.
+    micro-batch, `count` is the number of real tokens in the whole batch. Without `types`, all
+    tokens have type 0.
     """
 
     ids: Int[Array, "... length"] | Float[Array, "... length d_model"]
     segment_ids: Int[Array, "... length"] | None = None
     positions: Array | None = None
     count: Array | None = None
+    types: Int[Array, "... length"] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

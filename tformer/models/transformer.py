@@ -11,16 +11,20 @@ from tformer.config.model import ModelConfig
 from tformer.kernels.dropout import dropout, split_dropout_key
 from tformer.layers.block import Vectors
 from tformer.layers.call import Call
-from tformer.layers.embedding import embed, init_embedding, to_logits
+from tformer.layers.embedding import embed, init_embedding, init_table, look_up, to_logits
 from tformer.layers.linear import Params
 from tformer.layers.norm import init_norm, norm
 from tformer.layers.sequence import encode_positions, for_sequence
+from tformer.models.classifier import init_classifier
 from tformer.models.stack import init_stack, stack
 from tformer.models.tokens import Tokens
 
 
 def init_model(key: Array, config: ModelConfig) -> Params:
-    """Random float32 parameters: `embedding`, and `encoder` and `decoder` if they have layers."""
+    """Random float32 parameters: `embedding`, and `encoder` and `decoder` if they have layers.
+
+    With `config.labels` there is a classifier's head too.
+    """
     keys = jax.random.split(key, 3)
     params = {"embedding": init_embedding(keys[0], config)}
     if config.encoder_layers:
@@ -32,7 +36,10 @@ def init_model(key: Array, config: ModelConfig) -> Params:
     for name in ("encoder", "decoder") if config.embedding_norm else ():
         if name in params:
             params[name]["embedding_norm"] = init_norm(key, config)
-    return params
+    if config.token_types:
+        table = init_table(jax.random.fold_in(key, 3), config.token_types, config)
+        params["encoder"]["token_types"] = table
+    return params | init_classifier(jax.random.fold_in(key, 4), config) if config.labels else params
 
 
 def apply_model(
@@ -65,7 +72,7 @@ def hidden_states(
         memory=memory,
         memory_segment_ids=None if source is None else source.segment_ids,
     )
-    return run_stack(params, config, "decoder", tokens.ids, call, dtype)
+    return run_stack(params, config, "decoder", tokens, call, dtype)
 
 
 def encode(
@@ -84,16 +91,19 @@ def encode(
         segment_ids=tokens.segment_ids,
         positions=tokens.positions,
     )
-    return run_stack(params, config, "encoder", tokens.ids, call, dtype)
+    return run_stack(params, config, "encoder", tokens, call, dtype)
 
 
 def run_stack(
-    params: Params, config: ModelConfig, name: str, tokens: Array, call: Call, dtype: DTypeLike
+    params: Params, config: ModelConfig, name: str, tokens: Tokens, call: Call, dtype: DTypeLike
 ) -> Vectors:
     """Embeds tokens, adds their positions, and passes them through the encoder or the decoder."""
     own, (embedding_key, stack_key) = params[name], split_dropout_key(call.dropout_key, 2)
     position_vectors, call = encode_positions(own.get("positions", {}), config, call)
-    x = embed(params["embedding"], config, tokens, position_vectors, call.tap)
+    x = embed(params["embedding"], config, tokens.ids, position_vectors, call.tap)
+    if config.token_types:
+        types = jnp.zeros(tokens.shape, int) if tokens.types is None else tokens.types
+        x += look_up(own["token_types"], types) * config.input_scale
     if config.embedding_norm:
         x = norm(own["embedding_norm"], config, x, call.within("embedding_norm", dropout_key=None))
     x = dropout(x.astype(dtype), config.dropout, embedding_key, call.implementation)

@@ -1,14 +1,14 @@
 """Scores a model on each set of a split, and on all of them together."""
 
 import dataclasses
-import math
 import statistics
 
+from tformer.data.chat import check_conversations
 from tformer.data.mixture import Part, Parts
 from tformer.data.token_ids import check_ids, id_documents
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
-from tformer.objectives.metrics import Metrics
+from tformer.objectives.metrics import Metrics, perplexity
 from tformer.objectives.objective import Objective
 
 
@@ -29,7 +29,7 @@ def evaluate_sets(objective: Objective, model: ModelBundle, sets: Parts, *, fina
         elif not isinstance(first[key], list):
             overall[key] = sum(values) if type(first[key]) is int else statistics.fmean(values)
     if "perplexity" in overall:
-        overall["perplexity"] = math.exp(min(overall["loss"], 80))
+        overall["perplexity"] = perplexity(overall["loss"])
     return overall | {f"{name}/{key}": x for name in found for key, x in found[name].items()}
 
 
@@ -42,5 +42,9 @@ def _of_set(objective: Objective, model: ModelBundle, part: Part, final: bool) -
         raise InputError(
             f"this model has no tokenizer, so it reads token ids, unlike {corpus.name}"
         )
+    if corpus.holds_chat:
+        check_conversations(corpus, model.tokenizer)
+        cells = [cell for (cell,) in corpus.examples()]
+        return objective.evaluate_chat(model, cells, experiment, final=final)
     model = dataclasses.replace(model, prefix=experiment.data.prefix)
     return objective.evaluate(model, list(corpus.examples()), experiment, final=final)

@@ -1,4 +1,4 @@
-"""The cross-entropy of a batch's target tokens, which is the loss of all three objectives."""
+"""The cross-entropy of a batch's target tokens, which is the loss of every language model."""
 
 from collections.abc import Callable
 
@@ -23,10 +23,7 @@ def token_loss(
     remat: bool = False,
     z_loss: float = 0.0,
 ) -> Callable[[Params, dict[str, Array], Array], tuple[Array, Array, dict]]:
-    """Cross-entropy summed over the targets. Their weights say which count, token ids never.
-
-    The losses that layers add are means. They join the sum as if each target had them.
-    """
+    """Cross-entropy summed over the targets. Their weights say which count, token ids never."""
 
     def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
         call = Call(dropout_key=keys, implementation=implementation, remat=remat)
@@ -34,10 +31,15 @@ def token_loss(
         (x, table), weights = logit_factors(params["embedding"], config, x), batch["weights"]
         scored = batch["targets"], weights, label_smoothing, implementation
         total = vocabulary_loss(x, table, *scored, z_loss=z_loss, cap=config.logit_cap)
-        weight = with_totals(batch)["total_weight"][0]
-        losses, metrics = jax.tree.map(
-            lambda mean: mean * weight, (call.aux.losses, call.aux.metrics)
-        )
-        return total + sum(losses.values()), weights.sum(), metrics | losses
+        return with_added_losses(total, batch, call)
 
     return loss
+
+
+def with_added_losses(
+    total: Array, batch: dict[str, Array], call: Call
+) -> tuple[Array, Array, dict]:
+    """What a task's loss returns. A layer's loss is a mean, and counts as if each target had it."""
+    weight = with_totals(batch)["total_weight"][0]
+    losses, metrics = jax.tree.map(lambda mean: mean * weight, (call.aux.losses, call.aux.metrics))
+    return total + sum(losses.values()), batch["weights"].sum(), metrics | losses

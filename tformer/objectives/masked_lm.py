@@ -18,7 +18,7 @@ from tformer.inference.predicting import predict_texts
 from tformer.inference.texts import encode_examples
 from tformer.inference.top_tokens import with_masks
 from tformer.objectives.metrics import Metrics, document_parts, mean_loss
-from tformer.objectives.objective import Objective, Packed
+from tformer.objectives.objective import Objective, Packed, no_chat
 
 
 class MaskedLM(Objective):
@@ -31,6 +31,8 @@ class MaskedLM(Objective):
 
     def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
         """Documents laid end to end, in which each step masks other tokens."""
+        if corpus.holds_chat:
+            raise no_chat(self)
         length, mask_rate = experiment.data.max_length, experiment.train.mask_rate
         return PackedDocuments(corpus, tokenizer, length, mask_rate)
 

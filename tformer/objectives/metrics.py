@@ -29,6 +29,11 @@ def mean_loss(found: Prediction) -> float:
     return -float(found.log_probs.mean(dtype=np.float64))
 
 
+def perplexity(loss: float) -> float:
+    """e to the loss, which is capped so that the result stays finite."""
+    return math.exp(min(loss, 80))
+
+
 def bits_per_byte(found: Prediction, texts: Iterable[str]) -> float:
     """The cross-entropy in a unit that no tokenizer changes. End tokens add bits, but no bytes."""
     size = sum(len(text.encode()) for text in texts)

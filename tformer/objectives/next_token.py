@@ -1,21 +1,23 @@
 """Next-token prediction: a decoder predicts each token of a text from those before it."""
 
 import dataclasses
-import math
+import json
 from collections.abc import Iterable, Iterator, Sequence
 
 from tformer.config.experiment import Experiment
 from tformer.config.objectives import OBJECTIVE_SPECS
 from tformer.data.batches import Encoded, continuation
+from tformer.data.chat import conversation_examples
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus
 from tformer.data.packed_documents import PackedDocuments
+from tformer.data.packed_examples import PackedExamples
 from tformer.data.packed_pairs import pack_pairs
 from tformer.data.splits import reads_pairs
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
-from tformer.inference.generating import continue_prompts
+from tformer.inference.generating import Prompt, for_reply, generate
 from tformer.inference.predicting import Prediction, joined, predict_texts
 from tformer.inference.texts import encode_examples
 from tformer.objectives.metrics import (
@@ -24,6 +26,7 @@ from tformer.objectives.metrics import (
     document_parts,
     log_samples,
     mean_loss,
+    perplexity,
 )
 from tformer.objectives.objective import Objective, Packed
 
@@ -38,7 +41,14 @@ class NextToken(Objective):
     pipeline_tag, auto_class = "text-generation", "AutoModelForCausalLM"
 
     def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
-        """Whole pairs of a prompt and its completion, or else documents laid end to end."""
+        """Whole conversations or pairs of a prompt and its completion, or documents end to end."""
+
+        def encode(examples: list[Example]) -> list[Encoded]:
+            return [x for (cell,) in examples for x in conversation_examples(tokenizer, cell)]
+
+        if corpus.holds_chat:
+            length = experiment.data.max_length
+            return PackedExamples(corpus, tokenizer, length, encode, ("conversations",))
         if reads_pairs(experiment):
             return pack_pairs(experiment, corpus, tokenizer, source_rows=False)
         return PackedDocuments(corpus, tokenizer, experiment.data.max_length)
@@ -64,6 +74,20 @@ class NextToken(Objective):
         if final and len(examples[0]) == 2:
             metrics["cut_prompts"] = sum(not _fits_context(model, *pair, True) for pair in encoded)
         return metrics
+
+    def evaluate_chat(
+        self, model: ModelBundle, cells: Sequence[str], experiment: Experiment, *, final: bool
+    ) -> Metrics:
+        """The loss on the assistant's replies. A long conversation is read in consecutive parts."""
+        examples = (x for cell in cells for x in conversation_examples(model.tokenizer, cell))
+        [found] = predict_texts(
+            model, [(x for each in examples for x in each.in_windows(model.context))]
+        )
+        messages = (message for cell in cells for message in json.loads(cell)[1:])
+        replies = (message["content"] for message in messages if message["role"] == "assistant")
+        if not final and experiment.train.eval_samples:
+            _log_reply(model, json.loads(cells[0]))
+        return _losses(found) | {"bits_per_byte": bits_per_byte(found, replies)}
 
     def evaluate_ids(
         self, model: ModelBundle, documents: Iterable[list[int]], experiment: Experiment
@@ -93,7 +117,7 @@ class NextToken(Objective):
         """A text that outgrows the context is read in consecutive parts, after its prompt's end."""
         if not _fits_context(model, source, text, end):
             source = source[-max(model.context - len(text) - 1, model.context // 2) :]
-        tokens, targets, _ = continuation(source, text, model.tokenizer)
+        tokens, targets, *_ = continuation(source, text, model.tokenizer)
         length = len(tokens) - (not end)
         yield from Encoded(tokens[:length], targets[:length], []).in_windows(model.context)
 
@@ -113,7 +137,7 @@ class NextToken(Objective):
 
 
 def _losses(found: Prediction) -> Metrics:
-    return {"loss": (loss := mean_loss(found)), "perplexity": math.exp(min(loss, 80))}
+    return {"loss": (loss := mean_loss(found)), "perplexity": perplexity(loss)}
 
 
 def _fits_context(model: ModelBundle, prompt: list[int], text: list[int], end: bool) -> bool:
@@ -128,7 +152,17 @@ def _log_continuation(model: ModelBundle, example: Example) -> None:
     *given, text = example
     prompt = "".join(given) or text[: min(30, len(text) // 2)].rsplit(" ", 1)[0]
     reference = text if given else text[len(prompt) :]
+    read = Prompt.of(model.tokenizer, model.tokenizer.encode(prompt))
+    log_samples([prompt], [_sample(model, read)], [reference[:60]])
+
+
+def _log_reply(model: ModelBundle, messages: list[dict[str, str]]) -> None:
+    """Logs how the model answers in the place of the conversation's last reply."""
+    last = max(at for at, message in enumerate(messages) if message["role"] == "assistant")
+    asked, reference = (message["content"][:60] for message in messages[last - 1 : last + 1])
+    log_samples([asked], [_sample(*for_reply(model, messages[:last]))], [reference])
+
+
+def _sample(model: ModelBundle, prompt: Prompt) -> str:
     decode = dataclasses.replace(model.decode, max_new_tokens=_SAMPLE_TOKENS)
-    ids = model.tokenizer.encode(prompt)
-    new = [token for _, token in continue_prompts(dataclasses.replace(model, decode=decode), [ids])]
-    log_samples([prompt], ["".join(model.tokenizer.decode_stream(new, ids))], [reference[:60]])
+    return generate(dataclasses.replace(model, decode=decode), [prompt])[0][0].text

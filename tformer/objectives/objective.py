@@ -40,7 +40,7 @@ class Objective(abc.ABC):
     method: str
     pipeline_tag: str
     auto_class: str
-    scores_end_token = True
+    scores_end_token = predicts_tokens = True
     loss = staticmethod(token_loss)
 
     def check(self, experiment: Experiment) -> None:  # noqa: B027
@@ -74,6 +74,12 @@ class Objective(abc.ABC):
         """`evaluate` on documents that are tokenized already, each with its end token if any."""
         raise InputError(f"train.objective={self.spec.name} cannot be scored on token ids")
 
+    def evaluate_chat(
+        self, model: ModelBundle, cells: Sequence[str], experiment: Experiment, *, final: bool
+    ) -> Metrics:
+        """`evaluate` on conversations."""
+        raise no_chat(self)
+
     @abc.abstractmethod
     def scoring_examples(
         self, model: ModelBundle, source: list[int], text: list[int], end: bool
@@ -101,5 +107,11 @@ class Objective(abc.ABC):
             raise InputError(
                 "only an encoder-decoder takes a --target: put all of the text in --text"
             )
-        [stack] = self.spec.stacks
-        return PageIds({stack: ids})
+        return PageIds({"encoder" if model.config.encoder_layers else "decoder": ids})
+
+
+def no_chat(objective: Objective) -> InputError:
+    """The refusal of conversations by any objective but next-token prediction."""
+    return InputError(
+        f"conversations are for a decoder-only model, not for train.objective={objective.spec.name}"
+    )

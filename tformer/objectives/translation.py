@@ -19,7 +19,6 @@ from tformer.inference.continuous_batching import Line
 from tformer.inference.predicting import joined, predict_texts
 from tformer.inference.texts import check_length, encode_examples
 from tformer.inference.translating import output_limit, search_lines, translate_lines
-from tformer.models.tokens import within_positions
 from tformer.objectives.metrics import Metrics, bits_per_byte, log_samples, mean_loss
 from tformer.objectives.objective import Objective, Packed, PageIds
 
@@ -72,10 +71,10 @@ class Translation(Objective):
             return metrics
         stride = max(1, len(examples) // samples)  # A corpus may be sorted by length.
         sources, references = zip(*examples[::stride][:samples], strict=True)
-        outputs, cut, split = translate_lines(model, sources)
-        scores = translation_scores(outputs, references, experiment.data)
+        translated = translate_lines(model, sources)
+        scores = translation_scores(outputs := translated.lines, references, experiment.data)
         if final:
-            counts = {"cut_outputs": len(cut), "split_sources": split}
+            counts = {"cut_outputs": len(translated.cut), "split_sources": translated.split}
             counts["dropped_from_loss"] = len(examples) - len(kept)
             texts = {"sources": [*sources], "translations": outputs, "references": [*references]}
             return metrics | scores | counts | texts
@@ -101,7 +100,7 @@ class Translation(Objective):
 
     def page_limit(self, model: ModelBundle, most: int) -> int:
         """Only a table of positions limits an encoder-decoder, whose `context` does not apply."""
-        return within_positions(model.config, most)
+        return model.within_positions(most)
 
     def page_ids(
         self, model: ModelBundle, ids: list[int], target: str | None, limit: int
@@ -113,7 +112,7 @@ class Translation(Objective):
             written = tokenizer.of_targets.encode(model.as_read(target))
             return PageIds({"encoder": ids, "decoder": [*tokenizer.roles.start, *written]})
         line = Line(0, ids, min(limit - 1, output_limit(model, len(ids))))
-        [(written, ended)] = search_lines(model, [line])
+        [[(written, ended, _), *_]] = search_lines(model, [line])
         stacks = {"encoder": ids, "decoder": [tokenizer.start_id, *written]}
         return PageIds(stacks, output=tokenizer.decode(written), cut=not ended)
 
@@ -140,4 +139,4 @@ def _most_tokens(model: ModelBundle) -> int:
     """The longest side of a pair, with its end token, that the model can score."""
     roles = model.tokenizer.roles
     opening = max(len(roles.before_source), len(roles.start) - 1)
-    return within_positions(model.config, _MOST_SCORED_TOKENS) - opening
+    return model.within_positions(_MOST_SCORED_TOKENS) - opening

@@ -3,25 +3,28 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from tformer.api.checks import check_parameters
 from tformer.api.taps import checked_for_model
 from tformer.config.experiment import Experiment, with_values
 from tformer.config.record import resolve
 from tformer.config.sections import DecodeConfig
+from tformer.data.conversations import checked_messages
 from tformer.data.lengths import Lengths
 from tformer.data.splits import normalizes
 from tformer.errors import ConfigError, InputError
 from tformer.explain.rendering import Page
-from tformer.inference import top_tokens
+from tformer.inference import classifying, embedding, generating, top_tokens
 from tformer.inference.bundle import ModelBundle
-from tformer.inference.generating import continue_prompts
-from tformer.inference.texts import checked_texts
+from tformer.inference.searching import Output
+from tformer.inference.texts import check_length, checked_texts
 from tformer.inference.translating import translate_lines, warn_of_cuts
+from tformer.interop.pooling import Pooling
 from tformer.layers.linear import Params
 from tformer.layers.taps import Tap
 from tformer.objectives import objective_for
@@ -36,13 +39,14 @@ _log = logging.getLogger(__name__)
 class Model(ModelBundle):
     """What `load` and `train` return. Keywords named `decode` replace fields of `DecodeConfig`.
 
+    With `num_outputs`, each text that a method returns becomes a list of outputs with scores.
     A `tap` may replace any intermediate while the model reads and writes, as in `apply_model`.
 
     `context` is the most tokens that a model with one stack reads at once, as in its training.
     An encoder-decoder puts `prefix` before each source, and keeps to the `lengths` of its training.
     One that learned several directions has a prefix for each among its `prefixes`.
     If it `normalizes`, it reads each text stripped and in Unicode's NFC, as its training did.
-    An import brings its `model_type`, and the `rules` of its generation config that have no flag.
+    An import brings its `model_type`, its `pooling`, and the `rules` of its generation config.
     Where a task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
     """
 
@@ -50,6 +54,7 @@ class Model(ModelBundle):
     trained_on_text: bool = False
     prefixes: tuple[str, ...] = ()
     model_type: str = ""
+    pooling: Pooling = dataclasses.field(default=Pooling(), repr=False)
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -60,7 +65,7 @@ class Model(ModelBundle):
 
     @property
     def objective(self) -> Objective:
-        """The objective that the model's stacks learn, which decides what it does with text."""
+        """The objective of the model's labels or stacks, which decides what it does with text."""
         return objective_for(self.config)
 
     @property
@@ -71,7 +76,7 @@ class Model(ModelBundle):
         and in an export too, until a loss trains it. A run that was `trained_on_text` has learned
         to use its head even if that was frozen.
         """
-        if self.trained_on_text or not self.config.output_transform:
+        if self.trained_on_text or self.config.labels or not self.config.output_transform:
             return True
         head = self.params.get("embedding", {}).get("transform")
         return not head or int(jnp.count_nonzero(head["kernel"])) != len(head["kernel"])
@@ -91,31 +96,62 @@ class Model(ModelBundle):
         prefix: str | None = None,
         tap: Tap | None = None,
         **decode: Any,
-    ) -> list[str]:
+    ) -> list[Any]:
         """One line for each line, in order. A line may keep its ending, as from an open file."""
         model, lines = self._to("translate", tap, **decode), checked_texts(lines, "lines")
         model = model if prefix is None else dataclasses.replace(model, prefix=prefix)
         found = translate_lines(model, [re.sub(r"\r?\n\Z", "", line) for line in lines])
         warn_of_cuts(found)
-        return found.lines
+        return model._as_asked(found.outputs)
 
     def generate(
         self, prompts: Iterable[str], *, tap: Tap | None = None, **decode: Any
-    ) -> list[str]:
+    ) -> list[Any]:
         """The continuation of each prompt, without the prompt."""
         model = self._to("generate", tap, **decode)
-        encoded = self.tokenizer.encode_batch(checked_texts(prompts, "prompts"))
-        new: list[list[int]] = [[] for _ in encoded]
-        for index, token in continue_prompts(model, encoded):
-            new[index].append(token)
-        return ["".join(pieces) for pieces in map(self.tokenizer.decode_stream, new, encoded)]
+        return model._as_asked(generating.generate(model, self._prompts(prompts)))
 
     def stream(self, prompt: str, *, tap: Tap | None = None, **decode: Any) -> Iterator[str]:
         """`generate` for one prompt, piece by piece as the tokens are chosen."""
-        model = self._to("generate", tap, **decode)
-        [ids] = self.tokenizer.encode_batch(checked_texts([prompt], "prompts"))
-        new = (token for _, token in continue_prompts(model, [ids], stream=True))
-        return self.tokenizer.decode_stream(new, ids)
+        return generating.stream(self._to("generate", tap, **decode), *self._prompts([prompt]))
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        *,
+        stream: bool = False,
+        tap: Tap | None = None,
+        **decode: Any,
+    ) -> Any:
+        """The assistant's reply to a list of {"role", "content"}, by the model's chat template.
+
+        With `stream`, it is an iterator over the reply's pieces.
+        """
+        model, checked = self._to("generate", tap, **decode), checked_messages(messages)
+        check_length("".join(message["content"] for message in checked), "the conversation")
+        replying, prompt = generating.for_reply(model, checked)
+        if stream:
+            return generating.stream(replying, prompt)
+        return model._as_asked(generating.generate(replying, [prompt]))[0]
+
+    def classify(
+        self, texts: Iterable[str | Sequence[str]], *, top: int | None = None
+    ) -> list[list[classifying.Label]]:
+        """For each text, or pair of texts, all labels or the `top` ones, most probable first."""
+        return classifying.classify(self._to("classify"), texts, top)
+
+    def embed(
+        self, texts: Iterable[str], *, pooling: str | None = None, normalize: bool | None = None
+    ) -> np.ndarray:
+        """A vector for each text, [texts, d_model], as a sentence-transformers folder asks.
+
+        Any other model takes the mean of its encoder's vectors, or else its last token's vector.
+        `pooling` names another way, such as "cls", and `normalize` scales each to length one.
+        """
+        how = self.pooling
+        how = dataclasses.replace(how, modes=(pooling,), obstacle="") if pooling else how
+        how = how if normalize is None else dataclasses.replace(how, normalize=normalize)
+        return embedding.embed(self._to("embed"), how, checked_texts(texts, "texts"))
 
     def next_tokens(
         self, prompts: Iterable[str], *, top: int = 5
@@ -158,24 +194,42 @@ class Model(ModelBundle):
         and `layers` narrows the page to the attention of those.
         """
         model = self._to("explain", **decode)
+        predicts = self.has_head and self.objective.predicts_tokens
         return explaining.explain(
-            model, self.objective, text, target, compare, layers, predicts=self.has_head
+            model, self.objective, text, target, compare, layers, predicts=predicts
         )
+
+    def _prompts(self, texts: Iterable[str]) -> list[generating.Prompt]:
+        encoded = self.tokenizer.encode_batch(checked_texts(texts, "prompts"))
+        return [generating.Prompt.of(self.tokenizer, ids) for ids in encoded]
+
+    def _as_asked(self, outputs: list[list[Output]]) -> list[Any]:
+        return outputs if self.decode.num_outputs else [each[0].text for each in outputs]
+
+    def require_one(self, action: str) -> None:
+        """Refuses an ensemble, for what only a single model can do."""
+        if self.others:
+            raise InputError(f"an ensemble cannot {action}: load one of its models")
 
     def _to(self, action: str, tap: Tap | None = None, /, **decode: Any) -> "Model":
         """This model with a tap and other `decode` settings, if it can do `action`."""
         if self.tokenizer is None:
             raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
-        able = self.objective.method
-        if action not in (able, "score", "explain"):
+        able, reads_only = self.objective.method, action in ("explain", "embed")
+        can_score = action == "score" and self.objective.predicts_tokens
+        if not (action == able or reads_only or can_score):
+            layers = self.config.encoder_layers, self.config.decoder_layers
+            kind = "a model with {} encoder and {} decoder layers".format(*layers)
+            kind = "a model without labels" if action == "classify" else kind
             raise InputError(
-                f"a model with {self.config.encoder_layers} encoder and "
-                f"{self.config.decoder_layers} decoder layers cannot {action}: use {able}"
+                f"{'a classifier' if self.config.labels else kind} cannot {action}: use {able}"
             )
         if not isinstance(self.params, dict) or "embedding" not in self.params:
             raise InputError(f"these parameters are not those of init_model, so cannot {action}")
-        if action != "explain":
+        if not reads_only:
             self.require_head(action)
+        if tap is not None or reads_only:
+            self.require_one(action if tap is None else "take a tap")
         overrides = {f"decode.{name}": value for name, value in decode.items()}
         check_parameters(self.params, self.config)
         tap = checked_for_model(self.tap if tap is None else tap, self.params, self.config)

@@ -2,7 +2,7 @@
 
 Orbax checks no array's bytes, and gives every container back as a dict or a list. So each step has
 notes in its custom metadata: the `digests` of its items, the `tree` of its parameters, and whether
-it is a `milestone`.
+it is a `milestone`. Under LoRA a step holds only what is trained, and `checkpoints/base` the rest.
 """
 
 import ast
@@ -10,11 +10,12 @@ import contextlib
 import json
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
@@ -26,6 +27,8 @@ from tformer.devices.sharding import placed
 from tformer.errors import RunError
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.storage import Place
+
+BASE = "base"
 
 
 def is_best(run: RunFolder, step: int) -> bool:
@@ -52,10 +55,16 @@ def choose_step(run: RunFolder, step: int | str | None) -> int:
     return int(str(step))
 
 
-def restore(run: RunFolder, step: int, shapes: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
+def restore(
+    run: RunFolder,
+    step: int | str,
+    shapes: dict[str, Any],
+    mesh: Mesh,
+    dtype: jnp.dtype | None = None,
+) -> dict[str, Any]:
     """Loads the items named in `shapes` onto the mesh, whichever one they were saved from.
 
-    An item whose shapes are None is loaded as it was saved.
+    An item whose shapes are None is loaded as it was saved. With a `dtype`, floats are cast to it.
     """
     from orbax.checkpoint import v1 as ocp
 
@@ -65,21 +74,48 @@ def restore(run: RunFolder, step: int, shapes: dict[str, Any], mesh: Mesh) -> di
             if unknown := [name for name, item in shapes.items() if item is None]:
                 saved = ocp.checkpointables_metadata(folder / str(step)).metadata
                 shapes = shapes | {name: saved[name] for name in unknown}
-            items = ocp.load_checkpointables(folder / str(step), placed(shapes, mesh))
+            items, sums = _load(folder / str(step), placed(shapes, mesh), dtype)
         for name, digest in notes(run, step).get("digests", {}).items():
-            if name in items and _digest(items[name]) != digest:
+            if name in items and _digest(jax.tree.leaves(sums[name])) != digest:
                 raise RunError(f"the arrays of {name} are not those that were saved")
         return items
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         if is_out_of_memory(error):
             raise RunError(f"{path} does not fit in memory: split it with --mesh.fsdp") from error
+        cure = "load another --step, or move this one away to resume from the one before"
         raise RunError(
-            f"{path} is damaged, or does not fit config.json ({_root_cause(error)}); load another "
-            "--step, or move this one away to resume from the one before"
+            f"{path} is damaged, or does not fit config.json ({_root_cause(error)}); "
+            + ("every step of this LoRA run needs it" if step == BASE else cure)
         ) from error
 
 
-def notes(run: RunFolder, step: int) -> dict[str, Any]:
+def _load(path: Place, wanted: dict[str, Any], dtype: jnp.dtype | None) -> tuple[Any, Any]:
+    """The items, and the checksum of each array as it was saved.
+
+    Arrays that change their dtype are read one at a time, the largest first, so that no copy of
+    the whole is made.
+    """
+    from orbax.checkpoint import v1 as ocp
+
+    def changes(leaf: Any) -> bool:
+        is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return is_float and dtype is not None and leaf.dtype != dtype
+
+    leaves, tree = jax.tree.flatten(wanted)
+    changing = [at for at, leaf in enumerate(leaves) if changes(leaf)]
+    changing.sort(key=lambda at: -leaves[at].size)
+    arrays, sums = [*leaves], [0] * len(leaves)
+    for group in filter(None, [*([at] for at in changing), {*range(len(leaves))} - {*changing}]):
+        asked = [x if at in group else ocp.PLACEHOLDER for at, x in enumerate(leaves)]
+        loaded = jax.tree.leaves(ocp.load_checkpointables(path, jax.tree.unflatten(tree, asked)))
+        for at in group:
+            sums[at] = _checksum(loaded[at])
+            arrays[at] = loaded[at].astype(dtype) if at in changing else loaded[at]
+        del loaded
+    return jax.tree.unflatten(tree, arrays), jax.tree.unflatten(tree, sums)
+
+
+def notes(run: RunFolder, step: int | str) -> dict[str, Any]:
     """Format 1 has none. The file is read as it is, for Orbax would first open every array."""
     file = run.path / "checkpoints" / str(step) / "_CHECKPOINT_METADATA"
     try:
@@ -117,44 +153,62 @@ def save(
     policy = policies.AnyPreservationPolicy(
         [policies.LatestN(keep), policies.CustomSteps(by_first(lasting))]
     )
-    digests = {name: _digest(item) for name, item in items.items()}
-    metadata: Any = {
-        "digests": digests,
-        "tree": _literal(items["params"]),
-        "milestone": is_milestone,
-    }
+    with (
+        _saving(run, f"step {step}") as folder,
+        ocp.training.Checkpointer(
+            folder, preservation_policy=policy, cleanup_tmp_directories=True
+        ) as checkpointer,
+    ):
+        metadata = _notes_on(items) | {"milestone": is_milestone}
+        checkpointer.save_checkpointables(step, items, force=True, custom_metadata=metadata)
+
+
+def save_base(run: RunFolder, params: Any) -> None:
+    """Writes the frozen weights of a LoRA run, unless a saved step already goes with them."""
+    from orbax.checkpoint import v1 as ocp
+
+    if not by_first(lambda: saved_steps(run)):
+        with _saving(run, "the frozen weights") as folder:
+            items = {"params": params}
+            metadata = _notes_on(items)
+            ocp.save_checkpointables(folder / BASE, items, overwrite=True, custom_metadata=metadata)
+
+
+@contextlib.contextmanager
+def _saving(run: RunFolder, what: str) -> Iterator[Place]:
     try:
-        with (
-            _plain_name(run) as folder,
-            ocp.training.Checkpointer(
-                folder, preservation_policy=policy, cleanup_tmp_directories=True
-            ) as checkpointer,
-        ):
-            checkpointer.save_checkpointables(step, items, force=True, custom_metadata=metadata)
+        with _plain_name(run) as folder:
+            yield folder
     except Exception as error:
         raise RunError(
-            f"cannot save step {step} in {run.path}; earlier checkpoints are intact, and the same "
+            f"cannot save {what} in {run.path}; earlier checkpoints are intact, and the same "
             f"command resumes: {_root_cause(error)}"
         ) from error
 
 
-def _digest(tree: Any) -> str:
-    """Of each array's bytes, whatever the mesh and the containers. One is on the host at a time."""
+def _notes_on(items: dict[str, Any]) -> dict[str, Any]:
+    digests = {name: _digest(map(_checksum, jax.tree.leaves(x))) for name, x in items.items()}
+    return {"digests": digests, "tree": _literal(items["params"])}
 
-    def of_leaf(leaf: Any) -> int:
-        if isinstance(leaf, jax.Array):
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-                leaf = jax.random.key_data(leaf)
-            if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-                with jax.set_mesh(None):
-                    leaf = multihost_utils.process_allgather(leaf, tiled=True)
-            elif leaf.is_fully_addressable:
-                # An array keeps the host's copy of itself alive, and a new view of it does not.
-                shards = [shard.data for shard in leaf.addressable_shards]
-                leaf = jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards)
-        return zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
 
-    return fingerprint(sorted(map(of_leaf, jax.tree.leaves(tree))))
+def _digest(checksums: Iterable[int]) -> str:
+    """Of an item's arrays, whatever their containers."""
+    return fingerprint(sorted(checksums))
+
+
+def _checksum(leaf: Any) -> int:
+    """Of an array's bytes, whatever the mesh. It does not stay on the host."""
+    if isinstance(leaf, jax.Array):
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            with jax.set_mesh(None):
+                leaf = multihost_utils.process_allgather(leaf, tiled=True)
+        elif leaf.is_fully_addressable:
+            # An array keeps the host's copy of itself alive, and a new view of it does not.
+            shards = [shard.data for shard in leaf.addressable_shards]
+            leaf = jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards)
+    return zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
 
 
 def _literal(tree: Any) -> str | None:

@@ -12,12 +12,14 @@ import safetensors.numpy
 
 from tformer import __version__
 from tformer.config.sections import MOST_NEW_TOKENS, DecodeConfig
+from tformer.data.tokenizer import TEMPLATE_FILE
 from tformer.data.writing import writing
 from tformer.errors import InputError
 from tformer.inference.generating import NEW_TOKENS
 from tformer.inference.translating import output_limit
 from tformer.interop.exporting import choose_family, convert, token_ids, tokenizer_files
 from tformer.interop.generation import write_generation
+from tformer.layers.linear import merge_lora
 from tformer.models.parameters import by_path
 from tformer.pipelines.model import Model
 
@@ -37,6 +39,7 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
     if path == Path.cwd():  # It is replaced whole, which would leave the shell in a deleted one.
         raise InputError("cannot export into the current folder: name a new one")
     model.require_head("export")
+    model.require_one("be exported")
     decode, has_source = model.decode, model.objective.spec.needs_source
     if has_source:  # There, the limit cannot follow each source's length.
         limit = min(output_limit(model, model.lengths.source), MOST_NEW_TOKENS)
@@ -48,7 +51,7 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
         rows = max(config.max_positions, model.context, *(sides if has_source else ()))
         config = dataclasses.replace(config, max_positions=rows)
     family, target = choose_family(config, tokenizer, model_type, model.model_type)
-    keys, tensors = convert(by_path(model.params), config, tokenizer, family, target)
+    keys, tensors = convert(by_path(merge_lora(model.params)), config, tokenizer, family, target)
     keys |= {"prefix": model.prefix} if model.prefix else {}
     texts, objects = (
         {"README.md": _card(model, keys["architectures"][0], decode)},
@@ -59,7 +62,8 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
             tokenizer, config, keys, model.normalizes
         )
         objects["tokenizer_config.json"] = settings
-    if tokenizer and config.decoder_layers:
+        texts |= {TEMPLATE_FILE: tokenizer.chat_template} if tokenizer.chat_template else {}
+    if tokenizer and "decoder" in model.objective.spec.stacks:
         search = write_generation(decode, model.rules, tokenizer.roles, config.is_encoder_decoder)
         objects["generation_config.json"] = token_ids(tokenizer, config) | search
     texts |= {name: json.dumps(value, indent=2) + "\n" for name, value in objects.items()}
@@ -91,6 +95,8 @@ def _differences(model: Model, decode: DecodeConfig) -> str:
         "Its beam search divides a log-probability by length^α, with its own `length_penalty`, "
         f"and tformer's by ((5 + length) / 6)^α, with α = {decode.length_penalty}. At α = 0 they "
         "agree.": decode.beams > 1 and generates,
+        "For the stop strings, `generate` needs `tokenizer=`, and it leaves them in the "
+        "text.": decode.stop and generates,
         "The same seed draws other tokens.": decode.temperature and generates,
         "An output can be all spaces.": has_source and roles and roles.never_blank,
         "The repetition penalty may act otherwise, because an export may shift all logits "

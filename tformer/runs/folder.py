@@ -12,7 +12,7 @@ from typing import Any
 from tformer.config.ranking import Ranking
 from tformer.config.record import Record, read_record
 from tformer.data.locks import locked
-from tformer.data.tokenizer import ROLES_FILE, Tokenizer
+from tformer.data.tokenizer import SIDE_FILES, Tokenizer
 from tformer.data.writing import writing
 from tformer.errors import RunError
 from tformer.runs.storage import Place, place_of, write_whole
@@ -47,7 +47,12 @@ class RunFolder:
         """All that tformer has written here on a disk, and nothing that the user has added."""
         if not isinstance(self.path, Path):
             return []
-        files = (self.config_file, self.tokenizer_file, self.path / ROLES_FILE, self.log_file)
+        files = (
+            self.config_file,
+            self.tokenizer_file,
+            self.log_file,
+            *(self.path / name for name in SIDE_FILES),
+        )
         code = [*self.path.glob("code*/**/*.py"), *self.path.glob("checkpoints/**/*")]
         return [
             *files,
@@ -86,7 +91,7 @@ class RunFolder:
     def write_tokenizer(self, tokenizer: Tokenizer | None) -> None:
         """Writes `tokenizer.json`, if the task has one."""
         files = tokenizer.files() if tokenizer else {}
-        for name in (ROLES_FILE, self.tokenizer_file.name):
+        for name in (*SIDE_FILES, self.tokenizer_file.name):
             if name in files:
                 write_whole(self.path / name, files[name])
             else:  # It may be left by a launch that never began.

@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from tformer.config.definitions import definitions
 from tformer.config.experiment import Experiment, with_origin, with_values
@@ -23,10 +25,13 @@ from tformer.errors import ConfigError, RunError, TformerError
 from tformer.interop.fetching import find_pretrained, model_files
 from tformer.interop.generation import Rules
 from tformer.interop.importing import Pretrained
-from tformer.layers.linear import Params
+from tformer.interop.pooling import Pooling, read_pooling
+from tformer.layers.linear import LowRank, Params, merge_lora
+from tformer.models.lora import with_lora
 from tformer.models.transformer import init_model
+from tformer.pipelines.ensembling import with_others
 from tformer.pipelines.model import Model, model_of
-from tformer.runs.checkpoints import as_tree, choose_step, notes, restore
+from tformer.runs.checkpoints import BASE, as_tree, choose_step, notes, restore
 from tformer.runs.folder import RunFolder
 from tformer.runs.naming import refuse_mistyped, split_step
 from tformer.runs.resuming import check_code
@@ -35,28 +40,32 @@ from tformer.runs.storage import Place
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """All but the weights, which `read` brings onto a mesh. An import has no `run`.
+    """All but the weights, which `read` brings onto a mesh, in a dtype or as they were trained.
 
     `digest()` changes whenever the weights do, and `files()` are those that make up the model.
+    An import has no `run`.
     """
 
     experiment: Experiment
     tokenizer: Tokenizer | None
     lengths: Lengths
-    read: Callable[[Mesh], Params]
+    read: Callable[[Mesh, jnp.dtype | None], Params]
     digest: Callable[[], str]
     files: Callable[[], Sequence[Place]]
     run: RunFolder | None = None
     rules: Rules = Rules()
     model_type: str = ""
+    pooling: Pooling = Pooling()
 
-    def model(self, experiment: Experiment) -> Model:
+    def model(self, experiment: Experiment, dtype: DTypeLike | None = None) -> Model:
         """With the mesh and the other settings of a changed `experiment`."""
-        params = self.read(make_mesh(experiment.mesh))
+        params = self.read(make_mesh(experiment.mesh), _checked_dtype(dtype))
         model = model_of(experiment, params, self.tokenizer, self.lengths)
         model = dataclasses.replace(model, prefixes=self.experiment.data.prefixes)
         if not self.run:
-            return dataclasses.replace(model, rules=self.rules, model_type=self.model_type)
+            return dataclasses.replace(
+                model, rules=self.rules, model_type=self.model_type, pooling=self.pooling
+            )
         on_text = "task" not in self.run.record().get("own_code", ())
         results = self.run.results() if self.run.scored_step() else {}
         return dataclasses.replace(model, results=results, trained_on_text=on_text)
@@ -68,21 +77,48 @@ def load(
     step: int | str | None = None,
     experiment: str | Path | Experiment | None = None,
     mesh: MeshConfig | None = None,
+    dtype: DTypeLike | None = None,
+    ensemble: Sequence[str | Path] = (),
     accept_code_change: bool = False,
 ) -> Model:
     """Opens a run folder, a Hugging Face folder or a hub id, and changes nothing in it.
 
     A run's weights are those that `results.json` was scored with or, before that exists, the best
     so far. `step` picks others: "best", "latest" or a number, and so does "RUN@STEP". The
-    parameters are spread over `mesh`: by default, a copy on each device.
+    parameters are spread over `mesh`: by default, a copy on each device. `dtype="bfloat16"` halves
+    their memory, and the model then computes in that. With further checkpoints as its `ensemble`,
+    the model predicts the mean of all their probabilities.
 
     A run that used layers of its own needs the `experiment` that has them; all values still come
     from the folder. Layers that were edited since are refused, unless you `accept_code_change`.
     """
     code = None if experiment is None else load_experiment(experiment)
     code = code and with_origin(code, accepts_code_change=accept_code_change)
-    opened = open_checkpoint(checkpoint, step, code)
-    return opened.model(dataclasses.replace(opened.experiment, mesh=mesh or MeshConfig()))
+    opened, mesh = open_checkpoint(checkpoint, step, code), mesh or MeshConfig()
+    names = [ensemble] if isinstance(ensemble, str | Path) else ensemble
+    others = {os.fspath(name): open_checkpoint(name, None, code) for name in names}
+    return model_with(opened, dataclasses.replace(opened.experiment, mesh=mesh), dtype, others)
+
+
+def model_with(
+    first: Checkpoint,
+    experiment: Experiment,
+    dtype: DTypeLike | None,
+    others: Mapping[str, Checkpoint],
+) -> Model:
+    """The model of `first` under a changed `experiment`, in an ensemble with any `others`."""
+    models = (
+        (name, each.model(dataclasses.replace(each.experiment, mesh=experiment.mesh), dtype))
+        for name, each in others.items()
+    )
+    return with_others(first.model(experiment, dtype), models)
+
+
+def _checked_dtype(dtype: DTypeLike | None) -> jnp.dtype | None:
+    with contextlib.suppress(TypeError):
+        if dtype is None or jnp.dtype(dtype) in (jnp.float32, jnp.bfloat16):
+            return None if dtype is None else jnp.dtype(dtype)
+    raise ConfigError(f"dtype must be float32 or bfloat16, not {dtype!r}")
 
 
 def open_checkpoint(
@@ -112,13 +148,14 @@ def open_checkpoint(
     if tokenizer and tokenizer.vocab_size != (size := ran.model.vocab_size):
         raise RunError(f"{run.tokenizer_file} does not have the model's {size} tokens")
     chosen = choose_step(run, step)
+    reader = _read_merged if ran.train.lora_rank else _read_of_task if "task" in used else _read
 
-    def read(mesh: Mesh) -> Params:
+    def read(mesh: Mesh, dtype: jnp.dtype | None) -> Params:
         """A run that is still training may delete the chosen step, once it has saved a newer."""
         nonlocal chosen
         while True:
             try:
-                return (_read_of_task if "task" in used else _read)(run, chosen, ran, mesh)
+                return reader(run, chosen, ran, mesh, dtype)
             except RunError:
                 failed, chosen = chosen, choose_step(run, step)
                 if chosen == failed:
@@ -150,15 +187,51 @@ def _imported(folder: Path) -> Checkpoint:
         files,
         rules=found.rules,
         model_type=found.model_type,
+        pooling=read_pooling(folder),
     )
 
 
-def _read(run: RunFolder, step: int, ran: Experiment, mesh: Mesh) -> Params:
+def _read(
+    run: RunFolder, step: int, ran: Experiment, mesh: Mesh, dtype: jnp.dtype | None
+) -> Params:
     shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), ran.model))
-    return restore(run, step, {"params": shapes}, mesh)["params"]
+    return restore(run, step, {"params": shapes}, mesh, dtype)["params"]
 
 
-def _read_of_task(run: RunFolder, step: int, ran: Experiment, mesh: Mesh) -> Params:
+def _read_merged(
+    run: RunFolder, step: int, ran: Experiment, mesh: Mesh, dtype: jnp.dtype | None
+) -> Params:
+    """A LoRA run's base with a step's adapters merged in, one kernel at a time."""
+
+    def read(item: int | str, dtype: jnp.dtype | None) -> Params:
+        params = restore(run, item, {"params": None}, mesh, dtype)["params"]
+        return as_tree(params, tree) if (tree := notes(run, item)["tree"]) else params
+
+    dtype = dtype or jnp.dtype(jnp.float32)
+    params = with_lora(read(BASE, dtype), read(step, None), ran.train.lora_scale)
+    _merge_in_place(params, dtype)
+    return params
+
+
+def _merge_in_place(params: Params, dtype: jnp.dtype) -> None:
+    if isinstance(params.get("lora"), LowRank):
+        adapted = {"kernel": params["kernel"], "lora": params.pop("lora")}
+        params |= _merged(adapted, dtype)
+    for name, part in params.items():
+        if isinstance(part, dict):
+            _merge_in_place(part, dtype)
+        elif getattr(part, "dtype", None) == jnp.float32:
+            params[name] = part.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _merged(adapted: Params, dtype: jnp.dtype) -> Params:
+    return jax.tree.map(lambda x: x.astype(dtype), merge_lora(adapted))
+
+
+def _read_of_task(
+    run: RunFolder, step: int, ran: Experiment, mesh: Mesh, dtype: jnp.dtype | None
+) -> Params:
     """A task may need its training data to be made, so it is asked only for classes of its own."""
     noted, shapes, has_tokenizer = notes(run, step), None, run.tokenizer_file.exists()
 
@@ -173,5 +246,5 @@ def _read_of_task(run: RunFolder, step: int, ran: Experiment, mesh: Mesh) -> Par
     elif not noted and not has_tokenizer:  # Format 1 does not say, and must open without its data.
         with contextlib.suppress(TformerError, OSError):
             shapes = shapes_of_task()
-    params = restore(run, step, {"params": shapes}, mesh)["params"]
+    params = restore(run, step, {"params": shapes}, mesh, dtype)["params"]
     return as_tree(params, noted["tree"]) if noted.get("tree") else params

@@ -67,7 +67,7 @@ def check_branch(
     differences = [
         f"{name} was {was!r} and is {now!r}"
         for name, (was, now) in changes(record, experiment).items()
-        if name == "train.init_from"
+        if has_role(name, Role.OF_WEIGHTS)
         or not (has_role(name, Role.FREE_IN_BRANCH) or name.startswith("options."))
     ]
     parts = [*filter(_is_fixed, own_parts(experiment))]

@@ -23,11 +23,12 @@ from tformer.models.parameters import by_path
 from tformer.models.pattern import Blocks
 from tformer.training.feeding import Fed
 from tformer.training.optimizers import Optimizer
-from tformer.training.parameter_groups import rejoined, trainable
+from tformer.training.parameter_groups import frozen_layers, keeping, rejoined, trainable
 from tformer.training.step import RESERVED, TrainState, step_gradient
 from tformer.training.task import Task
 
 _FORWARD = {"embedding": -2, "encoder": -1}  # In the order of the forward pass, the rest follows.
+_SUBLAYERS = {"self_attention", "cross_attention", "feed_forward"}
 
 
 def diagnose(
@@ -43,14 +44,16 @@ def diagnose(
 ) -> Mapping[str, Array]:
     """The experiment's own values, and `by_layer` the built-in ones in the forward pass's order."""
     train, params, batch = experiment.train, state.params, task.before_split(fed.batch)
-    metrics, gradient = step_gradient(task.loss, train, params, batch, key, step)
+    metrics, gradient = step_gradient(task.loss, train, state, batch, key, step)
+    gradient = keeping(layers := frozen_layers(params, train.freeze, experiment.model), gradient)
     update, _ = optimizer(*rates).update(gradient, state.optimizer, trainable(params, train.freeze))
     gradient, update = (
-        rejoined(x, jax.tree.map(jnp.zeros_like, params)) for x in (gradient, update)
+        rejoined(x, jax.tree.map(jnp.zeros_like, params))
+        for x in (gradient, keeping(layers, update))
     )
     found = collections.OrderedDict[str, Array]()  # `jit` would sort a plain dict.
     if by_layer:
-        found |= task.activations(params, batch)
+        found |= task.activations(state.whole(params), batch)
         for name, tree in (("gradient_norm", gradient), ("update_norm", update)):
             found |= {
                 f"{name}/{layer}": jnp.sqrt(x) for layer, x in _squares(tree, experiment.model)
@@ -71,7 +74,7 @@ def first_broken(diagnostics: Mapping[str, Any]) -> str | None:
 
 def _squares(tree: Any, config: ModelConfig, path: str = "") -> Iterator[tuple[str, Array]]:
     """The sum of squares of each block of a stack, and of each other part of the parameters."""
-    if path.endswith("/blocks") and isinstance(tree, dict) and "feed_forward" in tree:
+    if path.endswith("/blocks") and isinstance(tree, dict) and tree.keys() & _SUBLAYERS:
         sums = jax.tree.map(lambda x: _square(x).sum(range(1, x.ndim)), tree)
         for layer, own in enumerate(Blocks.of(sums, config).unstack()):
             yield (

@@ -39,6 +39,8 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
     taken += [f"data.{x}" for x in ("context", "prefix") if not getattr(experiment.data, x)]
     if values["data.verbatim"] and not experiment.origin.format_1:
         taken.append("data.verbatim")
+    if "model.labels" in experiment.origin.overridden:  # Other labels get a new head.
+        taken.remove("model.labels")
     values = {name: values[name] for name in [*taken, "train.init_from"]}
     if not experiment.origin.format_1:
         _check_overrides(experiment, values)
@@ -66,8 +68,15 @@ def starting_tokenizer(experiment: Experiment) -> Tokenizer | None:
 
 
 def starting_params(experiment: Experiment, mesh: Mesh) -> Params | None:
-    """None without `train.init_from`."""
-    return _opened(experiment).read(mesh) if experiment.train.init_from else None
+    """None without `train.init_from`. A classifier's head is left out if it is for other labels."""
+    if not (train := experiment.train).init_from:
+        return None
+    original, labels = _opened(experiment), experiment.model.labels
+    params = original.read(mesh, jnp.dtype(train.base_dtype) if train.lora_rank else None)
+    if original.experiment.model.labels not in ((), labels):
+        unfit = ["classifier"] if labels else ["classifier", "pooler"]
+        params = {name: x for name, x in params.items() if name not in unfit}
+    return params
 
 
 def starting_digest(experiment: Experiment) -> str | None:

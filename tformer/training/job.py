@@ -14,6 +14,7 @@ from tformer.config.schedules import learning_rate
 from tformer.devices.sharding import shardings
 from tformer.layers.linear import Params
 from tformer.runs.folder import RunFolder
+from tformer.training.adapting import divided
 from tformer.training.diagnostics import diagnose
 from tformer.training.feeding import Fed, Feeder
 from tformer.training.finetuning import replacing
@@ -27,7 +28,8 @@ from tformer.training.task import Task
 class Programs:
     """`init(key, given)` makes a state of these `shapes`, and no device ever holds all of it.
 
-    `given` are parameters to start from, by their first name, in place of the task's own.
+    `given` are parameters to start from, by their first name, in place of the task's own, and are
+    used up.
     `diagnose` takes the arguments of `step`, and changes nothing.
     """
 
@@ -89,17 +91,24 @@ class Inputs(NamedTuple):
     rate_scales: np.ndarray
 
 
+def first_state(
+    experiment: Experiment, init: Callable, key: jax.Array, given: Params | None = None
+) -> TrainState:
+    """The state before the first step, with the parameters of `init` and those that are `given`."""
+    params = init(key) if given is None else replacing(init(key), given)
+    params, base = divided(jax.random.fold_in(key, 1), params, experiment.train)
+    return init_state(params, optimizer_for(experiment), experiment.train, base)
+
+
 def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     """Each is compiled when it is first called."""
     optimizer = optimizer_for(experiment)
-
-    def init(key: jax.Array, given: Params | None = None) -> TrainState:
-        params = task.init(key) if given is None else replacing(task.init(key), given)
-        return init_state(params, optimizer, experiment.train)
-
+    init = functools.partial(first_state, experiment, task.init)
     shapes = jax.eval_shape(init, jax.random.key(0))
-    step = compile_step(task.loss, optimizer, experiment.train, task.before_split)
+    step = compile_step(task.loss, optimizer, experiment.train, task.before_split, experiment.model)
     hasty = {"xla_backend_optimization_level": 1}  # It runs once, and compiles in half the time.
-    start = jax.jit(init, out_shardings=shardings(shapes, mesh), compiler_options=hasty)
+    start = jax.jit(
+        init, donate_argnums=1, out_shardings=shardings(shapes, mesh), compiler_options=hasty
+    )
     diagnosis = functools.partial(diagnose, experiment, task, optimizer)
     return Programs(shapes, start, step, jax.jit(diagnosis, static_argnames="by_layer"))

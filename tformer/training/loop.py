@@ -85,7 +85,8 @@ class Trainer(contextlib.ExitStack):
         if not self._is_due(self._train.eval_every):
             return False
         self._monitor.catch_up()
-        metrics = evaluate(self.job.task, self.state.weights, "valid", final=False)
+        weights = self.state.whole(self.state.weights)
+        metrics = evaluate(self.job.task, weights, "valid", final=False)
         self._monitor.log("valid", self.step, metrics)
         return checkpoints.is_best(self.job.run, self.step)
 
@@ -103,6 +104,8 @@ class Trainer(contextlib.ExitStack):
         is_due = self._is_due(train.checkpoint_every) or is_milestone or overdue
         if is_due or is_best or failed or self.is_done:
             monitor.flush()
+            if base := self.state.base:
+                checkpoints.save_base(job.run, base.params)
             items = checkpoint_items(self.state, monitor.tokens)
             checkpoints.save(job.run, step, items, train.keep_checkpoints, is_milestone)
             self._saved_at = time.monotonic()

@@ -1,30 +1,57 @@
 """Chooses parameters by patterns of their paths, to freeze them or to scale their rate."""
 
-import difflib
-import itertools
-from collections.abc import Collection
-from fnmatch import fnmatchcase
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from tformer.config.model import ModelConfig
 from tformer.config.sections import OptimizerConfig
 from tformer.errors import ConfigError
 from tformer.layers.linear import Params
-from tformer.models.parameters import by_path
+from tformer.models.parameters import by_path, fits, fitting
+from tformer.models.pattern import layers_by_path
+
+_NO_PARAMETER = "train.freeze={} fits no parameter"
 
 
 def trainable(params: Params, patterns: tuple[str, ...]) -> Params:
     """With None for each array that `train.freeze` names: it gets no gradient, decay or state."""
     leaves = by_path(params)
     for pattern in patterns:
-        leaves |= dict.fromkeys(
-            _fitting(leaves, pattern, f"train.freeze={pattern} fits no parameter")
-        )
+        if not _names_layers(pattern, leaves):
+            leaves |= dict.fromkeys(fitting(leaves, pattern, _NO_PARAMETER.format(pattern)))
     if patterns and all(leaf is None for leaf in leaves.values()):
         raise ConfigError("train.freeze leaves no parameter to train")
     return jax.tree.unflatten(jax.tree.structure(params), leaves.values()) if patterns else params
+
+
+def frozen_layers(
+    params: Params, patterns: tuple[str, ...], model: ModelConfig
+) -> dict[str, np.ndarray]:
+    """For each stacked array of which `train.freeze` names single layers, which those are.
+
+    They are named as taps are: layer 3 of decoder/blocks/feed_forward is decoder/3/feed_forward.
+    """
+    leaves = by_path(params)
+    if not (patterns := tuple(each for each in patterns if _names_layers(each, leaves))):
+        return {}
+    names = {x: _by_layer(x, leaves[x].shape[0], model) for x in leaves if "/blocks/" in f"/{x}"}
+    known = [name for each in names.values() for name in each] or leaves
+    frozen = {name for x in patterns for name in fitting(known, x, _NO_PARAMETER.format(x))}
+    return {path: mask for path in names if (mask := np.isin(names[path], [*frozen])).any()}
+
+
+def keeping(layers: dict[str, np.ndarray], new: Params, old: Params | None = None) -> Params:
+    """`new`, but with the values of `old`, or else zeros, in the `frozen_layers`."""
+    leaves, kept = by_path(new), by_path(old or {})
+    for path in layers.keys() & leaves.keys():
+        mask = layers[path].reshape(-1, *[1] * (leaves[path].ndim - 1))
+        leaves[path] = jnp.where(mask, kept.get(path, 0), leaves[path])
+    return jax.tree.unflatten(jax.tree.structure(new), leaves.values()) if layers else new
 
 
 def rate_scales(free: Params, config: OptimizerConfig) -> np.ndarray:
@@ -32,22 +59,25 @@ def rate_scales(free: Params, config: OptimizerConfig) -> np.ndarray:
     scales = dict.fromkeys(by_path(free), 1.0)
     for pattern, factor in config.scales_by_pattern:
         refusal = f"in optimizer.rate_scales, {pattern} fits no parameter that is trained"
-        scales |= dict.fromkeys(_fitting(scales, pattern, refusal), factor)
+        scales |= dict.fromkeys(fitting(scales, pattern, refusal), factor)
     return np.array([*scales.values()], np.float32)
-
-
-def _fitting(paths: Collection[str], pattern: str, refusal: str) -> list[str]:
-    """The paths that the pattern fits, or whose start it fits. If none, it names the nearest."""
-    if found := [path for path in paths if fnmatchcase(f"{path}/", f"{pattern.strip('/')}/*")]:
-        return found
-    known = set[str]()
-    for parts in (path.split("/") for path in paths):
-        for start, end in itertools.combinations(range(len(parts) + 1), 2):
-            known.add("/".join(["*"] * bool(start) + parts[start:end]))
-    [nearest] = difflib.get_close_matches(pattern, known, n=1, cutoff=0)
-    raise ConfigError(f"{refusal}: did you mean {nearest}?")
 
 
 def rejoined(free: Any, params: Params) -> Params:
     """The arrays of `free`, and those of `params` where it has None."""
     return jax.tree.map(lambda old, new: old if new is None else new, params, free)
+
+
+def _names_layers(pattern: str, paths: Iterable[str]) -> bool:
+    has_index = re.search(r"(^|/)[\d\[?]", pattern)
+    return bool(has_index) and not any(fits(path, pattern) for path in paths)
+
+
+def _by_layer(path: str, count: int, model: ModelConfig) -> list[str]:
+    stack, _, rest = f"/{path}".partition("/blocks/")
+    layers: Iterable[int] = range(count)
+    if model.pattern and stack in ("/encoder", "/decoder"):
+        depth, parts = getattr(model, f"{stack[1:]}_layers"), tuple(rest.split("/"))
+        kinds = layers_by_path(model, depth, stack == "/decoder" and model.is_encoder_decoder)
+        layers = kinds.get(parts[:2]) or kinds[parts[:1]]
+    return [f"{stack}/{layer}/{rest}"[1:] for layer in layers]

@@ -21,10 +21,10 @@ from tformer.models.costs import activation_bytes, flops_per_token, inactive_par
 from tformer.models.stack import MOST_UNROLLED
 from tformer.models.transformer import init_model
 from tformer.training.finetuning import with_starting_model
+from tformer.training.job import first_state
 from tformer.training.kernel_choice import choose_implementation
-from tformer.training.optimizers import optimizer_for
-from tformer.training.step import TrainState, init_state
-from tformer.training.text_task import check_sections
+from tformer.training.step import TrainState
+from tformer.training.text_task import check_sections, has_flops
 
 _CHARACTER_TOKENS = 512  # Bytes, special tokens and an alphabet.
 
@@ -44,7 +44,7 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
     else:
         experiment = sized(experiment)
         state = abstract_state(experiment, functools.partial(init_model, config=experiment.model))
-    weights = bytes_per_device(state.params, mesh)
+    weights = bytes_per_device((state.params, state.base), mesh)
     memory = {"weights": weights, "optimizer": bytes_per_device(state, mesh) - weights}
     active = state.size - inactive_parameters(experiment.model)
     found: dict[str, Any] = {"parameters": state.size, "active_parameters": active}
@@ -60,7 +60,8 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
             "implementation": f"{path}; {reason}" if reason else path,
         }
         scored = 1 if config.decoder_layers else train.mask_rate
-        if flops := flops_per_token(config, experiment.data.max_length, scored):
+        flops = flops_per_token(config, experiment.data.max_length, scored)
+        if flops and has_flops(experiment):
             found["flops_per_token"] = flops
         if not flops or "total" not in memory:
             found["left_out"] = "the figures that a layer of your own does not declare as its cost="
@@ -101,5 +102,4 @@ def sized(experiment: Experiment) -> Experiment:
 
 def abstract_state(experiment: Experiment, init: Callable) -> TrainState:
     """The shapes of the state whose parameters `init` makes."""
-    optimizer = optimizer_for(experiment)
-    return jax.eval_shape(lambda: init_state(init(jax.random.key(0)), optimizer, experiment.train))
+    return jax.eval_shape(lambda: first_state(experiment, init, jax.random.key(0)))

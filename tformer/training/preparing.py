@@ -3,6 +3,7 @@
 The command, `tformer.train`, each trial of a sweep and `--print_config` all come through here.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -12,18 +13,21 @@ from tformer.config.experiment import Experiment, flatten, ignored_fields, with_
 from tformer.config.fields import Overrides, field_specs
 from tformer.config.loading import inherited_splits
 from tformer.config.objectives import objective_spec
-from tformer.config.record import Record, record_values
+from tformer.config.record import Record, record_values, resolve
 from tformer.config.sections import OptimizerConfig
 from tformer.data.hub import commits_of
 from tformer.data.locate import absolute
 from tformer.devices.mesh import mesh_shape
 from tformer.errors import ConfigError
-from tformer.models.parameters import parameter_shapes
+from tformer.layers.linear import Params
+from tformer.models.transformer import init_model
 from tformer.runs.folder import RunFolder
 from tformer.training.branching import as_branch, check_branch, settling_run
 from tformer.training.budget import check_length, with_budget
 from tformer.training.finetuning import with_starting_model
-from tformer.training.parameter_groups import rate_scales, trainable
+from tformer.training.labelling import with_labels
+from tformer.training.parameter_groups import frozen_layers, rate_scales, trainable
+from tformer.training.plan import abstract_state
 from tformer.training.repeating import exactly_repeated
 from tformer.training.task import Task
 from tformer.training.text_task import check_trainable
@@ -61,7 +65,7 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
         experiment = with_origin(experiment, format_1=like.get("began_in_format") == 1)
         if experiment.origin.format_1:  # It reads verbatim by that format's rules, not by a flag.
             values["data.verbatim"] = False
-    experiment = with_starting_model(with_values(experiment, values), settling)
+    experiment = with_labels(with_starting_model(with_values(experiment, values), settling))
     # Until the task is made and has its say, its sizes are those of the launch before.
     costs = (
         run.record().get("costs", {})
@@ -101,13 +105,16 @@ def check_launch(experiment: Experiment, run: RunFolder, varied: Collection[str]
         _check_choices(experiment, run, varied)
     if not experiment.task:
         check_trainable(experiment)
-        _check_patterns(experiment)
+        train = experiment.train
+        if train.freeze or train.lora_rank or experiment.optimizer.rate_scales:
+            init = functools.partial(init_model, config=resolve(experiment, 1).model)
+            check_patterns(experiment, abstract_state(experiment, init).params)
 
 
-def _check_patterns(experiment: Experiment) -> None:
-    if experiment.train.freeze or experiment.optimizer.rate_scales:
-        paths = dict.fromkeys(parameter_shapes(experiment.model, 1), 0)
-        rate_scales(trainable(paths, experiment.train.freeze), experiment.optimizer)
+def check_patterns(experiment: Experiment, params: Params) -> None:
+    """Refuses a pattern in `train.freeze` or `optimizer.rate_scales` that fits none of these."""
+    frozen_layers(params, experiment.train.freeze, experiment.model)
+    rate_scales(trainable(params, experiment.train.freeze), experiment.optimizer)
 
 
 def _check_choices(experiment: Experiment, run: RunFolder, varied: Collection[str]) -> None:
@@ -143,7 +150,12 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
     unread = {name: f"the experiment's own {part} does not read it" for name, part in parts}
     objective = objective_spec(experiment.model, experiment.train.objective)
     if not experiment.task and not objective.masks_tokens:
-        unread["train.mask_rate"] = "only a model without a decoder masks tokens"
+        unread["train.mask_rate"] = "only a masked language model masks tokens"
+    if not experiment.task and not objective.labelled:
+        unread |= dict.fromkeys(["data.label", "model.pooler"], "only a classifier reads it")
+    if not experiment.train.lora_rank and "train.lora_rank" not in varied:
+        of_lora = ["train.lora_scale", "train.lora_paths", "train.base_dtype"]
+        unread |= dict.fromkeys(of_lora, "it is for LoRA, and train.lora_rank is unset")
     if (
         not experiment.task
         and all(x.valid for x in experiment.data.mixed)

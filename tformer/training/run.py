@@ -34,9 +34,9 @@ from tformer.training.changed_batches import tell_of_changed_batches
 from tformer.training.finetuning import starting_digest
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
-from tformer.training.parameter_groups import rate_scales, trainable
-from tformer.training.preparing import fitted, pinned, prepared
+from tformer.training.preparing import check_patterns, fitted, pinned, prepared
 from tformer.training.repeating import check_repeat, stages_of, text_digests
+from tformer.training.starting import saved_base
 from tformer.training.task import Task, evaluate
 from tformer.training.text_task import text_task
 
@@ -131,7 +131,7 @@ def claim(
     log: RunLog,
 ) -> int | None:
     """Locks the folder and sets it up. Returns the step to go on from, or None if none is left."""
-    rate_scales(trainable(programs.shapes.params, experiment.train.freeze), experiment.optimizer)
+    check_patterns(experiment, programs.shapes.params)
     if saved_steps(run):
         inputs = run.record().get("inputs", {})
     else:
@@ -212,6 +212,7 @@ def score(job: Job) -> None:
     _log.info("%sScoring the weights of step %d", job.label, step)
     shapes = {"params": job.programs.shapes.params}
     params = checkpoints.restore(run, step, shapes, job.mesh)["params"]
+    params = dataclasses.replace(job.programs.shapes, base=saved_base(job, run)).whole(params)
     origin = {"step": step, "trained_steps": job.experiment.train.steps}
     results = {split: evaluate(task, params, split, final=True) | origin for split in task.splits}
     by_first(lambda: run.write_results(results))

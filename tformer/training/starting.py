@@ -1,5 +1,6 @@
 """The state that training starts from: new, resumed, or a parent's. And what a checkpoint holds."""
 
+import dataclasses
 import functools
 import logging
 from typing import Any
@@ -14,6 +15,7 @@ from tformer.devices.sharding import shardings
 from tformer.models.parameters import by_path
 from tformer.runs import checkpoints
 from tformer.runs.folder import RunFolder
+from tformer.training.adapting import Base
 from tformer.training.finetuning import starting_params
 from tformer.training.job import Job
 from tformer.training.optimizers import for_new_betas, optimizer_for
@@ -41,7 +43,16 @@ def state_after(job: Job, step: int) -> tuple[TrainState, int]:
     items = checkpoints.restore(job.run, step, checkpoint_items(shapes, 0), job.mesh)
     weights, rest = items["params"], items["training"]
     average = None if shapes.average is None else weights
-    return TrainState(rest.get("params", weights), rest["optimizer"], average), rest["tokens"]
+    params, base = rest.get("params", weights), saved_base(job, job.run)
+    return TrainState(params, rest["optimizer"], average, base), rest["tokens"]
+
+
+def saved_base(job: Job, run: RunFolder) -> Base | None:
+    """The frozen weights in that folder, if the job trains LoRA."""
+    if not (base := job.programs.shapes.base):
+        return None
+    items = checkpoints.restore(run, checkpoints.BASE, {"params": base.params}, job.mesh)
+    return dataclasses.replace(base, params=items["params"])
 
 
 def log_start(job: Job) -> None:
@@ -50,6 +61,9 @@ def log_start(job: Job) -> None:
     layout = " × ".join(f"{name} {count}" for name, count in mesh.shape.items())
     devices, size = f"{mesh.size} × {mesh.devices.flat[0].device_kind}", job.programs.shapes.size
     _log.info("%sTraining %s parameters on %s (%s)", job.label, f"{size:,}", devices, layout)
+    if job.programs.shapes.base:
+        trained = sum(x.size for x in jax.tree.leaves(job.programs.shapes.params))
+        _log.info("%sLoRA trains %s of them", job.label, f"{trained:,}")
     if budget := job.experiment.train.budget:
         _log.info(
             "%s%s overrides train.steps, and ends the run at step %d",
@@ -73,7 +87,7 @@ def log_start(job: Job) -> None:
 
 def _of_parent(job: Job, branch: Branch) -> tuple[TrainState, int]:
     """The parent may have had another optimizer, or no moving average, so its arrays go by path."""
-    experiment, shapes = job.experiment, job.programs.shapes
+    experiment, shapes = job.experiment, dataclasses.replace(job.programs.shapes, base=None)
     wanted = {"params": shapes.params, "training": None}
     items = checkpoints.restore(RunFolder(branch.parent), branch.step, wanted, job.mesh)
     weights, saved = items["params"], items["training"]
@@ -98,7 +112,8 @@ def _of_parent(job: Job, branch: Branch) -> tuple[TrainState, int]:
             init_state, optimizer=optimizer_for(experiment), train=experiment.train
         )
         optimizer = jax.jit(init, out_shardings=shardings(shapes, job.mesh))(params).optimizer
-    return TrainState(params, optimizer, average), int(saved["tokens"])
+    base = saved_base(job, RunFolder(branch.parent))
+    return TrainState(params, optimizer, average, base), int(saved["tokens"])
 
 
 def _by_paths(shapes: Any, loaded: Any) -> Any:

@@ -1,5 +1,6 @@
 """One update of the parameters."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +11,19 @@ import optax
 from flax import struct
 from jaxtyping import Array
 
+from tformer.config.experiment import Experiment
+from tformer.config.model import ModelConfig
 from tformer.config.sections import TrainConfig
 from tformer.devices.sharding import shardings
 from tformer.errors import ConfigError
 from tformer.kernels.implementation import compiler_options
 from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
 from tformer.layers.linear import Params
+from tformer.models.lora import with_lora
+from tformer.training.adapting import Base
 from tformer.training.feeding import Fed
 from tformer.training.optimizers import Optimizer
-from tformer.training.parameter_groups import rejoined, trainable
+from tformer.training.parameter_groups import frozen_layers, keeping, rejoined, trainable
 from tformer.training.task import Loss
 
 RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}
@@ -27,27 +32,37 @@ RESERVED |= {"gradient_norm", "parameter_norm"}
 
 @struct.dataclass
 class TrainState:
-    """`average` is the moving average of `params`, or None if there is none."""
+    """`average` is the moving average of `params`, or None if there is none.
+
+    Under LoRA, `params` are only the adapters and any heads, and the rest is the `base`.
+    """
 
     params: Params
     optimizer: Any
     average: Params | None
+    base: Base | None = None
 
     @property
     def weights(self) -> Params:
         """The parameters to evaluate and to use."""
         return self.params if self.average is None else self.average
 
+    def whole(self, trained: Params) -> Params:
+        """`params` or `weights` as the task takes them, which under LoRA is with the base."""
+        return with_lora(self.base.params, trained, self.base.scale) if self.base else trained
+
     @property
     def size(self) -> int:
         """How many parameters there are. Their shapes are enough."""
-        return sum(leaf.size for leaf in jax.tree.leaves(self.params))
+        return sum(leaf.size for leaf in jax.tree.leaves((self.params, self.base)))
 
 
-def init_state(params: Params, optimizer: Optimizer, train: TrainConfig) -> TrainState:
+def init_state(
+    params: Params, optimizer: Optimizer, train: TrainConfig, base: Base | None = None
+) -> TrainState:
     """The state before the first step."""
     average = jax.tree.map(jnp.zeros_like, params) if train.average_decay else None
-    return TrainState(params, optimizer().init(trainable(params, train.freeze)), average)
+    return TrainState(params, optimizer().init(trainable(params, train.freeze)), average, base)
 
 
 def compile_step(
@@ -55,12 +70,13 @@ def compile_step(
     optimizer: Optimizer,
     train: TrainConfig,
     before_split: Callable = lambda batch: batch,
+    model: ModelConfig = Experiment.model,
 ) -> Callable:
-    """`train_step` from its `state` argument on, under `jit`."""
+    """`train_step` from its `state` argument on, under `jit`. `model` numbers frozen layers."""
     # A donated state is updated in place. To find a NaN, JAX must run the step again on the old.
     donate = train.implementation != "plain" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
     options = compiler_options(train.implementation)
-    step = functools.partial(train_step, loss, before_split, optimizer, train)
+    step = functools.partial(train_step, loss, before_split, optimizer, train, model)
     return jax.jit(step, donate_argnums=0 if donate else (), compiler_options=options)
 
 
@@ -69,6 +85,7 @@ def train_step(
     before_split: Callable,
     optimizer: Optimizer,
     train: TrainConfig,
+    model: ModelConfig,
     state: TrainState,
     fed: Fed,
     key: Array,
@@ -80,31 +97,38 @@ def train_step(
     `rates` are the arguments of `optimizer`.
     """
     batch, free = before_split(fed.batch), trainable(state.params, train.freeze)
-    metrics, gradient = step_gradient(loss, train, state.params, batch, key, step)
+    metrics, gradient = step_gradient(loss, train, state, batch, key, step)
+    gradient = keeping(layers := frozen_layers(state.params, train.freeze, model), gradient)
     updates, optimizer_state = optimizer(*rates).update(gradient, state.optimizer, free)
-    params = rejoined(optax.apply_updates(free, updates), state.params)
+    params = rejoined(optax.apply_updates(free, keeping(layers, updates)), state.params)
     average: Any = state.average
     if average is not None:
         # This share makes the average unbiased: after step 1 it is that step's parameters.
         share = (1 - train.average_decay) / (1 - train.average_decay**step)
         average = optax.incremental_update(params, average, share)
-        average = rejoined(trainable(average, train.freeze), params)
+        average = keeping(layers, rejoined(trainable(average, train.freeze), params), params)
     metrics |= {
         "gradient_norm": optax.tree.norm(gradient),
         "parameter_norm": optax.tree.norm(params),
     }
-    return _in_place(TrainState(params, optimizer_state, average)), replicated(metrics)
+    state = dataclasses.replace(state, params=params, optimizer=optimizer_state, average=average)
+    return _in_place(state), replicated(metrics)
 
 
 def step_gradient(
-    loss: Loss, train: TrainConfig, params: Params, batch: dict[str, Array], key: Array, step: Array
+    loss: Loss,
+    train: TrainConfig,
+    state: TrainState,
+    batch: dict[str, Array],
+    key: Array,
+    step: Array,
 ) -> tuple[dict[str, Array], Params]:
     """That step's metrics, and its gradient, which has None for each frozen parameter."""
 
     def loss_of(free: Params, batch: dict[str, Array], keys: Array) -> tuple:
-        return loss(rejoined(free, params), batch, keys)
+        return loss(state.whole(rejoined(free, state.params)), batch, keys)
 
-    free, step_key = trainable(params, train.freeze), jax.random.fold_in(key, step)
+    free, step_key = trainable(state.params, train.freeze), jax.random.fold_in(key, step)
     return mean_gradient(loss_of, free, batch, step_key, train.micro_batches)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from tformer.config.experiment import Experiment
 from tformer.config.objectives import ObjectiveSpec
 from tformer.data.cache import fingerprint
+from tformer.data.chat import check_conversations
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, head, is_complete
 from tformer.data.mixture import Part, Parts, open_whole, sources_of
@@ -18,6 +19,7 @@ from tformer.data.tokenizer import Tokenizer, UnknownTextError
 from tformer.data.vocabulary import check_encodable, tokenizer_for
 from tformer.errors import ConfigError, InputError
 from tformer.training.budget import rows_after, with_budget
+from tformer.training.chat_data import as_plain_text, give_template
 from tformer.training.finetuning import starting_tokenizer
 
 _log = logging.getLogger(__name__)
@@ -46,7 +48,9 @@ def choose_tokenizer(
             corpus, experiment.tokenizer, objective, experiment.origin.format_1
         )
     if tokenizer:
-        _check_fits(experiment, tokenizer, splits)
+        if has_chat := any(corpus.holds_chat for corpus in corpora):
+            give_template(tokenizer)
+        _check_fits(experiment, tokenizer, splits, has_chat)
     elif len(of_ids) < len(corpora) or objective.masks_tokens:
         why = "to mask them" if objective.masks_tokens else "to read the text beside them"
         raise ConfigError(f"{of_ids[0].name} holds token ids: {why}, give their --tokenizer.file")
@@ -98,30 +102,34 @@ def log_data(experiment: Experiment, splits: dict[str, Parts], packed: PackedMix
 def _to_learn_from(sources: Parts, characters: int | None) -> Corpus:
     """As much of each source, whatever its weight, so that a sweep over those has one tokenizer."""
     if len(sources) == 1:
-        return next(iter(sources.values())).corpus
+        return as_plain_text(next(iter(sources.values())).corpus)
     parts, each = sources.values(), (characters or 2**62) // len(sources)
 
     def examples() -> Iterator[Example]:
         for own, corpus in parts:
-            for first, *rest in head(corpus.examples(), each):
+            for first, *rest in head(as_plain_text(corpus).examples(), each):
                 yield own.data.prefix + first, *rest
 
     key = fingerprint([(corpus.cache_key, own.data.prefix) for own, corpus in parts])
     return Corpus(" and ".join(sources), key, examples)
 
 
-def _check_fits(experiment: Experiment, tokenizer: Tokenizer, splits: dict[str, Parts]) -> None:
+def _check_fits(
+    experiment: Experiment, tokenizer: Tokenizer, splits: dict[str, Parts], has_chat: bool
+) -> None:
     for source in sources_of(experiment).values():
         try:
             tokenizer.encode(source.data.prefix)
         except UnknownTextError as error:
             raise UnknownTextError("data.prefix", error.lacked, error.word) from None
-        for split in splits if tokenizer.can_refuse_text else ():
+        for split in splits if tokenizer.can_refuse_text or has_chat else ():
             for _, corpus in (
                 open_whole(source, split).values() if getattr(source.data, split) else ()
             ):
-                if not corpus.holds_ids:
-                    check_encodable(corpus, tokenizer, source.data.encoding)
+                if corpus.holds_chat:
+                    check_conversations(corpus, tokenizer)
+                if tokenizer.can_refuse_text and not corpus.holds_ids:
+                    check_encodable(as_plain_text(corpus), tokenizer, source.data.encoding)
     if experiment.model.vocab_size not in (None, tokenizer.vocab_size):
         raise ConfigError(
             f"model.vocab_size={experiment.model.vocab_size}, but the tokenizer has "

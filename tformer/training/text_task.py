@@ -28,6 +28,7 @@ from tformer.pipelines.model import model_of
 from tformer.runs.folder import Metrics
 from tformer.training.budget import rows_after
 from tformer.training.kernel_choice import choose_implementation
+from tformer.training.labelling import with_labels
 from tformer.training.task import Task
 from tformer.training.text_data import choose_tokenizer, dropped_examples, in_memory, log_data
 from tformer.training.token_dropout import with_token_dropout
@@ -36,13 +37,13 @@ _log = logging.getLogger(__name__)
 
 
 def text_task(experiment: Experiment) -> Task:
-    """The task of `train.objective`: translation, next-token prediction or masked LM.
+    """The built-in task of `train.objective`, such as translation or classification.
 
     A batch has `tokens` and `segment_ids` to read, and `targets` with their `weights`. For
     translation it also has `source` and `source_segment_ids`; for masked LM, the targets' `places`.
     Every split is read here, so that a fault in any of them shows before training starts.
     """
-    check_trainable(experiment)
+    check_trainable(experiment := with_labels(experiment))
     _check_architecture(experiment)
     data, train, splits = experiment.data, experiment.train, open_splits(experiment)
     for split in splits.keys() - {"train"}:
@@ -62,7 +63,7 @@ def text_task(experiment: Experiment) -> Task:
     )
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
     loss = objective.loss(config, train.label_smoothing, dtype, path, train.remat, train.z_loss)
-    flops = flops_per_token(config, data.max_length, scored)
+    flops = flops_per_token(config, data.max_length, scored) if has_flops(experiment) else None
     after = functools.partial(rows_after, experiment, row_length=data.max_length)
 
     def batch(step: int, rows: slice = slice(None)) -> Batch:
@@ -96,6 +97,12 @@ def text_task(experiment: Experiment) -> Task:
         lengths=lengths,
         rows_digest=packed.digest,
     )
+
+
+def has_flops(experiment: Experiment) -> bool:
+    """Whether `flops_per_token` holds. LoRA spares gradients, and a classifier counts texts."""
+    objective = objective_for(experiment.model, experiment.train.objective)
+    return not (experiment.train.lora_rank or objective.spec.labelled)
 
 
 def fingerprints_of(experiment: Experiment) -> dict[str, str]:

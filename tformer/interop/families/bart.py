@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tformer.config.model import ModelConfig
-from tformer.interop.family import Family, Flat, Values, attention, blocks
+from tformer.interop.family import Classifier, Family, Flat, Values, attention, blocks
 from tformer.layers.positions import sinusoidal_positions
 
 _NEVER = -1e4  # A logit.
@@ -68,6 +68,9 @@ def _starting_from_zero(params: Flat, config: ModelConfig, start: int) -> tuple[
 BART = Family(
     model_type="bart",
     architecture="BartForConditionalGeneration",
+    classifier=Classifier(
+        "Bart", "classification_head.out_proj", "classification_head.dense", "tanh"
+    ),
     tokenizer_class="RobertaTokenizer",
     traits=dict(positions="learned", embedding_norm=True, logit_bias=True),
     keys={
@@ -114,6 +117,7 @@ PEGASUS = dataclasses.replace(
     BART,
     model_type="pegasus",
     architecture="PegasusForConditionalGeneration",
+    classifier=None,
     tokenizer_class="PegasusTokenizer",
     traits=dict(norm_placement="pre", logit_bias=True),
     token_ids={"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1},

@@ -1,8 +1,8 @@
-"""BERT, RoBERTa and DistilBERT. All tokens have type 0, whose vector joins the positions' table."""
+"""BERT, RoBERTa and DistilBERT."""
 
 import dataclasses
 
-from tformer.interop.family import Family, attention, blocks
+from tformer.interop.family import Classifier, Family, attention, blocks
 
 
 def _body(prefix: str) -> dict[str, str]:
@@ -10,6 +10,7 @@ def _body(prefix: str) -> dict[str, str]:
     return {
         "embedding/tokens": f"{prefix}.embeddings.word_embeddings.weight",
         "encoder/positions": f"{prefix}.embeddings.position_embeddings",
+        "encoder/token_types": f"{prefix}.embeddings.token_type_embeddings.weight",
         "encoder/embedding_norm": f"{prefix}.embeddings.LayerNorm",
         **blocks(
             "encoder",
@@ -43,6 +44,7 @@ BERT = Family(
         "num_attention_heads": ("num_heads", 12),
         "num_hidden_layers": ("encoder_layers", 12),
         "max_position_embeddings": ("max_positions", 512),
+        "type_vocab_size": ("token_types", 2),
         "hidden_act": ("activation", "gelu"),
         "layer_norm_eps": ("norm_epsilon", 1e-12),
         "hidden_dropout_prob": ("dropout", 0.1),
@@ -55,6 +57,7 @@ BERT = Family(
         "position_embedding_type": "absolute",
     },
     token_ids={"pad_token_id": 0},
+    write_rest=lambda config: {"type_vocab_size": config.token_types or 2},
     names=_body("bert")
     | {
         "embedding/output": "cls.predictions.decoder.weight",
@@ -67,7 +70,7 @@ BERT = Family(
     skipped=r"embeddings\.\w+_ids|(pooler|cls\.seq_relationship|classifier|qa_outputs)\..*",
     head=r"(cls\.predictions|lm_head)\..*",
     with_head="MaskedLM|PreTraining",
-    token_types="bert.embeddings.token_type_embeddings.weight",
+    classifier=Classifier("Bert", "classifier", "bert.pooler.dense", "tanh"),
 )
 ROBERTA = dataclasses.replace(
     BERT,
@@ -88,7 +91,7 @@ ROBERTA = dataclasses.replace(
     copies={"lm_head.bias": ("lm_head.decoder.bias",)},
     unused_positions=lambda keys: keys["pad_token_id"] + 1,
     counts_unused=True,
-    token_types="roberta.embeddings.token_type_embeddings.weight",
+    classifier=Classifier("Roberta", "classifier.out_proj", "classifier.dense", "tanh"),
     pad_id=1,  # It is BERT but for its padding token, whose id its positions start after.
 )
 XLM_ROBERTA = dataclasses.replace(
@@ -96,6 +99,7 @@ XLM_ROBERTA = dataclasses.replace(
     model_type="xlm-roberta",
     architecture="XLMRobertaForMaskedLM",
     tokenizer_class="XLMRobertaTokenizer",
+    classifier=Classifier("XLMRoberta", "classifier.out_proj", "classifier.dense", "tanh"),
 )
 DISTILBERT = Family(
     model_type="distilbert",
@@ -144,4 +148,5 @@ DISTILBERT = Family(
     skipped=r"embeddings\.position_ids|(pre_classifier|classifier|qa_outputs)\..*",
     head=r"vocab_.*",
     with_head="MaskedLM",
+    classifier=Classifier("DistilBert", "classifier", "pre_classifier", "relu"),
 )

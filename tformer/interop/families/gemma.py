@@ -12,7 +12,14 @@ from tformer.interop.families.llama import (
 )
 from tformer.interop.families.qwen import QK_NORMS
 from tformer.interop.families.rotary import read_rotary, write_scaling
-from tformer.interop.family import Values, blocks, decoder_blocks, is_sliding, write_windows
+from tformer.interop.family import (
+    Classifier,
+    Values,
+    blocks,
+    decoder_blocks,
+    is_sliding,
+    write_windows,
+)
 
 
 def _read_rest(keys: Values) -> Values:
@@ -72,6 +79,7 @@ GEMMA3_TEXT = dataclasses.replace(
     LLAMA,
     model_type="gemma3_text",
     architecture="Gemma3ForCausalLM",
+    classifier=Classifier("Gemma3Text"),
     tokenizer_class="GemmaTokenizer",
     traits=LLAMA.traits | dict(norm_placement="sandwich", qk_norm=True, embedding_scale=None),
     keys={key: each for key, each in _KEYS.items() if key != "hidden_act"}

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from tformer.interop.family import Family, attention, blocks
+from tformer.interop.family import Classifier, Family, attention, blocks
 
 GPT2 = Family(
     model_type="gpt2",
     architecture="GPT2LMHeadModel",
+    classifier=Classifier("GPT2"),
     tokenizer_class="GPT2Tokenizer",
     traits=dict(encoder_layers=0, positions="learned", norm_placement="pre", embedding_scale=1),
     keys={

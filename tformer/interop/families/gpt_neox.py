@@ -5,7 +5,7 @@ import numpy as np
 from tformer.config.model import ModelConfig
 from tformer.interop.families.llama import read_biases, write_biases
 from tformer.interop.families.rotary import read_rotary, write_scaling
-from tformer.interop.family import Family, Values, attention, blocks
+from tformer.interop.family import Classifier, Family, Values, attention, blocks
 
 
 def _read_rest(keys: Values) -> Values:
@@ -37,6 +37,7 @@ def _fused(config: ModelConfig) -> list[np.ndarray]:
 GPT_NEOX = Family(
     model_type="gpt_neox",
     architecture="GPTNeoXForCausalLM",
+    classifier=Classifier("GPTNeoX"),
     tokenizer_class="GPTNeoXTokenizer",
     traits=dict(encoder_layers=0, positions="rotary", norm_placement="pre", embedding_scale=1),
     keys={

@@ -5,7 +5,7 @@ from typing import Any
 from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
 from tformer.interop.families.rotary import read_rotary, write_scaling
-from tformer.interop.family import Family, Values, attention, blocks
+from tformer.interop.family import Classifier, Family, Values, attention, blocks
 
 
 def with_defaults(**defaults: Any) -> dict[str, tuple[str, Any]]:
@@ -52,6 +52,7 @@ def _write_rest(config: ModelConfig) -> Values:
 LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
+    classifier=Classifier("Llama"),
     tokenizer_class="TokenizersBackend",
     traits=dict(
         encoder_layers=0,

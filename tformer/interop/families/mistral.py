@@ -4,7 +4,7 @@ import dataclasses
 
 from tformer.config.model import ModelConfig
 from tformer.interop.families.llama import LLAMA, read_attention, with_defaults, write_attention
-from tformer.interop.family import Values, blocks
+from tformer.interop.family import Classifier, Values, blocks
 
 
 def read_balance_loss(keys: Values) -> Values:
@@ -28,6 +28,7 @@ MISTRAL = dataclasses.replace(
     LLAMA,
     model_type="mistral",
     architecture="MistralForCausalLM",
+    classifier=Classifier("Mistral"),
     overrules_tokenizer_class=True,
     keys=with_defaults(**_SIZES),
     read_rest=read_attention,
@@ -38,6 +39,7 @@ MIXTRAL = dataclasses.replace(
     MISTRAL,
     model_type="mixtral",
     architecture="MixtralForCausalLM",
+    classifier=Classifier("Mixtral"),
     traits=LLAMA.traits | dict(feed_forward="experts", normalize_routing=True),
     keys=with_defaults(**_SIZES, rms_norm_eps=1e-5)
     | {"num_local_experts": ("num_experts", 8), "num_experts_per_tok": ("active_experts", 2)},

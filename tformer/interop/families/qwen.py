@@ -12,7 +12,14 @@ from tformer.interop.families.llama import (
     write_biases,
 )
 from tformer.interop.families.mistral import read_balance_loss, write_experts
-from tformer.interop.family import Values, blocks, decoder_blocks, is_sliding, write_windows
+from tformer.interop.family import (
+    Classifier,
+    Values,
+    blocks,
+    decoder_blocks,
+    is_sliding,
+    write_windows,
+)
 
 
 def _window(keys: Values) -> int | None:
@@ -90,6 +97,7 @@ QWEN2 = dataclasses.replace(
     LLAMA,
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
+    classifier=Classifier("Qwen2"),
     tokenizer_class="Qwen2Tokenizer",
     overrules_tokenizer_class=True,
     traits=LLAMA.traits | dict(attention_bias="qkv"),
@@ -103,6 +111,7 @@ QWEN3 = dataclasses.replace(
     QWEN2,
     model_type="qwen3",
     architecture="Qwen3ForCausalLM",
+    classifier=Classifier("Qwen3"),
     overrules_tokenizer_class=False,
     traits=LLAMA.traits | dict(qk_norm=True),
     keys=with_defaults(**_SIZES, head_dim=128),
@@ -114,6 +123,7 @@ QWEN3_MOE = dataclasses.replace(
     QWEN3,
     model_type="qwen3_moe",
     architecture="Qwen3MoeForCausalLM",
+    classifier=Classifier("Qwen3Moe"),
     keys=with_defaults(**_SIZES | _SPARSE_SIZES),
     aliases={"num_experts": "num_local_experts"},
     read_rest=_read_sparse_rest,

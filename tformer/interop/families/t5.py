@@ -1,7 +1,15 @@
 """T5, and Flan-T5, which is gated and has its own last linear layer."""
 
 from tformer.config.model import ModelConfig
-from tformer.interop.family import Family, Values, activation, attention, blocks, their_activation
+from tformer.interop.family import (
+    Classifier,
+    Family,
+    Values,
+    activation,
+    attention,
+    blocks,
+    their_activation,
+)
 
 
 def _read_rest(keys: Values) -> Values:
@@ -51,6 +59,9 @@ def _stack(stack: str, last: int) -> dict[str, str]:
 T5 = Family(
     model_type="t5",
     architecture="T5ForConditionalGeneration",
+    classifier=Classifier(
+        "T5", "classification_head.out_proj", "classification_head.dense", "tanh", "transformer."
+    ),
     tokenizer_class="T5Tokenizer",
     traits=dict(
         positions="relative",

@@ -1,0 +1,37 @@
+"""Prints the labels of each text or pair with their probabilities, as JSON Lines."""
+
+from tformer.cli.arrivals import in_parts
+from tformer.cli.candidates import json_line
+from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
+from tformer.cli.inputs import READING_FIELDS, input_rows
+from tformer.cli.opening import open_model
+from tformer.cli.output import open_output
+
+OPTIONS = PREDICTING_OPTIONS | {
+    "input": Option(
+        "Lines of text, or a table with the columns that training read. - is stdin.", "-", once=True
+    ),
+    "pairs": Option(
+        "Each line has two texts, with a tab between. So it is if training had pairs.", False
+    ),
+    "top": Option("Labels to print for each. Unset: all.", at_least=1),
+    "output": Option("The file to write; - is stdout.", "-"),
+}
+FIELDS = (*READING_FIELDS, "data.target", "model.labels", "mesh.")
+
+
+def run(arguments: Arguments) -> None:
+    """One line out for each row in, with the most probable label first."""
+    options = arguments.options
+    model, opened = open_model(arguments)
+    from tformer.inference.classifying import classify
+
+    model.classify([])  # Refuses a model of another kind before any input is awaited.
+    data = opened.experiment.data.mixed[0]
+    columns = [name for name in (data.source, data.target) if name]
+    columns = ["1", "2"] if options["pairs"] and len(columns) < 2 else columns or ["text"]
+    rows = input_rows(arguments, *columns)
+    with open_output(options["output"]) as output:
+        for first, part in in_parts(rows, options["input"]):
+            found = classify(model, part, options["top"], first)
+            print(*map(json_line, found), sep="\n", file=output, flush=True)

@@ -1,0 +1,66 @@
+"""The texts that `--input` names: lines, or a column of whatever training can read."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+
+from tformer.cli.flags import Arguments
+from tformer.cli.opening import check_not_read
+from tformer.config.experiment import Experiment, override
+from tformer.config.sections import DataConfig
+from tformer.data.columns import Example
+from tformer.data.files import read_lines
+from tformer.data.normalizing import is_blank
+from tformer.errors import ConfigError, InputError
+
+READING_FIELDS = ("data.source", "data.format", "data.delimiter", "data.encoding")
+
+
+def input_rows(arguments: Arguments, column: str, second: str = "") -> Iterable[Example]:
+    """Plain text is read by lines, and anything else by the `column` that training read.
+
+    With a `second` column, each row is a pair, and plain text has a tab between the two.
+    """
+    from tformer.data import locate
+    from tformer.data.corpus import format_of, open_corpus
+
+    # How the training files were saved says nothing of these.
+    name, typed = arguments.options["input"], override(Experiment(), arguments.overrides).data
+    data: DataConfig = dataclasses.replace(
+        typed, test=name, source=column, target=second, documents="lines"
+    )
+    asks_for_column = typed.source or typed.target or typed.delimiter
+    if name == "-" or (os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name))):
+        if asks_for_column or typed.format not in ("auto", "text"):
+            raise ConfigError("a pipe is read as lines of text: give a table as --input=FILE")
+        return _of_lines(read_lines(name, data.encoding), bool(second))
+    is_prefix = not os.path.exists(name) and locate.aligned_files(data, name, (column,))
+    if not (is_prefix or name.startswith(("hf:", "numbers:"))):
+        if not locate.exists(data, name):
+            raise InputError(f"cannot read {name}: there is no such file, compressed or not")
+        paths = [*filter(locate.holds_text, locate.files(data, "test", name, ()))]
+        check_not_read(arguments, paths)
+        formats = {format_of(path, data) for path in paths}
+        if formats == {"text"} and not asks_for_column:
+            lines = (line for path in paths for line in read_lines(path, data.encoding))
+            return _of_lines(lines, bool(second))
+        if not column and formats - {"text", "tsv"}:
+            raise ConfigError(f"say with --data.source which column of {name} to read")
+    corpus = open_corpus(dataclasses.replace(data, source=column or "1"), "test", 1 + bool(second))
+    check_not_read(arguments, corpus.files)
+    if corpus.holds_ids:
+        raise InputError(f"{name} holds token ids, and this command reads text")
+    return corpus.examples()
+
+
+def tabbed_pairs(lines: Iterable[str], wanted: str) -> Iterator[tuple[str, str]]:
+    """What stands before and after each line's one tab. `wanted` says what that should be."""
+    for number, line in enumerate(lines, 1):
+        if not is_blank(line) and (tabs := line.count("\t")) != 1:
+            raise InputError(f"line {number} of --input has {tabs} tabs: write {wanted}")
+        first, _, second = line.partition("\t")
+        yield first, second
+
+
+def _of_lines(lines: Iterable[str], are_pairs: bool) -> Iterable[Example]:
+    return tabbed_pairs(lines, "a text, one tab and the other text") if are_pairs else zip(lines)

@@ -1,0 +1,74 @@
+"""Chat messages, checked and in one spelling, from a record or from a caller."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tformer.errors import InputError
+
+Messages = list[dict[str, str]]
+
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "developer", "tool")},
+    **{"human": "user", "gpt": "assistant"},  # ShareGPT's.
+}
+_MOST_MESSAGES = 2000  # Each reply renders all that comes before it.
+
+
+class Conversation(str):
+    """Messages as the JSON text of one cell. It knows its `place` in the file that it came from."""
+
+    place: str
+
+    @staticmethod
+    def of_record(record: Any, column: str, place: str) -> "Conversation":
+        """The messages in that column, after any `system` prompt that has a column of its own."""
+        try:
+            if not isinstance(record, dict) or record.get(column) is None:
+                raise InputError(f"there is no {column!r}")
+            if record.get("tools") not in (None, "", [], "[]"):
+                raise InputError("it has tools, which tformer does not pass to a template")
+            messages = checked_messages(record[column])
+            if (system := record.get("system")) and messages[0]["role"] != "system":
+                messages[:0] = checked_messages([{"role": "system", "content": system}])
+            if not any(message["role"] == "assistant" for message in messages[1:]):
+                raise InputError("the conversation has no reply of the assistant's to learn")
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        cell = Conversation(json.dumps(messages, ensure_ascii=False))
+        cell.place = place
+        return cell
+
+
+def is_message(value: Any) -> bool:
+    """Whether a JSON value is meant as a chat message, be it well-formed or not."""
+    return isinstance(value, dict) and bool(value.keys() & {"role", "from"})
+
+
+def checked_messages(messages: Any) -> Messages:
+    """Each as its `role` and `content`, which ShareGPT calls `from` and `value`."""
+    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= _MOST_MESSAGES:
+        raise InputError(
+            f"a conversation is a list of 1 to {_MOST_MESSAGES:,} messages, such as "
+            '[{"role": "user", "content": "Hello"}]'
+        )
+    return [_checked(message, f"message {number}") for number, message in enumerate(messages, 1)]
+
+
+def _checked(message: Any, name: str) -> dict[str, str]:
+    if not isinstance(message, Mapping):
+        raise InputError(f"{name} must be an object with a role and its content")
+    role, content = (
+        message.get(x, message.get(y)) for x, y in (("role", "from"), ("content", "value"))
+    )
+    if str(role).strip().lower() not in _ROLES:
+        raise InputError(f"{name} has the role {role!r}, which is none of {', '.join(_ROLES)}")
+    if message.get("tool_calls") or message.get("function_call"):
+        raise InputError(f"{name} calls a tool, which tformer does not pass to a template")
+    if str(message.get("weight")) in ("0", "0.0"):
+        raise InputError(f"{name} has the weight 0, but tformer learns every reply")
+    if isinstance(content, list) and all(isinstance(x, dict) and "text" in x for x in content):
+        content = "".join(str(part["text"]) for part in content)
+    if not isinstance(content, str):
+        raise InputError(f"{name} has no text as its content")
+    return {"role": _ROLES[str(role).strip().lower()], "content": content}

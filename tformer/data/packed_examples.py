@@ -1,0 +1,91 @@
+"""Training batches of whole examples with any targets: conversations, or texts with labels."""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tformer.data.batches import UNSCORED, Batch, Encoded, lay_out
+from tformer.data.columns import Example
+from tformer.data.corpus import Corpus, is_complete
+from tformer.data.packed_rows import (
+    PackedRows,
+    described,
+    drops_too_many,
+    too_long_error,
+    write_rows,
+)
+from tformer.data.token_cache import Write, in_chunks, token_cache
+from tformer.data.tokenizer import Tokenizer
+
+Encode = Callable[[list[Example]], list[Encoded]]
+
+
+class PackedExamples:
+    """The examples that `encode` gives, in rows. `layout` must change whenever `encode` does.
+
+    Its first item names them for the log. Those longer than `max_length` are dropped.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        tokenizer: Tokenizer,
+        max_length: int,
+        encode: Encode,
+        layout: tuple,
+        typed: bool = False,
+    ) -> None:
+        self._unit, self._typed, subject = layout[0], typed, f"{layout[0]} of {corpus.name}"
+        build = functools.partial(_build, corpus, encode, max_length, subject)
+        self._tokens, cached = token_cache(corpus, tokenizer, (*layout, max_length), build)
+        folder, self._summary, self.digest = cached
+        self._rows, self._seconds = PackedRows(folder), np.load(folder / "seconds.npy")
+        self.dropped = {name: self._summary[name] for name in ("empty", "too_long")}
+        self.tokens_per_row = self._summary["targets"] / len(self)
+        if drops_too_many(max_length, self.dropped["too_long"], len(self._seconds)):
+            raise too_long_error(subject, np.load(folder / "all_lengths.npy"), max_length)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def describe(self) -> str:
+        """One line for the log."""
+        return f"{len(self._seconds):,} {self._unit} {described(self._summary)}"
+
+    def batch(self, seed: int, step: int, places: range, part: slice = slice(None)) -> Batch:
+        """The rows at these places of their order, or a part of them."""
+        chosen = [map(self._example, row) for row in self._rows.at(seed, places[part])]
+        return lay_out(chosen, len(chosen), self._summary["room"], self._typed)
+
+    def _example(self, index: int) -> Encoded:
+        source, tokens, stored = self._rows.parts(self._tokens, index, 3)
+        return Encoded(tokens, [x + UNSCORED for x in stored], source, int(self._seconds[index]))
+
+
+def _build(
+    corpus: Corpus, encode: Encode, max_length: int, subject: str, folder: Path, write: Write
+) -> dict:
+    """Writes each example's source, tokens and targets, the last shifted to be unsigned."""
+    counts, lengths, seconds = {"empty": 0, "targets": 0}, list[int](), list[int]()
+    needed = list[tuple[int, int]]()
+
+    def parts(examples: list[Encoded]) -> Iterator[list[int]]:
+        for tokens, targets, source, second in examples:
+            lengths.append(len(tokens))
+            if len(tokens) <= max_length:
+                needed.append((len(source), len(tokens)))
+                seconds.append(second)
+                counts["targets"] += len(targets) - targets.count(UNSCORED)
+                yield from (source, tokens, [x - UNSCORED for x in targets])
+
+    for chunk in in_chunks(corpus.examples()):
+        counts["empty"] += len(chunk) - len(complete := [*filter(is_complete, chunk)])
+        write(parts(encode(complete)))
+    if not needed:
+        raise too_long_error(subject, np.array(lengths), max_length)
+    np.save(folder / "seconds.npy", seconds)
+    np.save(folder / "all_lengths.npy", lengths)
+    rows = write_rows(folder, np.array(needed)[:, [0, 1, 1]], np.array(needed), max_length)
+    return counts | rows | {"too_long": len(lengths) - len(needed)}

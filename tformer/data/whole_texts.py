@@ -1,0 +1,57 @@
+"""A text or a pair as a model reads it whole, to classify or to embed it."""
+
+from collections.abc import Sequence
+
+from tformer.config.model import ModelConfig
+from tformer.data.batches import UNSCORED, Encoded
+from tformer.data.tokenizer import Tokenizer
+from tformer.errors import InputError
+
+
+def read_whole(
+    texts: Sequence[Sequence[str]],
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    most: int,
+    first: int = 0,
+) -> tuple[list[Encoded], list[int]]:
+    """An example of `most` tokens or fewer for each text or pair, and the indices of those cut.
+
+    Its one target, 0, marks the token that stands for it, as in `transformers`: an encoder's first,
+    and a decoder's last that is no padding. An encoder-decoder reads it with both stacks.
+    """
+    ones = tokenizer.encode_batch([text[0] for text in texts], first)
+    others = tokenizer.encode_batch(["".join(text[1:]) for text in texts], first)
+    examples, cut, between = [], [], tokenizer.between_texts
+    for index, (text, one, other) in enumerate(zip(texts, ones, others, strict=True)):
+        room = most - len(tokenizer.as_source(between if text[1:] else []))
+        if room < len(text):
+            raise InputError(f"{most} tokens leave no room for text: raise data.max_length")
+        if len(one) + len(other) > room:
+            one, other = _shortened(one, other, room)
+            cut.append(index)
+        ids = tokenizer.as_source([*one, *between, *other] if text[1:] else one)
+        second = len(other) + len(tokenizer.roles.after_source) if text[1:] else 0
+        second *= tokenizer.second_type(config.token_types)
+        examples.append(
+            _marked(ids or [tokenizer.start_id], config, tokenizer)._replace(second=second)
+        )
+    return examples, cut
+
+
+def _shortened(one: list[int], other: list[int], room: int) -> tuple[list[int], list[int]]:
+    """The longer text loses its end first, and keeps the odd token."""
+    if len(one) > len(other):
+        kept = min(len(other), room // 2)
+        return one[: room - kept], other[:kept]
+    kept = min(len(one), room // 2)
+    return one[:kept], other[: room - kept]
+
+
+def _marked(ids: list[int], config: ModelConfig, tokenizer: Tokenizer) -> Encoded:
+    targets = [UNSCORED] * len(ids)
+    if config.is_encoder_decoder:
+        return Encoded([tokenizer.start_id, *ids[:-1]], [*targets[1:], 0], ids)
+    unpadded = (at for at, token in enumerate(ids) if token != tokenizer.pad_id)
+    targets[0 if config.encoder_layers else max(unpadded, default=0)] = 0
+    return Encoded(ids, targets, [])

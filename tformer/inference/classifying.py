@@ -1,0 +1,88 @@
+"""A classifier's labels for texts or pairs of texts."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import scipy.special
+from jaxtyping import Array, Float
+
+from tformer.data.batches import Encoded
+from tformer.data.whole_texts import read_whole
+from tformer.errors import InputError
+from tformer.inference.bundle import ModelBundle
+from tformer.inference.ensemble import Member
+from tformer.inference.predicting import at_targets
+from tformer.inference.texts import checked_texts
+from tformer.layers.call import Call
+from tformer.layers.taps import Tap
+from tformer.models.classifier import label_logits
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    """A candidate for a text. A reranker's score, or a regression's value, is its `logit`."""
+
+    label: str
+    probability: float
+    logit: float
+
+
+def classify(
+    model: ModelBundle, texts: Iterable[str | Sequence[str]], top: int | None, first: int = 0
+) -> list[list[Label]]:
+    """The work of `Model.classify`. `first` is the index of the first text in the whole input."""
+    if top is not None and top < 1:
+        raise InputError(f"top must be at least 1, not {top}")
+    config, rows = model.config, _checked(texts, first)
+    examples, cut = read_whole(rows, config, model.tokenizer, model.context, first)
+    warn_of_cut_texts(cut, model.context, first)
+    logits = logits_of(model, examples)
+    is_sigmoid = config.multi_label or len(config.labels) == 1
+    probabilities = scipy.special.expit(logits) if is_sigmoid else scipy.special.softmax(logits, -1)
+    return [
+        [
+            Label(config.labels[x], float(chances[x]), float(own[x]))
+            for x in (-own).argsort(kind="stable")[:top]
+        ]
+        for chances, own in zip(probabilities, logits, strict=True)
+    ]
+
+
+def logits_of(model: ModelBundle, examples: Sequence[Encoded]) -> Float[np.ndarray, "texts labels"]:
+    """For what `read_whole` gives. An ensemble's are the mean of its members'."""
+    logits = np.zeros((len(examples), len(model.config.labels)))
+    for index, [[found]] in at_targets(model, examples, _label_head):
+        logits[index] = found
+    return logits
+
+
+def warn_of_cut_texts(cut: Sequence[int], most: int, first: int) -> None:
+    """Logs how many texts the model could not read to their end, and names the first."""
+    if cut:
+        _log.warning(
+            "the model reads %d tokens, so %d of these texts were cut short, first number %d",
+            *(most, len(cut), first + cut[0] + 1),
+        )
+
+
+def _checked(texts: Iterable[str | Sequence[str]], first: int) -> list[list[str]]:
+    if isinstance(texts, str):
+        raise InputError("texts must be a list of strings or of pairs, not one string")
+    rows: list[list] = [[*x] if isinstance(x, list | tuple) else [x] for x in texts]
+    if any(len(row) not in (1, 2) for row in rows):
+        raise InputError("each item to classify must be one text, or a pair of texts")
+    for side in (0, -1):
+        checked_texts([row[side] for row in rows], "texts", first)
+    return rows
+
+
+def _label_head(
+    members: list[Member], vectors: list[Array], batch: Mapping[str, Array], tap: Tap
+) -> tuple[Array, ...]:
+    pairs = zip(members, vectors, strict=True)
+    logits = [label_logits(each.params, each.config, x, Call()) for each, x in pairs]
+    return (sum(logits[1:], logits[0]) / len(logits),)

@@ -1,0 +1,64 @@
+"""How a sentence-transformers folder turns the vectors of a text's tokens into one."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+from tformer.errors import TformerError, one_line
+from tformer.interop.fetching import read_json
+
+_OLDER_KEYS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooling:
+    """The vectors of several `modes` are joined. `obstacle` says why `embed` must refuse."""
+
+    modes: tuple[str, ...] = ()
+    normalize: bool = False
+    max_length: int | None = None
+    lower_case: bool = False
+    prompt: str = ""
+    width: int | None = None  # Matryoshka embeddings keep only their first features.
+    obstacle: str = ""
+
+
+def read_pooling(folder: Path) -> Pooling:
+    """It raises nothing: a module that tformer lacks blocks only `embed`."""
+    if not (folder / "modules.json").exists():
+        return Pooling()
+    try:
+        return _read(folder)
+    except (TformerError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        return Pooling(obstacle=f"its sentence-transformers files are malformed: {one_line(error)}")
+
+
+def _read(folder: Path) -> Pooling:
+    modules = json.loads((folder / "modules.json").read_bytes())
+    kinds = [module["type"].rpartition(".")[2] for module in modules]
+    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        return Pooling(obstacle=f"tformer has Pooling and Normalize, and its modules are {kinds}")
+    if not (keys := read_json(folder / Path(modules[1]["path"]).name / "config.json")):
+        return Pooling(obstacle=f"it lacks {modules[1]['path']}/config.json")
+    modes = keys.get("pooling_mode") or [x for key, x in _OLDER_KEYS.items() if keys.get(key)]
+    reading = read_json(folder / "sentence_bert_config.json")
+    whole = read_json(folder / "config_sentence_transformers.json")
+    prompt = whole["prompts"][name] if (name := whole.get("default_prompt_name")) else ""
+    if prompt and not keys.get("include_prompt", True):
+        return Pooling(obstacle="it sets include_prompt=false beside a default prompt")
+    longest = read_json(folder / "tokenizer_config.json").get("model_max_length")
+    return Pooling(
+        modes=(modes,) if isinstance(modes, str) else tuple(modes or ["mean"]),
+        normalize="Normalize" in kinds,
+        max_length=int(reading.get("max_seq_length") or longest or 0) or None,
+        lower_case=bool(reading.get("do_lower_case")),
+        prompt=prompt,
+        width=whole.get("truncate_dim"),
+    )

@@ -1,0 +1,68 @@
+"""LoRA (Hu et al., 2021): adapters of low rank, which are trained in place of a model's kernels."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import unflatten_dict
+from jaxtyping import Array
+
+from tformer.errors import InputError
+from tformer.layers.linear import LowRank, Params
+from tformer.models.parameters import by_path, fitting
+
+_IN_A_BLOCK = re.compile(r"(.*/)?(blocks|self_attention|cross_attention|feed_forward)/(.*/)?kernel")
+
+
+def init_lora(key: Array, params: Params, rank: int, paths: Sequence[str] = ()) -> Params:
+    """Adapters for a model, a stack or a block: `lora/a` and `lora/b` beside each kernel's path.
+
+    `paths` choose among the blocks' kernels, as in ["*/query", "*/value"]; by default all are
+    adapted. A starts as in `peft`, and B at zero, so that the model starts as it is.
+    """
+    if rank < 1 or isinstance(paths, str):
+        raise InputError(f"rank must be at least 1 and paths a list, not {rank} and {paths!r}")
+    kernels = {
+        path: x
+        for path, x in by_path(params).items()
+        if _IN_A_BLOCK.fullmatch(path) and x.ndim > 1 + ("blocks" in path.split("/"))
+    }
+    if not kernels:
+        raise InputError("LoRA adapts the matrices named kernel inside blocks, and there are none")
+    chosen = {
+        path
+        for pattern in paths or ["*"]
+        for path in fitting(kernels, pattern, f"for LoRA, {pattern} fits no kernel in a block")
+    }
+    adapters = {}
+    for index, path in enumerate(sorted(chosen)):
+        *leading, inputs, outputs = kernels[path].shape
+        own, bound = jax.random.fold_in(key, index), inputs**-0.5
+        adapters[path.removesuffix("kernel") + "lora"] = {
+            "a": jax.random.uniform(own, (*leading, inputs, rank), jnp.float32, -bound, bound),
+            "b": jnp.zeros((*leading, rank, outputs), jnp.float32),
+        }
+    return unflatten_dict(adapters, sep="/")
+
+
+def with_lora(params: Params, adapters: Params, scale: float = 2.0) -> Params:
+    """Parameters that every tformer function takes, in which a kernel W acts as W + scale · A B.
+
+    Nothing is copied or merged. Take the gradient with respect to `adapters` alone. Any other
+    arrays among them, such as a new head's, join the parameters as they are.
+    """
+    if not isinstance(params, Mapping):
+        raise InputError(f"LoRA needs parameters in nested dicts, not a {type(params).__name__}")
+    joined = dict(params)
+    for name, part in adapters.items():
+        if name == "lora":
+            a, b, shape = part["a"], part["b"], jnp.shape(params.get("kernel", ()))
+            if shape != (*a.shape[:-1], b.shape[-1]):
+                raise InputError(f"adapters of {a.shape} and {b.shape} fit no kernel of {shape}")
+            joined[name] = LowRank(a, scale * b)
+        elif isinstance(part, Mapping):
+            joined[name] = with_lora(params.get(name, {}), dict(part), scale)
+        else:
+            joined[name] = part
+    return joined

@@ -1,0 +1,147 @@
+"""Classification: a head on any model predicts the label of a text, or of a pair of texts."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from tformer.config.experiment import Experiment
+from tformer.config.model import ModelConfig
+from tformer.config.objectives import OBJECTIVE_SPECS
+from tformer.data.batches import UNSCORED, Encoded
+from tformer.data.columns import Example
+from tformer.data.corpus import Corpus, is_complete
+from tformer.data.labels import LabelIndex
+from tformer.data.packed_examples import PackedExamples
+from tformer.data.tokenizer import Tokenizer
+from tformer.data.whole_texts import read_whole
+from tformer.errors import InputError
+from tformer.inference.bundle import ModelBundle
+from tformer.inference.classifying import logits_of
+from tformer.kernels.dropout import split_dropout_key
+from tformer.kernels.implementation import Implementation
+from tformer.layers.call import Call
+from tformer.layers.linear import Params
+from tformer.models.classifier import label_logits
+from tformer.models.packed import predicting_vectors
+from tformer.objectives.loss import with_added_losses
+from tformer.objectives.metrics import Metrics
+from tformer.objectives.objective import Objective, Packed, PageIds
+
+_log = logging.getLogger(__name__)
+
+
+def label_loss(
+    config: ModelConfig,
+    label_smoothing: float,
+    dtype: DTypeLike,
+    implementation: Implementation,
+    remat: bool = False,
+    z_loss: float = 0.0,
+) -> Callable[[Params, dict[str, Array], Array], tuple[Array, Array, dict]]:
+    """Cross-entropy summed over the texts, each at the one token that has a weight."""
+
+    def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
+        own, of_head = split_dropout_key(keys, 2)
+        call = Call(dropout_key=own, implementation=implementation, remat=remat)
+        x = predicting_vectors(params, config, batch, call, dtype)
+        head = Call(dropout_key=of_head, implementation=implementation)
+        log_probs = jax.nn.log_softmax(logits := label_logits(params, config, x, head))
+        of_label = jnp.take_along_axis(log_probs, batch["targets"][..., None], -1)[..., 0]
+        each = -(1 - label_smoothing) * of_label - label_smoothing * log_probs.mean(-1)
+        each += z_loss * jax.nn.logsumexp(logits, -1) ** 2
+        return with_added_losses(jnp.sum(batch["weights"] * each), batch, call)
+
+    return loss
+
+
+class Classification(Objective):
+    """A text has one target, its label's index, at the token that stands for it."""
+
+    spec = OBJECTIVE_SPECS["classification"]
+    method = "classify"
+    pipeline_tag, auto_class = "text-classification", "AutoModelForSequenceClassification"
+    predicts_tokens = False
+    loss = staticmethod(label_loss)
+
+    def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
+        """Several texts in a row. One that is too long loses its end, and the log counts those."""
+        config, length = experiment.model, experiment.data.max_length
+        index, cut = LabelIndex(config.labels), list[int]()
+
+        def encode(examples: list[Example]) -> list[Encoded]:
+            read, shortened = read_whole([x[:-1] for x in examples], config, tokenizer, length)
+            cut.extend(shortened)
+            labels = index.numbers([example[-1] for example in examples], corpus.name)
+            return [
+                each._replace(targets=[x if x == UNSCORED else label for x in each.targets])
+                for each, label in zip(read, labels, strict=True)
+            ]
+
+        stacks = config.encoder_layers > 0, config.decoder_layers > 0
+        typed = config.token_types > 1
+        layout = "labelled texts", config.labels, stacks, typed
+        packed = PackedExamples(corpus, tokenizer, length, encode, layout, typed)
+        if cut:
+            _log.warning("%d training texts lose their end to data.max_length=%d", len(cut), length)
+        return packed
+
+    def evaluate(
+        self,
+        model: ModelBundle,
+        examples: Sequence[Example],
+        experiment: Experiment,
+        *,
+        final: bool,
+    ) -> Metrics:
+        """The loss is in nats per text. Macro F1 is over the labels that occur or are predicted.
+
+        `baseline_accuracy` is that of always guessing the commonest of these very labels.
+        """
+        config, examples = model.config, [*filter(is_complete, examples)]
+        if config.multi_label or len(config.labels) == 1:
+            raise InputError("only a classifier that picks one of several labels can be evaluated")
+        right = np.array(LabelIndex(config.labels).numbers([x[-1] for x in examples], "the data"))
+        read, cut = read_whole([x[:-1] for x in examples], config, model.tokenizer, model.context)
+        log_probs = scipy.special.log_softmax(logits_of(model, read), -1)
+        chosen, count = log_probs.argmax(-1), len(config.labels)
+        hits, wanted, given = (
+            np.bincount(x, None, count) for x in (right[chosen == right], right, chosen)
+        )
+        occurs = wanted + given > 0
+        metrics: Metrics = {
+            "loss": -float(log_probs[np.arange(len(right)), right].mean()),
+            "accuracy": float(hits.sum() / len(right)),
+            "macro_f1": float(np.mean(2 * hits[occurs] / (wanted + given)[occurs])),
+            "baseline_accuracy": float(wanted.max() / len(right)),
+        }
+        if not final:
+            return metrics
+        labels = {"labels": right, "predictions": chosen}
+        named = {name: [config.labels[x] for x in each] for name, each in labels.items()}
+        texts = ["\t".join(example[:-1]) for example in examples]
+        return metrics | named | {"cut_texts": len(cut), "texts": texts}
+
+    def scoring_examples(
+        self, model: ModelBundle, source: list[int], text: list[int], end: bool
+    ) -> Iterator[Encoded]:
+        """A classifier gives tokens no probabilities."""
+        raise InputError("a classifier cannot score text: use classify")
+
+    def input_ids(self, model: ModelBundle, text: str) -> list[int]:
+        """The text between its special tokens."""
+        return model.tokenizer.as_source(model.tokenizer.encode(text))
+
+    def page_ids(
+        self, model: ModelBundle, ids: list[int], target: str | None, limit: int
+    ) -> PageIds:
+        """An encoder-decoder reads the text with both stacks."""
+        page = super().page_ids(model, ids, target, limit)
+        if model.config.is_encoder_decoder:
+            page.stacks["decoder"] = [model.tokenizer.start_id, *ids[:-1]]
+        return page

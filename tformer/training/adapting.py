@@ -1,0 +1,41 @@
+"""Under `train.lora_rank`, divides a task's parameters into those that train and a frozen base."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array
+
+from tformer.config.sections import TrainConfig
+from tformer.errors import ConfigError, InputError
+from tformer.layers.linear import Params
+from tformer.models.lora import init_lora, with_lora
+
+
+@struct.dataclass
+class Base:
+    """The weights that LoRA leaves as they are, and the scale of its adapters."""
+
+    params: Params
+    scale: float = struct.field(pytree_node=False)
+
+
+def divided(key: Array, params: Params, train: TrainConfig) -> tuple[Params, Base | None]:
+    """New adapters with any heads, and the base. Without LoRA, all parameters and None."""
+    if not train.lora_rank:
+        return params, None
+    try:
+        adapters = init_lora(key, params, train.lora_rank, train.lora_paths)
+        with_lora(params, adapters)  # Refuses containers that have no place for them.
+    except InputError as error:
+        raise ConfigError(f"train.lora_rank cannot be used: {error}") from None
+    frozen = {"embedding", "encoder", "decoder", *adapters}
+    base = {name: x for name, x in params.items() if name in frozen}
+    heads = {name: x for name, x in params.items() if name not in frozen}
+    base, heads = _cast(base, train.base_dtype), _cast(heads, "float32")
+    return adapters | heads, Base(base, train.lora_scale)
+
+
+def _cast(params: Params, dtype: str) -> Params:
+    return jax.tree.map(
+        lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, params
+    )

@@ -1,0 +1,29 @@
+"""Readies conversations for training: the text that a tokenizer learns from, and its template."""
+
+import dataclasses
+import json
+import logging
+
+from tformer.data.chat import PLAIN_TEMPLATE
+from tformer.data.corpus import Corpus
+from tformer.data.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+def as_plain_text(corpus: Corpus) -> Corpus:
+    """Any conversations as the words of their messages, for a tokenizer to learn from."""
+
+    def words(cell: str) -> str:
+        return "\n\n".join(f"{x['role'].capitalize()}:\n{x['content']}" for x in json.loads(cell))
+
+    if not corpus.holds_chat:
+        return corpus
+    return dataclasses.replace(corpus, examples=lambda: ((words(x),) for (x,) in corpus.examples()))
+
+
+def give_template(tokenizer: Tokenizer) -> None:
+    """A tokenizer that has no chat template gets the plain one, and the run keeps that."""
+    if not tokenizer.chat_template:
+        _log.info("The tokenizer has no chat template, so it gets one with User: and Assistant:")
+        tokenizer.chat_template = PLAIN_TEMPLATE
