@@ -1,8 +1,9 @@
-"""The time and the memory that importing a pretrained model takes, each in a new process.
+"""The time and the memory that loading a pretrained model or a run takes, each in a new process.
 
 python -m benchmarks.loading [NAME …]
 """
 
+import itertools
 import multiprocessing
 import sys
 import time
@@ -18,8 +19,8 @@ MODELS = [
 ]
 
 
-def measure(name: str) -> str:
-    """The peak counts from after the imports and the download."""
+def measure(name: str, dtype: str) -> str:
+    """The peak counts from after the imports and the download, against float32 weights."""
     import jax
 
     from tformer import load
@@ -28,17 +29,17 @@ def measure(name: str) -> str:
     folder = find_pretrained(name) or name
     jax.numpy.zeros(1).block_until_ready()
     before, start = peak_resident(), time.perf_counter()
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(load(folder).params))
+    size = sum(4 * leaf.size for leaf in jax.tree.leaves(load(folder, dtype=dtype).params))
     ratio, seconds = (peak_resident() - before) / size, time.perf_counter() - start
-    return f"{name:<40}{size / 1e6:>11,.0f}{ratio:>15.2f}{seconds:>9.1f}"
+    return f"{name:<40}{dtype:<9}{size / 1e6:>11,.0f}{ratio:>15.2f}{seconds:>9.1f}"
 
 
 def main() -> None:
-    """Prints a line for each model."""
-    print(f"{'':<40} float32 MB  peak / weights  seconds")
+    """Prints a line for each model and dtype."""
+    print(f"{'':<49} float32 MB  peak / weights  seconds")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for line in pool.imap(measure, sys.argv[1:] or MODELS):
-            print(line, flush=True)
+        for case in itertools.product(sys.argv[1:] or MODELS, ("float32", "bfloat16")):
+            print(pool.apply(measure, case), flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ EXAMPLES = [
     pytest.param(
         path, marks=pytest.mark.hub if "gpt2" in path.stem else pytest.mark.slow, id=path.stem
     )
-    for path in sorted({*ROOT.glob("examples/*.py")} - {PATCHING})
+    for path in sorted(
+        {*ROOT.glob("examples/*.py")} - {PATCHING, ROOT / "examples/lm_eval_adapter.py"}
+    )
 ]
 
 

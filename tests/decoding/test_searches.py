@@ -29,14 +29,14 @@ def tree_of(seed, rows):
     return table, step
 
 
-def exhaustive(table, limit, alpha):
+def exhaustive(table, limit, alpha, rank=0):
     def score(choices):
         prefixes = itertools.accumulate(choices, lambda prefix, t: 4 * prefix + t + 1, initial=0)
         total = sum(table[prefix, token] for prefix, token in zip(prefixes, choices, strict=False))
         return total / ((5 + len(choices)) / 6) ** alpha
 
     ended = [(*body, END) for n in range(limit) for body in itertools.product((1, 2), repeat=n)]
-    best = max([*ended, *itertools.product((1, 2), repeat=limit)], key=score)
+    best = sorted([*ended, *itertools.product((1, 2), repeat=limit)], key=score)[-1 - rank]
     return [token for token in best if token != END], score(best), best[-1] == END
 
 
@@ -57,6 +57,17 @@ def test_a_beam_as_wide_as_all_sequences_finds_the_exhaustive_best(alpha):
     best, scores, ended = zip(*map(exhaustive, table, limits, [alpha] * 60), strict=True)
     assert sequences(found) == list(best) and found.ended.tolist() == list(ended)
     np.testing.assert_allclose(found.scores, scores, atol=1e-5)
+
+
+def test_an_n_best_list_of_so_wide_a_beam_is_the_exhaustive_one():
+    table, step = tree_of(2, 20)
+    zeros, search = np.zeros(20, np.int32), dict(max_new_tokens=5, beam_size=48, num_outputs=6)
+    found = beam_search(step, zeros, zeros, end_id=END, **search)
+    for rank in range(6):
+        own = jax.tree.map(lambda x, rank=rank: x[:, rank], found)
+        best, scores, ended = zip(*(exhaustive(row, 5, 0.6, rank) for row in table), strict=True)
+        assert sequences(own) == list(best) and own.ended.tolist() == list(ended)
+        np.testing.assert_allclose(own.scores, scores, atol=1e-5)
 
 
 def test_greedy_search_takes_the_most_probable_token_each_time():

@@ -71,6 +71,22 @@ def both_logits(ours, theirs, rows):
     return np.asarray(found)[real > 0], expected[real > 0]
 
 
+def their_label_logits(name, texts):
+    """A classifier's, for each text or pair, which is cut to what the model reads."""
+    import torch
+    import transformers
+
+    model, faults = transformers.AutoModelForSequenceClassification.from_pretrained(
+        name, output_loading_info=True
+    )
+    assert not faults["missing_keys"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    rows = [[x] if isinstance(x, str) else x for x in texts]
+    with torch.no_grad():
+        inputs = (tokenizer(*row, truncation=True, return_tensors="pt") for row in rows)
+        return np.concatenate([model(**each).logits for each in inputs])
+
+
 def edit_json(path, **keys):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | keys))
 

@@ -4,7 +4,8 @@ It has learned `format_1/pairs.tsv` by heart, with Muon and averaged weights.
 
 `others.tar.xz` holds more of that version's folders, with their generated data and the
 `commands.json` that made them: runs that today's rules would split otherwise or refuse, and a
-sweep. `readings.tar.xz` holds three runs on tables from pandas. All paths were made neutral.
+sweep. `readings.tar.xz` holds three runs on tables from pandas, and `bert.tar.xz` a run from a tiny
+random BERT, whose token type 0 is folded into its positions. All paths were made neutral.
 """
 
 import json
@@ -128,6 +129,23 @@ def test_a_sweep_keeps_its_trials_replaces_its_report_and_takes_more(commands):
         0
     ]
     assert isinstance(tformer.load("runs/state", experiment="state.py").params, nnx.State)
+
+
+@pytest.mark.slow
+def test_a_bert_without_token_types_fills_resumes_and_exports(cli, tmp_path, monkeypatch):
+    with tarfile.open(FOLDER / "bert.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    tformer.export(tformer.load("bert"), "hf")
+    for folder in ("bert", "hf"):
+        [[best]] = tformer.load(folder).fill(["The cat [MASK]."], top=1)[0].gaps
+        assert (best.token, round(best.probability, 4)) == ("-", 0.1979)  # As that version printed.
+    unbroken = rows_of("bert")[-1]
+    shutil.rmtree("bert/checkpoints/4")
+    Path("bert/results.json").unlink()
+    result = cli("--experiment=bert/config.json", "--workdir=bert", "--data.dir=.")
+    assert "Resuming from step 2" in result.err
+    assert rows_of("bert")[-1]["loss"] == pytest.approx(unbroken["loss"], rel=1e-4)
 
 
 def test_an_imported_tokenizers_roles_are_read(copy):
