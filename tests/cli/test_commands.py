@@ -23,7 +23,7 @@ from tformer.config.experiment import specs
         ("--data.source=", "both --data.source and --data.target"),
         ("--experiment=translation --data.train=hf:wmt14", "hf:NAME"),
         ("--data.train=pairs.csv", "add --experiment=translation"),
-        ("translate --text=one", "has --help, --checkpoint, --step, --experiment, --input"),
+        ("translate --text=one", "has --help, --checkpoint, --step, --experiment, --dtype"),
         ("--tokenizer.file=missing.json", "cannot read the tokenizer"),
         ("fill --checkpoint=x --text=a --top=0", "flag --top=0: 0 is not a positive"),
         ("--model.vocab_size=999", "use --tokenizer.vocab_size"),
@@ -48,7 +48,7 @@ from tformer.config.experiment import specs
         ("--experiment=digits --optimizer.name=adamw", "own optimizer does not read it"),
         ("--experiment=grokking --train.label_smoothing=0.2", "own task does not read it"),
         ("--experiment=differential --model.attention_dropout=0.1", "would do nothing"),
-        ("--train.mask_rate=0.3", "only a model without a decoder masks"),
+        ("--train.mask_rate=0.3", "only a masked language model masks"),
         ("--train.select=f1", "--train.select=min:f1 or max:f1"),
         ("--flagfile=missing", "missing"),
         ("train stray", "'stray' is not a flag"),
@@ -143,7 +143,7 @@ def test_score_reads_tabbed_pairs_or_two_files(cli, trained, tmp_path):
     assert right["log_prob"] > wrong["log_prob"] and "".join(right["tokens"]) == " zestig</s>"
     (tmp_path / "en").write_text("sixty\nsixty\n")
     assert cli(*command, f"--sources={tmp_path}/en", stdin=b"zestig\nveertig\n").out == tabbed
-    assert "line 1 of --input=- has 0 tabs" in cli(*command, stdin=b"zestig\n").err
+    assert "line 1 of --input has 0 tabs" in cli(*command, stdin=b"zestig\n").err
 
 
 def test_an_output_keeps_its_mode_and_a_stream_is_not_replaced(cli, trained, tmp_path):

@@ -75,7 +75,7 @@ def test_a_template_is_data_that_reaches_nothing_in_python(letters, template):
         ("a.jsonl", lines({"messages": MESSAGES})),
         ("a.jsonl", "\ufeff\r\n" + lines({"id": 7, "conversations": SHARED}) + "\n"),
         ("a.jsonl", lines({"system": "be brief", "conversations": SHARED[1:]})),
-        ("a.jsonl", lines({"messages": [x | {"role": x["role"].upper()} for x in MESSAGES]})),
+        ("a.jsonl", lines({"Messages": [{"Role": x.upper(), "Content": y} for x, y in TURNS]})),
         ("a.json", json.dumps([{"messages": MESSAGES}], indent=2)),
     ],
 )
@@ -110,7 +110,7 @@ def test_a_model_learns_to_reply_and_its_export_keeps_the_template(cli, tmp_path
     )
     (data := tmp_path / "chat.jsonl").write_text(lines(*records) * 20)
     flags = "--model.d_model=32 --train.steps=150 --data.max_length=64 --train.batch_tokens=256"
-    flags += " --model.qk_norm=false --optimizer.learning_rate=0.01 --train.eval_samples=1"
+    flags += " --model.feed_forward=gated --optimizer.learning_rate=0.01 --train.eval_samples=1"
     (valid := tmp_path / "valid.jsonl").write_text(lines({"messages": MESSAGES}))
     flags = *flags.split(), f"--data.train={data}", f"--data.valid={valid}", "--train.select=last"
     result = cli("--experiment=language_model", *BRIEF, *flags, f"--workdir={tmp_path}/run")

@@ -72,7 +72,9 @@ def test_each_pooling_of_a_folder_is_followed(model_type, tmp_path):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
-    base = modules.Transformer(str(write_folder(tmp_path / "base", model_type)), max_seq_length=9)
+    base = modules.Transformer(
+        str(write_folder(tmp_path / "base", model_type, tie_word_embeddings=True)), max_seq_length=9
+    )
     every = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
     for name, rest in {
         "joined": [modules.Pooling(16, every)],

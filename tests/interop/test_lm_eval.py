@@ -69,7 +69,8 @@ def test_the_scores_and_each_answer_are_those_of_its_own_back_end(name, tasks, t
     arguments = {"pretrained": folder, "dtype": "float32", "max_length": ours.model.context}
     expected = lm_eval.simple_evaluate("hf", arguments, device="cpu", **shared)
     for task in TASKS:
-        assert found["results"][task] == pytest.approx(expected["results"][task], rel=1e-3)
+        scores = {name: x for name, x in expected["results"][task].items() if type(x) is not str}
+        assert {x: found["results"][task][x] for x in scores} == pytest.approx(scores, rel=1e-3)
         mine, theirs = (
             jax.tree.leaves([sample["resps"] for sample in each["samples"][task]])
             for each in (found, expected)

@@ -34,7 +34,10 @@ def test_every_objective_that_the_config_accepts_has_its_code():
 @pytest.mark.parametrize(
     "flags, message",
     [
-        ("--train.objective=cloze", "one of translation, next_token, masked_lm, not 'cloze'"),
+        (
+            "--train.objective=cloze",
+            "one of translation, next_token, masked_lm, classification, not 'cloze'",
+        ),
         (
             "--train.objective=next_token",
             "train.objective=next_token needs model.encoder_layers=0 and model.decoder_layers",

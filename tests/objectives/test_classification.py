@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import tformer
-from tests.helpers import random_model, record_of
+from tests.helpers import open_corpus_of, random_model, record_of
 from tests.interop.samples import ENCODER, sample
 from tests.interop.theirs import their_label_logits
 from tformer.data.number_words import dutch, english
@@ -55,6 +55,14 @@ def test_unusable_labels_are_refused(tmp_path, header, rows, message):
     valid = {"data.valid": str(write_csv(tmp_path / "valid.csv", ROWS))}
     with pytest.raises(tformer.InputError, match=message):
         with_labels(experiment_on(write_csv(tmp_path / "a.csv", rows, header), **valid))
+
+
+def test_a_label_has_no_part_in_what_is_held_out_or_left_out(tmp_path):
+    path = write_csv(tmp_path / "a.csv", [*ROWS, ("seul", "fr")])
+    test = write_csv(tmp_path / "test.csv", [(ROWS[0][0], "nl")])
+    experiment = with_labels(experiment_on(path, **{"data.test": str(test)}))
+    trained_on = [*open_corpus_of(experiment, "train").examples()]
+    assert ("seul", "fr") in trained_on and ROWS[0] not in trained_on
 
 
 def test_a_pair_has_token_types_and_the_head_reads_its_first_token(letters):
@@ -126,7 +134,11 @@ def test_a_classifier_from_a_csv_learns_is_scored_and_survives_export(cli, tmp_p
 )
 def test_a_pretrained_model_gets_a_head_for_pairs(name, flags, cli, letters, tmp_path):
     tformer.export(sample(name, letters), tmp_path / "hf")
-    data = write_csv(tmp_path / "a.csv", [("say", *row) for row in ROWS], "q,a,language")
+    data = write_csv(
+        tmp_path / "a.csv",
+        [(str(at % 40 // 2), *row) for at, row in enumerate(ROWS)],
+        "q,a,language",
+    )
     flags = [*flags, "--data.source=q", "--data.target=a", "--data.label=language", *SMALL[3:7]]
     flags += [
         f"--train.init_from={tmp_path}/hf",

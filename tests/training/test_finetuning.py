@@ -9,7 +9,7 @@ import pytest
 import tformer
 from tests.helpers import assert_trees_close, rows_of, tiny_experiment
 from tests.interop.samples import sample
-from tformer.data.batches import UNSCORED, continuation, translation
+from tformer.data.batches import UNSCORED, Encoded, continuation, translation
 from tformer.models.parameters import by_path
 from tformer.training.finetuning import with_starting_model
 
@@ -71,8 +71,8 @@ def like_bart(letters, tmp_path):
 
 def test_an_import_is_framed_by_its_own_special_tokens(like_bart, letters):
     tokenizer = tformer.load(like_bart).tokenizer
-    assert translation([7], [8], tokenizer) == ([2, 1, 8], [UNSCORED, 8, 2], [1, 7, 2])
-    assert continuation([7], [8], letters) == ([1, 7, 8], [UNSCORED, 8, 2], [])
+    assert translation([7], [8], tokenizer) == Encoded([2, 1, 8], [UNSCORED, 8, 2], [1, 7, 2])
+    assert continuation([7], [8], letters) == Encoded([1, 7, 8], [UNSCORED, 8, 2], [])
 
 
 @pytest.mark.slow

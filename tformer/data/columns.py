@@ -63,7 +63,8 @@ class Columns:
     @property
     def conversation(self) -> str | None:
         """The name of the one column, if that is a name for chat messages."""
-        return self.names[0] if self.count == 1 and {*self.names} & {*CONVERSATIONS} else None
+        names = (name for name in self.names if name.strip().casefold() in CONVERSATIONS)
+        return next(names, None) if self.count == 1 else None
 
     def matches(self, header: Sequence[str], nested: bool) -> list[list[int]]:
         """For each of `names`, the places in `header` that it may mean."""
@@ -83,9 +84,6 @@ class Columns:
                 return text
             if _places(IDS, header, False):
                 raise UnnamedColumnError(origin, "token ids", IDS)
-            for name in CONVERSATIONS if self.count == 1 else ():
-                if any(cell.startswith(f"{name}.1.") for cell in header):
-                    raise UnnamedColumnError(origin, "conversations", name)
             raise self.unnamed(header, origin)
         matches = self.matches(header, nested)
         for name, places in zip(self.names, matches, strict=True):

@@ -24,7 +24,8 @@ class Conversation(str):
     def of_record(record: Any, column: str, place: str) -> "Conversation":
         """The messages in that column, after any `system` prompt that has a column of its own."""
         try:
-            if not isinstance(record, dict) or record.get(column) is None:
+            record, column = _by_plain_keys(record), column.strip().casefold()
+            if record.get(column) is None:
                 raise InputError(f"there is no {column!r}")
             if record.get("tools") not in (None, "", [], "[]"):
                 raise InputError("it has tools, which tformer does not pass to a template")
@@ -42,7 +43,7 @@ class Conversation(str):
 
 def is_message(value: Any) -> bool:
     """Whether a JSON value is meant as a chat message, be it well-formed or not."""
-    return isinstance(value, dict) and bool(value.keys() & {"role", "from"})
+    return bool(_by_plain_keys(value).keys() & {"role", "from"})
 
 
 def checked_messages(messages: Any) -> Messages:
@@ -55,9 +56,15 @@ def checked_messages(messages: Any) -> Messages:
     return [_checked(message, f"message {number}") for number, message in enumerate(messages, 1)]
 
 
+def _by_plain_keys(value: Any) -> dict[str, Any]:
+    items = value.items() if isinstance(value, Mapping) else ()
+    return {str(key).strip().casefold(): each for key, each in items}
+
+
 def _checked(message: Any, name: str) -> dict[str, str]:
     if not isinstance(message, Mapping):
         raise InputError(f"{name} must be an object with a role and its content")
+    message = _by_plain_keys(message)
     role, content = (
         message.get(x, message.get(y)) for x, y in (("role", "from"), ("content", "value"))
     )

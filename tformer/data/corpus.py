@@ -68,7 +68,12 @@ class Corpus:
     files: tuple[Path, ...] = ()
     holds_ids: bool = False
     holds_chat: bool = False
+    labelled: bool = False
     mapped: MappedIds | None = None
+
+    def texts(self, example: Example) -> Example:
+        """An example without its label, which many share."""
+        return example[:-1] if self.labelled else example
 
     @property
     def cache_key(self) -> str:
@@ -146,6 +151,7 @@ def open_corpus(
         examples=examples,
         reading=reading,
         holds_ids=holds_ids,
+        labelled=labelled,
         holds_chat=bool(columns.conversation) and _has_records(whole, config) and not format_1,
     )
 

@@ -43,7 +43,7 @@ def _rows_inside(whole: Any, columns: Columns, path: Path) -> Iterable[Any] | No
     match whole:
         case {"columns": [*names], "data": [list(), *_] as rows}:
             return (dict(zip(names, row, strict=False)) for row in rows)
-        case dict() if any(_holds_messages(whole.get(name)) for name in CONVERSATIONS):
+        case dict() if any(_holds_messages(*item) for item in whole.items()):
             return None
         case dict():
             parts = {key: x for key, x in whole.items() if isinstance(x, dict | list) and x}
@@ -74,8 +74,9 @@ def _rows_inside(whole: Any, columns: Columns, path: Path) -> Iterable[Any] | No
     return inner if is_table or are_named(first) else None
 
 
-def _holds_messages(value: Any) -> bool:
-    return isinstance(value, list) and any(map(is_message, value))
+def _holds_messages(name: str, value: Any) -> bool:
+    is_named = name.strip().casefold() in CONVERSATIONS
+    return is_named and isinstance(value, list) and any(map(is_message, value))
 
 
 def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int, Any]]:

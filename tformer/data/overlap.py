@@ -47,13 +47,13 @@ def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool
     """
 
     def search() -> tuple[list[int], dict[str, int], float]:
-        keys = {split: set(map(_key, corpus.examples())) for split, corpus in held_out.items()}
+        keys = {split: {_key(x, each) for each in x.examples()} for split, x in held_out.items()}
         indices, counts = [], dict.fromkeys([*keys, "repeats"], 0)
         earlier, kept, shared = set[bytes](), 0, 0
         for index, example in enumerate(train.examples()):
             if not is_complete(example):
                 continue
-            key, size = _key(example), sum(map(len, example))
+            key, size = _key(train, example), sum(map(len, example))
             if split := next((split for split in keys if key in keys[split]), None):
                 shared += size
             elif key in earlier:
@@ -85,7 +85,7 @@ def lies_within(scored: Corpus, train: Corpus) -> bool:
     """Whether much of the first is in the second, however each is cut up. A sample decides."""
 
     def search() -> bool:
-        texts = [example[-1] for example in scored.examples() if is_complete(example)]
+        texts = [scored.texts(each)[-1] for each in scored.examples() if is_complete(each)]
         if scored.running:
             text = "".join(texts)
             texts = [
@@ -104,8 +104,8 @@ def lies_within(scored: Corpus, train: Corpus) -> bool:
 
 def count_shared(scored: Corpus, train: Corpus) -> int:
     """How many examples of the first are in the second."""
-    counts = collections.Counter(map(_key, filter(is_complete, scored.examples())))
-    return sum(counts.pop(_key(example), 0) for example in train.examples())
+    counts = collections.Counter(_key(scored, x) for x in scored.examples() if is_complete(x))
+    return sum(counts.pop(_key(train, example), 0) for example in train.examples())
 
 
 def plain(text: str) -> str:
@@ -113,5 +113,6 @@ def plain(text: str) -> str:
     return normalized(text).casefold()
 
 
-def _key(example: Example) -> bytes:
-    return hashlib.blake2b("\0".join(map(plain, example)).encode(), digest_size=16).digest()
+def _key(corpus: Corpus, example: Example) -> bytes:
+    texts = "\0".join(map(plain, corpus.texts(example)))
+    return hashlib.blake2b(texts.encode(), digest_size=16).digest()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tformer.data.columns import HEAD_ROWS, IDS, Columns, Example
+from tformer.data.columns import CONVERSATIONS, HEAD_ROWS, IDS, Columns, Example, UnnamedColumnError
 from tformer.data.conversations import Conversation
 from tformer.data.files import MOST_CHARACTERS, seekable
 from tformer.errors import InputError
@@ -74,10 +74,22 @@ def examples_of(
     rows = ((number, flat(number, record)) for number, record in records)
     head = list(itertools.islice(rows, HEAD_ROWS))
     header = list(dict.fromkeys(name for _, row in head for name in row))
+    if columns == Columns(1, ()) and (name := _chat_column([row for _, row in head])):
+        raise UnnamedColumnError(origin, "conversations", name)
     if header and not (chosen and set(chosen) <= set(header)):
         chosen[:] = [header[place] for place in columns.find(header, origin)]
     for number, row in itertools.chain(head, rows) if header else ():
         yield tuple(text(number, name, row.get(name)) for name in chosen)
+
+
+def _chat_column(rows: list[dict[str, Any]]) -> str | None:
+    """The name under which a flattened record has messages, in the place of a text or ids."""
+    for row in rows:
+        if not {"text", IDS} & {name.strip().casefold() for name in row}:
+            for column, _, rest in (name.partition(".") for name in row):
+                if column.strip().casefold() in CONVERSATIONS and rest.startswith("1."):
+                    return column
+    return None
 
 
 def _unpadded(record: dict[str, Any], other_labels: InputError) -> str:

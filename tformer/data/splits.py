@@ -121,7 +121,7 @@ def _split_rows(
         owners, entangled = dict[str, str](), set[str]()
         for row in rows:
             source = compared(row[0])
-            for text in map(compared, row):
+            for text in map(compared, whole.texts(row)):
                 if (owner := owners.setdefault(text, source)) != source:
                     entangled |= {owner, source}
         sizes = collections.Counter(compared(row[0]) for row in rows)
