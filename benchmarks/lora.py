@@ -108,7 +108,7 @@ def _hub_cache() -> str:
 
 
 def main() -> None:
-    """Prints the peaks, then the median of five steps in each precision that is native here."""
+    """Prints the peaks, then the median of seven steps in each precision that is native here."""
     from tformer.devices.features import has_native_bfloat16
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -123,7 +123,7 @@ def main() -> None:
             "tformer": (functools.partial(tformer, own), {}),
             "peft": (functools.partial(peft, dtype), TUNED_MALLOC),
         }
-        ours, theirs = map(statistics.median, timed_rounds(entrants, 5)[1].values())
+        ours, theirs = map(statistics.median, timed_rounds(entrants, 7)[1].values())
         print(f"{dtype}: {ours:.2f} s a step, and peft {theirs:.2f} s: {theirs / ours:.2f}×")
 
 

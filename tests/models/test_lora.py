@@ -127,3 +127,18 @@ def test_logits_gradients_and_a_merged_export_are_those_of_peft(name, tmp_path):
     tformer.export(adapted, tmp_path / "merged")
     merged = both_logits(adapted, open_theirs(tmp_path / "merged")[0], IDS.tolist())
     np.testing.assert_allclose(*merged, atol=5e-4)
+
+
+@pytest.mark.slow
+def test_a_scanned_stack_has_the_plain_gradients_on_the_tuned_path():
+    config = small_config(encoder_layers=0, decoder_layers=13, **MODERN)
+    params = random_params(tformer.init_model, config)
+
+    def gradients(implementation):
+        def loss(params, adapters):
+            adapted = tformer.with_lora(params, adapters)
+            return tformer.apply_model(adapted, config, IDS, implementation=implementation).var()
+
+        return jax.jit(jax.grad(loss, (0, 1)))(params, trained_adapters(params))
+
+    assert_trees_close(gradients("tuned"), gradients("plain"), 1e-5)

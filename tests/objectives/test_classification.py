@@ -58,11 +58,11 @@ def test_unusable_labels_are_refused(tmp_path, header, rows, message):
 
 
 def test_a_label_has_no_part_in_what_is_held_out_or_left_out(tmp_path):
-    path = write_csv(tmp_path / "a.csv", [*ROWS, ("seul", "fr")])
+    path = write_csv(tmp_path / "a.csv", [*ROWS, ("unique", "fr")])
     test = write_csv(tmp_path / "test.csv", [(ROWS[0][0], "nl")])
     experiment = with_labels(experiment_on(path, **{"data.test": str(test)}))
     trained_on = [*open_corpus_of(experiment, "train").examples()]
-    assert ("seul", "fr") in trained_on and ROWS[0] not in trained_on
+    assert ("unique", "fr") in trained_on and ROWS[0] not in trained_on
 
 
 def test_a_pair_has_token_types_and_the_head_reads_its_first_token(letters):

@@ -30,6 +30,7 @@ def test_a_resume_and_a_branch_go_on_exactly_and_the_base_is_written_once(tmp_pa
     whole, parts, branch = (tmp_path / name for name in ("whole", "parts", "branch"))
     kept = LORA | {"train.keep_every": 3, "train.average_decay": 0.5}
     expected = tformer.train(toy.toy(kept), whole).params
+    assert not np.allclose(*(jax.tree.leaves(x)[1] for x in (expected, toy.init(None))))
     tformer.train(toy.toy(kept | {"train.steps": 3}), parts)
     base = contents(parts / "checkpoints/base")
     assert_trees_close(tformer.train(toy.toy(kept), parts).params, expected, 0)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from tformer.kernels.implementation import Implementation, is_tuned
-from tformer.kernels.matmul import transposed, transposed_dot, wide_dot
+from tformer.kernels.matmul import as_right_factor, transposed_dot, wide_dot
 from tformer.kernels.mesh import AXES, ROWS, on_each_device, padded, shards
 
 # Rows of logits at a time: what stays in a CPU's cache, and what keeps an accelerator busy.
@@ -93,7 +93,7 @@ def _of_any_terms(
     x: Array, table: Array, targets: Array, weights: Array, terms: _Terms
 ) -> tuple[Array, Array, Array]:
     narrow_table = table.astype(x.dtype)
-    columns = transposed(narrow_table)
+    columns = as_right_factor(narrow_table)
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, tuple]:
         x, *scored = chunk
@@ -115,7 +115,7 @@ def _of_cross_entropy_alone(
     Only the first term needs the logits, which saves passes over them.
     """
     narrow_table, smoothing = table.astype(x.dtype), terms.smoothing
-    columns = transposed(narrow_table)
+    columns = as_right_factor(narrow_table)
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple]:
         x, weights = chunk

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
-from tformer.kernels.matmul import wide_dot
+from tformer.kernels.matmul import stored_dot
 from tformer.kernels.vocabulary_loss import soft_capped
 from tformer.layers.call import Call
 from tformer.layers.feed_forward import ACTIVATIONS
@@ -55,7 +55,7 @@ def to_logits(
 ) -> Float[Array, "... vocab"]:
     """The last linear layer: a token's logit is the dot product of `x` with its row."""
     x, table = _output_layer(params, config, x)
-    logits = wide_dot(x, table.T)
+    logits = stored_dot(x, table, transpose=True)
     if config.logit_bias:
         logits += jnp.broadcast_to(params["bias"], logits.shape)
     return soft_capped(logits, config.logit_cap)

@@ -8,7 +8,7 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from tformer.kernels.implementation import Implementation
-from tformer.kernels.matmul import matmul
+from tformer.kernels.matmul import matmul, sum_of_matmuls
 
 Params = dict[str, Any]
 
@@ -32,9 +32,11 @@ def linear(
     params: Params, x: Float[Array, "... inputs"], implementation: Implementation = "plain"
 ) -> Float[Array, "... outputs"]:
     """x W + b, or under LoRA x W + (x A) B + b."""
-    y = matmul(x, params["kernel"], implementation)
     if isinstance(lora := params.get("lora"), LowRank):
-        y += matmul(matmul(x, lora.a, implementation), lora.b, implementation)
+        low = matmul(x, lora.a, implementation)
+        y = sum_of_matmuls(x, params["kernel"], low, lora.b, implementation)
+    else:
+        y = matmul(x, params["kernel"], implementation)
     return y + jnp.broadcast_to(params["bias"], y.shape).astype(y.dtype) if "bias" in params else y
 
 

@@ -90,16 +90,27 @@ class Blocks:
         return [{path[0]: next(parts[path], {}) for path in own} for own in paths]
 
     def split_periods(self) -> tuple["Blocks", "Blocks"]:
-        """The whole periods, on a new leading axis, and the blocks that are left after them."""
+        """The whole periods, along the leading axis, and the blocks that are left after them.
+
+        A part that one block of the period uses keeps its shape: XLA would copy it to add an axis.
+        """
         count, whole, rest = self.depth // len(self.period), {}, {}
         for path, tree in self.trees.items():
-            shape = count, len(self._users(path))
-            end = math.prod(shape)
+            shape: tuple[int, ...] = count, len(self._users(path))
+            end, shape = math.prod(shape), shape if shape[1] > 1 else shape[:1]
             whole[path] = jax.tree.map(
                 lambda x, s=shape, e=end: x[:e].reshape(s + x.shape[1:]), tree
             )
             rest[path] = jax.tree.map(lambda x, e=end: x[e:], tree)
         return dataclasses.replace(self, trees=whole), dataclasses.replace(self, trees=rest)
+
+    def of_period(self) -> list[Params]:
+        """`unstack` for one of the whole periods that `split_periods` gave."""
+        trees = {
+            path: tree if len(self._users(path)) > 1 else jax.tree.map(lambda x: x[None], tree)
+            for path, tree in self.trees.items()
+        }
+        return dataclasses.replace(self, trees=trees).unstack()
 
     def _users(self, path: Path) -> list[int]:
         return [index for index, paths in enumerate(self.period) if path in paths]

@@ -1,7 +1,7 @@
 """N blocks, one after the other (section 3.1 of the paper)."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from tformer.config.model import ModelConfig
 from tformer.errors import InputError
 from tformer.kernels.dropout import split_dropout_key
+from tformer.kernels.matmul import PRODUCT
 from tformer.kernels.mesh import shards
 from tformer.layers.block import Vectors, block
 from tformer.layers.call import Aux, Call
@@ -105,7 +106,7 @@ def _scan_periods(
 
     def run_period(x: Vectors, inputs: tuple[Blocks, Array, Array | None]) -> tuple[Vectors, Aux]:
         (blocks, layers, keys), added = inputs, Aux()
-        for at, (own, (config, call)) in enumerate(zip(blocks.unstack(), period, strict=True)):
+        for at, (own, (config, call)) in enumerate(zip(blocks.of_period(), period, strict=True)):
             key = None if keys is None else keys[at]
             call = dataclasses.replace(call, layer=layers[at], dropout_key=key, aux=added)
             x = (_rematerialized_block if call.remat else block)(own, config, x, call)
@@ -113,9 +114,23 @@ def _scan_periods(
 
     layers = jnp.arange(len(keys), dtype=jnp.int32).reshape(-1, len(period))
     stacked = None if keys[0] is None else jnp.stack(keys)[layers]  # type: ignore[arg-type]
-    x, added = jax.lax.scan(run_period, x, (blocks, layers, stacked))
+    x, added = jax.lax.scan(_keeping_less(run_period, period[0][1]), x, (blocks, layers, stacked))
     aux.add(jax.tree.map(lambda each: each.sum(0), added))
     return x
+
+
+def _keeping_less(run_period: Callable, call: Call) -> Callable:
+    """A scan stores every intermediate for the backward pass. The tuned path keeps only the results
+    of matmuls, and computes norms and activations again. With a kernel for attention it keeps
+    all, for that would have to run again.
+    """
+    if call.remat or call.implementation != "tuned":
+        return run_period
+    policies = jax.checkpoint_policies
+    policy = policies.save_from_both_policies(
+        policies.dots_saveable, policies.save_only_these_names(PRODUCT)
+    )
+    return jax.checkpoint(run_period, prevent_cse=False, policy=policy)
 
 
 def _rematerialized_block(params: Params, config: ModelConfig, x: Vectors, call: Call) -> Vectors:

@@ -5,23 +5,32 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array
 
-from tformer.config.sections import TrainConfig
+from tformer.config.experiment import Experiment
 from tformer.errors import ConfigError, InputError
-from tformer.layers.linear import Params
+from tformer.layers.linear import Params, merge_lora
 from tformer.models.lora import init_lora, with_lora
 
 
 @struct.dataclass
 class Base:
-    """The weights that LoRA leaves as they are, and the scale of its adapters."""
+    """The weights that LoRA leaves as they are, and the scale of its adapters.
+
+    For a task of the user's own it `merges` the two, since that may read a kernel by itself.
+    """
 
     params: Params
     scale: float = struct.field(pytree_node=False)
+    merges: bool = struct.field(pytree_node=False)
+
+    def adapted(self, adapters: Params) -> Params:
+        """The parameters that the task takes."""
+        params = with_lora(self.params, adapters, self.scale)
+        return merge_lora(params) if self.merges else params
 
 
-def divided(key: Array, params: Params, train: TrainConfig) -> tuple[Params, Base | None]:
+def divided(key: Array, params: Params, experiment: Experiment) -> tuple[Params, Base | None]:
     """New adapters with any heads, and the base. Without LoRA, all parameters and None."""
-    if not train.lora_rank:
+    if not (train := experiment.train).lora_rank:
         return params, None
     try:
         adapters = init_lora(key, params, train.lora_rank, train.lora_paths)
@@ -32,7 +41,7 @@ def divided(key: Array, params: Params, train: TrainConfig) -> tuple[Params, Bas
     base = {name: x for name, x in params.items() if name in frozen}
     heads = {name: x for name, x in params.items() if name not in frozen}
     base, heads = _cast(base, train.base_dtype), _cast(heads, "float32")
-    return adapters | heads, Base(base, train.lora_scale)
+    return adapters | heads, Base(base, train.lora_scale, merges=bool(experiment.task))
 
 
 def _cast(params: Params, dtype: str) -> Params:

@@ -96,7 +96,7 @@ def first_state(
 ) -> TrainState:
     """The state before the first step, with the parameters of `init` and those that are `given`."""
     params = init(key) if given is None else replacing(init(key), given)
-    params, base = divided(jax.random.fold_in(key, 1), params, experiment.train)
+    params, base = divided(jax.random.fold_in(key, 1), params, experiment)
     return init_state(params, optimizer_for(experiment), experiment.train, base)
 
 

@@ -11,6 +11,7 @@ from tformer.devices.processes import in_any
 from tformer.errors import RunError
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics
+from tformer.training.adapting import Base
 from tformer.training.divergence import DivergedError, with_layer
 from tformer.training.job import Inputs, Job, StepInputs
 from tformer.training.monitor import Monitor
@@ -21,19 +22,20 @@ from tformer.training.task import evaluate
 _log = logging.getLogger(__name__)
 
 
-def fit(job: Job) -> None:
+def fit(job: Job) -> Base | None:
     """Runs a job's loop. A signal to stop takes effect once the step in hand is saved."""
     with deferred_signals(job.start) as should_stop:
-        loop(job, should_stop)
+        return loop(job, should_stop)
 
 
-def loop(job: Job, should_stop: Callable[[int], bool]) -> None:
+def loop(job: Job, should_stop: Callable[[int], bool]) -> Base | None:
     """Trains from the checkpoint of step `job.start`, or from 0, to `train.steps`.
 
     The host waits for a device only at the first step, and at those that log, evaluate or save.
+    Under LoRA it returns the frozen weights, so that scoring need not load them again.
     """
     if job.is_trained:
-        return
+        return None
     with Trainer(job, should_stop) as trainer:
         while not trainer.is_done:
             inputs = trainer.next_inputs()
@@ -41,6 +43,7 @@ def loop(job: Job, should_stop: Callable[[int], bool]) -> None:
             trainer.log(metrics)
             is_best = trainer.evaluate_if_due()
             trainer.save_if_due(is_best)
+    return trainer.state.base
 
 
 class Trainer(contextlib.ExitStack):

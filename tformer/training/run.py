@@ -29,6 +29,7 @@ from tformer.runs.log import RunLog, recording_log
 from tformer.runs.provenance import launched
 from tformer.runs.resuming import check_usable, repeated_tokenizer, state_of, tokenizer_digest
 from tformer.runs.stages import write_setup
+from tformer.training.adapting import Base
 from tformer.training.branching import check_branch, parent_digest, settling_run
 from tformer.training.changed_batches import tell_of_changed_batches
 from tformer.training.finetuning import starting_digest
@@ -111,9 +112,9 @@ def _launch(
         job = Job(experiment, task, programs, run, mesh, start, until=until)
         try:
             with explained_failures(TO_SAVE_MEMORY), jax.set_mesh(mesh):
-                fit(job)
+                base = fit(job)
                 if until is None:
-                    score(job)
+                    score(job, base)
         except Exception as error:
             if is_first():
                 with contextlib.suppress(OSError):  # The disk may be what failed.
@@ -205,14 +206,15 @@ def build_task(experiment: Experiment, run: RunFolder) -> Task:
     return task
 
 
-def score(job: Job) -> None:
+def score(job: Job, base: Base | None = None) -> None:
     """Writes the results of the best checkpoint."""
     task, run = job.task, job.run
     step = by_first(lambda: checkpoints.choose_step(run, "best"))
     _log.info("%sScoring the weights of step %d", job.label, step)
     shapes = {"params": job.programs.shapes.params}
     params = checkpoints.restore(run, step, shapes, job.mesh)["params"]
-    params = dataclasses.replace(job.programs.shapes, base=saved_base(job, run)).whole(params)
+    base = base or saved_base(job, run)
+    params = dataclasses.replace(job.programs.shapes, base=base).whole(params)
     origin = {"step": step, "trained_steps": job.experiment.train.steps}
     results = {split: evaluate(task, params, split, final=True) | origin for split in task.splits}
     by_first(lambda: run.write_results(results))

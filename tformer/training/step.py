@@ -19,7 +19,6 @@ from tformer.errors import ConfigError
 from tformer.kernels.implementation import compiler_options
 from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
 from tformer.layers.linear import Params
-from tformer.models.lora import with_lora
 from tformer.training.adapting import Base
 from tformer.training.feeding import Fed
 from tformer.training.optimizers import Optimizer
@@ -49,7 +48,7 @@ class TrainState:
 
     def whole(self, trained: Params) -> Params:
         """`params` or `weights` as the task takes them, which under LoRA is with the base."""
-        return with_lora(self.base.params, trained, self.base.scale) if self.base else trained
+        return self.base.adapted(trained) if self.base else trained
 
     @property
     def size(self) -> int:
