@@ -28,7 +28,7 @@ def test_only_the_adapters_train_and_the_folder_gives_them_merged(tmp_path):
 
 def test_a_resume_and_a_branch_go_on_exactly_and_the_base_is_written_once(tmp_path):
     whole, parts, branch = (tmp_path / name for name in ("whole", "parts", "branch"))
-    kept = LORA | {"train.keep_every": 3, "train.average_decay": 0.5}
+    kept = LORA | {"train.select": "last", "train.keep_every": 3, "train.average_decay": 0.5}
     expected = tformer.train(toy.toy(kept), whole).params
     assert not np.allclose(*(jax.tree.leaves(x)[1] for x in (expected, toy.init(None))))
     tformer.train(toy.toy(kept | {"train.steps": 3}), parts)
