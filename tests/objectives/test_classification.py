@@ -35,7 +35,7 @@ def experiment_on(path, **overrides):
     "spellings, expected",
     [
         (["good", "Bad", " good ", "GOOD", "", "Bad"], ("Bad", "good")),
-        (["10", "2.0", "2", "-1"], ("-1", "2", "10")),
+        (["10", "2.0", "2", "-1", "1.000e+01", "２"], ("-1", "2", "10")),
     ],
 )
 def test_labels_are_one_whatever_their_case_and_numbers_rise(tmp_path, spellings, expected):
@@ -48,6 +48,8 @@ def test_labels_are_one_whatever_their_case_and_numbers_rise(tmp_path, spellings
     [
         ("text,class", ROWS, "no column 'label': choose --data.label"),
         ("text,label", ROWS[::2], "has only the label 'en'"),
+        ("text,label", [("a", "0"), ("b", "1"), ("c", "NaN")], "'NaN' is no whole number"),
+        ("text,label", [("a", "3.8"), ("b", "2.5")], "There is no regression"),
         ("text,label", [("a", "en"), ("b", "fr")], "valid.csv has the label 'nl'"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import collections
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from tformer.data.cache import cached_json
@@ -13,7 +14,7 @@ _MOST_LABELS, _LONGEST_LABEL = 10_000, 1000
 
 
 class LabelIndex:
-    """Finds a label whatever its letter case and outer spaces, and 1.0 as 1."""
+    """Finds a label whatever its letter case, width and outer spaces, and 1.0 as 1."""
 
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = tuple(labels)
@@ -24,9 +25,25 @@ class LabelIndex:
         """The distinct labels, each in its first spelling. Numbers come first, in rising order."""
         distinct = dict[str, str]()
         for spelling in spellings:
-            distinct.setdefault(_compared(spelling), _without_zeros(spelling.strip()))
+            distinct.setdefault(_compared(spelling), _as_whole_number(spelling.strip()))
         numbers = sorted((x for x in distinct if re.fullmatch(r"-?\d+", x)), key=int)
         return LabelIndex([distinct[x] for x in [*numbers, *sorted(distinct.keys() - {*numbers})]])
+
+    def __str__(self) -> str:
+        return ", ".join([*map(repr, self.labels[:20]), *["…"] * (len(self.labels) > 20)])
+
+    def check_found(self, origin: str) -> None:
+        """Refuses labels that were found in the data, if they look like no set of classes."""
+        if len(self.labels) < 2:
+            raise InputError(f"{origin} has only the label {self}")
+        whole = [label for label in self.labels if re.fullmatch(r"-?\d+", label)]
+        fractions = [label for label in self.labels if re.fullmatch(r"-?\d*[.,]\d+", label)]
+        if fractions or 2 <= len(whole) < len(self.labels):
+            odd = (fractions or [label for label in self.labels if label not in whole])[0]
+            raise InputError(
+                f"{origin} has numbers as labels, and {odd!r} is no whole number: correct or empty "
+                "that cell, or name all classes with --model.labels. There is no regression"
+            )
 
     def __contains__(self, label: str) -> bool:
         return _compared(label) in self._numbers
@@ -34,9 +51,8 @@ class LabelIndex:
     def numbers(self, labels: Sequence[str], origin: str) -> list[int]:
         """The index of each label. One that is unknown is refused."""
         for label in (label for label in labels if label not in self):
-            known = ", ".join([*map(repr, self.labels[:20]), *["…"] * (len(self.labels) > 20)])
             raise InputError(
-                f"{origin} has the label {label!r}, and the model's are {known}: correct it, or "
+                f"{origin} has the label {label!r}, and the model's are {self}: correct it, or "
                 "name all labels in the model's order with --model.labels"
             )
         return [self._numbers[_compared(label)] for label in labels]
@@ -60,9 +76,10 @@ def labels_in(corpus: Corpus) -> list[str]:
 
 
 def _compared(label: str) -> str:
-    return _without_zeros(plain(label))
+    return _as_whole_number(plain(unicodedata.normalize("NFKC", label)))
 
 
-def _without_zeros(label: str) -> str:
-    """pandas writes whole numbers as 1.0 in a column that has an empty cell."""
-    return re.sub(r"\A(-?\d+)\.0\Z", r"\1", label)
+def _as_whole_number(label: str) -> str:
+    """pandas writes 1 as 1.0 in a column that has an empty cell, and NumPy as 1.000e+00."""
+    is_number = re.fullmatch(r"-?\d{1,15}(\.\d+([eE]\+0\d)?|[eE]\+0\d)", label)
+    return str(int(float(label))) if is_number and float(label).is_integer() else label

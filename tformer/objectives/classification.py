@@ -87,6 +87,7 @@ class Classification(Objective):
         typed = config.token_types > 1
         layout = "labelled texts", config.labels, stacks, typed
         packed = PackedExamples(corpus, tokenizer, length, encode, layout, typed)
+        _log.info("The %d labels are %s", len(index.labels), index)
         if cut:
             _log.warning("%d training texts lose their end to data.max_length=%d", len(cut), length)
         return packed

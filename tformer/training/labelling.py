@@ -4,7 +4,7 @@ from tformer.config.experiment import Experiment, with_values
 from tformer.config.objectives import objective_spec
 from tformer.data.labels import LabelIndex, labels_in
 from tformer.data.mixture import open_whole, sources_of
-from tformer.errors import ConfigError, InputError
+from tformer.errors import ConfigError
 
 
 def with_labels(experiment: Experiment) -> Experiment:
@@ -31,8 +31,9 @@ def with_labels(experiment: Experiment) -> Experiment:
     is_chosen = model.labels and "model.labels" in experiment.origin.overridden
     if not (is_covered or is_chosen):
         index = LabelIndex.of(label for labels in found.values() for label in labels)
+        index.check_found(" and ".join(found))
     if len(index.labels) < 2:
-        raise InputError(f"{' and '.join(found)} has only the label {index.labels[0]!r}")
+        raise ConfigError("training needs at least two --model.labels")
     for split in ("valid", "test"):
         if any(getattr(source.data, split) for source in sources_of(experiment).values()):
             found |= {x.name: labels_in(x) for _, x in open_whole(experiment, split).values()}
