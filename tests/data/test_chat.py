@@ -8,6 +8,7 @@ import pytest
 
 import tformer
 from tests.helpers import BRIEF, read_corpus
+from tests.interop.samples import sample
 from tests.interop.theirs import open_theirs
 from tformer.data.batches import UNSCORED
 from tformer.data.chat import PLAIN_TEMPLATE, ChatFormat
@@ -76,12 +77,28 @@ def test_a_template_is_data_that_reaches_nothing_in_python(letters, template):
         ("a.jsonl", "\ufeff\r\n" + lines({"id": 7, "conversations": SHARED}) + "\n"),
         ("a.jsonl", lines({"system": "be brief", "conversations": SHARED[1:]})),
         ("a.jsonl", lines({"Messages": [{"Role": x.upper(), "Content": y} for x, y in TURNS]})),
+        ("a.jsonl", lines({"conversation": json.dumps(MESSAGES)})),
         ("a.json", json.dumps([{"messages": MESSAGES}], indent=2)),
     ],
 )
 def test_each_usual_spelling_gives_the_same_conversation(tmp_path, name, text):
     [(cell,)] = read_corpus(tmp_path, name, text, sides=1)
     assert json.loads(cell) == MESSAGES
+
+
+def test_a_column_named_messages_is_chat_only_if_it_holds_messages(tmp_path):
+    table = 'id,messages\n1,"{}"\n'.format(json.dumps(SHARED).replace('"', '""'))
+    [(cell,)] = read_corpus(tmp_path, "a.csv", table, sides=1, target="messages")
+    assert json.loads(cell) == MESSAGES
+    text = lines({"messages": "see you"})
+    assert read_corpus(tmp_path, "a.jsonl", text, sides=1, target="messages") == [("see you",)]
+
+
+def test_an_export_stops_at_the_token_that_closes_a_turn(letters, tmp_path):
+    template = "{% for x in messages %}{{ x.content }}{{ pad_token }}{% endfor %}"
+    tformer.export(sample("llama", with_template(letters, template)), tmp_path)
+    settings = json.loads((tmp_path / "generation_config.json").read_text())
+    assert settings["eos_token_id"] == [letters.end_id, letters.pad_id]
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,24 @@ def test_a_pair_has_token_types_and_the_head_reads_its_first_token(letters):
         model.fill(["[MASK]"])
 
 
+def test_classify_reads_the_named_columns_and_renames_an_ensembles_labels(cli, letters, tmp_path):
+    model = random_model(letters, **ENCODER, token_types=2, labels=("a", "b"))
+    tformer.export(model, folder := tmp_path / "hf")
+    table = write_csv(tmp_path / "a.csv", [("one", "two")], "title,text")
+    flags = "classify", f"--checkpoint={folder}", f"--input={table}"
+    for more, text in {
+        "--data.source=title": "one",
+        "--data.source=title --data.target=text": ("one", "two"),
+        f"--ensemble={folder} --model.labels=x,y": "two",
+    }.items():
+        [[expected, _]], [found, _] = (
+            model.classify([text]),
+            json.loads(cli(*flags, *more.split()).out),
+        )
+        assert found["logit"] == pytest.approx(expected.logit, abs=1e-5)
+    assert "say with --data.source and --data.target" in cli(*flags, "--pairs").err
+
+
 def test_embed_is_the_mean_of_an_encoders_vectors_or_a_decoders_last(letters):
     for name, pool in (("bert", lambda x: x.mean(0)), ("gpt2", lambda x: x[-1])):
         model, ids = sample(name, letters), letters.as_source(letters.encode("a cat"))

@@ -11,6 +11,7 @@ import tformer
 from tests.helpers import assert_trees_close, contents, normal, rows_of, tiny_experiment
 from tests.training import toy
 from tformer.models.parameters import by_path
+from tformer.training.parameter_groups import frozen_layers
 
 LORA = {"train.lora_rank": 2, "train.steps": 6, "train.checkpoint_every": 3}
 
@@ -57,10 +58,19 @@ def test_a_frozen_layer_stays_as_it_is_under_weight_decay_and_averaging(name, tm
         assert np.array_equal(before[0], after[0]) and not np.allclose(before[1], after[1])
 
 
+def test_a_range_of_layers_is_one_of_numbers_and_not_of_digits():
+    params = {"decoder": {"blocks": {"kernel": np.zeros((13, 2))}}}
+    for pattern, expected in {"[0-10]": range(11), "[9-12]": range(9, 13), "[10]": [10]}.items():
+        [mask] = frozen_layers(params, (f"decoder/{pattern}",), tformer.ModelConfig()).values()
+        assert np.flatnonzero(mask).tolist() == [*expected]
+
+
 @pytest.mark.parametrize(
     "flag, message",
     [
         ("--train.freeze=decoder/9", "train.freeze=decoder/9 fits no parameter"),
+        (r"--decode.stop=\n", "a JSON list"),
+        ("--decode.stop=['a']", "a JSON list"),
         ("--dtype=bfloat16", "it is for LoRA"),
         ("--train.lora_rank=2 --train.lora_paths=*/querry", "did you mean */query"),
     ],

@@ -1,11 +1,16 @@
 """Prints the labels of each text or pair with their probabilities, as JSON Lines."""
 
+from typing import TYPE_CHECKING
+
 from tformer.cli.arrivals import in_parts
 from tformer.cli.candidates import json_line
 from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.inputs import READING_FIELDS, input_rows
 from tformer.cli.opening import open_model
 from tformer.cli.output import open_output
+
+if TYPE_CHECKING:
+    from tformer.runs.loading import Checkpoint
 
 OPTIONS = PREDICTING_OPTIONS | {
     "input": Option(
@@ -27,11 +32,17 @@ def run(arguments: Arguments) -> None:
     from tformer.inference.classifying import classify
 
     model.classify([])  # Refuses a model of another kind before any input is awaited.
-    data = opened.experiment.data.mixed[0]
-    columns = [name for name in (data.source, data.target) if name]
-    columns = ["1", "2"] if options["pairs"] and len(columns) < 2 else columns or ["text"]
-    rows = input_rows(arguments, *columns)
+    rows = input_rows(arguments, *_columns(arguments, opened))
     with open_output(options["output"]) as output:
         for first, part in in_parts(rows, options["input"]):
             found = classify(model, part, options["top"], first)
             print(*map(json_line, found), sep="\n", file=output, flush=True)
+
+
+def _columns(arguments: Arguments, opened: "Checkpoint") -> list[str]:
+    """Those that training read. Either flag replaces a single one, and both make a pair."""
+    data, ran = opened.experiment.data.mixed[0], opened.run.record()["data"] if opened.run else {}
+    typed = [name for x in ("source", "target") if (name := arguments.overrides.get(f"data.{x}"))]
+    was_pair = ran.get("source") and ran.get("target")
+    named = typed if typed and not was_pair else [x for x in (data.source, data.target) if x]
+    return ["", ""] if arguments.options["pairs"] and len(named) < 2 else named or ["text"]

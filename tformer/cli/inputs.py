@@ -16,10 +16,11 @@ from tformer.errors import ConfigError, InputError
 READING_FIELDS = ("data.source", "data.format", "data.delimiter", "data.encoding")
 
 
-def input_rows(arguments: Arguments, column: str, second: str = "") -> Iterable[Example]:
+def input_rows(arguments: Arguments, column: str, second: str | None = None) -> Iterable[Example]:
     """Plain text is read by lines, and anything else by the `column` that training read.
 
-    With a `second` column, each row is a pair, and plain text has a tab between the two.
+    With a `second` column, each row is a pair, and plain text has a tab between the two. Only
+    a TSV file can do without the names of its columns.
     """
     from tformer.data import locate
     from tformer.data.corpus import format_of, open_corpus
@@ -27,13 +28,14 @@ def input_rows(arguments: Arguments, column: str, second: str = "") -> Iterable[
     # How the training files were saved says nothing of these.
     name, typed = arguments.options["input"], override(Experiment(), arguments.overrides).data
     data: DataConfig = dataclasses.replace(
-        typed, test=name, source=column, target=second, documents="lines"
+        typed, test=name, source=column, target=second or "", documents="lines"
     )
+    are_pairs = second is not None
     asks_for_column = typed.source or typed.target or typed.delimiter
     if name == "-" or (os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name))):
         if asks_for_column or typed.format not in ("auto", "text"):
             raise ConfigError("a pipe is read as lines of text: give a table as --input=FILE")
-        return _of_lines(read_lines(name, data.encoding), bool(second))
+        return _of_lines(read_lines(name, data.encoding), are_pairs)
     is_prefix = not os.path.exists(name) and locate.aligned_files(data, name, (column,))
     if not (is_prefix or name.startswith(("hf:", "numbers:"))):
         if not locate.exists(data, name):
@@ -43,10 +45,12 @@ def input_rows(arguments: Arguments, column: str, second: str = "") -> Iterable[
         formats = {format_of(path, data) for path in paths}
         if formats == {"text"} and not asks_for_column:
             lines = (line for path in paths for line in read_lines(path, data.encoding))
-            return _of_lines(lines, bool(second))
+            return _of_lines(lines, are_pairs)
         if not column and formats - {"text", "tsv"}:
-            raise ConfigError(f"say with --data.source which column of {name} to read")
-    corpus = open_corpus(dataclasses.replace(data, source=column or "1"), "test", 1 + bool(second))
+            flags = "--data.source" + " and --data.target" * are_pairs
+            raise ConfigError(f"say with {flags} which column of {name} to read")
+    data = dataclasses.replace(data, source=column or "1", target=second or "2" * are_pairs)
+    corpus = open_corpus(data, "test", 1 + are_pairs)
     check_not_read(arguments, corpus.files)
     if corpus.holds_ids:
         raise InputError(f"{name} holds token ids, and this command reads text")

@@ -34,6 +34,8 @@ class Overrides(dict[str, Any]):
         return hash(frozenset(self.items()))
 
 
+# A list in brackets, or what commas cannot part: an escape such as \n, or commas alone.
+_MEANT_AS_JSON = re.compile(r"""^\[\s*["']|\\[nrt]|^,+$""")
 _KINDS = {
     int: "a whole number",
     float: "a finite number",
@@ -113,13 +115,13 @@ class FieldSpec:
         try:
             if self.kind is Overrides:
                 return self.clean(json.loads(text or "[]"))
-            if self.many and self.kind is str and text.startswith('["'):
+            if self.many and self.kind is str and _MEANT_AS_JSON.search(text):
                 return self.clean(json.loads(text))
             if self.many:
                 return tuple(map(self._parse_one, filter(None, text.split(","))))
             return self._parse_one(text)
         except (ValueError, KeyError, RecursionError):
-            wanted = "a JSON list" if self.kind is str else _KINDS[self.kind]
+            wanted = 'a JSON list, as in ["\\n", ","]' if self.kind is str else _KINDS[self.kind]
             raise self._refusal(wanted, text) from None
 
     def _parse_one(self, text: str) -> Any:
@@ -164,9 +166,9 @@ def as_text(value: Any) -> str:
 
 
 def _needs_json(item: Any) -> bool:
-    return (
-        isinstance(item, dict) or isinstance(item, str) and ("," in item or not item.isprintable())
-    )
+    if not isinstance(item, str):
+        return isinstance(item, dict)
+    return "," in item or not item.isprintable() or bool(_MEANT_AS_JSON.search(item))
 
 
 def from_json(value: Any) -> Any:

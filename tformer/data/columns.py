@@ -10,7 +10,7 @@ from tformer.errors import ConfigError, InputError
 Example = tuple[str, ...]  # A text alone, or a source and its target; then any label.
 
 IDS = "input_ids"  # A column of this name holds token ids.
-CONVERSATIONS = ("messages", "conversations")  # Columns of these names hold chat messages.
+CONVERSATIONS = ("messages", "conversations", "conversation")  # Such columns may hold chat.
 HEAD_ROWS = 100  # The header, or the columns of records, must show within this many rows.
 
 
@@ -63,8 +63,8 @@ class Columns:
     @property
     def conversation(self) -> str | None:
         """The name of the one column, if that is a name for chat messages."""
-        names = (name for name in self.names if name.strip().casefold() in CONVERSATIONS)
-        return next(names, None) if self.count == 1 else None
+        names = {name.strip().casefold() for name in self.names} & {*CONVERSATIONS}
+        return names.pop() if names and self.count == 1 else None
 
     def matches(self, header: Sequence[str], nested: bool) -> list[list[int]]:
         """For each of `names`, the places in `header` that it may mean."""

@@ -1,10 +1,11 @@
 """Chat messages, checked and in one spelling, from a record or from a caller."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from tformer.errors import InputError
+from tformer.errors import InputError, one_line
 
 Messages = list[dict[str, str]]
 
@@ -12,6 +13,7 @@ _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "developer", "tool")},
     **{"human": "user", "gpt": "assistant"},  # ShareGPT's.
 }
+_SPELT_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
 _MOST_MESSAGES = 2000  # Each reply renders all that comes before it.
 
 
@@ -29,7 +31,7 @@ class Conversation(str):
                 raise InputError(f"there is no {column!r}")
             if record.get("tools") not in (None, "", [], "[]"):
                 raise InputError("it has tools, which tformer does not pass to a template")
-            messages = checked_messages(record[column])
+            messages = checked_messages(_parsed(record[column]))
             if (system := record.get("system")) and messages[0]["role"] != "system":
                 messages[:0] = checked_messages([{"role": "system", "content": system}])
             if not any(message["role"] == "assistant" for message in messages[1:]):
@@ -39,6 +41,18 @@ class Conversation(str):
         cell = Conversation(json.dumps(messages, ensure_ascii=False))
         cell.place = place
         return cell
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether a cell is meant as chat messages, be they in a list or spelt out as JSON."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_SPELT_OUT.match(value)))
+
+
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) and is_conversation(value) else value
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"its messages are not JSON ({one_line(error)})") from None
 
 
 def is_message(value: Any) -> bool:

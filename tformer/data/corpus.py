@@ -9,6 +9,7 @@ from tformer.config.sections import DataConfig
 from tformer.data import locate
 from tformer.data.cache import cached_json, file_fingerprint, fingerprint
 from tformer.data.columns import Columns, Example, UnnamedColumnError
+from tformer.data.conversations import Conversation, is_conversation
 from tformer.data.documents import read_documents
 from tformer.data.files import COMPRESSIONS, note_once, read_lines, zip_lines
 from tformer.data.hub import HubSplit
@@ -121,6 +122,8 @@ def open_corpus(
             f"{whole.name} holds token ids, which train a model with one stack, and without "
             "prompts or labels: give those as text"
         )
+    if columns.conversation and not format_1:
+        whole = _as_chat(whole, columns.conversation)
     most = config.max_rows if split == "train" else None
     if whole.mapped:
         mapped, key = (
@@ -152,7 +155,6 @@ def open_corpus(
         reading=reading,
         holds_ids=holds_ids,
         labelled=labelled,
-        holds_chat=bool(columns.conversation) and _has_records(whole, config) and not format_1,
     )
 
 
@@ -168,6 +170,24 @@ def _implied_column(corpus: Corpus, config: DataConfig) -> str:
 
     key = fingerprint(corpus.cache_key, "unnamed")
     return cached_json("columns", key, look) if _has_records(corpus, config) else ""
+
+
+def _as_chat(corpus: Corpus, column: str) -> Corpus:
+    """As conversations if its first cell is one. A table spells those out as JSON."""
+
+    def look() -> bool:
+        return is_conversation(next(filter(is_complete, corpus.examples()), [""])[0])
+
+    def examples() -> Iterator[Example]:
+        for number, (cell,) in enumerate(corpus.examples(), 1):
+            if is_complete((cell,)) and not isinstance(cell, Conversation):
+                cell = Conversation.of_record(
+                    {column: cell}, column, f"{corpus.name}, row {number}"
+                )
+            yield (cell,)
+
+    holds_chat = cached_json("columns", fingerprint(corpus.cache_key, "chat"), look)
+    return dataclasses.replace(corpus, examples=examples, holds_chat=True) if holds_chat else corpus
 
 
 def _has_records(corpus: Corpus, config: DataConfig) -> bool:

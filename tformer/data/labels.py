@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from tformer.data.cache import cached_json
 from tformer.data.corpus import Corpus, is_complete
 from tformer.data.overlap import plain
-from tformer.errors import InputError
+from tformer.errors import ConfigError, InputError
 
 _MOST_LABELS, _LONGEST_LABEL = 10_000, 1000
 
@@ -19,6 +19,8 @@ class LabelIndex:
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = tuple(labels)
         self._numbers = {_compared(label): number for number, label in enumerate(labels)}
+        if len(self._numbers) < len(labels):
+            raise ConfigError(f"model.labels has one label twice: {listed(labels)}")
 
     @staticmethod
     def of(spellings: Iterable[str]) -> "LabelIndex":
@@ -29,13 +31,10 @@ class LabelIndex:
         numbers = sorted((x for x in distinct if re.fullmatch(r"-?\d+", x)), key=int)
         return LabelIndex([distinct[x] for x in [*numbers, *sorted(distinct.keys() - {*numbers})]])
 
-    def __str__(self) -> str:
-        return ", ".join([*map(repr, self.labels[:20]), *["…"] * (len(self.labels) > 20)])
-
     def check_found(self, origin: str) -> None:
         """Refuses labels that were found in the data, if they look like no set of classes."""
         if len(self.labels) < 2:
-            raise InputError(f"{origin} has only the label {self}")
+            raise InputError(f"{origin} has only the label {listed(self.labels)}")
         whole = [label for label in self.labels if re.fullmatch(r"-?\d+", label)]
         fractions = [label for label in self.labels if re.fullmatch(r"-?\d*[.,]\d+", label)]
         if fractions or 2 <= len(whole) < len(self.labels):
@@ -52,10 +51,15 @@ class LabelIndex:
         """The index of each label. One that is unknown is refused."""
         for label in (label for label in labels if label not in self):
             raise InputError(
-                f"{origin} has the label {label!r}, and the model's are {self}: correct it, or "
-                "name all labels in the model's order with --model.labels"
+                f"{origin} has the label {label!r}, and the model's are {listed(self.labels)}: "
+                "correct it, or name all labels in the model's order with --model.labels"
             )
         return [self._numbers[_compared(label)] for label in labels]
+
+
+def listed(labels: Sequence[str]) -> str:
+    """The first labels, for a message."""
+    return ", ".join([*map(repr, labels[:20]), *["…"] * (len(labels) > 20)])
 
 
 def labels_in(corpus: Corpus) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tformer.data.columns import CONVERSATIONS, HEAD_ROWS, IDS, Columns, Example, UnnamedColumnError
-from tformer.data.conversations import Conversation
+from tformer.data.conversations import Conversation, is_conversation
 from tformer.data.files import MOST_CHARACTERS, seekable
 from tformer.errors import InputError
 
@@ -65,30 +65,33 @@ def examples_of(
             row[IDS] = _unpadded(record, refusal(number, _OTHER_LABELS))
         return row
 
-    if column := columns.conversation:
+    first = list(itertools.islice(records := iter(records), HEAD_ROWS))
+    records, chat = itertools.chain(first, records), _chat_column(first, columns)
+    if chat and not columns.names:
+        raise UnnamedColumnError(origin, "conversations", chat)
+    if chat:
         for number, record in records:
-            cell = Conversation.of_record(record, column, f"{origin}, {unit} {number}")
-            text(number, column, cell)
+            cell = Conversation.of_record(record, chat, f"{origin}, {unit} {number}")
+            text(number, chat, cell)
             yield (cell,)
         return
     rows = ((number, flat(number, record)) for number, record in records)
     head = list(itertools.islice(rows, HEAD_ROWS))
     header = list(dict.fromkeys(name for _, row in head for name in row))
-    if columns == Columns(1, ()) and (name := _chat_column([row for _, row in head])):
-        raise UnnamedColumnError(origin, "conversations", name)
     if header and not (chosen and set(chosen) <= set(header)):
         chosen[:] = [header[place] for place in columns.find(header, origin)]
     for number, row in itertools.chain(head, rows) if header else ():
         yield tuple(text(number, name, row.get(name)) for name in chosen)
 
 
-def _chat_column(rows: list[dict[str, Any]]) -> str | None:
-    """The name under which a flattened record has messages, in the place of a text or ids."""
-    for row in rows:
-        if not {"text", IDS} & {name.strip().casefold() for name in row}:
-            for column, _, rest in (name.partition(".") for name in row):
-                if column.strip().casefold() in CONVERSATIONS and rest.startswith("1."):
-                    return column
+def _chat_column(records: list[tuple[int, Any]], columns: Columns) -> str | None:
+    """The column with messages: the one that is named, or one in a record without text or ids."""
+    wanted = [columns.conversation] if columns.names else CONVERSATIONS * (columns.count == 1)
+    for record in (record for _, record in records if isinstance(record, dict)):
+        cells = {name.strip().casefold(): cell for name, cell in record.items()}
+        if columns.names or not cells.keys() & {"text", IDS}:
+            for name in (name for name in wanted if name and is_conversation(cells.get(name))):
+                return name
     return None
 
 

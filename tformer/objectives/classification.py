@@ -16,7 +16,7 @@ from tformer.config.objectives import OBJECTIVE_SPECS
 from tformer.data.batches import UNSCORED, Encoded
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, is_complete
-from tformer.data.labels import LabelIndex
+from tformer.data.labels import LabelIndex, listed
 from tformer.data.packed_examples import PackedExamples
 from tformer.data.tokenizer import Tokenizer
 from tformer.data.whole_texts import read_whole
@@ -87,7 +87,7 @@ class Classification(Objective):
         typed = config.token_types > 1
         layout = "labelled texts", config.labels, stacks, typed
         packed = PackedExamples(corpus, tokenizer, length, encode, layout, typed)
-        _log.info("The %d labels are %s", len(index.labels), index)
+        _log.info("The %d labels are %s", len(index.labels), listed(index.labels))
         if cut:
             _log.warning("%d training texts lose their end to data.max_length=%d", len(cut), length)
         return packed

@@ -23,6 +23,8 @@ def with_others(model: Model, others: Iterable[tuple[str, Model]]) -> Model:
             )
         if other.config.labels != model.config.labels:
             raise InputError(f"{name} cannot join the ensemble: it has other labels")
+        if model.config.labels and (other.config.token_types > 1) != (model.config.token_types > 1):
+            raise InputError(f"{name} cannot join the ensemble: only one of them has token types")
         model = dataclasses.replace(
             model,
             others=(*model.others, *other.members),

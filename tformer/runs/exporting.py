@@ -1,5 +1,6 @@
 """Writes a model as a Hugging Face folder, whole or not at all."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -12,6 +13,7 @@ import safetensors.numpy
 
 from tformer import __version__
 from tformer.config.sections import MOST_NEW_TOKENS, DecodeConfig
+from tformer.data.chat import chat_format
 from tformer.data.tokenizer import TEMPLATE_FILE
 from tformer.data.writing import writing
 from tformer.errors import InputError
@@ -65,6 +67,8 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
         texts |= {TEMPLATE_FILE: tokenizer.chat_template} if tokenizer.chat_template else {}
     if tokenizer and "decoder" in model.objective.spec.stacks:
         search = write_generation(decode, model.rules, tokenizer.roles, config.is_encoder_decoder)
+        with contextlib.suppress(InputError):  # With a chat template, a turn's end stops it too.
+            tokenizer = chat_format(tokenizer).tokenizer
         objects["generation_config.json"] = token_ids(tokenizer, config) | search
     texts |= {name: json.dumps(value, indent=2) + "\n" for name, value in objects.items()}
 

@@ -107,10 +107,13 @@ def model_with(
     others: Mapping[str, Checkpoint],
 ) -> Model:
     """The model of `first` under a changed `experiment`, in an ensemble with any `others`."""
-    models = (
-        (name, each.model(dataclasses.replace(each.experiment, mesh=experiment.mesh), dtype))
-        for name, each in others.items()
-    )
+
+    def alike(other: Experiment) -> Experiment:
+        is_renamed = other.model.labels == first.experiment.model.labels
+        labels = {"model.labels": experiment.model.labels} if is_renamed else {}
+        return dataclasses.replace(with_values(other, labels), mesh=experiment.mesh)
+
+    models = ((name, each.model(alike(each.experiment), dtype)) for name, each in others.items())
     return with_others(first.model(experiment, dtype), models)
 
 

@@ -1,5 +1,6 @@
 """What `train.init_from` brings to a run: the architecture, the tokenizer and the first weights."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.sharding import Mesh
 from tformer.config.experiment import Experiment, flatten, has_role, with_values
 from tformer.config.record import DEFAULTS, record_values
 from tformer.config.roles import Role
+from tformer.data.labels import listed
 from tformer.data.locate import absolute
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError
@@ -17,6 +19,8 @@ from tformer.layers.linear import Params
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.loading import Checkpoint, open_checkpoint
 from tformer.runs.naming import absolute_name
+
+_log = logging.getLogger(__name__)
 
 
 def with_starting_model(experiment: Experiment, run: RunFolder | None = None) -> Experiment:
@@ -39,7 +43,7 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
     taken += [f"data.{x}" for x in ("context", "prefix") if not getattr(experiment.data, x)]
     if values["data.verbatim"] and not experiment.origin.format_1:
         taken.append("data.verbatim")
-    if "model.labels" in experiment.origin.overridden:  # Other labels get a new head.
+    if experiment.model.labels:
         taken.remove("model.labels")
     values = {name: values[name] for name in [*taken, "train.init_from"]}
     if not experiment.origin.format_1:
@@ -68,12 +72,16 @@ def starting_tokenizer(experiment: Experiment) -> Tokenizer | None:
 
 
 def starting_params(experiment: Experiment, mesh: Mesh) -> Params | None:
-    """None without `train.init_from`. A classifier's head is left out if it is for other labels."""
+    """None without `train.init_from`. A classifier's head stays if it has as many labels."""
     if not (train := experiment.train).init_from:
         return None
     original, labels = _opened(experiment), experiment.model.labels
     params = original.read(mesh, jnp.dtype(train.base_dtype) if train.lora_rank else None)
-    if original.experiment.model.labels not in ((), labels):
+    had = original.experiment.model.labels
+    if labels:
+        kept = f"is the original's, for {listed(had)}"
+        _log.info("The classifier's head %s", kept if len(had) == len(labels) else "is new")
+    if had and len(had) != len(labels):
         unfit = ["classifier"] if labels else ["classifier", "pooler"]
         params = {name: x for name, x in params.items() if name not in unfit}
     return params

@@ -41,6 +41,7 @@ def frozen_layers(
         return {}
     names = {x: _by_layer(x, leaves[x].shape[0], model) for x in leaves if "/blocks/" in f"/{x}"}
     known = [name for each in names.values() for name in each] or leaves
+    patterns = tuple(each for pattern in patterns for each in _one_by_one(pattern))
     frozen = {name for x in patterns for name in fitting(known, x, _NO_PARAMETER.format(x))}
     return {path: mask for path in names if (mask := np.isin(names[path], [*frozen])).any()}
 
@@ -71,6 +72,14 @@ def rejoined(free: Any, params: Params) -> Params:
 def _names_layers(pattern: str, paths: Iterable[str]) -> bool:
     has_index = re.search(r"(^|/)[\d\[?]", pattern)
     return bool(has_index) and not any(fits(path, pattern) for path in paths)
+
+
+def _one_by_one(pattern: str) -> list[str]:
+    """A pattern for each layer of a range. As a wildcard, [0-11] would mean the digits 0 and 1."""
+    if not (found := re.search(r"(?<![^/])\[(\d{1,4})(?:-(\d{1,4}))?\](?![^/])", pattern)):
+        return [pattern]
+    first, last = sorted([int(found[1]), int(found[2] or found[1])])
+    return [pattern.replace(found[0], str(layer), 1) for layer in range(first, last + 1)]
 
 
 def _by_layer(path: str, count: int, model: ModelConfig) -> list[str]:

@@ -113,8 +113,12 @@ def check_launch(experiment: Experiment, run: RunFolder, varied: Collection[str]
 
 def check_patterns(experiment: Experiment, params: Params) -> None:
     """Refuses a pattern in `train.freeze` or `optimizer.rate_scales` that fits none of these."""
-    frozen_layers(params, experiment.train.freeze, experiment.model)
-    rate_scales(trainable(params, experiment.train.freeze), experiment.optimizer)
+    try:
+        frozen_layers(params, experiment.train.freeze, experiment.model)
+        rate_scales(trainable(params, experiment.train.freeze), experiment.optimizer)
+    except ConfigError as error:
+        hint = " (LoRA trains only adapters and heads)" * bool(experiment.train.lora_rank)
+        raise ConfigError(f"{error}{hint}") from None
 
 
 def _check_choices(experiment: Experiment, run: RunFolder, varied: Collection[str]) -> None:

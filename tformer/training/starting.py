@@ -64,6 +64,8 @@ def log_start(job: Job) -> None:
     if job.programs.shapes.base:
         trained = sum(x.size for x in jax.tree.leaves(job.programs.shapes.params))
         _log.info("%sLoRA trains %s of them", job.label, f"{trained:,}")
+        if not (job.experiment.train.init_from or job.experiment.task):
+            _log.warning("without train.init_from, the weights that LoRA freezes are random")
     if budget := job.experiment.train.budget:
         _log.info(
             "%s%s overrides train.steps, and ends the run at step %d",
