@@ -24,9 +24,10 @@ from tformer.training.run import run_experiment
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Launches share a GPU with us.
 # The same programs, with less of LLVM's polish on a CPU. That saves a seventh of a short launch.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_llvm_disable_expensive_passes=true --xla_backend_optimization_level=1"
-)
+QUICK = "--xla_llvm_disable_expensive_passes=true --xla_backend_optimization_level=1"
+if jax.__version_info__ < (0, 11):  # An unknown flag is fatal. These save 40% of a small test.
+    QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", QUICK)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

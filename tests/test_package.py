@@ -61,7 +61,8 @@ def test_a_script_beside_an_editable_clone_imports_the_package(tmp_path):
 def test_an_installed_wheel_trains_translates_sweeps_and_explains(built, tmp_path):
     site = tmp_path / "site"
     run([sys.executable, "-m", "pip", "install", "--no-deps", f"--target={site}", built[1]])
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    as_a_user = os.environ | {"PYTHONPATH": str(site), "XLA_FLAGS": ""}
+    outside = {"cwd": tmp_path, "env": as_a_user}
     origin = run([sys.executable, "-c", "import tformer; print(tformer.__file__)"], **outside)
     assert origin.stdout.startswith(str(site))
 
