@@ -92,8 +92,8 @@ def test_a_trace_is_written_even_if_the_run_ends_first(tmp_path, after):
 
 def test_running_out_of_memory_names_the_flags_that_help(tmp_path):
     def greedy(params, batch, keys):
-        huge = jnp.sort(jnp.broadcast_to(batch["x"][0] * params["w"], (9_000_001, 7_000_003)))
-        return huge[0, 0] + huge[-1, 1], 1, {}
+        huge = jnp.sort(jnp.broadcast_to(batch["x"][0], (9_000_001, 7_000_003)))
+        return (huge[0, 0] + huge[-1, 1]) * params["w"], 1, {}
 
     with pytest.raises(tformer.RunError, match="out of memory.*micro_batches.*remat.*mesh.fsdp"):
         train(tmp_path, dataclasses.replace(TASK, loss=greedy))
