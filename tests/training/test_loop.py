@@ -92,7 +92,7 @@ def test_a_trace_is_written_even_if_the_run_ends_first(tmp_path, after):
 
 def test_running_out_of_memory_names_the_flags_that_help(tmp_path):
     def greedy(params, batch, keys):
-        huge = jnp.sort(jnp.broadcast_to(batch["x"][0], (9_000_001, 7_000_003)))
+        huge = jnp.sort(batch["x"][0] * jax.lax.broadcasted_iota(float, (9_000_001, 7_000_003), 1))
         return (huge[0, 0] + huge[-1, 1]) * params["w"], 1, {}
 
     with pytest.raises(tformer.RunError, match="out of memory.*micro_batches.*remat.*mesh.fsdp"):

@@ -49,6 +49,7 @@ def test_flops_are_three_times_those_of_the_forward_pass_matmuls(traits):
     [
         ("multi30k", {}, 1),
         ("wmt14_base", {}, 1),
+        ("language_model", {"model.decoder_layers": 16, "train.batch_tokens": 8192}, 1),
         ("wmt14_big", {"mesh.fsdp": 4, "mesh.tensor": 2}, 8),
         (
             "language_model",

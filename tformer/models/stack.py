@@ -120,11 +120,12 @@ def _scan_periods(
 
 
 def _keeping_less(run_period: Callable, call: Call) -> Callable:
-    """A scan stores every intermediate for the backward pass. The tuned path keeps only the results
-    of matmuls, and computes norms and activations again. With a kernel for attention it keeps
-    all, for that would have to run again.
+    """On the tuned path, a scan keeps only the results of matmuls for the backward pass.
+
+    Norms and activations are computed again. That does not pay where attention's kernel would run
+    again too, or where XLA would move the vectors of a split model between devices for it.
     """
-    if call.remat or call.implementation != "tuned":
+    if call.remat or call.implementation != "tuned" or shards("fsdp", "tensor") > 1:
         return run_period
     policies = jax.checkpoint_policies
     policy = policies.save_from_both_policies(

@@ -86,6 +86,8 @@ def _step_memory(
     is_shallow = max(config.encoder_layers, config.decoder_layers) <= MOST_UNROLLED
     if path != "plain" and is_shallow and not train.remat and fsdp == 1 and width == 4:
         kept *= 0.75
+    if path == "tuned" and not is_shallow and not train.remat and fsdp == tensor == 1:
+        kept *= 0.45  # Its scan keeps only the results of matmuls.
     # The loss holds the whole table and its gradient; the plain one every logit, three times.
     loss = 4 * (config.vocab_size or 0) * (3 * tokens if path == "plain" else 2 * config.d_model)
     return {"gradients": gradients, "activations": round(tokens * kept + loss)}
