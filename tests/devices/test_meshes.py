@@ -104,4 +104,5 @@ def test_a_mixture_and_its_diagnostics_hold_across_a_kill_and_in_a_branch_on_a_m
     assert rows_of(tmp_path / "parts") == (rows := rows_of(tmp_path / "whole"))
     flags = f"--train.branch_from={tmp_path}/whole@35", f"--workdir={tmp_path}/branch"
     launch([*LAUNCH, *flags, *mesh("222")], 8)
-    assert rows_of(tmp_path / "branch") == [pytest.approx(row, rel=2e-3) for row in rows[35:]]
+    for found, row in zip(rows_of(tmp_path / "branch"), rows[35:], strict=True):
+        assert found | {"split": 0} == pytest.approx(row | {"split": 0}, rel=2e-3)

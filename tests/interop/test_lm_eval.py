@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import ROOT, run
-from tests.interop.theirs import write_folder
+from tests.interop.theirs import edit_json, write_folder
 from tformer.data.number_words import english
 
 ROWS = [
@@ -63,6 +63,10 @@ def test_the_scores_and_each_answer_are_those_of_its_own_back_end(name, tasks, t
 
     keys = {"max_position_embeddings": 128} if name == "llama" else {}
     folder = name if "/" in name else str(write_folder(tmp_path / "model", name, 3, 0, **keys))
+    if name == "llama":  # Random bytes are no text, and the two mend them differently.
+        size = json.loads((tmp_path / "model/config.json").read_text())["vocab_size"]
+        banned = [*range(size - 256, size)]
+        edit_json(tmp_path / "model/generation_config.json", suppress_tokens=banned)
     manager = lm_eval.tasks.TaskManager(include_path=str(tasks), include_defaults=False)
     shared = dict(tasks=[*TASKS], task_manager=manager, bootstrap_iters=0)
     found = lm_eval.simple_evaluate(ours := TformerLM(folder), **shared)
@@ -75,7 +79,11 @@ def test_the_scores_and_each_answer_are_those_of_its_own_back_end(name, tasks, t
             jax.tree.leaves([sample["resps"] for sample in each["samples"][task]])
             for each in (found, expected)
         )
-        if task == "writing":
+        if (
+            task == "writing" and name == "t5"
+        ):  # There, theirs adds the source's length to the limit.
+            assert all(map(str.startswith, theirs, mine)) and any(mine)
+        elif task == "writing":
             assert mine == theirs and any(mine)
         else:
             np.testing.assert_allclose(mine, theirs, rtol=1e-4, atol=1e-4)
