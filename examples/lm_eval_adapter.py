@@ -101,6 +101,9 @@ class TformerLM(TemplateLM):
             else:
                 room = max(self.model.context - decode["max_new_tokens"], self.model.context // 2)
                 texts = self.model.generate([self._end_of(x, room) for x in prompts], **decode)
+                # `hf` decodes a continuation alone, for which SentencePiece drops its first space.
+                if self.tokens.decode(self.tokens.encode("a a")[-1:]) == "a":
+                    texts = [text.removeprefix(" ") for text in texts]
             found |= dict(zip(indices, texts, strict=True))
         return [found[index] for index in range(len(requests))]
 
