@@ -91,6 +91,8 @@ def test_logits_gradients_and_a_merged_export_are_those_of_peft(name, tmp_path):
 
     folder = name if "/" in name else write_folder(tmp_path / "base", name)
     ours, (theirs, _) = tformer.load(folder), open_theirs(folder)
+    # On arbitrary ids, float32 alone moves the gradients of a real model by a thousandth.
+    ids = np.array([ours.tokenizer.encode("The capital of France is Paris.")])
     settings = peft.LoraConfig(r=3, lora_alpha=6, target_modules="all-linear")
     theirs = peft.get_peft_model(theirs, settings)
     adapters = jax.tree.map(lambda x: 0.2 * x, trained_adapters(ours.params))
@@ -109,13 +111,13 @@ def test_logits_gradients_and_a_merged_export_are_those_of_peft(name, tmp_path):
     for path, stacked in by_path(adapters).items():
         for weight, own in zip(weights(path), stacked, strict=True):
             weight.data = torch.tensor(own.T.copy())
-    output = theirs(torch.tensor(IDS), labels=torch.tensor(IDS))
+    output = theirs(torch.tensor(ids), labels=torch.tensor(ids))
     output.loss.backward()
 
     def loss(adapters, params):
         adapted = tformer.with_lora(params, adapters)
-        logits = tformer.apply_model(adapted, ours.config, IDS, implementation="tuned")
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], IDS[:, 1:])
+        logits = tformer.apply_model(adapted, ours.config, ids, implementation="tuned")
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], ids[:, 1:])
         return losses.mean(), logits
 
     gradient, logits = jax.jit(jax.grad(loss, has_aux=True))(adapters, ours.params)
@@ -125,7 +127,7 @@ def test_logits_gradients_and_a_merged_export_are_those_of_peft(name, tmp_path):
         np.testing.assert_allclose(found, expected, atol=1e-3 * abs(expected).max())
     adapted = tformer.Model(tformer.with_lora(ours.params, adapters), ours.config, ours.tokenizer)
     tformer.export(adapted, tmp_path / "merged")
-    merged = both_logits(adapted, open_theirs(tmp_path / "merged")[0], IDS.tolist())
+    merged = both_logits(adapted, open_theirs(tmp_path / "merged")[0], ids.tolist())
     np.testing.assert_allclose(*merged, atol=5e-4)
 
 
