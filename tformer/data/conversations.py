@@ -26,7 +26,7 @@ class Conversation(str):
     def of_record(record: Any, column: str, place: str) -> "Conversation":
         """The messages in that column, after any `system` prompt that has a column of its own."""
         try:
-            record, column = _by_plain_keys(record), column.strip().casefold()
+            record, column = by_plain_keys(record), column.strip().casefold()
             if record.get(column) is None:
                 raise InputError(f"there is no {column!r}")
             if record.get("tools") not in (None, "", [], "[]"):
@@ -57,7 +57,7 @@ def _parsed(value: Any) -> Any:
 
 def is_message(value: Any) -> bool:
     """Whether a JSON value is meant as a chat message, be it well-formed or not."""
-    return bool(_by_plain_keys(value).keys() & {"role", "from"})
+    return bool(by_plain_keys(value).keys() & {"role", "from"})
 
 
 def checked_messages(messages: Any) -> Messages:
@@ -70,7 +70,8 @@ def checked_messages(messages: Any) -> Messages:
     return [_checked(message, f"message {number}") for number, message in enumerate(messages, 1)]
 
 
-def _by_plain_keys(value: Any) -> dict[str, Any]:
+def by_plain_keys(value: Any) -> dict[str, Any]:
+    """A record's cells by their names in lower case, without outer spaces. Else nothing."""
     items = value.items() if isinstance(value, Mapping) else ()
     return {str(key).strip().casefold(): each for key, each in items}
 
@@ -78,7 +79,7 @@ def _by_plain_keys(value: Any) -> dict[str, Any]:
 def _checked(message: Any, name: str) -> dict[str, str]:
     if not isinstance(message, Mapping):
         raise InputError(f"{name} must be an object with a role and its content")
-    message = _by_plain_keys(message)
+    message = by_plain_keys(message)
     role, content = (
         message.get(x, message.get(y)) for x, y in (("role", "from"), ("content", "value"))
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tformer.data.columns import CONVERSATIONS, HEAD_ROWS, IDS, Columns, Example, UnnamedColumnError
-from tformer.data.conversations import Conversation, is_conversation
+from tformer.data.conversations import Conversation, by_plain_keys, is_conversation
 from tformer.data.files import MOST_CHARACTERS, seekable
 from tformer.errors import InputError
 
@@ -87,8 +87,7 @@ def examples_of(
 def _chat_column(records: list[tuple[int, Any]], columns: Columns) -> str | None:
     """The column with messages: the one that is named, or one in a record without text or ids."""
     wanted = [columns.conversation] if columns.names else CONVERSATIONS * (columns.count == 1)
-    for record in (record for _, record in records if isinstance(record, dict)):
-        cells = {name.strip().casefold(): cell for name, cell in record.items()}
+    for cells in (by_plain_keys(record) for _, record in records):
         if columns.names or not cells.keys() & {"text", IDS}:
             for name in (name for name in wanted if name and is_conversation(cells.get(name))):
                 return name

@@ -16,7 +16,9 @@ from tformer.kernels.mesh import AXES, ROWS, on_each_device, padded, shards
 _CPU_ROWS, _ACCELERATOR_ROWS = 256, 4096
 
 
-class _Terms(NamedTuple):
+class Terms(NamedTuple):
+    """What a loss has beside the plain cross-entropy, as `vocabulary_loss` describes it."""
+
     smoothing: float
     z_loss: float
     cap: float | None
@@ -47,14 +49,15 @@ def vocabulary_loss(
     x, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1)
     weights = jax.lax.stop_gradient(weights).reshape(-1)
     loss = _on_all_devices if is_tuned(implementation) else _plain_loss
-    return loss(x, table, targets, weights, _Terms(label_smoothing, z_loss, cap))
+    return loss(x, table, targets, weights, Terms(label_smoothing, z_loss, cap))
 
 
-def _plain_loss(x: Array, table: Array, targets: Array, weights: Array, terms: _Terms) -> Array:
-    return _cross_entropy(wide_dot(x, table.T), targets, weights, terms)
+def _plain_loss(x: Array, table: Array, targets: Array, weights: Array, terms: Terms) -> Array:
+    return cross_entropy(wide_dot(x, table.T), targets, weights, terms)
 
 
-def _cross_entropy(logits: Array, targets: Array, weights: Array, terms: _Terms) -> Array:
+def cross_entropy(logits: Array, targets: Array, weights: Array, terms: Terms) -> Array:
+    """The weighted sum over rows of logits, [rows, classes], that exist whole."""
     logits = soft_capped(logits, terms.cap)
     log_total = jax.nn.logsumexp(logits, -1)
     of_target = jnp.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
@@ -62,7 +65,7 @@ def _cross_entropy(logits: Array, targets: Array, weights: Array, terms: _Terms)
     return jnp.sum(weights * (log_total - wanted + terms.z_loss * log_total**2))
 
 
-def _on_all_devices(x: Array, table: Array, targets: Array, weights: Array, terms: _Terms) -> Array:
+def _on_all_devices(x: Array, table: Array, targets: Array, weights: Array, terms: Terms) -> Array:
     """Each device takes the whole table and its share of the tokens, whatever the vocabulary."""
     alike = shards("tensor")  # So many devices hold the same rows.
 
@@ -76,7 +79,7 @@ def _on_all_devices(x: Array, table: Array, targets: Array, weights: Array, term
 
 
 def _loss_and_gradients(
-    x: Array, table: Array, targets: Array, weights: Array, terms: _Terms
+    x: Array, table: Array, targets: Array, weights: Array, terms: Terms
 ) -> tuple[Array, tuple[Array, Array]]:
     """Forms both gradients while a chunk's logits are in cache. Unused ones are compiled away."""
     chunked = _of_any_terms if terms.cap or terms.z_loss else _of_cross_entropy_alone
@@ -90,14 +93,14 @@ def _chunks(array: Array) -> Array:
 
 
 def _of_any_terms(
-    x: Array, table: Array, targets: Array, weights: Array, terms: _Terms
+    x: Array, table: Array, targets: Array, weights: Array, terms: Terms
 ) -> tuple[Array, Array, Array]:
     narrow_table = table.astype(x.dtype)
     columns = as_right_factor(narrow_table)
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, tuple]:
         x, *scored = chunk
-        loss, slopes = jax.value_and_grad(_cross_entropy)(wide_dot(x, columns), *scored, terms)
+        loss, slopes = jax.value_and_grad(cross_entropy)(wide_dot(x, columns), *scored, terms)
         slopes = slopes.astype(x.dtype)
         return table_gradient + transposed_dot(slopes, x), (loss, wide_dot(slopes, narrow_table))
 
@@ -108,7 +111,7 @@ def _of_any_terms(
 
 
 def _of_cross_entropy_alone(
-    x: Array, table: Array, targets: Array, weights: Array, terms: _Terms
+    x: Array, table: Array, targets: Array, weights: Array, terms: Terms
 ) -> tuple[Array, Array, Array]:
     """loss = logsumexp(logits) - x · wanted, where wanted is the smoothed target's mean embedding.
 
@@ -143,11 +146,11 @@ def _of_cross_entropy_alone(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _chunked_loss(x: Array, table: Array, targets: Array, weights: Array, terms: _Terms) -> Array:
+def _chunked_loss(x: Array, table: Array, targets: Array, weights: Array, terms: Terms) -> Array:
     return _loss_and_gradients(x, table, targets, weights, terms)[0]
 
 
-def _backward(terms: _Terms, gradients: tuple[Array, Array], scale: Array) -> tuple:
+def _backward(terms: Terms, gradients: tuple[Array, Array], scale: Array) -> tuple:
     return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None
 
 

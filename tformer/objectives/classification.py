@@ -3,8 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jax.typing import DTypeLike
@@ -25,6 +23,7 @@ from tformer.inference.bundle import ModelBundle
 from tformer.inference.classifying import logits_of
 from tformer.kernels.dropout import split_dropout_key
 from tformer.kernels.implementation import Implementation
+from tformer.kernels.vocabulary_loss import Terms, cross_entropy
 from tformer.layers.call import Call
 from tformer.layers.linear import Params
 from tformer.models.classifier import label_logits
@@ -51,11 +50,10 @@ def label_loss(
         call = Call(dropout_key=own, implementation=implementation, remat=remat)
         x = predicting_vectors(params, config, batch, call, dtype)
         head = Call(dropout_key=of_head, implementation=implementation)
-        log_probs = jax.nn.log_softmax(logits := label_logits(params, config, x, head))
-        of_label = jnp.take_along_axis(log_probs, batch["targets"][..., None], -1)[..., 0]
-        each = -(1 - label_smoothing) * of_label - label_smoothing * log_probs.mean(-1)
-        each += z_loss * jax.nn.logsumexp(logits, -1) ** 2
-        return with_added_losses(jnp.sum(batch["weights"] * each), batch, call)
+        logits = label_logits(params, config, x, head).reshape(-1, len(config.labels))
+        scored = batch["targets"].reshape(-1), batch["weights"].reshape(-1)
+        total = cross_entropy(logits, *scored, Terms(label_smoothing, z_loss, cap=None))
+        return with_added_losses(total, batch, call)
 
     return loss
 
