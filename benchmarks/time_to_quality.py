@@ -19,15 +19,13 @@ from unittest import mock
 from matplotlib.figure import Figure
 
 import tformer
+from benchmarks.examples import examples_of, trained_tokenizer
 from benchmarks.first_step import timed_log
 from benchmarks.plots import COLOURS, save_svg
 from benchmarks.turns import SPAWN, TUNED_MALLOC
-from tformer.config.objectives import objective_spec
 from tformer.config.record import resolve
-from tformer.data.batches import Encoded, translation
 from tformer.data.mixture import open_split
 from tformer.data.tokenizer import Tokenizer
-from tformer.data.vocabulary import tokenizer_for
 from tformer.runs.folder import RunFolder
 
 Curve = list[tuple[float, float]]  # Minutes, and nats per word.
@@ -43,7 +41,7 @@ def ours(overrides: dict[str, Any], run: RunFolder) -> tuple[Curve, float]:
             timed_log(["--experiment=multi30k_tokenized", f"--workdir={run.path}", *flags], cache)
         )
     experiment = tformer.load_experiment(run.config_file)
-    valid = _encoded(experiment, "valid", Tokenizer(run.tokenizer_file))
+    valid = examples_of(experiment, "valid", Tokenizer(run.tokenizer_file))
     per_word = sum(len(each.targets) for each in valid) / _words(experiment)
     losses = [row["loss"] * per_word for row in run.metrics() if row["split"] == "valid"]
     minutes = [seconds / 60 for seconds, line in log if line.startswith("valid ")]
@@ -52,19 +50,13 @@ def ours(overrides: dict[str, Any], run: RunFolder) -> tuple[Curve, float]:
 
 def published(overrides: dict[str, Any], seconds: float) -> Curve:
     """In a process of its own."""
-    from tformer.config.schedules import learning_rate_at
-
     experiment = tformer.load_experiment("multi30k_published", overrides)
-    corpus, steps = open_split(experiment, "train")[""].corpus, experiment.train.steps
-    tokenizer = tokenizer_for(corpus, experiment.tokenizer, objective_spec(experiment.model))
-    splits = [_encoded(experiment, split, tokenizer) for split in ("train", "valid")]
-    rates = [learning_rate_at(experiment.optimizer, step + 1, steps) for step in range(steps)]
+    tokenizer, steps = trained_tokenizer(experiment), experiment.train.steps
+    splits = [examples_of(experiment, split, tokenizer) for split in ("train", "valid")]
     start = time.time()
     times = [start + seconds * (point + 1) / _POINTS for point in range(_POINTS)]
     with mock.patch.dict(os.environ, TUNED_MALLOC), SPAWN.Pool(1) as pool:
-        found = pool.apply(
-            _peer, (resolve(experiment, tokenizer.vocab_size), rates, *splits, times)
-        )
+        found = pool.apply(_peer, (resolve(experiment, tokenizer.vocab_size), *splits, times))
     print(f"PyTorch took {found[-1][1]:,} of the recipe's {steps:,} steps")
     words = _words(experiment)
     return [((at - start) / 60, loss / words) for at, _, loss in found]
@@ -107,12 +99,6 @@ def _peer(*arguments: Any) -> list[tuple[float, int, float]]:
     from benchmarks.pytorch_recipe import validation_losses
 
     return validation_losses(*arguments)
-
-
-def _encoded(experiment: tformer.Experiment, split: str, tokenizer: Tokenizer) -> list[Encoded]:
-    sides = zip(*open_split(experiment, split)[""].corpus.examples(), strict=True)
-    pairs = zip(*(tokenizer.encode_batch(list(side)) for side in sides), strict=True)
-    return [translation(source, target, tokenizer) for source, target in pairs]
 
 
 def _words(experiment: tformer.Experiment) -> int:

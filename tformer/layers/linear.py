@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
+from tformer.kernels.broadcast import for_each_token
 from tformer.kernels.implementation import Implementation
 from tformer.kernels.matmul import matmul, sum_of_matmuls
 
@@ -37,7 +38,9 @@ def linear(
         y = sum_of_matmuls(x, params["kernel"], low, lora.b, implementation)
     else:
         y = matmul(x, params["kernel"], implementation)
-    return y + jnp.broadcast_to(params["bias"], y.shape).astype(y.dtype) if "bias" in params else y
+    if "bias" not in params:
+        return y
+    return y + for_each_token(params["bias"], y.shape, implementation).astype(y.dtype)
 
 
 def merge_lora(params: Params) -> Params:

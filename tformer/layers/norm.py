@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tformer.config.model import Layer, ModelConfig
+from tformer.kernels.broadcast import for_each_token
 from tformer.layers.call import Call
 from tformer.layers.linear import Params
 from tformer.layers.slots import by_name, choose_layer, no_cost
@@ -34,7 +35,9 @@ def layer_norm(
     """(x - mean) / √(variance + ε) · scale + bias."""
     wide = widened(x)
     y = rms_norm(params, config, wide - wide.mean(-1, keepdims=True), call)
-    return (y + jnp.broadcast_to(params["bias"], y.shape) if config.bias else y).astype(x.dtype)
+    if config.bias:
+        y += for_each_token(params["bias"], y.shape, call.implementation)
+    return y.astype(x.dtype)
 
 
 def init_rms_norm(key: Array, config: ModelConfig) -> Params:
@@ -48,7 +51,8 @@ def rms_norm(
     """x / √(mean(x²) + ε) · scale."""
     wide = widened(x)
     inverse = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + config.norm_epsilon)
-    return (wide * inverse * jnp.broadcast_to(params["scale"], x.shape)).astype(x.dtype)
+    scale = for_each_token(params["scale"], x.shape, call.implementation)
+    return (wide * inverse * scale).astype(x.dtype)
 
 
 def widened(x: Array) -> Array:
