@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from tformer.cli import slurm
 from tformer.cli.flags import Option
 from tformer.errors import ConfigError, RunError
 
@@ -29,10 +30,10 @@ def join(options: Mapping[str, Any]) -> None:
     os.dup2(2, 1)  # Gloo writes its progress to stdout.
     try:
         jax.distributed.initialize(**settings, heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
+        is_first = jax.process_index() == 0  # This opens the devices, which may fail too.
     except (ValueError, RuntimeError) as error:
-        cure = "" if settings else ": outside Slurm and TPU pods, name a --coordinator"
+        cure = "" if settings else ": start it with srun or on a TPU pod, or name a --coordinator"
         raise RunError(f"cannot join the cluster ({str(error).splitlines()[0]}){cure}") from None
-    is_first = jax.process_index() == 0
     sys.stdout = open(results if is_first else os.devnull, "w")  # noqa: SIM115
     logging.getLogger("tformer").setLevel(logging.INFO if is_first else logging.ERROR)
 
@@ -55,7 +56,7 @@ def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
     if not options["distributed"]:
         raise ConfigError("--coordinator, --num_processes and --process_id need --distributed")
     if address is count is index is None:
-        return {}
+        return slurm.settings() if slurm.is_task() else {}
     host, _, port = (address or "").rpartition(":")
     numbers = all(text and text.isdecimal() for text in (port, count, index))
     if not (host and numbers and int(port) < 2**16 and int(index) < int(count)):
