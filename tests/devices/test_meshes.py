@@ -47,6 +47,17 @@ def test_a_run_goes_on_on_other_meshes_and_decodes_alike_on_all(trained, tmp_pat
     )
 
 
+def test_top_k_compiles_for_rows_that_a_mesh_does_not_split():
+    script = """
+import jax, numpy as np
+from tformer.decoding.search import top_k
+everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P())
+rows = jax.device_put(np.float32([[1, 4, 2, 3]]), everywhere)
+print(jax.jit(top_k, static_argnums=1)(rows, 2)[1])
+"""
+    assert launch([sys.executable, "-c", script], 2).stdout == "[[1 3]]\n"
+
+
 def test_under_fsdp_a_device_holds_an_eighth_from_the_first_moment(trained, tmp_path):
     script = """
 import dataclasses, json, sys, jax, tformer

@@ -117,7 +117,8 @@ def top_k(x: Float[Array, "batch n"], k: int) -> tuple[Array, ...]:
     """`jax.lax.top_k`. In a long row it looks only at the k chunks whose maxima are largest."""
     if x.shape[-1] <= 4 * k * _CHUNK:
         # Without the barrier XLA merges later slices into `top_k`, and then sorts all candidates.
-        return jax.lax.optimization_barrier(tuple(jax.lax.top_k(x, k)))
+        # Each result has its own: one around both aborts the compiler on a mesh.
+        return tuple(map(jax.lax.optimization_barrier, jax.lax.top_k(x, k)))
     padded = jnp.pad(x, ((0, 0), (0, -x.shape[-1] % _CHUNK)), constant_values=-jnp.inf)
     chunks, each = padded.reshape(len(x), -1, _CHUNK), jnp.arange(len(x))[:, None]
     best = top_k(chunks.max(-1), k)[1].sort()  # In order, so that the first of equal values wins.
