@@ -1,15 +1,19 @@
-"""The sharded step of large models becomes a program for hardware that is not here."""
+"""Sharded and vmapped steps become programs for hardware that is not here."""
 
+import functools
+import re
 import sys
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import tformer
 from tests.abstract_step import abstract_step
-from tests.helpers import MODERN, ROOT, cpus, run
+from tests.helpers import MODERN, ROOT, cpus, random_params, run, small_config
 from tformer.devices.mesh import make_mesh
+from tformer.training.together import _each
 
 SEVEN_BILLION = tformer.Experiment(
     model=tformer.ModelConfig(
@@ -22,19 +26,19 @@ SEVEN_BILLION = tformer.Experiment(
     mesh=tformer.MeshConfig(fsdp=16, tensor=4),
 )
 BIG = tformer.load_experiment("wmt14_big", {"mesh.fsdp": 2, "mesh.tensor": 2})
+# JAX lowers cuDNN's attention only if it finds a cuDNN, and has no public way to pretend.
+WITH_CUDNN = mock.patch(
+    "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200
+)
 
 
 def lower(experiment, millions):
     experiment = tformer.load_experiment(experiment, {"train.precision": "bfloat16"})
-    # JAX lowers cuDNN's attention only if it finds a cuDNN, and has no public way to pretend.
-    cudnn = mock.patch(
-        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200
-    )
     for device, platform, kernel in (
         ("tpu", "tpu", "tpu_custom_call"),
         ("gpu", "cuda", "__cudnn$"),
     ):
-        with cudnn, jax.set_mesh(mesh := make_mesh(experiment.mesh)):
+        with WITH_CUDNN, jax.set_mesh(mesh := make_mesh(experiment.mesh)):
             step, arguments = abstract_step(experiment, mesh, device)
             program = step.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
         assert round(sum(x.size for x in jax.tree.leaves(arguments[0].params)) / 1e6) == millions
@@ -47,3 +51,24 @@ def test_the_sharded_step_is_lowered_for_tpu_and_cuda(call, devices):
     script = f"from tests.devices.test_lowering import *; lower({call})"
     result = run([sys.executable, "-c", script], env=cpus(devices), cwd=ROOT)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("packed", [True, False], ids=["packed", "one mask for all trials"])
+def test_cudnn_gets_a_bias_for_each_head_under_vmap_and_only_there(packed):
+    config = small_config(d_k=8, window=4)
+    params = random_params(tformer.init_stack, config, 1)
+
+    def step(params, x, ids):
+        how = {"segment_ids": ids if packed else None, "implementation": "cudnn"}
+        return jax.grad(lambda params: tformer.stack(params, config, x, **how).sum())(params)
+
+    def biases(function, *arguments):
+        with WITH_CUDNN:
+            traced = jax.jit(function).trace(*arguments)
+            program = traced.lower(lowering_platforms=("cuda",)).as_text()
+        calls = "".join(line for line in program.splitlines() if "__cudnn$" in line)
+        return set(re.findall(r"tensor<(\d+x\d+)x10x10xbf16>", calls))
+
+    trial = params, jnp.ones((5, 10, 16), jnp.bfloat16), jnp.ones((5, 10), int)
+    assert biases(step, *trial) == {"5x1"}  # Rows by heads.
+    assert biases(functools.partial(_each, step), [trial] * 3) == {"15x2"}

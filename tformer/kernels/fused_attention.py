@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tformer.kernels.mesh import ROWS, on_each_device, padded, shards
 
 SPLASH_TILE = 128
+TRIALS = "trials"  # The `axis_name` of a `vmap` under which cuDNN can take a mask.
 
 
 def fused_attention(
@@ -55,25 +56,37 @@ def cudnn_attention(
     causal: bool,
     scale: float | None = None,
 ) -> Float[Array, "rows heads q d_v"]:
-    """Needs bfloat16 or float16. Each query must have a key to attend to."""
+    """Needs bfloat16 or float16. Each query must have a key to attend to.
+
+    Packed rows need the mask: cuDNN's sequence lengths describe one sequence in a row, and its
+    offsets, which describe several, are not in JAX's public API.
+    """
     queries = query.shape[2]
     if mask is not None:  # With a mask, the backward pass takes only even lengths.
         query, key, value = (padded(each, 2, 2) for each in (query, key, value))
         mask = ~padded(~padded(mask, 2, 2), 2, 1)
 
     def kernel(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+        mask = None if mask is None else _with_axis_of_heads(mask, query.shape[1])
         query, key, value = (each.swapaxes(1, 2) for each in (query, key, value))
         return jax.nn.dot_product_attention(
-            query,
-            key,
-            value,
-            mask=None if mask is None else mask[:, None],
-            scale=scale,
-            is_causal=causal,
-            implementation="cudnn",
+            query, key, value, mask=mask, scale=scale, is_causal=causal, implementation="cudnn"
         ).swapaxes(1, 2)
 
     return _over_rows_and_heads(kernel, query, key, value, mask)[:, :, :queries]
+
+
+def _with_axis_of_heads(mask: Bool[Array, "rows q k"], heads: int) -> Bool[Array, "rows _ q k"]:
+    """One mask for all heads, or the copy for each head and trial that JAX's batching rule needs.
+
+    Copies multiply the memory of cuDNN's bias, so they are made only under the `vmap` of `TRIALS`.
+    """
+    try:
+        trial = jax.lax.axis_index(TRIALS)
+    except NameError:
+        return mask[:, None]
+    mask &= trial >= 0  # Always true, but it gives a mask that the trials share their axis.
+    return mask[:, None].repeat(heads, 1)
 
 
 def splash_attention(

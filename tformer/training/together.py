@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from tformer.errors import one_line
+from tformer.kernels.fused_attention import TRIALS
 from tformer.kernels.implementation import compiler_options
 from tformer.training.job import Job
 from tformer.training.loop import Trainer
@@ -98,5 +99,6 @@ def _closing_on_error(trainer: Trainer) -> Iterator[None]:
 
 def _each(step: Callable, arguments: list[tuple]) -> list[Any]:
     """Stacks the jobs' arguments, runs `step` under `vmap`, and takes its outputs apart again."""
-    outputs = jax.vmap(step)(*jax.tree.map(lambda *each: jnp.stack(each), *arguments))
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), *arguments)
+    outputs = jax.vmap(step, axis_name=TRIALS)(*stacked)
     return [jax.tree.map(lambda x, at=at: x[at], outputs) for at in range(len(arguments))]
