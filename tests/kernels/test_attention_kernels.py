@@ -1,6 +1,7 @@
 """Blockwise, Splash and cuDNN attention against the plain path, gradients included."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -117,6 +118,19 @@ def test_a_long_prompt_fills_the_cache_as_the_full_pass_reads_it():
 def test_the_trainer_says_why_it_passes_a_kernel_over(platform, overrides, path, reason):
     found = choose_implementation(tformer.load_experiment("wmt14_base", overrides), platform)
     assert found[0] == path and reason in found[1] and bool(reason) == bool(found[1])
+
+
+@pytest.mark.parametrize(
+    "capability, reason",
+    [("7.5", "bfloat16, which this GPU lacks"), ("8.0", "train.precision=bfloat16")],
+    ids=["T4", "A100"],
+)
+def test_bfloat16_is_advised_only_on_a_gpu_that_has_it(capability, reason, monkeypatch):
+    experiment = tformer.load_experiment("wmt14_base", {"train.precision": "float32"})
+    gpu = SimpleNamespace(platform="gpu", compute_capability=capability)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
+    assert choose_implementation(experiment, "gpu")[1].endswith(f"it needs {reason}")
 
 
 def test_a_forced_kernel_that_cannot_be_used_is_refused():

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from tformer.config.experiment import Experiment
-from tformer.devices.features import compute_dtype
+from tformer.devices.features import compute_dtype, has_native_bfloat16
 from tformer.errors import ConfigError
 from tformer.kernels.fused_attention import SPLASH_TILE, cudnn_attention
 from tformer.kernels.implementation import LONG, Implementation
@@ -50,6 +50,8 @@ def _obstacle(experiment: Experiment, kernel: str) -> str | None:
         return f"model.positions={model.positions} adds a bias to the scores"
     if kernel == "splash":
         return None
+    if jax.default_backend() == "gpu" and not has_native_bfloat16():
+        return "it needs bfloat16, which this GPU lacks"
     if dtype != jnp.bfloat16:
         return "it needs train.precision=bfloat16"
     refusals = (_cudnn_refusal(each.key_width, each.value_width) for each in model.block_configs)
