@@ -259,7 +259,7 @@ class OptimizerConfig(Section):
     roles = Role.RECIPE
 
     name: Literal["adam", "adamw", "muon", "sgd", "lion", "adafactor"] = field(
-        "adam", "Muon updates the blocks' matrices, and leaves the rest to AdamW."
+        "adam", "Muon updates the blocks' matrices, and leaves the rest to NAdamW."
     )
     learning_rate: float = field(7e-4, "The schedule's peak.", Role.TRACED, at_least=0)
     rate_scales: tuple[str, ...] = field(
