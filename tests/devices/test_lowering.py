@@ -7,6 +7,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import tformer
@@ -53,22 +54,31 @@ def test_the_sharded_step_is_lowered_for_tpu_and_cuda(call, devices):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("packed", [True, False], ids=["packed", "one mask for all trials"])
-def test_cudnn_gets_a_bias_for_each_head_under_vmap_and_only_there(packed):
-    config = small_config(d_k=8, window=4)
+def cudnn_biases(config, length, trials=None, segment_ids=None, causal=False):
+    """The rows and heads of each bias that cuDNN gets in a stack's gradient, for five rows."""
     params = random_params(tformer.init_stack, config, 1)
 
     def step(params, x, ids):
-        how = {"segment_ids": ids if packed else None, "implementation": "cudnn"}
+        how = {"segment_ids": ids, "causal": causal, "implementation": "cudnn"}
         return jax.grad(lambda params: tformer.stack(params, config, x, **how).sum())(params)
 
-    def biases(function, *arguments):
-        with WITH_CUDNN:
-            traced = jax.jit(function).trace(*arguments)
-            program = traced.lower(lowering_platforms=("cuda",)).as_text()
-        calls = "".join(line for line in program.splitlines() if "__cudnn$" in line)
-        return set(re.findall(r"tensor<(\d+x\d+)x10x10xbf16>", calls))
+    trial = params, jnp.ones((5, length, 16), jnp.bfloat16), segment_ids
+    with WITH_CUDNN:
+        together = jax.jit(functools.partial(_each, step))
+        traced = together.trace([trial] * trials) if trials else jax.jit(step).trace(*trial)
+        program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    calls = [line for line in program.splitlines() if "__cudnn$" in line]
+    assert len(calls) == 2  # Forward and backward.
+    return set(re.findall(r"tensor<(\d+x\d+)x10x10xbf16>", "".join(calls)))
 
-    trial = params, jnp.ones((5, 10, 16), jnp.bfloat16), jnp.ones((5, 10), int)
-    assert biases(step, *trial) == {"5x1"}  # Rows by heads.
-    assert biases(functools.partial(_each, step), [trial] * 3) == {"15x2"}
+
+@pytest.mark.parametrize("ids", [np.ones((5, 10), int), None], ids=["packed", "one mask for all"])
+def test_cudnn_gets_a_bias_for_each_head_under_vmap_and_only_there(ids):
+    config = small_config(window=4)
+    assert cudnn_biases(config, 10, segment_ids=ids) == {"5x1"}
+    assert cudnn_biases(config, 10, trials=3, segment_ids=ids) == {"15x2"}
+
+
+@pytest.mark.parametrize("causal, trials", [(True, None), (False, None), (False, 3)])
+def test_cudnn_trains_on_unpacked_rows_of_odd_length_without_a_bias(causal, trials):
+    assert cudnn_biases(small_config(), 9, trials, causal=causal) == set()

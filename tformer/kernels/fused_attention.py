@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tformer.kernels.mesh import ROWS, on_each_device, padded, shards
 
 SPLASH_TILE = 128
-TRIALS = "trials"  # The `axis_name` of a `vmap` under which cuDNN can take a mask.
+TRIALS = "trials"  # The `axis_name` of a `vmap` under which cuDNN can take a mask or lengths.
 
 
 def fused_attention(
@@ -61,32 +62,40 @@ def cudnn_attention(
     Packed rows need the mask: cuDNN's sequence lengths describe one sequence in a row, and its
     offsets, which describe several, are not in JAX's public API.
     """
-    queries = query.shape[2]
-    if mask is not None:  # With a mask, the backward pass takes only even lengths.
-        query, key, value = (padded(each, 2, 2) for each in (query, key, value))
-        mask = ~padded(~padded(mask, 2, 2), 2, 1)
+    queries, keys = query.shape[2], key.shape[2]
+    # The backward pass takes only even lengths. A mask, causality or lengths hide an added key.
+    query, key, value = (padded(each, 2, 2) for each in (query, key, value))
+    mask = None if mask is None else ~padded(~padded(mask, 2, 2), 2, 1)
 
     def kernel(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
-        mask = None if mask is None else _with_axis_of_heads(mask, query.shape[1])
+        rows, heads, even_queries, _ = query.shape
+        masking = {}
+        if mask is not None:
+            masking["mask"] = mask[:, None]
+        elif keys % 2 and not causal:
+            masking["query_seq_lengths"] = jnp.full(rows, even_queries, jnp.int32)
+            masking["key_value_seq_lengths"] = jnp.full(rows, keys, jnp.int32)
         query, key, value = (each.swapaxes(1, 2) for each in (query, key, value))
-        return jax.nn.dot_product_attention(
-            query, key, value, mask=mask, scale=scale, is_causal=causal, implementation="cudnn"
-        ).swapaxes(1, 2)
+        how = {"scale": scale, "is_causal": causal} | _for_trials(masking, heads)
+        context = jax.nn.dot_product_attention(query, key, value, implementation="cudnn", **how)
+        return context.swapaxes(1, 2)
 
     return _over_rows_and_heads(kernel, query, key, value, mask)[:, :, :queries]
 
 
-def _with_axis_of_heads(mask: Bool[Array, "rows q k"], heads: int) -> Bool[Array, "rows _ q k"]:
-    """One mask for all heads, or the copy for each head and trial that JAX's batching rule needs.
+def _for_trials(masking: dict[str, Array], heads: int) -> dict[str, Any]:
+    """JAX's batching rule needs a mask for each head, and a mask or lengths for each trial.
 
-    Copies multiply the memory of cuDNN's bias, so they are made only under the `vmap` of `TRIALS`.
+    Those copies multiply the memory of cuDNN's bias, so only the `vmap` of `TRIALS` gets them.
     """
     try:
         trial = jax.lax.axis_index(TRIALS)
     except NameError:
-        return mask[:, None]
-    mask &= trial >= 0  # Always true, but it gives a mask that the trials share their axis.
-    return mask[:, None].repeat(heads, 1)
+        return masking
+    if "mask" in masking:
+        masking = {"mask": masking["mask"].repeat(heads, 1)}
+    # This changes no value, but an array that the trials share gets their axis.
+    return {name: jnp.where(trial >= 0, each, each) for name, each in masking.items()}
 
 
 def splash_attention(
