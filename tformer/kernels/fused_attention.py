@@ -76,7 +76,7 @@ def cudnn_attention(
             masking["query_seq_lengths"] = jnp.full(rows, even_queries, jnp.int32)
             masking["key_value_seq_lengths"] = jnp.full(rows, keys, jnp.int32)
         query, key, value = (each.swapaxes(1, 2) for each in (query, key, value))
-        how = {"scale": scale, "is_causal": causal} | _for_trials(masking, heads)
+        how: dict[str, Any] = {"scale": scale, "is_causal": causal} | _for_trials(masking, heads)
         context = jax.nn.dot_product_attention(query, key, value, implementation="cudnn", **how)
         return context.swapaxes(1, 2)
 
