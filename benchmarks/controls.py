@@ -24,7 +24,7 @@ def diagnostics(text: Path, scratch: Path) -> None:
     import jax
 
     import tformer
-    from tformer.cli.process import keep_freed_memory
+    from tformer.devices.allocator import keep_freed_memory
     from tformer.devices.mesh import make_mesh
     from tformer.runs.folder import RunFolder
     from tformer.training.job import Job, StepInputs, make_programs

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from benchmarks.decoder_step import BASE, Step, median_seconds
 from tformer import ModelConfig
-from tformer.cli.process import keep_freed_memory
+from tformer.devices.allocator import keep_freed_memory
 from tformer.kernels import routing
 
 _SHAPE = 16, 256  # Rows, and their length.

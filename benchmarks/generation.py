@@ -19,7 +19,7 @@ Generate = Callable[[int], list[str]]
 def ours(model: str) -> Generate:
     """With the command line's settings."""
     from tformer import load
-    from tformer.cli.process import keep_freed_memory
+    from tformer.devices.allocator import keep_freed_memory
 
     keep_freed_memory()
     loaded = load(model)

@@ -39,7 +39,7 @@ def tformer(overrides: dict[str, Any]) -> Callable[[], None]:
     """The step of a launch, with its process settings."""
     import jax
 
-    from tformer.cli.process import keep_freed_memory
+    from tformer.devices.allocator import keep_freed_memory
     from tformer.devices.mesh import make_mesh
     from tformer.training.feeding import Feeder
     from tformer.training.finetuning import starting_params, with_starting_model

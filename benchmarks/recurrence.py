@@ -9,7 +9,7 @@ import jax
 
 from benchmarks.decoder_step import BASE, Step, median_seconds
 from tformer import ModelConfig, init_cache, init_model
-from tformer.cli.process import keep_freed_memory
+from tformer.devices.allocator import keep_freed_memory
 
 _SHORT, _LONG = 1024, 8192
 

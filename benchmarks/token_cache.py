@@ -43,7 +43,7 @@ def launch(name: str, path: Path, with_steps: bool) -> tuple[float, int, float |
     """Seconds to the first batch, the peak memory, and a batch's time as a share of a step's."""
     import jax
 
-    from tformer.cli.process import keep_freed_memory
+    from tformer.devices.allocator import keep_freed_memory
     from tformer.devices.mesh import make_mesh
     from tformer.training.feeding import Feeder
     from tformer.training.optimizers import optimizer_for

@@ -28,7 +28,7 @@ _BATCH, _EXTRA_TOKENS = 64, 50
 def ours(model: str, folder: str) -> Translate:
     """With the command line's settings, and the limits on lengths that the others get."""
     from tformer import load
-    from tformer.cli.process import keep_freed_memory
+    from tformer.devices.allocator import keep_freed_memory
 
     keep_freed_memory()
     loaded = dataclasses.replace(load(model), lengths=Lengths(extra=_EXTRA_TOKENS))

@@ -4,7 +4,10 @@
 can answer `--help`, and set up the process, before JAX loads.
 """
 
+import time
+
 import lazy_loader
 
 __version__ = "0.1.0"
+_IMPORTED_NS = time.time_ns()  # A file that changes after this may differ from the code that runs.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

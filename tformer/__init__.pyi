@@ -63,3 +63,5 @@ from .training.task import Task as Task
 from .training.text_task import text_task as text_task
 
 __version__: str
+
+_IMPORTED_NS: int

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from benchmarks.accelerator.kernels import fused_kernels
 from benchmarks.accelerator.timing import seconds_each
 from benchmarks.accelerator.twins import HEAD_WIDTH, attend
-from tformer.cli.process import keep_freed_memory
+from tformer.devices.allocator import keep_freed_memory
 from tformer.devices.features import compute_dtype
 from tformer.errors import one_line
 from tformer.kernels.implementation import Implementation

@@ -54,7 +54,7 @@ def tformer_step(config: ModelConfig, tokens: np.ndarray, machine: Machine) -> S
     """The step that `launch.py` runs, with its process settings and its choice of kernels."""
     import jax
 
-    from tformer.cli.process import keep_freed_memory
+    from tformer.devices.allocator import keep_freed_memory
     from tformer.devices.features import compute_dtype
     from tformer.models.transformer import init_model
     from tformer.objectives.loss import token_loss

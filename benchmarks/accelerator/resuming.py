@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 
 import tformer
-from tformer.cli.process import keep_freed_memory
 from tformer.data.number_words import dutch, english
+from tformer.devices.allocator import keep_freed_memory
 
 BREAK, COMPARED = 50, 100  # Steps.
 NUMBERS = range(73, 1_000_000, 9973)

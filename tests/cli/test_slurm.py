@@ -44,7 +44,7 @@ def join(cli, monkeypatch):
     monkeypatch.setattr(distributed, "config", config)
     monkeypatch.setattr(jax.distributed, "initialize", distributed.State().initialize)
     monkeypatch.setattr("tformer.cli.train.run", lambda arguments: None)
-    monkeypatch.setattr("tformer.cli.process.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("tformer.cli.main.keep_freed_memory", lambda: None)
 
     def join(variables):
         with (

@@ -15,6 +15,7 @@ from jaxtyping import Array
 from tformer.api.model import apply_model, init_cache
 from tformer.config.model import Layer, ModelConfig
 from tformer.errors import ConfigError, one_line
+from tformer.kernels.precision import full_precision
 from tformer.layers.cache import Cache
 from tformer.layers.call import Aux
 from tformer.layers.linear import Params
@@ -226,6 +227,7 @@ def _deeper(layer: Layer) -> Layer:
     return dataclasses.replace(layer, apply=apply)
 
 
+@full_precision()
 def _compiled(function: Callable, *arguments: Any) -> Any:
     """It runs once, so the compiler need not try hard."""
     hasty = {"xla_backend_optimization_level": 0}

@@ -29,6 +29,7 @@ from tformer.cli import (
 )
 from tformer.cli.output import show
 from tformer.data.writing import writing
+from tformer.devices.allocator import keep_freed_memory
 from tformer.devices.failures import explained_failures
 from tformer.errors import ConfigError, TformerError
 
@@ -92,7 +93,7 @@ def _dispatch(argv: list[str]) -> int:
         show(f"tformer {__version__}")
         return 0
     if any(given.get(name) for name in cluster.OPTIONS) and not given["help"]:
-        process.keep_freed_memory()
+        keep_freed_memory()
         cluster.join(given)  # First, because an experiment's file may already compute with JAX.
     if command is sweep and not given["help"] and not supervisor.is_child():
         return supervisor.supervise(main, argv)

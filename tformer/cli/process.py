@@ -1,36 +1,19 @@
 """Settings for the whole process. They belong to the command line, never to `import tformer`."""
 
 import contextlib
-import ctypes
 import logging
-import platform
 import sys
 import warnings
 from collections.abc import Mapping
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from giving large buffers back to the system, for each step to fault in anew.
-
-    That works in the main thread's arena only, so JAX must allocate there and not on a dispatch
-    thread. Forcing all threads into one arena would do too, but it doubles the peak memory and
-    makes tokenizing three times slower.
-    """
-    import jax
-
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+from tformer.devices.allocator import keep_freed_memory
 
 
 def set_up_jax(options: Mapping[str, object]) -> None:
     """The allocator, the compilation cache, and debugging aids."""
     import jax
 
-    from tformer.cli.compilation_cache import use_compilation_cache
+    from tformer.devices.compilation_cache import use_compilation_cache
 
     keep_freed_memory()
     use_compilation_cache()

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-import scipy.special
 from jaxtyping import Array, Float
 
 from tformer.data.batches import Encoded
@@ -42,7 +41,9 @@ def classify(
     warn_of_cut_texts(cut, model.context, first)
     logits = logits_of(model, examples)
     is_sigmoid = config.multi_label or len(config.labels) == 1
-    probabilities = scipy.special.expit(logits) if is_sigmoid else scipy.special.softmax(logits, -1)
+    from scipy.special import expit, softmax  # Slow to import.
+
+    probabilities = expit(logits) if is_sigmoid else softmax(logits, -1)
     return [
         [
             Label(config.labels[x], float(chances[x]), float(own[x]))

@@ -119,7 +119,7 @@ def _start(searcher: Searcher, lines: list[Line], start_id: int, size: int, widt
     places, filled = np.zeros((size, 3), np.uint32), slice(len(lines))
     numbers[filled], _, limits[filled], places[filled] = zip(*lines, strict=True)
     prompts = Prompts(np.full((size, 1), start_id, np.int32), written, limits)  # type: ignore[arg-type]
-    return searcher.start(prompts, numbers, limits, places, source, width)
+    return searcher.start(prompts, numbers, limits, places, source, width=width)
 
 
 @on_mesh_of_first_argument

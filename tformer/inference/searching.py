@@ -18,13 +18,14 @@ from tformer.decoding.drivers import Batch, Queue, run_compiled, run_on_host, st
 from tformer.decoding.greedy import Greedy
 from tformer.decoding.sampling import Sampling
 from tformer.decoding.search import Hypotheses, Rows, Search, going, start, unfinished
+from tformer.devices.kept import Kept
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.ensemble import Member, combined
 from tformer.kernels.mesh import padded, replicated
 from tformer.layers.cache import Cache, KeyValues, Memory
 from tformer.layers.call import Call
-from tformer.layers.taps import Tap
+from tformer.layers.taps import Tap, no_tap
 from tformer.models.decoder import (
     decode_step,
     encode_memory,
@@ -77,6 +78,16 @@ def n_best(best: Hypotheses, row: int) -> list[Hypothesis]:
     return found[:1] + [each for each in found[1:] if each.score > -np.inf]
 
 
+def _kept(method: Callable) -> Kept:
+    """A searcher's own fields describe its programs, unless it has a user's tap or layers."""
+
+    def describe(searcher: "Searcher", *_: object) -> str | None:
+        has_own = searcher.tap is not no_tap or any(x.config.own_slots for x in searcher.members)
+        return None if has_own else ""
+
+    return Kept(method, describe)
+
+
 @struct.dataclass
 class Searcher:
     """Chooses up to `capacity` tokens for each row of a batch, whose inputs are `Prompts`."""
@@ -96,6 +107,7 @@ class Searcher:
         return Searcher(members, constraints, model.decode.seed, search, model.tap, capacity)
 
     @on_mesh_of_first_argument
+    @_kept
     @functools.partial(jax.jit, static_argnames="width")
     def start(
         self,
@@ -104,6 +116,7 @@ class Searcher:
         limits: Int[Array, " batch"],
         places: Int[Array, "batch 3"],
         source: Tokens | None = None,
+        *,
         width: int = 0,
     ) -> Batch:
         """Rows that have chosen nothing yet. A row's draws depend on the seed and its place.
@@ -121,6 +134,7 @@ class Searcher:
         return Batch(start(self.search, first, limits, self.capacity, keys), numbers, prompts)
 
     @on_mesh_of_first_argument
+    @_kept
     @jax.jit
     def prefill(self, prompts: Prompts) -> list[Cache]:
         """For each member, a cache that has read each prompt but for its last token."""
@@ -138,6 +152,7 @@ class Searcher:
         return [for_beams(cache, self.search.beams, self.tap) for cache in caches]
 
     @on_mesh_of_first_argument
+    @_kept
     @functools.partial(jax.jit, donate_argnames=("batch", "caches"))
     def run(
         self, batch: Batch, caches: list[Cache], waiting: Batch | None = None, count: int = 0

@@ -13,9 +13,11 @@ from jaxtyping import Array, Float
 from tformer.api.layers import attention_weights
 from tformer.errors import InputError
 from tformer.kernels.dropout import dropout
+from tformer.kernels.precision import full_precision
 from tformer.layers.masks import causal_mask
 
 
+@full_precision()
 def attention_fn(
     query: Float[Array, "... q heads d_k"],
     key: Float[Array, "... k kv_heads d_k"],

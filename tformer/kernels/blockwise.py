@@ -1,7 +1,4 @@
-"""Attention for a block of queries at a time, so that memory grows only with the length.
-
-No block's weights are kept: the backward pass computes them again (Rabe and Staats, 2021).
-"""
+"""Attention for a block of queries at a time, each with only the keys that it can reach."""
 
 from collections.abc import Callable
 
@@ -11,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 BLOCK = 128  # Queries.
+_LEAST_HALVED = 64  # Shorter halves multiply too slowly to gain.
 _GROUPS = 4  # Each is compiled apart, to leave out the keys that none of its queries can reach.
 
 
@@ -22,6 +20,8 @@ def in_blocks(
     """`attend(places, keys)` gives the context vectors of some queries from a slice of the keys.
 
     `reach(first, last)` is the slice that those queries, and all between them, may attend to.
+    Memory grows only with the length, because no block's weights are kept: the backward pass
+    computes them again (Rabe and Staats, 2021).
     """
     places = np.minimum(np.arange(queries + -queries % BLOCK), queries - 1).reshape(-1, BLOCK)
     alike = reach(0, 0) == reach(queries - 1, queries - 1)
@@ -32,3 +32,14 @@ def in_blocks(
         blocks = jnp.moveaxis(jax.lax.map(one_block, jnp.asarray(group, jnp.int32)), 0, -3)
         parts.append(jax.lax.collapse(blocks, blocks.ndim - 3, blocks.ndim - 1))
     return jnp.concatenate(parts, -2)[..., :queries, :]
+
+
+def gains_by_halves(query: Float[Array, "... q d_k"]) -> bool:
+    """Whether causal attention is faster `in_halves`. That has been measured only on a CPU."""
+    return query.shape[-2] >= _LEAST_HALVED and jax.default_backend() == "cpu"
+
+
+def in_halves(attend: Callable[[slice, slice], Array], queries: int) -> Array:
+    """Causal self-attention without the quarter of the scores that is masked whole."""
+    first, second = slice(queries // 2), slice(queries // 2, None)
+    return jnp.concatenate([attend(first, first), attend(second, slice(None))], -2)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from tformer.kernels.implementation import Implementation, is_tuned
 from tformer.kernels.mesh import AXES, shards
+from tformer.kernels.precision import full_precision
 
 
 def for_each_token(
@@ -27,6 +28,7 @@ def _repeated(vector: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(vector, shape)
 
 
+@full_precision()
 def _backward(shape: tuple[int, ...], _: None, gradient: Array) -> tuple[Array]:
     rows = gradient.reshape(-1, shape[-1])
     return (jnp.ones(len(rows), rows.dtype) @ rows,)

@@ -16,10 +16,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from tformer.kernels.mesh import padded
+from tformer.kernels.precision import full_precision
 
 CHUNK = 32
 
 
+@full_precision()
 def gated_delta_rule(
     query: Float[Array, "... length d_k"],
     key: Float[Array, "... length d_k"],
@@ -87,6 +89,7 @@ def _inverse(lower: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
 
 
 @_inverse.defjvp
+@full_precision()
 def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = _inverse(*primals)
     return inverse, -inverse @ tangents[0] @ inverse

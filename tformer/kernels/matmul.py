@@ -7,11 +7,13 @@ from jaxtyping import Array, Float
 
 from tformer.kernels.implementation import Implementation, is_tuned
 from tformer.kernels.mesh import AXES, shards
+from tformer.kernels.precision import full_precision
 from tformer.kernels.unfused import unfused
 
 PRODUCT = "product"  # A tuned product's name for `jax.checkpoint`, which cannot look inside it.
 
 
+@full_precision()
 def matmul(
     x: Float[Array, "... inputs"],
     weights: Float[Array, "inputs outputs"],
@@ -39,6 +41,7 @@ def sum_of_matmuls(
     return total.reshape(*x.shape[:-1], weights.shape[-1])
 
 
+@full_precision()
 def wide_dot(a: Float[Array, "m k"], b: Float[Array, "k n"]) -> Float[Array, "m n"]:
     """a b in a's dtype, summed and returned in float32: the one fast form of bfloat16 on a CPU."""
     wide = jnp.promote_types(a.dtype, jnp.float32)
@@ -58,6 +61,7 @@ def stored_dot(x: Float[Array, "... k"], weights: Array, transpose: bool = False
     return unfused(dot, x, weights) if weights.dtype == jnp.bfloat16 else dot(x, weights)
 
 
+@full_precision()
 def transposed_dot(a: Float[Array, "... m"], b: Float[Array, "... n"]) -> Float[Array, "m n"]:
     """aᵀ b, the form of a weight's gradient."""
     if jax.default_backend() != "cpu" or shards(*AXES) > 1:

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from tformer.kernels.mesh import ROWS, on_each_device, padded, shards
+from tformer.kernels.precision import full_precision
 
 Weights = dict[str, Float[Array, "experts inputs outputs"]]
 Linear = Callable[[str, Array], Array]  # x W, for the expert's matrix of this name.
@@ -78,6 +79,7 @@ def in_sorted_blocks(
 
 # Without the checkpoint, the backward pass would keep a copy of the matrix for each block.
 @functools.partial(jax.checkpoint, prevent_cse=False)
+@full_precision()
 def _times_one(x: Array, matrices: Array, index: Array) -> Array:
     return x @ jnp.asarray(matrices)[index].astype(x.dtype)
 

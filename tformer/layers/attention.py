@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from tformer.kernels.precision import full_precision
 from tformer.layers.taps import Tap, no_tap
 
 
+@full_precision()
 def attention(
     query: Float[Array, "... q d_k"],
     key: Float[Array, "... k d_k"],
@@ -24,6 +26,7 @@ def attention(
     return jnp.einsum("...qk,...kd->...qd", dropout(weights), value)
 
 
+@full_precision()
 def attention_weights(
     query: Float[Array, "... q d_k"],
     key: Float[Array, "... k d_k"],

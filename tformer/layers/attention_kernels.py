@@ -1,13 +1,14 @@
 """The attention slot: gives the heads to `attention`, to a faster kernel or to a user's layer."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tformer.config.model import Layer, ModelConfig
 from tformer.errors import InputError
-from tformer.kernels.blockwise import BLOCK, in_blocks
+from tformer.kernels.blockwise import BLOCK, gains_by_halves, in_blocks, in_halves
 from tformer.kernels.dropout import dropout, fold_into_dropout_key
 from tformer.kernels.fused_attention import fused_attention
 from tformer.layers.attention import attention
@@ -31,7 +32,10 @@ def softmax_attention(
     if kernel in ("cudnn", "splash"):
         return _fused(config, query, key, value, call)
     if kernel == "blockwise" and query.shape[-2] > BLOCK:
-        return _blockwise(config, query, key, value, call)
+        attend = _of_part(config, query, key, value, call)
+        return in_blocks(attend, query.shape[-2], call.mask_rule.reach)
+    if kernel == "tuned" and call.causal and call.cache is None and gains_by_halves(query):
+        return in_halves(_of_part(config, query, key, value, call), query.shape[-2])
     groups = _Groups(query, key, call)
     mask, bias = _mask_and_bias(call, groups.beams)
     context = attention(
@@ -94,19 +98,21 @@ def _mask_and_bias(call: Call, beams: int) -> tuple[Array | None, Array | None]:
     return mask, None if bias is None else bias.repeat(beams, -1)
 
 
-def _blockwise(config: ModelConfig, query: Array, key: Array, value: Array, call: Call) -> Array:
-    def attend(queries: Array, keys: slice) -> Array:
+def _of_part(config: ModelConfig, query: Array, key: Array, value: Array, call: Call) -> Callable:
+    """A function that gives the context vectors of some queries, from a slice of the keys."""
+
+    def attend(queries: Array | slice, keys: slice) -> Array:
         some_keys, some_values = key[..., keys, :], value[..., keys, :]
-        mask = call.mask_rule.dense(queries, keys)
+        mask, places = call.mask_rule.dense(queries, keys), jnp.arange(query.shape[-2])[queries]
         part = dataclasses.replace(
             call,
-            mask_rule=MaskRule(queries=len(queries), keys=some_keys.shape[-2], allowed=mask),
+            mask_rule=MaskRule(queries=len(places), keys=some_keys.shape[-2], allowed=mask),
             bias=None if call.bias is None else call.bias[..., queries, keys],
-            dropout_key=fold_into_dropout_key(call.dropout_key, queries[0]),
+            dropout_key=fold_into_dropout_key(call.dropout_key, places[0]),
         )
         return softmax_attention({}, config, query[..., queries, :], some_keys, some_values, part)
 
-    return in_blocks(attend, query.shape[-2], call.mask_rule.reach)
+    return attend
 
 
 def _fused(config: ModelConfig, query: Array, key: Array, value: Array, call: Call) -> Array:

@@ -50,9 +50,8 @@ def gated_delta(
     query, key, value = (_convolved(params, name, x, call) for name in _CONVOLVED)
     query, key = (_unit(split_heads(each, config.key_width)) for each in (query, key))
     rate = jnp.exp(params["alpha"]["scale"])
-    log_alpha = -jnp.einsum(
-        "...h,h->...h", jax.nn.softplus(linear(params["alpha"], widened(x))), rate
-    )
+    step = jax.nn.softplus(linear(params["alpha"], widened(x)))
+    log_alpha = -step * jnp.broadcast_to(rate, step.shape)
     beta = jax.nn.sigmoid(linear(params["beta"], widened(x)))
     ids, state_shape = call.segment_ids[..., None, :], (config.key_width, config.value_width)
     log_alpha, beta = (jnp.where(ids != 0, each.mT, 0) for each in (log_alpha, beta))

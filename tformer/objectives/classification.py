@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import scipy.special
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -107,7 +106,9 @@ class Classification(Objective):
             raise InputError("only a classifier that picks one of several labels can be evaluated")
         right = np.array(LabelIndex(config.labels).numbers([x[-1] for x in examples], "the data"))
         read, cut = read_whole([x[:-1] for x in examples], config, model.tokenizer, model.context)
-        log_probs = scipy.special.log_softmax(logits_of(model, read), -1)
+        from scipy.special import log_softmax  # Slow to import.
+
+        log_probs = log_softmax(logits_of(model, read), -1)
         chosen, count = log_probs.argmax(-1), len(config.labels)
         hits, wanted, given = (
             np.bincount(x, None, count) for x in (right[chosen == right], right, chosen)

@@ -1,20 +1,23 @@
-"""Writes scalars for TensorBoard.
+"""Writes scalars for TensorBoard. A row is in the file, or has failed, when the call returns.
 
-tensorboardX's own writer has a thread, which dies when the disk is full and leaves its callers
-waiting for ever. Here a row is in the file, or has failed, when the call returns.
+The format is spelt out here because the libraries that write it take seconds to import, and their
+threads die when the disk is full. The numbers are those of the fields in `event.proto`.
 """
 
+import re
 import socket
 import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorboardX import summary
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.record_writer import masked_crc32c
+import google_crc32c
+import numpy as np
 
 from tformer.data.writing import writing
+
+_FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
+_STARTED = b"\x08\x01"
 
 
 class Board:
@@ -24,18 +27,33 @@ class Board:
         self._file = folder / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
         with writing(folder):
             folder.mkdir(exist_ok=True)
-        restart = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
-        self._append([Event(file_version="brain.Event:2"), restart])
+        self._append(0, [_field(_FILE_VERSION, b"brain.Event:2")])
+        self._append(first_step, [_field(_SESSION_LOG, _STARTED)])
 
     def add(self, step: int, scalars: Mapping[str, float]) -> None:
         """Logs each value under its tag."""
-        self._append([Event(step=step, summary=summary.scalar(*x)) for x in scalars.items()])
+        self._append(step, [_field(_SUMMARY, _field(1, _scalar(*x))) for x in scalars.items()])
 
-    def _append(self, events: list[Event]) -> None:
-        """A record is a length and the data, each followed by its checksum."""
+    def _append(self, step: int, contents: list[bytes]) -> None:
+        """A record is a length and an event, each followed by its checksum."""
+        when = b"\x09" + struct.pack("<d", time.time()) + b"\x10" + _varint(step)
         with writing(self._file), self._file.open("ab") as file:
-            for event in events:
-                event.wall_time = time.time()
-                data = event.SerializeToString()
-                for part in (struct.pack("<Q", len(data)), data):
-                    file.write(part + struct.pack("<I", masked_crc32c(part)))
+            for event in (when + each for each in contents):
+                for part in (struct.pack("<Q", len(event)), event):
+                    crc = google_crc32c.value(part)
+                    file.write(
+                        part + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+                    )
+
+
+def _scalar(tag: str, value: float) -> bytes:
+    name = re.sub(r"[^-/\w.]", "_", tag)  # TensorBoard takes no other characters.
+    return _field(1, name.encode()) + b"\x15" + np.array(value, "<f4").tobytes()
+
+
+def _field(number: int, data: bytes) -> bytes:
+    return _varint(number << 3 | 2) + _varint(len(data)) + data
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

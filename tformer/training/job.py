@@ -1,17 +1,22 @@
 """A run that is ready to train, and its compiled functions, which several runs may share."""
 
+import concurrent.futures
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from tformer.config.experiment import Experiment
+from tformer.config.experiment import Experiment, flatten, has_role
+from tformer.config.roles import Role
 from tformer.config.schedules import learning_rate
-from tformer.devices.sharding import shardings
+from tformer.data.cache import fingerprint
+from tformer.devices.kept import Kept
+from tformer.devices.sharding import placed, shardings
 from tformer.layers.linear import Params
 from tformer.runs.folder import RunFolder
 from tformer.training.adapting import divided
@@ -34,8 +39,8 @@ class Programs:
     """
 
     shapes: TrainState
-    init: Callable[..., TrainState]
-    step: Callable
+    init: Kept
+    step: Kept
     diagnose: Callable
 
 
@@ -111,4 +116,29 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
         init, donate_argnums=1, out_shardings=shardings(shapes, mesh), compiler_options=hasty
     )
     diagnosis = functools.partial(diagnose, experiment, task, optimizer)
-    return Programs(shapes, start, step, jax.jit(diagnosis, static_argnames="by_layer"))
+    described = _description(experiment, task)
+    kept = Kept(start, lambda *_: described), Kept(step, lambda *_: described)
+    return Programs(shapes, *kept, jax.jit(diagnosis, static_argnames="by_layer"))
+
+
+def _description(experiment: Experiment, task: Task) -> str | None:
+    """What the traces of a run depend on, or None if that includes code of the user's."""
+    if experiment.task or experiment.make_optimizer or experiment.model.own_slots:
+        return None
+    values = [x for x in flatten(experiment).items() if not has_role(x[0], Role.OUTSIDE_STEP)]
+    tokenizer = task.tokenizer and task.tokenizer.files()
+    return fingerprint(repr(values), experiment.origin.format_1, tokenizer)
+
+
+@contextlib.contextmanager
+def loading_step(job: Job, inputs: StepInputs) -> Iterator[None]:
+    """Compiles or loads a built-in step in the background, while the caller makes the state."""
+
+    def load() -> None:
+        with jax.set_mesh(job.mesh):
+            job.programs.step.load(placed(job.programs.shapes, job.mesh), *inputs(job.start + 1))
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        if not job.experiment.task and jax.device_count() == 1:
+            thread.submit(load)  # If it fails, so will the first step, which reports it.
+        yield

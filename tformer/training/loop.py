@@ -13,7 +13,7 @@ from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics
 from tformer.training.adapting import Base
 from tformer.training.divergence import DivergedError, with_layer
-from tformer.training.job import Inputs, Job, StepInputs
+from tformer.training.job import Inputs, Job, StepInputs, loading_step
 from tformer.training.monitor import Monitor
 from tformer.training.signals import deferred_signals
 from tformer.training.starting import checkpoint_items, log_start, state_after
@@ -57,8 +57,9 @@ class Trainer(contextlib.ExitStack):
         self.job, self.step = job, job.start
         self._train, self._should_stop, self._has_stopped = job.experiment.train, should_stop, False
         log_start(job)
-        self.state, tokens = state_after(job, job.start)
         self._inputs, self._rate, self._diagnostics = StepInputs(job), 0.0, Metrics()
+        with loading_step(job, self._inputs):
+            self.state, tokens = state_after(job, job.start)
         self._saved_at = time.monotonic()
         self.push(self._name_diverged_layer)
         self._monitor = self.enter_context(Monitor(job, tokens))

@@ -10,12 +10,15 @@ from jax.typing import ArrayLike
 
 from tformer.config.experiment import Experiment
 from tformer.config.sections import OptimizerConfig
+from tformer.kernels.newton_schulz import orthogonalized
 from tformer.layers.linear import Params
 from tformer.training.parameter_groups import rate_scales
 
 # Takes the learning rate, the weight decay and each parameter's rate scale, by default the
 # config's. All may be traced, so one compiled step serves any of them, and every schedule.
 Optimizer = Callable[..., optax.GradientTransformation]
+
+_MUON_RMS = 0.2  # Updates as large as Adam's, so both share one learning rate.
 
 
 class _Rule(NamedTuple):
@@ -35,17 +38,29 @@ def _adam(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransform
 
 
 def _muon(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransformation:
-    # Each layer's slice of a stacked kernel is one matrix to Muon, and None sends a leaf to Adam.
+    # Each layer's slice of a stacked kernel is one matrix to Muon, and None sends a leaf to NAdam.
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-    return optax.contrib.muon(
+    normalized = optax.contrib.muon(
         learning_rate=-1.0,
+        ns_steps=0,  # That leaves each matrix's momentum with the norm that `finished` expects.
         beta=0.95 if config.momentum is None else config.momentum,
         adam_b1=config.beta1,
         adam_b2=config.beta2,
         eps=config.epsilon,
         muon_weight_dimension_numbers=by_name(lambda name: axes if name == "kernel" else None),
-        consistent_rms=0.2,  # Updates as large as Adam's, so both share one learning rate.
+        consistent_rms=_MUON_RMS,
     )
+
+    def finished(x: jax.Array, is_matrix: bool) -> jax.Array:
+        norm = _MUON_RMS * max(x.shape[-2:], default=1) ** 0.5
+        return norm * orthogonalized(x / norm) if is_matrix else x
+
+    def update(gradient: Params, state: Any, params: Params) -> tuple[Params, Any]:
+        updates, state = normalized.update(gradient, state, params)
+        matrices = by_name(lambda name: name == "kernel")(updates)
+        return jax.tree.map(finished, updates, matrices), state
+
+    return optax.GradientTransformation(normalized.init, update)  # type: ignore[arg-type]
 
 
 def _sgd(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransformation:

@@ -9,6 +9,7 @@ import sys
 from rich import console, file_proxy, progress
 
 from tformer.runs.folder import Metrics
+from tformer.training.board import Board
 from tformer.training.job import Job
 
 _FOR_EVER = 1e9  # Seconds. A run with this many left is meant to be stopped by hand.
@@ -19,8 +20,6 @@ class Reporter(contextlib.ExitStack):
     """A terminal shows a bar: of jobs that train together, only the first one's."""
 
     def __init__(self, job: Job) -> None:
-        from tformer.training.board import Board
-
         super().__init__()
         run, start, steps = job.run, job.start, job.experiment.train.steps
         self._run, self._steps, self._label = run, steps, job.label

@@ -16,6 +16,8 @@ from tformer.config.record import Record, to_record
 from tformer.config.roles import Role
 from tformer.data.cache import fingerprint
 from tformer.data.lengths import Lengths
+from tformer.devices.allocator import keeping_freed_memory
+from tformer.devices.compilation_cache import compilation_cache
 from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.devices.processes import by_first, in_any, is_first
@@ -67,7 +69,8 @@ def train(
     watched = dataclasses.replace(
         experiment, on_metrics=lambda row: [callback(dict(row)) for callback in callbacks]
     )
-    run_experiment(watched, workdir)
+    with keeping_freed_memory(), compilation_cache():
+        run_experiment(watched, workdir)
     return load(workdir, experiment=experiment, mesh=experiment.mesh, accept_code_change=True)
 
 

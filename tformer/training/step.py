@@ -14,10 +14,12 @@ from jaxtyping import Array
 from tformer.config.experiment import Experiment
 from tformer.config.model import ModelConfig
 from tformer.config.sections import TrainConfig
+from tformer.devices.features import compute_dtype
 from tformer.devices.sharding import shardings
 from tformer.errors import ConfigError
 from tformer.kernels.implementation import compiler_options
 from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
+from tformer.kernels.precision import full_precision
 from tformer.layers.linear import Params
 from tformer.training.adapting import Base
 from tformer.training.feeding import Fed
@@ -75,7 +77,9 @@ def compile_step(
     # A donated state is updated in place. To find a NaN, JAX must run the step again on the old.
     donate = train.implementation != "plain" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
     options = compiler_options(train.implementation)
-    step = functools.partial(train_step, loss, before_split, optimizer, train, model)
+    is_wide = compute_dtype(train.precision) == jnp.float32  # Then users' layers are exact too.
+    update = full_precision()(train_step) if is_wide else train_step
+    step = functools.partial(update, loss, before_split, optimizer, train, model)
     return jax.jit(step, donate_argnums=0 if donate else (), compiler_options=options)
 
 

@@ -3,27 +3,48 @@
 import contextlib
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tformer.cli import cluster
+import jax
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
 from tformer.data.cache import cache_folder
 
 _FAULT = "Error (?:reading|writing) persistent compilation cache entry for '([^']*)'"
 
 
 def use_compilation_cache() -> None:
-    """Does nothing if the user has placed that cache."""
-    import jax
-
+    """For the rest of the process. Does nothing if the user has placed that cache."""
     # In a cluster only the first process fills the cache, and would then leave the others waiting.
-    if jax.config.jax_compilation_cache_dir is not None or cluster.has_joined():  # type: ignore[attr-defined]
+    if jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized():
         return
     with contextlib.suppress(OSError):  # A model can be used where nothing can be written.
         folder = cache_folder("compiled")
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # XLA's cache of autotuned kernels would lie there too, and workers cannot share it.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
         _delete_damaged_entries(folder)
+
+
+@contextlib.contextmanager
+def compilation_cache() -> Iterator[None]:
+    """`use_compilation_cache` inside a user's program, whose own settings return afterwards."""
+    before, show = jax.config.values, warnings.showwarning
+    use_compilation_cache()
+    changed = [name for name, value in jax.config.values.items() if value != before[name]]
+    if changed:
+        reset_cache()  # JAX looks for its folder only once.
+    try:
+        yield
+    finally:
+        for name in changed:
+            jax.config.update(name, before[name])
+        if changed:
+            reset_cache()
+            warnings.showwarning = show
 
 
 def _delete_damaged_entries(folder: Path) -> None:
