@@ -1,6 +1,8 @@
 """Settings for the whole process. They belong to the command line, never to `import tformer`."""
 
+import atexit
 import contextlib
+import gc
 import logging
 import sys
 import warnings
@@ -9,8 +11,15 @@ from collections.abc import Mapping
 from tformer.devices.allocator import keep_freed_memory
 
 
+def collect_rarely() -> None:
+    """Imports and traces make millions of objects that stay. Searching those for cycles is slow."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # Or Python would search them all once more as it exits.
+
+
 def set_up_jax(options: Mapping[str, object]) -> None:
     """The allocator, the compilation cache, and debugging aids."""
+    collect_rarely()
     import jax
 
     from tformer.devices.compilation_cache import use_compilation_cache

@@ -1,7 +1,5 @@
 """Choices that follow from the processor."""
 
-import os
-import platform
 import re
 from pathlib import Path
 
@@ -27,7 +25,8 @@ def has_native_bfloat16() -> bool:
     """Whether the default device multiplies bfloat16 in hardware; emulating it is slower."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
-        return "avx512_bf16" in _cpu_features()
+        features = Path("/proc/cpuinfo")
+        return features.exists() and "avx512_bf16" in features.read_text()
     # CUDA's compute capability reads "9.0". Only GPUs before Ampere, 8.0, lack bfloat16.
     major = str(getattr(device, "compute_capability", "")).split(".")[0]
     return not (major.isdecimal() and int(major) < 8)
@@ -38,15 +37,3 @@ def peak_flops(dtype: jnp.dtype) -> float | None:
     kind = jax.local_devices()[0].device_kind
     known = (teraflops for name, teraflops in _TERAFLOPS.items() if re.search(name, kind))
     return next((1e12 * each for each in known), None) if dtype == jnp.bfloat16 else None
-
-
-def processor() -> list[str]:
-    """What a compiled program is made for. Machines that share a home folder may differ in it."""
-    device = jax.local_devices()[0]
-    backend = [jax.default_backend(), device.device_kind, device.client.platform_version]
-    return [*backend, platform.machine(), str(os.cpu_count()), _cpu_features()]
-
-
-def _cpu_features() -> str:
-    info = path.read_text() if (path := Path("/proc/cpuinfo")).exists() else ""
-    return next((x for x in info.splitlines() if x.startswith(("flags", "Features"))), "")

@@ -1,6 +1,6 @@
-"""Keeps compiled programs under a name that needs no trace, so that a later launch skips that too.
+"""Keeps traced programs in tformer's cache, so that a later launch need not trace them again.
 
-JAX's own cache goes by the traced program, and tracing a model takes seconds.
+JAX's compilation cache goes by the traced program, and tracing a model takes seconds.
 """
 
 import contextlib
@@ -14,46 +14,60 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental import serialize_executable
 
 from tformer.data.cache import cache_folder, fingerprint
 from tformer.data.writing import write_atomically
 from tformer.devices.allocator import return_freed_memory
-from tformer.devices.features import processor
+from tformer.devices.features import has_native_bfloat16
 from tformer.devices.source_stamp import source_stamp
 
-_MOST_ENTRIES = 200
+_MOST_ENTRIES = 500
 
 
 class Kept:
-    """A function under `jit`, whose arguments by keyword are its static ones.
+    """`jax.jit(function, **options)`. Arguments by keyword are the static ones.
 
-    `describe(*arguments)` gives, as JSON, all else that its trace depends on, or None if that
-    includes code of the user's. Then, and on several devices, this is the function itself.
+    `describe(*arguments)` gives all that the trace depends on beside its arguments, or None if
+    that includes code of the user's. Then no trace is kept.
     """
 
-    def __init__(self, jitted: Any, describe: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, jitted, updated=())
-        self.jitted, self._describe, self._loaded = jitted, describe, dict[tuple, Any]()
+    def __init__(self, function: Any, describe: Callable[..., str | None], **options: Any) -> None:
+        self.function, self.jitted = function, jax.jit(function, **options)
+        self.__name__ = getattr(function, "func", function).__name__
+        self._describe, self._loaded = describe, dict[tuple, Any]()
+        self._options = {name: x for name, x in options.items() if name != "static_argnames"}
 
     def __call__(self, *arguments: Any, **static: Any) -> Any:
         program = self.load(*arguments, **static)
         return program(*arguments) if program else self.jitted(*arguments, **static)
 
     def load(self, *arguments: Any, **static: Any) -> Callable | None:
-        """The program for arguments like these, from the cache or else compiled and kept."""
-        leaves, tree = jax.tree.flatten((arguments, {}))
+        """The compiled program for arguments like these, or None if its trace cannot be kept."""
+        leaves, tree = jax.tree.flatten(arguments)
         if not _may_keep(leaves) or (description := self._describe(*arguments)) is None:
             return None
         types = [x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in leaves]
         shapes = tuple((x.shape, x.dtype, x.weak_type) for x in types)
-        settings = repr((description, static, sorted(jax.config.values.items())))
+        mesh = jax.sharding.get_abstract_mesh()
+        settings = repr((description, static, mesh, sorted(jax.config.values.items())))
         if (call := (tree, shapes, settings)) not in self._loaded:
-            lower = functools.partial(self.jitted.lower, *arguments, **static)
-            self._loaded[call] = _from_cache(
-                lower, tree, [self.jitted.__name__, repr(shapes), settings]
-            )
+            path = _entry(self.__name__, call)
+            self._loaded[call] = path and self._compiled(path, arguments, static)
         return self._loaded[call]
+
+    def _compiled(self, path: Path, arguments: tuple, static: dict) -> Callable:
+        trace, results = _read(path) or _write(
+            path, _traced(functools.partial(self.function, **static), arguments)
+        )
+        exported = jax.export.deserialize(trace)
+
+        def program(*arguments: Any) -> Any:
+            return jax.tree.unflatten(results, exported.call(*jax.tree.leaves(arguments)))
+
+        program.__name__ = self.__name__
+        compiled = jax.jit(program, **self._options).lower(*arguments).compile()
+        return_freed_memory()  # The compiler's threads leave hundreds of MB that no other can use.
+        return compiled
 
 
 def _may_keep(leaves: list) -> bool:
@@ -61,32 +75,46 @@ def _may_keep(leaves: list) -> bool:
     is_cached = config["jax_compilation_cache_dir"] and config["jax_enable_compilation_cache"]
     is_debugged = config["jax_disable_jit"] or config["jax_debug_nans"] or config["jax_debug_infs"]
     is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
-    return is_cached and jax.device_count() == 1 and not (is_debugged or is_traced)
+    # `jax.export` refuses cuDNN's calls, and has not been tried with the rest on an accelerator.
+    is_one_cpu = [device.platform for device in jax.devices()] == ["cpu"]
+    return is_cached and is_one_cpu and not (is_debugged or is_traced)
 
 
-def _from_cache(lower: Callable, tree: Any, names: list[str]) -> Callable | None:
+def _entry(name: str, call: tuple) -> Path | None:
+    """Where that call's trace belongs. A tree shows the static fields of the arguments."""
     if not (source := source_stamp()):
         return None
-    layout = re.sub(" at 0x[0-9a-f]+", "", str(tree))  # It shows the arguments' static fields.
-    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    try:
-        path = cache_folder("programs") / fingerprint(names, layout, source, processor(), flags)
-    except OSError:  # A model can be used where nothing can be written.
-        return None
-    with contextlib.suppress(OSError, EOFError, zlib.error):  # The entry is absent, or damaged.
-        program, results = pickle.loads(zlib.decompress(path.read_bytes()))
+    device = jax.default_backend(), has_native_bfloat16()
+    key = fingerprint(re.sub(" at 0x[0-9a-f]+", "", repr(call)), source, device)
+    with contextlib.suppress(OSError):  # A model can be used where nothing can be written.
+        return cache_folder("traced") / f"{name}-{key}"
+    return None
+
+
+def _traced(function: Callable, arguments: tuple) -> tuple[bytearray, Any]:
+    """The function from leaves to leaves, and the tree of its results."""
+    (leaves, tree), results = jax.tree.flatten(arguments), list[Any]()
+
+    def flat(*leaves: Any) -> list:
+        results[:] = jax.tree.flatten(function(*jax.tree.unflatten(tree, leaves)))
+        return results[0]
+
+    return jax.export.export(jax.jit(flat))(*leaves).serialize(), results[1]
+
+
+def _read(path: Path) -> tuple[bytearray, Any] | None:
+    """None if the entry is absent or damaged."""
+    with contextlib.suppress(OSError, zlib.error):
         os.utime(path)
-        return serialize_executable.deserialize_and_load(program, tree, results)
-    compiled = lower().compile()
+        return pickle.loads(zlib.decompress(path.read_bytes()))
+    return None
+
+
+def _write(path: Path, entry: tuple[bytearray, Any]) -> tuple[bytearray, Any]:
+    """Makes room by deleting the entries that were used longest ago."""
     with contextlib.suppress(OSError):
-        program, _, results = serialize_executable.serialize(compiled)
         with write_atomically(path) as file:
-            file.buffer.write(zlib.compress(pickle.dumps((program, results)), 1))
-        _delete_least_used(path.parent)
-    return_freed_memory()  # The compiler's threads leave hundreds of MB that nothing else can use.
-    return compiled
-
-
-def _delete_least_used(folder: Path) -> None:
-    for path in sorted(folder.iterdir(), key=os.path.getmtime)[:-_MOST_ENTRIES]:
-        path.unlink()
+            file.buffer.write(zlib.compress(pickle.dumps(entry), 1))
+        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MOST_ENTRIES]:
+            old.unlink()
+    return entry

@@ -78,14 +78,14 @@ def n_best(best: Hypotheses, row: int) -> list[Hypothesis]:
     return found[:1] + [each for each in found[1:] if each.score > -np.inf]
 
 
-def _kept(method: Callable) -> Kept:
-    """A searcher's own fields describe its programs, unless it has a user's tap or layers."""
+def _kept(**options: object) -> Callable[[Callable], Kept]:
+    """`jit` with a kept trace. The searcher describes that, unless it has a tap or own layers."""
 
     def describe(searcher: "Searcher", *_: object) -> str | None:
         has_own = searcher.tap is not no_tap or any(x.config.own_slots for x in searcher.members)
         return None if has_own else ""
 
-    return Kept(method, describe)
+    return functools.partial(Kept, describe=describe, **options)
 
 
 @struct.dataclass
@@ -107,8 +107,7 @@ class Searcher:
         return Searcher(members, constraints, model.decode.seed, search, model.tap, capacity)
 
     @on_mesh_of_first_argument
-    @_kept
-    @functools.partial(jax.jit, static_argnames="width")
+    @_kept(static_argnames="width")
     def start(
         self,
         prompts: Prompts,
@@ -134,8 +133,7 @@ class Searcher:
         return Batch(start(self.search, first, limits, self.capacity, keys), numbers, prompts)
 
     @on_mesh_of_first_argument
-    @_kept
-    @jax.jit
+    @_kept()
     def prefill(self, prompts: Prompts) -> list[Cache]:
         """For each member, a cache that has read each prompt but for its last token."""
         rows, width = (tokens := prompts.tokens[:, :-1]).shape
@@ -152,8 +150,7 @@ class Searcher:
         return [for_beams(cache, self.search.beams, self.tap) for cache in caches]
 
     @on_mesh_of_first_argument
-    @_kept
-    @functools.partial(jax.jit, donate_argnames=("batch", "caches"))
+    @_kept(donate_argnums=(1, 2))
     def run(
         self, batch: Batch, caches: list[Cache], waiting: Batch | None = None, count: int = 0
     ) -> tuple[Batch, list[Cache], tuple[Array, Hypotheses, Array]]:

@@ -18,10 +18,15 @@ from tformer.models.transformer import init_model
 
 
 @functools.lru_cache(maxsize=16)
+def abstract_parameters(config: ModelConfig) -> Params:
+    """What `init_model` returns, with shapes and dtypes in place of arrays. Do not change it."""
+    return jax.eval_shape(lambda: init_model(jax.random.key(0), config))
+
+
+@functools.lru_cache(maxsize=16)
 def parameter_shapes(config: ModelConfig, vocab_size: int) -> dict[str, tuple[int, ...]]:
     """The shape of each parameter of `init_model`, by its path."""
-    sized = dataclasses.replace(config, vocab_size=vocab_size)
-    shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), sized))
+    shapes = abstract_parameters(dataclasses.replace(config, vocab_size=vocab_size))
     return {path: leaf.shape for path, leaf in by_path(shapes).items()}
 
 

@@ -28,7 +28,7 @@ from tformer.interop.importing import Pretrained
 from tformer.interop.pooling import Pooling, read_pooling
 from tformer.layers.linear import LowRank, Params, merge_lora
 from tformer.models.lora import with_lora
-from tformer.models.transformer import init_model
+from tformer.models.parameters import abstract_parameters
 from tformer.pipelines.ensembling import with_others
 from tformer.pipelines.model import Model, model_of
 from tformer.runs.checkpoints import BASE, as_tree, choose_step, notes, restore
@@ -197,8 +197,7 @@ def _imported(folder: Path) -> Checkpoint:
 def _read(
     run: RunFolder, step: int, ran: Experiment, mesh: Mesh, dtype: jnp.dtype | None
 ) -> Params:
-    shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), ran.model))
-    return restore(run, step, {"params": shapes}, mesh, dtype)["params"]
+    return restore(run, step, {"params": abstract_parameters(ran.model)}, mesh, dtype)["params"]
 
 
 def _read_merged(

@@ -110,15 +110,13 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     optimizer = optimizer_for(experiment)
     init = functools.partial(first_state, experiment, task.init)
     shapes = jax.eval_shape(init, jax.random.key(0))
-    step = compile_step(task.loss, optimizer, experiment.train, task.before_split, experiment.model)
+    described, train = _description(experiment, task), experiment.train
+    step = compile_step(task.loss, optimizer, train, task.before_split, experiment.model, described)
     hasty = {"xla_backend_optimization_level": 1}  # It runs once, and compiles in half the time.
-    start = jax.jit(
-        init, donate_argnums=1, out_shardings=shardings(shapes, mesh), compiler_options=hasty
-    )
+    options = {"out_shardings": shardings(shapes, mesh), "compiler_options": hasty}
+    start = Kept(init, lambda *_: described, donate_argnums=1, **options)
     diagnosis = functools.partial(diagnose, experiment, task, optimizer)
-    described = _description(experiment, task)
-    kept = Kept(start, lambda *_: described), Kept(step, lambda *_: described)
-    return Programs(shapes, *kept, jax.jit(diagnosis, static_argnames="by_layer"))
+    return Programs(shapes, start, step, jax.jit(diagnosis, static_argnames="by_layer"))
 
 
 def _description(experiment: Experiment, task: Task) -> str | None:

@@ -15,6 +15,7 @@ from tformer.config.experiment import Experiment
 from tformer.config.model import ModelConfig
 from tformer.config.sections import TrainConfig
 from tformer.devices.features import compute_dtype
+from tformer.devices.kept import Kept
 from tformer.devices.sharding import shardings
 from tformer.errors import ConfigError
 from tformer.kernels.implementation import compiler_options
@@ -72,15 +73,20 @@ def compile_step(
     train: TrainConfig,
     before_split: Callable = lambda batch: batch,
     model: ModelConfig = Experiment.model,
-) -> Callable:
-    """`train_step` from its `state` argument on, under `jit`. `model` numbers frozen layers."""
+    description: str | None = None,
+) -> Kept:
+    """`train_step` from its `state` argument on, under `jit`. `model` numbers frozen layers.
+
+    With a `description` of all these, its trace is kept for later launches.
+    """
     # A donated state is updated in place. To find a NaN, JAX must run the step again on the old.
     donate = train.implementation != "plain" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
     options = compiler_options(train.implementation)
     is_wide = compute_dtype(train.precision) == jnp.float32  # Then users' layers are exact too.
     update = full_precision()(train_step) if is_wide else train_step
     step = functools.partial(update, loss, before_split, optimizer, train, model)
-    return jax.jit(step, donate_argnums=0 if donate else (), compiler_options=options)
+    donated = 0 if donate else ()
+    return Kept(step, lambda *_: description, donate_argnums=donated, compiler_options=options)
 
 
 def train_step(

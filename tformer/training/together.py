@@ -23,7 +23,7 @@ class VmappedStep:
 
     def __init__(self, job: Job, width: int) -> None:
         self.programs, self.width = job.programs, width
-        each = functools.partial(_each, job.programs.step.jitted.__wrapped__)
+        each = functools.partial(_each, job.programs.step.function)
         options = compiler_options(job.experiment.train.implementation)
         self._step = jax.jit(each, compiler_options=options)
 
