@@ -1,11 +1,15 @@
 """Seconds from the launch of a training run to the end of its first step, cold and warm.
 
-python -m benchmarks.first_step [FLAGS OF THE LAUNCH]
+    python -m benchmarks.first_step [--against=CHECKOUT] [FLAGS OF THE LAUNCH]
+
+Another checkout, such as that of a release, takes turns with this one.
 """
 
+import argparse
 import contextlib
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,10 +17,12 @@ import time
 from collections.abc import Generator
 
 
-def timed_log(flags: list[str], cache: str) -> Generator[tuple[float, str], None, None]:
+def timed_log(
+    flags: list[str], cache: str, checkout: str = "."
+) -> Generator[tuple[float, str], None, None]:
     """Each line that a launch logs, with the seconds since it began. Closing this ends it."""
     start, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
-    argv = [sys.executable, "launch.py", *flags]
+    argv = [sys.executable, os.path.join(checkout, "launch.py"), *flags]
     with subprocess.Popen(
         argv, stderr=subprocess.PIPE, text=True, env=environment, start_new_session=True
     ) as process:
@@ -31,14 +37,27 @@ def timed_log(flags: list[str], cache: str) -> Generator[tuple[float, str], None
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def main() -> None:
-    """The second launch finds the first one's tokens and compiled programs."""
+def cold_and_warm(flags: list[str], checkout: str) -> list[float]:
+    """The second launch finds the first one's tokens and programs."""
+    found = []
     with tempfile.TemporaryDirectory() as folder:
         for name in ("cold", "warm"):
-            flags = [*sys.argv[1:], f"--workdir={folder}/{name}", "--train.log_every=1"]
-            with contextlib.closing(timed_log(flags, folder)) as log:
-                seconds = next(seconds for seconds, line in log if line.startswith("train 1/"))
-            print(f"{name}: {seconds:.1f} s")
+            own = [*flags, f"--workdir={folder}/{name}", "--train.log_every=1"]
+            with contextlib.closing(timed_log(own, folder, checkout)) as log:
+                found.append(next(seconds for seconds, x in log if x.startswith("train 1/")))
+    return found
+
+
+def main() -> None:
+    """Prints the medians of three rounds."""
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--against", action="append", default=[])
+    given, flags = parser.parse_known_args()
+    checkouts = [".", *given.against]
+    rounds = [[cold_and_warm(flags, each) for each in checkouts] for _ in range(3)]
+    for checkout, found in zip(checkouts, zip(*rounds, strict=True), strict=True):
+        cold, warm = map(statistics.median, zip(*found, strict=True))
+        print(f"{checkout}: {cold:.1f} s cold, {warm:.1f} s warm")
 
 
 if __name__ == "__main__":

@@ -41,5 +41,5 @@ def abstract_step(experiment, mesh, platform):
     batch |= {} if config.decoder_layers else {"places": array(scored)}
     state = placed(abstract_state(experiment, functools.partial(init_model, config=config)), mesh)
     key = jax.eval_shape(jax.random.key, 0)
-    step = compile_step(loss, optimizer_for(experiment), train)
+    step = compile_step(loss, optimizer_for(experiment), train).jitted
     return step, (state, Fed(batch, rows), key, 1, 0.0)

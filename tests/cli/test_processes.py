@@ -84,3 +84,23 @@ jax.config.update("jax_num_cpu_devices", 2)  # Raises if a backend has started.
 """
     result = run([sys.executable, "-c", script], cwd=ROOT)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+def test_training_from_python_fills_the_cache_and_restores_jaxs_settings(corpus_dir, tmp_path):
+    script = f"""
+import os, warnings, jax, tformer
+from tests.helpers import tiny_experiment
+before, show, during = jax.config.values, warnings.showwarning, []
+settings = {{"train.steps": 1, "decode.max_new_tokens": 1, "data.test": None}}
+experiment = tiny_experiment({str(corpus_dir)!r}, settings)
+note = lambda row: during.append(jax.config.values)
+tformer.train(experiment, {str(tmp_path / "run")!r}, on_metrics=note)
+assert during[0]["jax_persistent_cache_enable_xla_caches"] == "none"
+changed = [name for name, value in before.items() if jax.config.values[name] != value]
+assert set(changed) <= {{"jax_cpu_enable_async_dispatch"}} and warnings.showwarning is show, changed
+"""
+    own = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    result = run([sys.executable, "-c", script], cwd=ROOT, env=own)
+    assert result.returncode == 0, result.stderr
+    assert all(any((tmp_path / "tformer" / x).glob("*train_step*")) for x in ("traced", "compiled"))

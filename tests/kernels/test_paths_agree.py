@@ -14,10 +14,10 @@ ROWS = [[pair([3, 4, 2], [5, 2]), pair([6, 2], [7, 8, 9, 2])], [pair([9, 2], [4,
 BATCH = lay_out(ROWS, 3, (6, 7))
 
 
-def loss_and_gradient(config, dtype, implementation):
+def loss_and_gradient(config, dtype, implementation, batch=BATCH):
     loss = token_loss(config, 0.1, dtype, implementation)
     params = random_params(tformer.init_model, config)
-    return jax.jit(jax.value_and_grad(lambda params: loss(params, BATCH, None)[0]))(params)
+    return jax.jit(jax.value_and_grad(lambda params: loss(params, batch, None)[0]))(params)
 
 
 @pytest.mark.parametrize("traits", [{}, MODERN], ids=["paper", "modern"])
@@ -25,6 +25,17 @@ def test_the_tuned_model_has_the_plain_ones_loss_and_gradients(traits):
     config = small_config(d_k=4, d_v=6, encoder_layers=1, **traits)
     expected = loss_and_gradient(config, jnp.float32, "plain")
     assert_trees_close(loss_and_gradient(config, jnp.float32, "tuned"), expected, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "traits", [MODERN, {"positions": "alibi", "window": 9}], ids=["modern", "window"]
+)
+def test_causal_attention_in_halves_has_the_plain_loss_and_gradients(traits):
+    ids = np.random.default_rng(0).integers(3, 10, 70).tolist()
+    rows = [[pair([3, 2], ids[:20]), pair([6, 2], ids[20:64])], [pair([9, 2], ids[:67])]]
+    config, batch = small_config(encoder_layers=1, **traits), lay_out(rows, 2, (6, 67))
+    expected = loss_and_gradient(config, jnp.float32, "plain", batch)
+    assert_trees_close(loss_and_gradient(config, jnp.float32, "tuned", batch), expected, 2e-4)
 
 
 @pytest.mark.parametrize("implementation", ["plain", "tuned"])

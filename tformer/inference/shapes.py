@@ -9,8 +9,11 @@ def padded_length(length: int, least: int = 16) -> int:
 
 
 def continuous_batch(count: int, batch_size: int) -> int:
-    """`batch_size`, or a quarter as often as needed for `count` lines to fill it twice."""
-    while batch_size > max(1, count // 2):
+    """`batch_size`, or a quarter as often as needed for `count` lines to nearly fill it.
+
+    Each step reads all the weights, so a batch that is too small costs more than some idle rows.
+    """
+    while batch_size > max(1, count * 4 // 3):
         batch_size = max(1, batch_size // 4)
     return batch_size
 
