@@ -54,7 +54,7 @@ class Step:
         }
         self._state = jax.jit(lambda: init_state(init_model(key, config), optimizer, train))()
         self._inputs = Fed(jax.device_put(batch), rows), key, 1, 1e-4
-        step = compile_step(loss, optimizer, train).jitted
+        step: Any = compile_step(loss, optimizer, train).jitted
         self._step = step.lower(self._state, *self._inputs).compile()
         self.megabytes = self._step.memory_analysis().temp_size_in_bytes / 1e6
 

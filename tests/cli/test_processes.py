@@ -1,6 +1,7 @@
 """What only a real process shows: signals, locks, limits and global settings."""
 
 import json
+import os
 import signal
 import sys
 
@@ -92,7 +93,7 @@ def test_training_from_python_fills_the_cache_and_restores_jaxs_settings(corpus_
 import os, warnings, jax, tformer
 from tests.helpers import tiny_experiment
 before, show, during = jax.config.values, warnings.showwarning, []
-settings = {{"train.steps": 1, "decode.max_new_tokens": 1, "data.test": None}}
+settings = {{"train.steps": 1, "decode.max_new_tokens": 1, "data.test": ""}}
 experiment = tiny_experiment({str(corpus_dir)!r}, settings)
 note = lambda row: during.append(jax.config.values)
 tformer.train(experiment, {str(tmp_path / "run")!r}, on_metrics=note)

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -23,6 +24,7 @@ X = np.arange(3, dtype=np.float32)
 
 @pytest.fixture
 def entries(monkeypatch, tmp_path):
+    monkeypatch.setattr("tformer.devices.source_stamp._files_stamp", lambda: "however new")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return lambda: sorted((tmp_path / "tformer" / "traced").glob("*"))
 
@@ -89,16 +91,18 @@ if sys.argv[2:]:
 print(Kept(lambda x: int(sys.argv[1]) * x, lambda _: "")(1))
 """
 
-    def result(*arguments):
+    def result(*arguments, wait=0):
+        time.sleep(wait)  # Until the file system's clock has surely ticked.
         own = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
         argv = [sys.executable, "-c", script, *arguments]
         return int(subprocess.check_output(argv, cwd=tmp_path, env=own))
 
-    assert [result("2"), result("3"), result("4", "edit"), result("5")] == [2, 2, 4, 5]
+    assert [result("2", wait=2), result("3"), result("4", "edit")] == [2, 2, 4]
+    assert [result("5", wait=2), result("6")] == [5, 5]
 
 
 def test_a_run_on_kept_traces_equals_one_that_traces(corpus_dir, entries, tmp_path, monkeypatch):
-    settings = {"train.steps": 2, "decode.max_new_tokens": 2, "data.test": None}
+    settings = {"train.steps": 2, "decode.max_new_tokens": 2, "data.test": ""}
 
     def losses(name, **more):
         tformer.train(tiny_experiment(corpus_dir, settings | more), tmp_path / name)
@@ -126,4 +130,4 @@ def test_a_run_is_described_by_its_step_and_never_with_code_of_its_own(corpus_di
     assert described(task=tformer.text_task) is None
     assert described(make_optimizer=tformer.built_in_optimizer) is None
     own = tformer.Layer("own", lambda *_: {}, lambda _, __, x, call: jnp.tanh(x))
-    assert described(model=tformer.ModelConfig(norm=own)) is None
+    assert described(model=tformer.ModelConfig(norm="own", own_layers=(own,))) is None

@@ -45,7 +45,7 @@ def test_a_float32_model_and_its_gradient_ask_for_full_precision(implementation,
 
 def test_the_users_own_default_wins():
     with jax.default_matmul_precision("tensorfloat32"):
-        assert precisions(*gradient_of("tuned")) == {"HIGH"}
+        assert precisions(*gradient_of("tuned", positions="learned")) == {"HIGH"}
 
 
 @pytest.mark.parametrize(("precision", "wanted"), [("float32", "HIGHEST"), ("bfloat16", "DEFAULT")])

@@ -13,6 +13,7 @@ import tformer
 from tformer.data.cache import fingerprint
 
 _PACKAGES = ("tformer", "jax", "jaxlib", "optax", "flax", "numpy")
+_TICK_NS = 2 * 10**9  # Some file systems note a change no more exactly than this.
 _TRACED = tuple(
     f"tformer.{name}."
     for name in "kernels layers models decoding inference objectives training".split()
@@ -65,7 +66,8 @@ def _folders() -> list[str]:
 @functools.cache
 def _files_stamp() -> str | None:
     files = sorted(each for folder in _folders() for each in _files(folder))
-    return fingerprint(files) if max(x[-1] for x in files) < tformer._IMPORTED_NS else None
+    is_as_imported = max(changed for *_, changed in files) + _TICK_NS < tformer._IMPORTED_NS
+    return fingerprint(files) if is_as_imported else None
 
 
 def _files(folder: str) -> Iterator[tuple[str, int, int]]:
