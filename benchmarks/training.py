@@ -4,7 +4,8 @@
 
 tiny is `multi30k_published` with dropout 0.1 and 4,096 tokens a step, base is that with the paper's
 model, and decoder is `shakespeare`. Only real targets count, and no padding. Each contender is a
-process of its own. They take turns, and a row shows the median over the rounds.
+process of its own. They take turns, and a row shows the median over the rounds. The memory is the
+host's. On an accelerator, give `--compiled` every size.
 """
 
 import argparse
@@ -83,6 +84,7 @@ def pytorch(experiment: Experiment, train: list[Encoded], setting: str, steps: i
     training = Training(experiment, train, setting)
 
     def turn() -> tuple[float, int]:
+        training.step()  # As the launch's, its first step after a pause is not timed.
         start = time.perf_counter()
         tokens = sum(training.step() for _ in range(steps))
         next(training.model.parameters()).sum().item()  # Waits for an accelerator.

@@ -104,4 +104,4 @@ assert set(changed) <= {{"jax_cpu_enable_async_dispatch"}} and warnings.showwarn
     own = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     result = run([sys.executable, "-c", script], cwd=ROOT, env=own)
     assert result.returncode == 0, result.stderr
-    assert all(any((tmp_path / "tformer" / x).glob("*train_step*")) for x in ("traced", "compiled"))
+    assert any((tmp_path / "tformer" / "compiled").glob("*train_step*"))

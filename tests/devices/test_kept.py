@@ -1,9 +1,7 @@
 import dataclasses
 import os
-import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import jax
@@ -12,19 +10,20 @@ import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import rows_of, tiny_experiment
+from tests.helpers import BRIEF_TRANSLATION, rows_of, tiny_experiment
+from tformer.devices import kept
+from tformer.devices import source_stamp as stamps
 from tformer.devices.kept import Kept
-from tformer.kernels import blockwise
-from tformer.layers import attention
-from tformer.layers.feed_forward import ACTIVATIONS
 from tformer.training import job
 
+ROOT = Path(__file__).parents[2]
 X = np.arange(3, dtype=np.float32)
 
 
 @pytest.fixture
 def entries(monkeypatch, tmp_path):
-    monkeypatch.setattr("tformer.devices.source_stamp._files_stamp", lambda: "however new")
+    monkeypatch.setattr(kept, "_own_files", [])
+    monkeypatch.setattr(kept, "source_stamp", lambda _: "however new")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return lambda: sorted((tmp_path / "tformer" / "traced").glob("*"))
 
@@ -64,57 +63,63 @@ def test_a_damaged_trace_is_replaced(entries, damage):
     assert launch(3) == launch(4) == [0, 3, 6]
 
 
-@pytest.mark.parametrize(
-    "patch",
-    [
-        lambda it: it.setattr(attention, "attention_weights", lambda *_: None),
-        lambda it: it.setitem(ACTIVATIONS, "relu", lambda x: x),
-        lambda it: it.setattr(blockwise, "BLOCK", 8),
-    ],
-    ids=["function", "table", "constant"],
-)
-def test_no_trace_is_used_once_tformer_is_patched(entries, monkeypatch, patch):
-    launch(2)
-    patch(monkeypatch)
-    assert launch(3) == [0, 3, 6]
+def test_a_program_that_cannot_be_exported_runs_all_the_same(entries, capsys):
+    def noisy(x):
+        jax.debug.print("sum {}", x.sum())
+        return 2 * x
+
+    assert Kept(noisy, lambda _: "")(X).tolist() == [0, 2, 4]
+    jax.effects_barrier()
+    assert "sum 3" in capsys.readouterr().out and not entries()
 
 
-def test_no_trace_is_used_or_kept_once_the_source_has_changed(tmp_path):
-    shutil.copytree(Path(tformer.__file__).parent, tmp_path / "tformer")
-    script = """
-import os, sys, jax, tformer
-from tformer.devices.compilation_cache import use_compilation_cache
-from tformer.devices.kept import Kept
-use_compilation_cache()
-if sys.argv[2:]:
-    open("tformer/layers/norm.py", "a").write("# Edited after the import.")
-print(Kept(lambda x: int(sys.argv[1]) * x, lambda _: "")(1))
-"""
-
-    def result(*arguments, wait=0):
-        time.sleep(wait)  # Until the file system's clock has surely ticked.
-        own = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-        argv = [sys.executable, "-c", script, *arguments]
-        return int(subprocess.check_output(argv, cwd=tmp_path, env=own))
-
-    assert [result("2", wait=2), result("3"), result("4", "edit")] == [2, 2, 4]
-    assert [result("5", wait=2), result("6")] == [5, 5]
+def test_a_python_program_keeps_no_trace(entries, monkeypatch):
+    monkeypatch.setattr(kept, "_own_files", None)
+    assert [launch(2), launch(3)] == [[0, 2, 4], [0, 3, 6]] and not entries()
 
 
-def test_a_run_on_kept_traces_equals_one_that_traces(corpus_dir, entries, tmp_path, monkeypatch):
-    settings = {"train.steps": 2, "decode.max_new_tokens": 2, "data.test": ""}
+def test_the_stamp_follows_the_files_and_is_void_after_an_edit(monkeypatch, tmp_path):
+    (package := tmp_path / "some_package").mkdir()
+    (source := package / "__init__.py").write_text("a = 1")
+    (package / ".#unsaved.py").symlink_to("an editor's lock")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(stamps, "_PACKAGES", ("some_package",))
 
-    def losses(name, **more):
-        tformer.train(tiny_experiment(corpus_dir, settings | more), tmp_path / name)
+    def imported(seconds_after_the_edit):
+        when = source.stat().st_ctime_ns + seconds_after_the_edit * 10**9
+        monkeypatch.setattr(tformer, "_IMPORTED_NS", when)
+        return stamps.source_stamp([])
+
+    before = imported(5)
+    assert before and imported(9) == before != stamps.source_stamp([__file__])
+    source.write_text("a = 22")
+    assert imported(5) not in (None, before)
+    assert imported(-1) is None
+
+
+@pytest.mark.slow
+def test_launches_share_traces_but_not_with_a_file_that_replaces_a_function(corpus_dir, tmp_path):
+    (patched := tmp_path / "patched.py").write_text(
+        "import jax, tformer\nfrom tformer.layers.feed_forward import ACTIVATIONS\n"
+        "ACTIVATIONS['relu'] = jax.nn.gelu\nexperiment = tformer.load_experiment('translation')\n"
+    )
+    flags = [*BRIEF_TRANSLATION[1:], f"--data.train={corpus_dir}/train", "--data.source=en"]
+    flags += ["--data.target=nl", "--decode.max_new_tokens=2"]
+    traced = tmp_path / "tformer" / "traced"
+
+    def losses(name, experiment="translation", **variables):
+        argv = [sys.executable, "launch.py", f"--experiment={experiment}", *flags]
+        own = os.environ | {"XDG_CACHE_HOME": str(tmp_path)} | variables
+        subprocess.run([*argv, f"--workdir={tmp_path / name}"], cwd=ROOT, env=own, check=True)
         return [row["loss"] for row in rows_of(tmp_path / name)]
 
-    first, kept = losses("first"), entries()
-    assert {"first_state", "train_step", "run"} <= {x.name.split("-")[0] for x in kept}
-    assert losses("again") == first
-    other_seed = losses("seed", **{"train.seed": 1})
-    assert entries() == kept and other_seed != first
-    monkeypatch.setattr(job, "_description", lambda *_: None)
-    assert losses("traced", **{"train.seed": 1}) == pytest.approx(other_seed, rel=1e-6)
+    changed = losses("patched", patched)
+    assert not traced.exists()
+    cold, names = losses("cold"), sorted(x.name for x in traced.iterdir())
+    assert {"first_state", "train_step", "run"} <= {name.split("-")[0] for name in names}
+    assert losses("warm") == cold != changed == losses("patched again", patched)
+    assert names == sorted(x.name for x in traced.iterdir())
+    assert losses("traced", JAX_ENABLE_COMPILATION_CACHE="false") == pytest.approx(cold, rel=1e-6)
 
 
 def test_a_run_is_described_by_its_step_and_never_with_code_of_its_own(corpus_dir):

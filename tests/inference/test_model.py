@@ -107,11 +107,10 @@ def test_a_source_is_read_in_pieces_if_it_is_longer_than_any_in_training(model, 
 
 
 def test_lines_of_every_length_need_a_handful_of_compilations(model):
-    run = Searcher.run.__wrapped__
-    before = run.jitted._cache_size() + len(run._loaded)
+    before = (run := Searcher.run.__wrapped__.jitted)._cache_size()
     lines = ["q" * length for length in range(1, 65)]
     assert len(model.translate(lines, max_new_tokens=2, beam_size=1, max_source_tokens=99)) == 64
-    assert run.jitted._cache_size() + len(run._loaded) - before <= 4
+    assert run._cache_size() - before <= 4
 
 
 def test_learned_positions_bound_the_source_and_the_output(model, caplog):

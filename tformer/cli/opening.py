@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     """The model of `--checkpoint` and `--step`, and its origin, with the overrides in both."""
-    set_up_jax(options := arguments.options)
+    set_up_jax(arguments)
+    options = arguments.options
     from tformer.pipelines.model import searching_as_asked
     from tformer.runs.loading import model_with, open_checkpoint
 

@@ -4,10 +4,11 @@ import atexit
 import contextlib
 import gc
 import logging
+import os
 import sys
 import warnings
-from collections.abc import Mapping
 
+from tformer.cli.flags import Arguments
 from tformer.devices.allocator import keep_freed_memory
 
 
@@ -17,17 +18,23 @@ def collect_rarely() -> None:
     atexit.register(gc.freeze)  # Or Python would search them all once more as it exits.
 
 
-def set_up_jax(options: Mapping[str, object]) -> None:
-    """The allocator, the compilation cache, and debugging aids."""
+def set_up_jax(arguments: Arguments) -> None:
+    """The allocator, the caches of programs, and debugging aids."""
     collect_rarely()
+    # Code that replaces a layer or a library's function, as an experiment's file may, imports JAX.
+    is_untouched = "jax" not in sys.modules
     import jax
 
     from tformer.devices.compilation_cache import use_compilation_cache
+    from tformer.devices.kept import keep_traces
 
     keep_freed_memory()
     use_compilation_cache()
+    if is_untouched:
+        file = arguments.experiment and arguments.experiment.origin.file
+        keep_traces([os.path.abspath(file)] if file else [])
     for name in ("jax_debug_nans", "jax_disable_jit"):
-        if options[name]:
+        if arguments.options[name]:
             jax.config.update(name, True)
 
 

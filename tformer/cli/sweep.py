@@ -33,7 +33,7 @@ def run(arguments: Arguments) -> None:
     """Prints the report's table. It fails if every trial has."""
     options, experiment = arguments.options, train.chosen_experiment(arguments)
     chosen = varying.chosen_sweep(arguments, experiment)
-    set_up_jax(options)
+    set_up_jax(arguments)
     from tformer.sweeps import running
     from tformer.sweeps.trials import SweepFolder
     from tformer.sweeps.worker import Worker

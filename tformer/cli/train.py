@@ -33,7 +33,7 @@ def run(arguments: Arguments) -> None:
     """Prints the results as JSON."""
     options = arguments.options
     experiment, workdir = chosen_experiment(arguments), chosen_workdir(arguments, "runs")
-    set_up_jax(options)
+    set_up_jax(arguments)
     from tformer.training.run import config_of, run_experiment
 
     launch = config_of if options["print_config"] else run_experiment

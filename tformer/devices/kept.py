@@ -21,14 +21,24 @@ from tformer.devices.allocator import return_freed_memory
 from tformer.devices.features import has_native_bfloat16
 from tformer.devices.source_stamp import source_stamp
 
-_MOST_ENTRIES = 500
+_MOST_ENTRIES, _MOST_LOADED = 500, 32
+_own_files: list[str] | None = None
+
+
+def keep_traces(own_files: list[str]) -> None:
+    """For the rest of a process in which no code of the user's can have replaced a function.
+
+    `own_files` are those that the user's settings came from.
+    """
+    global _own_files
+    _own_files = own_files
 
 
 class Kept:
     """`jax.jit(function, **options)`. Arguments by keyword are the static ones.
 
     `describe(*arguments)` gives all that the trace depends on beside its arguments, or None if
-    that includes code of the user's. Then no trace is kept.
+    that includes code of the user's. Then, and until `keep_traces`, no trace is kept.
     """
 
     def __init__(self, function: Any, describe: Callable[..., str | None], **options: Any) -> None:
@@ -52,13 +62,19 @@ class Kept:
         settings = repr((description, static, mesh, sorted(jax.config.values.items())))
         if (call := (tree, shapes, settings)) not in self._loaded:
             path = _entry(self.__name__, call)
-            self._loaded[call] = path and self._compiled(path, arguments, static)
-        return self._loaded[call]
+            program = self._compiled(path, arguments, static) if path else None
+            self._loaded = dict([*self._loaded.items()][-_MOST_LOADED:]) | {call: program}
+        return self._loaded.get(call)
 
-    def _compiled(self, path: Path, arguments: tuple, static: dict) -> Callable:
-        trace, results = _read(path) or _write(
-            path, _traced(functools.partial(self.function, **static), arguments)
-        )
+    def _compiled(self, path: Path, arguments: tuple, static: dict) -> Callable | None:
+        function = functools.partial(self.function, **static)
+        try:
+            trace, results = _read(path) or _write(path, _traced(function, arguments))
+        except (
+            NotImplementedError,
+            ValueError,
+        ):  # `jax.export` refuses `jax.debug.print`, for one.
+            return None
         exported = jax.export.deserialize(trace)
 
         def program(*arguments: Any) -> Any:
@@ -71,6 +87,8 @@ class Kept:
 
 
 def _may_keep(leaves: list) -> bool:
+    if _own_files is None:
+        return False
     config = jax.config.values
     is_cached = config["jax_compilation_cache_dir"] and config["jax_enable_compilation_cache"]
     is_debugged = config["jax_disable_jit"] or config["jax_debug_nans"] or config["jax_debug_infs"]
@@ -82,7 +100,7 @@ def _may_keep(leaves: list) -> bool:
 
 def _entry(name: str, call: tuple) -> Path | None:
     """Where that call's trace belongs. A tree shows the static fields of the arguments."""
-    if not (source := source_stamp()):
+    if not (source := source_stamp(_own_files or [])):
         return None
     device = jax.default_backend(), has_native_bfloat16()
     key = fingerprint(re.sub(" at 0x[0-9a-f]+", "", repr(call)), source, device)
