@@ -70,11 +70,8 @@ class Kept:
         function = functools.partial(self.function, **static)
         try:
             trace, results = _read(path) or _write(path, _traced(function, arguments))
-        except (
-            NotImplementedError,
-            ValueError,
-        ):  # `jax.export` refuses `jax.debug.print`, for one.
-            return None
+        except (NotImplementedError, ValueError):
+            return None  # `jax.export` refuses some programs, as those with `jax.debug.print`.
         exported = jax.export.deserialize(trace)
 
         def program(*arguments: Any) -> Any:
