@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 BLOCK = 128  # Queries.
-_LEAST_HALVED = 64  # Shorter halves multiply too slowly to gain.
+_LEAST_HALVED = 64  # The shortest rows on which a gain was measured.
 _GROUPS = 4  # Each is compiled apart, to leave out the keys that none of its queries can reach.
 
 
