@@ -2,8 +2,6 @@
 
 import itertools
 import random
-import time
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -59,22 +57,6 @@ class Training:
             optimizer.step()
             optimizer.zero_grad()
         return tokens
-
-
-def validation_losses(
-    experiment: Experiment, train: list[Encoded], valid: list[Encoded], times: Sequence[float]
-) -> list[tuple[float, int, float]]:
-    """The time, the step and the summed loss, after the first step past each of `times`."""
-    training, held_out = Training(experiment, train), _batches(valid, _PART_TOKENS)
-    found: list[tuple[float, int, float]] = []
-    while len(found) < len(times) and training.steps < experiment.train.steps:
-        training.step()
-        if time.time() >= times[len(found)]:
-            with torch.no_grad():
-                loss = sum(training.model.eval()(*part, 0.0, True).item() for part in held_out)
-            training.model.train()
-            found.append((time.time(), training.steps, loss))
-    return found
 
 
 def _lengths(example: Encoded) -> tuple[int, int, int]:
