@@ -1,4 +1,4 @@
-"""ALiBi, the losses on the logits, outputs that start at zero, and the window's KV cache.
+"""ALiBi, Canon layers, losses on the logits, outputs that start at zero, a window's KV cache.
 
 The families in `tests/interop` check partial RoPE, biases, the parallel block and sandwich norms.
 """
@@ -119,6 +119,40 @@ def test_a_parallel_block_with_post_norm_normalises_one_sum():
     y += hidden @ network["contract"]["kernel"] + network["contract"]["bias"]
     y = (y - y.mean(-1, keepdims=True)) / np.sqrt(y.var(-1, keepdims=True) + 1e-5)
     assert_trees_close(tformer.block(params, config, x), y * norm["scale"] + norm["bias"], 1e-5)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("placement", ["pre", "post"])
+def test_a_canon_block_mixes_neighbours_within_a_document(causal, placement):
+    config = small_config(block="canon", norm="rms", norm_placement=placement, bias=False)
+    params, x = random_params(tformer.init_block, config), normal(0, 9, 16)
+
+    def attend(y):
+        return tformer.multi_head_attention(params["self_attention"], config, y, causal=causal)
+
+    def network(y):
+        matrices = params["feed_forward"]
+        return np.maximum(y @ matrices["expand"]["kernel"], 0) @ matrices["contract"]["kernel"]
+
+    def normalized(name, y):
+        return y / np.sqrt((y**2).mean(-1, keepdims=True) + 1e-5) * params[f"{name}_norm"]["scale"]
+
+    def convolved(name, y):
+        columns = zip(y.T, params["variant"][name]["scale"].T, strict=True)
+        whole = np.stack([np.convolve(column, taps[::-1]) for column, taps in columns], 1)
+        return y + (whole[:-2] if causal else whole[1:-1])
+
+    def alone(y):
+        for name, layer in (("self_attention", attend), ("feed_forward", network)):
+            if placement == "pre":
+                y = y + np.asarray(layer(convolved(name, normalized(name, y))))
+            else:
+                y = normalized(name, y + np.asarray(layer(convolved(name, y))))
+        return y
+
+    ids = np.array([1, 1, 1, 1, 2, 2, 2, 0, 0])
+    found = tformer.block(params, config, x, causal=causal, segment_ids=ids)
+    assert_trees_close(found[:7], np.concatenate([alone(x[:4]), alone(x[4:7])]), 1e-5)
 
 
 @pytest.mark.parametrize("positions", ["alibi", pytest.param("rotary", marks=pytest.mark.slow)])

@@ -11,7 +11,7 @@ from tformer.errors import ConfigError
 
 # The fields that name a `Layer`, and the names of the built-in ones, which are in `layers/`.
 SLOTS = {
-    "block": ("sequential", "parallel"),
+    "block": ("sequential", "parallel", "canon"),
     "mixer": ("attention", "gated_delta"),
     "attention": ("softmax",),
     "feed_forward": ("dense", "gated", "experts"),

@@ -10,6 +10,7 @@ from tformer.config.model import Layer, ModelConfig
 from tformer.kernels.dropout import dropout, split_dropout_key
 from tformer.kernels.mesh import spread
 from tformer.layers.call import Call
+from tformer.layers.canon import CANON
 from tformer.layers.experts import EXPERTS
 from tformer.layers.feed_forward import DENSE, GATED
 from tformer.layers.gated_delta import GATED_DELTA
@@ -80,6 +81,7 @@ def parallel(
 BLOCKS = by_name(
     Layer("sequential", no_parameters, sequential, no_cost),
     Layer("parallel", no_parameters, parallel, no_cost),
+    CANON,
 )
 MIXERS = by_name(ATTENTION, GATED_DELTA)
 FEED_FORWARDS = by_name(DENSE, GATED, EXPERTS)
@@ -97,11 +99,14 @@ class SubLayer:
     layer_key: Array | None
     output_key: Array | None
 
-    def residual(self, x: Vectors) -> Vectors:
-        """LayerNorm(x + Sublayer(x)), or with pre-norm x + Sublayer(LayerNorm(x))."""
+    def residual(self, x: Vectors, before: Callable[[Vectors], Vectors] = lambda x: x) -> Vectors:
+        """LayerNorm(x + Sublayer(x)), or with pre-norm x + Sublayer(LayerNorm(x)).
+
+        `before` changes what the sub-layer reads, and leaves the residual connection as it is.
+        """
         if self.config.norm_placement == "post":
-            return self.norm(spread(x + self.apply(x)))
-        return spread(x + self.apply(self.norm(x)))
+            return self.norm(spread(x + self.apply(before(x))))
+        return spread(x + self.apply(before(self.norm(x))))
 
     def apply(self, x: Vectors) -> Vectors:
         """The sub-layer, a sandwich's second norm, and dropout on the output (section 5.4)."""

@@ -6,12 +6,12 @@ own key recalls towards its own value by β.
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from tformer.config.model import Layer, ModelConfig
 from tformer.kernels.delta_rule import CHUNK, gated_delta_rule
 from tformer.layers.call import Call
+from tformer.layers.convolution import convolution, document_starts, init_convolution
 from tformer.layers.linear import Params, init_linear, linear
 from tformer.layers.multi_head import init_projections, join_heads, split_heads
 from tformer.layers.norm import rms_norm, widened
@@ -29,8 +29,7 @@ def init_gated_delta(key: Array, config: ModelConfig) -> Params:
     keys, shapes, heads = jax.random.split(key, 12), _projection_shapes(config), config.num_heads
     params = init_projections(keys[:5], config, shapes)
     for name, own_key in zip(_CONVOLVED, keys[5:8], strict=True):
-        shape = _CONVOLUTION, shapes[name][1]
-        params[name]["convolution"] = jax.random.uniform(own_key, shape, "float32", -0.5, 0.5)
+        params[name]["convolution"] = init_convolution(own_key, _CONVOLUTION, shapes[name][1])
     steps = 10 ** jax.random.uniform(keys[8], (heads,), "float32", -3, -1)
     params["alpha"] = init_linear(keys[9], config.d_model, heads, bias=False) | {
         "bias": jnp.log(jnp.expm1(steps)),
@@ -59,12 +58,16 @@ def gated_delta(
 
     empty = jnp.zeros((*beta.shape[:-1], *state_shape), beta.dtype)
     state = call.within("memory").read_state(empty)
-    context, state = gated_delta_rule(query, key, value, log_alpha, beta, _starts(ids), state)
+    context, state = gated_delta_rule(
+        query, key, value, log_alpha, beta, document_starts(ids), state
+    )
     call.within("memory").write_state(state)
     if not call.causal:
         query, key, value = (each[..., ::-1, :] for each in (query, key, value))
         log_alpha, beta, ids = (each[..., ::-1] for each in (log_alpha, beta, ids))
-        backwards, _ = gated_delta_rule(query, key, value, log_alpha, beta, _starts(ids), empty)
+        backwards, _ = gated_delta_rule(
+            query, key, value, log_alpha, beta, document_starts(ids), empty
+        )
         context += jnp.flip(backwards, -2)
 
     context = rms_norm(params["output_norm"], config, call.tap("context", context), call)
@@ -74,32 +77,8 @@ def gated_delta(
 
 def _convolved(params: Params, name: str, x: Array, call: Call) -> Array:
     """A projection, mixed feature by feature with that of the last few tokens of its document."""
-    ids, length, call = call.segment_ids, x.shape[-2], call.within(name)
-    x = jnp.where(ids[..., None] != 0, widened(linear(params[name], x, call.implementation)), 0)
-    before = jnp.zeros((*x.shape[:-2], _CONVOLUTION - 1, x.shape[-1]), x.dtype)
-    joined = jnp.concatenate([before, x], -2)
-    if call.cache is not None:  # The tokens of the steps before come after this one's padding.
-        put = jax.vmap(lambda row, old, at: jax.lax.dynamic_update_slice_in_dim(row, old, at, 0))
-        joined = put(joined, call.read_state(before), (ids == 0).sum(-1))
-        call.write_state(joined[:, length:])
-    own = _starts(ids).cumsum(-1)[..., None]
-    documents = jnp.concatenate([jnp.zeros_like(before[..., :1], int), own], -2)
-    total = jnp.zeros_like(x)
-    for first, weights in enumerate(params[name]["convolution"]):
-        earlier = np.s_[..., first : first + length, :]
-        total += jnp.where(documents[earlier] == own, joined[earlier], 0) * jnp.broadcast_to(
-            weights, x.shape
-        )
-    return jax.nn.silu(total)
-
-
-def _starts(segment_ids: Int[Array, "... length"]) -> Bool[Array, "... length"]:
-    """The first token of each document but the row's first. Padding between tokens parts none."""
-    index = jnp.broadcast_to(jnp.arange(segment_ids.shape[-1]), segment_ids.shape)
-    last_real = jax.lax.cummax(jnp.where(segment_ids != 0, index, 0), axis=index.ndim - 1)
-    latest = jnp.take_along_axis(segment_ids, last_real, -1)
-    before = jnp.concatenate([latest[..., :1], latest[..., :-1]], -1)
-    return (latest != before) & (before != 0)
+    x = widened(linear(params[name], x, call.implementation))
+    return jax.nn.silu(convolution(params[name]["convolution"], x, call.within(name)))
 
 
 def _unit(x: Array) -> Array:

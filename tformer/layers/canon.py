@@ -1,0 +1,57 @@
+"""Canon layers (Allen-Zhu, 2025): a block whose sub-layers read each token with its neighbours.
+
+Attention then need not spend heads, or early steps, on finding the token before.
+"""
+
+import functools
+from typing import TYPE_CHECKING
+
+import jax
+from jaxtyping import Array
+
+from tformer.config.model import Layer, ModelConfig
+from tformer.layers.call import Call
+from tformer.layers.convolution import convolution, init_convolution
+from tformer.layers.linear import Params
+from tformer.layers.norm import widened
+from tformer.layers.slots import Cost, Workload
+
+if TYPE_CHECKING:
+    from tformer.layers.block import SubLayer
+
+_TOKENS = 3
+_CONVOLVED = ("self_attention", "feed_forward")
+
+
+def init_canon(key: Array, config: ModelConfig) -> Params:
+    """A convolution for two sub-layers. Under the name `scale`, weight decay spares it."""
+    keys = zip(_CONVOLVED, jax.random.split(key), strict=True)
+    return {name: {"scale": init_convolution(own, _TOKENS, config.d_model)} for name, own in keys}
+
+
+def canon(
+    params: Params, config: ModelConfig, x: Array, sublayers: dict[str, "SubLayer"], call: Call
+) -> Array:
+    """The paper's wiring, but self-attention and the feed-forward read x + convolution(x).
+
+    The convolution sees a token and the two before it, or in an encoder one on either side.
+    """
+
+    def with_neighbours(name: str, x: Array) -> Array:
+        if name not in _CONVOLVED:
+            return x
+        ahead = 0 if call.causal else _TOKENS // 2
+        nearby = convolution(params[name]["scale"], widened(x), call.within(f"canon/{name}"), ahead)
+        return x + nearby.astype(x.dtype)
+
+    for name, sublayer in sublayers.items():
+        x = sublayer.residual(x, functools.partial(with_neighbours, name))
+    return x
+
+
+def _cost(config: ModelConfig, workload: Workload) -> Cost:
+    """It has no matmul, and keeps each convolution's input."""
+    return 0, len(_CONVOLVED) * config.d_model * 4
+
+
+CANON = Layer("canon", init_canon, canon, _cost)
