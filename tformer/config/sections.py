@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import re
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from tformer.config.fields import Overrides, Section, Suggested, field, field_specs
 from tformer.config.objectives import OBJECTIVE_SPECS
@@ -360,7 +361,7 @@ class TrainConfig(Section):
         "Unset: classification with labels, and else by its stacks.",
     )
     steps: int = field(
-        100_000, "Updates in all. Raise it to continue a run.", Role.BUDGET, at_least=1
+        Suggested(100_000), "Updates in all. Raise it to continue a run.", Role.BUDGET, at_least=1
     )
     tokens: int | None = field(
         None,
@@ -375,6 +376,14 @@ class TrainConfig(Section):
         Role.BUDGET,
         above=0,
         at_most=10**9,
+    )
+    scaled_epochs: float | None = field(
+        None,
+        "Sizes the run to its corpus, if nothing else sets its length: this many epochs of a "
+        "million tokens, and 1/√n as many of n million.",
+        Role.BUDGET,
+        above=0,
+        at_most=10**6,
     )
     batch_tokens: int = field(
         25_000,
@@ -527,7 +536,18 @@ class TrainConfig(Section):
     @property
     def budget(self) -> str | None:
         """The name of the field from which `steps` is worked out, if any."""
-        return next((f"train.{name}" for name in BUDGETS if getattr(self, name)), None)
+        return budget_among({f"train.{name}": value for name, value in vars(self).items()})
+
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether only the data can tell how many steps the run has."""
+        return self.budget in ("train.epochs", "train.scaled_epochs")
+
+
+def budget_among(values: Mapping[str, Any]) -> str | None:
+    """`TrainConfig.budget` of values by dotted name. `scaled_epochs` yields to any other length."""
+    names = [*BUDGETS, "scaled_epochs"] if isinstance(values["train.steps"], Suggested) else BUDGETS
+    return next((f"train.{name}" for name in names if values[f"train.{name}"]), None)
 
 
 def masked_share(mask_rate: float, format_1: bool) -> float:

@@ -11,6 +11,7 @@ from tformer.config.experiment import Experiment, has_role, own_parts
 from tformer.config.objectives import objective_spec
 from tformer.config.record import DEFAULTS, Record, given_values, record_values, to_record
 from tformer.config.roles import Role
+from tformer.config.sections import budget_among
 from tformer.data.cache import file_fingerprint
 from tformer.errors import RunError
 from tformer.runs.folder import RunFolder, saved_steps
@@ -32,7 +33,8 @@ def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]
         values["train.objective"] = values["train.objective"] or default
     idle = set(current["ignored"])
     idle |= {"model.vocab_size"} if experiment.task or not experiment.model.vocab_size else set()
-    if (budget := experiment.train.budget) and before[budget] == now[budget]:
+    budget = experiment.train.budget
+    if budget and budget == budget_among(before) and before[budget] == now[budget]:
         idle.add("train.steps")  # They follow from it, though only once the data is read.
     idle |= {"data.verbatim"} if record.get("began_in_format") == 1 else set()
     return {
@@ -120,7 +122,8 @@ def check_usable(
     if differences:
         raise RunError(
             f"{run.path} holds another run ({'; '.join(differences)}): undo that to resume "
-            "it, or choose another --workdir"
+            f"it, take its own settings with --experiment={run.config_file}, or choose another "
+            "--workdir"
         )
     if saved := saved_steps(run):
         if saved[-1] > steps:

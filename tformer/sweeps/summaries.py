@@ -12,7 +12,7 @@ import numpy as np
 from tformer.config.objectives import recorded_objective
 from tformer.config.ranking import is_number
 from tformer.config.record import Record, deciding, given_values, has_record
-from tformer.config.sections import BUDGETS, masked_share
+from tformer.config.sections import budget_among, masked_share
 from tformer.data.cache import fingerprint
 from tformer.errors import RunError, TformerError
 from tformer.runs.folder import Metrics, RunFolder
@@ -114,7 +114,7 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
     """Of one run."""
     record, rows = run.record(), run.metrics()
     values = deciding(given_values(record))
-    if any(values[f"train.{name}"] for name in BUDGETS):
+    if budget_among(values):
         values["train.steps"] = None  # They only follow from the budget.
     values["own_code"] = tuple(each for each in record.get("own_code", []) if " " not in each)
     hash(frozenset(values.items()))  # A hand-edited value may be a dict.

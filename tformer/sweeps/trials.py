@@ -14,7 +14,7 @@ from tformer.config.experiment import Experiment, flatten, override, spec_named,
 from tformer.config.fields import as_text
 from tformer.config.ranking import Ranking
 from tformer.config.record import deciding, given_values
-from tformer.config.sections import BUDGETS
+from tformer.config.sections import budget_among
 from tformer.data.cache import fingerprint
 from tformer.data.locks import locked
 from tformer.data.splits import splits_key
@@ -163,15 +163,15 @@ class SweepFolder:
             if run.path.name not in names:
                 same = unique.get(identity := _identity(given_values(run.record()), {}))
                 if same and not same.run.config_file.exists():
-                    unique[identity] = dataclasses.replace(same, run=run)
+                    experiment = settled(same.experiment, run, self._first)
+                    unique[identity] = dataclasses.replace(same, experiment=experiment, run=run)
         return list(unique.values())
 
 
 def _identity(values: dict[str, Any], varied: Mapping[str, Any]) -> frozenset:
     """Unless `train.select` is varied, a trial may have got it from the sweep's metric."""
     values = deciding(values) | {"train.select": varied.get("train.select")}
-    has_budget = any(values[f"train.{name}"] for name in BUDGETS)
-    return frozenset((values | ({"train.steps": None} if has_budget else {})).items())
+    return frozenset((values | ({"train.steps": None} if budget_among(values) else {})).items())
 
 
 def _name(values: Mapping[str, Any]) -> str:

@@ -1,8 +1,9 @@
-"""How many steps a run has, if `train.tokens`, `train.epochs` or `train.branch_steps` says so."""
+"""How many steps a run has, if a budget such as `train.tokens` or `train.epochs` says so."""
 
 import math
 
 from tformer.config.experiment import Experiment, with_values
+from tformer.config.fields import Suggested
 from tformer.config.schedules import stable_until
 from tformer.errors import ConfigError
 
@@ -20,16 +21,24 @@ def rows_after(experiment: Experiment, step: int, row_length: int) -> int:
 def with_budget(experiment: Experiment, row_length: int, rows_per_epoch: int | None) -> Experiment:
     """With the fewest `train.steps` that use its budget up. Epochs need their size for that."""
     train, start = experiment.train, experiment.origin.start
+
+    def steps_for(rows: float) -> int:
+        left = math.ceil(round(rows, 6)) - rows_after(experiment, start, row_length)
+        return max(1, start - (-left // max(1, train.batch_tokens // row_length)))
+
     if train.branch_steps:
-        return with_values(experiment, {"train.steps": start + train.branch_steps})
-    if train.tokens:
-        rows = -(-train.tokens // row_length)
+        steps = start + train.branch_steps
+    elif train.tokens:
+        steps = steps_for(-(-train.tokens // row_length))
     elif train.epochs and rows_per_epoch:
-        rows = math.ceil(round(train.epochs * rows_per_epoch, 6))
+        steps = steps_for(train.epochs * rows_per_epoch)
+    elif train.budget and train.scaled_epochs and rows_per_epoch:
+        epochs = train.scaled_epochs / math.sqrt(rows_per_epoch * row_length / 1e6)
+        least = 2 * experiment.optimizer.warmup_steps
+        steps = Suggested(max(least, steps_for(epochs * rows_per_epoch)))
     else:
         return experiment
-    left, count = rows - rows_after(experiment, start, row_length), train.batch_tokens // row_length
-    return with_values(experiment, {"train.steps": max(1, start - (-left // max(1, count)))})
+    return with_values(experiment, {"train.steps": steps})
 
 
 def check_length(experiment: Experiment) -> None:

@@ -78,8 +78,8 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
 
 def fitted(experiment: Experiment, task: Task) -> Experiment:
     """With the steps that its budget comes to on this task."""
-    if experiment.train.epochs and not task.rows_per_epoch:
-        raise ConfigError("train.epochs needs a task with rows_per_epoch: use train.steps")
+    if (train := experiment.train).counts_epochs and not task.rows_per_epoch:
+        raise ConfigError(f"{train.budget} needs a task with rows_per_epoch: use train.steps")
     experiment = with_budget(experiment, task.row_length, task.rows_per_epoch)
     check_length(experiment)
     return experiment
@@ -99,7 +99,7 @@ def check_launch(experiment: Experiment, run: RunFolder, varied: Collection[str]
     """
     mesh_shape(experiment.mesh, jax.device_count())
     check_branch(experiment, run)
-    if not experiment.train.epochs:
+    if not experiment.train.counts_epochs:
         check_length(experiment)
     if not experiment.origin.format_1:
         _check_choices(experiment, run, varied)
@@ -157,6 +157,8 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
         unread["train.mask_rate"] = "only a masked language model masks tokens"
     if not experiment.task and not objective.labelled:
         unread |= dict.fromkeys(["data.label", "model.pooler"], "only a classifier reads it")
+    if experiment.train.scaled_epochs and experiment.train.budget != "train.scaled_epochs":
+        unread["train.scaled_epochs"] = f"{experiment.train.budget or 'train.steps'} is set"
     if not experiment.train.lora_rank and "train.lora_rank" not in varied:
         of_lora = ["train.lora_scale", "train.lora_paths", "train.base_dtype"]
         unread |= dict.fromkeys(of_lora, "it is for LoRA, and train.lora_rank is unset")

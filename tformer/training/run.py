@@ -37,6 +37,7 @@ from tformer.training.changed_batches import tell_of_changed_batches
 from tformer.training.finetuning import starting_digest
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
+from tformer.training.overfitting import tell_of_overfitting
 from tformer.training.preparing import check_patterns, fitted, pinned, prepared
 from tformer.training.repeating import check_repeat, stages_of, text_digests
 from tformer.training.starting import saved_base
@@ -90,7 +91,7 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
 def config_of(experiment: Experiment, workdir: str | Path) -> Record:
     """The config that `run_experiment` would record, unless it would refuse it on any data."""
     experiment = prepared(launched(experiment), run := RunFolder(workdir))
-    if experiment.train.epochs:  # Only the data can tell how many steps those are.
+    if experiment.train.counts_epochs:
         experiment = fitted(experiment, build_task(experiment, run))
     return to_record(experiment)
 
@@ -212,6 +213,8 @@ def build_task(experiment: Experiment, run: RunFolder) -> Task:
 def score(job: Job, base: Base | None = None) -> None:
     """Writes the results of the best checkpoint."""
     task, run = job.task, job.run
+    if is_first() and not job.experiment.task:
+        tell_of_overfitting(run.metrics(), job.label)
     step = by_first(lambda: checkpoints.choose_step(run, "best"))
     _log.info("%sScoring the weights of step %d", job.label, step)
     shapes = {"params": job.programs.shapes.params}

@@ -1,0 +1,128 @@
+"""Runs that are sized to their corpus, and the warning that a run overfits."""
+
+import dataclasses
+import logging
+
+import pytest
+
+import tformer
+from tests.helpers import BRIEF_TRANSLATION, record_of, rows_of, write_table
+from tests.training.toy import task, toy
+from tformer import ConfigError
+from tformer.training.budget import with_budget
+from tformer.training.overfitting import tell_of_overfitting
+
+
+def steps_of(experiment, tokens):
+    return with_budget(experiment, 100, tokens // 100).train.steps
+
+
+def recipe(**train):
+    return tformer.Experiment(
+        optimizer=tformer.OptimizerConfig(warmup_steps=50),
+        train=tformer.TrainConfig(scaled_epochs=6, batch_tokens=2000, **train),
+    )
+
+
+@pytest.mark.parametrize(
+    "tokens, steps",
+    [(10**6, 3000), (4 * 10**6, 6000), (10**4, 300), (36 * 10**6, 18000), (100, 100)],
+)
+def test_the_steps_grow_with_the_root_of_the_corpus(tokens, steps):
+    assert steps_of(recipe(), tokens) == steps
+
+
+@pytest.mark.parametrize(
+    "length, steps",
+    [
+        ({"steps": 7}, 7),
+        ({"steps": 100_000}, 100_000),
+        ({"tokens": 8000}, 4),
+        ({"epochs": 2}, 1000),
+    ],
+)
+@pytest.mark.parametrize("how", ["file", "flag", "replace"])
+def test_a_length_that_the_user_sets_holds(length, steps, how):
+    experiment = {
+        "file": recipe(**length),
+        "flag": tformer.load_experiment(recipe(), {f"train.{x}": y for x, y in length.items()}),
+        "replace": dataclasses.replace(
+            recipe(), train=dataclasses.replace(recipe().train, **length)
+        ),
+    }[how]
+    assert steps_of(experiment, 10**6) == steps
+
+
+def test_scaled_epochs_are_refused_beside_a_length_that_is_set(tmp_path):
+    with pytest.raises(ConfigError, match="scaled_epochs would do nothing, because train.steps is"):
+        tformer.train(toy({"train.scaled_epochs": 2}), tmp_path)
+
+
+def task_of_100_rows(experiment):
+    return dataclasses.replace(task(experiment), rows_per_epoch=100)
+
+
+def sized(overrides=None):
+    """A hundred tokens are a ten-thousandth of a million, so 0.008 epochs become 0.8: ten steps."""
+    train = tformer.TrainConfig(scaled_epochs=0.008, batch_tokens=8, log_every=1)
+    experiment = dataclasses.replace(toy(), task=task_of_100_rows, train=train)
+    return tformer.load_experiment(experiment, overrides)
+
+
+def test_a_sized_run_goes_on_to_its_size_stays_there_and_can_be_raised(tmp_path):
+    for overrides, steps in (
+        ({"train.steps": 3}, 3),
+        ({}, 10),
+        ({}, 10),
+        ({"train.steps": 12}, 12),
+    ):
+        tformer.train(sized(overrides), tmp_path)
+        assert len(rows_of(tmp_path)) == steps == record_of(tmp_path)["train"]["steps"]
+
+
+@pytest.mark.parametrize("budget", [{}, {"train.epochs": 0.8}])
+def test_a_wider_sweep_knows_the_trials_whose_steps_follow_from_the_data(tmp_path, budget):
+    experiment = sized(budget | {"optimizer.schedule": "linear"})
+    tformer.sweep(experiment, tmp_path, [{"train.batch_tokens": 16}])
+    wider = tformer.grid_sweep({"train.batch_tokens": [16, 40], "train.seed": [0]})
+    tformer.sweep(experiment, tmp_path, wider)
+    steps = sorted(len(rows_of(x)) for x in (tmp_path / "trials").iterdir())
+    assert steps == ([2, 5] if budget else [4, 5])  # A sized run is twice its warm-up at least.
+
+
+@pytest.mark.parametrize("name", ["translation", "language_model", "cloze"])
+def test_the_recipes_for_a_users_text_are_sized_to_it(name):
+    experiment = tformer.load_experiment(name)
+    assert steps_of(experiment, 9 * 10**6) == pytest.approx(3 * steps_of(experiment, 10**6), abs=3)
+
+
+@pytest.mark.parametrize(
+    "valid, train, is_told",
+    [
+        ([3, 2, 2.5], [3, 2, 1], True),
+        ([3, 2, 1.9], [3, 2, 1], False),
+        ([3, 2, 2.01], [3, 2, 1], False),
+        ([3, 0.001, 0.002], [3, 2, 1], False),
+        ([3, 2, 2.5], [3, 2, 2.6], False),  # It has become unstable, which dropout would not cure.
+    ],
+)
+def test_only_a_validation_loss_that_rises_alone_is_overfitting(caplog, valid, train, is_told):
+    splits = {"train": train, "valid": valid}
+    rows = [{"split": x, "step": n + 1, "loss": splits[x][n]} for n in range(3) for x in splits]
+    with caplog.at_level(logging.WARNING):
+        tell_of_overfitting(rows, "")
+    assert ("rose from 2 at step 2 to 2.5 at step 3" in caplog.text) == is_told == bool(caplog.text)
+
+
+@pytest.mark.slow
+def test_a_sized_run_that_learns_its_pairs_by_heart_says_so_and_repeats(cli, tmp_path):
+    write_table(tmp_path / "train.tsv", [("a", "x"), ("b", "y")])
+    write_table(tmp_path / "valid.tsv", [("c", "zzz")])
+    data = f"--data.dir={tmp_path}", "--data.train=train.tsv", "--data.valid=valid.tsv"
+    flags = [x for x in BRIEF_TRANSLATION if not x.startswith("--train.steps")]
+    flags += ["--train.batch_tokens=384", "--train.eval_every=10"]
+    run, again = tmp_path / "run", tmp_path / "again"
+    assert "overfits" in cli(*flags, *data, f"--workdir={run}").err
+    assert "is finished" in cli(*flags, *data, f"--workdir={run}").err
+    cli(f"--experiment={run}/config.json", f"--workdir={again}")
+    assert [x["loss"] for x in rows_of(again)] == [x["loss"] for x in rows_of(run)]
