@@ -155,6 +155,13 @@ def test_a_canon_block_mixes_neighbours_within_a_document(causal, placement):
     assert_trees_close(found[:7], np.concatenate([alone(x[:4]), alone(x[4:7])]), 1e-5)
 
 
+def test_a_canon_block_refuses_a_mask_that_its_convolutions_would_see_past():
+    config = small_config(block="canon")
+    params = random_params(tformer.init_block, config)
+    with pytest.raises(tformer.InputError, match="mask= would be ignored: the convolutions"):
+        tformer.block(params, config, normal(0, 3, 16), mask=tformer.causal_mask(3))
+
+
 @pytest.mark.parametrize("positions", ["alibi", pytest.param("rotary", marks=pytest.mark.slow)])
 def test_a_windows_cache_is_as_long_as_the_window_and_gives_the_full_pass(positions):
     config = small_config(

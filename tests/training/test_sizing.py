@@ -1,6 +1,7 @@
 """Runs that are sized to their corpus, and the warning that a run overfits."""
 
 import dataclasses
+import json
 import logging
 
 import pytest
@@ -19,14 +20,13 @@ def steps_of(experiment, tokens):
 
 def recipe(**train):
     return tformer.Experiment(
-        optimizer=tformer.OptimizerConfig(warmup_steps=50),
-        train=tformer.TrainConfig(scaled_epochs=6, batch_tokens=2000, **train),
+        train=tformer.TrainConfig(scaled_epochs=6, batch_tokens=2000, **train)
     )
 
 
 @pytest.mark.parametrize(
     "tokens, steps",
-    [(10**6, 3000), (4 * 10**6, 6000), (10**4, 300), (36 * 10**6, 18000), (100, 100)],
+    [(10**6, 3000), (4 * 10**6, 6000), (10**4, 300), (36 * 10**6, 18000), (100, 200)],
 )
 def test_the_steps_grow_with_the_root_of_the_corpus(tokens, steps):
     assert steps_of(recipe(), tokens) == steps
@@ -54,7 +54,9 @@ def test_a_length_that_the_user_sets_holds(length, steps, how):
 
 
 def test_scaled_epochs_are_refused_beside_a_length_that_is_set(tmp_path):
-    with pytest.raises(ConfigError, match="scaled_epochs would do nothing, because train.steps is"):
+    with pytest.raises(
+        ConfigError, match="scaled_epochs would do nothing, because the experiment sets"
+    ):
         tformer.train(toy({"train.scaled_epochs": 2}), tmp_path)
 
 
@@ -63,31 +65,65 @@ def task_of_100_rows(experiment):
 
 
 def sized(overrides=None):
-    """A hundred tokens are a ten-thousandth of a million, so 0.008 epochs become 0.8: ten steps."""
-    train = tformer.TrainConfig(scaled_epochs=0.008, batch_tokens=8, log_every=1)
+    """A hundred tokens are a ten-thousandth of a million, so 0.2 epochs become 20: 250 steps."""
+    train = tformer.TrainConfig(scaled_epochs=0.2, batch_tokens=8)
     experiment = dataclasses.replace(toy(), task=task_of_100_rows, train=train)
     return tformer.load_experiment(experiment, overrides)
 
 
+def last_step(run):
+    assert rows_of(run)[-1]["step"] == record_of(run)["train"]["steps"]
+    return rows_of(run)[-1]["step"]
+
+
 def test_a_sized_run_goes_on_to_its_size_stays_there_and_can_be_raised(tmp_path):
-    for overrides, steps in (
+    for given, steps in (
         ({"train.steps": 3}, 3),
-        ({}, 10),
-        ({}, 10),
-        ({"train.steps": 12}, 12),
+        ({}, 250),
+        ({}, 250),
+        ({"train.steps": 260}, 260),
     ):
-        tformer.train(sized(overrides), tmp_path)
-        assert len(rows_of(tmp_path)) == steps == record_of(tmp_path)["train"]["steps"]
+        tformer.train(sized(given), tmp_path)
+        assert last_step(tmp_path) == steps
 
 
-@pytest.mark.parametrize("budget", [{}, {"train.epochs": 0.8}])
-def test_a_wider_sweep_knows_the_trials_whose_steps_follow_from_the_data(tmp_path, budget):
+def test_a_sized_branch_keeps_its_own_length(tmp_path):
+    tformer.train(sized(), tmp_path / "trunk")
+    branch = {"train.branch_from": f"{tmp_path}/trunk@250", "train.scaled_epochs": 0.24}
+    for _ in range(2):
+        tformer.train(sized(branch), tmp_path / "branch")
+        assert last_step(tmp_path / "branch") == 300
+    assert record_of(tmp_path / "branch")["branch"]["suggested"] == [
+        "data.max_length",
+        "train.steps",
+    ]
+
+
+@pytest.mark.parametrize("budget", [{}, {"train.epochs": 20}])
+@pytest.mark.parametrize("is_adaptive", [False, True])
+def test_a_wider_sweep_knows_trials_whose_steps_follow_from_the_data(tmp_path, budget, is_adaptive):
     experiment = sized(budget | {"optimizer.schedule": "linear"})
-    tformer.sweep(experiment, tmp_path, [{"train.batch_tokens": 16}])
-    wider = tformer.grid_sweep({"train.batch_tokens": [16, 40], "train.seed": [0]})
+    tformer.sweep(experiment, tmp_path, [{"train.batch_tokens": 10}])
+    space = {"train.batch_tokens": [10, 8], "train.seed": [0]}
+    wider = tformer.adaptive_sweep(space, 2) if is_adaptive else tformer.grid_sweep(space)
     tformer.sweep(experiment, tmp_path, wider)
-    steps = sorted(len(rows_of(x)) for x in (tmp_path / "trials").iterdir())
-    assert steps == ([2, 5] if budget else [4, 5])  # A sized run is twice its warm-up at least.
+    assert sorted(map(last_step, (tmp_path / "trials").iterdir())) == [200, 250]
+
+
+def test_any_built_in_experiment_can_be_sized():
+    changes = {"train.scaled_epochs": 6, "train.batch_tokens": 2000}
+    assert steps_of(tformer.load_experiment("shakespeare", changes), 10**6) == 3000
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--experiment=translation",
+        "--experiment=language_model --optimizer.name=adamw --optimizer.momentum=",
+    ],
+)
+def test_a_sized_recipes_config_is_printed_without_its_data(cli, flags):
+    assert json.loads(cli(*flags.split(), "--print_config").out)["train"]["scaled_epochs"]
 
 
 @pytest.mark.parametrize("name", ["translation", "language_model", "cloze"])
@@ -126,3 +162,12 @@ def test_a_sized_run_that_learns_its_pairs_by_heart_says_so_and_repeats(cli, tmp
     assert "is finished" in cli(*flags, *data, f"--workdir={run}").err
     cli(f"--experiment={run}/config.json", f"--workdir={again}")
     assert [x["loss"] for x in rows_of(again)] == [x["loss"] for x in rows_of(run)]
+
+
+def test_a_run_whose_recipe_has_changed_goes_on_by_the_flags_that_the_refusal_names(cli, tmp_path):
+    write_table(tmp_path / "pairs.tsv", [(f"to {n}", f"tot {n}") for n in range(40)])
+    flags = *BRIEF_TRANSLATION, f"--data.train={tmp_path}/pairs.tsv", f"--workdir={tmp_path}/run"
+    cli(*flags, "--model.block=sequential")
+    named = cli(*flags).err.partition("goes on as it was with")[2].split()
+    assert cli(*named, "--train.steps=3").status == 0
+    assert last_step(tmp_path / "run") == 3

@@ -29,10 +29,13 @@ def check_side_input(config: ModelConfig, side_input: Any) -> None:
         refuse_unused("only a layer of your own reads it", side_input=side_input)
 
 
-def check_masks_are_read(config: ModelConfig, **masks: Array | None) -> None:
-    """Refuses a mask or a bias on pairs of tokens, which a recurrence cannot keep to."""
+def check_masks_are_read(config: ModelConfig, mask: Array | None, bias: Array | None) -> None:
+    """Refuses what is about pairs of tokens, where a recurrence or a convolution cannot obey it."""
     if any(x.mixer == "gated_delta" and not x.own_layer("mixer") for x in config.block_configs):
-        refuse_unused("mixer=gated_delta has no scores. Mark padding with segment_ids=", **masks)
+        reason = "mixer=gated_delta has no scores. Mark padding with segment_ids="
+        refuse_unused(reason, mask=mask, bias=bias)
+    if any(x.block == "canon" and not x.own_layer("block") for x in config.block_configs):
+        refuse_unused("the convolutions of block=canon keep to causal= and segment_ids=", mask=mask)
 
 
 def checked_vectors(config: ModelConfig, name: str, x: Array, dtype: Any = None) -> Array:

@@ -66,8 +66,11 @@ def _read(name: str) -> Experiment:
         return _repeat(read_record(epath.Path(name)), name.rpartition("/")[0], None)
     if name in built_in:
         experiment = _run(built_in[name], is_built_in=True)
-        length = {"data.max_length": Suggested(experiment.data.max_length)}
-        return with_origin(with_values(experiment, length), overridden={})
+        lengths = {
+            "data.max_length": Suggested(experiment.data.max_length),
+            "train.steps": Suggested(experiment.train.steps),
+        }
+        return with_origin(with_values(experiment, lengths), overridden={})
     path = _copy_of(Path(os.path.expanduser(name)))
     if path.suffix.lower() not in (".py", ".json"):
         raise ConfigError(

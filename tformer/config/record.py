@@ -73,7 +73,9 @@ def to_record(experiment: Experiment, vocab_size: int | None = None) -> Record:
             record["optimizer"][key] = "own"
     if branch := experiment.origin.branch:
         differing = {name: x for name, x in branch.values.items() if given.get(name, x) != x}
-        record["branch"] = branch._asdict() | {"step": branch.step, "values": differing}
+        suggested = [name for name, x in branch.values.items() if isinstance(x, Suggested)]
+        noted = {"step": branch.step, "values": differing, "suggested": suggested}
+        record["branch"] = branch._asdict() | noted
     return record
 
 

@@ -120,10 +120,12 @@ def check_usable(
     if fingerprints is not None:
         differences += data_changes(record, fingerprints)
     if differences:
+        as_it_was = (
+            f". It goes on as it was with --experiment={run.config_file} --workdir={run.path}"
+        )
         raise RunError(
             f"{run.path} holds another run ({'; '.join(differences)}): undo that to resume "
-            f"it, take its own settings with --experiment={run.config_file}, or choose another "
-            "--workdir"
+            f"it, or choose another --workdir{as_it_was if fixed and not before else ''}"
         )
     if saved := saved_steps(run):
         if saved[-1] > steps:

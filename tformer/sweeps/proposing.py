@@ -68,7 +68,7 @@ class Proposer:
                 with contextlib.suppress(ConfigError):  # Its values fit only another experiment.
                     trial = self._folder.trial(len(found), {x: values[x] for x in self._space})
                     if trial.name == run.path.name or not changes(run.record(), trial.experiment):
-                        found.append(dataclasses.replace(trial, run=run))
+                        found.append(self._folder.adopting(trial, run))
         return found
 
     def _point(self, values: dict[str, Any]) -> dict[str, Any] | None:

@@ -163,9 +163,13 @@ class SweepFolder:
             if run.path.name not in names:
                 same = unique.get(identity := _identity(given_values(run.record()), {}))
                 if same and not same.run.config_file.exists():
-                    experiment = settled(same.experiment, run, self._first)
-                    unique[identity] = dataclasses.replace(same, experiment=experiment, run=run)
+                    unique[identity] = self.adopting(same, run)
         return list(unique.values())
+
+    def adopting(self, trial: Trial, run: RunFolder) -> Trial:
+        """The trial in a folder that it has under another name, and as that folder settles it."""
+        experiment = settled(trial.experiment, run, self._first)
+        return dataclasses.replace(trial, experiment=experiment, run=run)
 
 
 def _identity(values: dict[str, Any], varied: Mapping[str, Any]) -> frozenset:

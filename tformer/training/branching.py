@@ -11,7 +11,7 @@ from tformer.config.experiment import (
     with_origin,
     with_values,
 )
-from tformer.config.fields import from_json
+from tformer.config.fields import Suggested, from_json
 from tformer.config.loading import load_experiment
 from tformer.config.origin import Branch
 from tformer.config.record import given_values, has_record, require_code
@@ -113,6 +113,7 @@ def _recorded(run: RunFolder, name: str) -> Branch | None:
     if all(str(RunFolder(each).path) != noted["parent"] for each in folders):
         return None
     values = given_values(record) | {x: from_json(value) for x, value in noted["values"].items()}
+    values |= {name: Suggested(values[name]) for name in noted.get("suggested", ())}
     return Branch(noted["parent"], noted["batches"], values)
 
 

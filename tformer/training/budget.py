@@ -7,6 +7,8 @@ from tformer.config.fields import Suggested
 from tformer.config.schedules import stable_until
 from tformer.errors import ConfigError
 
+_LEAST_SIZED_STEPS = 200  # However small the corpus is, a run needs time after its warm-up.
+
 
 def rows_after(experiment: Experiment, step: int, row_length: int) -> int:
     """The rows that were trained on up to this step. A branch counts its parent's too."""
@@ -32,10 +34,9 @@ def with_budget(experiment: Experiment, row_length: int, rows_per_epoch: int | N
         steps = steps_for(-(-train.tokens // row_length))
     elif train.epochs and rows_per_epoch:
         steps = steps_for(train.epochs * rows_per_epoch)
-    elif train.budget and train.scaled_epochs and rows_per_epoch:
+    elif train.budget == "train.scaled_epochs" and train.scaled_epochs and rows_per_epoch:
         epochs = train.scaled_epochs / math.sqrt(rows_per_epoch * row_length / 1e6)
-        least = 2 * experiment.optimizer.warmup_steps
-        steps = Suggested(max(least, steps_for(epochs * rows_per_epoch)))
+        steps = Suggested(max(_LEAST_SIZED_STEPS, steps_for(epochs * rows_per_epoch)))
     else:
         return experiment
     return with_values(experiment, {"train.steps": steps})

@@ -125,7 +125,7 @@ def _check_choices(experiment: Experiment, run: RunFolder, varied: Collection[st
     """Refuses overrides that would not do what the user means by them."""
     values, overridden = flatten(experiment), experiment.origin.overridden
     for name, reason in _unread_fields(experiment, varied).items():
-        if overridden.get(name, values[name]) != values[name]:
+        if values[name] is not None and overridden.get(name, values[name]) != values[name]:
             raise ConfigError(f"{name} would do nothing, because {reason}: leave it as it is")
     if (budget := experiment.train.budget) and overridden.keys() & {budget, "train.steps"} == {
         "train.steps"
@@ -157,8 +157,9 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
         unread["train.mask_rate"] = "only a masked language model masks tokens"
     if not experiment.task and not objective.labelled:
         unread |= dict.fromkeys(["data.label", "model.pooler"], "only a classifier reads it")
-    if experiment.train.scaled_epochs and experiment.train.budget != "train.scaled_epochs":
-        unread["train.scaled_epochs"] = f"{experiment.train.budget or 'train.steps'} is set"
+    length = experiment.train.budget or "train.steps"
+    if length not in ("train.scaled_epochs", *experiment.origin.overridden):
+        unread["train.scaled_epochs"] = f"the experiment sets {length}"
     if not experiment.train.lora_rank and "train.lora_rank" not in varied:
         of_lora = ["train.lora_scale", "train.lora_paths", "train.base_dtype"]
         unread |= dict.fromkeys(of_lora, "it is for LoRA, and train.lora_rank is unset")

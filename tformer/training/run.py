@@ -91,7 +91,7 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
 def config_of(experiment: Experiment, workdir: str | Path) -> Record:
     """The config that `run_experiment` would record, unless it would refuse it on any data."""
     experiment = prepared(launched(experiment), run := RunFolder(workdir))
-    if experiment.train.counts_epochs:
+    if experiment.train.epochs:  # Only the data can tell how many steps those are.
         experiment = fitted(experiment, build_task(experiment, run))
     return to_record(experiment)
 
