@@ -20,7 +20,7 @@ _LAUNCH = [sys.executable, str(Path(__file__).parents[1] / "launch.py")]
 
 
 def diagnostics(text: Path, scratch: Path) -> None:
-    """A step of `shakespeare`, and its diagnosis, take turns."""
+    """A step of `architectures`, and its diagnosis, take turns."""
     import jax
 
     import tformer
@@ -30,7 +30,7 @@ def diagnostics(text: Path, scratch: Path) -> None:
     from tformer.training.job import Job, StepInputs, make_programs
 
     keep_freed_memory()
-    experiment = tformer.load_experiment("shakespeare", {"data.dir": str(text.parent)})
+    experiment = tformer.load_experiment("architectures", {"data.dir": str(text.parent)})
     task, seconds = tformer.text_task(experiment), []
     with jax.set_mesh(mesh := make_mesh(experiment.mesh)):
         programs = make_programs(experiment, task, mesh)
@@ -66,14 +66,14 @@ def mixing(text: Path, scratch: Path) -> None:
 
 
 def ids(text: Path, scratch: Path) -> None:
-    """The validation loss of `shakespeare` by seed: on the text, and on two `.bin` files of it.
+    """The validation loss of `architectures` by seed: on the text, and on two `.bin` files of it.
 
     These hold the ids of the text's own tokenizer, or nanoGPT's, of just the 65 characters.
     """
     from tformer import Tokenizer
 
     def sweep(name: str, *flags: str) -> None:
-        seeds = "sweep", "--experiment=shakespeare", "--vary=train.seed=0,1,2"
+        seeds = "sweep", "--experiment=architectures", "--vary=train.seed=0,1,2"
         _launch(*seeds, *flags, f"--workdir={scratch / name}")
         files = sorted(scratch.glob(f"{name}/trials/*/results.json"))
         losses = [json.loads(file.read_bytes())["valid"]["loss"] for file in files]

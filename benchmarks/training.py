@@ -3,9 +3,9 @@
     python -m benchmarks.training [--sizes tiny base decoder] [--multi30k DIR] [--shakespeare DIR]
 
 tiny is `multi30k_published` with dropout 0.1 and 4,096 tokens a step, base is that with the paper's
-model, and decoder is `shakespeare`. Only real targets count, and no padding. Each contender is a
-process of its own. They take turns, and a row shows the median over the rounds. The memory is the
-host's. On an accelerator, give `--compiled` every size.
+model, and decoder is `shakespeare` without its Canon layers. Only real targets count, and no
+padding. Each contender is a process of its own. They take turns, and a row shows the median over
+the rounds. The memory is the host's. On an accelerator, give `--compiled` every size.
 """
 
 import argparse
@@ -38,7 +38,7 @@ _BASE = {"d_model": 512, "d_ff": 2048, "num_heads": 8, "encoder_layers": 6, "dec
 SIZES: dict[str, tuple[str, dict[str, Any], int]] = {
     "tiny": ("multi30k_published", _TINY, 6),
     "base": ("multi30k_published", _TINY | {f"model.{x}": n for x, n in _BASE.items()}, 1),
-    "decoder": ("shakespeare", {}, 25),
+    "decoder": ("shakespeare", {"model.block": "sequential"}, 25),
 }
 _NEVER = {f"train.{x}": 10**6 for x in ("steps", "eval_every", "checkpoint_every")}
 

@@ -16,7 +16,9 @@ ARCHITECTURES: list[dict] = [
 ]
 
 latent = tformer.load_experiment("latent_attention").model.own_layers
-experiment = tformer.load_experiment("shakespeare", {"model.own_layers": latent})
+# Without Canon layers, which would do part of what a window or a recurrence is there for.
+PLAIN = {"model.block": "sequential", "optimizer.momentum": None, "train.steps": 600}
+experiment = tformer.load_experiment("shakespeare", PLAIN | {"model.own_layers": latent})
 sweeps = {
     "equal_flops": [each | {"train.seed": seed} for each in ARCHITECTURES for seed in (0, 1, 2)]
 }

@@ -25,6 +25,7 @@ experiment = Experiment(
         decoder_layers=4,
         dropout=0.1,
         activation="squared_relu",
+        block="canon",
         positions="rotary",
         norm="rms",
         norm_placement="pre",
@@ -37,11 +38,16 @@ experiment = Experiment(
         learning_rate=0.012,
         schedule="linear",
         warmup_steps=100,
+        momentum=0.85,
         weight_decay=0.1,
         clip_norm=1.0,
     ),
     train=TrainConfig(
-        steps=1500, batch_tokens=4096, label_smoothing=0.0, eval_every=250, checkpoint_every=250
+        scaled_epochs=5,
+        batch_tokens=2048,
+        label_smoothing=0.0,
+        eval_every=100,
+        checkpoint_every=500,
     ),
     decode=DecodeConfig(beam_size=1, temperature=0.8, top_p=0.95),
 )
@@ -58,11 +64,12 @@ def on_a_budget(flops: float, width: int) -> dict:
 
 # Five sizes for each of four budgets. On fewer than 3.2 million tokens it repeats its text.
 WIDTHS = 12, 16, 24, 32, 48, 64, 96, 128
+PLAIN = {"model.block": "sequential", "optimizer.momentum": None}
 SMALL = {"model.decoder_layers": 2, "model.num_heads": 2, "model.dropout": 0.0}
 SHORT = {"train.batch_tokens": 1024, "optimizer.warmup_steps": 20, "train.eval_every": 10_000}
 sweeps = {
     "scaling": [
-        SMALL | SHORT | on_a_budget(2.5e11 * 2**level, width)
+        PLAIN | SMALL | SHORT | on_a_budget(2.5e11 * 2**level, width)
         for level in range(4)
         for width in WIDTHS[level : level + 5]
     ]

@@ -67,5 +67,5 @@ def cost(config: tformer.ModelConfig, workload: Any) -> tuple[int, None]:
 
 layer = tformer.Layer("latent", init, apply, cost)
 changes = {"model.own_layers": [layer], "model.mixer": "latent", "model.rotary_fraction": 0.5}
-experiment = tformer.load_experiment("shakespeare", changes)
+experiment = tformer.load_experiment("shakespeare", changes | {"model.block": "sequential"})
 sweeps = {"mixer": tformer.grid_sweep({"model.mixer": ["attention", "latent"]})}

@@ -28,5 +28,5 @@ def apply(params: dict, config: tformer.ModelConfig, x: jax.Array, call: tformer
 
 
 changes = {"model.own_layers": [tformer.Layer("linear", init, apply)], "model.mixer": "linear"}
-experiment = tformer.load_experiment("shakespeare", changes)
+experiment = tformer.load_experiment("shakespeare", changes | {"model.block": "sequential"})
 sweeps = {"mixer": tformer.grid_sweep({"model.mixer": ["attention", "linear"]})}

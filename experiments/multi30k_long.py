@@ -12,3 +12,4 @@ experiment = load_experiment(
         "train.checkpoint_every": 800,
     },
 )
+sweeps: dict = {}

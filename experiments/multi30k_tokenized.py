@@ -21,7 +21,7 @@ experiment = Experiment(
         d_ff=512,
         num_heads=4,
         encoder_layers=4,
-        decoder_layers=2,
+        decoder_layers=2,  # With the wider d_ff, 4 + 2 layers learn more than 4 + 4 in equal time.
         dropout=0.1,
         positions="rotary",
         norm="rms",
@@ -41,10 +41,21 @@ experiment = Experiment(
     train=TrainConfig(
         steps=3200,
         batch_tokens=4032,
-        token_dropout=0.1,
+        token_dropout=0.1,  # It was worth 0.9 BLEU more than a dropout of 0.2, on one seed.
         eval_every=200,
         eval_samples=0,
         checkpoint_every=400,
     ),
-    decode=DecodeConfig(beam_size=5, length_penalty=1.5),
+    decode=DecodeConfig(beam_size=5, length_penalty=1.5),  # A penalty of 2.5 halves the BLEU.
 )
+
+BRIEF = {"train.steps": 500, "train.batch_tokens": 1536, "optimizer.warmup_steps": 50}
+MOMENTUM = {"optimizer.momentum": 0.85}
+TECHNIQUES: list[dict] = [{}, MOMENTUM, MOMENTUM | {"model.block": "canon"}]
+sweeps = {
+    "techniques": [
+        BRIEF | each | {"train.eval_every": 500, "decode.beam_size": 1, "train.seed": seed}
+        for each in TECHNIQUES
+        for seed in (0, 1)
+    ]
+}

@@ -25,6 +25,7 @@ experiment = Experiment(
         decoder_layers=3,
         dropout=0.0,
         activation="squared_relu",
+        block="canon",
         positions="rotary",
         norm="rms",
         norm_placement="pre",
@@ -43,18 +44,24 @@ experiment = Experiment(
         learning_rate=0.012,
         schedule="linear",
         warmup_steps=50,
+        momentum=0.85,
         weight_decay=0.1,
         clip_norm=1.0,
     ),
-    train=TrainConfig(steps=600, batch_tokens=2048, label_smoothing=0.0, checkpoint_every=200),
+    train=TrainConfig(steps=700, batch_tokens=2048, label_smoothing=0.0, checkpoint_every=250),
     decode=DecodeConfig(beam_size=1, temperature=0.8, max_new_tokens=500),
 )
 
-# With --model.mup_base_width=32, the best learning rate hardly moves with the width.
+PLAIN = {"model.block": "sequential", "optimizer.momentum": None}
+TECHNIQUES: list[dict] = [PLAIN, {"model.block": "sequential"}, {}]
 sweeps = {
+    "techniques": [
+        each | {"train.steps": 600, "train.seed": seed} for each in TECHNIQUES for seed in (0, 1)
+    ],
+    # With --model.mup_base_width=32, the best learning rate hardly moves with the width.
     "width": [
-        {"model.d_model": width, "model.d_ff": 3 * width, "optimizer.learning_rate": rate}
+        PLAIN | {"model.d_model": width, "model.d_ff": 3 * width, "optimizer.learning_rate": rate}
         for width in (32, 96, 256)
         for rate in (0.004, 0.008, 0.016, 0.032, 0.064, 0.128)
-    ]
+    ],
 }

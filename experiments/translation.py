@@ -1,4 +1,4 @@
-"""Translation of your own pairs: a recipe for tens of thousands of sentences.
+"""Translation of your own pairs: a recipe for up to some hundred thousand sentences.
 
 tformer --experiment=translation --data.train=pairs.csv --data.source=en --data.target=nl
 """
@@ -21,6 +21,7 @@ experiment = Experiment(
         encoder_layers=4,
         decoder_layers=2,
         dropout=0.1,
+        block="canon",
         positions="rotary",
         norm="rms",
         norm_placement="pre",
@@ -33,9 +34,10 @@ experiment = Experiment(
         learning_rate=0.012,
         schedule="linear",
         warmup_steps=100,
+        momentum=0.85,
         weight_decay=0.1,
         clip_norm=1.0,
     ),
-    train=TrainConfig(steps=1500, batch_tokens=3072, eval_every=250, checkpoint_every=250),
+    train=TrainConfig(scaled_epochs=5.5, batch_tokens=2016, eval_every=250, checkpoint_every=250),
     decode=DecodeConfig(length_penalty=1.0),
 )

@@ -13,6 +13,16 @@ def test_every_built_in_experiment_loads():
     assert len({tformer.load_experiment(name) for name in built_in_experiments()}) >= 11
 
 
+@pytest.mark.parametrize("name", ["shakespeare", "multi30k_tokenized"])
+def test_the_sweep_of_techniques_adds_one_at_a_time_on_two_seeds(name):
+    trials = tformer.load_experiment(name).sweeps["techniques"]
+    found = [tformer.load_experiment(name, trial) for trial in trials]
+    ladder = [(None, "sequential"), (0.85, "sequential"), (0.85, "canon")]
+    assert [(x.optimizer.momentum, x.model.block, x.train.seed) for x in found] == [
+        (*rung, seed) for rung in ladder for seed in (0, 1)
+    ]
+
+
 @pytest.mark.parametrize("name, d_model", [("wmt14_base", 512), ("wmt14_big", 1024)])
 def test_the_wmt_recipes_peak_at_the_papers_rate(name, d_model):
     experiment = tformer.load_experiment(name)

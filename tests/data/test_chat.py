@@ -128,6 +128,7 @@ def test_a_model_learns_to_reply_and_its_export_keeps_the_template(cli, tmp_path
     (data := tmp_path / "chat.jsonl").write_text(lines(*records) * 20)
     flags = "--model.d_model=32 --train.steps=150 --data.max_length=64 --train.batch_tokens=256"
     flags += " --model.feed_forward=gated --optimizer.learning_rate=0.01 --train.eval_samples=1"
+    flags += " --model.block=sequential"
     (valid := tmp_path / "valid.jsonl").write_text(lines({"messages": MESSAGES}))
     flags = *flags.split(), f"--data.train={data}", f"--data.valid={valid}", "--train.select=last"
     result = cli("--experiment=language_model", *BRIEF, *flags, f"--workdir={tmp_path}/run")

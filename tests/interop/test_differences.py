@@ -254,6 +254,7 @@ def test_the_pipeline_gives_an_exports_candidates(tmp_path, corpus_dir, kind):
         "model.norm_placement": "post",
         "model.feed_forward": "dense",
         "model.qk_norm": False,
+        "model.block": "sequential",
     }
     overrides |= {"data.train": f"{corpus_dir}/train.en", "tokenizer.kind": kind, "train.steps": 2}
     ours = tformer.train(tformer.load_experiment("cloze", overrides), tmp_path / "run")

@@ -168,6 +168,7 @@ def test_a_language_model_trained_here_says_the_same_in_transformers(corpus_dir,
     overrides = {f"model.{name}": value for name, value in EXPORTS["llama"].items()}
     overrides |= {"model.d_model": 32, "model.d_ff": 64, "model.decoder_layers": 1}
     overrides |= {
+        "model.block": "sequential",
         "data.train": f"{corpus_dir}/train.en",
         "data.max_length": 32,
         "decode.temperature": 0,

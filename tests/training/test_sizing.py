@@ -87,16 +87,16 @@ def test_a_sized_run_goes_on_to_its_size_stays_there_and_can_be_raised(tmp_path)
         assert last_step(tmp_path) == steps
 
 
-def test_a_sized_branch_keeps_its_own_length(tmp_path):
-    tformer.train(sized(), tmp_path / "trunk")
-    branch = {"train.branch_from": f"{tmp_path}/trunk@250", "train.scaled_epochs": 0.24}
-    for _ in range(2):
-        tformer.train(sized(branch), tmp_path / "branch")
-        assert last_step(tmp_path / "branch") == 300
-    assert record_of(tmp_path / "branch")["branch"]["suggested"] == [
-        "data.max_length",
-        "train.steps",
-    ]
+@pytest.mark.slow
+def test_a_sized_branch_of_a_recipe_keeps_its_own_length(cli, tmp_path):
+    write_table(tmp_path / "pairs.tsv", [(f"to {n}", f"tot {n}") for n in range(40)])
+    flags = [x for x in BRIEF_TRANSLATION if not x.startswith("--train.steps")]
+    flags += [f"--data.train={tmp_path}/pairs.tsv", "--train.batch_tokens=192"]
+    cli(*flags, "--train.scaled_epochs=1", f"--workdir={tmp_path}/trunk")
+    flags += [f"--train.branch_from={tmp_path}/trunk", f"--workdir={tmp_path}/branch"]
+    cli(*flags, "--train.scaled_epochs=4")
+    assert last_step(tmp_path / "branch") > last_step(tmp_path / "trunk")
+    assert "is finished" in cli(*flags, "--train.scaled_epochs=4").err
 
 
 @pytest.mark.parametrize("budget", [{}, {"train.epochs": 20}])
