@@ -44,7 +44,7 @@ experiment = Experiment(
     ),
     train=TrainConfig(
         scaled_epochs=5,
-        batch_tokens=2048,
+        batch_tokens=4096,
         label_smoothing=0.0,
         eval_every=100,
         checkpoint_every=500,

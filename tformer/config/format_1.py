@@ -10,10 +10,20 @@ the rows and the optimizer state that it has, it keeps these rules, each where `
 - An `hf:` data set has no commit, and a local one is read by `load_dataset` and known by its bytes.
 - A masked language model is validated at its own `train.mask_rate`.
 - Muon and weight decay know a parameter by the last key of its path, whatever kind of key that is.
+- A built-in experiment has the recipe that it had then, which `RECIPES` gives.
 - Nothing is refused that format 1 accepted.
 """
 
 from typing import Any
+
+_PLAIN = {"model.block": "sequential", "optimizer.momentum": None, "train.scaled_epochs": None}
+# The values of built-in experiments that have changed since.
+RECIPES: dict[str, dict[str, Any]] = {
+    "translation": _PLAIN | {"train.steps": 1500, "train.batch_tokens": 3072},
+    "language_model": _PLAIN | {"train.steps": 1500, "train.eval_every": 250},
+    "cloze": _PLAIN | {"train.steps": 1000},
+    "shakespeare": _PLAIN | {"train.steps": 600},
+}
 
 
 def upgraded(record: dict[str, Any]) -> dict[str, Any]:

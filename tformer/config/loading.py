@@ -70,7 +70,7 @@ def _read(name: str) -> Experiment:
             "data.max_length": Suggested(experiment.data.max_length),
             "train.steps": Suggested(experiment.train.steps),
         }
-        return with_origin(with_values(experiment, lengths), overridden={})
+        return with_origin(with_values(experiment, lengths), overridden={}, recipe=name)
     path = _copy_of(Path(os.path.expanduser(name)))
     if path.suffix.lower() not in (".py", ".json"):
         raise ConfigError(

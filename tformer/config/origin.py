@@ -31,7 +31,7 @@ class Branch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Origin:
-    """Loading fills in the first five fields, and a launch the rest."""
+    """Loading fills in the first six fields, and a launch the rest."""
 
     # The fields that a flag or an override of the user's has set, each with its value before.
     overridden: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -39,6 +39,7 @@ class Origin:
     # The text of that file and of the local ones that it reads, by their paths in `code/`.
     files: Mapping[str, str] = dataclasses.field(default_factory=dict)
     is_built_in: bool = False
+    recipe: str | None = None  # The built-in experiment that it is, or that it builds on.
     repeated: Repeated | None = None
 
     # Whether its run began in format 1, whose rules it then keeps. `format_1.py` lists them.

@@ -14,7 +14,7 @@ from tformer.layers.call import Call
 from tformer.layers.convolution import convolution, init_convolution
 from tformer.layers.linear import Params
 from tformer.layers.norm import widened
-from tformer.layers.slots import Cost, Workload
+from tformer.layers.slots import no_cost
 
 if TYPE_CHECKING:
     from tformer.layers.block import SubLayer
@@ -49,9 +49,4 @@ def canon(
     return x
 
 
-def _cost(config: ModelConfig, workload: Workload) -> Cost:
-    """It has no matmul, and keeps each convolution's input."""
-    return 0, len(_CONVOLVED) * config.d_model * 4
-
-
-CANON = Layer("canon", init_canon, canon, _cost)
+CANON = Layer("canon", init_canon, canon, no_cost)

@@ -11,9 +11,10 @@ import jax
 
 from tformer.config.experiment import Experiment, flatten, ignored_fields, with_origin, with_values
 from tformer.config.fields import Overrides, field_specs
-from tformer.config.loading import inherited_splits
+from tformer.config.format_1 import RECIPES
+from tformer.config.loading import inherited_splits, load_experiment
 from tformer.config.objectives import objective_spec
-from tformer.config.record import Record, record_values, resolve
+from tformer.config.record import Record, given_values, record_values, resolve
 from tformer.config.sections import OptimizerConfig
 from tformer.data.hub import commits_of
 from tformer.data.locate import absolute
@@ -65,6 +66,7 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
         experiment = with_origin(experiment, format_1=like.get("began_in_format") == 1)
         if experiment.origin.format_1:  # It reads verbatim by that format's rules, not by a flag.
             values["data.verbatim"] = False
+            values |= _recipe_of_format_1(experiment, given_values(like))
     experiment = with_labels(with_starting_model(with_values(experiment, values), settling))
     # Until the task is made and has its say, its sizes are those of the launch before.
     costs = (
@@ -74,6 +76,19 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
     )
     row_length = costs.get("row_length", 1) if experiment.task else experiment.data.max_length
     return with_budget(experiment, row_length, costs.get("rows_per_epoch"))
+
+
+def _recipe_of_format_1(experiment: Experiment, theirs: dict[str, Any]) -> dict[str, Any]:
+    """The former values of those fields that the user has left to a built-in experiment."""
+    origin, values = experiment.origin, flatten(experiment)
+    if not origin.recipe or origin.recipe not in RECIPES:
+        return {}
+    shipped = flatten(load_experiment(origin.recipe))
+    return {
+        name: former
+        for name, former in RECIPES[origin.recipe].items()
+        if name not in origin.overridden and shipped[name] == values[name] != theirs[name]
+    }
 
 
 def fitted(experiment: Experiment, task: Task) -> Experiment:
