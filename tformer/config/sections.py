@@ -406,6 +406,11 @@ class TrainConfig(Section):
     token_dropout: float = field(
         0.0, "Share of the tokens read that are hidden from the model.", at_least=0, below=1
     )
+    r_drop: float = field(
+        0.0,
+        "R-Drop: the weight of the KL divergence between two passes with different dropout.",
+        at_least=0,
+    )
     mask_rate: float = field(
         0.15, "Share of the tokens that a model without a decoder must fill in.", above=0, below=1
     )
@@ -537,6 +542,11 @@ class TrainConfig(Section):
     def budget(self) -> str | None:
         """The name of the field from which `steps` is worked out, if any."""
         return budget_among({f"train.{name}": value for name, value in vars(self).items()})
+
+    @property
+    def passes(self) -> int:
+        """How often a step runs the model on each row: twice under R-Drop."""
+        return 2 if self.r_drop else 1
 
     @property
     def counts_epochs(self) -> bool:

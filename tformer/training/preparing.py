@@ -33,6 +33,8 @@ from tformer.training.repeating import exactly_repeated
 from tformer.training.task import Task
 from tformer.training.text_task import check_trainable
 
+_DROPOUT_RATES = "model.dropout", "model.attention_dropout", "train.token_dropout"
+
 
 def prepared(experiment: Experiment, run: RunFolder) -> Experiment:
     """The experiment as `run` would train it, unless it is refused."""
@@ -140,7 +142,8 @@ def _check_choices(experiment: Experiment, run: RunFolder, varied: Collection[st
     """Refuses overrides that would not do what the user means by them."""
     values, overridden = flatten(experiment), experiment.origin.overridden
     for name, reason in _unread_fields(experiment, varied).items():
-        if values[name] is not None and overridden.get(name, values[name]) != values[name]:
+        is_unset = values[name] is None  # Clearing a recipe's value asks for nothing.
+        if not is_unset and overridden.get(name, values[name]) != values[name]:
             raise ConfigError(f"{name} would do nothing, because {reason}: leave it as it is")
     if (budget := experiment.train.budget) and overridden.keys() & {budget, "train.steps"} == {
         "train.steps"
@@ -172,6 +175,10 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
         unread["train.mask_rate"] = "only a masked language model masks tokens"
     if not experiment.task and not objective.labelled:
         unread |= dict.fromkeys(["data.label", "model.pooler"], "only a classifier reads it")
+    if not (experiment.task or experiment.model.own_slots):
+        values = flatten(experiment)
+        if not any(values[name] or name in varied for name in _DROPOUT_RATES):
+            unread["train.r_drop"] = "without dropout its two passes are the same"
     length = experiment.train.budget or "train.steps"
     if length not in ("train.scaled_epochs", *experiment.origin.overridden):
         unread["train.scaled_epochs"] = f"the experiment sets {length}"
