@@ -82,7 +82,7 @@ def test_a_setting_that_cannot_act_is_refused(cli, flag, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_translator_learns_with_lora_opens_alone_and_exports(
+def test_an_encoder_decoder_learns_with_lora_opens_alone_and_exports(
     dtype, corpus_dir, copy_of_trained, tmp_path, cli
 ):
     original = tformer.load(copy_of_trained)

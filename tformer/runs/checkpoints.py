@@ -70,7 +70,7 @@ def restore(
 
     path = run.path / "checkpoints" / str(step)
     try:
-        with _plain_name(run) as folder:
+        with _glob_safe_folder(run) as folder:
             if unknown := [name for name, item in shapes.items() if item is None]:
                 saved = ocp.checkpointables_metadata(folder / str(step)).metadata
                 shapes = shapes | {name: saved[name] for name in unknown}
@@ -177,7 +177,7 @@ def save_base(run: RunFolder, params: Any) -> None:
 @contextlib.contextmanager
 def _saving(run: RunFolder, what: str) -> Iterator[Place]:
     try:
-        with _plain_name(run) as folder:
+        with _glob_safe_folder(run) as folder:
             yield folder
     except Exception as error:
         raise RunError(
@@ -188,7 +188,7 @@ def _saving(run: RunFolder, what: str) -> Iterator[Place]:
 
 def _notes_on(items: dict[str, Any]) -> dict[str, Any]:
     digests = {name: _digest(map(_checksum, jax.tree.leaves(x))) for name, x in items.items()}
-    return {"digests": digests, "tree": _literal(items["params"])}
+    return {"digests": digests, "tree": _tree_literal(items["params"])}
 
 
 def _digest(checksums: Iterable[int]) -> str:
@@ -211,7 +211,7 @@ def _checksum(leaf: Any) -> int:
     return zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
 
 
-def _literal(tree: Any) -> str | None:
+def _tree_literal(tree: Any) -> str | None:
     """The containers as Python writes them, or None if some are of classes that only code has."""
     text = repr(jax.tree.map(lambda _: 0, tree))
     with contextlib.suppress(ValueError, SyntaxError):
@@ -221,7 +221,7 @@ def _literal(tree: Any) -> str | None:
 
 
 @contextlib.contextmanager
-def _plain_name(run: RunFolder) -> Iterator[Place]:
+def _glob_safe_folder(run: RunFolder) -> Iterator[Place]:
     """The checkpoints' folder, through a link if Orbax would misread its path.
 
     Orbax takes the path for a glob pattern and under `runs/[a]` silently saves an unreadable step.

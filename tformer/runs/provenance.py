@@ -68,11 +68,11 @@ def _with_files_of(modules: list[dict[str, Any]], experiment: Experiment) -> Exp
 
 def _repository(file: Path | None, names: Iterable[str]) -> dict[str, Any] | None:
     """That of the file, or of the current folder. Of untracked files, only `names` count."""
-    place = "-C", str(file.parent if file else Path.cwd())
-    if not (commit := _git(*place, "rev-parse", "HEAD")):
+    in_folder = "-C", str(file.parent if file else Path.cwd())
+    if not (commit := _git(*in_folder, "rev-parse", "HEAD")):
         return None
-    changed = _git(*place, "status", "--porcelain", "--untracked-files=no")
-    untracked = file and _git(*place, "ls-files", "--others", "--", *names)
+    changed = _git(*in_folder, "status", "--porcelain", "--untracked-files=no")
+    untracked = file and _git(*in_folder, "ls-files", "--others", "--", *names)
     return {"commit": commit, "dirty": bool(changed or untracked)}
 
 

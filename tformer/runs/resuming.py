@@ -31,16 +31,17 @@ def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]
     default = objective_spec(experiment.model).name  # Naming it is the same as leaving it unset.
     for values in (before, now):
         values["train.objective"] = values["train.objective"] or default
-    idle = set(current["ignored"])
-    idle |= {"model.vocab_size"} if experiment.task or not experiment.model.vocab_size else set()
+    irrelevant = set(current["ignored"])
+    if experiment.task or not experiment.model.vocab_size:
+        irrelevant.add("model.vocab_size")
     budget = experiment.train.budget
     if budget and budget == budget_among(before) and before[budget] == now[budget]:
-        idle.add("train.steps")  # They follow from it, though only once the data is read.
-    idle |= {"data.verbatim"} if record.get("began_in_format") == 1 else set()
+        irrelevant.add("train.steps")  # They follow from it, though only once the data is read.
+    irrelevant |= {"data.verbatim"} if record.get("began_in_format") == 1 else set()
     return {
         name: (before.get(name), now.get(name))
         for name in before | now
-        if before.get(name) != now.get(name) and name not in idle
+        if before.get(name) != now.get(name) and name not in irrelevant
     }
 
 

@@ -20,11 +20,11 @@ def place_of(name: str | os.PathLike) -> Place:
     return epath.Path(text) if is_url else Path(text).expanduser().resolve()
 
 
-def write_whole(place: Place, text: str) -> None:
+def write_whole(path: Place, text: str) -> None:
     """A reader sees the old contents or the new. An object is replaced whole by its nature."""
-    if not isinstance(place, Path):
-        with writing(place):
-            place.write_bytes(text.encode())
+    if not isinstance(path, Path):
+        with writing(path):
+            path.write_bytes(text.encode())
         return
-    with write_atomically(place) as file:
+    with write_atomically(path) as file:
         file.write(text)

@@ -28,7 +28,9 @@ class Base:
         return merge_lora(params) if self.merges else params
 
 
-def divided(key: Array, params: Params, experiment: Experiment) -> tuple[Params, Base | None]:
+def split_for_lora(
+    key: Array, params: Params, experiment: Experiment
+) -> tuple[Params, Base | None]:
     """New adapters with any heads, and the base. Without LoRA, all parameters and None."""
     if not (train := experiment.train).lora_rank:
         return params, None

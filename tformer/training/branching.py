@@ -29,7 +29,7 @@ def as_branch(experiment: Experiment, run: RunFolder) -> Experiment:
     """With the parent's value in each field that the user has not chosen."""
     if not (name := experiment.train.branch_from) or experiment.origin.branch:
         return experiment
-    branch, chosen = _recorded(run, name) or _found(name), _chosen_fields(experiment)
+    branch, chosen = _recorded_branch(run, name) or _new_branch(name), _chosen_fields(experiment)
     name, values = f"{branch.parent}@{branch.step}", flatten(experiment)
     repeated = experiment.origin.repeated
     if repeated and given_values(repeated.record)["train.branch_from"] != name:
@@ -91,7 +91,7 @@ def _is_fixed(part: str) -> bool:
     return part not in ("optimizer", "schedule")
 
 
-def _found(name: str) -> Branch:
+def _new_branch(name: str) -> Branch:
     folder, step = split_step(name)
     if not has_record((parent := RunFolder(folder)).path):
         raise ConfigError(
@@ -103,7 +103,7 @@ def _found(name: str) -> Branch:
     return Branch(str(parent.path), [*before["batches"], own], values)
 
 
-def _recorded(run: RunFolder, name: str) -> Branch | None:
+def _recorded_branch(run: RunFolder, name: str) -> Branch | None:
     """A branch that has a checkpoint remembers its parent, and needs it no more."""
     if not (run.config_file.exists() and saved_steps(run) and "branch" in (record := run.record())):
         return None

@@ -22,7 +22,7 @@ def as_plain_text(corpus: Corpus) -> Corpus:
     return dataclasses.replace(corpus, examples=lambda: ((words(x),) for (x,) in corpus.examples()))
 
 
-def give_template(tokenizer: Tokenizer) -> None:
+def ensure_chat_template(tokenizer: Tokenizer) -> None:
     """A tokenizer that has no chat template gets the plain one, and the run keeps that."""
     if not tokenizer.chat_template:
         _log.info("The tokenizer has no chat template, so it gets one with User: and Assistant:")

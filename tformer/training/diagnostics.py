@@ -23,11 +23,16 @@ from tformer.models.parameters import by_path
 from tformer.models.pattern import Blocks
 from tformer.training.feeding import Fed
 from tformer.training.optimizers import Optimizer
-from tformer.training.parameter_groups import frozen_layers, keeping, rejoined, trainable
+from tformer.training.parameter_groups import (
+    frozen_layers,
+    keep_frozen_layers,
+    trainable,
+    with_frozen,
+)
 from tformer.training.step import RESERVED, TrainState, step_gradient
 from tformer.training.task import Task
 
-_FORWARD = {"embedding": -2, "encoder": -1}  # In the order of the forward pass, the rest follows.
+_FORWARD_ORDER = {"embedding": -2, "encoder": -1}  # Sort keys. All other parts have 0.
 _SUBLAYERS = {"self_attention", "cross_attention", "feed_forward"}
 
 
@@ -45,11 +50,12 @@ def diagnose(
     """The experiment's own values, and `by_layer` the built-in ones in the forward pass's order."""
     train, params, batch = experiment.train, state.params, task.before_split(fed.batch)
     metrics, gradient = step_gradient(task.loss, train, state, batch, key, step)
-    gradient = keeping(layers := frozen_layers(params, train.freeze, experiment.model), gradient)
+    layers = frozen_layers(params, train.freeze, experiment.model)
+    gradient = keep_frozen_layers(layers, gradient)
     update, _ = optimizer(*rates).update(gradient, state.optimizer, trainable(params, train.freeze))
     gradient, update = (
-        rejoined(x, jax.tree.map(jnp.zeros_like, params))
-        for x in (gradient, keeping(layers, update))
+        with_frozen(x, jax.tree.map(jnp.zeros_like, params))
+        for x in (gradient, keep_frozen_layers(layers, update))
     )
     found = collections.OrderedDict[str, Array]()  # `jit` would sort a plain dict.
     if by_layer:
@@ -59,7 +65,7 @@ def diagnose(
                 f"{name}/{layer}": jnp.sqrt(x) for layer, x in _squares(tree, experiment.model)
             }
     if experiment.measure:
-        found |= _checked(
+        found |= _checked_measures(
             experiment.measure(params, gradient, update, batch), RESERVED | {*metrics}
         )
     return replicated(found)
@@ -82,7 +88,7 @@ def _squares(tree: Any, config: ModelConfig, path: str = "") -> Iterator[tuple[s
                 jnp.float32(sum(jax.tree.leaves(own))),
             )
     elif isinstance(tree, dict) and (not path or any("blocks/" in x for x in by_path(tree))):
-        for key in sorted(tree, key=lambda key: _FORWARD.get(key, 0)):
+        for key in sorted(tree, key=lambda key: _FORWARD_ORDER.get(key, 0)):
             yield from _squares(tree[key], config, f"{path}/{key}")
     elif not path:  # Other containers have their parts' names in their paths alone.
         parts = collections.defaultdict[str, Any](int)
@@ -97,7 +103,7 @@ def _square(x: Array) -> Array:
     return jnp.square(x.astype(jnp.float32))
 
 
-def _checked(values: Any, taken: set[str]) -> dict[str, Array]:
+def _checked_measures(values: Any, taken: set[str]) -> dict[str, Array]:
     def is_scalar(x: Any) -> bool:
         return isinstance(x, jax.Array | np.ndarray | numbers.Real) and not getattr(x, "ndim", 0)
 

@@ -40,8 +40,8 @@ class Feeder:
         rows = self._rows or _count_rows(whole)
         padded = rows + -rows % self._shards
         indices = self._sharding.addressable_devices_indices_map((padded,)).values()
-        places = [range(padded)[index[0]] for index in indices]  # type: ignore[index]
-        own = slice(min(each.start for each in places), max(each.stop for each in places))
+        ranges = [range(padded)[index[0]] for index in indices]  # type: ignore[index]
+        own = slice(min(each.start for each in ranges), max(each.stop for each in ranges))
 
         def to_devices(part: np.ndarray) -> jax.Array:
             filled = np.zeros((padded, *part.shape[1:]), part.dtype)

@@ -32,7 +32,7 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
     if values.get("train.init_from") not in (name, absolute(name)):
         if experiment.tokenizer.file:
             raise ConfigError("train.init_from brings its own tokenizer: clear --tokenizer.file")
-        values = flatten(original := _opened(experiment).experiment)
+        values = flatten(original := _starting_checkpoint(experiment).experiment)
         values["data.prefix"] = original.data.source_like(
             None, experiment.data.source, experiment.data.target
         ).prefix
@@ -64,9 +64,9 @@ def starting_tokenizer(experiment: Experiment) -> Tokenizer | None:
     """None if `train.init_from` has none, or if the run has its own copy by now."""
     if not experiment.train.init_from or experiment.tokenizer.file:
         return None
-    if (
-        tokenizer := _opened(experiment).tokenizer
-    ) and not experiment.origin.format_1:  # The original may be of that format, which drops text.
+    tokenizer = _starting_checkpoint(experiment).tokenizer
+    # The starting model may be a run of format 1, whose tokenizer drops text.
+    if tokenizer and not experiment.origin.format_1:
         tokenizer.refuse_lost_text()
     return tokenizer
 
@@ -75,7 +75,7 @@ def starting_params(experiment: Experiment, mesh: Mesh) -> Params | None:
     """None without `train.init_from`. A classifier's head stays if it has as many labels."""
     if not (train := experiment.train).init_from:
         return None
-    original, labels = _opened(experiment), experiment.model.labels
+    original, labels = _starting_checkpoint(experiment), experiment.model.labels
     params = original.read(mesh, jnp.dtype(train.base_dtype) if train.lora_rank else None)
     had = original.experiment.model.labels
     if labels:
@@ -89,10 +89,10 @@ def starting_params(experiment: Experiment, mesh: Mesh) -> Params | None:
 
 def starting_digest(experiment: Experiment) -> str | None:
     """Of the weights of `train.init_from`. None without it."""
-    return _opened(experiment).digest() if experiment.train.init_from else None
+    return _starting_checkpoint(experiment).digest() if experiment.train.init_from else None
 
 
-def replacing(own: Params, given: Params) -> Params:
+def with_given_params(own: Params, given: Params) -> Params:
     """A task's parameters, with the given ones for the parts that both have, as `encoder`."""
     shared = {name: given[name] for name in given if isinstance(own, dict) and name in own}
     if not shared or jax.tree.map(jnp.shape, own | shared) != jax.tree.map(jnp.shape, own):
@@ -103,5 +103,5 @@ def replacing(own: Params, given: Params) -> Params:
     return own | shared
 
 
-def _opened(experiment: Experiment) -> Checkpoint:
+def _starting_checkpoint(experiment: Experiment) -> Checkpoint:
     return open_checkpoint(experiment.train.init_from, None, experiment)

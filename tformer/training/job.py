@@ -19,10 +19,10 @@ from tformer.devices.kept import Kept
 from tformer.devices.sharding import placed, shardings
 from tformer.layers.linear import Params
 from tformer.runs.folder import RunFolder
-from tformer.training.adapting import divided
+from tformer.training.adapting import split_for_lora
 from tformer.training.diagnostics import diagnose
 from tformer.training.feeding import Fed, Feeder
-from tformer.training.finetuning import replacing
+from tformer.training.finetuning import with_given_params
 from tformer.training.optimizers import optimizer_for
 from tformer.training.parameter_groups import rate_scales, trainable
 from tformer.training.step import TrainState, compile_step, init_state
@@ -100,8 +100,8 @@ def first_state(
     experiment: Experiment, init: Callable, key: jax.Array, given: Params | None = None
 ) -> TrainState:
     """The state before the first step, with the parameters of `init` and those that are `given`."""
-    params = init(key) if given is None else replacing(init(key), given)
-    params, base = divided(jax.random.fold_in(key, 1), params, experiment)
+    params = init(key) if given is None else with_given_params(init(key), given)
+    params, base = split_for_lora(jax.random.fold_in(key, 1), params, experiment)
     return init_state(params, optimizer_for(experiment), experiment.train, base)
 
 
@@ -110,11 +110,14 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     optimizer = optimizer_for(experiment)
     init = functools.partial(first_state, experiment, task.init)
     shapes = jax.eval_shape(init, jax.random.key(0))
-    described, train = _description(experiment, task), experiment.train
-    step = compile_step(task.loss, optimizer, train, task.before_split, experiment.model, described)
-    hasty = {"xla_backend_optimization_level": 1}  # It runs once, and compiles in half the time.
-    options = {"out_shardings": shardings(shapes, mesh), "compiler_options": hasty}
-    start = Kept(init, lambda *_: described, donate_argnums=1, **options)
+    description, train = _description(experiment, task), experiment.train
+    step = compile_step(
+        task.loss, optimizer, train, task.before_split, experiment.model, description
+    )
+    # `init` runs only once, and with less optimization it compiles in half the time.
+    fast_compile = {"xla_backend_optimization_level": 1}
+    options = {"out_shardings": shardings(shapes, mesh), "compiler_options": fast_compile}
+    start = Kept(init, lambda *_: description, donate_argnums=1, **options)
     diagnosis = functools.partial(diagnose, experiment, task, optimizer)
     return Programs(shapes, start, step, jax.jit(diagnosis, static_argnames="by_layer"))
 

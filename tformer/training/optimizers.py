@@ -118,7 +118,7 @@ def optimizer_for(experiment: Experiment) -> Optimizer:
         rate: ArrayLike = config.learning_rate, decay: ArrayLike | None = None, scales: Any = None
     ) -> optax.GradientTransformation:
         chosen = (
-            _at_this_rate(own(experiment, rate))
+            _with_current_hyperparams(own(experiment, rate))
             if own
             else built_in_optimizer(experiment, rate, decay)
         )
@@ -155,7 +155,9 @@ def for_new_betas(state: Any, old: Sequence[float], config: OptimizerConfig) -> 
     return jax.tree.map(rescaled, state, is_leaf=is_adam)
 
 
-def _at_this_rate(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+def _with_current_hyperparams(
+    optimizer: optax.GradientTransformation,
+) -> optax.GradientTransformation:
     """`optax.inject_hyperparams` reads the rate from its state, which was made for another step."""
 
     def injects(node: Any) -> bool:

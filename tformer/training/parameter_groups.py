@@ -39,14 +39,17 @@ def frozen_layers(
     leaves = by_path(params)
     if not (patterns := tuple(each for each in patterns if _names_layers(each, leaves))):
         return {}
-    names = {x: _by_layer(x, leaves[x].shape[0], model) for x in leaves if "/blocks/" in f"/{x}"}
+    stacked = [path for path in leaves if "/blocks/" in f"/{path}"]
+    names = {path: _paths_by_layer(path, leaves[path].shape[0], model) for path in stacked}
     known = [name for each in names.values() for name in each] or leaves
-    patterns = tuple(each for pattern in patterns for each in _one_by_one(pattern))
+    patterns = tuple(each for pattern in patterns for each in _expand_layer_range(pattern))
     frozen = {name for x in patterns for name in fitting(known, x, _NO_PARAMETER.format(x))}
     return {path: mask for path in names if (mask := np.isin(names[path], [*frozen])).any()}
 
 
-def keeping(layers: dict[str, np.ndarray], new: Params, old: Params | None = None) -> Params:
+def keep_frozen_layers(
+    layers: dict[str, np.ndarray], new: Params, old: Params | None = None
+) -> Params:
     """`new`, but with the values of `old`, or else zeros, in the `frozen_layers`."""
     leaves, kept = by_path(new), by_path(old or {})
     for path in layers.keys() & leaves.keys():
@@ -64,7 +67,7 @@ def rate_scales(free: Params, config: OptimizerConfig) -> np.ndarray:
     return np.array([*scales.values()], np.float32)
 
 
-def rejoined(free: Any, params: Params) -> Params:
+def with_frozen(free: Any, params: Params) -> Params:
     """The arrays of `free`, and those of `params` where it has None."""
     return jax.tree.map(lambda old, new: old if new is None else new, params, free)
 
@@ -74,7 +77,7 @@ def _names_layers(pattern: str, paths: Iterable[str]) -> bool:
     return bool(has_index) and not any(fits(path, pattern) for path in paths)
 
 
-def _one_by_one(pattern: str) -> list[str]:
+def _expand_layer_range(pattern: str) -> list[str]:
     """A pattern for each layer of a range. As a wildcard, [0-11] would mean the digits 0 and 1."""
     if not (found := re.search(r"(?<![^/])\[(\d{1,4})(?:-(\d{1,4}))?\](?![^/])", pattern)):
         return [pattern]
@@ -82,7 +85,7 @@ def _one_by_one(pattern: str) -> list[str]:
     return [pattern.replace(found[0], str(layer), 1) for layer in range(first, last + 1)]
 
 
-def _by_layer(path: str, count: int, model: ModelConfig) -> list[str]:
+def _paths_by_layer(path: str, count: int, model: ModelConfig) -> list[str]:
     stack, _, rest = f"/{path}".partition("/blocks/")
     layers: Iterable[int] = range(count)
     if model.pattern and stack in ("/encoder", "/decoder"):

@@ -97,9 +97,9 @@ def _step_memory(
 def sized(experiment: Experiment) -> Experiment:
     """With the vocabulary that the tokenizer has, or will have on enough text."""
     check_sections(experiment)
-    tokenizer, fills = experiment.tokenizer, not experiment.model.decoder_layers
+    tokenizer, is_masked_lm = experiment.tokenizer, not experiment.model.decoder_layers
     size = min(tokenizer.vocab_size, _CHARACTER_TOKENS if tokenizer.kind == "characters" else 2**31)
-    size = Tokenizer(tokenizer.file, mask=fills).vocab_size if tokenizer.file else size
+    size = Tokenizer(tokenizer.file, mask=is_masked_lm).vocab_size if tokenizer.file else size
     return resolve(experiment, experiment.model.vocab_size or size)
 
 

@@ -30,7 +30,9 @@ def exactly_repeated(experiment: Experiment) -> Record | None:
     is_varied = any(
         not has_role(x, Role.FREE_ON_RESUME) for x in changes(repeated.record, experiment)
     )
-    return None if is_varied or _asked(experiment).intersection(SPLIT_FIELDS) else repeated.record
+    if is_varied or _changed_fields(experiment).intersection(SPLIT_FIELDS):
+        return None
+    return repeated.record
 
 
 def text_digests(experiment: Experiment) -> dict[str, str]:
@@ -52,7 +54,7 @@ def check_repeat(
     """
     if not experiment.origin.repeated:
         return
-    (folder, record), asked = experiment.origin.repeated, _asked(experiment)
+    (folder, record), asked = experiment.origin.repeated, _changed_fields(experiment)
     objective = objective_spec(experiment.model, experiment.train.objective)
     is_read_alike = not any(has_role(name, Role.READING) for name in asked)
     is_read_alike &= objective == recorded_objective(given_values(record))
@@ -80,7 +82,7 @@ def check_repeat(
         )
 
 
-def _asked(experiment: Experiment) -> set[str]:
+def _changed_fields(experiment: Experiment) -> set[str]:
     """The fields that the user has set, or that differ from the repeated run's in another way."""
     assert experiment.origin.repeated
     changed = changes(experiment.origin.repeated.record, experiment).keys() - {"data.commits"}

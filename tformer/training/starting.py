@@ -39,7 +39,7 @@ def state_after(job: Job, step: int) -> tuple[TrainState, int]:
     if not step:
         return job.programs.init(job.keys[0], starting_params(experiment, job.mesh)), 0
     if (branch := experiment.origin.branch) and step == branch.step:
-        return _of_parent(job, branch)
+        return _parent_state(job, branch)
     items = checkpoints.restore(job.run, step, checkpoint_items(shapes, 0), job.mesh)
     weights, rest = items["params"], items["training"]
     average = None if shapes.average is None else weights
@@ -87,7 +87,7 @@ def log_start(job: Job) -> None:
         _log.info("%sResuming from step %d", job.label, job.start)
 
 
-def _of_parent(job: Job, branch: Branch) -> tuple[TrainState, int]:
+def _parent_state(job: Job, branch: Branch) -> tuple[TrainState, int]:
     """The parent may have had another optimizer, or no moving average, so its arrays go by path."""
     experiment, shapes = job.experiment, dataclasses.replace(job.programs.shapes, base=None)
     wanted = {"params": shapes.params, "training": None}

@@ -25,7 +25,12 @@ from tformer.layers.linear import Params
 from tformer.training.adapting import Base
 from tformer.training.feeding import Fed
 from tformer.training.optimizers import Optimizer
-from tformer.training.parameter_groups import frozen_layers, keeping, rejoined, trainable
+from tformer.training.parameter_groups import (
+    frozen_layers,
+    keep_frozen_layers,
+    trainable,
+    with_frozen,
+)
 from tformer.training.task import Loss
 
 RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}
@@ -82,8 +87,8 @@ def compile_step(
     # A donated state is updated in place. To find a NaN, JAX must run the step again on the old.
     donate = train.implementation != "plain" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
     options = compiler_options(train.implementation)
-    is_wide = compute_dtype(train.precision) == jnp.float32  # Then users' layers are exact too.
-    update = full_precision()(train_step) if is_wide else train_step
+    is_float32 = compute_dtype(train.precision) == jnp.float32  # Then users' layers are exact too.
+    update = full_precision()(train_step) if is_float32 else train_step
     step = functools.partial(update, loss, before_split, optimizer, train, model)
     donated = 0 if donate else ()
     return Kept(step, lambda *_: description, donate_argnums=donated, compiler_options=options)
@@ -107,21 +112,24 @@ def train_step(
     """
     batch, free = before_split(fed.batch), trainable(state.params, train.freeze)
     metrics, gradient = step_gradient(loss, train, state, batch, key, step)
-    gradient = keeping(layers := frozen_layers(state.params, train.freeze, model), gradient)
+    layers = frozen_layers(state.params, train.freeze, model)
+    gradient = keep_frozen_layers(layers, gradient)
     updates, optimizer_state = optimizer(*rates).update(gradient, state.optimizer, free)
-    params = rejoined(optax.apply_updates(free, keeping(layers, updates)), state.params)
+    updates = keep_frozen_layers(layers, updates)
+    params = with_frozen(optax.apply_updates(free, updates), state.params)
     average: Any = state.average
     if average is not None:
         # This share makes the average unbiased: after step 1 it is that step's parameters.
         share = (1 - train.average_decay) / (1 - train.average_decay**step)
         average = optax.incremental_update(params, average, share)
-        average = keeping(layers, rejoined(trainable(average, train.freeze), params), params)
+        average = with_frozen(trainable(average, train.freeze), params)
+        average = keep_frozen_layers(layers, average, params)
     metrics |= {
         "gradient_norm": optax.tree.norm(gradient),
         "parameter_norm": optax.tree.norm(params),
     }
     state = dataclasses.replace(state, params=params, optimizer=optimizer_state, average=average)
-    return _in_place(state), replicated(metrics)
+    return _sharded_like_params(state), replicated(metrics)
 
 
 def step_gradient(
@@ -135,7 +143,7 @@ def step_gradient(
     """That step's metrics, and its gradient, which has None for each frozen parameter."""
 
     def loss_of(free: Params, batch: dict[str, Array], keys: Array) -> tuple:
-        return loss(state.whole(rejoined(free, state.params)), batch, keys)
+        return loss(state.whole(with_frozen(free, state.params)), batch, keys)
 
     free, step_key = trainable(state.params, train.freeze), jax.random.fold_in(key, step)
     return mean_gradient(loss_of, free, batch, step_key, train.micro_batches)
@@ -154,7 +162,7 @@ def mean_gradient(
 
     def of_part(part: tuple) -> tuple[Params, dict[str, Array]]:
         gradient, sums = jax.grad(_summed(loss), has_aux=True)(params, *jax.tree.map(by_rows, part))
-        return _in_place(gradient), sums
+        return _sharded_like_params(gradient), sums
 
     if parts == 1:
         sums = of_part(inputs)
@@ -194,7 +202,7 @@ def _summed(loss: Loss) -> Callable[..., tuple[Array, dict[str, Array]]]:
     return summed
 
 
-def _in_place(tree: Any) -> Any:
+def _sharded_like_params(tree: Any) -> Any:
     """Split over the mesh as the parameters are, whatever XLA would find convenient."""
     if shards(*AXES) == 1:
         return tree

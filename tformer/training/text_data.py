@@ -19,7 +19,7 @@ from tformer.data.tokenizer import Tokenizer, UnknownTextError
 from tformer.data.vocabulary import check_encodable, tokenizer_for
 from tformer.errors import ConfigError, InputError
 from tformer.training.budget import rows_after, with_budget
-from tformer.training.chat_data import as_plain_text, give_template
+from tformer.training.chat_data import as_plain_text, ensure_chat_template
 from tformer.training.finetuning import starting_tokenizer
 
 _log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def choose_tokenizer(
         )
     if tokenizer:
         if has_chat := any(corpus.holds_chat for corpus in corpora):
-            give_template(tokenizer)
+            ensure_chat_template(tokenizer)
         _check_fits(experiment, tokenizer, splits, has_chat)
     elif len(of_ids) < len(corpora) or objective.masks_tokens:
         why = "to mask them" if objective.masks_tokens else "to read the text beside them"
