@@ -34,15 +34,19 @@ class Encoded(NamedTuple):
 
 def translation(source: list[int], target: list[int], tokenizer: Tokenizer) -> Encoded:
     """Each token of the target, and then its end, from the source and the tokens before it."""
-    return _after(tokenizer.roles.start, target, tokenizer, tokenizer.as_source(source))
+    return _next_token_example(
+        tokenizer.roles.start, target, tokenizer, tokenizer.as_source(source)
+    )
 
 
 def continuation(prompt: list[int], text: list[int], tokenizer: Tokenizer) -> Encoded:
     """Each token of the text, and then its end. The prompt is only read."""
-    return _after(tokenizer.as_prompt(prompt), text, tokenizer, [])
+    return _next_token_example(tokenizer.as_prompt(prompt), text, tokenizer, [])
 
 
-def _after(given: list[int], text: list[int], tokenizer: Tokenizer, source: list[int]) -> Encoded:
+def _next_token_example(
+    given: list[int], text: list[int], tokenizer: Tokenizer, source: list[int]
+) -> Encoded:
     targets = [UNSCORED] * (len(given) - 1) + [*text, tokenizer.end_id]
     return Encoded([*given, *text], targets, source)
 
@@ -58,25 +62,25 @@ def masked(ids: list[int], indices: Iterable[int], tokenizer: Tokenizer) -> Enco
 
 
 def lay_out(
-    rows: Iterable[Iterable[Encoded]], count: int, room: tuple[int, int], typed: bool = False
+    rows: Iterable[Iterable[Encoded]], count: int, widths: tuple[int, int], typed: bool = False
 ) -> Batch:
-    """Writes rows of examples into `count` rows, with `room` for sources and for tokens.
+    """Writes rows of examples into `count` rows, with `widths` for sources and for tokens.
 
     A batch that is `typed` has `token_types` too.
     """
-    source, source_ids = np.zeros((2, count, room[0]), np.int32)
-    tokens, segment_ids, types = np.zeros((3, count, room[1]), np.int32)
+    source, source_ids = np.zeros((2, count, widths[0]), np.int32)
+    tokens, segment_ids, types = np.zeros((3, count, widths[1]), np.int32)
     targets = np.full_like(tokens, UNSCORED)
     for row, examples in enumerate(rows):
-        own = theirs = slice(0, 0)
+        span = source_span = slice(0, 0)
         for segment, example in enumerate(examples, 1):
-            own = slice(own.stop, own.stop + len(example.tokens))
-            theirs = slice(theirs.stop, theirs.stop + len(example.source))
-            tokens[row, own], targets[row, own] = example.tokens, example.targets
-            source[row, theirs] = example.source
-            segment_ids[row, own] = source_ids[row, theirs] = segment
-            types[row, own.stop - example.second : own.stop] = 1
+            span = slice(span.stop, span.stop + len(example.tokens))
+            source_span = slice(source_span.stop, source_span.stop + len(example.source))
+            tokens[row, span], targets[row, span] = example.tokens, example.targets
+            source[row, source_span] = example.source
+            segment_ids[row, span] = source_ids[row, source_span] = segment
+            types[row, span.stop - example.second : span.stop] = 1
     batch = {"tokens": tokens, "segment_ids": segment_ids, "targets": np.maximum(targets, 0)}
     batch["weights"] = (targets != UNSCORED).astype(np.float32)
     batch |= {"token_types": types} if typed else {}
-    return batch | {"source": source, "source_segment_ids": source_ids} if room[0] else batch
+    return batch | {"source": source, "source_segment_ids": source_ids} if widths[0] else batch

@@ -32,8 +32,8 @@ def caching() -> Iterator[None]:
     try:
         yield
     except WriteError as error:
-        cure = ". That is tformer's cache, which XDG_CACHE_HOME=FOLDER puts elsewhere"
-        raise WriteError(str(error).removesuffix(cure) + cure) from error
+        advice = ". That is tformer's cache, which XDG_CACHE_HOME=FOLDER puts elsewhere"
+        raise WriteError(str(error).removesuffix(advice) + advice) from error
 
 
 def cache_folder(name: str) -> Path:
@@ -83,11 +83,11 @@ def cached_files(name: str, key: str, build: Callable[[Path], dict]) -> CachedFi
     The folder gets its name only when it is whole, and is built again if a file has changed.
     """
     folder = cache_folder(name) / key
-    if whole := _if_whole(folder):
-        return whole
+    if cached := _if_intact(folder):
+        return cached
     with caching(), locked(folder.with_suffix(".lock")):
-        if whole := _if_whole(folder):  # Another launch built it meanwhile.
-            return whole
+        if cached := _if_intact(folder):  # Another launch built it meanwhile.
+            return cached
         draft = folder.with_suffix(".draft")
         for remains in (folder, draft):
             shutil.rmtree(remains, ignore_errors=True)
@@ -102,7 +102,7 @@ def cached_files(name: str, key: str, build: Callable[[Path], dict]) -> CachedFi
     return CachedFiles(folder, **json.loads(json.dumps(index)))
 
 
-def _if_whole(folder: Path) -> CachedFiles | None:
+def _if_intact(folder: Path) -> CachedFiles | None:
     index = _read_entry(folder / _INDEX)
     with contextlib.suppress(FileNotFoundError):  # Another launch is making it anew.
         if index and index["digest"] == _digest(folder):

@@ -41,7 +41,7 @@ class ChatFormat:
             raise InputError(
                 "this model has no chat template: use generate, or fine-tune it on conversations"
             )
-        with _refusing():
+        with _template_errors():
             self._template = _environment().from_string(tokenizer.chat_template)
         ids = {"bos": tokenizer.start_id, "eos": tokenizer.end_id, "pad": tokenizer.pad_id}
         self._spellings = {f"{role}_token": tokenizer.spelling(x) for role, x in ids.items()}
@@ -49,7 +49,7 @@ class ChatFormat:
 
     def render(self, messages: Messages, *, for_reply: bool = False) -> str:
         """The text of the messages and, `for_reply`, the opening of the assistant's turn."""
-        with _refusing():
+        with _template_errors():
             return self._template.render(
                 messages=messages, add_generation_prompt=for_reply, tools=None, **self._spellings
             )
@@ -118,8 +118,8 @@ def check_conversations(corpus: Corpus, tokenizer: Tokenizer) -> None:
             try:
                 chat.render(json.loads(cell))
             except InputError as error:
-                place = getattr(cell, "place", f"{corpus.name}, conversation {number}")
-                raise InputError(f"{place}: {error}") from None
+                location = getattr(cell, "location", f"{corpus.name}, conversation {number}")
+                raise InputError(f"{location}: {error}") from None
         return True
 
     chat = chat_format(tokenizer)
@@ -127,7 +127,7 @@ def check_conversations(corpus: Corpus, tokenizer: Tokenizer) -> None:
 
 
 @contextlib.contextmanager
-def _refusing() -> Iterator[None]:
+def _template_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A template can raise whatever Python's operators can.

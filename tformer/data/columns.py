@@ -68,9 +68,9 @@ class Columns:
 
     def matches(self, header: Sequence[str], nested: bool) -> list[list[int]]:
         """For each of `names`, the places in `header` that it may mean."""
-        return [_places(name, header, nested) for name in self.names]
+        return [_matching_indices(name, header, nested) for name in self.names]
 
-    def merit(self, cells: Sequence[str]) -> tuple[int, bool]:
+    def header_score(self, cells: Sequence[str]) -> tuple[int, bool]:
         """Ranks rows as the header: one that holds the columns, and failing that, not a title."""
         found = sum(map(bool, self.matches(cells, nested=False)))
         return found, sum(map(bool, map(str.strip, cells))) > 1
@@ -80,21 +80,21 @@ class Columns:
         if not self.names and len(header) == self.count and IDS not in header:
             return list(range(self.count))
         if not self.names:
-            if self.count == 1 and len(text := _places("text", header, False)) == 1:
+            if self.count == 1 and len(text := _matching_indices("text", header, False)) == 1:
                 return text
-            if _places(IDS, header, False):
+            if _matching_indices(IDS, header, False):
                 raise UnnamedColumnError(origin, "token ids", IDS)
             raise self.unnamed(header, origin)
         matches = self.matches(header, nested)
-        for name, places in zip(self.names, matches, strict=True):
-            if len(places) != 1:
-                fault = "several columns named" if places else "no column"
+        for name, indices in zip(self.names, matches, strict=True):
+            if len(indices) != 1:
+                fault = "several columns named" if indices else "no column"
                 flag = " --data.label" if name == self.names[-1] else " --data.target"
                 raise InputError(
                     f"{origin} has {fault} {name!r}: choose{flag * self.labelled} by name, or by "
                     f"number from 1, among {_listed(header)}"
                 )
-        return [places[0] for places in matches]
+        return [indices[0] for indices in matches]
 
     def unnamed(self, header: Sequence[str], origin: object) -> InputError:
         """The error for a file in which they are not plain to see."""
@@ -105,28 +105,28 @@ class Columns:
         )
 
 
-def examples_in(rows: Iterable[list[str]], places: Sequence[int]) -> Iterator[Example]:
+def examples_in(rows: Iterable[list[str]], indices: Sequence[int]) -> Iterator[Example]:
     """The cells at those places, of each row that is not empty."""
     for cells in rows:
         if "".join(cells).strip():
-            yield tuple(cells[place] if place < len(cells) else "" for place in places)
+            yield tuple(cells[index] if index < len(cells) else "" for index in indices)
 
 
-def tell_of_title(origin: object, header: str, above: Iterable[str]) -> None:
+def warn_of_title(origin: object, header: str, above: Iterable[str]) -> None:
     """Logs that text above a table's header is no part of the table."""
     if "".join(above).strip():
         note_once(f"{origin}: {header} is the header, so what is above it is left out")
 
 
-def _places(name: str, header: Sequence[str], nested: bool) -> list[int]:
+def _matching_indices(name: str, header: Sequence[str], nested: bool) -> list[int]:
     """Case and outer spaces do not count. If `nested`, `en` also finds `translation.en`."""
     if name.isdecimal():
         return [int(name) - 1] if int(name) <= len(header) else []
     folded, wanted = [cell.strip().casefold() for cell in header], name.strip().casefold()
-    whole = [place for place, cell in enumerate(folded) if cell == wanted]
+    whole = [index for index, cell in enumerate(folded) if cell == wanted]
     if whole or not nested:
         return whole
-    return [place for place, cell in enumerate(folded) if cell.endswith(f".{wanted}")]
+    return [index for index, cell in enumerate(folded) if cell.endswith(f".{wanted}")]
 
 
 def _listed(header: Sequence[str]) -> str:

@@ -18,15 +18,15 @@ _MOST_MESSAGES = 2000  # Each reply renders all that comes before it.
 
 
 class Conversation(str):
-    """Messages as the JSON text of one cell. It knows its `place` in the file that it came from."""
+    """A cell that holds chat messages as JSON text. `location` is its file and row, for errors."""
 
-    place: str
+    location: str
 
     @staticmethod
-    def of_record(record: Any, column: str, place: str) -> "Conversation":
+    def of_record(record: Any, column: str, location: str) -> "Conversation":
         """The messages in that column, after any `system` prompt that has a column of its own."""
         try:
-            record, column = by_plain_keys(record), column.strip().casefold()
+            record, column = with_folded_keys(record), column.strip().casefold()
             if record.get(column) is None:
                 raise InputError(f"there is no {column!r}")
             if record.get("tools") not in (None, "", [], "[]"):
@@ -37,9 +37,9 @@ class Conversation(str):
             if not any(message["role"] == "assistant" for message in messages[1:]):
                 raise InputError("the conversation has no reply of the assistant's to learn")
         except InputError as error:
-            raise InputError(f"{place}: {error}") from None
+            raise InputError(f"{location}: {error}") from None
         cell = Conversation(json.dumps(messages, ensure_ascii=False))
-        cell.place = place
+        cell.location = location
         return cell
 
 
@@ -57,7 +57,7 @@ def _parsed(value: Any) -> Any:
 
 def is_message(value: Any) -> bool:
     """Whether a JSON value is meant as a chat message, be it well-formed or not."""
-    return bool(by_plain_keys(value).keys() & {"role", "from"})
+    return bool(with_folded_keys(value).keys() & {"role", "from"})
 
 
 def checked_messages(messages: Any) -> Messages:
@@ -70,7 +70,7 @@ def checked_messages(messages: Any) -> Messages:
     return [_checked(message, f"message {number}") for number, message in enumerate(messages, 1)]
 
 
-def by_plain_keys(value: Any) -> dict[str, Any]:
+def with_folded_keys(value: Any) -> dict[str, Any]:
     """A record's cells by their names in lower case, without outer spaces. Else nothing."""
     items = value.items() if isinstance(value, Mapping) else ()
     return {str(key).strip().casefold(): each for key, each in items}
@@ -79,7 +79,7 @@ def by_plain_keys(value: Any) -> dict[str, Any]:
 def _checked(message: Any, name: str) -> dict[str, str]:
     if not isinstance(message, Mapping):
         raise InputError(f"{name} must be an object with a role and its content")
-    message = by_plain_keys(message)
+    message = with_folded_keys(message)
     role, content = (
         message.get(x, message.get(y)) for x, y in (("role", "from"), ("content", "value"))
     )

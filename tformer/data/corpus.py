@@ -31,7 +31,7 @@ _FORMATS = {
     **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "xlsx"),
     **{".tab": "tsv", ".jsonl": "json", ".ndjson": "json", ".pq": "parquet"},
 }
-_UNREAD = (
+_UNSUPPORTED = (
     ".pdf",
     ".doc",
     ".docx",
@@ -81,7 +81,7 @@ class Corpus:
         """Changes whenever the examples may have."""
         return fingerprint(_READER_VERSION, self.fingerprint, self.reading)
 
-    def kept(self) -> "Corpus":
+    def cached(self) -> "Corpus":
         """The same, from the cache after its first reading: for a small one that is far to seek."""
         key = self.cache_key
         return dataclasses.replace(
@@ -208,14 +208,14 @@ def _open(config: DataConfig, split: str, columns: Columns, format_1: bool) -> C
     name = getattr(config, split)
     if name in _GENERATED:
         pairs = number_pairs(_GENERATED[name])
-        places = columns.find(["en", "nl"], name)
-        rows = [tuple(pair[place] for place in places) for pair in pairs]
+        indices = columns.find(["en", "nl"], name)
+        rows = [tuple(pair[index] for index in indices) for pair in pairs]
         return Corpus(name, fingerprint(rows), lambda: rows)
     if name.startswith("hf:"):
         hub = HubSplit.parse(name, config, format_1).pinned(config)
         key = fingerprint(hub.identity(), columns.names, columns.count)
         corpus = Corpus(name, key, lambda: hub.examples(columns))
-        return corpus if split == "train" else corpus.kept()
+        return corpus if split == "train" else corpus.cached()
     return _open_files(config, split, columns, format_1)
 
 
@@ -284,9 +284,11 @@ def format_of(path: Path, config: DataConfig, format_1: bool = False) -> str:
     if config.format != "auto":
         return config.format
     suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-    if format_1 and (suffix in _UNREAD or _FORMATS.get(suffix) in ("tmx", "xlsx", *ID_FORMATS)):
+    if format_1 and (
+        suffix in _UNSUPPORTED or _FORMATS.get(suffix) in ("tmx", "xlsx", *ID_FORMATS)
+    ):
         return "text"
-    if suffix in _UNREAD:
+    if suffix in _UNSUPPORTED:
         raise InputError(f"cannot read {path}: unpack it or save it as text, or leave it out")
     return _FORMATS.get(suffix, "text")
 

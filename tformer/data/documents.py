@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tformer.data.files import read_text
 
-_MOST = 2**18  # Characters. Tokenizing takes some hundred bytes of memory for each.
+_MOST_CHARACTERS = 2**18  # Tokenizing takes some hundred bytes of memory for each.
 
 
 def read_documents(path: Path, encoding: str) -> Iterator[str]:
@@ -26,8 +26,8 @@ def in_parts(blocks: Iterable[str]) -> Iterator[str]:
     text = ""
     for block in blocks:
         text, start = text + block, 0
-        while len(text) - start > _MOST:
-            within = start + _MOST // 2, start + _MOST
+        while len(text) - start > _MOST_CHARACTERS:
+            within = start + _MOST_CHARACTERS // 2, start + _MOST_CHARACTERS
             end = text.rfind("\n", *within) + 1 or text.rfind(" ", *within) + 1 or within[1]
             yield text[start:end]
             start = end

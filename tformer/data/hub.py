@@ -42,8 +42,8 @@ class HubSplit:
                 "hf:wmt/wmt14:de-en:train or, with no config, hf:bentrevett/multi30k::train"
             )
         # `datasets` would read a folder of that name in the current one, too, in the hub's place.
-        places = [local(data, parts[1]), *([] if format_1 else [Path(parts[1]).absolute()])]
-        folder = next(filter(Path.is_dir, places), None)
+        candidates = [local(data, parts[1]), *([] if format_1 else [Path(parts[1]).absolute()])]
+        folder = next(filter(Path.is_dir, candidates), None)
         return cls(parts[1], parts[2], parts[3], parts[4], folder, format_1)
 
     @property

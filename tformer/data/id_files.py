@@ -30,11 +30,11 @@ class MappedIds:
     def __len__(self) -> int:
         return sum(map(len, self.arrays))
 
-    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         starts = np.cumsum([0, *map(len, self.arrays)])
-        owners, found = starts.searchsorted(places, "right") - 1, np.empty(places.shape, np.int32)
+        owners, found = starts.searchsorted(indices, "right") - 1, np.empty(indices.shape, np.int32)
         for owner in np.unique(owners):
-            found[owners == owner] = self.arrays[owner][places[owners == owner] - starts[owner]]
+            found[owners == owner] = self.arrays[owner][indices[owners == owner] - starts[owner]]
         return found
 
     def between(self, start: int, stop: int) -> "MappedIds":
@@ -44,7 +44,7 @@ class MappedIds:
         parts = (x[max(0, start - at) : max(0, stop - at)] for x, at in pairs)
         return MappedIds([x for x in parts if len(x)], self.largest)
 
-    def stretches(self, length: int) -> Iterator[np.ndarray]:
+    def chunks(self, length: int) -> Iterator[np.ndarray]:
         """All of the ids, at most so many at a time."""
         return (x[at : at + length] for x in self.arrays for at in range(0, len(x), length))
 

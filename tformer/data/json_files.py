@@ -82,29 +82,29 @@ def _holds_messages(name: str, value: Any) -> bool:
 def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int, Any]]:
     """Each value, or each element of an outer array, with the line on which it starts."""
     blocks = read_text(path, encoding, corpus=True)
-    text, place, line, in_array, is_first = "", 0, 1, False, True
+    text, cursor, line, in_array, is_first = "", 0, 1, False, True
 
     def read_more() -> bool:
-        nonlocal text, place
-        more = "".join(itertools.islice(blocks, 2 + (len(text) - place >> 16)))  # Doubles it.
-        text, place = text[place:] + more, 0
+        nonlocal text, cursor
+        more = "".join(itertools.islice(blocks, 2 + (len(text) - cursor >> 16)))  # Doubles it.
+        text, cursor = text[cursor:] + more, 0
         return bool(more)
 
     def advance(end: int) -> None:
-        nonlocal place, line
-        place, line = end, line + text.count("\n", place, end)
+        nonlocal cursor, line
+        cursor, line = end, line + text.count("\n", cursor, end)
 
     while True:
-        advance(_BETWEEN.match(text, place).end())  # type: ignore[union-attr]
-        if len(text) - place < 1024 and read_more():
+        advance(_BETWEEN.match(text, cursor).end())  # type: ignore[union-attr]
+        if len(text) - cursor < 1024 and read_more():
             continue
-        if place == len(text):
+        if cursor == len(text):
             break
-        if text[place] == "]" if in_array else opening.match(text, place):
-            place, in_array = place + 1, not in_array
+        if text[cursor] == "]" if in_array else opening.match(text, cursor):
+            cursor, in_array = cursor + 1, not in_array
             continue
         try:
-            row, end = _DECODER.raw_decode(text, place)
+            row, end = _DECODER.raw_decode(text, cursor)
         except RecursionError:
             fault = f"values may nest at most {MOST_NESTING} deep"
             raise InputError(f"{path}, line {line}: {fault}") from None
@@ -112,11 +112,11 @@ def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int,
             cut_off = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
             may_hold_all = is_first and not in_array and len(text) - error.pos <= MOST_CHARACTERS
             most = _MOST_IN_ONE_OBJECT if may_hold_all else MOST_CHARACTERS
-            if cut_off and len(text) - place > most:
+            if cut_off and len(text) - cursor > most:
                 fault = f"a value may have at most {most:,} characters"
                 fault += ": save its rows as JSON Lines" * may_hold_all
                 raise InputError(f"{path}, line {line}: {fault}") from None
-            wrong_line = line + text.count("\n", place, error.pos)
+            wrong_line = line + text.count("\n", cursor, error.pos)
             if cut_off and read_more():
                 continue
             start = f", in the row from line {line}" if wrong_line > line else ""

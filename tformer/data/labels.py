@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from tformer.data.cache import cached_json
 from tformer.data.corpus import Corpus, is_complete
-from tformer.data.overlap import plain
+from tformer.data.overlap import folded
 from tformer.errors import ConfigError, InputError
 
 _MOST_LABELS, _LONGEST_LABEL = 10_000, 1000
@@ -80,7 +80,7 @@ def labels_in(corpus: Corpus) -> list[str]:
 
 
 def _compared(label: str) -> str:
-    return _as_whole_number(plain(unicodedata.normalize("NFKC", label)))
+    return _as_whole_number(folded(unicodedata.normalize("NFKC", label)))
 
 
 def _as_whole_number(label: str) -> str:

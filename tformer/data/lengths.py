@@ -60,12 +60,12 @@ def in_pieces(text: str, fits: Callable[[str], bool], sentences: int | None) -> 
         if len(piece := waiting.pop()) < 2 or fits(piece):
             pieces.append(piece)
             continue
-        places = (
+        breaks = (
             [m.end() for m in each.finditer(piece) if m.end() < len(piece)] for each in _BREAKS
         )
         middle = len(piece) // 2
-        place = min(next(filter(None, places), [middle]), key=lambda at: abs(at - middle))
-        waiting += [piece[place:].strip(), piece[:place].strip()]
+        cut = min(next(filter(None, breaks), [middle]), key=lambda at: abs(at - middle))
+        waiting += [piece[cut:].strip(), piece[:cut].strip()]
     return pieces
 
 

@@ -108,11 +108,11 @@ def count_shared(scored: Corpus, train: Corpus) -> int:
     return sum(counts.pop(_key(train, example), 0) for example in train.examples())
 
 
-def plain(text: str) -> str:
+def folded(text: str) -> str:
     """The form in which two texts are compared."""
     return normalized(text).casefold()
 
 
 def _key(corpus: Corpus, example: Example) -> bytes:
-    texts = "\0".join(map(plain, corpus.texts(example)))
+    texts = "\0".join(map(folded, corpus.texts(example)))
     return hashlib.blake2b(texts.encode(), digest_size=16).digest()

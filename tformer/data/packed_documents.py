@@ -58,11 +58,11 @@ class PackedDocuments:
             "{0:,} tokens of {documents:,} documents in rows of {1}; dropped {empty:,} empty ones"
         ).format(len(self._tokens), self._length, **self._summary)
 
-    def batch(self, seed: int, step: int, places: range, part: slice = slice(None)) -> Batch:
+    def batch(self, seed: int, step: int, row_numbers: range, part: slice = slice(None)) -> Batch:
         """The rows at these places of their order, or a part of them. `step` chooses any masks."""
         starts = [
             row * self._length + _shift(seed, epoch, self._length)
-            for epoch, row in self._order.rows(seed, places[part])
+            for epoch, row in self._order.rows(seed, row_numbers[part])
         ]
         indices = np.add.outer(np.array(starts, int), np.arange(-1, self._length))
         window = self._tokens[indices % len(self._tokens)].astype(np.int32)
@@ -70,10 +70,10 @@ class PackedDocuments:
         opens = before == (tokenizer.end_id if tokenizer else -1)
         batch = {"segment_ids": opens.cumsum(1, np.int32) + ~opens[:, :1]}
         if self._mask_rate:
-            dice = np.random.RandomState([seed, step, 1]).random_sample(
-                (3, len(places), self._length)
+            uniform = np.random.RandomState([seed, step, 1]).random_sample(
+                (3, len(row_numbers), self._length)
             )
-            return batch | self._hide(text, self._mask_rate, dice[:, part])
+            return batch | self._mask_tokens(text, self._mask_rate, uniform[:, part])
         tokens = np.where(opens, tokenizer.start_id, before) if tokenizer else before
         return batch | {
             "tokens": tokens,
@@ -81,23 +81,23 @@ class PackedDocuments:
             "weights": np.ones_like(text, np.float32),
         }
 
-    def _hide(self, text: np.ndarray, rate: float, dice: np.ndarray) -> Batch:
+    def _mask_tokens(self, text: np.ndarray, rate: float, uniform: np.ndarray) -> Batch:
         """As BERT: of the chosen tokens 80% are masked, 10% swapped for another, and 10% kept.
 
-        Each row chooses equally many `places`, so that only those need logits.
+        Each row chooses equally many tokens, its "places", so that only those need logits.
         """
         assert self._tokenizer
-        is_frame = np.isin(text, [*self._opening, self._tokenizer.end_id])
+        is_special = np.isin(text, [*self._opening, self._tokenizer.end_id])
         rows = np.arange(len(text))[:, None]
         count = max(1, round(rate * self._length))
-        places = (dice[0] + is_frame).argsort(1)[:, :count].astype(np.int32)
-        targets, fate = text[rows, places], dice[1, :, :count]
-        others = self._tokens[(dice[2, :, :count] * len(self._tokens)).astype(int)]
+        indices = (uniform[0] + is_special).argsort(1)[:, :count].astype(np.int32)
+        targets, fate = text[rows, indices], uniform[1, :, :count]
+        others = self._tokens[(uniform[2, :, :count] * len(self._tokens)).astype(int)]
         shown = np.select([fate < 0.8, fate < 0.9], [self._tokenizer.mask_id or 0, others], targets)
-        tokens, scored = text.copy(), ~is_frame[rows, places]
-        tokens[rows, places] = np.where(scored, shown, targets)
+        tokens, scored = text.copy(), ~is_special[rows, indices]
+        tokens[rows, indices] = np.where(scored, shown, targets)
         weights = scored.astype(np.float32)
-        return {"tokens": tokens, "places": places, "targets": targets, "weights": weights}
+        return {"tokens": tokens, "places": indices, "targets": targets, "weights": weights}
 
 
 @functools.lru_cache(maxsize=64)

@@ -11,7 +11,7 @@ from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, is_complete
 from tformer.data.packed_rows import (
     PackedRows,
-    described,
+    describe_rows,
     drops_too_many,
     too_long_error,
     write_rows,
@@ -52,11 +52,11 @@ class PackedExamples:
 
     def describe(self) -> str:
         """One line for the log."""
-        return f"{len(self._seconds):,} {self._unit} {described(self._summary)}"
+        return f"{len(self._seconds):,} {self._unit} {describe_rows(self._summary)}"
 
-    def batch(self, seed: int, step: int, places: range, part: slice = slice(None)) -> Batch:
+    def batch(self, seed: int, step: int, row_numbers: range, part: slice = slice(None)) -> Batch:
         """The rows at these places of their order, or a part of them."""
-        chosen = [map(self._example, row) for row in self._rows.at(seed, places[part])]
+        chosen = [map(self._example, row) for row in self._rows.at(seed, row_numbers[part])]
         return lay_out(chosen, len(chosen), self._summary["room"], self._typed)
 
     def _example(self, index: int) -> Encoded:

@@ -39,10 +39,10 @@ class PackedMixture:
         pairs = zip(self.sources.items(), self._taken(rows), strict=True)
         return {name: taken / len(each) for (name, each), taken in pairs}
 
-    def batch(self, seed: int, step: int, places: range, part: slice = slice(None)) -> Batch:
+    def batch(self, seed: int, step: int, row_numbers: range, part: slice = slice(None)) -> Batch:
         """The rows at these places of the whole run, source by source, or a part of them."""
-        wanted, batches, before = range(len(places))[part], [], 0
-        bounds = zip(self._taken(places.start), self._taken(places.stop), strict=True)
+        wanted, batches, before = range(len(row_numbers))[part], [], 0
+        bounds = zip(self._taken(row_numbers.start), self._taken(row_numbers.stop), strict=True)
         for source, (start, stop) in zip(self.sources.values(), bounds, strict=True):
             own = slice(max(0, wanted.start - before), max(0, wanted.stop - before))
             batches.append(source.batch(seed, step, range(start, stop), own))

@@ -12,7 +12,7 @@ from tformer.data.corpus import Corpus, is_complete
 from tformer.data.lengths import Lengths
 from tformer.data.packed_rows import (
     PackedRows,
-    described,
+    describe_rows,
     drops_too_many,
     too_long_error,
     write_rows,
@@ -56,7 +56,7 @@ class PackedPairs:
 
     def describe(self) -> str:
         """One line for the log."""
-        return f"{self._summary['pairs']:,} pairs {described(self._summary)}"
+        return f"{self._summary['pairs']:,} pairs {describe_rows(self._summary)}"
 
     def lengths(self, sources: Sequence[str]) -> Lengths:
         """The lengths of these translation pairs. `sources` are a sample of their text."""
@@ -69,11 +69,11 @@ class PackedPairs:
         targets = self._rows.starts[2::2].sum() - self._rows.starts[1::2].sum()
         return float(targets + self._summary["pairs"]) / len(self)
 
-    def batch(self, seed: int, step: int, places: range, part: slice = slice(None)) -> Batch:
+    def batch(self, seed: int, step: int, row_numbers: range, part: slice = slice(None)) -> Batch:
         """The rows at these places of their order, or a part of them."""
         chosen = [
             [self._encode(*self._rows.parts(self._tokens, pair, 2)) for pair in row]
-            for row in self._rows.at(seed, places[part])
+            for row in self._rows.at(seed, row_numbers[part])
         ]
         return lay_out(chosen, len(chosen), self._summary["room"])
 

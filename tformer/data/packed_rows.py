@@ -27,9 +27,9 @@ class PackedRows:
     def __len__(self) -> int:
         return len(self._row_starts) - 1
 
-    def at(self, seed: int, places: range) -> list[list[int]]:
+    def at(self, seed: int, row_numbers: range) -> list[list[int]]:
         """The indices of the examples in the rows at these places of their order."""
-        rows, starts = (row for _, row in self._order.rows(seed, places)), self._row_starts
+        rows, starts = (row for _, row in self._order.rows(seed, row_numbers)), self._row_starts
         return [self._members[starts[row] : starts[row + 1]].tolist() for row in rows]
 
     def parts(self, tokens: np.ndarray, example: int, count: int) -> list[list[int]]:
@@ -39,31 +39,35 @@ class PackedRows:
 
 
 def write_rows(folder: Path, lengths: np.ndarray, needed: np.ndarray, max_length: int) -> dict:
-    """Packs examples whose parts have these `lengths`, and returns the `room` and the `padding`.
+    """Packs examples into rows, and saves in `folder` which examples each row holds.
 
-    Each has `needed` so many positions among the sources, and so many in the last stack.
+    `lengths` are those of each example's parts in the token cache. `needed` counts the positions
+    that it takes among the sources and in the last stack. The result has, for those two sides, a
+    row's widths as "room" and the shares of "padding".
     """
     np.save(folder / "starts.npy", np.concatenate([[0], lengths.cumsum()]))
     # Source rows are as much longer or shorter as the sources are, so both sides fill together.
     totals = needed.sum(0).tolist()
-    room = max(int(needed[:, 0].max()), round(max_length * totals[0] / totals[1])), max_length
+    widths = max(int(needed[:, 0].max()), round(max_length * totals[0] / totals[1])), max_length
     members, row_starts = array.array("q"), array.array("q", [0])
-    for row in pack(needed, room):
+    for row in pack(needed, widths):
         members.extend(row)
         row_starts.append(len(members))
     np.save(folder / "members.npy", members)
     np.save(folder / "row_starts.npy", row_starts)
     rows = len(row_starts) - 1
-    padding = [1 - total / (rows * size) for total, size in zip(totals, room, strict=True) if size]
-    return {"room": room, "padding": padding}
+    padding = [
+        1 - total / (rows * size) for total, size in zip(totals, widths, strict=True) if size
+    ]
+    return {"room": widths, "padding": padding}
 
 
-def described(summary: dict) -> str:
+def describe_rows(summary: dict) -> str:
     """For the log: the rows of a summary of `write_rows`, and what was dropped."""
-    rooms = " + ".join(str(room) for room in summary["room"] if room)
+    widths = " + ".join(str(width) for width in summary["room"] if width)
     padding = " + ".join(f"{share:.1%}" for share in summary["padding"])
     dropped = "dropped {empty:,} with an empty side, {too_long:,} too long".format(**summary)
-    return f"in rows of {rooms} tokens, with {padding} padding; {dropped}"
+    return f"in rows of {widths} tokens, with {padding} padding; {dropped}"
 
 
 def drops_too_many(max_length: int, too_long: int, kept: int) -> bool:

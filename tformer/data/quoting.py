@@ -76,14 +76,14 @@ def _is_written_as_csv(lines: Iterable[str], delimiter: str, width: int, path: P
             if '"' not in text and (len(cells) < width or not text.strip()):
                 continue  # It is a title or a footer.
             widths.add(len(cells))
-            place = 0
+            cursor = 0
             for cell in cells:
-                is_enclosed = text.startswith('"', place)
+                is_enclosed = text.startswith('"', cursor)
                 written = '"{}"'.format(cell.replace('"', '""')) if is_enclosed else cell
-                if not text.startswith(written, place):
+                if not text.startswith(written, cursor):
                     return False
                 writers = [each for each in writers if each(cell, is_enclosed)]
-                place += len(written) + 1
+                cursor += len(written) + 1
             if not writers or len(widths) > 1 or len(cells) < width:
                 return False
     except InputError:

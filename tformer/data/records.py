@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tformer.data.columns import CONVERSATIONS, HEAD_ROWS, IDS, Columns, Example, UnnamedColumnError
-from tformer.data.conversations import Conversation, by_plain_keys, is_conversation
+from tformer.data.conversations import Conversation, is_conversation, with_folded_keys
 from tformer.data.files import MOST_CHARACTERS, seekable
 from tformer.errors import InputError
 
@@ -79,7 +79,7 @@ def examples_of(
     head = list(itertools.islice(rows, HEAD_ROWS))
     header = list(dict.fromkeys(name for _, row in head for name in row))
     if header and not (chosen and set(chosen) <= set(header)):
-        chosen[:] = [header[place] for place in columns.find(header, origin)]
+        chosen[:] = [header[index] for index in columns.find(header, origin)]
     for number, row in itertools.chain(head, rows) if header else ():
         yield tuple(text(number, name, row.get(name)) for name in chosen)
 
@@ -87,7 +87,7 @@ def examples_of(
 def _chat_column(records: list[tuple[int, Any]], columns: Columns) -> str | None:
     """The column with messages: the one that is named, or one in a record without text or ids."""
     wanted = [columns.conversation] if columns.names else CONVERSATIONS * (columns.count == 1)
-    for cells in (by_plain_keys(record) for _, record in records):
+    for cells in (with_folded_keys(record) for _, record in records):
         if columns.names or not cells.keys() & {"text", IDS}:
             for name in (name for name in wanted if name and is_conversation(cells.get(name))):
                 return name

@@ -11,7 +11,7 @@ from tformer.config.objectives import ObjectiveSpec, objective_spec
 from tformer.data.cache import fingerprint
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, head, is_complete, open_corpus
-from tformer.data.overlap import find_overlap, plain
+from tformer.data.overlap import find_overlap, folded
 from tformer.errors import InputError
 
 _SHARE = 0.05
@@ -65,7 +65,7 @@ def split_training_text(experiment: Experiment, others: Mapping[str, Corpus]) ->
         overlap = find_overlap(whole, others, repeats=not (data.valid or keeps))
         whole, first = map(overlap.left_out_of, (whole, first))
         return {"train": first} if data.valid else _split_text(whole, first, data.held_out)
-    compared = (lambda text: text.strip().casefold()) if format_1 else plain
+    compared = (lambda text: text.strip().casefold()) if format_1 else folded
     splits = {"train": first} if data.valid else _split_rows(whole, first, data.held_out, compared)
     overlap = find_overlap(splits["train"], others, repeats=False)
     return splits | {"train": overlap.left_out_of(splits["train"])}
@@ -133,11 +133,11 @@ def _split_rows(
             raise _too_small(whole)
         count = len(sources) * share if share else min(len(sources) * _SHARE, _MOST_SOURCES)
         # A source with very many rows must not take training's data with it.
-        chosen, room = set[str](), 2 * (share or _SHARE) * len(rows)
+        chosen, rows_left = set[str](), 2 * (share or _SHARE) * len(rows)
         for source in sources:
-            if len(chosen) < int(count) and sizes[source] <= room:
+            if len(chosen) < int(count) and sizes[source] <= rows_left:
                 chosen.add(source)
-                room -= sizes[source]
+                rows_left -= sizes[source]
         chosen = chosen or {min(sources, key=sizes.__getitem__)}
         return [row for row in rows if compared(row[0]) in chosen]
 
@@ -151,7 +151,7 @@ def _split_rows(
 
 def _held_out(whole: Corpus, share: float | None, examples: Callable) -> Corpus:
     key = fingerprint(whole.fingerprint, "valid", share)
-    return dataclasses.replace(whole, fingerprint=key, examples=examples).kept()
+    return dataclasses.replace(whole, fingerprint=key, examples=examples).cached()
 
 
 def _rest(whole: Corpus, first: Corpus, share: float | None, examples: Callable) -> Corpus:

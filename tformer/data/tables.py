@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tformer.config.sections import DataConfig
-from tformer.data.columns import HEAD_ROWS, Columns, Example, examples_in, tell_of_title
+from tformer.data.columns import HEAD_ROWS, Columns, Example, examples_in, warn_of_title
 from tformer.data.files import read_lines
 from tformer.data.quoting import Row, plain_rows, quoted_rows, role_of_quotes, split_line
 from tformer.errors import InputError
@@ -51,7 +51,7 @@ def read_table(
         rows = plain_rows(rest, delimiter, below + 1)
 
     if header:
-        tell_of_title(path, f"line {start + 1}", head[:start])
+        warn_of_title(path, f"line {start + 1}", head[:start])
     else:
         first = list(itertools.islice((row for row in rows if "".join(row[1]).strip()), HEAD_ROWS))
         if not first:
@@ -61,13 +61,13 @@ def read_table(
             raise columns.unnamed(header, path)
         columns = Columns(columns.count, columns.names or ("1", "2")[: columns.count])
     hint = f" (read with --data.delimiter={delimiter!r})" if len(header) == 1 else ""
-    places = columns.find(header, f"{path}{hint}", nested=False)
+    indices = columns.find(header, f"{path}{hint}", nested=False)
     # Without quotes and without a header, nothing says how many cells a row should have.
     if quoted or not columns.numbered:
         rows = _no_wider(rows, len(header), delimiter, quoted, path)
     elif not format_1:
         rows = _unmerged(rows, len(header), path)
-    yield from examples_in((cells for _, cells in rows), places)
+    yield from examples_in((cells for _, cells in rows), indices)
 
 
 def _layout(
@@ -82,16 +82,17 @@ def _layout(
         return 0, delimiters[0]
     if columns.numbered and columns.names:
         return 0, _even_delimiter(head, delimiters, path)
-    places = [(index, x) for index, line in enumerate(head) for x in delimiters if line.strip()]
-    rows = [split_line(head[index], delimiter, True) for index, delimiter in places]
+    candidates = [(index, x) for index, line in enumerate(head) for x in delimiters if line.strip()]
+    rows = [split_line(head[index], delimiter, True) for index, delimiter in candidates]
     if not rows:
         raise InputError(f"{path} has no header")
     best = max(
-        range(len(rows)), key=lambda at: (columns.merit(rows[at]), -places[at][0], len(rows[at]))
+        range(len(rows)),
+        key=lambda at: (columns.header_score(rows[at]), -candidates[at][0], len(rows[at])),
     )
     if not columns.names:  # The first row of a CSV file may or may not be a header.
         raise columns.unnamed(rows[best], path)
-    return places[best]
+    return candidates[best]
 
 
 def _even_delimiter(head: list[str], delimiters: str, path: Path) -> str:

@@ -64,8 +64,8 @@ class RowOrder:
             lambda seed, epoch: np.random.RandomState([seed, epoch]).permutation(total)
         )
 
-    def rows(self, seed: int, places: range) -> Iterator[tuple[int, int]]:
+    def rows(self, seed: int, row_numbers: range) -> Iterator[tuple[int, int]]:
         """The epoch and the row at each of these places, which count on through the epochs."""
-        for place in places:
-            epoch, index = divmod(place, self._total)
+        for number in row_numbers:
+            epoch, index = divmod(number, self._total)
             yield epoch, int(self._of_epoch(seed, epoch)[index])

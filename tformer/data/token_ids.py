@@ -11,7 +11,8 @@ from tformer.data.corpus import Corpus
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
-_STRETCH = 2**18  # Ids of an array that are scored as one document, as of text its characters.
+# The most ids of an array that are scored as one document. Text has this limit in characters.
+_IDS_PER_DOCUMENT = 2**18
 
 
 def row_ids(corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int]) -> Iterator[list[int]]:
@@ -27,7 +28,9 @@ def row_ids(corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int]) -> 
 
 def id_documents(corpus: Corpus, tokenizer: Tokenizer | None) -> Iterator[list[int]]:
     """Each document with its end token, if it has one. They are parted as they are in training."""
-    parts = corpus.mapped.stretches(_STRETCH) if corpus.mapped else row_ids(corpus, tokenizer, [])
+    parts = (
+        corpus.mapped.chunks(_IDS_PER_DOCUMENT) if corpus.mapped else row_ids(corpus, tokenizer, [])
+    )
     for ids in map(np.asarray, parts):
         ends: Any = np.flatnonzero(ids == tokenizer.end_id) + 1 if tokenizer else []
         yield from (each.tolist() for each in np.split(ids, ends) if len(each))

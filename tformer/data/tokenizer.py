@@ -46,10 +46,10 @@ class Roles:
 class UnknownTextError(InputError):
     """A tokenizer has no token for the `lacked` part of a `word`, and none for unknown text."""
 
-    def __init__(self, place: str, lacked: str, word: str) -> None:
+    def __init__(self, location: str, lacked: str, word: str) -> None:
         super().__init__(
-            f"{place} has {lacked!r}, in {word!r}, for which the tokenizer has no token: use one "
-            "that has an unknown token or reads bytes"
+            f"{location} has {lacked!r}, in {word!r}, for which the tokenizer has no token: use "
+            "one that has an unknown token or reads bytes"
         )
         self.lacked, self.word = lacked, word
 
@@ -219,32 +219,32 @@ class Tokenizer:
         """`decode`, which keeps a first token's space if the text goes on from another."""
         if not after:
             return self.decode(ids)
-        return self._inside([token for token in ids if token not in self.special_ids])
+        return self._decode_mid_text([token for token in ids if token not in self.special_ids])
 
     def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text that `ids` add to that of `after`, as they come, in whole characters."""
         # What a token adds may depend on the one before, and a character may span four tokens.
         endings = (list(after[-count:]) for count in range(1, 5))
-        shown = next((each for each in endings if "\ufffd" not in self._inside(each)), [])
-        decode, pending = self._inside if after else self.decode, list[int]()
+        shown = next((each for each in endings if "\ufffd" not in self._decode_mid_text(each)), [])
+        decode, pending = self._decode_mid_text if after else self.decode, list[int]()
         for token in (token for token in ids if token not in self.special_ids):
             pending.append(token)
             text = decode(shown + pending)
             if not text.endswith("\ufffd") or len(pending) > 8:
                 yield text[len(decode(shown)) :]
-                decode, shown, pending = self._inside, pending, []
+                decode, shown, pending = self._decode_mid_text, pending, []
         if pending:
             yield decode(shown + pending)[len(decode(shown)) :]
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token as it reads inside a text. Part of a character shows as U+FFFD."""
-        return [self._inside([int(token)]) for token in ids]
+        return [self._decode_mid_text([int(token)]) for token in ids]
 
     def labels(self, ids: Sequence[int]) -> list[str]:
         """`pieces` of a whole text. Tokens that share a character read "😀 1/2" and "😀 2/2"."""
         found: list[str] = []
         for end in range(1, len(ids) + 1):
-            text, parts = self._inside(list(ids[len(found) : end])), end - len(found)
+            text, parts = self._decode_mid_text(list(ids[len(found) : end])), end - len(found)
             if not text.endswith("\ufffd") or parts == 8 or end == len(ids):
                 found += [f"{text} {n + 1}/{parts}" for n in range(parts)] if parts > 1 else [text]
         return found
@@ -271,7 +271,7 @@ class Tokenizer:
         template = {TEMPLATE_FILE: self.chat_template} if self.chat_template else {}
         return roles | template | {"tokenizer.json": self.to_json()}
 
-    def _inside(self, ids: list[int]) -> str:
+    def _decode_mid_text(self, ids: list[int]) -> str:
         """Decodes after another token, because a decoder may treat a text's first one apart."""
         before = self._backend.decode([self.end_id], skip_special_tokens=False)
         ids = [self.end_id, *self._mended(ids)]

@@ -77,7 +77,7 @@ def check_encodable(corpus: Corpus, tokenizer: Tokenizer, encoding: str) -> None
             tokenizer.encode_batch(list(itertools.chain(*chunk)))
         return True
 
-    def places(word: str) -> Iterator[str]:
+    def locations(word: str) -> Iterator[str]:
         for path in corpus.files:
             with contextlib.suppress(InputError):  # Not every format has lines.
                 lines = enumerate(map(normalized, read_lines(path, encoding)), 1)
@@ -86,8 +86,8 @@ def check_encodable(corpus: Corpus, tokenizer: Tokenizer, encoding: str) -> None
     try:
         cached_json("encodable", fingerprint(corpus.cache_key, tokenizer.files()), check)
     except UnknownTextError as error:
-        place = next(places(normalized(error.word)), corpus.name)
-        raise UnknownTextError(place, error.lacked, error.word) from None
+        location = next(locations(normalized(error.word)), corpus.name)
+        raise UnknownTextError(location, error.lacked, error.word) from None
 
 
 def _subwords(

@@ -24,11 +24,11 @@ def read_whole(
     others = tokenizer.encode_batch(["".join(text[1:]) for text in texts], first)
     examples, cut, between = [], [], tokenizer.between_texts
     for index, (text, one, other) in enumerate(zip(texts, ones, others, strict=True)):
-        room = most - len(tokenizer.as_source(between if text[1:] else []))
-        if room < len(text):
+        budget = most - len(tokenizer.as_source(between if text[1:] else []))
+        if budget < len(text):
             raise InputError(f"{most} tokens leave no room for text: raise data.max_length")
-        if len(one) + len(other) > room:
-            one, other = _shortened(one, other, room)
+        if len(one) + len(other) > budget:
+            one, other = _shortened(one, other, budget)
             cut.append(index)
         ids = tokenizer.as_source([*one, *between, *other] if text[1:] else one)
         second = len(other) + len(tokenizer.roles.after_source) if text[1:] else 0
@@ -39,13 +39,13 @@ def read_whole(
     return examples, cut
 
 
-def _shortened(one: list[int], other: list[int], room: int) -> tuple[list[int], list[int]]:
+def _shortened(one: list[int], other: list[int], budget: int) -> tuple[list[int], list[int]]:
     """The longer text loses its end first, and keeps the odd token."""
     if len(one) > len(other):
-        kept = min(len(other), room // 2)
-        return one[: room - kept], other[:kept]
-    kept = min(len(one), room // 2)
-    return one[:kept], other[: room - kept]
+        kept = min(len(other), budget // 2)
+        return one[: budget - kept], other[:kept]
+    kept = min(len(one), budget // 2)
+    return one[:kept], other[: budget - kept]
 
 
 def _marked(ids: list[int], config: ModelConfig, tokenizer: Tokenizer) -> Encoded:

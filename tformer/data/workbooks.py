@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tformer.data.columns import HEAD_ROWS, Columns, Example, examples_in, tell_of_title
+from tformer.data.columns import HEAD_ROWS, Columns, Example, examples_in, warn_of_title
 from tformer.data.files import note_once, seekable
 from tformer.errors import InputError
 
@@ -32,13 +32,15 @@ def read_workbook(path: Path, columns: Columns) -> Iterator[Example]:
         if chosen and name not in chosen:
             note_once(f"Passing over {origin}, which lacks the columns")
             continue
-        places, start = columns.find(headers[name], origin, nested=False), starts[name]
-        tell_of_title(origin, f"row {start + 1}", itertools.chain(*rows[:start]))
-        yield from examples_in(rows[start + 1 :], places)
+        indices, start = columns.find(headers[name], origin, nested=False), starts[name]
+        warn_of_title(origin, f"row {start + 1}", itertools.chain(*rows[:start]))
+        yield from examples_in(rows[start + 1 :], indices)
 
 
 def _header_index(rows: list[list[str]], columns: Columns) -> int:
-    return max(range(min(len(rows), HEAD_ROWS)), key=lambda index: columns.merit(rows[index]))
+    return max(
+        range(min(len(rows), HEAD_ROWS)), key=lambda index: columns.header_score(rows[index])
+    )
 
 
 def _sheets(path: Path) -> dict[str, list[list[str]]]:
