@@ -30,7 +30,7 @@ def check_side_input(config: ModelConfig, side_input: Any) -> None:
 
 
 def check_masks_are_read(config: ModelConfig, mask: Array | None, bias: Array | None) -> None:
-    """Refuses what is about pairs of tokens, where a recurrence or a convolution cannot obey it."""
+    """Refuses a mask or a bias that a recurrence or a convolution in the model cannot obey."""
     if any(x.mixer == "gated_delta" and not x.own_layer("mixer") for x in config.block_configs):
         reason = "mixer=gated_delta has no scores. Mark padding with segment_ids="
         refuse_unused(reason, mask=mask, bias=bias)
@@ -39,7 +39,7 @@ def check_masks_are_read(config: ModelConfig, mask: Array | None, bias: Array | 
 
 
 def checked_vectors(config: ModelConfig, name: str, x: Array, dtype: Any = None) -> Array:
-    """Floats of shape [..., length, d_model], in `dtype` if there is one."""
+    """`x` as floats of shape [..., length, d_model], in `dtype` if there is one."""
     x = jnp.asarray(x)
     if x.ndim < 2 or x.shape[-1] != config.d_model:
         raise InputError(f"{name} must be [..., length, {config.d_model}], not {x.shape}")
@@ -47,14 +47,14 @@ def checked_vectors(config: ModelConfig, name: str, x: Array, dtype: Any = None)
 
 
 def checked_segment_ids(name: str, vectors: Array, ids: Array | None) -> Array | None:
-    """One for each of the vectors."""
+    """The segment ids as an array, if there is one for each of the vectors."""
     if ids is not None and (ids := jnp.asarray(ids)).shape[-1:] != vectors.shape[-2:-1]:
         raise InputError(f"{name} has shape {vectors.shape}, but its segment ids have {ids.shape}")
     return ids
 
 
 def checked_mask(mask: Array, queries: int, keys: int) -> Array:
-    """Only booleans pass: in a float mask, some libraries attend at 0 and others at 1."""
+    """The mask as [..., queries, keys]. Floats are refused: libraries differ on what 0 means."""
     mask = jnp.asarray(mask)
     if mask.dtype != bool:
         raise InputError(
@@ -71,7 +71,7 @@ def checked_mask(mask: Array, queries: int, keys: int) -> Array:
 
 
 def checked_bias(config: ModelConfig, bias: Array, queries: int, keys: int) -> Array:
-    """Numbers of shape [..., heads or 1, queries, keys]."""
+    """The bias of the scores as [..., heads or 1, queries, keys]."""
     bias = jnp.asarray(bias)
     if bias.dtype == bool:
         raise InputError("bias holds numbers to add to the scores: pass booleans as mask=")
@@ -88,7 +88,7 @@ def _ends_in(x: Array, shape: tuple[int, ...]) -> bool:
 
 
 def checked_positions(config: ModelConfig, positions: Array, shape: tuple[int, ...]) -> Array:
-    """For tokens of this `shape`: a number for each, or with all those axes, coordinates."""
+    """The positions of tokens of this `shape`: a number for each, or coordinates for each."""
     positions = jnp.asarray(positions)
     is_built_in = not config.own_layer("positions")
     if positions.ndim <= len(shape) and positions.shape[-1:] == shape[-1:]:

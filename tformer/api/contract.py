@@ -44,6 +44,9 @@ def check_contract(config: ModelConfig, *, side_input: Any = None) -> None:
 
     The stacks are cut or lengthened to hold each block of `model.pattern`. `side_input` is that
     of one example, for layers that read one.
+
+    >>> sizes = dict(d_model=16, d_ff=32, num_heads=2, encoder_layers=0, decoder_layers=1)
+    >>> tformer.check_contract(tformer.ModelConfig(**sizes, window=4))
     """
     probe = _Probe.of(config, side_input)
     with jax.default_matmul_precision("highest"):
@@ -71,7 +74,7 @@ class _Probe:
 
     @staticmethod
     def of(config: ModelConfig, side_input: Any) -> "_Probe":
-        """Has two blocks where the model has several, or one period of its pattern."""
+        """The probe for a config: two blocks deep where the model has several, or one period."""
 
         def depth(layers: int) -> int:
             return layers and max(min(layers, 2), len(config.pattern))
@@ -84,7 +87,7 @@ class _Probe:
         random = np.random.RandomState(0)
 
         def moved(leaf: Array) -> np.ndarray:
-            """Away from its start, where a scale of one or a gate of zero might hide a fault."""
+            """Moves a parameter from its start, where a one or a zero might hide a fault."""
             spread = min(0.1, config.d_model**-0.5)
             return np.asarray(leaf) + np.float32(spread * random.standard_normal(leaf.shape))
 
@@ -165,7 +168,7 @@ class _Probe:
         return jax.lax.map(leak, jnp.arange(0, self.real_depth, config.decoder_layers)).max()
 
     def _among_others(self, params: Params, remat: bool = False) -> tuple[Array, Aux]:
-        """A row for each of `_STARTS`, and one of nothing but padding. Padding's logits are 0."""
+        """The logits of the sequence beside padding or other sequences, and of an empty row."""
 
         def rows(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             placed = [np.pad(ids, (start, _EXTRA - start)) for start in _STARTS.values()]
@@ -185,7 +188,7 @@ class _Probe:
         return jnp.sin(logits).mean() + sum(aux.losses.values())
 
     def _decoded(self, params: Params, beams: int, padding: int = 0) -> Array:
-        """A padded prompt at once, then token by token, as one of beams that keep overtaking."""
+        """The logits from decoding a padded prompt and then single tokens, as the beams swap."""
         config, (prompt, rest) = self.config, np.split(self.tokens, [len(self.tokens) // 2])
         given = {"source": self._sources(1), "side_input": self._side_input(1)}
         cache = init_cache(params, config, 1, len(self.tokens) + 2, **given)
@@ -229,7 +232,7 @@ def _deeper(layer: Layer) -> Layer:
 
 @full_precision()
 def _compiled(function: Callable, *arguments: Any) -> Any:
-    """It runs once, so the compiler need not try hard."""
+    """Calls the function under `jit`. It runs only once, so the compiler need not try hard."""
     hasty = {"xla_backend_optimization_level": 0}
     return jax.device_get(jax.jit(function, compiler_options=hasty)(*arguments))
 

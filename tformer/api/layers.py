@@ -34,7 +34,17 @@ def attention(
     bias: Float[Array, "... q k"] | None = None,
     tap: Tap = no_tap,
 ) -> Float[Array, "... q d_v"]:
-    """softmax(Q Kᵀ / √d_k) V: each query's context vector is a weighted mean of the values."""
+    """Scaled dot-product attention, softmax(Q Kᵀ / √d_k) V: equation 1 of the paper.
+
+    Each query's context vector is a weighted mean of the values. `mask` is True where a query may
+    attend to a key, `scale` replaces 1/√d_k, and `bias` is added to the scores.
+
+    >>> words = jnp.array([[1.0, 0.0], [0.0, 1.0]])
+    >>> context = tformer.attention(words, words, words, mask=tformer.causal_mask(2))
+    >>> print(context.round(2))
+    [[1.   0.  ]
+     [0.33 0.67]]
+    """
     query, key, mask, scale, bias = _checked_scores(query, key, mask, scale, bias)
     if (value := jnp.asarray(value)).shape[-2:-1] != key.shape[-2:-1]:
         raise InputError(f"{key.shape[-2]} keys need as many values, not shape {value.shape}")
@@ -51,10 +61,16 @@ def attention_weights(
     bias: Float[Array, "... q k"] | None = None,
     tap: Tap = no_tap,
 ) -> Float[Array, "... q k"]:
-    """softmax(Q Kᵀ · scale + bias) over the keys that `mask` allows; `scale` defaults to 1/√d_k.
+    """The attention weights softmax(Q Kᵀ · scale + bias), over the keys that `mask` allows.
 
-    A bias of -inf masks too. A query that may attend to nothing gets zeros. The softmax runs in
-    at least float32. `tap` sees the `scores` before the mask, and the `weights`.
+    `scale` defaults to 1/√d_k. A bias of -inf masks too, and a query that may attend to nothing
+    gets zeros. The softmax runs in at least float32. `tap` sees the `scores` before the mask, and
+    the `weights`.
+
+    >>> words = jnp.ones((2, 4))
+    >>> print(tformer.attention_weights(words, words, mask=tformer.causal_mask(2)))
+    [[1.  0. ]
+     [0.5 0.5]]
     """
     query, key, mask, scale, bias = _checked_scores(query, key, mask, scale, bias)
     return paper_attention.attention_weights(query, key, mask, scale, bias, tap)
@@ -78,11 +94,18 @@ def multi_head_attention(
     implementation: Implementation = "plain",
     tap: Tap = no_tap,
 ) -> Float[Array, "... q d_model"]:
-    """Concat(head_1, …, head_h) W^O, where head_i = attention(x W_i^Q, m W_i^K, m W_i^V).
+    """Multi-head attention from `x` to itself, or with a `memory`, cross-attention to that.
 
-    m is `memory` for cross-attention, and `x` itself without one. A query attends where `causal`,
-    the segment ids and `mask` all allow it; every head gets the same mask, and its own `bias` or a
-    shared one. `config.window` and RoPE concern self-attention only.
+    It is Concat(head_1, …, head_h) W^O, where head_i = attention(x W_i^Q, m W_i^K, m W_i^V), and m
+    is `memory` or `x`. The result has the shape of `x`. A query attends where `causal`, the segment
+    ids and `mask` all allow it; every head gets the same mask, and its own `bias` or a shared one.
+    `config.window` and RoPE concern self-attention only.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> params = tformer.init_multi_head_attention(jax.random.key(0), config)
+    >>> x, memory = jnp.ones((3, 16)), jnp.ones((7, 16))
+    >>> tformer.multi_head_attention(params, config, x, memory).shape
+    (3, 16)
     """
     call = Call(
         side_input=side_input, dropout_key=dropout_key, implementation=implementation, tap=tap
@@ -118,11 +141,17 @@ def block(
     return_aux: bool = False,
     tap: Tap = no_tap,
 ) -> Any:
-    """Self-attention, cross-attention to `memory` if there is one, and the feed-forward network.
+    """One Transformer layer: self-attention, any cross-attention, and the feed-forward network.
 
-    `causal`, `mask` and `bias` concern the self-attention; segment ids limit both attentions.
-    `positions` are for what acts inside a block, such as RoPE: no vectors are added here. With
-    `return_aux` the result is `(vectors, aux)`, with the `losses` and `metrics` that layers added.
+    The result has the shape of `x`. A block with cross-attention attends to `memory`. `causal`,
+    `mask` and `bias` concern the self-attention; segment ids limit both attentions. `positions` are
+    for what acts inside a block, such as RoPE: no vectors are added here. With `return_aux` the
+    result is `(vectors, aux)`, with the `losses` and `metrics` that layers added.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> params = tformer.init_block(jax.random.key(0), config)
+    >>> tformer.block(params, config, jnp.ones((3, 16)), causal=True).shape
+    (3, 16)
     """
     _check_memory(params, memory)
     checks.check_masks_are_read(config, mask=mask, bias=bias)
@@ -155,10 +184,17 @@ def stack(
     return_aux: bool = False,
     tap: Tap = no_tap,
 ) -> Any:
-    """Applies each block in turn; the arguments are those of `block`.
+    """An encoder or a decoder from vectors to vectors: each block in turn, and any final norm.
 
-    With `remat` (activation checkpointing) the backward pass computes each block again, and only
-    their inputs are kept. A `tap` turns that off, because what it reads could not leave a block.
+    The arguments and the result are those of `block`. With `remat` (activation checkpointing) the
+    backward pass computes each block again, and only their inputs are kept. A `tap` turns that off,
+    because what it reads could not leave a block.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> params = tformer.init_stack(jax.random.key(0), config, layers=2)
+    >>> is_real = jnp.array([1, 1, 0])  # The last token is padding.
+    >>> tformer.stack(params, config, jnp.ones((3, 16)), segment_ids=is_real).shape
+    (3, 16)
     """
     _check_memory(params["blocks"], memory)
     checks.check_blocks(params["blocks"], config)

@@ -41,16 +41,23 @@ def apply_model(
     return_aux: bool = False,
     tap: Tap = no_tap,
 ) -> Any:
-    """The logits at each of `tokens`, [..., length, vocab_size], in the parameters' dtype.
+    """Runs the whole model, and returns the logits at each of `tokens`: [..., length, vocab_size].
 
     An encoder-decoder reads `source` with its encoder and `tokens` with its decoder; a model
     with one stack takes `tokens` alone. Vectors in place of ids stand for rows of the table of
     embeddings. Nothing is shifted and no id means padding: segment ids mark padding (0) and the
     sequences that share a row, and positions count within each segment. `token_types` tell
-    the two texts of a pair apart, in a model that has `config.token_types`.
+    the two texts of a pair apart, in a model that has `config.token_types`. The model computes in
+    the dtype of its parameters.
 
     `tap(name, value)` is called on each intermediate, and what it returns takes its place. With
     `return_aux` the result is `(logits, aux)`, with the `losses` and `metrics` that layers added.
+
+    >>> sizes = dict(vocab_size=100, d_model=16, d_ff=32, num_heads=2)
+    >>> config = tformer.ModelConfig(**sizes, encoder_layers=0, decoder_layers=1)
+    >>> params = tformer.init_model(jax.random.key(0), config)
+    >>> tformer.apply_model(params, config, jnp.array([[1, 7, 4]])).shape
+    (1, 3, 100)
     """
     call = Call(
         side_input=side_input,
@@ -89,7 +96,14 @@ def hidden_states(
     return_aux: bool = False,
     tap: Tap = no_tap,
 ) -> Any:
-    """The last stack's output, [..., length, d_model]: `apply_model` without its output layer."""
+    """The last stack's output, [..., length, d_model]: `apply_model` without its output layer.
+
+    >>> sizes = dict(vocab_size=100, d_model=16, d_ff=32, num_heads=2)
+    >>> config = tformer.ModelConfig(**sizes, encoder_layers=0, decoder_layers=1)
+    >>> params = tformer.init_model(jax.random.key(0), config)
+    >>> tformer.hidden_states(params, config, jnp.array([[1, 7, 4]])).shape
+    (1, 3, 16)
+    """
     call = Call(
         side_input=side_input,
         dropout_key=dropout_key,
@@ -125,6 +139,12 @@ def init_cache(
     It is a pytree whose arrays all have rows on their first axis, and it holds the state of any
     other layer too. `cache.position` counts the tokens that each row has read. An encoder-decoder's
     `source` is encoded here, so pass a `tap` both here and to `decode_step`.
+
+    >>> sizes = dict(vocab_size=100, d_model=16, d_ff=32, num_heads=2)
+    >>> config = tformer.ModelConfig(**sizes, encoder_layers=0, decoder_layers=1)
+    >>> params = tformer.init_model(jax.random.key(0), config)
+    >>> tformer.init_cache(params, config, batch=1, capacity=8).position.tolist()
+    [0]
     """
     if not config.decoder_layers:
         raise InputError("a model without a decoder has no KV cache: use apply_model")
@@ -157,11 +177,19 @@ def decode_step(
     segment_ids: Int[Array, "batch n"] | None = None,
     tap: Tap = no_tap,
 ) -> tuple[Float[Array, "batch n vocab_size"], Cache]:
-    """The logits at `tokens`, which follow what the cache has read, and the cache with them.
+    """Reads the next `tokens` with a KV cache, and returns their logits and the new cache.
 
     They are the logits of `apply_model` on all of a row's tokens. Segment id 0 marks padding, on
     either side, which takes no position and no capacity. A row that outgrows the capacity, or
     has several segments, is refused; under `jit`, where that cannot be known, its logits are NaN.
+
+    >>> sizes = dict(vocab_size=100, d_model=16, d_ff=32, num_heads=2)
+    >>> config = tformer.ModelConfig(**sizes, encoder_layers=0, decoder_layers=1)
+    >>> params = tformer.init_model(jax.random.key(0), config)
+    >>> cache = tformer.init_cache(params, config, batch=1, capacity=8)
+    >>> logits, cache = tformer.decode_step(params, config, cache, jnp.array([[1, 7, 4]]))
+    >>> logits.shape, cache.position.tolist()
+    ((1, 3, 100), [3])
     """
     if not isinstance(cache, Cache):
         raise InputError(f"cache must come from init_cache, and not be a {type(cache).__name__}")

@@ -25,13 +25,24 @@ def beam_search(
     length_penalty: float = 0.6,
     num_outputs: int | None = None,
 ) -> Hypotheses:
-    """Searches for the highest log-probability / ((5 + length) / 6)^length_penalty.
+    """Beam search for the highest log-probability / ((5 + length) / 6)^length_penalty.
 
-    `step(state, tokens, position)` is first given `first_tokens`, which like any prompt in `state`
-    count towards neither the length nor the score. `limits` lowers `max_new_tokens` row by row.
-    Any of several `end_id`s ends a hypothesis. A row stops only when no beam can overtake its
-    best hypothesis. With `num_outputs` the result is an n-best list: its arrays start with
-    [batch, num_outputs], best first.
+    `step(state, tokens, position)` returns the next token's log-probabilities, [batch, beams,
+    vocab], and the new state. Give a `state` whose arrays lead with [batch]: `step` sees it, and
+    the last tokens, with [batch, beams]. It is first given `first_tokens`, which like any prompt
+    in `state` count towards neither the length nor the score.
+
+    `limits` lowers `max_new_tokens` row by row, and any of several `end_id`s ends a hypothesis. A
+    row stops only when no beam can overtake its best hypothesis; one that reaches the limit
+    competes with the ended ones on its score. The result has `tokens`, [batch, max_new_tokens], and
+    for each row its `lengths`, its `scores` and whether it `ended`. With `num_outputs` it is an
+    n-best list, whose arrays start with [batch, num_outputs], best first.
+
+    >>> def count(state, tokens, position):  # After token t, it predicts t + 1.
+    ...     return jax.nn.log_softmax(20 * jax.nn.one_hot(tokens + 1, 5)), state
+    >>> found = tformer.beam_search(count, (), jnp.array([0]), end_id=4, max_new_tokens=6)
+    >>> found.tokens[0, : found.lengths[0]].tolist()
+    [1, 2, 3]
     """
     if beam_size < 1 or length_penalty < 0:
         raise InputError("beam_size must be at least 1, and length_penalty at least 0")
@@ -53,7 +64,7 @@ class Beam:
     outputs: int = 1
 
     def is_open(self, rows: Rows) -> Bool[Array, " batch"]:
-        """A log-probability can only fall, and the penalty is largest at the limit."""
+        """Whether a beam could still win, with its log-probability at the largest penalty."""
         return self._score(rows.log_probs.max(-1), rows.limits) > rows.best.scores[:, -1]
 
     def extend(self, rows: Rows, log_probs: Float[Array, "batch beams vocab"]) -> Rows:
@@ -84,7 +95,7 @@ class Beam:
         return Rows(length, rows.limits, tokens, parent, last, kept, best, rows.keys)
 
     def stop(self, rows: Rows, stopped: Bool[Array, "batch beams"]) -> Rows:
-        """They compete for the n-best list, and leave their places to others at the next step."""
+        """Finishes the stopped beams, which compete for the n-best list and leave the beam."""
         at, left = rows.position, jnp.where(stopped, -jnp.inf, rows.log_probs)
         finished = self._finished(rows.tokens, at, rows.log_probs, at, stopped, True)
         return dataclasses.replace(rows, log_probs=left, best=self._best_of(rows.best, finished))

@@ -26,13 +26,13 @@ class History:
 
     @property
     def length(self) -> Array:
-        """With the prompt."""
+        """The number of tokens, with those of the prompt."""
         return (self.tokens >= 0).sum()
 
     def last(self, count: int) -> Array:
         """The last tokens, with -1 for any that it lacks."""
-        places = self.end - count + jnp.arange(count)
-        return jnp.where(places >= 0, self.tokens[places], -1)
+        indices = self.end - count + jnp.arange(count)
+        return jnp.where(indices >= 0, self.tokens[indices], -1)
 
 
 Constraint = Callable[[Scores, History], Scores]
@@ -126,13 +126,13 @@ class NeverBlank:
 
 @struct.dataclass
 class ForcedToken:
-    """Allows only this token at one place among the new ones. Place -1 is the last that fits."""
+    """Allows only this token as the new token number `index`. Index -1 is the last that fits."""
 
     token: int = struct.field(pytree_node=False)
-    place: int = struct.field(pytree_node=False)
+    index: int = struct.field(pytree_node=False)
 
     def __call__(self, scores: Scores, history: History) -> Scores:
-        is_due = history.left == 1 if self.place == -1 else history.new == self.place
+        is_due = history.left == 1 if self.index == -1 else history.new == self.index
         only = jnp.where(jnp.arange(len(scores)) == self.token, 0, -jnp.inf)
         return jnp.where(is_due, only, scores)
 

@@ -20,14 +20,14 @@ StepFunction = Callable[[Any, Array, Array], tuple[Array, Any]]
 
 @struct.dataclass
 class Batch:
-    """Rows, with the caller's number for each, and arrays of the caller's that the model reads."""
+    """The rows of a search, with the caller's number for each, and what else the model reads."""
 
     rows: Rows
     numbers: Int[Array, " batch"] | None = None
     inputs: Any = None
 
     def without_inputs(self) -> "Batch":
-        """All that is wanted of rows that have finished."""
+        """The batch without the model's inputs, which a finished row no longer needs."""
         return Batch(self.rows, self.numbers)
 
 
@@ -36,7 +36,7 @@ NextLogProbs = Callable[[Batch, Any], tuple[Array, Any]]
 
 
 def step(search: Search, model: NextLogProbs, batch: Batch, state: Any) -> tuple[Batch, Any]:
-    """One more token for every row that is going. The search only decides which."""
+    """Chooses one more token for every row that is going: `model` scores, and `search` decides."""
     log_probs, state = model(batch, state)
     return dataclasses.replace(batch, rows=advance(search, batch.rows, log_probs)), state
 

@@ -20,13 +20,19 @@ def greedy_search(
     max_new_tokens: int,
     limits: Int[Array, " batch"] | None = None,
 ) -> Hypotheses:
-    """Takes the most probable token each time. The arguments are those of `beam_search`."""
+    """Takes the most probable token each time. Arguments and result are those of `beam_search`.
+
+    >>> def count(state, tokens, position):  # After token t, it predicts t + 1.
+    ...     return jax.nn.log_softmax(20 * jax.nn.one_hot(tokens + 1, 5)), state
+    >>> tformer.greedy_search(count, (), jnp.array([0]), end_id=4, max_new_tokens=2).tokens.tolist()
+    [[1, 2]]
+    """
     return run_search(Greedy(as_ends(end_id)), step, state, first_tokens, max_new_tokens, limits)
 
 
 @dataclasses.dataclass(frozen=True)
 class Greedy:
-    """Its one beam is also its best hypothesis."""
+    """Greedy search, as a search whose one beam is also its best hypothesis."""
 
     ends: tuple[int, ...]
     beams = outputs = 1
@@ -36,11 +42,11 @@ class Greedy:
         return top_k(log_probs, 1)[1][:, 0]
 
     def is_open(self, rows: Rows) -> Bool[Array, " batch"]:
-        """Until the end token."""
+        """Whether each row is still without its end token."""
         return ~rows.best.ended[:, 0]
 
     def extend(self, rows: Rows, log_probs: Float[Array, "batch 1 vocab"]) -> Rows:
-        """By `choose`."""
+        """Appends the token that `choose` picks to each row."""
         each, token = jnp.arange(len(log_probs)), self.choose(rows, log_probs[:, 0])
         ended, last = jnp.isin(token, jnp.array(self.ends)), token[:, None].astype(jnp.int32)
         tokens = rows.tokens.at[each, :, rows.position].set(jnp.where(ended[:, None], 0, last))

@@ -27,10 +27,17 @@ def sample_search(
     top_k: int | None = None,
     top_p: float = 1.0,
 ) -> Hypotheses:
-    """Draws each token in turn. `key` is one key, or one for each row.
+    """Draws each token in turn, with a temperature, top-k and top-p (nucleus) sampling.
 
-    The temperature applies first, then `top_k`, then `top_p`. The scores are log-probabilities
-    before all three. The other arguments are those of `beam_search`.
+    `key` is one key, or one for each row. The temperature applies first, then `top_k`, then
+    `top_p`. The scores are log-probabilities before all three. The other arguments, and the
+    result, are those of `beam_search`.
+
+    >>> def count(state, tokens, position):  # After token t, it predicts t + 1.
+    ...     return jax.nn.log_softmax(20 * jax.nn.one_hot(tokens + 1, 5)), state
+    >>> how = dict(key=jax.random.key(0), top_p=0.9, end_id=4, max_new_tokens=2)
+    >>> tformer.sample_search(count, (), jnp.array([0]), **how).tokens.tolist()
+    [[1, 2]]
     """
     if temperature < 0 or not 0 < top_p <= 1 or (top_k is not None and top_k < 1):
         raise InputError("temperature must be at least 0, top_k at least 1, and top_p in (0, 1]")
@@ -41,14 +48,14 @@ def sample_search(
 
 @dataclasses.dataclass(frozen=True)
 class Sampling(Greedy):
-    """One path too, whose tokens are drawn."""
+    """Sampling, which is greedy search with each token drawn at random."""
 
     temperature: float
     top_k: int | None
     top_p: float
 
     def choose(self, rows: Rows, log_probs: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
-        """A draw depends on the row's key and its position."""
+        """Draws each row's next token, from the row's own key and its position."""
 
         def of_row(key: Array, position: Array, log_probs: Array) -> Array:
             key = jax.random.fold_in(key, position)
@@ -61,7 +68,7 @@ class Sampling(Greedy):
 def draw(
     key: Array, logits: Float[Array, " vocab"], temperature: float, top_k: int | None, top_p: float
 ) -> Int[Array, ""]:
-    """One token. At a temperature of 0 it is the most probable one."""
+    """Draws one token. At a temperature of 0 it is the most probable one."""
     if temperature == 0:
         return logits.argmax()
     # With the peak at zero, the smallest temperature cannot overflow.

@@ -51,7 +51,7 @@ class Search(Protocol):
 
     @property
     def beams(self) -> int:
-        """Hypotheses for a row."""
+        """The number of unfinished hypotheses that a row keeps."""
 
     @property
     def outputs(self) -> int:
@@ -61,7 +61,7 @@ class Search(Protocol):
         """Whether a further token could still improve on `rows.best`."""
 
     def extend(self, rows: Rows, log_probs: Float[Array, "batch beams vocab"]) -> Rows:
-        """Every row one token further."""
+        """Extends every row by one token."""
 
     def stop(self, rows: Rows, stopped: Bool[Array, "batch beams"]) -> Rows:
         """Ends these beams as they are, without an end token."""
@@ -109,7 +109,7 @@ def advance(search: Search, rows: Rows, log_probs: Float[Array, "batch beams voc
 
 
 def where(chosen: Bool[Array, " batch"], new: Any, old: Any) -> Any:
-    """Row by row, in trees of arrays."""
+    """`jnp.where` for trees of arrays, which takes each row from `new` or from `old`."""
     return jax.tree.map(lambda new, old: jax.vmap(jnp.where)(chosen, new, old), new, old)
 
 

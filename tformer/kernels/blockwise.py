@@ -17,16 +17,16 @@ def in_blocks(
     queries: int,
     reach: Callable[[int, int], slice],
 ) -> Float[Array, "... queries d_v"]:
-    """`attend(places, keys)` gives the context vectors of some queries from a slice of the keys.
+    """Attention in memory that grows only with the length, as in FlashAttention.
 
+    `attend(indices, keys)` gives the context vectors of some queries from a slice of the keys.
     `reach(first, last)` is the slice that those queries, and all between them, may attend to.
-    Memory grows only with the length, because no block's weights are kept: the backward pass
-    computes them again (Rabe and Staats, 2021).
+    No block's weights are kept: the backward pass computes them again (Rabe and Staats, 2021).
     """
-    places = np.minimum(np.arange(queries + -queries % BLOCK), queries - 1).reshape(-1, BLOCK)
+    indices = np.minimum(np.arange(queries + -queries % BLOCK), queries - 1).reshape(-1, BLOCK)
     alike = reach(0, 0) == reach(queries - 1, queries - 1)
     parts = []
-    for group in np.array_split(places, 1 if alike else min(_GROUPS, len(places))):
+    for group in np.array_split(indices, 1 if alike else min(_GROUPS, len(indices))):
         keys = reach(group[0, 0], group[-1, -1])
         one_block = jax.checkpoint(lambda at, keys=keys: attend(at, keys), prevent_cse=False)
         blocks = jnp.moveaxis(jax.lax.map(one_block, jnp.asarray(group, jnp.int32)), 0, -3)

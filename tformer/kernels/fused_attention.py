@@ -1,4 +1,4 @@
-"""The accelerators' own attention kernels: cuDNN on a GPU, and Splash on a TPU."""
+"""The accelerators' own FlashAttention kernels: cuDNN on a GPU, and Splash on a TPU."""
 
 import functools
 import math
@@ -57,10 +57,10 @@ def cudnn_attention(
     causal: bool,
     scale: float | None = None,
 ) -> Float[Array, "rows heads q d_v"]:
-    """Needs bfloat16 or float16. Each query must have a key to attend to.
+    """cuDNN's attention, in bfloat16 or float16. Each query must have a key to attend to.
 
     Packed rows need the mask: cuDNN's sequence lengths describe one sequence in a row, and its
-    offsets, which describe several, are not in JAX's public API.
+    offsets, which describe several, are not in JAX's public API and need a Hopper GPU.
     """
     queries, keys = query.shape[2], key.shape[2]
     # The backward pass takes only even lengths. A mask, causality or lengths hide an added key.
@@ -106,7 +106,10 @@ def splash_attention(
     causal: bool,
     window: int | None,
 ) -> Float[Array, "rows heads q d_v"]:
-    """Takes scaled queries. One with no key gets finite nonsense. Off a TPU it is interpreted."""
+    """Splash attention, on queries that are scaled already. Off a TPU it is interpreted.
+
+    A query with no key to attend to gets finite nonsense.
+    """
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     queries = query.shape[2]

@@ -28,9 +28,9 @@ def for_reading(length: int) -> Implementation:
 
 
 def compiler_options(implementation: str) -> dict[str, str]:
-    """For a whole training step. On a CPU, XLA's library of kernels gets the matmuls alone.
+    """XLA's options for a training step. On a CPU, its library of kernels gets only the matmuls.
 
-    It would take norms and softmaxes too, no faster, and keep their inputs in float32.
+    The library would take norms and softmaxes too, no faster, and keep their inputs in float32.
     """
     if implementation == "plain" or jax.default_backend() != "cpu":
         return {}

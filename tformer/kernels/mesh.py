@@ -23,7 +23,7 @@ def shards(*axes: str) -> int:
 
 
 def by_rows(x: Array) -> Array:
-    """Spreads the first axis over the devices. Under `jit`, XLA pads it if need be."""
+    """Shards the first axis over the data-parallel devices. Under `jit`, XLA pads it if need be."""
     if shards(*AXES) == 1 or len(x) == 1 or not isinstance(x, jax.core.Tracer):
         return x
     return jax.lax.with_sharding_constraint(x, P(ROWS))
@@ -35,7 +35,7 @@ def spread(vectors: Array) -> Array:
 
 
 def replicated(tree: Any) -> Any:
-    """Whole on every device, so that every process can read it."""
+    """Replicates the arrays on every device, so that every process can read them."""
     return tree if shards(*AXES) == 1 else jax.lax.with_sharding_constraint(tree, P())
 
 
@@ -47,7 +47,7 @@ def on_each_device(function: Callable, in_specs: Any, out_specs: Any) -> Callabl
 
 
 def padded(x: Array, multiple: int, axis: int = 0) -> Array:
-    """With zeros at the end of `axis`, until its length is a multiple."""
+    """Pads `axis` with zeros at its end, until its length is a multiple of `multiple`."""
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
     return jnp.pad(x, widths) if widths[axis][1] else x

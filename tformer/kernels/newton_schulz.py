@@ -10,6 +10,7 @@ def orthogonalized(x: Float[Array, "... m n"]) -> Float[Array, "... m n"]:
     """Matrices of norm at most 1, with their singular values moved close to 1.
 
     optax iterates in a loop, which a CPU runs on one core, and for one parameter after the other.
+    Batching the iterations over parameters of equal shapes gains nothing there.
     """
     if x.shape[-2] > x.shape[-1]:
         return orthogonalized(x.mT).mT

@@ -8,6 +8,6 @@ import jax
 
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
-    """For the products that are traced inside, unless the user has set JAX's own default."""
+    """Asks for full float32 in the matmuls traced inside, unless the user set JAX's own default."""
     with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):  # type: ignore[attr-defined]
         yield

@@ -8,7 +8,10 @@ from jaxtyping import Array
 
 
 def unfused(compute: Callable[..., Array], *arguments: Array) -> Array:
-    """Its result, stored whole. An `optimization_barrier` is gone by the time that XLA fuses."""
+    """Calls `compute` so that its result is stored whole.
+
+    An `optimization_barrier` would not do, for it is gone by the time that XLA fuses.
+    """
     if jax.default_backend() != "cpu":
         return compute(*arguments)
     return set_xla_metadata(jax.jit(compute)(*arguments), inlineable="false")

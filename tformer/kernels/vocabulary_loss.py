@@ -12,7 +12,8 @@ from tformer.kernels.implementation import Implementation, is_tuned
 from tformer.kernels.matmul import as_right_factor, transposed_dot, wide_dot
 from tformer.kernels.mesh import AXES, ROWS, on_each_device, padded, shards
 
-# Rows of logits at a time: what stays in a CPU's cache, and what keeps an accelerator busy.
+# Rows of logits at a time: what stays in a CPU's cache, and what keeps an accelerator busy. On a
+# CPU, any number from 128 to 1,024 is as fast.
 _CPU_ROWS, _ACCELERATOR_ROWS = 256, 4096
 
 

@@ -65,7 +65,7 @@ class _Groups:
         self.query_shape, self.call = query.shape, call
 
     def fold(self, x: Array) -> Array:
-        """[rows, heads or 1, q, n] as [batch, kv_heads or 1, beams × heads of a group × q, n]."""
+        """Reshapes [rows, heads or 1, q, n] to [batch, kv_heads or 1, beams × group × q, n]."""
         if self.heads == self.beams == 1:
             return x
         kv_heads, q, n = 1 if x.shape[-3] == 1 else self.kv_heads, self.query_shape[-2], x.shape[-1]
@@ -84,12 +84,15 @@ class _Groups:
         return x.reshape(*x.shape[:-3], *self.query_shape[-3:-1], x.shape[-1])
 
     def tap(self, name: str, x: Array) -> Array:
-        """The call's tap, which sees no groups."""
+        """Applies the call's tap, to which `x` is shown with its rows and heads unfolded."""
         return x if self.call.tap is no_tap else self.fold(self.call.tap(name, self.unfold(x)))
 
 
 def _mask_and_bias(call: Call, beams: int) -> tuple[Array | None, Array | None]:
-    """Where beams share a KV cache, each position has a key from every beam, and one is seen."""
+    """The call's mask and bias, widened where beams share a KV cache.
+
+    Each position then has a key from every beam, and the mask leaves a beam only its ancestor's.
+    """
     cache, mask, bias = call.cache, call.mask, call.bias
     if beams == 1 or call.cross:
         return mask, bias
@@ -103,12 +106,12 @@ def _of_part(config: ModelConfig, query: Array, key: Array, value: Array, call: 
 
     def attend(queries: Array | slice, keys: slice) -> Array:
         some_keys, some_values = key[..., keys, :], value[..., keys, :]
-        mask, places = call.mask_rule.dense(queries, keys), jnp.arange(query.shape[-2])[queries]
+        mask, indices = call.mask_rule.dense(queries, keys), jnp.arange(query.shape[-2])[queries]
         part = dataclasses.replace(
             call,
-            mask_rule=MaskRule(queries=len(places), keys=some_keys.shape[-2], allowed=mask),
+            mask_rule=MaskRule(queries=len(indices), keys=some_keys.shape[-2], allowed=mask),
             bias=None if call.bias is None else call.bias[..., queries, keys],
-            dropout_key=fold_into_dropout_key(call.dropout_key, places[0]),
+            dropout_key=fold_into_dropout_key(call.dropout_key, indices[0]),
         )
         return softmax_attention({}, config, query[..., queries, :], some_keys, some_values, part)
 
@@ -129,7 +132,7 @@ def _fused(config: ModelConfig, query: Array, key: Array, value: Array, call: Ca
 
 
 def _for_every_head(x: Array, query: Array, call: Call) -> Array:
-    """Keys or values, copied for each head and each beam that shares them."""
+    """Copies keys or values for each head (under GQA) and each beam that shares them."""
     groups = _Groups(query, x, call)
     return x.repeat(groups.heads, -3).repeat(groups.beams, 0)
 

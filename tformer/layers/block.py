@@ -23,7 +23,12 @@ Vectors = Float[Array, "... length d_model"]
 
 
 def init_block(key: Array, config: ModelConfig, *, cross_attention: bool = False) -> Params:
-    """Each sub-layer and its norm. A block with `cross_attention` needs a memory to attend to."""
+    """Random parameters for `block`. With `cross_attention`, the block needs a memory.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> sorted(tformer.init_block(jax.random.key(0), config))
+    ['feed_forward', 'feed_forward_norm', 'self_attention', 'self_attention_norm']
+    """
     keys = jax.random.split(key, 7)
     params = {
         "self_attention": choose_layer(config, "mixer", MIXERS).init(keys[0], config),

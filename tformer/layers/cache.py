@@ -19,7 +19,7 @@ class KeyValues:
     value: Float[Array, "rows kv_heads capacity d_v"]
 
     def write(self, new: "KeyValues", start: Array, is_real: Array | None) -> "KeyValues":
-        """For one row, a copy with `new` from index `start` on. Padding is left out."""
+        """One row's keys and values, with `new` written from index `start` on, without padding."""
         if is_real is None:  # One slice is much faster than an index for each token.
             put = jax.lax.dynamic_update_slice_in_dim
             key = put(self.key, new.key, start, -1)
@@ -74,7 +74,7 @@ class Cache:
 
     @property
     def sharing_beams(self) -> int:
-        """How many rows share each row of `keys_values`."""
+        """The number of beams that share each row of `keys_values`."""
         return 1 if self.ancestors is None else self.ancestors.shape[-1] // self.capacity
 
     def ring_positions(self, rule: MaskRule) -> Int[Array, "rows keys"] | None:
@@ -138,13 +138,13 @@ class Cache:
         return dataclasses.replace(own, memory=self.memory, keys_values=shared, ancestors=ancestors)
 
     def reordered(self, parents: Int[Array, " rows"]) -> "Cache":
-        """The cache in which each row goes on from the row `parents` names, of the same input."""
+        """The cache after a step of beam search: row i goes on from row `parents[i]`."""
         own = ["states", "keys_values" if self.ancestors is None else "ancestors"]
         moved = {name: jax.tree.map(lambda x: x[parents], getattr(self, name)) for name in own}
         return dataclasses.replace(self, **moved)
 
     def opened(self) -> "Cache":
-        """The copy that the layers write into during a step."""
+        """A copy of the cache for the layers to write into during one step."""
         ancestors, beams = self.ancestors, self.sharing_beams
         if ancestors is not None:
             index, first = jnp.arange(ancestors.shape[-1])[None], self.position[:, None] * beams

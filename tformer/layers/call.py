@@ -47,19 +47,17 @@ class Aux:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Call:
-    """Where a layer is called, and how.
+    """The last argument of every layer: where it is called, and how.
 
     - `layer` is the block's index in its stack, from 0. It is an array, so that a stack can scan.
-    - `positions` and `segment_ids` are those of the tokens, and `stack_input` is what the first
-      block read. `side_input` is whatever the caller passed under that name.
-    - `mask` covers causality, padding, packing and the window, and `bias` is for the scores. They
-      concern cross-attention where `cross` is True, and else self-attention.
+    - `stack_input` is what the first block read, and `side_input` whatever the caller passed.
+    - `bias` is for the scores. It and `mask` concern cross-attention where `cross` is True.
     - `key_positions` are those of the keys, which while decoding need not be in order.
     - `angles` are RoPE's, for `rotate`, or None if the model has no RoPE.
     - `dropout_key` is None outside training, and in training has a key for each row.
     - `tap(name, value)` offers a value to the caller's tap, under this layer's own path.
 
-    The fields from `shape` on are not public.
+    Its other fields are not public.
     """
 
     layer: Int[Array, ""] = dataclasses.field(default_factory=lambda: jnp.int32(0))
@@ -92,7 +90,7 @@ class Call:
 
     @property
     def mask(self) -> Bool[Array, "... 1 q k"] | None:
-        """Where a query may attend, for all heads alike. None allows everything."""
+        """Where a query may attend, given causality, padding, packing and the window, or None."""
         mask = self.mask_rule.dense()
         return None if mask is None else mask[..., None, :, :]
 
@@ -105,7 +103,7 @@ class Call:
 
     @property
     def segment_ids(self) -> Int[Array, "... length"]:
-        """0 for padding, and a number for each of the sequences that share a row."""
+        """Each token's segment: 0 for padding, and a number for each text that shares the row."""
         ids = self.mask_rule.query_ids
         return jnp.broadcast_to(1 if ids is None else ids, self.shape)
 
@@ -153,7 +151,7 @@ class Call:
         self.aux.add(Aux(losses={name: self._token_mean(name, values)}))
 
     def add_metric(self, name: str, values: ArrayLike) -> None:
-        """Logs the mean of `values` over the real tokens, as `add_loss` does, and no more."""
+        """Logs the mean of `values` over the real tokens, and leaves the loss as it is."""
         self.aux.add(Aux(sums={name: self._token_mean(name, values)}))
 
     def add_shares(self, name: str, shares: Float[Array, "... length n"]) -> None:
@@ -177,6 +175,6 @@ class Call:
         return dataclasses.replace(self, path=path, tap=under(part, self.tap), **changes)
 
     def across(self) -> "Call":
-        """The call of a cross-attention: it has the memory's mask, and knows no positions."""
+        """The call for cross-attention, which has the memory's mask, and no RoPE or bias."""
         rule = self.memory_mask_rule
         return dataclasses.replace(self, cross=True, mask_rule=rule, angles=None, bias=None)

@@ -38,7 +38,7 @@ def canon(
     """
 
     def with_neighbours(name: str, x: Array) -> Array:
-        if name not in _CONVOLVED:
+        if name not in params:
             return x
         ahead = 0 if call.causal else _TOKENS // 2
         nearby = convolution(params[name]["scale"], widened(x), call.within(f"canon/{name}"), ahead)

@@ -10,7 +10,7 @@ from tformer.layers.call import Call
 
 
 def init_convolution(key: Array, tokens: int, width: int) -> Float[Array, "tokens width"]:
-    """A row of weights for each of the tokens that it sees, the earliest first."""
+    """Random weights, with a row for each token that the convolution sees, the earliest first."""
     return jax.random.uniform(key, (tokens, width), "float32", -0.5, 0.5)
 
 
@@ -42,7 +42,7 @@ def convolution(
 
 
 def document_starts(segment_ids: Int[Array, "... length"]) -> Bool[Array, "... length"]:
-    """The first token of each document but the row's first. Padding between tokens parts none."""
+    """Marks where a row's second and later documents start. Padding within one does not end it."""
     index = jnp.broadcast_to(jnp.arange(segment_ids.shape[-1]), segment_ids.shape)
     last_real = jax.lax.cummax(jnp.where(segment_ids != 0, index, 0), axis=index.ndim - 1)
     latest = jnp.take_along_axis(segment_ids, last_real, -1)

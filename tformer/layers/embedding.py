@@ -16,7 +16,7 @@ from tformer.layers.taps import Tap, no_tap
 
 
 def init_embedding(key: Array, config: ModelConfig) -> Params:
-    """The table of `tokens`, and whatever else the last linear layer has."""
+    """The embedding table `tokens`, and any parameters that the output layer has beside it."""
     if config.vocab_size is None:
         raise ConfigError("model.vocab_size is not set: use ModelConfig(vocab_size=...)")
     keys, width = [jax.random.fold_in(key, index) for index in range(4)], config.d_model
@@ -79,11 +79,14 @@ def _output_layer(params: Params, config: ModelConfig, x: Array) -> tuple[Array,
 
 
 def init_table(key: Array, rows: int, config: ModelConfig) -> Float[Array, "rows d_model"]:
-    """Vectors of length one, or under µP with the elements that give that at the base width."""
+    """An embedding table whose rows have a length of about one: under µP, at the base width."""
     draw = jax.nn.initializers.normal(config.base_width**-0.5, jnp.float32)
     return draw(key, (rows, config.d_model))
 
 
 def look_up(table: Float[Array, "rows d"], ids: Int[Array, "..."]) -> Float[Array, "... d"]:
-    """Traced ids cannot be checked. One out of range gives NaN here, not a neighbour's vector."""
+    """The table's rows for these ids.
+
+    Traced ids cannot be checked, so one that is out of range gives NaN, and not another's vector.
+    """
     return jnp.asarray(table).at[ids].get(mode="fill", wrap_negative_indices=False)

@@ -50,9 +50,10 @@ def _balance(
     shares: Float[Array, "... length experts"],
     call: Call,
 ) -> None:
-    """Adds E · Σ load_e · p_e, which is 1 if all E experts are used alike (Fedus et al., 2021).
+    """Adds the load-balancing loss E · Σ load_e · p_e of Fedus et al. (2021).
 
-    A load is taken within one row, so no cut of the batch changes the loss.
+    It is 1 if all E experts are used alike. Loads are counted within each row, so neither
+    micro-batches nor a mesh changes the loss.
     """
     is_real = (call.segment_ids != 0)[..., None]
     load = (shares * is_real).sum(-2, keepdims=True) / jnp.maximum(

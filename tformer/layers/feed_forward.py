@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def init_dense(key: Array, config: ModelConfig) -> Params:
-    """W1 and b1 as `expand`, W2 and b2 as `contract`."""
+    """The network's parameters: W1 and b1 as `expand`, W2 and b2 as `contract`."""
     (expand_key, contract_key), zero = jax.random.split(key), config.zero_init_outputs
     return {
         "expand": init_linear(expand_key, config.d_model, config.d_ff, config.bias),
@@ -38,7 +38,7 @@ def dense(
 
 
 def init_gated(key: Array, config: ModelConfig) -> Params:
-    """As `init_dense`, with Wg and bg as `gate`."""
+    """The parameters of `init_dense`, and Wg and bg as `gate`."""
     dense_key, gate_key = jax.random.split(key)
     gate = init_linear(gate_key, config.d_model, config.d_ff, config.bias)
     return init_dense(dense_key, config) | {"gate": gate}
@@ -47,14 +47,17 @@ def init_gated(key: Array, config: ModelConfig) -> Params:
 def gated(
     params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
 ) -> Float[Array, "... d_model"]:
-    """(activation(x Wg + bg) ⊙ (x W1 + b1)) W2 + b2 (Shazeer, 2020)."""
+    """(activation(x Wg + bg) ⊙ (x W1 + b1)) W2 + b2: SwiGLU with SiLU, and GEGLU with GELU.
+
+    The gated forms are those of Shazeer (2020).
+    """
     gate = ACTIVATIONS[config.activation](linear(params["gate"], x, call.implementation))
     hidden = gate * linear(params["expand"], x, call.implementation)
     return linear(params["contract"], call.tap("hidden", hidden), call.implementation)
 
 
 def network_cost(config: ModelConfig, workload: Workload, gates: int = 0) -> Cost:
-    """The counts of hidden arrays were read from the buffers of XLA's CPU compiler."""
+    """A token's FLOPs and activations. The counts of arrays are those of XLA's CPU compiler."""
     arrays = (2.25 if config.activation == "relu" else 3.25) + 2 * gates
     kept = arrays * config.d_ff / workload.tensor * workload.itemsize
     return 2 * (2 + gates) * config.d_model * config.d_ff, kept

@@ -44,7 +44,12 @@ def linear(
 
 
 def merge_lora(params: Params) -> Params:
-    """Plain parameters that compute the same: each kernel W with an adapter becomes W + A B."""
+    """Turns the result of `with_lora` into plain parameters: each adapted W becomes W + A B.
+
+    >>> adapter = {"lora": {"a": jnp.ones((2, 1)), "b": jnp.ones((1, 2))}}
+    >>> tformer.merge_lora(tformer.with_lora({"kernel": jnp.eye(2)}, adapter))["kernel"].tolist()
+    [[3.0, 2.0], [2.0, 3.0]]
+    """
 
     def is_adapted(node: Any) -> bool:
         return isinstance(node, dict) and isinstance(node.get("lora"), LowRank)

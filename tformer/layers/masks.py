@@ -1,4 +1,4 @@
-"""Who may attend to whom (section 3.2.3 of the paper). In a mask, True means "may attend"."""
+"""Attention masks (section 3.2.3 of the paper). In a mask, True means "may attend"."""
 
 import dataclasses
 import functools
@@ -12,7 +12,11 @@ _ALL = slice(None)
 def causal_mask(
     queries: int, keys: int | None = None, *, offset: int | Array = 0
 ) -> Bool[Array, "q k"]:
-    """Lets query i see the keys up to and including i + offset."""
+    """The mask that lets query i attend to the keys up to and including i + `offset`.
+
+    >>> tformer.causal_mask(2).tolist()
+    [[True, False], [True, True]]
+    """
     keys = queries if keys is None else keys
     return jnp.arange(queries)[:, None] + offset >= jnp.arange(keys)[None, :]
 
@@ -20,7 +24,11 @@ def causal_mask(
 def segment_mask(
     query_ids: Int[Array, "... q"], key_ids: Int[Array, "... k"]
 ) -> Bool[Array, "... q k"]:
-    """Lets a query see the keys of its own segment. Segment 0 is padding, which sees nothing."""
+    """The mask that lets a query attend to its own segment. Segment 0 is padding.
+
+    >>> tformer.segment_mask(jnp.array([1, 2]), jnp.array([1, 2, 0])).tolist()
+    [[True, False, False], [False, True, False]]
+    """
     query_ids, key_ids = jnp.asarray(query_ids)[..., :, None], jnp.asarray(key_ids)[..., None, :]
     query_ids, key_ids = jnp.broadcast_arrays(query_ids, key_ids)
     return (query_ids == key_ids) & (key_ids != 0)
@@ -30,8 +38,9 @@ def segment_mask(
 class MaskRule:
     """The conditions of a mask, kept apart for the kernels that never form all of it.
 
-    Query i stands where key i does, unless `query_indices` say where it stands in its sequence.
-    So do `key_indices`, for a window's KV cache, with a negative one for an empty entry.
+    Query i and key i are the same token, unless `query_indices` give each query's index in its
+    sequence, as while decoding. `key_indices` do that for the ring buffer of a sliding window,
+    in which a negative index marks an empty entry.
     """
 
     queries: int = 0
@@ -47,7 +56,7 @@ class MaskRule:
     def dense(
         self, queries: Array | slice = _ALL, keys: slice = _ALL
     ) -> Bool[Array, "... q k"] | None:
-        """Where all conditions hold among these queries and keys, or None if there are none."""
+        """The mask as an array, for these queries and keys. It is None if there is no condition."""
         indices = jnp.arange(self.queries) if self.query_indices is None else self.query_indices
         of_keys = jnp.arange(self.keys) if self.key_indices is None else self.key_indices
         pairs = jnp.broadcast_arrays(indices[..., queries, None], of_keys[..., None, keys])

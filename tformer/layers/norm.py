@@ -24,7 +24,7 @@ def norm(
 
 
 def init_layer_norm(key: Array, config: ModelConfig) -> Params:
-    """A scale of one and a bias of zero."""
+    """LayerNorm's parameters: a scale of one and, if the model has biases, a bias of zero."""
     params = init_rms_norm(key, config)
     return params | {"bias": jnp.zeros_like(params["scale"])} if config.bias else params
 
@@ -41,7 +41,7 @@ def layer_norm(
 
 
 def init_rms_norm(key: Array, config: ModelConfig) -> Params:
-    """A scale of one."""
+    """RMSNorm's parameters: a scale of one."""
     return {"scale": jnp.ones(config.d_model, jnp.float32)}
 
 
@@ -56,7 +56,7 @@ def rms_norm(
 
 
 def widened(x: Array) -> Array:
-    """In at least float32."""
+    """`x` as float32, unless it is wider already."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 

@@ -1,4 +1,4 @@
-"""Where a token stands: section 3.5 of the paper, and the ways that came after it."""
+"""Position encodings: the paper's sinusoids (section 3.5), tables, RoPE, T5's bias and ALiBi."""
 
 import math
 
@@ -19,7 +19,14 @@ from tformer.layers.slots import Positions, by_name, choose_layer, no_cost, no_p
 def sinusoidal_positions(
     positions: Real[Array, "..."], d_model: int
 ) -> Float[Array, "... d_model"]:
-    """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)), and PE(pos, 2i + 1) is its cosine."""
+    """The paper's position vectors, for any positions, whole or not.
+
+    PE(pos, 2i) = sin(pos / 10000^(2i / d_model)), and PE(pos, 2i + 1) is the cosine of that angle.
+
+    >>> print(tformer.sinusoidal_positions(jnp.arange(2), d_model=2).round(2))
+    [[0.   1.  ]
+     [0.84 0.54]]
+    """
     angles = _angles(positions, _frequencies(d_model, 10000.0))
     pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
     return jax.lax.collapse(pairs, pairs.ndim - 2)[..., :d_model]
@@ -28,19 +35,19 @@ def sinusoidal_positions(
 def sinusoidal(
     params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
 ) -> Positions:
-    """The paper's fixed vectors."""
+    """The paper's fixed position vectors, which are added to the embeddings."""
     return Positions(vectors=sinusoidal_positions(positions, config.d_model))
 
 
 def init_learned(key: Array, config: ModelConfig) -> Params:
-    """A vector for each position."""
+    """A table with a learned vector for each position."""
     return {"table": init_table(key, config.max_positions, config)}
 
 
 def learned(
     params: Params, config: ModelConfig, positions: Array, key_positions: Array, call: Call
 ) -> Positions:
-    """Rows of a table, scaled as the tokens' are."""
+    """Learned position vectors: rows of a table, scaled as the token embeddings are."""
     return Positions(vectors=look_up(params["table"], positions) * config.input_scale)
 
 
@@ -56,7 +63,7 @@ def rotary(
 
 
 def init_relative(key: Array, config: ModelConfig) -> Params:
-    """A score for each bucket of distances and each head."""
+    """A table with a learned score for each bucket of distances and each head."""
     return {"table": jax.random.normal(key, (config.relative_buckets, config.num_heads), "float32")}
 
 
@@ -106,7 +113,13 @@ def init_positions(key: Array, config: ModelConfig) -> Params:
 def rotate(
     x: Float[Array, "... heads n d"], angles: Float[Array, "... n pairs"] | None
 ) -> Float[Array, "... heads n d"]:
-    """RoPE: turns features i and i + pairs by angle i, and leaves any others. None turns none."""
+    """Applies RoPE: turns features i and i + pairs by angle i, and leaves any other features.
+
+    In a layer of your own, pass `call.angles`. If that is None, `x` is returned as it is.
+
+    >>> print(tformer.rotate(jnp.array([[[1.0, 0.0]]]), jnp.array([[jnp.pi / 3]])).round(2))
+    [[[0.5  0.87]]]
+    """
     if angles is None:
         return x
     pairs, angles = angles.shape[-1], angles[..., None, :, :]
@@ -121,5 +134,5 @@ def _frequencies(width: int, base: float) -> np.ndarray:
 
 
 def _angles(positions: Real[Array, "..."], frequencies: np.ndarray) -> Float[Array, "... pairs"]:
-    """In at least float32: bfloat16 cannot count past 256."""
+    """Each position times each frequency, in at least float32: bfloat16 cannot count past 256."""
     return jnp.tensordot(jnp.asarray(positions, float), frequencies, axes=0, precision="highest")

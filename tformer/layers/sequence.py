@@ -48,7 +48,7 @@ def for_sequence(
 def count_positions(
     length: int, segment_ids: Int[Array, "... length"] | None
 ) -> Int[Array, "... length"]:
-    """0, 1, 2… anew in each segment. Padding stands at 0."""
+    """Counts positions 0, 1, 2… anew in each segment. Padding gets position 0."""
     if segment_ids is None:
         return jnp.arange(length)
     index = jnp.broadcast_to(jnp.arange(length), segment_ids.shape)
@@ -77,7 +77,7 @@ def encode_positions(
 
 
 def _windowed(call: Call, window: int | None) -> Call:
-    """While decoding, the window also decides which keys the KV cache holds."""
+    """The call with a sliding window, which while decoding also decides what the KV cache holds."""
     rule = dataclasses.replace(call.mask_rule, window=window)
     if (cache := call.cache) is None:
         return dataclasses.replace(call, mask_rule=rule)
@@ -95,8 +95,8 @@ def position_parts(config: ModelConfig, call: Call) -> tuple[bool, bool, bool]:
 
     def parts() -> tuple[Array | None, ...]:
         apart = dataclasses.replace(call, callers_bias=None, tap=no_tap, aux=Aux())
-        vectors, placed = encode_positions(init_positions(jax.random.key(0), config), config, apart)
-        return vectors, placed.angles, placed.bias
+        vectors, encoded = encode_positions(init_positions(jax.random.key(0), config), config, apart)
+        return vectors, encoded.angles, encoded.bias
 
     vectors, angles, bias = (part is not None for part in jax.eval_shape(parts))
     return vectors, angles, bias

@@ -1,4 +1,4 @@
-"""The Tap seam: `tap(name, value) -> value` sees each intermediate, and may replace it."""
+"""Taps: `tap(name, value) -> value` sees each intermediate of the model, and may replace it."""
 
 from collections.abc import Callable
 
@@ -8,10 +8,10 @@ Tap = Callable[[str, Array], Array]
 
 
 def no_tap(name: str, value: Array) -> Array:
-    """The default, which adds nothing to the compiled program."""
+    """The default tap, which changes nothing and adds nothing to the compiled program."""
     return value
 
 
 def under(scope: str | int, tap: Tap) -> Tap:
-    """For a part of the model, whose names then start with `scope/`."""
+    """The tap for a part of the model: it puts `scope/` before each name."""
     return tap if tap is no_tap else lambda name, value: tap(f"{scope}/{name}", value)

@@ -30,7 +30,7 @@ def flops_per_token(config: ModelConfig, length: int, scored_share: float = 1) -
 
 
 def activation_bytes(config: ModelConfig, workload: Workload, remat: bool) -> float | None:
-    """What a device keeps for the backward pass, for each position."""
+    """The bytes of activations that a device keeps for the backward pass, for each position."""
     blocks = _block_costs(config, workload)
     _, in_all = total_cost(*_stack_costs(config, workload), *blocks)
     if in_all is None:
@@ -74,7 +74,7 @@ def _block_cost(config: ModelConfig, workload: Workload, causal: bool, cross: bo
 
 
 def _stack_costs(config: ModelConfig, workload: Workload) -> list[Cost]:
-    """Those of the layers that a stack has once."""
+    """The costs of the layers that a stack has only once: its positions and its outer norms."""
     norms = (config.norm_placement != "post") + config.embedding_norm
     once = [_cost(slot, config, workload) for slot in ["positions", *["norm"] * norms]]
     return once * (1 + config.is_encoder_decoder)

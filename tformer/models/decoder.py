@@ -1,4 +1,4 @@
-"""The decoder a few tokens at a time, with a cache of what it has read."""
+"""Incremental decoding: the decoder reads a few tokens at a time, with a KV cache."""
 
 import dataclasses
 

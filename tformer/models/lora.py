@@ -16,10 +16,16 @@ _IN_A_BLOCK = re.compile(r"(.*/)?(blocks|self_attention|cross_attention|feed_for
 
 
 def init_lora(key: Array, params: Params, rank: int, paths: Sequence[str] = ()) -> Params:
-    """Adapters for a model, a stack or a block: `lora/a` and `lora/b` beside each kernel's path.
+    """LoRA adapters for a model, a stack or a block: `lora/a` and `lora/b` for each kernel.
 
     `paths` choose among the blocks' kernels, as in ["*/query", "*/value"]; by default all are
     adapted. A starts as in `peft`, and B at zero, so that the model starts as it is.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> base = tformer.init_block(jax.random.key(0), config)
+    >>> adapters = tformer.init_lora(jax.random.key(1), base, rank=4, paths=["*/query"])
+    >>> jax.tree.map(jnp.shape, adapters)
+    {'self_attention': {'query': {'lora': {'a': (16, 4), 'b': (4, 16)}}}}
     """
     if rank < 1 or isinstance(paths, str):
         raise InputError(f"rank must be at least 1 and paths a list, not {rank} and {paths!r}")
@@ -47,10 +53,17 @@ def init_lora(key: Array, params: Params, rank: int, paths: Sequence[str] = ()) 
 
 
 def with_lora(params: Params, adapters: Params, scale: float = 2.0) -> Params:
-    """Parameters that every tformer function takes, in which a kernel W acts as W + scale · A B.
+    """Joins parameters and adapters, so that each adapted kernel W acts as W + scale · A B.
 
-    Nothing is copied or merged. Take the gradient with respect to `adapters` alone. Any other
-    arrays among them, such as a new head's, join the parameters as they are.
+    Every tformer function takes the result, and nothing is copied or merged. Call it inside your
+    loss, and take the gradient with respect to `adapters` alone. Any other arrays among them, such
+    as a new head's, join the parameters as they are.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> base = tformer.init_block(jax.random.key(0), config)
+    >>> adapters = tformer.init_lora(jax.random.key(1), base, rank=4, paths=["*/query"])
+    >>> tformer.block(tformer.with_lora(base, adapters), config, jnp.ones((3, 16))).shape
+    (3, 16)
     """
     if not isinstance(params, Mapping):
         raise InputError(f"LoRA needs parameters in nested dicts, not a {type(params).__name__}")

@@ -31,7 +31,7 @@ def predicting_vectors(
 
 
 def with_totals(batch: Batch) -> dict[str, Array]:
-    """Notes in each row the batch's counts of tokens, which a micro-batch of it then keeps.
+    """Adds the whole batch's counts of tokens to each row, so that each micro-batch has them.
 
     A loss that a layer adds is a mean over all real tokens, and the cross-entropy over the scored
     ones. With both totals, neither depends on how the batch is cut.

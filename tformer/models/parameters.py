@@ -41,7 +41,7 @@ def block_shapes(
 
 
 def stacked_layers(config: ModelConfig) -> dict[str, tuple[str, list[int]]]:
-    """For each parameter of the blocks: its path without a pattern's kind, and which have it."""
+    """Maps the path of each block parameter to that path without its kind, and to its layers."""
     paths, found = parameter_shapes(config, config.vocab_size or 1), dict[str, Any]()
     for stack in ("encoder", "decoder"):
         depth, cross = (

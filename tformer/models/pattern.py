@@ -55,7 +55,7 @@ class Blocks:
 
     @staticmethod
     def of(blocks: Params, config: ModelConfig) -> "Blocks":
-        """From the `blocks` of a stack's parameters."""
+        """Wraps the `blocks` of a stack's parameters."""
         if not config.pattern:
             trees: dict[Path, Params] = {(part,): tree for part, tree in blocks.items()}
             return Blocks(trees, (tuple(trees),))
@@ -117,7 +117,7 @@ class Blocks:
 
 
 def layers_by_path(config: ModelConfig, depth: int, cross_attention: bool) -> dict[Path, list[int]]:
-    """The blocks of a stack that lie along the leading axis of each tree."""
+    """For each part's tree, the indices of the blocks that lie along its leading axis."""
     period, layers = _period(config, cross_attention), collections.defaultdict[Path, list](list)
     for layer in range(depth):
         for path in period[layer % len(period)]:
@@ -127,7 +127,10 @@ def layers_by_path(config: ModelConfig, depth: int, cross_attention: bool) -> di
 
 @functools.lru_cache(maxsize=64)
 def _period(config: ModelConfig, cross_attention: bool) -> Period:
-    """A kind has its layer's name, and where that is not enough, the index of its first block."""
+    """The paths of each block's parts, over one period of the pattern.
+
+    A kind has its layer's name, and where that is not enough, the index of its first block.
+    """
     configs = config.block_configs
     init = functools.partial(init_block, cross_attention=cross_attention)
     shapes = [jax.eval_shape(lambda c=each: init(jax.random.key(0), c)) for each in configs]

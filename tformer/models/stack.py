@@ -27,7 +27,13 @@ MOST_UNROLLED = 12  # Unrolled blocks run faster, but each adds time and memory 
 def init_stack(
     key: Array, config: ModelConfig, layers: int, *, cross_attention: bool = False
 ) -> Params:
-    """The blocks as one tree with a leading [layers] axis; any positions and final norm."""
+    """Random parameters for `stack`. Its blocks share one tree, with a leading [layers] axis.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> params = tformer.init_stack(jax.random.key(0), config, layers=2)
+    >>> params["blocks"]["feed_forward"]["expand"]["kernel"].shape
+    (2, 16, 32)
+    """
     if layers < 1:
         raise InputError(f"a stack needs at least one layer, not {layers}")
     keys = jax.random.split(key, layers + 2)
@@ -66,7 +72,7 @@ def stack(params: Params, config: ModelConfig, x: Vectors, call: Call) -> Vector
 def final_norm(
     params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
 ) -> Float[Array, "... d_model"]:
-    """Pre-norm blocks leave their sum unnormalised; post-norm blocks end in a norm already."""
+    """The norm after a pre-norm stack. Post-norm blocks end in a norm already, and need none."""
     if config.norm_placement == "post":
         return x
     return norm(params["final_norm"], config, x, call.within("final_norm", dropout_key=None))
@@ -75,7 +81,7 @@ def final_norm(
 def _calls_of_one_period(
     params: Params, config: ModelConfig, call: Call
 ) -> list[tuple[ModelConfig, Call]]:
-    """A block of a pattern may have its own window and its own RoPE."""
+    """The config and the call of each block in a pattern, which may have its own window or RoPE."""
     if not config.pattern:
         return [(config, call)]
     period = []
@@ -87,9 +93,10 @@ def _calls_of_one_period(
 
 
 def _scans(call: Call, depth: int) -> bool:
-    """Unrolled, XLA keeps what `remat` computes again, and the weights that FSDP gathers, alive.
+    """Whether to scan the blocks, and not to unroll them.
 
-    Taps and the cache go by each block's number, which a scan does not know.
+    Unrolled, XLA keeps alive what `remat` computes again, and the weights that FSDP gathers. But
+    taps and the KV cache go by each block's number, which a scan does not know.
     """
     gains = depth > MOST_UNROLLED or call.remat or shards("fsdp") > 1
     return gains and call.tap is no_tap and call.cache is None

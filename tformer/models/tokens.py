@@ -9,11 +9,11 @@ from tformer.config.model import ModelConfig
 
 @struct.dataclass
 class Tokens:
-    """Segment id 0 is padding. Without segment ids, each row is one whole sequence.
+    """What a stack reads: ids or vectors, with their segment ids, positions and token types.
 
-    Positions count within each segment unless they are given. Where these tokens are a
-    micro-batch, `count` is the number of real tokens in the whole batch. Without `types`, all
-    tokens have type 0.
+    Segment id 0 is padding, and without segment ids each row is one whole sequence. Positions count
+    within each segment unless they are given. Where these tokens are a micro-batch, `count` is the
+    number of real tokens in the whole batch. Without `types`, all tokens have type 0.
     """
 
     ids: Int[Array, "... length"] | Float[Array, "... length d_model"]

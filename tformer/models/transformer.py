@@ -21,9 +21,15 @@ from tformer.models.tokens import Tokens
 
 
 def init_model(key: Array, config: ModelConfig) -> Params:
-    """Random float32 parameters: `embedding`, and `encoder` and `decoder` if they have layers.
+    """Random float32 parameters for `apply_model`: `embedding`, and `encoder`, `decoder` or both.
 
     With `config.labels` there is a classifier's head too.
+
+    >>> sizes = dict(vocab_size=100, d_model=16, d_ff=32, num_heads=2)
+    >>> config = tformer.ModelConfig(**sizes, encoder_layers=0, decoder_layers=1)
+    >>> params = tformer.init_model(jax.random.key(0), config)
+    >>> sorted(params), params["embedding"]["tokens"].shape
+    (['decoder', 'embedding'], (100, 16))
     """
     keys = jax.random.split(key, 3)
     params = {"embedding": init_embedding(keys[0], config)}

@@ -24,7 +24,7 @@ def explain(
     *,
     predicts: bool,
 ) -> Page:
-    """The work of `Model.explain`. Unless the model `predicts`, the page ranks no tokens."""
+    """Builds the page of `Model.explain`. Unless the model `predicts`, the page ranks no tokens."""
     config, tokenizer = model.config, model.tokenizer
     depth = max(config.encoder_layers, config.decoder_layers)
     shown = set(range(depth) if layers is None else [layers] if isinstance(layers, int) else layers)

@@ -37,23 +37,23 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model(ModelBundle):
-    """What `load` and `train` return. Keywords named `decode` replace fields of `DecodeConfig`.
+    """A trained model with its tokenizer, as `load` and `train` return it: text in, text out.
 
-    With `num_outputs`, each text that a method returns becomes a list of outputs with scores.
-    A `tap` may replace any intermediate while the model reads and writes, as in `apply_model`.
+    It has its `params`, `config`, `tokenizer` and `results`, and `context`, the most tokens that a
+    model with one stack reads at once. `Model(params, config, tokenizer)` makes one from weights
+    that your own loop trained. That reads text as it is, unless `normalizes=True` has each text
+    stripped and put in Unicode's NFC, as tformer does for an encoder-decoder that it trains.
 
-    `context` is the most tokens that a model with one stack reads at once, as in its training.
-    An encoder-decoder puts `prefix` before each source, and keeps to the `lengths` of its training.
-    One that learned several directions has a prefix for each among its `prefixes`.
-    If it `normalizes`, it reads each text stripped and in Unicode's NFC, as its training did.
-    An import brings its `model_type`, its `pooling`, and the `rules` of its generation config.
-    Where a task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
+    Keywords named `decode` replace fields of `DecodeConfig`, such as `stop=["."]`. With
+    `num_outputs`, each text that a method returns becomes a list of outputs with a `text` and a
+    `score`. A `tap` may replace any intermediate while the model runs, as in `apply_model`. Where a
+    task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
     """
 
     _: dataclasses.KW_ONLY
     trained_on_text: bool = False
-    prefixes: tuple[str, ...] = ()
-    model_type: str = ""
+    prefixes: tuple[str, ...] = ()  # One for each direction of translation that it learned.
+    model_type: str = ""  # This and `pooling` come from a Hugging Face folder.
     pooling: Pooling = dataclasses.field(default=Pooling(), repr=False)
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -97,7 +97,13 @@ class Model(ModelBundle):
         tap: Tap | None = None,
         **decode: Any,
     ) -> list[Any]:
-        """One line for each line, in order. A line may keep its ending, as from an open file."""
+        """Translates each line with an encoder-decoder, and returns a line for each.
+
+        `lines` may be an open file. `prefix` chooses among the directions that the model learned.
+
+        >>> model = tformer.load("runs/numbers")
+        >>> [dutch] = model.translate(["seventy-three"], beam_size=1)
+        """
         model, lines = self._to("translate", tap, **decode), checked_texts(lines, "lines")
         model = model if prefix is None else dataclasses.replace(model, prefix=prefix)
         found = translate_lines(model, [re.sub(r"\r?\n\Z", "", line) for line in lines])
@@ -107,12 +113,22 @@ class Model(ModelBundle):
     def generate(
         self, prompts: Iterable[str], *, tap: Tap | None = None, **decode: Any
     ) -> list[Any]:
-        """The continuation of each prompt, without the prompt."""
+        """Continues each prompt with a decoder-only model, and returns the texts.
+
+        A text does not include its prompt.
+
+        >>> model = tformer.load("runs/language_model")
+        >>> [text] = model.generate(["Once upon"], temperature=0.8, max_new_tokens=8)
+        """
         model = self._to("generate", tap, **decode)
         return model._as_asked(generating.generate(model, self._prompts(prompts)))
 
     def stream(self, prompt: str, *, tap: Tap | None = None, **decode: Any) -> Iterator[str]:
-        """`generate` for one prompt, piece by piece as the tokens are chosen."""
+        """Continues one prompt, and yields the text piece by piece as its tokens are chosen.
+
+        >>> model = tformer.load("runs/language_model")
+        >>> pieces = list(model.stream("Once upon", max_new_tokens=8))
+        """
         return generating.stream(self._to("generate", tap, **decode), *self._prompts([prompt]))
 
     def chat(
@@ -126,6 +142,9 @@ class Model(ModelBundle):
         """The assistant's reply to a list of {"role", "content"}, by the model's chat template.
 
         With `stream`, it is an iterator over the reply's pieces.
+
+        >>> model = tformer.load("runs/language_model")
+        >>> reply = model.chat([{"role": "user", "content": "Hi"}], max_new_tokens=8)
         """
         model, checked = self._to("generate", tap, **decode), checked_messages(messages)
         check_length("".join(message["content"] for message in checked), "the conversation")
@@ -137,16 +156,28 @@ class Model(ModelBundle):
     def classify(
         self, texts: Iterable[str | Sequence[str]], *, top: int | None = None
     ) -> list[list[classifying.Label]]:
-        """For each text, or pair of texts, all labels or the `top` ones, most probable first."""
+        """For each text or pair of texts, all labels or the `top` ones, most probable first.
+
+        Each has its `label`, its `probability` and its `logit`.
+
+        >>> [[best]] = tformer.load("runs/classification").classify(["A fine film."], top=1)
+        >>> label, probability = best.label, best.probability
+        """
         return classifying.classify(self._to("classify"), texts, top)
 
     def embed(
         self, texts: Iterable[str], *, pooling: str | None = None, normalize: bool | None = None
     ) -> np.ndarray:
-        """A vector for each text, [texts, d_model], as a sentence-transformers folder asks.
+        """A vector for each text, as an array of [texts, d_model].
 
-        Any other model takes the mean of its encoder's vectors, or else its last token's vector.
-        `pooling` names another way, such as "cls", and `normalize` scales each to length one.
+        A sentence-transformers folder says how to pool. Any other model takes the mean of its
+        encoder's vectors, or else its last token's vector. `pooling` chooses "mean", "cls",
+        "lasttoken", "max", "weightedmean" or "mean_sqrt_len_tokens", and `normalize` scales each
+        vector to length one.
+
+        >>> model = tformer.load("runs/numbers")
+        >>> model.embed(["one", "two"]).shape == (2, model.config.d_model)
+        True
         """
         how = self.pooling
         how = dataclasses.replace(how, modes=(pooling,), obstacle="") if pooling else how
@@ -156,11 +187,24 @@ class Model(ModelBundle):
     def next_tokens(
         self, prompts: Iterable[str], *, top: int = 5
     ) -> list[list[top_tokens.Candidate]]:
-        """The most probable tokens to follow each prompt, best first."""
+        """The `top` most probable tokens after each prompt, each a `token` and a `probability`.
+
+        >>> model = tformer.load("runs/language_model")
+        >>> [[first, second]] = model.next_tokens(["Once upon"], top=2)
+        >>> first.probability >= second.probability
+        True
+        """
         return top_tokens.next_tokens(self._to("generate"), checked_texts(prompts, "prompts"), top)
 
     def fill(self, texts: Iterable[str], *, top: int = 5) -> list[top_tokens.Fill]:
-        """The most probable tokens for each [MASK] of each text."""
+        """Fills in each [MASK] of each text with a masked language model.
+
+        A result has the filled `text`, and as `gaps` the `top` candidates for each masked token.
+
+        >>> [filled] = tformer.load("runs/cloze").fill(["The cat [MASK]."], top=3)
+        >>> [len(candidates) for candidates in filled.gaps]
+        [3]
+        """
         return top_tokens.fill_masks(self._to("fill"), checked_texts(texts, "texts"), top)
 
     def score(
@@ -171,11 +215,16 @@ class Model(ModelBundle):
         end: bool = False,
         tap: Tap | None = None,
     ) -> list[Score]:
-        """How probable each text is: alone, or as the translation or completion of its source.
+        """The `log_prob` of each text, with its `tokens` and their `token_log_probs`, in nats.
 
-        A language model scores the text's own tokens, and with `end` the end token too. A
-        translation always includes its end. A model without a decoder scores each token given all
-        the others.
+        With `sources`, a text is scored as the translation or the completion of its source. A
+        language model scores the text's own tokens, and with `end` the end token too. A translation
+        always includes its end. A masked language model scores each token given all the others.
+
+        >>> model = tformer.load("runs/numbers")
+        >>> [score] = model.score(["drieënzeventig"], sources=["seventy-three"])
+        >>> score.log_prob < 0
+        True
         """
         return score_texts(self._to("score", tap), self.objective, texts, sources, end)
 
@@ -188,10 +237,13 @@ class Model(ModelBundle):
         layers: Collection[int] | None = None,
         **decode: Any,
     ) -> Page:
-        """The attention page, which a notebook shows inline, and `save` writes to a file.
+        """The attention page for a text. A notebook shows it inline, and `save` writes its `html`.
 
         An encoder-decoder follows `target`, or else its own output. `compare` is a second sentence,
         and `layers` narrows the page to the attention of those.
+
+        >>> model = tformer.load("runs/numbers")
+        >>> model.explain("seventy-three").save("page.html")
         """
         model = self._to("explain", **decode)
         predicts = self.has_head and self.objective.predicts_tokens

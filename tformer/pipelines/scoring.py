@@ -27,7 +27,7 @@ def score_texts(
     end: bool,
     first: int = 0,
 ) -> list[Score]:
-    """The work of `Model.score`. `first` is the index of the first text in the whole input."""
+    """Scores texts for `Model.score`. `first` is the first text's index in the whole input."""
     columns = [checked_texts(texts, "texts", first)]
     if end and not objective.scores_end_token:
         raise InputError("a model without a decoder has no end token to score")
