@@ -10,13 +10,14 @@ from tformer.errors import InputError
 
 Batch = dict[str, np.ndarray]
 
-UNSCORED = -1
+UNSCORED = -1  # The target at a position that adds nothing to the loss.
 
 
 class Encoded(NamedTuple):
-    """The last stack reads `tokens`, and must predict each of `targets` that is not `UNSCORED`.
+    """One example as token ids.
 
-    The last `second` tokens have token type 1.
+    The encoder of an encoder-decoder reads `source`. The last stack reads `tokens`, and must
+    predict each of `targets` that is not `UNSCORED`. The last `second` tokens have token type 1.
     """
 
     tokens: list[int]
@@ -25,7 +26,7 @@ class Encoded(NamedTuple):
     second: int = 0
 
     def in_windows(self, length: int) -> Iterator["Encoded"]:
-        """Consecutive parts that each fit a row, without those that have nothing to predict."""
+        """The example in consecutive parts of up to `length` tokens, but those with no target."""
         for start in range(0, len(self.tokens), length):
             tokens, targets = (ids[start : start + length] for ids in (self.tokens, self.targets))
             if max(targets) != UNSCORED:
@@ -33,14 +34,14 @@ class Encoded(NamedTuple):
 
 
 def translation(source: list[int], target: list[int], tokenizer: Tokenizer) -> Encoded:
-    """Each token of the target, and then its end, from the source and the tokens before it."""
+    """An example that predicts each token of `target`, and then the end token, given `source`."""
     return _next_token_example(
         tokenizer.roles.start, target, tokenizer, tokenizer.as_source(source)
     )
 
 
 def continuation(prompt: list[int], text: list[int], tokenizer: Tokenizer) -> Encoded:
-    """Each token of the text, and then its end. The prompt is only read."""
+    """An example that predicts each token of `text`, then the end token. `prompt` is not scored."""
     return _next_token_example(tokenizer.as_prompt(prompt), text, tokenizer, [])
 
 
@@ -64,9 +65,10 @@ def masked(ids: list[int], indices: Iterable[int], tokenizer: Tokenizer) -> Enco
 def lay_out(
     rows: Iterable[Iterable[Encoded]], count: int, widths: tuple[int, int], typed: bool = False
 ) -> Batch:
-    """Writes rows of examples into `count` rows, with `widths` for sources and for tokens.
+    """Writes rows of examples into a padded batch of `count` rows.
 
-    A batch that is `typed` has `token_types` too.
+    `widths` are a row's lengths for sources and for tokens. A row's examples get segment ids from
+    1, and padding has 0. A batch that is `typed` has `token_types` too.
     """
     source, source_ids = np.zeros((2, count, widths[0]), np.int32)
     tokens, segment_ids, types = np.zeros((3, count, widths[1]), np.int32)

@@ -14,7 +14,7 @@ from tformer.data.locks import locked
 from tformer.data.writing import write_atomically, writing
 from tformer.errors import WriteError
 
-_REMEMBERED_BYTES = 10_000_000
+_REMEMBERED_BYTES = 10_000_000  # The fingerprint of a file of this size or more is cached.
 _INDEX = "index.json"
 
 
@@ -28,7 +28,7 @@ class CachedFiles(NamedTuple):
 
 @contextlib.contextmanager
 def caching() -> Iterator[None]:
-    """Around a write to the cache. If it fails, the error says how to move the cache."""
+    """Wraps a write to the cache, so that its error says how to move the cache."""
     try:
         yield
     except WriteError as error:
@@ -37,7 +37,10 @@ def caching() -> Iterator[None]:
 
 
 def cache_folder(name: str) -> Path:
-    """A folder that may be deleted at any time. It holds users' text, so only they can open it."""
+    """The cache's subfolder `name`, which may be deleted at any time.
+
+    The cache holds the user's text, so only they can open it.
+    """
     root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tformer"
     with caching(), writing(root):
         root.mkdir(0o700, parents=True, exist_ok=True)
@@ -53,7 +56,7 @@ def fingerprint(*parts: object) -> str:
 
 
 def file_fingerprint(path: Path) -> str:
-    """A hash of the contents. A large file is read again only if it may have changed."""
+    """A hash of a file's contents. A large file is read again only if it may have changed."""
 
     def digest() -> str:
         with path.open("rb") as file:
@@ -68,7 +71,7 @@ def file_fingerprint(path: Path) -> str:
 
 
 def cached_json(name: str, key: str, compute: Callable[[], Any]) -> Any:
-    """What `compute` returns, as JSON gives it back. It is called once for each key."""
+    """The result of `compute()` after a round trip through JSON, computed once for each key."""
     path = cache_folder(name) / f"{key}.checked.json"
     if (value := _read_entry(path)) is None:
         value = json.loads(json.dumps(compute()))
@@ -103,6 +106,7 @@ def cached_files(name: str, key: str, build: Callable[[Path], dict]) -> CachedFi
 
 
 def _if_intact(folder: Path) -> CachedFiles | None:
+    """The cache's entry in `folder`, or None if it is absent or its files have changed."""
     index = _read_entry(folder / _INDEX)
     with contextlib.suppress(FileNotFoundError):  # Another launch is making it anew.
         if index and index["digest"] == _digest(folder):
@@ -121,7 +125,7 @@ def _write_entry(path: Path, value: Any) -> None:
 
 
 def _read_entry(path: Path) -> Any:
-    """None if the entry is absent or damaged."""
+    """The value that `_write_entry` saved, or None if the file is absent or damaged."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         digest, value = json.loads(path.read_bytes())
         if digest == fingerprint(value):

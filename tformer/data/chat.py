@@ -30,10 +30,10 @@ PLAIN_TEMPLATE = (
 
 
 class ChatFormat:
-    """A tokenizer's template, rendered as `apply_chat_template` of `transformers` does.
+    """A tokenizer's chat template, rendered as `apply_chat_template` of `transformers` does.
 
-    Its `tokenizer` reads a special token's spelling as that token, and also ends a text at the one
-    with which the template closes a reply.
+    Its `tokenizer` reads a special token's spelling as that token. It also counts the token with
+    which the template closes a reply among its end tokens.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -48,21 +48,21 @@ class ChatFormat:
         self.tokenizer = tokenizer.reading_spellings(self._closing_tokens(tokenizer))
 
     def render(self, messages: Messages, *, for_reply: bool = False) -> str:
-        """The text of the messages and, `for_reply`, the opening of the assistant's turn."""
+        """The messages as text. With `for_reply`, the opening of the assistant's turn follows."""
         with _template_errors():
             return self._template.render(
                 messages=messages, add_generation_prompt=for_reply, tools=None, **self._spellings
             )
 
     def prompt(self, messages: Messages) -> list[int]:
-        """What the model reads before its reply."""
+        """The token ids that the model reads before it replies to `messages`."""
         return self.tokenizer.encode(self.render(messages, for_reply=True))
 
     def examples(self, messages: Messages) -> list[Encoded]:
-        """As a rule one example, whose targets are each reply and the token that closes it.
+        """A conversation's training examples, whose targets are the replies and their end tokens.
 
-        Some templates rewrite earlier turns. There a reply begins another example, so that it
-        follows what the model would read when it writes it.
+        As a rule there is one example. But some templates rewrite earlier turns. There a reply
+        begins another example, so that it follows what the model would read when it writes it.
         """
         found, text, replies = list[Encoded](), "", list[range]()
         for turn in (at for at, x in enumerate(messages) if at and x["role"] == "assistant"):
@@ -79,14 +79,16 @@ class ChatFormat:
         return found
 
     def _example(self, text: str, replies: list[range]) -> Encoded:
+        """An example that scores the tokens which end in `replies`, ranges of characters."""
         ids, ends = self.tokenizer.encode_with_ends(text)
-        in_reply = bytearray(len(text) + 1)  # By the index after a character.
+        in_reply = bytearray(len(text) + 1)  # Indexed like `ends`: character i is at i + 1.
         for reply in replies:
             in_reply[reply.start + 1 : reply.stop + 1] = b"\1" * len(reply)
         targets = [x if in_reply[end] else UNSCORED for x, end in zip(ids, ends, strict=True)]
         return Encoded(ids[:-1], targets[1:], [])
 
     def _closing_tokens(self, tokenizer: Tokenizer) -> list[int]:
+        """The special tokens with which the template ends an assistant's reply."""
         with contextlib.suppress(InputError):  # A template may insist on a system prompt.
             text = self.render([{"role": x, "content": "a"} for x in ("user", "assistant")])
             return [
@@ -97,16 +99,17 @@ class ChatFormat:
 
 @functools.lru_cache(maxsize=4)
 def _chat_format(tokenizer: Tokenizer, template: str | None) -> ChatFormat:
+    """Caches a `ChatFormat`. `template` is in the key, because a tokenizer's can be replaced."""
     return ChatFormat(tokenizer)
 
 
 def chat_format(tokenizer: Tokenizer) -> ChatFormat:
-    """That of the tokenizer's present template."""
+    """The cached `ChatFormat` for the template that the tokenizer has now."""
     return _chat_format(tokenizer, tokenizer.chat_template)
 
 
 def conversation_examples(tokenizer: Tokenizer, cell: str) -> list[Encoded]:
-    """`ChatFormat.examples` of a corpus's cell."""
+    """The training examples of a conversation, which a corpus's cell holds as JSON."""
     return chat_format(tokenizer).examples(json.loads(cell))
 
 

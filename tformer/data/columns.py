@@ -24,7 +24,11 @@ class UnnamedColumnError(InputError):
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """`count` columns: by name, by number from 1, or with no `names` where they plainly are."""
+    """The `count` columns to read from a file.
+
+    Each of `names` is a header's name or a number from 1. With no `names`, the file must make the
+    choice obvious. If they are `labelled`, the last column holds the label.
+    """
 
     count: int
     names: tuple[str, ...]
@@ -32,9 +36,9 @@ class Columns:
 
     @classmethod
     def of(cls, config: DataConfig, count: int, labelled: bool = False) -> "Columns":
-        """Those of `data.source` and `data.target`. A text alone may be named by either.
+        """The columns that `data.source`, `data.target` and, if `labelled`, `data.label` name.
 
-        If they are `labelled`, `data.label` follows.
+        A single column of text may be named by either of the first two.
         """
         names = tuple(name for name in (config.source, config.target) if name)
         if len(names) > count:
@@ -52,31 +56,31 @@ class Columns:
 
     @property
     def numbered(self) -> bool:
-        """Whether no header is needed to find them."""
+        """Whether no column is chosen by name, so that no header is needed."""
         return all(name.isdecimal() for name in self.names)
 
     @property
     def are_ids(self) -> bool:
-        """Whether they name token ids, and no text."""
+        """Whether a chosen column is `input_ids`, which holds token ids and no text."""
         return IDS in (name.strip().casefold() for name in self.names)
 
     @property
     def conversation(self) -> str | None:
-        """The name of the one column, if that is a name for chat messages."""
+        """The name of the only column, if it is one of `CONVERSATIONS`."""
         names = {name.strip().casefold() for name in self.names} & {*CONVERSATIONS}
         return names.pop() if names and self.count == 1 else None
 
     def matches(self, header: Sequence[str], nested: bool) -> list[list[int]]:
-        """For each of `names`, the places in `header` that it may mean."""
+        """For each of `names`, the indices in `header` that it may mean."""
         return [_matching_indices(name, header, nested) for name in self.names]
 
     def header_score(self, cells: Sequence[str]) -> tuple[int, bool]:
-        """Ranks rows as the header: one that holds the columns, and failing that, not a title."""
+        """Ranks a row as the header: by the columns found in it, then by not being a lone title."""
         found = sum(map(bool, self.matches(cells, nested=False)))
         return found, sum(map(bool, map(str.strip, cells))) > 1
 
     def find(self, header: Sequence[str], origin: object, nested: bool = True) -> list[int]:
-        """The one place in `header` of each column."""
+        """The index in `header` of each column. A missing or ambiguous one is refused."""
         if not self.names and len(header) == self.count and IDS not in header:
             return list(range(self.count))
         if not self.names:
@@ -97,7 +101,7 @@ class Columns:
         return [indices[0] for indices in matches]
 
     def unnamed(self, header: Sequence[str], origin: object) -> InputError:
-        """The error for a file in which they are not plain to see."""
+        """The error that asks the user to name the columns, where the choice is not obvious."""
         flags = "--data.source and --data.target" if self.count == 2 else "--data.target"
         return InputError(
             f"say with {flags} where the text is in {origin}: by name, or by number from 1, among "
@@ -106,20 +110,23 @@ class Columns:
 
 
 def examples_in(rows: Iterable[list[str]], indices: Sequence[int]) -> Iterator[Example]:
-    """The cells at those places, of each row that is not empty."""
+    """The cells at `indices` of each row that is not blank. A missing cell is empty text."""
     for cells in rows:
         if "".join(cells).strip():
             yield tuple(cells[index] if index < len(cells) else "" for index in indices)
 
 
 def warn_of_title(origin: object, header: str, above: Iterable[str]) -> None:
-    """Logs that text above a table's header is no part of the table."""
+    """Warns that the text above a table's header, if there is any, is left out."""
     if "".join(above).strip():
         note_once(f"{origin}: {header} is the header, so what is above it is left out")
 
 
 def _matching_indices(name: str, header: Sequence[str], nested: bool) -> list[int]:
-    """Case and outer spaces do not count. If `nested`, `en` also finds `translation.en`."""
+    """The indices of the cells of `header` that a column's name or number may mean.
+
+    Case and outer spaces do not count. If `nested`, `en` also finds `translation.en`.
+    """
     if name.isdecimal():
         return [int(name) - 1] if int(name) <= len(header) else []
     folded, wanted = [cell.strip().casefold() for cell in header], name.strip().casefold()

@@ -1,4 +1,4 @@
-"""Chat messages, checked and in one spelling, from a record or from a caller."""
+"""Checks chat messages from a record or a caller, and gives them one form: role and content."""
 
 import json
 import re
@@ -11,10 +11,10 @@ Messages = list[dict[str, str]]
 
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "developer", "tool")},
-    **{"human": "user", "gpt": "assistant"},  # ShareGPT's.
+    **{"human": "user", "gpt": "assistant"},  # ShareGPT's names for the roles.
 }
 _SPELT_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
-_MOST_MESSAGES = 2000  # Each reply renders all that comes before it.
+_MOST_MESSAGES = 2000  # The cost is quadratic: each reply renders all that comes before it.
 
 
 class Conversation(str):
@@ -24,7 +24,7 @@ class Conversation(str):
 
     @staticmethod
     def of_record(record: Any, column: str, location: str) -> "Conversation":
-        """The messages in that column, after any `system` prompt that has a column of its own."""
+        """The checked messages in a record's `column`, after the prompt in any `system` column."""
         try:
             record, column = with_folded_keys(record), column.strip().casefold()
             if record.get(column) is None:
@@ -44,7 +44,7 @@ class Conversation(str):
 
 
 def is_conversation(value: Any) -> bool:
-    """Whether a cell is meant as chat messages, be they in a list or spelt out as JSON."""
+    """Whether a cell is meant as chat messages: any list, or text that opens like their JSON."""
     return isinstance(value, list) or (isinstance(value, str) and bool(_SPELT_OUT.match(value)))
 
 
@@ -61,7 +61,7 @@ def is_message(value: Any) -> bool:
 
 
 def checked_messages(messages: Any) -> Messages:
-    """Each as its `role` and `content`, which ShareGPT calls `from` and `value`."""
+    """Checks each message and keeps its `role` and `content`, in ShareGPT `from` and `value`."""
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= _MOST_MESSAGES:
         raise InputError(
             f"a conversation is a list of 1 to {_MOST_MESSAGES:,} messages, such as "
@@ -71,7 +71,7 @@ def checked_messages(messages: Any) -> Messages:
 
 
 def with_folded_keys(value: Any) -> dict[str, Any]:
-    """A record's cells by their names in lower case, without outer spaces. Else nothing."""
+    """A record with its keys case-folded and stripped of spaces. Any other value gives `{}`."""
     items = value.items() if isinstance(value, Mapping) else ()
     return {str(key).strip().casefold(): each for key, each in items}
 

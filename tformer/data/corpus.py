@@ -49,15 +49,15 @@ _UNSUPPORTED = (
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """`examples()` reads from the start each time.
+    """A stream of examples, which each call of `examples()` reads from the start.
 
-    The fingerprint covers the files' bytes and the choice of examples. `reading` lists the rules
-    by which the same bytes may still give other text.
-    The examples of a `running` corpus are stretches of one long text. `overlap` counts, by split,
-    the examples that are left out of training text because that split has them too.
+    `fingerprint` covers the files' bytes and the choice of examples. `reading` lists the settings
+    under which the same bytes may still give other text. `overlap` counts, by split, the examples
+    that are left out of training text because that split has them too.
 
-    A corpus that `holds_ids` is tokenized already. Its examples spell the ids of a column out, or
-    it has none, and its ids are `mapped`. Those of one that `holds_chat` are messages as JSON.
+    The examples of a `running` corpus are consecutive parts of one long text. Those of one that
+    `holds_chat` are messages as JSON. A corpus that `holds_ids` is tokenized already: either each
+    example is a row's ids written as text, or it has no examples and its ids are `mapped`.
     """
 
     name: str
@@ -73,16 +73,19 @@ class Corpus:
     mapped: MappedIds | None = None
 
     def texts(self, example: Example) -> Example:
-        """An example without its label, which many share."""
+        """An example without its label, which many examples share."""
         return example[:-1] if self.labelled else example
 
     @property
     def cache_key(self) -> str:
-        """Changes whenever the examples may have."""
+        """A fingerprint that changes whenever the examples may have changed."""
         return fingerprint(_READER_VERSION, self.fingerprint, self.reading)
 
     def cached(self) -> "Corpus":
-        """The same, from the cache after its first reading: for a small one that is far to seek."""
+        """This corpus, served from the cache after its first reading.
+
+        That suits a small corpus that is slow to read, such as a validation set on the hub.
+        """
         key = self.cache_key
         return dataclasses.replace(
             self,
@@ -91,7 +94,7 @@ class Corpus:
 
 
 def is_complete(example: Example) -> bool:
-    """Whether no side is blank."""
+    """Whether none of an example's cells is blank."""
     return all(map(str.strip, example))
 
 
@@ -111,7 +114,11 @@ def open_corpus(
     normalizes: bool = False,
     labelled: bool = False,
 ) -> Corpus:
-    """What `data.train`, `data.valid` or `data.test` names: texts or pairs, with any labels."""
+    """Opens what `data.train`, `data.valid` or `data.test` names.
+
+    An example has `sides` texts, one or two, and then a label if `labelled`. With `format_1`, files
+    are read by the rules of a run folder of format 1.
+    """
     if not getattr(config, split):
         raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")
     whole = _open(config, split, columns := Columns.of(config, sides, labelled), format_1)
@@ -159,7 +166,7 @@ def open_corpus(
 
 
 def _implied_column(corpus: Corpus, config: DataConfig) -> str:
-    """The column of token ids or of messages, in records that have one and no column of text."""
+    """The column of token ids or of messages in records that have no column of text, or else ""."""
 
     def look() -> str:
         try:
@@ -173,7 +180,11 @@ def _implied_column(corpus: Corpus, config: DataConfig) -> str:
 
 
 def _as_chat(corpus: Corpus, column: str) -> Corpus:
-    """As conversations if its first cell is one. A table spells those out as JSON."""
+    """The corpus as conversations if its first cell is one, and otherwise unchanged.
+
+    The readers of records have checked their conversations. A table's cells are JSON text, and are
+    checked here.
+    """
 
     def look() -> bool:
         return is_conversation(next(filter(is_complete, corpus.examples()), [""])[0])
@@ -196,6 +207,7 @@ def _has_records(corpus: Corpus, config: DataConfig) -> bool:
 
 
 def _first_lines(stretches: Iterable[Example], count: int) -> Iterator[Example]:
+    """The first `count` lines of a running text that comes in parts."""
     for (text,) in stretches:
         *lines, rest = text.split("\n", count)
         if (count := count - len(lines)) == 0:
@@ -205,6 +217,7 @@ def _first_lines(stretches: Iterable[Example], count: int) -> Iterator[Example]:
 
 
 def _open(config: DataConfig, split: str, columns: Columns, format_1: bool) -> Corpus:
+    """A split's corpus from the generated number words, a Hugging Face data set, or files."""
     name = getattr(config, split)
     if name in _GENERATED:
         pairs = number_pairs(_GENERATED[name])
@@ -220,6 +233,7 @@ def _open(config: DataConfig, split: str, columns: Columns, format_1: bool) -> C
 
 
 def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool) -> Corpus:
+    """A split's corpus from line-aligned files, arrays of token ids, or files of other formats."""
     name = getattr(config, split)
     names = locate.names_in(config, name) or [name]
     if any(each.startswith("hf:") for each in names):
@@ -280,7 +294,7 @@ def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool
 
 
 def format_of(path: Path, config: DataConfig, format_1: bool = False) -> str:
-    """That of `data.format`, or else the one that the file's extension stands for."""
+    """A file's format: `data.format`, or if that is auto, the one that its extension stands for."""
     if config.format != "auto":
         return config.format
     suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()

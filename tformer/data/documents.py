@@ -9,7 +9,7 @@ _MOST_CHARACTERS = 2**18  # Tokenizing takes some hundred bytes of memory for ea
 
 
 def read_documents(path: Path, encoding: str) -> Iterator[str]:
-    """A file of any size. Every line ends in LF, the last too, however the file was saved."""
+    """A text file of any size, as documents. Every line ends in LF, the last one too."""
 
     def blocks() -> Iterator[str]:
         last = "\n"
@@ -22,7 +22,10 @@ def read_documents(path: Path, encoding: str) -> Iterator[str]:
 
 
 def in_parts(blocks: Iterable[str]) -> Iterator[str]:
-    """The joined blocks, cut where they grow too long: after a line if possible, else a word."""
+    """Joins blocks of text, and cuts the whole into parts of at most `_MOST_CHARACTERS`.
+
+    A cut falls after a line if possible, or else after a word.
+    """
     text = ""
     for block in blocks:
         text, start = text + block, 0

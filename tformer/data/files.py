@@ -19,13 +19,14 @@ from tformer.errors import InputError
 COMPRESSIONS = (".gz", ".xz", ".bz2", ".zst")
 MOST_CHARACTERS = 10_000_000  # In one line, cell or JSON value; a long novel has a third of that.
 
-note_once = functools.cache(logging.getLogger(__name__).warning)  # A file is read several times.
+# Logs each warning only once, because a file is read several times.
+note_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 def read_text(path: str | Path, encoding: str, *, corpus: bool = False) -> Iterator[str]:
-    """A file's text in blocks, with LF for each line's end; "-" is stdin.
+    """A file's text in blocks, with LF for each line's end. The path "-" is stdin.
 
-    A `corpus` may hold no NUL.
+    With `corpus`, a NUL character is refused, as a sign of a binary file or a wrong encoding.
     """
     blocks, head = _decoded(path, encoding, corpus), ""
     for block in blocks:
@@ -43,18 +44,22 @@ def read_text(path: str | Path, encoding: str, *, corpus: bool = False) -> Itera
 
 
 def _without_crlf(text: str) -> str:
-    """Python's `csv` writes CR CR LF on Windows, unless it is told otherwise."""
+    """Turns CRLF into LF, and also the CR CR LF that Python's `csv` may write on Windows."""
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n")
 
 
 def _ends_lines_with_cr(head: str) -> bool:
-    """As on an old Mac, whose files may still have an LF at their end, or a few inside cells."""
+    """Whether a file that starts with `head` ends its lines with CR alone, as on an old Mac.
+
+    Such a file may still have an LF at its end, or a few inside cells.
+    """
     inside = _without_crlf(head).rstrip("\n")
     is_one_line_with_a_stray_cr = head.count("\r") == 1 and head.endswith("\n")
     return inside.count("\r") > 10 * inside.count("\n") and not is_one_line_with_a_stray_cr
 
 
 def _decoded(path: str | Path, encoding: str, corpus: bool) -> Iterator[str]:
+    """A file's text in blocks, decompressed and decoded. A byte-order mark overrides `encoding`."""
     codec, line = webencodings.Encoding(encoding, codecs.lookup(encoding)), 1
     decoder = webencodings.IncrementalDecoder(codec, errors="strict")
     advice = (
@@ -126,7 +131,7 @@ def _name(path: str | Path) -> str | Path:
 
 @contextlib.contextmanager
 def seekable(path: Path) -> Iterator[IO[bytes]]:
-    """For a format that is read from its end, so that a compressed file is unpacked first."""
+    """Opens a file for random access. A compressed one is first unpacked into a temporary file."""
     if path.suffix.lower() not in COMPRESSIONS:
         with path.open("rb") as file:
             yield file

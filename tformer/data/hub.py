@@ -23,7 +23,10 @@ _MOST_COLUMNS = 16_384  # As in a spreadsheet.
 
 @dataclasses.dataclass(frozen=True)
 class HubSplit:
-    """hf:NAME[@REVISION]:CONFIG:SPLIT. `folder` is where NAME is, if that is on this machine."""
+    """A split of a Hugging Face data set, named as hf:NAME[@REVISION]:CONFIG:SPLIT.
+
+    `folder` is where NAME is, if that is on this machine.
+    """
 
     name: str
     revision: str | None
@@ -34,14 +37,14 @@ class HubSplit:
 
     @classmethod
     def parse(cls, text: str, data: DataConfig, format_1: bool = False) -> "HubSplit":
-        """CONFIG is empty for a data set that has only one."""
+        """The split that `text` names. CONFIG is empty for a data set that has only one."""
         parts = re.fullmatch(r"hf:([^@:]+)(?:@([^:]+))?:([^:]*):([^:]+)", text)
         if not parts:
             raise ConfigError(
                 f"{text!r} must read hf:NAME[@REVISION]:CONFIG:SPLIT, as in "
                 "hf:wmt/wmt14:de-en:train or, with no config, hf:bentrevett/multi30k::train"
             )
-        # `datasets` would read a folder of that name in the current one, too, in the hub's place.
+        # `datasets` itself prefers a folder of that name in the working directory to the hub.
         candidates = [local(data, parts[1]), *([] if format_1 else [Path(parts[1]).absolute()])]
         folder = next(filter(Path.is_dir, candidates), None)
         return cls(parts[1], parts[2], parts[3], parts[4], folder, format_1)
@@ -52,14 +55,17 @@ class HubSplit:
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
     def pinned(self, data: DataConfig) -> "HubSplit":
-        """At the commit that `data.commits` gives it, or else at the hub's present one."""
+        """This split at its commit in `data.commits`, or else at the hub's present one."""
         if self.folder or self.format_1:
             return self
         known = dict(entry.rsplit("=", 1) for entry in data.commits)
         return dataclasses.replace(self, revision=known.get(self.reference) or self._commit())
 
     def identity(self) -> list:
-        """What the rows depend on. In a folder, a file's name decides which split it is in."""
+        """What the rows depend on, for a fingerprint: the commit or the files, config and split.
+
+        In a folder the files' names count too, because they decide which split a file is in.
+        """
         origin: Any = f"{self.name}@{self.revision}"
         if self.folder:
             paths = files(DataConfig(), "train", str(self.folder), ())
@@ -73,13 +79,13 @@ class HubSplit:
         return [origin, self.config, self.split]
 
     def examples(self, columns: Columns) -> Iterator[Example]:
-        """Downloads no more than is read."""
+        """Streams the split's examples, and downloads no more than is read."""
         return examples_of(enumerate(self._rows(), 1), columns, self.name, [])
 
     def _rows(self) -> Iterator[Any]:
         try:
             yield from self._saved_to_disk() or self._streamed()
-        except Exception as error:  # The hub, the network and each format have their own.
+        except Exception as error:  # The hub, the network and each format have their own classes.
             raise InputError(f"cannot read the data set {self.name}: {error}") from error
 
     def _streamed(self) -> Iterator[Any]:
@@ -96,7 +102,10 @@ class HubSplit:
         return iter(builder.as_streaming_dataset(self.split))
 
     def _saved_to_disk(self) -> Iterable[Any] | None:
-        """`load_dataset` would take the files that `.map()` leaves there for further rows."""
+        """The split's rows if `save_to_disk` wrote the folder, and otherwise None.
+
+        `load_dataset` would take the files that `.map()` leaves there for further rows.
+        """
         import datasets
 
         if not self.folder or self.format_1:
@@ -112,7 +121,10 @@ class HubSplit:
         return iter(datasets.load_from_disk(str(saved[self.split]))) if saved else None
 
     def _commit(self) -> str:
-        """If the hub cannot be reached, it is the last one seen, whose tokens are cached."""
+        """The commit that the revision means.
+
+        If the hub cannot be reached, it is the last one seen, whose tokens are cached.
+        """
         if self.revision and _COMMIT.fullmatch(self.revision):
             return self.revision
         import huggingface_hub
@@ -120,7 +132,7 @@ class HubSplit:
         last = cache_folder("commits") / fingerprint(self.reference)
         try:
             commit = huggingface_hub.dataset_info(self.name, revision=self.revision, timeout=30).sha
-        except Exception as error:  # The hub and the network each have their own.
+        except Exception as error:  # The hub and the network have error classes of their own.
             status = getattr(getattr(error, "response", None), "status_code", 500)
             seen = last.read_text(errors="replace") if last.exists() else ""
             if status < 429 or not _COMMIT.fullmatch(seen):
@@ -133,7 +145,10 @@ class HubSplit:
 
 
 def _keep_quotes_that_are_text(config: Any, split: str) -> None:
-    """pandas takes every opening quote in a TSV file for CSV's. Only the whole file can tell."""
+    """Turns quoting off for a split's TSV files, if their quotes are ordinary text.
+
+    pandas takes every opening quote for CSV's. Only a whole file can tell, so they are downloaded.
+    """
     import datasets
 
     paths = config.data_files[split] = datasets.DownloadManager().download(config.data_files[split])
@@ -143,7 +158,7 @@ def _keep_quotes_that_are_text(config: Any, split: str) -> None:
 
 
 def commits_of(data: DataConfig) -> tuple[str, ...]:
-    """`data.commits`, for just the hub data sets that the splits name."""
+    """The value for `data.commits`: the commit of each hub data set that a split names."""
     texts = (text for x in data.mixed for text in (x.train, x.valid, x.test) if "hf:" in text)
     sets = (each for text in texts for each in named_sets(data, text).values())
     names = (name for each in sets for name in names_in(data, each) if name.startswith("hf:"))

@@ -22,7 +22,7 @@ _AT_ONCE = 2**22
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MappedIds:
-    """Several arrays, read as one. No id in them is above `largest`."""
+    """Memory-mapped arrays of token ids, indexed as one. No id in them is above `largest`."""
 
     arrays: Sequence[np.ndarray]
     largest: int
@@ -38,19 +38,19 @@ class MappedIds:
         return found
 
     def between(self, start: int, stop: int) -> "MappedIds":
-        """A slice, which copies nothing."""
+        """The ids from `start` up to `stop`, as views that copy nothing."""
         offsets = itertools.accumulate(map(len, self.arrays), initial=0)
         pairs = zip(self.arrays, offsets, strict=False)
         parts = (x[max(0, start - at) : max(0, stop - at)] for x, at in pairs)
         return MappedIds([x for x in parts if len(x)], self.largest)
 
     def chunks(self, length: int) -> Iterator[np.ndarray]:
-        """All of the ids, at most so many at a time."""
+        """All of the ids, at most `length` at a time."""
         return (x[at : at + length] for x in self.arrays for at in range(0, len(x), length))
 
 
 def map_ids(formats: dict[Path, str]) -> MappedIds:
-    """The files in turn, each in its format. Each is searched once for its least and largest id."""
+    """Maps files of ids, each in its format. Each is scanned once for its least and largest id."""
     arrays, largest = [], 0
     for path, kind in formats.items():
         array = _mapped(path, kind)
@@ -82,7 +82,7 @@ def _mapped(path: Path, kind: str) -> np.memmap:
 
 
 def _raw(path: Path, kind: str) -> np.memmap:
-    """As nanoGPT writes them, they have 16 bits and no header."""
+    """Maps a file of raw ids. llm.c's have a header; nanoGPT's have none, and 16-bit ids."""
     magic, _, count = np.resize(np.fromfile(path, "<i4", 3), 3).tolist()
     if magic in _HEADERS:
         return np.memmap(path, _HEADERS[magic], "r", _HEADER_BYTES, count)
@@ -98,7 +98,10 @@ def _raw(path: Path, kind: str) -> np.memmap:
 
 
 def _extremes(path: Path, array: np.memmap) -> tuple[int, int]:
-    """Reads the file in parts, for pages that were touched through the map would stay resident."""
+    """The least and the largest id in a file.
+
+    It reads the file in parts, because pages that were touched through the map would stay resident.
+    """
     found = []
     for at in range(0, array.size, _AT_ONCE):
         count, offset = min(_AT_ONCE, array.size - at), array.offset + at * array.itemsize

@@ -21,7 +21,7 @@ _MOST_IN_ONE_OBJECT = 500_000_000  # Characters of a file that is one object, wh
 
 
 def read_json(path: Path, columns: Columns, encoding: str, chosen: list[str]) -> Iterator[Example]:
-    """A row is an object, a list of cells or a string."""
+    """The examples of a JSON file, whose rows are objects, lists of cells or strings."""
     # ["a", "b"] is two texts if one unnamed column is wanted, and otherwise the cells of a row.
     opening = re.compile(r"\[") if columns == Columns(1, ()) else _ARRAY_OF_ROWS
     rows = _rows(path, encoding, opening)
@@ -52,7 +52,7 @@ def _rows_inside(whole: Any, columns: Columns, path: Path) -> Iterable[Any] | No
     lists = [x for x in parts.values() if isinstance(x, list) and len(x) > 1]
     if len(tables := [x for x in lists if isinstance(x[0], dict | list)]) == 1:
         return tables[0]
-    if not parts:  # A pandas Series has its texts by their numbers.
+    if not parts:  # pandas writes a Series as an object of texts, keyed by row number.
         return whole.values() if columns.count == 1 and all(map(str.isdecimal, whole)) else None
     if len(parts) < len(whole) and (columns.numbered or are_named(whole.keys() - parts.keys())):
         return None
@@ -75,18 +75,26 @@ def _rows_inside(whole: Any, columns: Columns, path: Path) -> Iterable[Any] | No
 
 
 def _holds_messages(name: str, value: Any) -> bool:
+    """Whether an object's field is a conversation, whose messages must not be taken for rows.
+
+    Unlike `is_conversation` it looks into the list, which under such a name may also hold rows.
+    """
     is_named = name.strip().casefold() in CONVERSATIONS
     return is_named and isinstance(value, list) and any(map(is_message, value))
 
 
 def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int, Any]]:
-    """Each value, or each element of an outer array, with the line on which it starts."""
+    """Each top-level value, or each element of an outer array, with the line on which it starts.
+
+    `opening` matches the start of an outer array.
+    """
     blocks = read_text(path, encoding, corpus=True)
     text, cursor, line, in_array, is_first = "", 0, 1, False, True
 
     def read_more() -> bool:
         nonlocal text, cursor
-        more = "".join(itertools.islice(blocks, 2 + (len(text) - cursor >> 16)))  # Doubles it.
+        # Blocks have about 2**16 characters, so this doubles the text that is still to parse.
+        more = "".join(itertools.islice(blocks, 2 + (len(text) - cursor >> 16)))
         text, cursor = text[cursor:] + more, 0
         return bool(more)
 

@@ -1,4 +1,4 @@
-"""A classifier's labels, as a column spells them."""
+"""A classifier's labels: finding them in a corpus, and the class index of each spelling."""
 
 import collections
 import re
@@ -14,7 +14,7 @@ _MOST_LABELS, _LONGEST_LABEL = 10_000, 1000
 
 
 class LabelIndex:
-    """Finds a label whatever its letter case, width and outer spaces, and 1.0 as 1."""
+    """Maps labels to class indices. Case, width and outer spaces do not count, and 1.0 is 1."""
 
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = tuple(labels)
@@ -48,7 +48,7 @@ class LabelIndex:
         return _compared(label) in self._numbers
 
     def numbers(self, labels: Sequence[str], origin: str) -> list[int]:
-        """The index of each label. One that is unknown is refused."""
+        """The class index of each label. An unknown label is refused."""
         for label in (label for label in labels if label not in self):
             raise InputError(
                 f"{origin} has the label {label!r}, and the model's are {listed(self.labels)}: "
@@ -63,7 +63,7 @@ def listed(labels: Sequence[str]) -> str:
 
 
 def labels_in(corpus: Corpus) -> list[str]:
-    """Each spelling in the last column, the commonest first."""
+    """Each spelling of a label in the corpus, the commonest first."""
 
     def count() -> list[str]:
         counts = collections.Counter[str]()
@@ -80,10 +80,14 @@ def labels_in(corpus: Corpus) -> list[str]:
 
 
 def _compared(label: str) -> str:
+    """The form in which two labels are compared."""
     return _as_whole_number(folded(unicodedata.normalize("NFKC", label)))
 
 
 def _as_whole_number(label: str) -> str:
-    """pandas writes 1 as 1.0 in a column that has an empty cell, and NumPy as 1.000e+00."""
+    """Spells a whole number without a fraction or an exponent, and leaves other labels alone.
+
+    pandas writes 1 as 1.0 in a column that has an empty cell, and NumPy as 1.000e+00.
+    """
     is_number = re.fullmatch(r"-?\d{1,15}(\.\d+([eE]\+0\d)?|[eE]\+0\d)", label)
     return str(int(float(label))) if is_number and float(label).is_integer() else label

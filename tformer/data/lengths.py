@@ -19,22 +19,25 @@ _NO_END = (  # Full stops inside a sentence.
 _SENTENCE_END = re.compile(
     rf"(?:(?!{'|'.join(_NO_END)})\.|[!?…।؟።։])[{CLOSERS}]*\s+|[。！？][。！？{CLOSERS}]*\s*"
 )
-# Where a text that is too long is halved: the first kind of place that it has.
+# Where a text that is too long is halved: at a sentence's end, or else a clause's, or else a space.
 _BREAKS = (_SENTENCE_END, re.compile(r"[.,;:]\s+|[，；：、]"), re.compile(r"\s+"))
 
 
 @dataclasses.dataclass(frozen=True)
 class Lengths:
-    """In tokens, the special ones included. The defaults are for a model of unknown training."""
+    """Limits on the lengths of a translation's source and output.
+
+    They count tokens, the special ones included. The defaults are for a model of unknown training.
+    """
 
     source: int = 256  # The longest source that is read at once.
-    sentences: int | None = 1  # In each piece of a longer one. None: as many as fit.
+    sentences: int | None = 1  # Per piece when a longer source is split. None: as many as fit.
     ratio: float = 1.0  # An output may be this many times as long as its source,
     extra: int = _PAPERS_EXTRA  # and so many tokens longer still.
 
     @classmethod
     def of_pairs(cls, sources: np.ndarray, targets: np.ndarray, texts: Sequence[str]) -> "Lengths":
-        """From the lengths of all training pairs, and the text of some sources."""
+        """The limits that suit all training pairs' lengths, and the `texts` of some sources."""
         ratio = round(max(1.0, float(targets.sum() / sources.sum())), 3)
         # Half as much again as any pair needed, because unseen ones vary a little more.
         extra = max(_PAPERS_EXTRA, math.ceil(1.5 * (targets - ratio * sources).max()))
@@ -52,7 +55,10 @@ class Lengths:
 
 
 def in_pieces(text: str, fits: Callable[[str], bool], sentences: int | None) -> list[str]:
-    """Pieces of up to so many sentences, halved until each `fits` or is a single character."""
+    """Splits a text into pieces of up to `sentences` sentences, or with None, of all of them.
+
+    Each piece is then halved until it `fits` or is a single character.
+    """
     found = _sentences(text)
     step, pieces = sentences or len(found), list[str]()
     waiting = ["".join(found[at : at + step]).strip() for at in range(0, len(found), step)][::-1]

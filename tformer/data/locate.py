@@ -21,12 +21,12 @@ _NO_TEXT = re.compile(
 
 
 def absolute(path: str) -> str:
-    """The same place, named so that a run finds it from any working directory."""
+    """A path made absolute, so that a run finds it from any working directory. A URL is kept."""
     return path if _is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def names_in(config: DataConfig, name: str) -> list[str]:
-    """The several names that commas part. A comma in the name of a file or folder parts none."""
+    """Splits a list of names at its commas, but not at those inside an existing file's name."""
     if "," not in name:
         return [name] if name else []
     pieces, names = name.split(","), []
@@ -59,7 +59,7 @@ def holds_text(path: Path) -> bool:
 
 
 def aligned_files(config: DataConfig, name: str, languages: tuple[str, ...]) -> list[Path]:
-    """`name.language` for each language, or nothing if `name` is no such prefix."""
+    """The line-aligned files `name.language`, or an empty list if `name` is no such prefix."""
     found = {language: _file(config, f"{name}.{language}") for language in languages}
     paths = [path for path in found.values() if path]
     if paths and (missing := [language for language, path in found.items() if not path]):
@@ -68,9 +68,9 @@ def aligned_files(config: DataConfig, name: str, languages: tuple[str, ...]) -> 
 
 
 def files(config: DataConfig, split: str, name: str, languages: tuple[str, ...]) -> list[Path]:
-    """A file, all in and under a folder, or a glob's matches. Hidden files are passed over.
+    """The files that `name` means: one file, all in and under a folder, or a glob's matches.
 
-    Training leaves out the files of the other splits.
+    Hidden files are passed over. The train split leaves out the files of the other splits.
     """
     if path := _file(config, name):
         return [path]
@@ -117,7 +117,7 @@ def local(config: DataConfig, name: str) -> Path:
 
 
 def _file(config: DataConfig, name: str) -> Path | None:
-    """The file of that name, or of a compressed one."""
+    """The file `name` or a compressed version of it, downloaded if `data.dir` is a URL."""
     names = [name + suffix for suffix in _SUFFIXES]
     if _is_url(config.dir) and not os.path.isabs(name):
         checksums = dict(entry.rsplit("=", 1) for entry in config.checksums)

@@ -18,13 +18,13 @@ import filelock
 from tformer.data.writing import writing
 from tformer.errors import RunError
 
-_SILENT_SECONDS = 2
+_SILENT_SECONDS = 2  # A longer wait for a lock is logged.
 _markers: list[filelock.BaseFileLock] = []
 _log = logging.getLogger(__name__)
 
 
 class BusyError(RunError):
-    """Another launch holds a lock. If it may have died, `cure` says what to delete."""
+    """Another launch holds a lock. If that launch may have died, `cure` says what to delete."""
 
     def __init__(self, refusal: str, cure: str = "") -> None:
         super().__init__(refusal + cure)
@@ -33,7 +33,7 @@ class BusyError(RunError):
 
 @contextlib.contextmanager
 def locked(path: Path, refusal: str = "") -> Iterator[None]:
-    """Holds the lock. If it is taken, this waits, or raises a `BusyError` if given a `refusal`."""
+    """Holds the lock at `path`. If it is taken, waits, or with a `refusal` raises `BusyError`."""
     lock = filelock.FileLock(path)
     with writing(path):
         try:
@@ -52,7 +52,11 @@ def locked(path: Path, refusal: str = "") -> Iterator[None]:
 
 
 def _is_marker(path: Path) -> bool:
-    """A marker names its owner. Without `flock`, any file that is left there counts as one."""
+    """Whether the lock at `path` is a marker file, which can outlive its process.
+
+    A marker names its owner, while a file for `flock` is empty. Without `flock`, any file that is
+    left there counts as a marker.
+    """
     try:
         import fcntl
 
@@ -67,7 +71,10 @@ def _is_marker(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _released_on_signals(lock: filelock.BaseFileLock) -> Iterator[None]:
-    """Covers the signals that would end the process at once. Any other handler lets it unwind."""
+    """Releases a marker lock on the signals that would end the process at once.
+
+    A signal that already has a handler is left alone, because that handler lets the stack unwind.
+    """
     # In a cluster JAX handles SIGTERM, where Python cannot see it.
     in_cluster = "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
     numbers = [signal.SIGHUP] if in_cluster else [signal.SIGHUP, signal.SIGTERM]

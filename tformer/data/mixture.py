@@ -23,7 +23,7 @@ from tformer.errors import ConfigError, InputError
 
 
 class Part(NamedTuple):
-    """A source, or a validation or test set."""
+    """A training source, or a validation or test set, with the experiment that reads it."""
 
     experiment: Experiment
     corpus: Corpus
@@ -33,7 +33,11 @@ Parts = dict[str, Part]
 
 
 def sources_of(experiment: Experiment) -> dict[str, Experiment]:
-    """Those of `data.mixture`, or else one for each name in `data.train` that has a weight."""
+    """An experiment for each training source, by the source's name.
+
+    The sources are those of `data.mixture`, or with `data.weights` the names in `data.train`.
+    Without either, the experiment itself is the only source, named "".
+    """
     data = experiment.data
     if data.weights and not data.mixture:
         if len(files := names_in(data, data.train)) != len(data.weights):
@@ -52,7 +56,7 @@ def open_splits(experiment: Experiment) -> dict[str, Parts]:
     """Each split that the experiment has, `train` first, as it is trained or scored on."""
     sources = sources_of(experiment)
     named = {split: _named_by_source(sources, split) for split in ("train", "valid", "test")}
-    for name, parts in named.pop("train").items():  # It is first, so that errors name it first.
+    for name, parts in named.pop("train").items():  # Opened first, so its errors come first.
         if name and not parts:
             raise ConfigError(
                 f'in data.mixture, {name} has no "train": a set that is only scored goes in '
@@ -83,7 +87,7 @@ def open_splits(experiment: Experiment) -> dict[str, Parts]:
 
 
 def open_split(experiment: Experiment, split: str) -> Parts:
-    """One of `open_splits`. The training text is opened only if that split comes from it."""
+    """One split of `open_splits`. The training text is opened only if the split comes from it."""
     sources = sources_of(experiment).values()
     if split == "train" or (split == "valid" and not all(x.data.valid for x in sources)):
         return open_splits(experiment)[split]
@@ -98,7 +102,7 @@ def open_whole(experiment: Experiment, split: str) -> Parts:
 
 
 def set_names(experiment: Experiment) -> set[str]:
-    """The names of its sources and of their validation sets, which may open a metric's name."""
+    """The names of an experiment's sources and validation sets, which may prefix a metric's."""
     sources = sources_of(experiment)
     return {
         *sources,
@@ -107,13 +111,13 @@ def set_names(experiment: Experiment) -> set[str]:
 
 
 def fingerprint_of(parts: Parts) -> str:
-    """That of a single part is its corpus's own."""
+    """The fingerprint of a split's parts. For a single part it is that of its corpus."""
     each = [part.corpus.fingerprint for part in parts.values()]
     return each[0] if len(each) == 1 else fingerprint(each)
 
 
 def _names(data: DataConfig) -> list[str]:
-    """A source without a name is called by its file, or its columns, or else by its number."""
+    """Each source's name. One that has none is called by its file, its columns or its number."""
     paths = [os.path.normpath(each.train) for each in data.mixed]
     spellings = (
         [os.path.basename(re.sub(r"^hf:([^:@]*).*", r"\1", x)).partition(".")[0] for x in paths],
@@ -129,6 +133,8 @@ def _names(data: DataConfig) -> list[str]:
 
 
 def _named_by_source(sources: Mapping[str, Experiment], split: str) -> dict[str, Parts]:
+    """For each source, the parts that it names for `split`, opened whole."""
+
     def parts(source: Experiment, text: str) -> Iterator[tuple[str, Part]]:
         sets = {"": text} if split == "train" else named_sets(source.data, text)
         for name, files in sets.items() if text else ():
@@ -139,13 +145,20 @@ def _named_by_source(sources: Mapping[str, Experiment], split: str) -> dict[str,
 
 
 def _without_set_names(source: Experiment) -> Experiment:
-    """So that a folder of training text leaves the files of those sets out."""
+    """The source with each `NAME=` removed from `data.valid` and `data.test`.
+
+    A folder of training text can then find the files of those sets, and leave them out.
+    """
     sets = {x: named_sets(source.data, getattr(source.data, x)) for x in ("valid", "test")}
     return with_values(source, {f"data.{x}": ",".join(sets[x].values()) for x in sets})
 
 
 def _by_name(by_source: Mapping[str, Parts]) -> Parts:
-    """A set that sources share is scored once. One that all share does not bear their names."""
+    """All sources' sets in one dict, each named SOURCE/SET.
+
+    A set that sources share is listed, and so scored, once. If all sources have the same sets, the
+    names leave the source out.
+    """
 
     def identity(part: Part) -> tuple[str, str]:
         return part.corpus.cache_key, part.experiment.data.prefix
@@ -161,7 +174,10 @@ def _by_name(by_source: Mapping[str, Parts]) -> Parts:
 
 
 def _to_leave_out(scored: Mapping[str, list[Corpus]], sources: int) -> dict[str, Corpus]:
-    """One corpus for each split. Among several sources, a pair counts in either direction."""
+    """For each scored split, one corpus of all the examples that training must leave out.
+
+    With several sources, a pair counts in either direction.
+    """
 
     def joined(corpora: list[Corpus]) -> Corpus:
         def examples() -> Iterable[Example]:

@@ -1,4 +1,4 @@
-"""Texts that look the same to a reader become the same to an encoder-decoder."""
+"""Unicode normalisation, so that texts that look the same are the same to an encoder-decoder."""
 
 import unicodedata
 
@@ -14,11 +14,11 @@ _SHAPELESS = "\u115f\u1160\u3164\uffa0\u2800" + "".join(map(chr, range(0xFE00, 0
 
 
 def normalized(text: str) -> str:
-    """In Unicode's composed form, NFC, and with nothing invisible at either end."""
+    """The text in Unicode's composed form, NFC, and with nothing invisible at either end."""
     return unicodedata.normalize("NFC", text.strip(_INVISIBLE))
 
 
 def is_blank(text: str) -> bool:
-    """Whether it holds only spaces, control and format characters, and others without a shape."""
+    """Whether a text has only spaces, control and format characters, and other invisible ones."""
     kinds = "Zs", "Zl", "Zp", "Cc", "Cf"
     return all(unicodedata.category(x) in kinds or x in _SHAPELESS for x in text)

@@ -20,7 +20,7 @@ _HELD_OUT = {2: 5, 3: 45, 4: 150, 5: 150, 6: 150}
 
 
 def english(number: int, *, british: bool = False) -> str:
-    """ "one hundred five", or with `british` "one hundred and five"."""
+    """A number in English words: "one hundred five", or if `british` "one hundred and five"."""
     if number < 20:
         return _ENGLISH[number]
     if number < 100:
@@ -34,7 +34,7 @@ def english(number: int, *, british: bool = False) -> str:
 
 
 def dutch(number: int) -> str:
-    """One word with the units before the tens, and a space only after "duizend"."""
+    """A number in Dutch words: the units before the tens, and a space only after "duizend"."""
     if number < 20:
         return _DUTCH[number]
     if number < 100:
@@ -68,13 +68,13 @@ def split_numbers() -> dict[str, list[int]]:
 
 @functools.cache
 def number_pairs(split: str) -> list[tuple[str, str]]:
-    """English and Dutch. Every other English line has the British "and"."""
+    """A split's numbers as English and Dutch pairs. Every other one has the British "and"."""
     numbers = enumerate(split_numbers()[split])
     return [(english(number, british=line % 2 == 1), dutch(number)) for line, number in numbers]
 
 
 def _draw(draws: random.Random, digits: int) -> int:
-    """Zeros are frequent, as in the round numbers that people type.
+    """A random number of that many digits. Zeros are frequent, as in the numbers people type.
 
     Only `random()` is used: Python keeps that sequence, and no other, the same in every version.
     """

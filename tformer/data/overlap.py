@@ -15,17 +15,20 @@ from tformer.data.token_cache import in_chunks
 from tformer.errors import InputError
 
 _PROBES, _PROBE = 20, 100  # So many stretches of so many characters are looked for in running text.
-_LEAST_SHARE = 0.25  # Of the training text. If less remains, the overlap is hardly an accident.
+_LEAST_SHARE = 0.25  # If less of the training text remains, the overlap is hardly an accident.
 
 
 class Overlap(NamedTuple):
-    """The indices of the examples to leave out, and by split how many of them it holds."""
+    """The indices of the training examples to leave out, and how many of them each split has."""
 
     indices: list[int]
     counts: dict[str, int]
 
     def left_out_of(self, corpus: Corpus) -> Corpus:
-        """With nothing to leave out, the corpus keeps its fingerprint, and so its cached tokens."""
+        """The corpus without these examples.
+
+        With nothing to leave out, it keeps its fingerprint, and so its cached tokens.
+        """
         left_out = set(self.indices)
 
         def examples() -> Iterator[Example]:
@@ -40,10 +43,12 @@ class Overlap(NamedTuple):
 
 
 def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool) -> Overlap:
-    """Examples match if they are equal but for letter case, outer spaces and Unicode's forms.
+    """Finds the examples of `train` that are in a `held_out` corpus too, and refuses too many.
 
-    With `repeats`, an example that stands in `train` before is left out too, and counted under
-    that name: validation text will be held out from one of the two.
+    Examples match if they are equal but for letter case, outer spaces and Unicode's forms.
+
+    With `repeats`, each later copy of an example in `train` is left out too, and counted as
+    "repeats". Otherwise one copy could be held out for validation while the other is trained on.
     """
 
     def search() -> tuple[list[int], dict[str, int], float]:
@@ -82,7 +87,10 @@ def find_overlap(train: Corpus, held_out: Mapping[str, Corpus], *, repeats: bool
 
 
 def lies_within(scored: Corpus, train: Corpus) -> bool:
-    """Whether much of the first is in the second, however each is cut up. A sample decides."""
+    """Whether much of the text of `scored` is in `train`, however each is cut into examples.
+
+    A sample decides: more than a quarter of up to `_PROBES` passages must be found.
+    """
 
     def search() -> bool:
         texts = [scored.texts(each)[-1] for each in scored.examples() if is_complete(each)]
@@ -103,7 +111,7 @@ def lies_within(scored: Corpus, train: Corpus) -> bool:
 
 
 def count_shared(scored: Corpus, train: Corpus) -> int:
-    """How many examples of the first are in the second."""
+    """How many examples of `scored` are in `train` too."""
     counts = collections.Counter(_key(scored, x) for x in scored.examples() if is_complete(x))
     return sum(counts.pop(_key(train, example), 0) for example in train.examples())
 

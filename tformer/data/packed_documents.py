@@ -16,10 +16,12 @@ from tformer.errors import InputError
 
 
 class PackedDocuments:
-    """Each document closes with the end token, and sees no other. Each epoch cuts elsewhere.
+    """Rows of `max_length` tokens, cut from the corpus's documents at other points in each epoch.
 
-    A row predicts each next token or, given a `mask_rate`, that share of its tokens. Token ids
-    without a tokenizer are one long document.
+    Each document closes with the end token, and has its own segment id, so it attends to no other.
+    Token ids without a tokenizer are one long document.
+
+    A row predicts each next token or, given a `mask_rate`, that share of masked tokens.
     """
 
     def __init__(
@@ -59,7 +61,10 @@ class PackedDocuments:
         ).format(len(self._tokens), self._length, **self._summary)
 
     def batch(self, seed: int, step: int, row_numbers: range, part: slice = slice(None)) -> Batch:
-        """The rows at these places of their order, or a part of them. `step` chooses any masks."""
+        """The rows with these numbers in the `RowOrder`, or only the slice `part` of them.
+
+        `step` seeds the choice of masked tokens.
+        """
         starts = [
             row * self._length + _shift(seed, epoch, self._length)
             for epoch, row in self._order.rows(seed, row_numbers[part])
@@ -82,9 +87,11 @@ class PackedDocuments:
         }
 
     def _mask_tokens(self, text: np.ndarray, rate: float, uniform: np.ndarray) -> Batch:
-        """As BERT: of the chosen tokens 80% are masked, 10% swapped for another, and 10% kept.
+        """Masks as BERT does: 80% of the chosen tokens become [MASK], 10% random, and 10% stay.
 
-        Each row chooses equally many tokens, its "places", so that only those need logits.
+        Each row chooses equally many tokens, and lists their indices as "places", so that only
+        those need logits. `uniform` holds three random numbers for each position: to choose the
+        tokens, their fates and their replacements.
         """
         assert self._tokenizer
         is_special = np.isin(text, [*self._opening, self._tokenizer.end_id])
@@ -102,12 +109,14 @@ class PackedDocuments:
 
 @functools.lru_cache(maxsize=64)
 def _shift(seed: int, epoch: int, length: int) -> int:
+    """The offset by which an epoch moves all the cuts between rows."""
     return int(np.random.RandomState([seed, epoch, 0]).randint(length))
 
 
 def _build(
     corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int], folder: Path, write: Write
 ) -> dict:
+    """Tokenizes and writes each document, between `opening` and the end token, and counts them."""
     assert tokenizer
     documents = empty = tokens = 0
     for chunk in in_chunks(corpus.examples()):
@@ -125,6 +134,7 @@ def _build(
 def _build_ids(
     corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int], folder: Path, write: Write
 ) -> dict:
+    """Writes each row of a column of token ids as a document, and counts them."""
     counts = {"documents": 0, "empty": 0}
     for ids in row_ids(corpus, tokenizer, opening):
         write([ids])

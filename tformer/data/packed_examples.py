@@ -23,9 +23,10 @@ Encode = Callable[[list[Example]], list[Encoded]]
 
 
 class PackedExamples:
-    """The examples that `encode` gives, in rows. `layout` must change whenever `encode` does.
+    """The examples that `encode` gives, packed into rows. Those over `max_length` are dropped.
 
-    Its first item names them for the log. Those longer than `max_length` are dropped.
+    `layout` is part of the cache's key, so it must change whenever `encode` does. Its first item is
+    what the log calls the examples.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class PackedExamples:
         return f"{len(self._seconds):,} {self._unit} {describe_rows(self._summary)}"
 
     def batch(self, seed: int, step: int, row_numbers: range, part: slice = slice(None)) -> Batch:
-        """The rows at these places of their order, or a part of them."""
+        """The rows with these numbers in the `RowOrder`, or only the slice `part` of them."""
         chosen = [map(self._example, row) for row in self._rows.at(seed, row_numbers[part])]
         return lay_out(chosen, len(chosen), self._summary["room"], self._typed)
 

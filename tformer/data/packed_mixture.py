@@ -15,8 +15,9 @@ Packed = PackedPairs | PackedDocuments | PackedExamples
 
 
 class PackedMixture:
-    """Sources take turns by a fixed rule, so any step's batch is found without those before it.
+    """The packed rows of several sources, interleaved.
 
+    Sources take turns by a fixed rule, so any step's batch is found without those before it.
     `weights` are shares of the target tokens. Without them, all sources end an epoch together.
     """
 
@@ -35,12 +36,12 @@ class PackedMixture:
         return sum(len(each) for each, share in pairs if share)
 
     def epochs(self, rows: int) -> dict[str, float]:
-        """How often each source was read, after that many rows."""
+        """How many epochs of each source the first `rows` rows of the run amount to."""
         pairs = zip(self.sources.items(), self._taken(rows), strict=True)
         return {name: taken / len(each) for (name, each), taken in pairs}
 
     def batch(self, seed: int, step: int, row_numbers: range, part: slice = slice(None)) -> Batch:
-        """The rows at these places of the whole run, source by source, or a part of them."""
+        """The run's rows with these numbers, grouped by source, or the slice `part` of them."""
         wanted, batches, before = range(len(row_numbers))[part], [], 0
         bounds = zip(self._taken(row_numbers.start), self._taken(row_numbers.stop), strict=True)
         for source, (start, stop) in zip(self.sources.values(), bounds, strict=True):
@@ -50,7 +51,10 @@ class PackedMixture:
         return {name: _joined([each[name] for each in batches]) for name in batches[0]}
 
     def _taken(self, rows: int) -> list[int]:
-        """Each source's part of the first rows. It gets its share of what those before it left."""
+        """How many of the run's first `rows` rows come from each source.
+
+        Each source in turn gets its share of the rows that those before it have left.
+        """
         counts, rest = [], sum(self._shares)
         for share in self._shares:
             counts.append(int(rows * share / rest + Fraction(1, 2)) if share else 0)
@@ -59,6 +63,6 @@ class PackedMixture:
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Each source has its own length for the encoder's rows, so the shorter ones are padded."""
+    """Concatenates the sources' arrays, padded to the widest: their encoder rows can differ."""
     width = max(x.shape[1] for x in arrays)
     return np.concatenate([np.pad(x, [(0, 0), (0, width - x.shape[1])]) for x in arrays])

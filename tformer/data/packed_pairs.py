@@ -23,9 +23,13 @@ from tformer.errors import InputError
 
 
 class PackedPairs:
-    """Pairs in rows. With `source_rows`, sources have rows of their own; else they are prompts.
+    """Pairs of texts, packed into rows.
 
-    Pairs that are longer than `max_length` are dropped: any number if the user chose that length.
+    With `source_rows`, sources have rows of their own, for an encoder; otherwise they are prompts.
+    Unlike `PackedExamples`, it caches only the two texts' ids, and derives the targets per batch.
+
+    Pairs longer than `max_length` are dropped. If the user did not choose that length, a corpus
+    that would lose too many is refused.
     """
 
     def __init__(
@@ -59,18 +63,18 @@ class PackedPairs:
         return f"{self._summary['pairs']:,} pairs {describe_rows(self._summary)}"
 
     def lengths(self, sources: Sequence[str]) -> Lengths:
-        """The lengths of these translation pairs. `sources` are a sample of their text."""
+        """The limits on lengths that suit these pairs. `sources` is a sample of source texts."""
         needed = self._needs(np.diff(self._rows.starts).reshape(-1, 2))
         return Lengths.of_pairs(needed[:, 0], needed[:, 1], sources)
 
     @property
     def tokens_per_row(self) -> float:
-        """The mean count of targets that are scored: no prompt, and no padding."""
+        """The mean count of scored targets in a row, which leaves out prompts and padding."""
         targets = self._rows.starts[2::2].sum() - self._rows.starts[1::2].sum()
         return float(targets + self._summary["pairs"]) / len(self)
 
     def batch(self, seed: int, step: int, row_numbers: range, part: slice = slice(None)) -> Batch:
-        """The rows at these places of their order, or a part of them."""
+        """The rows with these numbers in the `RowOrder`, or only the slice `part` of them."""
         chosen = [
             [self._encode(*self._rows.parts(self._tokens, pair, 2)) for pair in row]
             for row in self._rows.at(seed, row_numbers[part])
@@ -90,7 +94,11 @@ def pack_pairs(
 def _encoded(
     corpus: Corpus, tokenizer: Tokenizer, prefix: str
 ) -> Iterator[tuple[list[list[int]], np.ndarray, int]]:
-    """In chunks: source, target, source, …, each pair's lengths, and the count of empty ones."""
+    """Tokenizes the pairs in chunks.
+
+    Each chunk gives the ids as source, target, source, …, each pair's two lengths, and the count of
+    pairs that were dropped for an empty side.
+    """
     for chunk in in_chunks(corpus.examples()):
         pairs = list(filter(is_complete, chunk))
         sources = tokenizer.encode_batch([prefix + source for source, _ in pairs])
@@ -100,7 +108,7 @@ def _encoded(
 
 
 def _needs(tokenizer: Tokenizer, source_rows: bool, lengths: np.ndarray) -> np.ndarray:
-    """The room that pairs take among the sources and among the targets, with special tokens."""
+    """The positions that each pair takes in a source row and a target row, with special tokens."""
     if source_rows:
         return lengths + [len(tokenizer.as_source([])), len(tokenizer.roles.start)]
     return np.outer(lengths.sum(1) + len(tokenizer.as_prompt([])), [0, 1])
@@ -115,7 +123,7 @@ def _build(
     folder: Path,
     write: Write,
 ) -> dict:
-    """Writes source, target, source, …, where each starts, and which pairs share a row."""
+    """Writes the ids of the pairs that fit, as source, target, source, …, and packs the rows."""
     needs = functools.partial(_needs, tokenizer, source_rows)
     read, empty = [np.zeros((0, 2), np.int32)], 0
     for ids, lengths, blank in _encoded(corpus, tokenizer, prefix):

@@ -15,7 +15,10 @@ _MOST_TOO_LONG = 0.03
 
 
 class PackedRows:
-    """Reads what `write_rows` wrote. `starts` says where each part of each example begins."""
+    """The rows that `write_rows` saved in a folder.
+
+    `starts` is where each part of each example, such as its source, begins in the token cache.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.starts, self._members, self._row_starts = (
@@ -28,12 +31,12 @@ class PackedRows:
         return len(self._row_starts) - 1
 
     def at(self, seed: int, row_numbers: range) -> list[list[int]]:
-        """The indices of the examples in the rows at these places of their order."""
+        """The indices of the examples in each row with one of these numbers in the `RowOrder`."""
         rows, starts = (row for _, row in self._order.rows(seed, row_numbers)), self._row_starts
         return [self._members[starts[row] : starts[row + 1]].tolist() for row in rows]
 
     def parts(self, tokens: np.ndarray, example: int, count: int) -> list[list[int]]:
-        """The ids of an example, where each has `count` parts."""
+        """The ids of each part of one example, where every example has `count` parts."""
         bounds = self.starts[count * example : count * (example + 1) + 1].tolist()
         return [tokens[start:end].tolist() for start, end in zip(bounds, bounds[1:], strict=False)]
 
@@ -63,7 +66,7 @@ def write_rows(folder: Path, lengths: np.ndarray, needed: np.ndarray, max_length
 
 
 def describe_rows(summary: dict) -> str:
-    """For the log: the rows of a summary of `write_rows`, and what was dropped."""
+    """For the log: the rows' widths and padding, and the counts of dropped examples."""
     widths = " + ".join(str(width) for width in summary["room"] if width)
     padding = " + ".join(f"{share:.1%}" for share in summary["padding"])
     dropped = "dropped {empty:,} with an empty side, {too_long:,} too long".format(**summary)
@@ -76,7 +79,10 @@ def drops_too_many(max_length: int, too_long: int, kept: int) -> bool:
 
 
 def too_long_error(subject: str, needed: np.ndarray, max_length: int) -> InputError:
-    """The refusal of examples with these lengths. `subject` is as in "pairs of train.tsv"."""
+    """The error for examples whose lengths, `needed`, too often exceed `max_length`.
+
+    `subject` names the examples, as in "pairs of train.tsv".
+    """
     most, nearly = needed.max(), np.quantile(needed, 0.99, method="higher")
     fewer = f" and {nearly} keeps 99%" if nearly < most else ""
     drop = ". To drop them, set --data.max_length yourself" if needed.min() <= max_length else ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Int
 
-_WINDOW = 50_000  # Pairs packed together: more fill rows hardly better, and cost time per pair.
+_WINDOW = 50_000  # Pairs packed at once. More would hardly fill rows better, and be slower.
 
 
 def pack(lengths: Int[np.ndarray, "pairs 2"], widths: tuple[int, int]) -> Iterator[list[int]]:

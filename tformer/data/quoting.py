@@ -15,7 +15,7 @@ Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
 # `csv` would end a row at a stray CR, and drop every space that opens a cell. It is given these
 # stand-ins for them, which strictly decoded text never holds.
 _CR, _SPACE = "\ud800", "\ud801"
-_QUOTATION = re.compile(r'"(?:[^"]*+""){2,}+[^"]*+"')  # How CSV writes a cell with one in it.
+_QUOTATION = re.compile(r'"(?:[^"]*+""){2,}+[^"]*+"')  # A CSV cell with a quotation in it.
 _NUMBER = re.compile(r"[-+]?(\d*\.?\d*(e[-+]?\d+)?|inf)|nan?|true|false", re.IGNORECASE)
 # Whether a writer would have put a cell in quotes, or left it bare, as the file has it.
 _WRITERS: dict[str, Callable[[str, bool], bool]] = {
@@ -31,14 +31,14 @@ def split_line(line: str, delimiter: str, quoted: bool) -> list[str]:
 
 
 def plain_rows(lines: Iterable[str], delimiter: str, first_line: int) -> Iterator[Row]:
-    """Each line is a row, and quotes are text."""
+    """The rows of a table in which each line is a row, and quotes are ordinary text."""
     return enumerate((line.split(delimiter) for line in lines), first_line)
 
 
 def quoted_rows(
     lines: Iterable[str], delimiter: str, first_line: int, path: Path, padded: bool = False
 ) -> Iterator[Row]:
-    """Rows as CSV has them. In a `padded` table, the spaces that open a cell are no part of it."""
+    """The rows of a table with CSV's quoting. If it is `padded`, cells lose leading spaces."""
     return (
         (line, cells) for line, cells, _ in _records(lines, delimiter, first_line, path, padded)
     )
@@ -70,6 +70,7 @@ def role_of_quotes(
 
 
 def _is_written_as_csv(lines: Iterable[str], delimiter: str, width: int, path: Path) -> bool:
+    """Whether one of `_WRITERS` would have written every row exactly as the file has it."""
     writers, widths = list(_WRITERS.values()), set[int]()
     try:
         for _, cells, text in _records(lines, delimiter, 1, path, padded=False):
@@ -94,7 +95,7 @@ def _is_written_as_csv(lines: Iterable[str], delimiter: str, width: int, path: P
 def _records(
     lines: Iterable[str], delimiter: str, first_line: int, path: Path, padded: bool
 ) -> Iterator[tuple[int, list[str], str]]:
-    """Each row of CSV, and the text that it was read from."""
+    """Each row of CSV: the line on which it starts, its cells, and the text that it came from."""
     taken, line = list[str](), first_line
 
     def noted() -> Iterator[str]:
@@ -120,7 +121,7 @@ def _records(
 def _parsed(
     lines: Iterable[str], delimiter: str, strict: bool, padded: bool = False
 ) -> Iterator[list[str]]:
-    """Spaces before a cell's opening quote are dropped, as in `"one", "een"`."""
+    """The cells of each row of CSV. Spaces before an opening quote go, as in `"one", "een"`."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     mark, skips = re.escape(delimiter), delimiter != " "
     # A space at a cell's start, unless a whole cell in quotes follows, or one that spans lines.

@@ -15,7 +15,8 @@ _OTHER_LABELS = (
     f"its labels differ from its {IDS}, all of which would be learned: drop that column, or give "
     "prompts and completions as text"
 )
-_MOST_PARTS = 100  # Of a list or object inside a row. One with more holds data, such as a vector.
+# The items of a nested list or object that become columns. One with more is data, such as a vector.
+_MOST_PARTS = 100
 
 
 def examples_of(
@@ -25,16 +26,17 @@ def examples_of(
     chosen: list[str],
     unit: str = "row",
 ) -> Iterator[Example]:
-    """Takes numbered records. A field that one lacks, or that is null, is empty text.
+    """The examples in numbered records. A field that is missing or null is empty text.
 
-    `chosen` keeps the fields' names, so that a later file may list them in another order.
+    Errors name a record by `origin`, `unit` and its number. `chosen` is filled with the fields'
+    names, and shared between files, so that a later file may list them in another order.
     """
 
     def refusal(number: int, fault: str) -> InputError:
         return InputError(f"{origin}, {unit} {number}: {fault}")
 
     def fields(number: int, value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-        """The leaves by dotted name, such as translation.en or turns.2.text."""
+        """A value's leaves by dotted name, such as translation.en or turns.2.text."""
         if name == IDS and isinstance(value, list):
             yield name, value
             return
@@ -85,7 +87,11 @@ def examples_of(
 
 
 def _chat_column(records: list[tuple[int, Any]], columns: Columns) -> str | None:
-    """The column with messages: the one that is named, or one in a record without text or ids."""
+    """The column in which these records hold chat messages, if any.
+
+    It is the column that the user named, or else one of `CONVERSATIONS` in a record that has
+    neither `text` nor token ids.
+    """
     wanted = [columns.conversation] if columns.names else CONVERSATIONS * (columns.count == 1)
     for cells in (with_folded_keys(record) for _, record in records):
         if columns.names or not cells.keys() & {"text", IDS}:
@@ -95,7 +101,11 @@ def _chat_column(records: list[tuple[int, Any]], columns: Columns) -> str | None
 
 
 def _unpadded(record: dict[str, Any], other_labels: InputError) -> str:
-    """The ids that the `attention_mask` shows, as one cell. JSON's numbers are text here."""
+    """A record's token ids as one cell, without the padding that its `attention_mask` marks.
+
+    It raises `other_labels` if the record has `labels` that differ from the ids. Values are
+    compared as text, because JSON's numbers are read as text.
+    """
     ids, mask, labels = (record.get(x) for x in (IDS, "attention_mask", "labels"))
     cells = [*map(str, ids or ())]
     mask = mask if isinstance(mask, list) and len(mask) == len(cells) else [1] * len(cells)
@@ -107,7 +117,7 @@ def _unpadded(record: dict[str, Any], other_labels: InputError) -> str:
 
 
 def read_parquet(path: Path, columns: Columns, chosen: list[str]) -> Iterator[Example]:
-    """A few rows at a time."""
+    """The examples of a Parquet file, which is read a few rows at a time."""
     import pyarrow.parquet
 
     try:

@@ -1,4 +1,4 @@
-"""What follows from the script that a text is written in."""
+"""What depends on a text's writing system: BLEU's tokenizer, and spaces between sentences."""
 
 import collections
 import unicodedata
@@ -6,16 +6,20 @@ from collections.abc import Iterable
 
 CLOSERS = "\"'”’»)」』）"  # What may follow the end of a sentence.
 
-# By the first word of a character's Unicode name.
+# A script is known by the first word of a character's Unicode name.
 _HAN, _KANA = {"CJK", "IDEOGRAPHIC", "FULLWIDTH"}, {"HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA"}
 _WITHOUT_SPACES = _HAN | _KANA | {"THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "YI"}
-_LEAST_SHARE = 0.15  # Of the letters. Names and code in Latin letters take many more per word.
+# The share of the letters above which such scripts decide the tokenizer. It is low because names
+# and code in Latin letters take many more letters per word.
+_LEAST_SHARE = 0.15
 
 
 def bleu_tokenizer_for(references: Iterable[str]) -> str:
-    """sacreBLEU's `zh` for Chinese, `char` where spaces do not part the words, and else `13a`.
+    """The sacreBLEU tokenizer that suits the script of the references.
 
-    Its own choices for Japanese and Korean need MeCab; characters need nothing.
+    It is `zh` for Chinese, `char` for Korean and other scripts in which spaces do not part the
+    words, and else `13a`. sacreBLEU's own choices for Japanese and Korean need MeCab; characters
+    need nothing.
     """
     letters = collections.Counter[str]()
     for letter, count in collections.Counter("".join(references)).items():
@@ -27,7 +31,7 @@ def bleu_tokenizer_for(references: Iterable[str]) -> str:
 
 
 def joined(pieces: Iterable[str]) -> str:
-    """With a space between each two, but not after Chinese or Japanese."""
+    """Joins pieces of text with a space between each two, but none after Chinese or Japanese."""
     parts: list[str] = []
     for piece in filter(None, map(str.strip, pieces)):
         last = (parts[-1].rstrip(CLOSERS) or " ")[-1] if parts else None

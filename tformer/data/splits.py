@@ -14,7 +14,7 @@ from tformer.data.corpus import Corpus, head, is_complete, open_corpus
 from tformer.data.overlap import find_overlap, folded
 from tformer.errors import InputError
 
-_SHARE = 0.05
+_SHARE = 0.05  # The share of the training text that is held out by default.
 _MOST_SOURCES, _MOST_CHARACTERS = 1000, 250_000  # The caps on that share.
 _SEARCHED_CHARACTERS = 50_000_000  # Rows are held out from this much of the start.
 
@@ -50,9 +50,10 @@ def _objective(experiment: Experiment) -> ObjectiveSpec:
 
 
 def split_training_text(experiment: Experiment, others: Mapping[str, Corpus]) -> dict[str, Corpus]:
-    """What is trained on, without what the `others` hold, and what is held out as `valid`, if any.
+    """The corpus to train on as "train" and, without `data.valid`, a held-out part as "valid".
 
-    Only the first depends on `data.max_rows`.
+    Training leaves out the examples that the `others` hold. `data.max_rows` limits only "train":
+    below, `whole` is all of the text, and `first` its first `data.max_rows` rows.
     """
     data, format_1 = experiment.data, experiment.origin.format_1
     whole = first = open_named(experiment, "train")
@@ -72,7 +73,7 @@ def split_training_text(experiment: Experiment, others: Mapping[str, Corpus]) ->
 
 
 def _split_text(whole: Corpus, first: Corpus, share: float | None) -> dict[str, Corpus]:
-    """Validation gets the end of the whole, and training what its `first` rows have before that."""
+    """Splits running text: "valid" is the end of `whole`, and "train" all of `first` before it."""
 
     @functools.cache
     def border() -> int:
@@ -90,7 +91,7 @@ def _split_text(whole: Corpus, first: Corpus, share: float | None) -> dict[str, 
 
 
 def _split_array(whole: Corpus, first: Corpus, share: float | None) -> dict[str, Corpus]:
-    """`_split_text` for token ids."""
+    """Splits an array of token ids as `_split_text` splits running text."""
     assert whole.mapped and first.mapped
     border = _border(whole, total := len(whole.mapped), share)
     valid, key = whole.mapped.between(border, total), fingerprint(whole.fingerprint, "valid", share)
@@ -103,6 +104,7 @@ def _split_array(whole: Corpus, first: Corpus, share: float | None) -> dict[str,
 
 
 def _border(whole: Corpus, total: int, share: float | None) -> int:
+    """How many of `total` characters or ids are trained on. The rest is held out."""
     if not (kept := int(total * (1 - (share or min(_SHARE, _MOST_CHARACTERS / total))))):
         raise _too_small(whole)
     return kept
@@ -111,9 +113,10 @@ def _border(whole: Corpus, total: int, share: float | None) -> int:
 def _split_rows(
     whole: Corpus, first: Corpus, share: float | None, compared: Callable[[str], str]
 ) -> dict[str, Corpus]:
-    """Validation gets sources, each with all its rows, so that no source is on both sides.
+    """Splits rows by their first text, the source, so that no source is in both splits.
 
-    Those that share no text with another source go first, so as a rule no target is either.
+    Sources that share no text with another source are held out first, so as a rule no target is in
+    both either.
     """
 
     def held_out() -> list[Example]:
@@ -150,11 +153,16 @@ def _split_rows(
 
 
 def _held_out(whole: Corpus, share: float | None, examples: Callable) -> Corpus:
+    """The validation corpus with these `examples` of `whole`, cached after its first reading."""
     key = fingerprint(whole.fingerprint, "valid", share)
     return dataclasses.replace(whole, fingerprint=key, examples=examples).cached()
 
 
 def _rest(whole: Corpus, first: Corpus, share: float | None, examples: Callable) -> Corpus:
+    """The training corpus with these `examples` of `first`.
+
+    Its fingerprint covers `whole` too, because that decides what is held out.
+    """
     beyond = {whole.fingerprint} - {first.fingerprint}
     key = fingerprint(first.fingerprint, "train", share, *beyond)
     return dataclasses.replace(first, fingerprint=key, examples=examples)

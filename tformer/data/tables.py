@@ -15,9 +15,10 @@ from tformer.errors import InputError
 def read_table(
     path: Path, kind: str, columns: Columns, config: DataConfig, format_1: bool
 ) -> Iterator[Example]:
-    """`kind` is csv, tsv or text. Columns by name need a header; those by number mean none.
+    """The examples of a table whose `kind` is csv, tsv or text.
 
-    A run that began in `format_1` must go on, so nothing in its files is refused as ambiguous.
+    Columns that are chosen by name need a header; by number, the table is taken to have none. A run
+    that began in `format_1` must go on, so nothing in its files is refused as ambiguous.
     """
     lines = read_lines(path, config.encoding, corpus=True)
     head = list(itertools.islice(lines, HEAD_ROWS))
@@ -31,7 +32,8 @@ def read_table(
     header = [] if columns.numbered else split_line(head[start], delimiter, True)
     below = start + bool(header)
 
-    # Text that is read by name is what a spreadsheet saves. So is a file with a quoted header.
+    # A text file with a header, or any file whose header has quotes, is taken for a spreadsheet's
+    # export, in which quotes enclose cells.
     quoted = kind == "csv" or bool(header and kind == "text")
     quoted |= bool(header) and header != head[start].split(delimiter)
     if not quoted and config.format == "auto":
@@ -96,7 +98,10 @@ def _layout(
 
 
 def _even_delimiter(head: list[str], delimiters: str, path: Path) -> str:
-    """With no header to go by, the one that gives all rows the same several cells."""
+    """The delimiter of a table without a header: the one that gives all rows equally many cells.
+
+    It must give more than one cell. If none does so, the first of `delimiters` is taken.
+    """
     widths = {
         each: {len(split_line(line, each, True)) for line in head if line.strip()}
         for each in delimiters
@@ -125,6 +130,7 @@ def _unmerged(rows: Iterator[Row], width: int, path: Path) -> Iterator[Row]:
 def _no_wider(
     rows: Iterator[Row], width: int, delimiter: str, quoted: bool, path: Path
 ) -> Iterator[Row]:
+    """Passes rows on, and refuses one that has text past the first `width` cells."""
     for line, cells in rows:
         if "".join(cells[width:]).strip():
             also = "" if quoted else " and pass --data.format=csv"

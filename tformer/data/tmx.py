@@ -15,7 +15,10 @@ _FORMATTING = {"bpt", "ept", "it", "ph", "ut"}  # These hold the original's mark
 
 
 def read_tmx(path: Path, columns: Columns, chosen: list[str]) -> Iterator[Example]:
-    """`en` finds `en-GB` too. With no columns named, the source language comes first."""
+    """The examples of a TMX file, with a column for each language.
+
+    `en` finds `en-GB` too. With no columns named, the source language comes first.
+    """
     if columns.numbered:
         return examples_of(enumerate(_units(path), 1), columns, path, chosen, "unit")
     return _by_language(path, columns.names)
@@ -38,7 +41,7 @@ def _by_language(path: Path, names: Sequence[str]) -> Iterator[Example]:
 
 
 def _units(path: Path) -> Iterator[dict[str, str]]:
-    """Each unit's texts by language, that of the source first."""
+    """Each translation unit's texts by language, with the source language first."""
     source = ""
     for element in _elements(path):
         if _tag(element) == "header":
@@ -54,6 +57,7 @@ def _units(path: Path) -> Iterator[dict[str, str]]:
 
 
 def _is_within(language: str, name: str) -> bool:
+    """Whether `language` is `name` or a variant of it, as en-gb is of en."""
     return f"{language}-".startswith(f"{name}-")
 
 

@@ -27,7 +27,11 @@ def token_cache(
     layout: object,
     build: Callable[[Path, Write], dict],
 ) -> tuple[np.ndarray, CachedFiles]:
-    """The tokens, and their entry in the cache. `build(folder, write)` runs once per `layout`."""
+    """A corpus's tokens as a memory-mapped array, and their entry in the cache.
+
+    `build(folder, write)` passes the tokens to `write`, and returns a summary. It runs once for
+    each corpus, tokenizer and `layout`, a JSON value that says how it arranges them.
+    """
     dtype = np.min_scalar_type(tokenizer.vocab_size) if tokenizer else np.dtype(np.uint32)
 
     def build_files(folder: Path) -> dict:
@@ -48,7 +52,7 @@ def token_cache(
 
 
 def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    """As many as keep all cores busy, and memory small."""
+    """The examples in lists that are long enough to keep all cores busy, and take little memory."""
     stream = iter(examples)
     while chunk := list(head(itertools.islice(stream, 10_000), _CHARACTERS_AT_ONCE)):
         yield chunk
@@ -65,7 +69,7 @@ class RowOrder:
         )
 
     def rows(self, seed: int, row_numbers: range) -> Iterator[tuple[int, int]]:
-        """The epoch and the row at each of these places, which count on through the epochs."""
+        """The epoch and the row's index for each of `row_numbers`, which count on across epochs."""
         for number in row_numbers:
             epoch, index = divmod(number, self._total)
             yield epoch, int(self._of_epoch(seed, epoch)[index])

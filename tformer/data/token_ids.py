@@ -16,7 +16,11 @@ _IDS_PER_DOCUMENT = 2**18
 
 
 def row_ids(corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int]) -> Iterator[list[int]]:
-    """The ids of each row. With a tokenizer, a row is framed like a text, whether it was or not."""
+    """The ids of each row of a column of token ids.
+
+    With a tokenizer they stand between `opening` and the end token, like a text's. Those replace
+    any start or end token that the row has.
+    """
     for (cell,) in corpus.examples():
         ids = _parsed(cell, corpus)
         if tokenizer and ids:
@@ -27,7 +31,7 @@ def row_ids(corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int]) -> 
 
 
 def id_documents(corpus: Corpus, tokenizer: Tokenizer | None) -> Iterator[list[int]]:
-    """Each document with its end token, if it has one. They are parted as they are in training."""
+    """Each document's ids, with its end token if it has one. They are split as in training."""
     parts = (
         corpus.mapped.chunks(_IDS_PER_DOCUMENT) if corpus.mapped else row_ids(corpus, tokenizer, [])
     )
@@ -37,7 +41,7 @@ def id_documents(corpus: Corpus, tokenizer: Tokenizer | None) -> Iterator[list[i
 
 
 def largest_id(corpus: Corpus) -> int:
-    """A column is read once for it."""
+    """The largest token id in a corpus. A column of ids is read once, and the answer is cached."""
 
     def search() -> int:
         return max((max(ids, default=0) for ids in row_ids(corpus, None, [])), default=0)
@@ -46,7 +50,7 @@ def largest_id(corpus: Corpus) -> int:
 
 
 def check_ids(corpus: Corpus, vocab_size: int) -> None:
-    """Refuses an id that the model does not have. JAX would read another in its place."""
+    """Refuses an id outside the vocabulary, for which JAX would silently read another embedding."""
     if (largest := largest_id(corpus)) >= vocab_size:
         raise InputError(
             f"{corpus.name} has the id {largest}, and the vocabulary only {vocab_size} tokens: "
@@ -55,7 +59,7 @@ def check_ids(corpus: Corpus, vocab_size: int) -> None:
 
 
 def _parsed(cell: str, corpus: Corpus) -> list[int]:
-    """A table's cell may be written as a list."""
+    """The ids in a cell. Spaces or commas part them, and brackets may enclose them."""
     words = cell.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
     if wrong := [word for word in words if not re.fullmatch("[0-9]{1,10}", word)]:
         raise InputError(

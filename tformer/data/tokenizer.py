@@ -28,7 +28,7 @@ _CHARACTERS_AT_ONCE = 1_000_000  # Encoding takes some hundred bytes of memory f
 class Roles:
     """Which special tokens go where. A `tokenizer.json` cannot say all this."""
 
-    start: list[int]  # Open a translation, or a text that has no prompt.
+    start: list[int]  # These open a translation, or a text that has no prompt.
     ends: list[int]  # Any of them ends a text; training uses the first.
     before_prompt: list[int]
     before_source: list[int]  # These two are around all that an encoder reads.
@@ -39,12 +39,12 @@ class Roles:
     spellings_are_text: bool  # Whether "</s>" in a text is four characters.
     mask: int | None = None  # Unset: the token that is spelt [MASK] or <mask>, if there is one.
     target_scores: list[float] | None = None  # Marian's Unigram splits targets by other scores.
-    between_texts: list[int] | None = None  # In a pair. Unset: `after_source`.
+    between_texts: list[int] | None = None  # Between a pair's two texts. Unset: `after_source`.
     marks_pairs: bool = True  # Whether the second text of a pair has token type 1.
 
 
 class UnknownTextError(InputError):
-    """A tokenizer has no token for the `lacked` part of a `word`, and none for unknown text."""
+    """A tokenizer has no token for the part `lacked` of `word`, and no unknown token either."""
 
     def __init__(self, location: str, lacked: str, word: str) -> None:
         super().__init__(
@@ -70,7 +70,7 @@ class Tokenizer:
             paths = (file.parent / name for name in SIDE_FILES if file.name == "tokenizer.json")
             beside = {x.name: x.read_bytes().decode("utf-8-sig") for x in paths if x.exists()}
             roles = Roles(**json.loads(beside[ROLES_FILE])) if ROLES_FILE in beside else None
-        except Exception as error:  # `tokenizers` raises the bare class.
+        except Exception as error:  # `tokenizers` raises a bare `Exception`.
             raise InputError(f"cannot read the tokenizer {path}: {error}") from None
         self.chat_template = beside.get(TEMPLATE_FILE)
         self._set_up(roles, mask)
@@ -194,6 +194,8 @@ class Tokenizer:
         return found
 
     def _refusal(self, texts: list[str], first: int, error: Exception) -> InputError:
+        """The error for texts that failed to encode. It names the first line and word at fault."""
+
         def fails(text: str) -> bool:
             try:
                 self._encoder.encode(text, add_special_tokens=False)
@@ -272,7 +274,7 @@ class Tokenizer:
         return roles | template | {"tokenizer.json": self.to_json()}
 
     def _decode_mid_text(self, ids: list[int]) -> str:
-        """Decodes after another token, because a decoder may treat a text's first one apart."""
+        """Decodes ids as they read inside a text. A decoder may treat a first token differently."""
         before = self._backend.decode([self.end_id], skip_special_tokens=False)
         ids = [self.end_id, *self._mended(ids)]
         return self._backend.decode(ids, skip_special_tokens=False)[len(before) :]
@@ -281,7 +283,7 @@ class Tokenizer:
     def _byte_tokens(self) -> dict[int, int]:
         """The byte that each token such as <0x41> stands for, if there is one for every byte.
 
-        An import has none here, so that it decodes even broken text as `transformers` does.
+        It is empty for an imported tokenizer, which so decodes broken text as `transformers` does.
         """
         tokens: list = [self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
         return (
@@ -291,7 +293,10 @@ class Tokenizer:
         )
 
     def _mended(self, ids: Iterable[int]) -> list[int]:
-        """Spells U+FFFD for a broken character, or `tokenizers` loses the whole run of bytes."""
+        """The ids, with the bytes of each broken character replaced by those of U+FFFD.
+
+        Otherwise `tokenizers` would lose the whole run of byte tokens around it.
+        """
         byte_of, mended = self._byte_tokens, list[int]()
         for are_bytes, run in itertools.groupby(ids, byte_of.__contains__):
             if are_bytes:
@@ -301,10 +306,12 @@ class Tokenizer:
         return mended
 
     def _find(self, spellings: Iterable[str]) -> int | None:
+        """The id of the first of `spellings` that the vocabulary has, if any."""
         ids = (self._backend.token_to_id(spelling) for spelling in spellings)
         return next((token for token in ids if token is not None), None)
 
     def _require(self, spellings: Sequence[str]) -> int:
+        """The id of a special token with one of `spellings`. If none exists, the first is added."""
         known = (each for each in spellings if self._find([each]) is not None)
         spelling = next(known, spellings[0])
         self._backend.add_special_tokens([spelling])
@@ -312,7 +319,7 @@ class Tokenizer:
 
 
 def _drops_characters(backend: tokenizers.Tokenizer) -> bool:
-    """A BPE with no unknown token leaves out what it lacks, unless it has every byte."""
+    """Whether a tokenizer can drop characters: a BPE that has no unknown token and lacks a byte."""
     model = backend.model
     if not isinstance(model, tokenizers.models.BPE) or model.unk_token is not None:
         return False
@@ -324,7 +331,10 @@ def _drops_characters(backend: tokenizers.Tokenizer) -> bool:
 
 
 def _failing_on_unknown(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A copy whose unknown token is not in its vocabulary, so that needing it is an error."""
+    """A copy of a BPE that fails on a character that it lacks, where the original drops it.
+
+    The copy's unknown token is not in its vocabulary, so needing that token is an error.
+    """
     copy = tokenizers.Tokenizer.from_str(backend.to_str())
     copy.model.unk_token = "<|no such token|>"
     copy.encode_special_tokens = backend.encode_special_tokens

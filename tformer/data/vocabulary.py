@@ -93,7 +93,7 @@ def check_encodable(corpus: Corpus, tokenizer: Tokenizer, encoding: str) -> None
 def _subwords(
     texts: Iterable[str], size: int, special: list[str], opening_space: bool
 ) -> tokenizers.Tokenizer:
-    """Byte-level BPE.
+    """Learns a byte-level BPE of up to `size` tokens.
 
     With `opening_space`, a line's first word gets the space that other words have, so both are the
     same token. That suits whole sentences only: not a text that goes on after a prompt or a [MASK].
@@ -121,7 +121,7 @@ def _subwords(
 
 
 def _characters(texts: Iterable[str], size: int, special: list[str]) -> tokenizers.Tokenizer:
-    """The commonest characters. Any other is spelt in bytes."""
+    """Learns a vocabulary of the commonest characters. Any other is spelt in byte tokens."""
     counts = collections.Counter(itertools.chain.from_iterable(texts))
     tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256))]
     tokens += sorted(letter for letter, _ in counts.most_common(size - len(tokens)))

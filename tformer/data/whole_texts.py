@@ -15,10 +15,11 @@ def read_whole(
     most: int,
     first: int = 0,
 ) -> tuple[list[Encoded], list[int]]:
-    """An example of `most` tokens or fewer for each text or pair, and the indices of those cut.
+    """An example of at most `most` tokens for each text or pair, and the indices of those cut.
 
-    Its one target, 0, marks the token that stands for it, as in `transformers`: an encoder's first,
-    and a decoder's last that is no padding. An encoder-decoder reads it with both stacks.
+    An example has one target, 0, which marks the token whose vector stands for the text. As in
+    `transformers`, that is an encoder's first token, and a decoder's last that is no padding. An
+    encoder-decoder reads the text with both stacks. Errors count lines from `first` + 1.
     """
     ones = tokenizer.encode_batch([text[0] for text in texts], first)
     others = tokenizer.encode_batch(["".join(text[1:]) for text in texts], first)
@@ -40,7 +41,10 @@ def read_whole(
 
 
 def _shortened(one: list[int], other: list[int], budget: int) -> tuple[list[int], list[int]]:
-    """The longer text loses its end first, and keeps the odd token."""
+    """Cuts a pair of texts to `budget` tokens in all.
+
+    The longer text loses its end first. If both are cut, it keeps the extra token of an odd budget.
+    """
     if len(one) > len(other):
         kept = min(len(other), budget // 2)
         return one[: budget - kept], other[:kept]
@@ -49,6 +53,7 @@ def _shortened(one: list[int], other: list[int], budget: int) -> tuple[list[int]
 
 
 def _marked(ids: list[int], config: ModelConfig, tokenizer: Tokenizer) -> Encoded:
+    """An example of these ids, whose only target marks the token that stands for the text."""
     targets = [UNSCORED] * len(ids)
     if config.is_encoder_decoder:
         return Encoded([tokenizer.start_id, *ids[:-1]], [*targets[1:], 0], ids)

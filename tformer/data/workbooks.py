@@ -11,7 +11,11 @@ from tformer.errors import InputError
 
 
 def read_workbook(path: Path, columns: Columns) -> Iterator[Example]:
-    """By name, every visible sheet that has the header. By number, the only one with text."""
+    """The examples of a workbook.
+
+    Columns that are chosen by name are read from every visible sheet that has the header. By
+    number, only one sheet may have text.
+    """
     sheets = _sheets(path)
     if columns.names and columns.numbered:
         if len(sheets) > 1:

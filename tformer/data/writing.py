@@ -14,7 +14,10 @@ from tformer.errors import InputError, WriteError
 
 @contextlib.contextmanager
 def writing(name: object) -> Iterator[None]:
-    """Names what the block writes, which the system's error for a full disk does not."""
+    """Turns an `OSError` in the block into a `WriteError` that names what was being written.
+
+    The system's own error for a full disk names no file.
+    """
     try:
         yield
     except (WriteError, BrokenPipeError):
@@ -42,7 +45,10 @@ def write_atomically(path: Path) -> Iterator[TextIO]:
 
 
 def check_replaceable(path: Any, mark: str) -> None:
-    """Refuses to replace a file, local or not, that lacks the pattern by which ours are known."""
+    """Refuses to replace a local or remote file that tformer did not write.
+
+    `mark` is a regular expression that is found in every such file of tformer's.
+    """
     contents = path.read_bytes() if path.is_file() else b""
     if contents and not re.search(mark.encode(), contents):
         raise InputError(f"{path} exists, and tformer did not write it: choose another --output")
