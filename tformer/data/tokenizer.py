@@ -14,6 +14,7 @@ from etils import epath
 from tformer.errors import InputError
 
 MASK_TOKEN = "[MASK]"
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]  # As byte fallback spells them.
 ROLES_FILE, TEMPLATE_FILE = SIDE_FILES = "tokenizer_roles.json", "chat_template.jinja"
 
 # The spellings under which a user's own tokenizer may have each special token; ours is the first.
@@ -285,7 +286,7 @@ class Tokenizer:
 
         It is empty for an imported tokenizer, which so decodes broken text as `transformers` does.
         """
-        tokens: list = [self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        tokens: list = [self._backend.token_to_id(spelling) for spelling in BYTE_TOKENS]
         return (
             {}
             if None in tokens or self.is_imported
@@ -323,7 +324,7 @@ def _drops_characters(backend: tokenizers.Tokenizer) -> bool:
     model = backend.model
     if not isinstance(model, tokenizers.models.BPE) or model.unk_token is not None:
         return False
-    in_bytes = [f"<0x{byte:02X}>" for byte in range(256)] if model.byte_fallback else []
+    in_bytes = BYTE_TOKENS if model.byte_fallback else []
     has_affixes = model.continuing_subword_prefix or model.end_of_word_suffix
     if "ByteLevel" in repr(backend.pre_tokenizer) and not has_affixes:
         in_bytes = tokenizers.pre_tokenizers.ByteLevel.alphabet()

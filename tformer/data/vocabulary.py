@@ -18,7 +18,7 @@ from tformer.data.documents import in_parts
 from tformer.data.files import read_lines
 from tformer.data.normalizing import normalized
 from tformer.data.token_cache import in_chunks
-from tformer.data.tokenizer import MASK_TOKEN, Tokenizer, UnknownTextError
+from tformer.data.tokenizer import BYTE_TOKENS, MASK_TOKEN, Tokenizer, UnknownTextError
 from tformer.errors import InputError
 
 _RECIPE_VERSION = 2  # Part of the cache's key: raise it when a vocabulary is learned otherwise.
@@ -123,7 +123,7 @@ def _subwords(
 def _characters(texts: Iterable[str], size: int, special: list[str]) -> tokenizers.Tokenizer:
     """Learns a vocabulary of the commonest characters. Any other is spelt in byte tokens."""
     counts = collections.Counter(itertools.chain.from_iterable(texts))
-    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens = [*special, *BYTE_TOKENS]
     tokens += sorted(letter for letter, _ in counts.most_common(size - len(tokens)))
     vocabulary = {token: index for index, token in enumerate(tokens)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
