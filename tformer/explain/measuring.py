@@ -1,4 +1,4 @@
-"""Runs a model on a sentence, and gathers the numbers that the page shows."""
+"""Runs a model on a sentence, and gathers the numbers that the attention page shows."""
 
 import dataclasses
 from collections.abc import Collection
@@ -25,7 +25,7 @@ from tformer.models.tokens import Tokens
 from tformer.models.transformer import hidden_states
 
 Reading = dict[str, list[int]]  # The ids that each stack reads, the encoder's first.
-Seen = dict[str, Any]
+Seen = dict[str, Any]  # The activations of one forward pass, by their tap names.
 
 _CANDIDATES = 8
 _PARTS = ("input", "queries", "keys", "values")
@@ -40,7 +40,11 @@ def measure(
     other: list[int] | None,
     layers: Collection[int],
 ) -> dict[str, Any]:
-    """`other` is a second sentence for the first stack. Only `layers` get their attentions."""
+    """The data of the attention page, for a model that reads the ids in `reading`.
+
+    `other` is a second sentence for the first stack, to compare with. Attention is gathered only
+    for `layers`. The model also runs without positions, to show what they contribute.
+    """
     first, last = list(reading)[0], list(reading)[-1]
     unplaced = config.with_layers(positions="none")
     seen, without = (_run(params, each, reading) for each in (config, unplaced))
@@ -80,7 +84,10 @@ def measure(
 
 
 def _run(params: Params, config: ModelConfig, reading: Reading) -> Seen:
-    """Not compiled as a whole, which would take longer than the pass itself."""
+    """Captures every activation of one forward pass.
+
+    The pass is not compiled as a whole, which would take longer than running it.
+    """
     if "decoder" not in reading:
         config = dataclasses.replace(config, decoder_layers=0)
     *source, tokens = (Tokens(jnp.array(ids)) for ids in reading.values())
@@ -104,7 +111,7 @@ def _stack(
 
 
 def _block(config: ModelConfig) -> dict[str, Any]:
-    """What the diagram says of a block whose sub-layers are not the paper's."""
+    """What the page's diagram says of a block whose sub-layers are not the paper's."""
     mixer = None if config.mixer == "attention" else config.mixer
     is_recurrent = mixer == "gated_delta" and not config.own_layer("mixer")
     has_experts = config.feed_forward == "experts" and not config.own_layer("feed_forward")
@@ -119,7 +126,7 @@ def _block(config: ModelConfig) -> dict[str, Any]:
 
 
 def _settings(params: Params, config: ModelConfig, stack: str, length: int) -> list[dict[str, Any]]:
-    """What the self-attention of each block in a period of the pattern has beside its vectors."""
+    """The self-attention's mask and position bias, for each block in a period of the pattern."""
     call = for_sequence(Call(), (length,), causal=stack == "decoder")
     own = params[stack].get("positions", {})
     calls = [encode_positions(own, each, call)[1] for each in config.block_configs]
@@ -129,6 +136,7 @@ def _settings(params: Params, config: ModelConfig, stack: str, length: int) -> l
 def _attention(
     config: ModelConfig, seen: Seen, stack: str, settings: list[dict], layer: int, kind: str
 ) -> dict[str, Any]:
+    """The page's data for one self- or cross-attention: its input, Q, K, V and weights."""
     name, cross, setting = (
         f"{stack}/{layer}/{kind}_attention",
         kind == "cross",
@@ -138,7 +146,7 @@ def _attention(
     queries, keys = found["queries"], found["keys"]
     weights = seen.get(f"{name}/weights", ())
     tapped = np.shape(weights) == (*queries.shape[:2], keys.shape[1])
-    if not tapped:  # A user's own attention need not offer any.
+    if not tapped:  # A user's own attention need not pass its weights to the tap.
         mask, bias = (None if cross else settings[setting][part] for part in ("mask", "bias"))
         keys = keys.repeat(len(queries) // len(keys), 0)
         weights = attention_weights(queries, keys, mask, config.score_scale, bias)
@@ -158,7 +166,7 @@ def _cosines(first: np.ndarray, second: np.ndarray) -> Float[np.ndarray, "stages
 def _predictions(
     params: Params, config: ModelConfig, tokenizer: Tokenizer, stack: str, stages: list[np.ndarray]
 ) -> dict[str, Any]:
-    """The best tokens if each stage's vectors went straight to the last norm and linear layer."""
+    """The logit lens: the best tokens if each stage's vectors went straight to the output head."""
     vectors = jnp.stack(stages)
     call = Call(
         layer=jnp.int32(len(stages) - 2), stack_input=jnp.broadcast_to(stages[0], vectors.shape)

@@ -1,4 +1,4 @@
-"""Joins the numbers and the files in `page/` into one HTML file that needs no network."""
+"""Joins a model's numbers and the files in `page/` into one HTML file that needs no network."""
 
 import base64
 import dataclasses
@@ -13,7 +13,7 @@ import numpy as np
 from tformer.data.writing import check_replaceable, write_atomically
 from tformer.errors import InputError
 
-# By this a page of any version is told from a file of the user's.
+# A pattern that tells an attention page of any version from a file of the user's.
 PAGE_MARK = r'<script type="application/json" id="data">.*</script>\n<script>\n"use strict";'
 
 _TOY_VECTORS = [[1.0, 0.2], [0.2, 1.4], [-0.9, 0.7]]
@@ -26,7 +26,7 @@ _TOY_MATRICES = {
 
 @dataclasses.dataclass(frozen=True)
 class Page:
-    """A notebook shows it inline."""
+    """An attention page, as self-contained HTML. A notebook shows it inline."""
 
     html: str = dataclasses.field(repr=False)
 
@@ -45,12 +45,12 @@ class Page:
 
 
 def model_page(numbers: dict[str, Any], **texts: Any) -> Page:
-    """`texts` are what `page/model.html` shows of the user's own."""
+    """The attention page of a model. `texts` are further variables of `page/model.html`."""
     return _render("model.html", data=jax.tree.map(_packed, numbers), **texts)
 
 
 def toy_page(text: str) -> Page:
-    """Three made-up vectors, named after the first words of `text`."""
+    """A page that needs no model: three made-up vectors, named after the first words of `text`."""
     if any("\ud800" <= letter <= "\udfff" for letter in text):
         raise InputError("a text must be a str, without lone surrogates")
     words = [*text.split(), *(f"word {number}" for number in range(len(text.split()) + 1, 4))][:3]
@@ -59,7 +59,7 @@ def toy_page(text: str) -> Page:
 
 
 def _render(template: str, **values: Any) -> Page:
-    """Jinja escapes each text, also inside JSON; the scripts then set only text nodes."""
+    """Fills a template. Jinja escapes each text, also in JSON; the scripts set only text nodes."""
     import jinja2  # Here, because every command that opens a model imports this module.
 
     environment = jinja2.Environment(
@@ -71,6 +71,7 @@ def _render(template: str, **values: Any) -> Page:
 
 
 def _packed(leaf: Any) -> Any:
+    """An array as its shape and its float32 bytes in base64. Any other leaf stays as it is."""
     if not isinstance(leaf, np.ndarray | jax.Array):
         return leaf
     return {

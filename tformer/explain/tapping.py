@@ -1,4 +1,4 @@
-"""Ready-made taps. A name may be a pattern, in which `*` stands for anything."""
+"""Ready-made taps that capture, ablate or patch activations, by names with `*` as a wildcard."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ _BY_HEAD = ("queries", "keys", "values", "scores", "weights", "context")
 
 @dataclasses.dataclass(frozen=True)
 class _Aimed:
-    """A tap that tells the forward pass which names it expects."""
+    """A tap with the patterns that it acts on, so that one which fits no name can be refused."""
 
     tap: Tap
     patterns: tuple[str, ...]
@@ -99,7 +99,10 @@ def patch(
 
 
 def _indices(chosen: Indices, count: int, name: str, noun: str) -> np.ndarray | Array:
-    """JAX would pass over one that is out of range in silence. A traced one cannot be checked."""
+    """The chosen indices as an array, checked because JAX silently ignores those out of range.
+
+    Traced indices cannot be checked.
+    """
     if isinstance(chosen, jax.core.Tracer):
         return jnp.ravel(chosen)
     indices = np.ravel(chosen).tolist()

@@ -16,7 +16,7 @@ from tformer.models.tokens import within_positions
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelBundle:
-    """The fields that inference reads. `Model` describes them, and adds the public methods."""
+    """What inference reads of a model. Its subclass `Model` documents the fields."""
 
     params: Params = dataclasses.field(repr=False)
     config: ModelConfig

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Label:
-    """A candidate for a text. A reranker's score, or a regression's value, is its `logit`."""
+    """One candidate label for a text. A reranker's score or a regression's value is its `logit`."""
 
     label: str
     probability: float
@@ -33,7 +33,7 @@ class Label:
 def classify(
     model: ModelBundle, texts: Iterable[str | Sequence[str]], top: int | None, first: int = 0
 ) -> list[list[Label]]:
-    """The work of `Model.classify`. `first` is the index of the first text in the whole input."""
+    """Implements `Model.classify`. `first` is the index of the first text in the whole input."""
     if top is not None and top < 1:
         raise InputError(f"top must be at least 1, not {top}")
     config, rows = model.config, _checked(texts, first)
@@ -54,7 +54,7 @@ def classify(
 
 
 def logits_of(model: ModelBundle, examples: Sequence[Encoded]) -> Float[np.ndarray, "texts labels"]:
-    """For what `read_whole` gives. An ensemble's are the mean of its members'."""
+    """The label logits of examples from `read_whole`. An ensemble averages its members' logits."""
     logits = np.zeros((len(examples), len(model.config.labels)))
     for index, [[found]] in at_targets(model, examples, _label_head):
         logits[index] = found
@@ -84,6 +84,7 @@ def _checked(texts: Iterable[str | Sequence[str]], first: int) -> list[list[str]
 def _label_head(
     members: list[Member], vectors: list[Array], batch: Mapping[str, Array], tap: Tap
 ) -> tuple[Array, ...]:
+    """The `Head` that gives the label logits, averaged over the members."""
     pairs = zip(members, vectors, strict=True)
     logits = [label_logits(each.params, each.config, x, Call()) for each, x in pairs]
     return (sum(logits[1:], logits[0]) / len(logits),)

@@ -12,7 +12,7 @@ from tformer.inference.bundle import ModelBundle
 
 
 def translation_constraints(model: ModelBundle) -> list[c.Constraint]:
-    """The model's constraints, for an output that must open and read as a translation does."""
+    """The constraints on a translation, with any forced first tokens and ban on blank output."""
     roles = model.tokenizer.roles
     return constraints_of(model, forced=roles.start[1:], never_blank=roles.never_blank)
 
@@ -20,10 +20,10 @@ def translation_constraints(model: ModelBundle) -> list[c.Constraint]:
 def constraints_of(
     model: ModelBundle, *, forced: Sequence[int] = (), never_blank: bool = False
 ) -> list[c.Constraint]:
-    """The steps from logits to the scores of a search, in the order of `transformers`.
+    """The constraints that turn logits into a search's scores, in the order of `transformers`.
 
-    As there, a beam search constrains log-probabilities, and the other searches the logits. A
-    repetition penalty depends on which. The output opens with the `forced` tokens, and if it is
+    As there, a beam search constrains log-probabilities, and the other searches the logits, which
+    matters to a repetition penalty. The output opens with the `forced` tokens, and if it is
     `never_blank` it holds a visible character.
     """
     decode, rules, roles = model.decode, model.rules, model.tokenizer.roles
@@ -63,6 +63,7 @@ def _mask(vocab_size: int, tokens: tuple[int, ...]) -> jax.Array:
 
 @functools.lru_cache(maxsize=4)
 def _visible(tokenizer: Tokenizer) -> jax.Array:
+    """For each token, whether its text has a visible character."""
     texts = (tokenizer.decode([token]) for token in range(tokenizer.vocab_size))
     shows = [any(x.isprintable() and x != " " for x in text) for text in texts]
     return jax.device_put(np.array(shows))

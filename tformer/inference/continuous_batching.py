@@ -1,4 +1,4 @@
-"""Continuous batching for translation: a line that waits takes the row of one that has ended."""
+"""Continuous batching for translation: a waiting line takes the row of one that has ended."""
 
 import collections
 import concurrent.futures
@@ -28,10 +28,10 @@ _LEAST_ROWS = 16
 
 
 class Line(NamedTuple):
-    """`limit` is the most tokens that its translation may have.
+    """One source to translate. `limit` is the most tokens that its translation may have.
 
-    Its draws depend on its `place`: the indices of its line in the input, of this piece of the
-    line, and of the sample.
+    Its random key for sampling depends on its `place`: the indices of its line in the input, of
+    this piece of the line, and of the sample.
     """
 
     number: int
@@ -41,7 +41,7 @@ class Line(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """A line's n-best list, or None if its search outgrew the capacity."""
+    """A line's number with its n-best list, or with None if it outgrew the KV cache's capacity."""
 
     number: int
     found: list[Hypothesis] | None
@@ -50,14 +50,14 @@ class Outcome(NamedTuple):
 def search_continuously(model: ModelBundle, lines: list[Line], capacity: int) -> list[Outcome]:
     """The outcome of each line, in any order, with a KV cache of `capacity` tokens."""
     at_once, lines = model.decode.lines_at_once, sorted(lines, key=lambda line: -len(line.source))
-    # A step's operations are too small for XLA to spread well over the cores: each gets a batch.
+    # A step's operations are too small for XLA to spread over the cores, so each core gets a batch.
     on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
     cores = (os.cpu_count() or 1) if on_one_cpu else 1
     workers = max(1, min(cores, min(at_once, len(lines)) // _LEAST_ROWS))
     size = continuous_batch(len(lines) // workers, at_once // workers)
     searcher = Searcher.of(model, translation_constraints(model), capacity)
     width, start_id = padded_length(len(lines[0].source)), model.tokenizer.start_id
-    # The longest go first, so that a batch runs empty on short ones.
+    # The longest lines go first, so that only short ones are left while a batch drains.
     waiting = collections.deque(lines[first : first + size] for first in range(0, len(lines), size))
 
     def work() -> list[Outcome]:
@@ -76,7 +76,10 @@ def search_continuously(model: ModelBundle, lines: list[Line], capacity: int) ->
 
 
 def _work_through(searcher: Searcher, started: Iterator[tuple[Batch, int]]) -> list[Outcome]:
-    """Feeds the rows of each batch, of which so many are lines, into one that keeps running."""
+    """Feeds each `started` batch into one that keeps running, and returns all outcomes.
+
+    Each batch comes with the count of its rows that are lines and not padding.
+    """
     found, running = list[Outcome](), None
 
     def run(running: list, waiting: Batch, count: int) -> list:
@@ -89,14 +92,14 @@ def _work_through(searcher: Searcher, started: Iterator[tuple[Batch, int]]) -> l
     for waiting, count in started:
         running = run(running or [_idle(waiting), searcher.prefill(waiting.inputs)], waiting, count)
     if running:
-        run(running, waiting, 0)  # Takes no more, and lets the last rows end.
+        run(running, waiting, 0)  # Adds no lines, and lets the last rows end.
     return found
 
 
 def _until_stop_strings(
     model: ModelBundle, searcher: Searcher, batch: Batch, count: int
 ) -> list[Outcome]:
-    """Only the host can read text, so each batch runs to its end there, a step at a time."""
+    """Runs one batch to its end, step by step, because only the host can find stop strings."""
 
     def should_stop(row: int, ids: list[int]) -> bool:
         return has_stop(model.tokenizer.decode(ids), model.decode.stop)
@@ -110,7 +113,7 @@ def _until_stop_strings(
 
 
 def _start(searcher: Searcher, lines: list[Line], start_id: int, size: int, width: int) -> Batch:
-    """Encodes the lines, in the shortest of three lengths that holds them."""
+    """Encodes the lines as a new batch, at the least of ½, ¾ and all of `width` that holds them."""
     lengths = (width * quarters // 4 for quarters in (2, 3, 4))
     length = next(each for each in lengths if each >= len(lines[0].source))
     batch = lay_out(([Encoded([], [], line.source)] for line in lines), size, (length, 0))
@@ -125,12 +128,13 @@ def _start(searcher: Searcher, lines: list[Line], start_id: int, size: int, widt
 @on_mesh_of_first_argument
 @jax.jit
 def _idle(like: Batch) -> Batch:
-    """Rows with the number -1, which are free because their limit is 0."""
+    """A batch of empty rows, which have the number -1 and are free because their limit is 0."""
     zeros = jax.tree.map(jnp.zeros_like, like)
     return dataclasses.replace(zeros, numbers=zeros.numbers - 1)
 
 
 def _take(waiting: collections.deque) -> list[Line]:
+    """The next group of waiting lines, or none. Several threads may call this at once."""
     with contextlib.suppress(IndexError):
         return waiting.popleft()
     return []

@@ -1,4 +1,4 @@
-"""One vector for each text, pooled from those of its tokens."""
+"""Text embeddings: one vector for each text, pooled from the vectors of its tokens."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from tformer.interop.pooling import Pooling
 from tformer.layers.norm import widened
 from tformer.layers.taps import Tap
 
-# From [tokens, d_model] to [d_model], by the names of sentence-transformers.
+# Pooling from [tokens, d_model] to [d_model], by its name in sentence-transformers.
 _MODES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "mean": lambda x: x.mean(0),
     "cls": lambda x: x[0],
@@ -30,7 +30,7 @@ _MODES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 def embed(
     model: ModelBundle, pooling: Pooling, texts: Sequence[str], first: int = 0
 ) -> Float[np.ndarray, "texts features"]:
-    """The work of `Model.embed`. An encoder-decoder uses its encoder alone."""
+    """Implements `Model.embed`. An encoder-decoder uses its encoder alone."""
     config = model.config
     if pooling.obstacle:
         raise InputError(f"this model cannot embed as its folder asks: {pooling.obstacle}")
@@ -56,4 +56,5 @@ def embed(
 def _vector_head(
     members: list[Member], vectors: list[Array], batch: Mapping[str, Array], tap: Tap
 ) -> tuple[Array, ...]:
+    """The `Head` that gives the first member's final hidden states."""
     return (widened(vectors[0]),)

@@ -14,7 +14,7 @@ from tformer.layers.linear import Params
 
 @struct.dataclass
 class Member:
-    """One model of an ensemble, as an argument of compiled code. A lone model is its only one."""
+    """One model of an ensemble, as a pytree for compiled code. A lone model is a single member."""
 
     params: Params
     config: ModelConfig = struct.field(pytree_node=False)

@@ -25,20 +25,24 @@ _log = logging.getLogger(__name__)
 
 
 class Prompt(NamedTuple):
-    """What the model `reads`, and the ids of the text that its output goes on from, if any."""
+    """A prompt as token ids.
+
+    `reads` is all that the model reads, special tokens included. `text` is the text that the output
+    continues, which is needed to decode that output. It is empty for a reply in a chat.
+    """
 
     reads: list[int]
     text: list[int]
 
     @staticmethod
     def of(tokenizer: Tokenizer, ids: list[int]) -> "Prompt":
-        """A text to continue."""
+        """The prompt for continuing the text with these `ids`."""
         return Prompt(tokenizer.as_prompt(ids), ids)
 
 
 @dataclasses.dataclass(frozen=True)
 class Draft:
-    """An output that is being written for prompt number `index`. `new` leaves the end token out."""
+    """An output in progress for prompt number `index`. `new` is its tokens, less the end token."""
 
     index: int
     sample: int
@@ -50,12 +54,12 @@ class Draft:
 
     @property
     def left(self) -> int:
-        """How many more tokens it may get."""
+        """How many more tokens the draft may get."""
         return 0 if self.ended else self.limit - len(self.new)
 
 
 def for_reply(model: ModelBundle, messages: Messages) -> tuple[ModelBundle, Prompt]:
-    """The model that stops at the end of its turn, and the prompt for its reply."""
+    """The model, set to stop at the end of its turn, and the prompt for its reply to `messages`."""
     chat = chat_format(model.tokenizer)
     prompt = Prompt(chat.prompt(messages) or model.tokenizer.roles.start, [])
     return dataclasses.replace(model, tokenizer=chat.tokenizer), prompt
@@ -83,7 +87,7 @@ def continue_prompts(model: ModelBundle, prompts: Sequence[Prompt]) -> list[Draf
 
 
 def stream(model: ModelBundle, prompt: Prompt) -> Iterator[str]:
-    """The text as soon as its tokens are chosen, which in a beam search is at the end."""
+    """Yields the output's text as its tokens are chosen, which in a beam search is at the end."""
     if model.decode.num_outputs:
         raise InputError("a stream has one output: unset decode.num_outputs, or call generate")
 
@@ -98,6 +102,7 @@ def stream(model: ModelBundle, prompt: Prompt) -> Iterator[str]:
 
 
 def _drafts(model: ModelBundle, index: int, prompt: Prompt) -> list[Draft]:
+    """An empty draft for each sample of a prompt."""
     length = len(prompt.reads)
     tell_what_is_read(model, index, len(_within(prompt.reads, model.context)), length)
     limit = _limit(model, index, length)
@@ -105,7 +110,7 @@ def _drafts(model: ModelBundle, index: int, prompt: Prompt) -> list[Draft]:
 
 
 def _limit(model: ModelBundle, index: int, prompt_length: int) -> int:
-    """The most new tokens. An import's `max_length` counts the prompt too."""
+    """The most new tokens for a prompt. An imported model's `max_length` counts the prompt too."""
     if model.decode.max_new_tokens or not (most := model.rules.max_length):
         return model.decode.max_new_tokens or NEW_TOKENS
     if prompt_length >= most:
@@ -126,17 +131,20 @@ def tell_what_is_read(model: ModelBundle, index: int, read: int, length: int) ->
 
 
 def _within(text: list[int], context: int) -> list[int]:
-    """A model has never seen positions past its context, and needs some of it to write in."""
+    """The tokens that the model reads of a text: all, or the last ¾ of a context if it is longer.
+
+    A model has never seen positions past its context, and needs some of the context to write in.
+    """
     return text if len(text) <= context else text[-(3 * context // 4) :]
 
 
 def _fill_context(
     model: ModelBundle, drafts: list[Draft], size: int, streams: bool = False
 ) -> Iterator[list[Draft]]:
-    """The drafts once each has ended or used up its context, or if it `streams` after each token.
+    """Extends the drafts, as a batch of `size` rows, until each ends or fills its context.
 
-    What a draft gets depends on no other in the batch. An empty one becomes its n-best list, of
-    which each entry later goes on alone.
+    It yields them once, or after each token if it `streams`. No draft depends on another in the
+    batch. An empty draft becomes its n-best list, of which each entry later goes on alone.
     """
     read = [_within(draft.prompt.reads + draft.new, model.context) for draft in drafts]
     tokens = np.full((size, padded_length(max(map(len, read)) - 1) + 1), -1, np.int32)

@@ -1,4 +1,4 @@
-"""What a model makes of the targets of given examples, in one pass."""
+"""Runs a model on given examples in one forward pass, and reads its outputs at their targets."""
 
 import dataclasses
 import functools
@@ -38,7 +38,8 @@ class Prediction(NamedTuple):
     best_tokens: Int[np.ndarray, "targets count"]
 
 
-# From the members, each one's last vectors, the batch and a tap, to arrays for every position.
+# Maps the members, their final hidden states, the batch and a tap to arrays with a value for each
+# position.
 Head = Callable[[list[Member], list[Array], Mapping[str, Array], Tap], tuple[Array, ...]]
 
 
@@ -99,6 +100,8 @@ def joined(predictions: Sequence[Prediction]) -> Prediction:
 def _read(
     members: list[Member], batch: Mapping[str, Array], head: Head, tap: Tap
 ) -> tuple[Array, ...]:
+    """The compiled forward pass of every member, followed by `head`."""
+
     def vectors(member: Member) -> Array:
         call = Call(implementation=for_reading(batch["tokens"].shape[-1]), tap=tap)
         dtype = parameter_dtype(member.params)

@@ -38,18 +38,19 @@ from tformer.models.tokens import Tokens
 
 @struct.dataclass
 class Prompts:
-    """What each row goes on from. A translation's prompt is the start token, with `memories`.
+    """The prompt of each row of a batch. A translation's is the start token, with `memories`.
 
-    A long text is written in pieces: it has `written` new tokens, and is `allowed` so many more.
+    A long text is generated in several searches: earlier ones have `written` so many new tokens,
+    and it is `allowed` so many more.
     """
 
-    tokens: Int[Array, "batch width"]  # Each ends in the last column, with -1 before it.
+    tokens: Int[Array, "batch width"]  # Padded on the left with -1.
     written: Int[Array, " batch"]
     allowed: Int[Array, " batch"]
     memories: list[Memory] | None = None  # One for each member of the ensemble.
 
     def memory(self, member: int) -> Memory | None:
-        """That of one member."""
+        """The encoded source for one member of the ensemble, or None if there is no source."""
         return self.memories[member] if self.memories else None
 
 
@@ -63,7 +64,7 @@ class Hypothesis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """One of several outputs. `score` is its log-probability, over any length penalty."""
+    """One generated text. `score` is its log-probability, divided by any length penalty."""
 
     text: str
     score: float
@@ -79,7 +80,7 @@ def n_best(best: Hypotheses, row: int) -> list[Hypothesis]:
 
 
 def _kept(**options: object) -> Callable[[Callable], Kept]:
-    """`jit` with a kept trace. The searcher describes that, unless it has a tap or own layers."""
+    """`jit`, with the trace cached on disk unless the searcher has a tap or a user's own layers."""
 
     def describe(searcher: "Searcher", *_: object) -> str | None:
         has_own = searcher.tap is not no_tap or any(x.config.own_slots for x in searcher.members)
@@ -101,7 +102,7 @@ class Searcher:
 
     @staticmethod
     def of(model: ModelBundle, constraints: list[Constraint], capacity: int) -> "Searcher":
-        """With the search that the model's settings ask for."""
+        """The searcher for a model, with the kind of search that its settings ask for."""
         members = [Member(for_decoding(x.params, x.config), x.config) for x in model.members]
         search = _search_of(model.decode, tuple(model.tokenizer.roles.ends))
         return Searcher(members, constraints, model.decode.seed, search, model.tap, capacity)
@@ -118,9 +119,10 @@ class Searcher:
         *,
         width: int = 0,
     ) -> Batch:
-        """Rows that have chosen nothing yet. A row's draws depend on the seed and its place.
+        """A batch whose rows have chosen nothing yet.
 
-        A `source` is encoded, and padded to `width`, so that rows of any batch can swap places.
+        A row's random key depends on the seed and on its three indices in `places`. A `source` is
+        encoded, and padded to `width`, so that a row of any batch can replace a row of any other.
         """
         if source:
             memories = [self._encode(member, source, width) for member in self.members]
@@ -135,7 +137,7 @@ class Searcher:
     @on_mesh_of_first_argument
     @_kept()
     def prefill(self, prompts: Prompts) -> list[Cache]:
-        """For each member, a cache that has read each prompt but for its last token."""
+        """For each member, a KV cache that has read each prompt but for its last token."""
         rows, width = (tokens := prompts.tokens[:, :-1]).shape
         caches = []
         for at, member in enumerate(self.members):
@@ -154,10 +156,10 @@ class Searcher:
     def run(
         self, batch: Batch, caches: list[Cache], waiting: Batch | None = None, count: int = 0
     ) -> tuple[Batch, list[Cache], tuple[Array, Hypotheses, Array]]:
-        """The compiled loop, until all rows stop, or `count` that are `waiting` have replaced some.
+        """Runs the compiled loop until all rows stop, or `count` `waiting` rows have replaced some.
 
-        Of the rows that stopped it also gives the number, the n-best list, and whether the row
-        outgrew the capacity.
+        It returns the batch, the caches, and for each row that stopped its number, its n-best list,
+        and whether it outgrew the capacity.
         """
         queue = Queue(waiting, count, batch.without_inputs()) if waiting else None
         batch, caches, queue = run_compiled(self.search, self._log_probs, batch, caches, queue)
@@ -170,7 +172,7 @@ class Searcher:
     def run_on_host(
         self, batch: Batch, should_stop: Callable[[int, list[int]], bool]
     ) -> Iterator[Rows]:
-        """The rows after each step. `should_stop(row, tokens)` may end a hypothesis early."""
+        """Yields the rows after each step. `should_stop(row, tokens)` may end a hypothesis."""
         return run_on_host(self._step, batch, self.prefill(batch.inputs), should_stop)
 
     @on_mesh_of_first_argument
@@ -195,6 +197,7 @@ class Searcher:
     def _log_probs(
         self, batch: Batch, caches: list[Cache]
     ) -> tuple[Float[Array, "batch beams vocab"], list[Cache]]:
+        """One decoding step: each beam's constrained scores for its next token, and the caches."""
         rows, prompts, beams = batch.rows, batch.inputs, self.search.beams
         if beams > 1:
             firsts = beams * jnp.arange(len(rows.parents))[:, None]

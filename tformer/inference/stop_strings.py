@@ -1,4 +1,4 @@
-"""Ends a text before the first of `decode.stop`."""
+"""Stop strings: ends a text before the first occurrence of any of `decode.stop`."""
 
 from collections.abc import Iterable, Iterator, Sequence
 

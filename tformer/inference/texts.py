@@ -11,9 +11,10 @@ _LONGEST_TEXT = 1_000_000
 
 
 def checked_texts(texts: Iterable[str], name: str, first: int = 0) -> list[str]:
-    """The texts as a list, unless one is no string or is too long.
+    """The texts as a list. It refuses one that is not a string or is too long.
 
-    `name` is a plural, such as "lines". `first` is the index of the first in the whole input.
+    `name` is a plural for errors, such as "lines". `first` is the index of the first text in the
+    whole input.
     """
     if isinstance(texts, str):
         raise InputError(f"{name} must be a list of strings, not one string")

@@ -17,7 +17,7 @@ from tformer.inference.predicting import predict
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """A token as it reads inside a text, with any space before it."""
+    """A candidate token and its probability. `token` is its text, with any space before it."""
 
     token: str
     probability: float
@@ -25,14 +25,14 @@ class Candidate:
 
 @dataclasses.dataclass(frozen=True)
 class Fill:
-    """The text with the best candidate for each [MASK], and in `gaps` all of them, best first."""
+    """A text with the best token for each [MASK]. `gaps` has each one's candidates, best first."""
 
     text: str
     gaps: list[list[Candidate]]
 
 
 def next_tokens(model: ModelBundle, prompts: Sequence[str], top: int) -> list[list[Candidate]]:
-    """The `top` candidates after each prompt. Of one that outgrows the context, the end is read."""
+    """The `top` candidates after each prompt. A prompt longer than the context loses its start."""
     examples = []
     for index, ids in enumerate(model.tokenizer.encode_batch(prompts)):
         tokens = (whole := model.tokenizer.as_prompt(ids))[-model.context :]
@@ -42,7 +42,7 @@ def next_tokens(model: ModelBundle, prompts: Sequence[str], top: int) -> list[li
 
 
 def fill_masks(model: ModelBundle, texts: Sequence[str], top: int) -> list[Fill]:
-    """The `top` candidates for each [MASK], which is one token. A text's are predicted at once."""
+    """The `top` candidates for each [MASK], which is one token. One pass predicts all in a text."""
     examples = [with_masks(model.tokenizer, text) for text in texts]
     for number, (ids, targets, *_) in enumerate(examples, 1):
         if max(targets, default=UNSCORED) == UNSCORED:
@@ -78,6 +78,7 @@ def with_masks(tokenizer: Tokenizer, text: str) -> Encoded:
 def _candidates(
     model: ModelBundle, examples: list[Encoded], top: int
 ) -> list[list[list[Candidate]]]:
+    """For each target of each example, the `top` candidates."""
     if top < 1:
         raise InputError(f"top must be at least 1, not {top}")
 

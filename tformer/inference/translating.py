@@ -1,4 +1,4 @@
-"""Lines in, lines out: splits the long ones, and sorts all into batches of a few shapes."""
+"""Translates lines: splits the long ones, and sorts all into batches of a few shapes."""
 
 import collections
 import itertools
@@ -21,7 +21,11 @@ _log = logging.getLogger(__name__)
 
 
 class Translations(NamedTuple):
-    """`cut` gives, by a line's index, the limit that it met. `split` lines were read in pieces."""
+    """The outputs of each line, and which lines were too long.
+
+    `cut` maps the index of each line whose output was cut to the limit that it met. `split` counts
+    the lines that were translated in pieces.
+    """
 
     outputs: list[list[Output]]
     cut: dict[int, int]
@@ -70,7 +74,7 @@ def _whole(pieces: list[list[Output]]) -> list[Output]:
 def search_lines(model: ModelBundle, lines: Sequence[Line]) -> list[list[Hypothesis]]:
     """The n-best list of each of these lines, which are numbered from 0.
 
-    A cache as long as the limit would stay mostly empty. So a line gets the capacity that it is
+    A KV cache as long as the limit would stay mostly empty. So a line gets the capacity that it is
     likely to need, and the rare one that outgrows that starts anew with more.
     """
     by_capacity: dict[int, list[Line]] = collections.defaultdict(list)

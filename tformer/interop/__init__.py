@@ -1,1 +1,1 @@
-"""Other libraries: Flax modules, and Hugging Face models in both directions."""
+"""Bridges to other libraries: Flax modules, and the import and export of Hugging Face models."""

@@ -74,7 +74,7 @@ def _weights(
     bias: Float[Array, "... heads q k"] | None,
     qk_einsum: Callable[..., Array] | None,
 ) -> Float[Array, "... heads q k"]:
-    """`attention_weights` in Flax's layout. With a `qk_einsum`, that computes Q Kᵀ."""
+    """`attention_weights` for inputs in Flax's layout. If given, `qk_einsum` computes Q Kᵀ."""
     by_head = query.swapaxes(-2, -3), key.swapaxes(-2, -3)
     if qk_einsum is None:
         return attention_weights(*by_head, mask, bias=bias)

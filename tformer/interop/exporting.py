@@ -1,4 +1,4 @@
-"""A model as the tensors and the JSON files of a family that can express it."""
+"""Converts a model to the tensors and JSON files of a Hugging Face family that can express it."""
 
 import dataclasses
 import json
@@ -18,16 +18,16 @@ from tformer.interop.recasting import obstacles, recast
 from tformer.interop.tokenizer_classes import CLASSES, Vocabulary
 from tformer.models.parameters import parameter_shapes
 
-_NEAREST = 4  # Families that a refusal lists.
+_NEAREST = 4  # How many of the nearest families an error lists.
 
 
 def choose_family(
     config: ModelConfig, tokenizer: Tokenizer | None, model_type: str | None, preferred: str = ""
 ) -> tuple[Family, ModelConfig]:
-    """The family of an export, and the config that it will have there.
+    """The family to export a model to, and the config that the model will have there.
 
-    Without a `model_type`, it is the `preferred` one if that fits, or else the one that adds the
-    fewest parameters. A refusal names the fields in the way of each.
+    Without a `model_type`, it is the `preferred` family if that fits, or else the one that adds the
+    fewest parameters. If none fits, the error names the fields to change for the nearest ones.
     """
     if own := sorted(set[str]().union(*config.own_slots.values())):
         raise ConfigError(f"no family of transformers can express a layer of your own: {own[0]}")
@@ -59,7 +59,7 @@ def choose_family(
     if targets:
         name = preferred if preferred in targets else min(targets, key=lambda x: _size(targets[x]))
         return suited[name], targets[name]
-    # Whoever trained experts, or none, would rather change any other field.
+    # A switch between experts and a dense network is the largest change, so it is listed last.
     nearest = sorted(refusals.items(), key=lambda x: (_changes_experts(config, x[1]), len(x[1])))
     listed = "; ".join(f"{name} needs {', '.join(needs)}" for name, needs in nearest[:_NEAREST])
     fault = f"{model_type} cannot" if model_type else "no family of transformers can"
@@ -67,18 +67,19 @@ def choose_family(
 
 
 def _changes_experts(config: ModelConfig, needs: list[str]) -> bool:
+    """Whether a family's `needs` would give a dense model experts, or take a model's away."""
     has_experts = any(block.feed_forward == "experts" for block in config.block_configs)
     return any(x.startswith("model.feed_forward=" + "experts" * (not has_experts)) for x in needs)
 
 
 def _size(config: ModelConfig) -> int:
-    """Without the token types, whose few rows should decide nothing."""
+    """The count of exported parameters, less token types, whose few rows should decide nothing."""
     shapes = parameter_shapes(dataclasses.replace(config, token_types=0), config.vocab_size or 1)
     return sum(math.prod(shape) for path, shape in shapes.items() if _is_exported(path, config))
 
 
 def _is_exported(path: str, config: ModelConfig) -> bool:
-    """A classifier has no use for the layers that give logits to tokens."""
+    """Whether an export holds this parameter. A classifier needs no head for token logits."""
     return not (config.labels and path.startswith("embedding/") and path != "embedding/tokens")
 
 
@@ -89,7 +90,7 @@ def convert(
     family: Family,
     target: ModelConfig,
 ) -> tuple[Values, dict[str, np.ndarray]]:
-    """The keys of `config.json`, and the tensors, for what `choose_family` gave."""
+    """The contents of `config.json`, and the tensors, for the result of `choose_family`."""
     _check_parameters(params, config)
     params = recast(params, config, target)
     if family.adapt and tokenizer:
@@ -106,7 +107,7 @@ def convert(
             )
     tensors |= family.computed(target)
     for name, copies in () if config.tie_embeddings else family.copies.items():
-        if name in tensors:  # They are tied only if the output is.
+        if name in tensors:  # `transformers` ties these copies only if it ties the output.
             tensors |= dict.fromkeys(copies, tensors[name])
     if config.labels and (head := family.classifier):
         own = (f"{head.output}.", f"{head.pooler}.")
@@ -115,7 +116,7 @@ def convert(
 
 
 def _check_parameters(params: Flat, config: ModelConfig) -> None:
-    """A task of the user's own may have added a head, or replaced the model's."""
+    """Refuses parameters other than `init_model`'s: a user's task may add or replace a head."""
     expected = parameter_shapes(config, config.vocab_size or 0)
     own = sorted(path for path in params if np.shape(params[path]) != expected.get(path))
     if faults := own or sorted(expected.keys() - params.keys()):
@@ -127,7 +128,7 @@ def _check_parameters(params: Flat, config: ModelConfig) -> None:
 
 
 def token_ids(tokenizer: Tokenizer, config: ModelConfig) -> Values:
-    """As `config.json` and `generation_config.json` name them."""
+    """The special tokens' ids, under the keys of `config.json` and `generation_config.json`."""
     roles = tokenizer.roles
     ids = {"bos_token_id": (roles.before_source or roles.start)[0], "pad_token_id": roles.pad}
     start = {"decoder_start_token_id": tokenizer.start_id} if config.is_encoder_decoder else {}
@@ -137,7 +138,10 @@ def token_ids(tokenizer: Tokenizer, config: ModelConfig) -> Values:
 def tokenizer_files(
     tokenizer: Tokenizer, config: ModelConfig, keys: Values, normalizes: bool
 ) -> tuple[str, Values]:
-    """`tokenizer.json`, which adds the special tokens that the model reads, and its config."""
+    """The text of `tokenizer.json`, and the contents of `tokenizer_config.json`.
+
+    The exported tokenizer itself adds the special tokens that the model reads around a text.
+    """
     backend, roles = tokenizers.Tokenizer.from_str(tokenizer.to_json()), tokenizer.roles
     if normalizes:
         steps = [tokenizers.normalizers.NFC(), tokenizers.normalizers.Strip(), backend.normalizer]
@@ -170,13 +174,13 @@ def tokenizer_files(
     whole = json.loads(backend.to_str())
     for token in whole["added_tokens"] if roles.spellings_are_text else ():
         if token["id"] == tokenizer.mask_id and not config.decoder_layers:
-            # A special token's spelling is split as any text is, and that of another is not.
+            # `split_special_tokens` would split the mask token's spelling if it were special.
             token |= {
                 "special": False,
                 "lstrip": bool(tokenizer.mask_pattern.fullmatch(f" {MASK_TOKEN}")),
             }
     family = FAMILIES[keys["model_type"]]
-    # Only with this key does `AutoTokenizer` not put the family's pipeline in place of the file's.
+    # Without `auto_map`, `AutoTokenizer` would replace the file's pipeline with the family's.
     is_overruled = family.overrules_tokenizer_class and _differs_from_class(backend, family)
     return json.dumps(whole, ensure_ascii=False), {
         **({"auto_map": {"AutoTokenizer": [None, None]}} if is_overruled else {}),
@@ -192,7 +196,7 @@ def tokenizer_files(
 
 
 def _differs_from_class(backend: tokenizers.Tokenizer, family: Family) -> bool:
-    """Whether the family's tokenizer class would split text otherwise."""
+    """Whether the family's tokenizer class would normalize or split text unlike `backend`."""
     if not (kind := CLASSES.get(family.tokenizer_class)):
         return False
     usual = kind.build(Vocabulary({}, []), kind.defaults)

@@ -1,4 +1,4 @@
-"""A family of Hugging Face models as tables, and how those are read in both directions."""
+"""Describes a family of Hugging Face models by tables, which import and export both follow."""
 
 import dataclasses
 import re
@@ -13,7 +13,7 @@ from tformer.errors import ConfigError
 Values = dict[str, Any]
 Flat = dict[str, np.ndarray]  # Parameters by their paths, or tensors by their names.
 
-# Ours by theirs. The first spelling of each is the one that is written.
+# tformer's name for each activation of Hugging Face. An export writes the first spelling of each.
 ACTIVATIONS = {
     **{"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "silu": "silu", "swish": "silu"},
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
@@ -28,9 +28,10 @@ _UNSET_IN_ALL = (
 
 
 class Classifier(NamedTuple):
-    """A family's …ForSequenceClassification: the start of that name, and its head's modules.
+    """The names of a family's …ForSequenceClassification class and of its head's modules.
 
-    `wrapper` is the module that holds the rest, if the family's other classes have none.
+    `stem` is the start of the class's name, and `activation` is the pooler's. `wrapper` is the
+    module that holds the rest of the model, if the family's other classes have none.
     """
 
     stem: str
@@ -41,60 +42,69 @@ class Classifier(NamedTuple):
 
     @property
     def architecture(self) -> str:
-        """The name of the class."""
+        """The name of the class in `transformers`."""
         return f"{self.stem}ForSequenceClassification"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """Keys are those of their `config.json`, and fields those of `ModelConfig`."""
+    """How one `model_type` of `transformers` maps to tformer's config and parameters.
+
+    Here a "key" is one of the family's `config.json`, and a "field" is one of `ModelConfig`.
+    """
 
     model_type: str
     architecture: str
-    tokenizer_class: str  # That of a folder which names none.
-    overrules_tokenizer_class: bool = False  # Whether it is that of any folder.
+    tokenizer_class: str  # The default, for a folder that names no tokenizer class.
+    overrules_tokenizer_class: bool = False  # Whether it also replaces a class that is named.
     traits: Values  # Fields that are the same in the whole family.
     keys: dict[str, tuple[str, Any]]  # Each key's field, and the key's default.
-    aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # They overrule these keys.
+    # The key that each alias stands for. If a config has both, the alias wins.
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
     fixed: Values  # Keys that change the arithmetic, each with the one value that is supported.
     token_ids: Values  # The defaults of the keys that name special tokens.
-    # For keys that are no single field: those fields from all keys, and those keys from a config.
+    # What does not map one to one: further fields from all keys, and further keys from a config.
     read_rest: Callable[[Values], Values] = lambda keys: {}
     write_rest: Callable[[ModelConfig], Values] = lambda config: {}
     # The fields that may differ between the blocks, from all keys and a block's index.
     read_block: Callable[[Values, int], Values] | None = None
 
-    names: dict[str, str]  # Theirs by ours, of a tensor or a module; {} is a block's index.
-    # A second {} is an expert's. A name such as "gated_expand" holds for that feed-forward alone.
-    prefix: str  # A folder that holds the bare model has no such start to its names.
-    copies: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # Tied ones.
+    # Hugging Face's name for each of tformer's parameters or modules. {} is a block's index, and a
+    # second {} an expert's. A name such as "gated_expand" holds only for that kind of feed-forward.
+    names: dict[str, str]
+    prefix: str  # The start of the tensors' names, which a checkpoint of the base model lacks.
+    # For a tensor's name, the names of its tied copies.
+    copies: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     skipped: str  # A pattern for the tensors that play no part in the logits.
-    head: str = ""  # A pattern for tensors that all may be absent: those of an encoder's head,
-    with_head: str = ""  # unless the config's `architectures` fit this pattern.
+    head: str = (
+        ""  # A pattern for the tensors of an encoder's head, which may be absent as a whole.
+    )
+    with_head: str = ""  # A pattern for the `architectures` that must have that head.
     optional_rows: tuple[str, ...] = ()  # Vectors that are stored as [1, n], and zero if absent.
     classifier: Classifier | None = None
     # Where the queries, keys and values lie in a tensor that holds all three.
     fused: Callable[[ModelConfig], Sequence[np.ndarray]] | None = None
     transposed: bool = True  # Whether a block's matrices are [outputs, inputs].
     scale_offset: float = 0  # What a norm adds to its stored scale.
-    unused_positions: Callable[[Values], int] = lambda keys: 0  # First rows of that table.
-    counts_unused: bool = False  # Whether `max_position_embeddings` includes them.
-    sines_first: bool = False  # Whether sines and cosines stand in halves, not in turns.
+    # How many rows at the start of the table of learned positions are never read.
+    unused_positions: Callable[[Values], int] = lambda keys: 0
+    counts_unused: bool = False  # Whether `max_position_embeddings` includes those rows.
+    sines_first: bool = False  # Whether all sines come before all cosines, not interleaved.
 
-    # For an export alone.
+    # Only an export reads the rest.
     pad_id: int | None = None  # The family suits only a tokenizer that pads with this token.
     pads_with_start: bool = False  # Whether converters take the padding token for the start token.
     # Rewrites the parameters as the family needs them, given the start token.
     adapt: Callable[[Flat, ModelConfig, int], tuple[Flat, ModelConfig]] | None = None
-    computed: Callable[[ModelConfig], Flat] = lambda config: {}  # Tensors that are no parameter.
+    computed: Callable[[ModelConfig], Flat] = lambda config: {}  # Tensors that are not learned.
 
     @property
     def stacks(self) -> tuple[bool, bool]:
-        """Whether it has an encoder, and whether a decoder."""
+        """Whether the family's models have an encoder, and whether they have a decoder."""
         return self.traits.get("encoder_layers") != 0, self.traits.get("decoder_layers") != 0
 
     def read(self, given: Mapping[str, Any]) -> ModelConfig:
-        """The config of a `config.json`."""
+        """The `ModelConfig` that the contents of a `config.json` describe."""
         keys = self.with_defaults(given)
         encodes, decodes = self.stacks
         implied = {"is_causal": None if encodes and decodes else decodes}
@@ -111,7 +121,8 @@ class Family:
             origins[field] = key
         fields = self.traits | fields | self.read_rest(keys) | self._read_labels(keys)
         if self.read_block:
-            depth = ModelConfig(decoder_layers=fields["decoder_layers"]).decoder_layers  # Checked.
+            # Making a config validates the depth before it is looped over.
+            depth = ModelConfig(decoder_layers=fields["decoder_layers"]).decoder_layers
             fields |= _as_pattern([self.read_block(keys, layer) for layer in range(depth)])
         config = ModelConfig(**fields)
         self._check_windows(keys, config)
@@ -141,7 +152,10 @@ class Family:
         }
 
     def _check_windows(self, keys: Values, config: ModelConfig) -> None:
-        """The cache of `transformers` follows these keys even in a family that has no windows."""
+        """Refuses a sliding window or `layer_types` that the config does not follow.
+
+        The KV cache of `transformers` follows these keys even in a family that has no windows.
+        """
         window = keys.get("sliding_window") or config.max_positions
         if not self.read_block and window < config.max_positions:
             raise unsupported("sliding_window", window, [None])
@@ -150,7 +164,7 @@ class Family:
                 raise unsupported("layer_types", kind, [own])
 
     def write(self, config: ModelConfig, token_ids: Values) -> Values:
-        """The nearest `config.json`. Reading it back shows what it could not express."""
+        """The `config.json` nearest to `config`. Reading it back shows what it cannot express."""
         keys = {key: getattr(config, field) for key, (field, _) in self.keys.items()}
         for key, (field, _) in self.keys.items():
             if field == "activation":
@@ -162,13 +176,13 @@ class Family:
         return about | keys | self.fixed | self.write_rest(config) | self.token_ids | token_ids
 
     def with_defaults(self, given: Mapping[str, Any]) -> Values:
-        """A `config.json` may leave out what equals its family's default."""
+        """The keys of a `config.json`, with the family's defaults added and aliases resolved."""
         defaults = {key: default for key, (_, default) in self.keys.items()} | self.token_ids
         overruled = {key: given[alias] for alias, key in self.aliases.items() if alias in given}
         return defaults | {**given} | overruled
 
     def name_of(self, path: str) -> str:
-        """Their name for a parameter of ours."""
+        """The Hugging Face name of the tensor that holds the parameter at `path`."""
         module, _, leaf = path.rpartition("/")
         ending = "bias" if leaf == "bias" else "weight"
         if self.classifier and module in ("classifier", "pooler"):
@@ -177,7 +191,7 @@ class Family:
         return self.names.get(path) or f"{self.names[module]}.{ending}"
 
     def bare(self, name: str) -> str:
-        """A tensor's name without what differs between checkpoints of one model."""
+        """A tensor's name as all checkpoints share it: no `prefix`, and no "gamma" or "beta"."""
         name = re.sub(r"(?<=LayerNorm\.)beta$", "bias", name.removeprefix(self.prefix))
         return re.sub(r"(?<=LayerNorm\.)gamma$", "weight", name)
 
@@ -198,7 +212,7 @@ def decoder_blocks(config: ModelConfig) -> list[ModelConfig]:
 
 
 def is_sliding(keys: Values, layer: int, *, by_default: bool) -> bool:
-    """Whether `layer_types` gives a block the window. That key may be absent."""
+    """Whether `layer_types` gives a block a sliding window, or `by_default` without that key."""
     if (kinds := keys.get("layer_types")) is None:
         return by_default
     if len(kinds) != (depth := keys["num_hidden_layers"]):
@@ -207,7 +221,7 @@ def is_sliding(keys: Values, layer: int, *, by_default: bool) -> bool:
 
 
 def write_windows(config: ModelConfig) -> Values:
-    """The keys of a family that has one window, for some of its blocks."""
+    """`sliding_window` and `layer_types`, for a family with one window size for some blocks."""
     each = decoder_blocks(config)
     window = next((block.window for block in each if block.window), None)
     return {"sliding_window": window, "layer_types": [*map(layer_type, each)]}
@@ -231,12 +245,15 @@ def their_activation(config: ModelConfig) -> str:
 
 
 def unsupported(key: str, value: Any, known: list) -> ConfigError:
-    """The refusal of a value that changes the arithmetic."""
+    """The error for a config value that changes the arithmetic in a way that tformer lacks."""
     return ConfigError(f"{key}={value!r} is not supported, only {', '.join(map(repr, known))}")
 
 
 def blocks(stack: str, theirs: str, **sublayers: dict[str, str]) -> dict[str, str]:
-    """The names of a stack's modules, from each sub-layer's, with its "norm" and "output_norm"."""
+    """The entries of `Family.names` for a stack's blocks, which Hugging Face lists as `theirs`.
+
+    Each keyword is a sub-layer, with the names of its modules, "norm" and "output_norm" among them.
+    """
     return {
         re.sub(
             "/(output_norm|norm)$", r"_\1", f"{stack}/blocks/{sublayer}/{part}"
@@ -247,6 +264,9 @@ def blocks(stack: str, theirs: str, **sublayers: dict[str, str]) -> dict[str, st
 
 
 def attention(pattern: str, parts: str, norm: str) -> dict[str, str]:
-    """`parts` are the four words that make `pattern` name the query, key, value and output."""
+    """The Hugging Face names of an attention's modules, as a sub-layer for `blocks`.
+
+    `parts` are the four words that make `pattern` name the query, key, value and output.
+    """
     names = zip(("query", "key", "value", "output"), parts.split(), strict=True)
     return {ours: pattern.format(theirs) for ours, theirs in names} | {"norm": norm}

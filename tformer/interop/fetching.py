@@ -1,4 +1,4 @@
-"""Tells a Hugging Face folder or a hub id from a run folder, and downloads the id."""
+"""Finds a Hugging Face model by its folder or its hub id, and downloads it if need be."""
 
 import functools
 import glob
@@ -34,7 +34,10 @@ _IN_OTHER_FOLDERS = "[!0-9]*/*"  # The modules of sentence-transformers start wi
 
 
 def find_pretrained(name: str) -> Path | None:
-    """The model's folder, or None if `name` can only mean a run. A local path comes first."""
+    """The folder of a Hugging Face model, or None if `name` can only mean a run folder.
+
+    A local path takes precedence over a hub id, which is downloaded.
+    """
     path = Path(name).expanduser()
     if (config := path / "config.json").is_file():
         return path if b'"model_type"' in config.read_bytes() and not _is_run(config) else None
@@ -46,7 +49,7 @@ def find_pretrained(name: str) -> Path | None:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Those in a model's folder that an import may read."""
+    """The files in a model's folder that an import may read."""
     return sorted(
         {
             *weight_files(folder),
@@ -66,14 +69,14 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def family_of(keys: Values) -> Family:
-    """That of a `config.json`."""
+    """The family that the `model_type` of a `config.json` names."""
     if (name := keys.get("model_type")) not in list(FAMILIES):
         raise InputError(f"model_type={name!r} is unknown: tformer imports {', '.join(FAMILIES)}")
     return FAMILIES[name]
 
 
 def read_json(path: Path) -> Values:
-    """A file that is absent holds nothing."""
+    """The object in a JSON file, or an empty one if the file is absent."""
     try:
         value = json.loads(path.read_bytes()) if path.exists() else {}
     except (ValueError, RecursionError) as error:
@@ -88,12 +91,15 @@ def _is_run(config: Path) -> bool:
 
 
 def _download(name: str, repository: str, revision: str | None) -> Path:
-    """The config comes first, so that an unknown family costs no weights, and the rest from its
-    commit. Without a network, the hub's client falls back on its cache."""
+    """Downloads a model from the hub, and returns its folder in the cache.
+
+    The config comes first, so that no weights are fetched for an unknown family. The other files
+    come from the config's commit. Without a network, the hub's client falls back on its cache.
+    """
     import huggingface_hub.utils
 
     class Patient(huggingface_hub.utils.tqdm):
-        """Shows no bar for files that are in the cache."""
+        """A progress bar that waits two seconds, so that cached files show none."""
 
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords | {"delay": 2})
@@ -116,7 +122,7 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
             fetch(allow_patterns=_FILES, ignore_patterns="*/*")
         if shards := [x.relative_to(folder) for x in weight_files(folder) if not x.exists()]:
             fetch(allow_patterns=[glob.escape(shard.as_posix()) for shard in shards])
-        if not weight_files(folder):  # The snapshot hides a listing that failed.
+        if not weight_files(folder):  # `snapshot_download` hides a failed listing; this raises it.
             huggingface_hub.list_repo_files(repository, revision=commit)
         return folder
     except huggingface_hub.errors.RemoteEntryNotFoundError as error:
@@ -124,7 +130,7 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
         raise InputError(f"{name} has no {absent}: tformer reads what transformers saves") from None
     except InputError:
         raise
-    except Exception as error:  # The hub, the network and the cache each have their own.
+    except Exception as error:  # The hub, the network and the cache each raise their own kinds.
         reason = str(error).strip().partition("\n")[0]
         if huggingface_hub.constants.HF_HUB_OFFLINE:
             reason = "HF_HUB_OFFLINE is set"

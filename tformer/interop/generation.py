@@ -1,4 +1,4 @@
-"""`generation_config.json` as a `DecodeConfig` and the rules that have no flag, and back."""
+"""Converts `generation_config.json` to a `DecodeConfig` and `Rules`, and back."""
 
 import dataclasses
 import functools
@@ -27,20 +27,23 @@ _tell_once = functools.cache(logging.getLogger(__name__).info)
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """What an imported model asks of a search, beside its `DecodeConfig`. A run asks for none."""
+    """An imported model's generation settings that `DecodeConfig` lacks. A run has none.
 
-    bad_words: tuple[tuple[int, ...], ...] = ()  # Of several tokens. Single ones are in `Roles`.
+    `unfollowed` holds the settings that tformer cannot follow, with the values that the model set.
+    """
+
+    bad_words: tuple[tuple[int, ...], ...] = ()  # Sequences. `Roles` bans single tokens.
     banned_first: tuple[int, ...] = ()
     forced_end: int | None = None  # The last token of an output that meets its limit.
     min_length: int = 0  # These two count a language model's prompt too.
     max_length: int | None = None
     renormalize: bool = False
-    unfollowed: Values = dataclasses.field(default_factory=dict, hash=False)  # As they are set.
+    unfollowed: Values = dataclasses.field(default_factory=dict, hash=False)
 
     def check(self, decode: DecodeConfig) -> None:
-        """Refuses to generate against a setting that would change the text of this search."""
+        """Refuses to generate if an unfollowed setting would change the text of this search."""
         idle = {*_OF_THEIR_BEAM_SEARCH, *(() if decode.temperature else UNSUPPORTED_IN_SAMPLING)}
-        if not (decode.temperature and decode.beam_size > 1):  # It is there if beams are drawn.
+        if not (decode.temperature and decode.beam_size > 1):  # Only beam sampling is unsupported.
             idle.add("num_beams")
         if refused := [f"{key}={x!r}" for key, x in self.unfollowed.items() if key not in idle]:
             raise InputError(
@@ -58,7 +61,10 @@ class Rules:
 
 
 def read_generation(given: Values, config: ModelConfig) -> tuple[DecodeConfig, Rules]:
-    """It raises nothing: a setting that cannot be followed blocks only generation."""
+    """The `DecodeConfig` and the `Rules` that a generation config asks for.
+
+    It raises nothing: a setting that cannot be followed blocks only generation.
+    """
     keys = {key: value for key, value in given.items() if value is not None}
     off = UNSUPPORTED | UNSUPPORTED_IN_SAMPLING | dict.fromkeys(_OF_THEIR_BEAM_SEARCH)
     unfollowed = {
@@ -83,7 +89,7 @@ def read_generation(given: Values, config: ModelConfig) -> tuple[DecodeConfig, R
     return decode, dataclasses.replace(rules, unfollowed=unfollowed)
 
 
-# A count of new tokens comes after the length that it overrules.
+# The settings that tformer follows, in order: `max_new_tokens` overrules `max_length`, and so on.
 FOLLOWED = (
     *("num_beams", "temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size"),
     *("min_length", "max_length", "min_new_tokens", "max_new_tokens", "renormalize_logits"),
@@ -109,9 +115,8 @@ def _fields(key: str, keys: Values, config: ModelConfig) -> Values:
                 if keys.get("do_sample")
                 else {}
             )
-        case "min_length" | "max_length" if (
-            config.is_encoder_decoder
-        ):  # They count the start token.
+        case "min_length" | "max_length" if config.is_encoder_decoder:
+            # These lengths count the decoder's start token.
             return {key.replace("length", "new_tokens"): min(max(0, value - 1), MOST_NEW_TOKENS)}
         case "max_new_tokens":
             return {key: min(value, MOST_NEW_TOKENS)}
@@ -131,7 +136,10 @@ def _fields(key: str, keys: Values, config: ModelConfig) -> Values:
 
 
 def write_generation(decode: DecodeConfig, rules: Rules, roles: Roles, translates: bool) -> Values:
-    """The settings under which `generate` searches as tformer does, but for the length penalty."""
+    """A generation config under which `transformers` searches as tformer does.
+
+    Only the length penalty acts differently there.
+    """
     keys: Values = {"num_beams": decode.beams, "do_sample": decode.temperature > 0}
     if decode.temperature:
         keys |= {"temperature": decode.temperature, "top_k": decode.top_k or 0}

@@ -1,4 +1,4 @@
-"""A Hugging Face folder as a `ModelConfig`, a tokenizer and parameters."""
+"""Imports a Hugging Face folder as a `ModelConfig`, a tokenizer and parameters."""
 
 import dataclasses
 import math
@@ -26,7 +26,8 @@ from tformer.layers.linear import Params
 from tformer.models.parameters import by_path
 from tformer.models.transformer import init_model
 
-# Its corpus is unknown. Translation toolkits commonly allow three times the source's length.
+# An imported model's training data is unknown, so its output may be three times as long as its
+# source, as translation toolkits commonly allow.
 _LENGTH_RATIO = 3.0
 _NAMING_TOKENS = (
     "tokenizer_class",
@@ -35,7 +36,10 @@ _NAMING_TOKENS = (
 
 
 class Pretrained:
-    """Making one checks the config and every tensor's name and shape."""
+    """A Hugging Face model's folder. Opening it checks the config and the tensors' shapes.
+
+    Missing and unknown tensors are refused by name. The parameters are loaded only by `read`.
+    """
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -69,7 +73,10 @@ class Pretrained:
         )
 
     def read(self, mesh: Mesh, dtype: jnp.dtype | None = None) -> Params:
-        """In `dtype` or float32, one array at a time: the largest while memory is emptiest."""
+        """Loads the parameters onto `mesh`, in `dtype` or else float32.
+
+        It reads one array at a time, and the largest first, while memory is emptiest.
+        """
         shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), self._config))
         wanted, params = by_path(placed(shapes, mesh)), {}
         for path in sorted(wanted, key=lambda path: -math.prod(wanted[path].shape)):
@@ -81,24 +88,25 @@ class Pretrained:
         return unflatten_dict(params, sep="/")
 
     def _array(self, path: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """One parameter, assembled on the host from the tensors that hold its pieces."""
         array = np.zeros(shape, dtype)
         for piece in self._pieces[path]:
             for name in self._names(piece.name)[:1]:
                 array[piece.index] = piece.ours(self._tensors.read_as(name, dtype))
         if self._headless and path.startswith("embedding/transform") and "bias" not in path:
-            # See `Model.has_head`.
+            # A missing head starts as the identity, by which `Model.has_head` recognises it.
             array[...] = np.eye(len(array), dtype=dtype) if array.ndim > 1 else 1
         return array
 
     def _names(self, name: str) -> list[str]:
-        """Those under which a tensor is stored, its tied copies included."""
+        """The names under which the folder stores a tensor, those of its tied copies included."""
         family, names = self._family, [name, *self._family.copies.get(name, ())]
         if name == family.names["embedding/tokens"] and self._config.tie_embeddings:
             names.append(family.names["embedding/output"])
         return [self._stored[bare] for bare in map(family.bare, names) if bare in self._stored]
 
     def _as_stored(self, config: ModelConfig, keys: dict) -> ModelConfig:
-        """The tensors decide whether the tables are tied."""
+        """The config, with `tie_embeddings` corrected by the tensors that the folder holds."""
         family = self._family
         self._config = dataclasses.replace(config, tie_embeddings=False)
         tables = [self._names(family.names[f"embedding/{x}"])[:1] for x in ("tokens", "output")]
@@ -109,6 +117,7 @@ class Pretrained:
         return dataclasses.replace(config, tie_embeddings=True) if lacks_output else config
 
     def _lacks_head(self, keys: dict) -> bool:
+        """Whether this is an encoder that was saved without its head for masked tokens."""
         head = self._family.head
         promised = re.search(self._family.with_head, str(keys.get("architectures")))
         return bool(head) and not (promised or any(re.fullmatch(head, x) for x in self._stored))
@@ -136,7 +145,10 @@ class Pretrained:
 
 
 def _prefix(keys: dict, config: ModelConfig) -> str:
-    """Some configs hold a lone space here, which `transformers` puts before no source."""
+    """The text that an encoder-decoder's config puts before each source.
+
+    Some configs hold a lone space here, which `transformers` ignores.
+    """
     prefix = keys.get("prefix")
     return (
         prefix if config.is_encoder_decoder and isinstance(prefix, str) and prefix.strip() else ""

@@ -1,4 +1,4 @@
-"""Where each parameter of ours lies in a family's tensors. Import and export both go by this."""
+"""Where each of tformer's parameters lies in a family's tensors, for import and export alike."""
 
 import dataclasses
 import re
@@ -12,9 +12,11 @@ from tformer.models.parameters import parameter_shapes, stacked_layers
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """Our parameter at `index`, a block's or an expert's: their tensor, at `place` once transposed.
+    """One block's or expert's share of a parameter, and where a Hugging Face tensor holds it.
 
-    `order` is of our features, on `axis`. Theirs is ours times `scale`, less `offset`.
+    `parameter[index]` corresponds to `tensor[place]`, after the tensor is transposed if
+    `transposed`. `name` and `shape` are the whole tensor's. It stores the parameter times `scale`,
+    less `offset`, with the features along `axis` permuted by `order`.
     """
 
     name: str
@@ -28,20 +30,20 @@ class Piece:
     axis: int
 
     def ours(self, their: np.ndarray) -> np.ndarray:
-        """Of their whole tensor."""
+        """Extracts the piece from the whole Hugging Face tensor, in tformer's layout."""
         part = (their.T if self.transposed else their)[self.place]
         if self.offset or self.scale != 1:
             part = (part.astype(np.float32) + self.offset) / self.scale
         return part if self.order is None else part.take(np.argsort(self.order), self.axis)
 
     def put(self, ours: np.ndarray, their: np.ndarray) -> None:
-        """Writes it into their whole tensor."""
+        """Writes the piece, given in tformer's layout, into the whole Hugging Face tensor."""
         part = self.scale * (ours if self.order is None else ours.take(self.order, self.axis))
         (their.T if self.transposed else their)[self.place] = part - self.offset
 
 
 def pieces(family: Family, config: ModelConfig, keys: Values) -> dict[str, list[Piece]]:
-    """By path: a piece for each block or each of its experts, or a single one."""
+    """The pieces of each parameter, by its path: one per block or expert, or else just one."""
     assert config.vocab_size
     shapes, found = parameter_shapes(config, config.vocab_size), {}
     stacked = {path: (path, [0]) for path in shapes} | stacked_layers(config)
@@ -49,7 +51,7 @@ def pieces(family: Family, config: ModelConfig, keys: Values) -> dict[str, list[
         path: _name(family, config.block_config(layers[0]), plain)
         for path, (plain, layers) in stacked.items()
     }
-    # Reordering the features of every vector between the layers changes no logit.
+    # For `sines_first`: permuting the residual stream's features everywhere changes no logit.
     order = np.argsort(np.arange(config.d_model) % 2, kind="stable")
     for path, whole in shapes.items():
         name, (_, layers) = names[path], stacked[path]
@@ -82,6 +84,7 @@ def pieces(family: Family, config: ModelConfig, keys: Values) -> dict[str, list[
 
 
 def _name(family: Family, block: ModelConfig, path: str) -> str:
+    """The tensor's name for a parameter. An entry for the block's kind of feed-forward wins."""
     own = path.replace("/feed_forward/", f"/feed_forward/{block.feed_forward}_")
     return family.name_of(own if own.rpartition("/")[0] in family.names else path)
 
@@ -91,7 +94,7 @@ def _numbered(name: str, layers: list[int], index: tuple[int, ...]) -> str:
 
 
 def _feature_axis(path: str) -> int:
-    """Which axis is `d_model` wide, from the end, or 0 for none."""
+    """The axis of a parameter that is `d_model` wide, counted from the end, or 0 for none."""
     if re.search("(query|key|value|expand)/", path):
         return -2 if path.endswith("kernel") else 0
     return 0 if path == "embedding/bias" else -1

@@ -20,7 +20,7 @@ from tformer.models.transformer import init_model
 
 
 class _Module(nnx.Module):
-    """Starts from `params`, or else from random ones.
+    """The base of the NNX modules. It starts from `params`, or else from random parameters.
 
     With `rngs`, dropout is on until `eval()`, as in Flax's own modules.
     """

@@ -1,4 +1,4 @@
-"""How a sentence-transformers folder turns the vectors of a text's tokens into one."""
+"""Reads how a sentence-transformers model pools its token vectors into one embedding."""
 
 import dataclasses
 import json
@@ -19,7 +19,10 @@ _OLDER_KEYS = {
 
 @dataclasses.dataclass(frozen=True)
 class Pooling:
-    """The vectors of several `modes` are joined. `obstacle` says why `embed` must refuse."""
+    """How `embed` turns a text into one vector. The results of several `modes` are concatenated.
+
+    `obstacle`, if set, says why tformer cannot follow the model's folder, and `embed` must refuse.
+    """
 
     modes: tuple[str, ...] = ()
     normalize: bool = False
@@ -31,7 +34,10 @@ class Pooling:
 
 
 def read_pooling(folder: Path) -> Pooling:
-    """It raises nothing: a module that tformer lacks blocks only `embed`."""
+    """The pooling that a folder's sentence-transformers files ask for, or else the default.
+
+    It raises nothing: a module that tformer lacks blocks only `embed`.
+    """
     if not (folder / "modules.json").exists():
         return Pooling()
     try:

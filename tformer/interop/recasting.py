@@ -1,4 +1,7 @@
-"""The same function under another config, for a family that has no field for some trait."""
+"""Rewrites parameters so that another config computes the same function.
+
+An export needs this where its family has no field for some trait of the model.
+"""
 
 from typing import Any
 
@@ -10,19 +13,24 @@ from tformer.interop.family import Flat
 from tformer.layers.positions import sinusoidal_positions
 from tformer.models.parameters import parameter_shapes, stacked_layers
 
+# Fields that `recast` folds into the weights.
 _FOLDED = ("embedding_scale", "attention_scale", "logit_scale", "mup_base_width", "num_kv_heads")
+# Fields that change no logit of a trained model.
 _UNSEEN = ("dropout", "attention_dropout", "balance_loss", "zero_init_outputs", "max_positions")
+# Fields of the head for token logits, which a classifier does not use.
 _OF_TOKEN_LOGITS = ("output_transform", "logit_bias", "logit_cap", "tie_embeddings")
 
 
 def obstacles(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
-    """The target's values of the fields that `recast` cannot bridge, in any block."""
+    """The fields in which `recast` cannot bridge the two configs, with the target's values."""
     layers = range(max(config.encoder_layers, config.decoder_layers))
     pairs = dict.fromkeys((config.block_config(at), target.block_config(at)) for at in layers)
     return {name: x for pair in pairs for name, x in _in_block(*pair).items()}
 
 
 def _in_block(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
+    """The `obstacles` between the configs of one block."""
+
     def values(block: ModelConfig) -> dict[str, Any]:
         widths = {"d_k": block.key_width, "d_v": block.value_width}
         experts = {"num_experts": block.expert_count, "active_experts": block.experts_per_token}
@@ -44,17 +52,21 @@ def _in_block(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
         free.add("positions")
     if target.key_value_heads % config.key_value_heads:  # Heads can be repeated, but not merged.
         free.remove("num_kv_heads")
-    follows_bias = config.attention_bias is None and not target.bias  # Then `bias` says it.
+    follows_bias = config.attention_bias is None and not target.bias  # Then `bias` is reported.
     if follows_bias or target.biased_projections.startswith(config.biased_projections):
         free.add("attention_bias")
-    ramps = config.rotary_ramp, target.rotary_ramp  # Theirs went through ratios.
+    ramps = config.rotary_ramp, target.rotary_ramp  # The target's was rounded, as ratios.
     if config.rotary_stretch == 1 or len(ramps[0]) == len(ramps[1]) and np.allclose(*ramps):
         free.add("rotary_ramp")
     return {name: x for name, x in theirs.items() if x != ours[name] and name not in free}
 
 
 def recast(params: Flat, config: ModelConfig, target: ModelConfig) -> Flat:
-    """Scales go into the weights, shared heads are repeated, and what is new is zero."""
+    """The parameters under which `target` computes what `config` does with `params`.
+
+    Scales are folded into the weights, GQA's shared heads are repeated, and new parameters are
+    zero.
+    """
     assert target.vocab_size
     of_blocks = {
         (plain, layer): array
@@ -78,6 +90,7 @@ def recast(params: Flat, config: ModelConfig, target: ModelConfig) -> Flat:
 def _of_block(
     path: str, x: np.ndarray, shape: tuple[int, ...], config: ModelConfig, target: ModelConfig
 ) -> np.ndarray:
+    """One block's parameter, recast: queries take up the attention scale, and KV heads repeat."""
     if ("/query_norm/" if config.qk_norm else "/query/") in path:
         return x.astype(np.float32) * (config.score_scale / target.score_scale)
     if x.shape == shape:
@@ -87,7 +100,10 @@ def _of_block(
 
 
 def _fold_outer_scales(path: str, x: np.ndarray, config: ModelConfig, target: ModelConfig) -> None:
-    """Changes a parameter in place, if it is one that takes up the embeddings' or logits' scale."""
+    """Folds the embeddings' or the logits' scale into `x`, in place, if this parameter takes it.
+
+    Where learned positions replace sinusoidal ones, it also fills their table.
+    """
     inputs, outputs = (
         config.input_scale / target.input_scale,
         config.output_scale / target.output_scale,
@@ -108,6 +124,7 @@ def _fold_outer_scales(path: str, x: np.ndarray, config: ModelConfig, target: Mo
 
 
 def _last_norm(config: ModelConfig) -> str:
+    """The path of the last norm before the logits."""
     stack = "decoder" if config.decoder_layers else "encoder"
     own = "final_norm" if config.norm_placement != "post" else "blocks/feed_forward_norm"
     return "embedding/transform_norm" if config.output_transform else f"{stack}/{own}"

@@ -1,4 +1,4 @@
-"""The safetensors files of a folder, sharded or not."""
+"""Reads the safetensors files of a folder, sharded or not."""
 
 import functools
 from pathlib import Path
@@ -16,7 +16,10 @@ _open = functools.partial(safetensors.safe_open, framework="numpy")
 
 
 class Tensors:
-    """A file is mapped for one read at a time, or its pages would double the memory in use."""
+    """The tensors in a folder's safetensors files, by name.
+
+    A file is memory-mapped for one read at a time, or its pages would double the memory in use.
+    """
 
     def __init__(self, folder: Path) -> None:
         if not (files := weight_files(folder)):
@@ -37,7 +40,7 @@ class Tensors:
                 raise InputError(f"{path.name} is missing or damaged: {error}") from None
 
     def read(self, name: str, rows: slice | None = None) -> np.ndarray:
-        """In the dtype in which it is stored."""
+        """A tensor, or some of its `rows`, in the dtype in which it is stored."""
         path, dtype = self._origins[name]
         if dtype not in _FLOATS:
             raise InputError(f"the tensor {name} is {dtype}: quantized weights are not supported")
@@ -45,7 +48,11 @@ class Tensors:
             return file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
 
     def read_as(self, name: str, dtype: np.dtype) -> np.ndarray:
-        """A large table is cast a part at a time, so it is never whole in a wider dtype."""
+        """A tensor that the caller will cast to `dtype`.
+
+        A large float32 one is narrowed here, in chunks, so that it is never whole in the wider
+        dtype. Any other keeps its stored dtype.
+        """
         is_narrowed = self._origins[name][1] == "F32" and dtype.itemsize < 4
         if len(parts := self._parts(name)) < 2 or not is_narrowed:
             return self.read(name)
@@ -55,7 +62,7 @@ class Tensors:
         return array
 
     def are_equal(self, first: str, second: str) -> bool:
-        """Compared a part at a time."""
+        """Whether two tensors are equal. They are compared in chunks, to save memory."""
         return self.shapes[first] == self.shapes[second] and all(
             np.array_equal(self.read(first, rows), self.read(second, rows))
             for rows in self._parts(first)

@@ -19,7 +19,7 @@ _QWEN_WORDS = (
 
 
 class Vocabulary(NamedTuple):
-    """`charsmap` is the normaliser of a SentencePiece model."""
+    """A tokenizer's tokens, its BPE merges, and a SentencePiece model's normalizer (`charsmap`)."""
 
     pieces: Any  # Ids by token, or for a Unigram model a list of tokens with their scores.
     merges: list[tuple[str, str]]
@@ -37,8 +37,9 @@ class Pipeline(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TokenizerClass:
-    """`frame` names the tokens before and after a text, unless `tokenizer.json` decides them.
+    """What one tokenizer class of `transformers` builds around a vocabulary.
 
+    `frame` names the special tokens before and after a text, unless `tokenizer.json` decides them.
     The two texts of a pair have the closing token between them, `separators` times. The tokens of
     the second have type 1 in a class that `marks_pairs`.
     """
@@ -159,7 +160,7 @@ _ROBERTA = TokenizerClass(
     "BPE", _byte_level, _OF_ROBERTA, (["cls_token"], ["sep_token"]), separators=2
 )
 
-# By name, less any "Fast" at its end.
+# Each class by its name in `transformers`, without any "Fast" at the end.
 CLASSES = {
     "GPT2Tokenizer": TokenizerClass("BPE", _byte_level, _OF_GPT2),
     "GPTNeoXTokenizer": TokenizerClass(
@@ -197,5 +198,5 @@ CLASSES = {
     ),
     "MarianTokenizer": TokenizerClass("SentencePiece", _marian, _ANGLED, ([], ["eos_token"])),
 }
-# These read `tokenizer.json` as it is.
+# The classes that read `tokenizer.json` as it is.
 GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")

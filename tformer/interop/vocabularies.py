@@ -29,9 +29,9 @@ _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_
 def read_tokenizer(
     folder: Path, config: ModelConfig, keys: Values, family: Family
 ) -> Tokenizer | None:
-    """It has exactly the model's count of tokens. None if the folder has no vocabulary.
+    """A folder's tokenizer, resized to the model's `vocab_size`, or None if it has none.
 
-    `keys` are those of `config.json`, with the generation config over them.
+    `keys` are those of `config.json`, overridden by those of the generation config.
     """
     if not any(path for pattern in (*VOCABULARY_FILES, "*.model") for path in folder.glob(pattern)):
         return None
@@ -65,7 +65,7 @@ def read_tokenizer(
 
 
 def _settings(folder: Path) -> Values:
-    """Those of `tokenizer_config.json`. Older folders name their special tokens in another file."""
+    """The contents of `tokenizer_config.json`, and of older folders' `special_tokens_map.json`."""
     settings = read_json(folder / "tokenizer_config.json")
     if key := next(filter(settings.get, _UNSUPPORTED), None):
         raise unsupported(f"tokenizer_config.json's {key}", settings[key], [None])
@@ -76,7 +76,7 @@ def _settings(folder: Path) -> Values:
 
 
 def _chosen_class(stated: str | None, usual: str, whole: Values) -> TokenizerClass | None:
-    """None stands for a generic class, which reads `tokenizer.json` as it is."""
+    """The tokenizer class to follow, or None to read `tokenizer.json` (`whole`) as it is."""
     name = (stated or usual).removesuffix("Fast")
     if name in GENERIC_CLASSES:
         return None
@@ -95,7 +95,10 @@ def _chosen_class(stated: str | None, usual: str, whole: Values) -> TokenizerCla
 def _backend(
     folder: Path, whole: Values, kind: TokenizerClass | None, settings: Values
 ) -> tuple[tokenizers.Tokenizer, list[float] | None]:
-    """Without the added tokens, unless it is the file as it is. Marian has scores for targets."""
+    """The `tokenizers` object, and for Marian the Unigram scores of the target language.
+
+    It lacks the added tokens, unless it is `tokenizer.json` as it is.
+    """
     if whole and not kind:
         return tokenizers.Tokenizer.from_str(json.dumps(whole)), None
     target_scores = None
@@ -110,7 +113,7 @@ def _backend(
     backend = tokenizers.Tokenizer(parts.model)
     backend.normalizer, backend.pre_tokenizer = parts.normalizer, parts.pre_tokenizer
     backend.decoder = parts.decoder
-    if target_scores:  # Its codes for languages, such as >>nld<<.
+    if target_scores:  # Marian's language codes, such as >>nld<<, are special tokens.
         backend.add_special_tokens([x for x, _ in vocabulary.pieces if x[:2] + x[-2:] == ">><<"])
     return backend, target_scores
 
@@ -122,7 +125,7 @@ def _add_tokens(
     kind: TokenizerClass | None,
     settings: Values,
 ) -> None:
-    """Those that are listed with an id, in that order, and then the other special ones."""
+    """Adds the tokens that the folder lists with an id, in that order, then other special ones."""
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     named = [settings.get(role) for role in _ROLES]
     named += [x for key, x in settings.items() if key.endswith("_token") and key not in _ROLES]
@@ -183,7 +186,7 @@ def _frame(
 
 
 def _chat_template(folder: Path, settings: Values) -> str | None:
-    """That of the folder's own file, or else of the settings, which may name several."""
+    """The chat template in the folder's own file, or else the default one in the settings."""
     if (file := folder / TEMPLATE_FILE).exists():
         return file.read_text("utf-8-sig")
     template = settings.get("chat_template")
@@ -193,6 +196,7 @@ def _chat_template(folder: Path, settings: Values) -> str | None:
 
 
 def _clean_up_spaces(backend: tokenizers.Tokenizer, settings: Values) -> None:
+    """Makes decoding drop the space before punctuation, where `transformers` would."""
     is_bpe = isinstance(backend.model, tokenizers.models.BPE)
     if settings.get("clean_up_tokenization_spaces") and (not is_bpe or settings.get(_CLEANS_BPE)):
         words = backend.decoder or decoders.WordPiece("\0", cleanup=False)  # It joins with spaces.
@@ -201,9 +205,10 @@ def _clean_up_spaces(backend: tokenizers.Tokenizer, settings: Values) -> None:
 
 
 def _roles(config: ModelConfig, keys: Values, frame: tuple[list, ...], **others: Any) -> Roles:
-    """`keys` has the configs' ids, as `eos_token_id`, and the tokenizer's own, as `eos_token`.
+    """Which special tokens open, end and pad a text, and which a search may not choose.
 
-    The tokenizer's come first, for a config often keeps its class's default in another vocabulary.
+    `keys` has the configs' ids, as `eos_token_id`, and the tokenizer's own, as `eos_token`. The
+    tokenizer's come first, for a config often keeps its class's default in another vocabulary.
     """
     size, (before, between, after) = config.vocab_size or 0, frame
 
@@ -239,7 +244,10 @@ def _roles(config: ModelConfig, keys: Values, frame: tuple[list, ...], **others:
 
 
 def _resized(backend: tokenizers.Tokenizer, size: int) -> tokenizers.Tokenizer:
-    """A table may have rows to spare, as T5's, or none for a special token, as some of BART's."""
+    """The tokenizer with exactly `size` tokens, one for each row of the embedding table.
+
+    A table may have rows to spare, as T5's, or none for a special token, as some of BART's.
+    """
     if beyond := {piece for piece, token in backend.get_vocab().items() if token >= size}:
         whole = json.loads(backend.to_str())
         added, known = whole["added_tokens"], whole["model"]["vocab"]

@@ -15,14 +15,14 @@ _UNUSED_SCORE = -1000.0
 
 
 def model_type_of(whole: Values) -> str:
-    """That of the model in a `tokenizer.json`. The oldest files do not say."""
+    """The type of the model in a `tokenizer.json`, inferred if an old file does not state it."""
     model = whole["model"]
     implied = "Unigram" if isinstance(model["vocab"], list) else "WordPiece"
     return model.get("type") or ("BPE" if "merges" in model else implied)
 
 
 def in_tokenizer_json(whole: Values) -> Vocabulary:
-    """From the contents of that file."""
+    """The vocabulary in the contents of a `tokenizer.json`."""
     pieces, normalizer = whole["model"]["vocab"], whole.get("normalizer") or {}
     tables = [x.get("precompiled_charsmap") for x in normalizer.get("normalizers", [normalizer])]
     table = next(filter(None, tables), None)
@@ -34,7 +34,7 @@ def in_tokenizer_json(whole: Values) -> Vocabulary:
 
 
 def in_older_files(folder: Path, model_type: str) -> Vocabulary:
-    """From `vocab.txt`, or from `vocab.json` with `merges.txt`."""
+    """The vocabulary in `vocab.txt`, or in `vocab.json` with `merges.txt`."""
     if model_type == "WordPiece" and (folder / "vocab.txt").exists():
         words = (folder / "vocab.txt").read_text("utf-8-sig").rstrip("\n").split("\n")
         return Vocabulary({word: token for token, word in enumerate(words)}, [])
@@ -49,7 +49,7 @@ def in_older_files(folder: Path, model_type: str) -> Vocabulary:
 
 
 def in_sentencepiece_pair(folder: Path) -> tuple[Vocabulary, list[float]]:
-    """Marian's one vocabulary, with the source language's scores, and the target language's."""
+    """Marian's shared vocabulary with the source language's scores, and the target's scores."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     source, target = (
@@ -68,7 +68,7 @@ def in_sentencepiece_pair(folder: Path) -> tuple[Vocabulary, list[float]]:
 
 
 def filler(token: int) -> str:
-    """The spelling of a row of the embedding table that has no token."""
+    """A placeholder token for a row of the embedding table that has no token."""
     return f"<|unused row {token}|>"
 
 

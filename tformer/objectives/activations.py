@@ -1,4 +1,4 @@
-"""The size of each block's output, and how sharp each attention is, on a training batch."""
+"""Diagnostics on a training batch: the size of each block's output, and attention's sharpness."""
 
 import collections
 import re
@@ -14,13 +14,17 @@ from tformer.layers.call import Call
 from tformer.layers.linear import Params
 from tformer.models.packed import Batch, predicting_vectors
 
-_WEIGHTS_AT_ONCE = 2**20  # For each head and device. A tap sees all of them, whatever the kernel.
+# The most attention weights for each head and device. A tap materialises them, whatever the kernel.
+_WEIGHTS_AT_ONCE = 2**20
 
 
 def activation_statistics(
     params: Params, batch: Batch, config: ModelConfig, dtype: DTypeLike
 ) -> dict[str, Array]:
-    """Over the real tokens and without dropout, in the order of the forward pass."""
+    """Each layer's activation RMS, largest attention score and attention entropy.
+
+    They are taken without padding and without dropout, and come in the order of the forward pass.
+    """
     rows, length = batch["tokens"].shape
     size = min(-(-rows // shards(*ROWS)), max(1, _WEIGHTS_AT_ONCE // length**2)) * shards(*ROWS)
 
@@ -38,7 +42,7 @@ def activation_statistics(
 
 
 def _sums(params: Params, batch: Batch, config: ModelConfig, dtype: DTypeLike) -> dict[str, Array]:
-    """For a mean, its sum and its count; for a maximum, that alone."""
+    """The statistics of one part of a batch: a sum and a count for a mean, or else a maximum."""
     found, scores = collections.OrderedDict[str, Array](), dict[str, Array]()
 
     def tap(name: str, value: Array) -> Array:

@@ -44,7 +44,7 @@ def label_loss(
     z_loss: float = 0.0,
     r_drop: float = 0.0,
 ) -> Callable[[Params, dict[str, Array], Array], tuple[Array, Array, dict]]:
-    """Cross-entropy summed over the texts, each at the one token that has a weight."""
+    """The classifier's loss: cross-entropy summed over texts, each at its one weighted token."""
 
     def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
         own, of_head = split_dropout_key(keys, 2)
@@ -61,7 +61,7 @@ def label_loss(
 
 
 class Classification(Objective):
-    """A text has one target, its label's index, at the token that stands for it."""
+    """Sequence classification. A text's one target is its label, at the token that is pooled."""
 
     spec = OBJECTIVE_SPECS["classification"]
     method = "classify"
@@ -70,7 +70,7 @@ class Classification(Objective):
     loss = staticmethod(label_loss)
 
     def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
-        """Several texts in a row. One that is too long loses its end, and the log counts those."""
+        """Packs several texts in a row. One that is too long loses its end, which is logged."""
         config, length = experiment.model, experiment.data.max_length
         index, cut = LabelIndex(config.labels), list[int]()
 
@@ -100,9 +100,10 @@ class Classification(Objective):
         *,
         final: bool,
     ) -> Metrics:
-        """The loss is in nats per text. Macro F1 is over the labels that occur or are predicted.
+        """The loss in nats per text, the accuracy, and the macro F1.
 
-        `baseline_accuracy` is that of always guessing the commonest of these very labels.
+        Macro F1 is over the labels that occur or are predicted. `baseline_accuracy` is that of
+        always guessing the commonest label of these examples.
         """
         config, examples = model.config, [*filter(is_complete, examples)]
         if config.multi_label or len(config.labels) == 1:
@@ -133,7 +134,7 @@ class Classification(Objective):
     def scoring_examples(
         self, model: ModelBundle, source: list[int], text: list[int], end: bool
     ) -> Iterator[Encoded]:
-        """A classifier gives tokens no probabilities."""
+        """Refuses, because a classifier gives tokens no probabilities."""
         raise InputError("a classifier cannot score text: use classify")
 
     def input_ids(self, model: ModelBundle, text: str) -> list[int]:
@@ -143,7 +144,7 @@ class Classification(Objective):
     def page_ids(
         self, model: ModelBundle, ids: list[int], target: str | None, limit: int
     ) -> PageIds:
-        """An encoder-decoder reads the text with both stacks."""
+        """The ids for the attention page. An encoder-decoder reads the text with both stacks."""
         page = super().page_ids(model, ids, target, limit)
         if model.config.is_encoder_decoder:
             page.stacks["decoder"] = [model.tokenizer.start_id, *ids[:-1]]

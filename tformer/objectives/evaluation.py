@@ -13,10 +13,10 @@ from tformer.objectives.objective import Objective
 
 
 def evaluate_sets(objective: Objective, model: ModelBundle, sets: Parts, *, final: bool) -> Metrics:
-    """The metrics of all sets together, and as NAME/METRIC those of each that has a name.
+    """The metrics of all sets together, and as NAME/METRIC those of each set that has a name.
 
     Each set counts the same, whatever its size and its weight in training. So runs with different
-    weights compare, and a small set is not drowned.
+    weights are comparable, and a small set is not drowned.
     """
     found = {name: _of_set(objective, model, part, final) for name, part in sets.items()}
     if "" in found:

@@ -25,9 +25,10 @@ def token_loss(
     z_loss: float = 0.0,
     r_drop: float = 0.0,
 ) -> Callable[[Params, dict[str, Array], Array], tuple[Array, Array, dict]]:
-    """Cross-entropy summed over the targets. Their weights say which count, token ids never.
+    """The loss function for predicting tokens: cross-entropy summed over the targets.
 
-    With `r_drop`, the batch must come from `in_two_passes`.
+    Only the batch's `weights` say which targets count, never their token ids. With `r_drop`, the
+    batch must come from `in_two_passes`.
     """
 
     def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
@@ -48,7 +49,10 @@ def token_loss(
 def with_added_losses(
     total: Array, batch: dict[str, Array], call: Call
 ) -> tuple[Array, Array, dict]:
-    """What a task's loss returns. A layer's loss is a mean, and counts as if each target had it."""
+    """A task's result: `total` plus the layers' auxiliary losses, the weight, and the metrics.
+
+    A layer's loss is a mean, and counts as if each target had it.
+    """
     weight = with_totals(batch)["total_weight"][0]
     losses, metrics = jax.tree.map(lambda mean: mean * weight, (call.aux.losses, call.aux.metrics))
     return total + sum(losses.values()), batch["weights"].sum(), metrics | losses

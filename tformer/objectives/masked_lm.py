@@ -22,7 +22,7 @@ from tformer.objectives.objective import Objective, Packed, no_chat
 
 
 class MaskedLM(Objective):
-    """A batch has `places` too: the indices of the tokens that were chosen as its targets."""
+    """Masked language modelling. A batch also has `places`, the indices of its targets."""
 
     spec = OBJECTIVE_SPECS["masked_lm"]
     method = "fill"
@@ -44,16 +44,17 @@ class MaskedLM(Objective):
         *,
         final: bool,
     ) -> Metrics:
-        """See `evaluate_ids`."""
+        """Tokenizes the texts, and scores them by `evaluate_ids`."""
         texts = [text for _, text in encode_examples(model, document_parts(examples))]
         return self.evaluate_ids(model, texts, experiment)
 
     def evaluate_ids(
         self, model: ModelBundle, documents: Iterable[list[int]], experiment: Experiment
     ) -> Metrics:
-        """The loss and accuracy when every token is masked once, among a random share of its text.
+        """The loss and accuracy over several passes that together mask every token once.
 
-        `baseline_accuracy` is that of always guessing the commonest of these very tokens.
+        Each pass masks a random share of the text. `baseline_accuracy` is that of always guessing
+        the commonest token of these documents.
         """
         share = masked_share(experiment.train.mask_rate, experiment.origin.format_1)
         passes, random = max(2, round(1 / share)), np.random.RandomState(0)
@@ -87,13 +88,13 @@ class MaskedLM(Objective):
 
 
 def _unframed(ids: list[int], tokenizer: Tokenizer) -> list[int]:
-    """Without the special tokens around it, which are neither masked nor scored."""
+    """The ids without the special tokens around them, which are neither masked nor scored."""
     opens = bool(ids) and ids[0] in tokenizer.roles.before_source
     return ids[opens : len(ids) - (ids[-1:] == [tokenizer.end_id])]
 
 
 def _windows(model: ModelBundle, text: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Consecutive parts that fit the context, each with the indices of the text's own tokens."""
+    """Consecutive parts of a text that fit the context, each with the indices to be scored."""
     framed, first = model.tokenizer.as_source(text), len(model.tokenizer.roles.before_source)
     for start in range(0, max(first + len(text), 1), model.context):
         stop = min(model.context, first + len(text) - start)

@@ -30,7 +30,7 @@ def mean_loss(found: Prediction) -> float:
 
 
 def perplexity(loss: float) -> float:
-    """e to the loss, which is capped so that the result stays finite."""
+    """exp(loss), with the loss capped so that the result stays finite."""
     return math.exp(min(loss, 80))
 
 

@@ -34,7 +34,7 @@ _SAMPLE_TOKENS = 40
 
 
 class NextToken(Objective):
-    """A text's source is its prompt, which the decoder reads before it and does not predict."""
+    """Causal language modelling. A text's source is its prompt, which is read but not predicted."""
 
     spec = OBJECTIVE_SPECS["next_token"]
     method = "generate"
@@ -92,7 +92,11 @@ class NextToken(Objective):
     def evaluate_ids(
         self, model: ModelBundle, documents: Iterable[list[int]], experiment: Experiment
     ) -> Metrics:
-        """Without a tokenizer there is no start token, so a document's first id is only read."""
+        """The loss on documents of token ids.
+
+        Without a tokenizer there is no start token, so a document's first id is read but not
+        scored.
+        """
         tokenizer, texts = model.tokenizer, list[str]()
 
         def examples() -> Iterator[Encoded]:
@@ -114,7 +118,10 @@ class NextToken(Objective):
     def scoring_examples(
         self, model: ModelBundle, source: list[int], text: list[int], end: bool
     ) -> Iterator[Encoded]:
-        """A text that outgrows the context is read in consecutive parts, after its prompt's end."""
+        """Windows of the context's length over a prompt and its text.
+
+        If the two do not fit together, the prompt loses its start.
+        """
         if not _fits_context(model, source, text, end):
             source = source[-max(model.context - len(text) - 1, model.context // 2) :]
         tokens, targets, *_ = continuation(source, text, model.tokenizer)

@@ -77,7 +77,7 @@ class Objective(abc.ABC):
     def evaluate_chat(
         self, model: ModelBundle, cells: Sequence[str], experiment: Experiment, *, final: bool
     ) -> Metrics:
-        """`evaluate` on conversations."""
+        """`evaluate` on conversations, each of which is a list of messages in JSON."""
         raise no_chat(self)
 
     @abc.abstractmethod
@@ -96,7 +96,7 @@ class Objective(abc.ABC):
         """The ids that the model's first stack reads of a text, with its special tokens."""
 
     def page_limit(self, model: ModelBundle, most: int) -> int:
-        """How many tokens the model can read for an attention page that has room for `most`."""
+        """How many tokens the model can read for an attention page that shows at most `most`."""
         return min(most, model.context)
 
     def page_ids(
@@ -111,7 +111,7 @@ class Objective(abc.ABC):
 
 
 def no_chat(objective: Objective) -> InputError:
-    """The refusal of conversations by any objective but next-token prediction."""
+    """The error for conversations under any objective but next-token prediction."""
     return InputError(
         f"conversations are for a decoder-only model, not for train.objective={objective.spec.name}"
     )

@@ -14,7 +14,7 @@ from tformer.layers.linear import Params
 
 
 def in_two_passes(loss: Callable) -> Callable:
-    """The mean of a task's `loss` over two passes, which it gets as rows 2i and 2i + 1."""
+    """Wraps a task's `loss` to average two passes over each row, given as rows 2i and 2i + 1."""
 
     def mean_loss(params: Params, batch: dict[str, Array], keys: Array | None) -> tuple:
         twice = jax.tree.map(lambda rows: jnp.repeat(rows, 2, axis=0), batch)

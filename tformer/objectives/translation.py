@@ -27,7 +27,7 @@ _MOST_SCORED_TOKENS = 2048
 
 
 class Translation(Objective):
-    """A batch has `source` and `source_segment_ids` too, which the encoder reads."""
+    """Translation. A batch also has `source` and `source_segment_ids`, which the encoder reads."""
 
     spec = OBJECTIVE_SPECS["translation"]
     method = "translate"

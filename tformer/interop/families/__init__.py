@@ -1,4 +1,4 @@
-"""Each family's names and traits. Of those that fit equally well, an export takes the first."""
+"""The supported families, by `model_type`. Of equally good ones, an export takes the first."""
 
 from tformer.interop.families.bart import BART, MARIAN, PEGASUS
 from tformer.interop.families.bert import BERT, DISTILBERT, ROBERTA, XLM_ROBERTA

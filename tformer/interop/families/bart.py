@@ -1,4 +1,4 @@
-"""BART; Marian, which is the paper's model; and Pegasus, which is that with pre-norm."""
+"""BART; Marian, which is the paper's model; and Pegasus, which is Marian with pre-norm."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from tformer.config.model import ModelConfig
 from tformer.interop.family import Classifier, Family, Flat, Values, attention, blocks
 from tformer.layers.positions import sinusoidal_positions
 
-_NEVER = -1e4  # A logit.
+_NEVER = -1e4  # The logit bias of a token that must never be predicted.
 
 
 def _stack(stack: str) -> dict[str, str]:
@@ -39,16 +39,18 @@ def _write_rest(config: ModelConfig) -> Values:
 
 
 def _sinusoids(config: ModelConfig) -> Flat:
+    """The tables of positions that Marian and Pegasus store: all sines, then all cosines."""
     waves = np.asarray(sinusoidal_positions(jnp.arange(config.max_positions), config.d_model))
     table = np.ascontiguousarray(np.hstack([waves[:, ::2], waves[:, 1::2]]), np.float32)
     return {f"model.{stack}.embed_positions.weight": table for stack in ("encoder", "decoder")}
 
 
 def _starting_from_zero(params: Flat, config: ModelConfig, start: int) -> tuple[Flat, ModelConfig]:
-    """Marian's decoder starts from a zero vector, and CTranslate2 drops the table's last row.
+    """Rewrites the parameters so that the start token's embedding is zero, as Marian needs.
 
-    So the start token's vector is taken off all others, and the first self-attentions' biases put
-    it back. That lowers a position's logits all alike. Unless that token is last, a row is added.
+    Marian's decoder starts from a zero vector, and CTranslate2 drops the table's last row. So the
+    start token's vector is subtracted from every row, and the first self-attentions' biases add it
+    back. That shifts all logits of a position equally. Unless that token is last, a row is added.
     """
     params, shift = dict(params), params["embedding/tokens"][start]
     params["embedding/tokens"] = params["embedding/tokens"] - shift

@@ -78,7 +78,7 @@ ROBERTA = dataclasses.replace(
     architecture="RobertaForMaskedLM",
     tokenizer_class="RobertaTokenizer",
     keys=BERT.keys | {"vocab_size": ("vocab_size", 50265)},
-    fixed=BERT.fixed | {"hidden_act": "gelu"},  # Its head has that one, whatever the blocks have.
+    fixed=BERT.fixed | {"hidden_act": "gelu"},  # Its head uses GELU, whatever the blocks use.
     token_ids={"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2},
     names=_body("roberta")
     | {
@@ -92,7 +92,7 @@ ROBERTA = dataclasses.replace(
     unused_positions=lambda keys: keys["pad_token_id"] + 1,
     counts_unused=True,
     classifier=Classifier("Roberta", "classifier.out_proj", "classifier.dense", "tanh"),
-    pad_id=1,  # It is BERT but for its padding token, whose id its positions start after.
+    pad_id=1,  # RoBERTa differs from BERT only in that its positions start after this id.
 )
 XLM_ROBERTA = dataclasses.replace(
     ROBERTA,

@@ -53,8 +53,8 @@ def _write_rest(config: ModelConfig) -> Values:
         | write_scaling(kinds.get(False, config))
         | windows
         | {
-            "sliding_window": windows["sliding_window"]
-            or config.max_positions,  # It cannot be unset.
+            # Gemma's config cannot leave the window unset.
+            "sliding_window": windows["sliding_window"] or config.max_positions,
             "head_dim": config.key_width,
             "num_key_value_heads": config.key_value_heads,
             "query_pre_attn_scalar": max(1, round(config.score_scale**-2)),

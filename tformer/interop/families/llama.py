@@ -14,7 +14,7 @@ def with_defaults(**defaults: Any) -> dict[str, tuple[str, Any]]:
 
 
 def read_attention(keys: Values, base: float = 10000.0) -> Values:
-    """The width of the values, and RoPE with this default `base`."""
+    """The fields for the width of the values and for RoPE, whose base defaults to `base`."""
     return {"d_v": keys["head_dim"]} | read_rotary(keys, keys.get("rope_theta", base))
 
 
@@ -25,7 +25,10 @@ def write_attention(config: ModelConfig) -> Values:
 
 
 def read_biases(keys: Values, others: bool = False) -> Values:
-    """The key `attention_bias` is for all four projections. `others` have a bias or not."""
+    """The fields for biases. `others` says whether the layers outside attention have them.
+
+    The key `attention_bias` covers all four projections.
+    """
     attends = bool(keys.get("attention_bias"))
     return {
         "bias": others,
@@ -34,14 +37,17 @@ def read_biases(keys: Values, others: bool = False) -> Values:
 
 
 def write_biases(config: ModelConfig) -> Values:
-    """Undoes `read_biases`."""
+    """The key `attention_bias`: whether any projection of attention has a bias."""
     return {"attention_bias": bool(config.biased_projections)}
 
 
 def check_heads(config: ModelConfig) -> None:
-    """Some config classes insist on this, even given a `head_dim`."""
+    """Refuses a head count that does not divide `d_model`.
+
+    Some config classes of `transformers` insist on that, even given a `head_dim`.
+    """
     if config.d_model % config.num_heads:
-        raise ConfigError("model.num_heads to divide model.d_model")  # After "llama needs".
+        raise ConfigError("model.num_heads to divide model.d_model")  # Follows "llama needs".
 
 
 def _write_rest(config: ModelConfig) -> Values:

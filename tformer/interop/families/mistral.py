@@ -8,13 +8,17 @@ from tformer.interop.family import Classifier, Values, blocks
 
 
 def read_balance_loss(keys: Values) -> Values:
-    """Theirs is a mean over the blocks, of loads that sum to k. Ours is a sum, of shares."""
+    """The field `balance_loss`, converted from `router_aux_loss_coef`.
+
+    Hugging Face's loss is a mean over the blocks, of loads that sum to k, the experts per token.
+    tformer's is a sum over the blocks, of shares that sum to 1.
+    """
     weight = keys.get("router_aux_loss_coef", 0.001) * keys["num_experts_per_tok"]
     return {"balance_loss": weight / keys["num_hidden_layers"]}
 
 
 def write_experts(config: ModelConfig) -> Values:
-    """The keys for a block's number of experts, and for `read_balance_loss`."""
+    """The keys for the experts per token and for the weight of the load-balancing loss."""
     weight = config.balance_loss * config.decoder_layers / config.experts_per_token
     return {"num_experts_per_tok": config.experts_per_token, "router_aux_loss_coef": weight}
 

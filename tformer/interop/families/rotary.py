@@ -5,7 +5,10 @@ from tformer.interop.family import Values, unsupported
 
 
 def read_rotary(keys: Values, base: float = 10000.0, fraction: float | None = None) -> Values:
-    """`base` and `fraction` are the defaults. A family without a `fraction` turns whole heads."""
+    """The fields for RoPE, with `base` and `fraction` as the family's defaults.
+
+    A family without a `fraction` rotates whole heads.
+    """
     key = "rope_scaling" if keys.get("rope_scaling") else "rope_parameters"
     rope = keys.get(key) or {}
     kind = rope.get("rope_type", rope.get("type", "default"))

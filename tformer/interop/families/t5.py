@@ -1,4 +1,4 @@
-"""T5, and Flan-T5, which is gated and has its own last linear layer."""
+"""T5, and Flan-T5, which has a gated feed-forward network and untied output embeddings."""
 
 from tformer.config.model import ModelConfig
 from tformer.interop.family import (
