@@ -53,9 +53,9 @@ class Kept:
 
     def load(self, *arguments: Any, **static: Any) -> Callable | None:
         """The compiled program for arguments like these, or None if its trace cannot be kept."""
-        leaves, tree = jax.tree.flatten(arguments)
-        if not _may_keep(leaves) or (description := self._describe(*arguments)) is None:
+        if not _may_keep() or (description := self._describe(*arguments)) is None:
             return None
+        leaves, tree = jax.tree.flatten(arguments)
         types = [x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in leaves]
         shapes = tuple((x.shape, x.dtype, x.weak_type) for x in types)
         mesh = jax.sharding.get_abstract_mesh()
@@ -83,24 +83,22 @@ class Kept:
         return compiled
 
 
-def _may_keep(leaves: list) -> bool:
+def _may_keep() -> bool:
     if _own_files is None:
         return False
     config = jax.config.values
     is_cached = config["jax_compilation_cache_dir"] and config["jax_enable_compilation_cache"]
     is_debugged = config["jax_disable_jit"] or config["jax_debug_nans"] or config["jax_debug_infs"]
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
     # `jax.export` refuses cuDNN's calls, and has not been tried with the rest on an accelerator.
     is_one_cpu = [device.platform for device in jax.devices()] == ["cpu"]
-    return is_cached and is_one_cpu and not (is_debugged or is_traced)
+    return is_cached and is_one_cpu and not is_debugged
 
 
 def _entry(name: str, call: tuple) -> Path | None:
     """Where that call's trace belongs. A tree shows the static fields of the arguments."""
     if not (source := source_stamp(_own_files or [])):
         return None
-    device = jax.default_backend(), has_native_bfloat16()
-    key = fingerprint(re.sub(" at 0x[0-9a-f]+", "", repr(call)), source, device)
+    key = fingerprint(re.sub(" at 0x[0-9a-f]+", "", repr(call)), source, has_native_bfloat16())
     with contextlib.suppress(OSError):  # A model can be used where nothing can be written.
         return cache_folder("traced") / f"{name}-{key}"
     return None
