@@ -124,14 +124,19 @@ def notes(run: RunFolder, step: int | str) -> dict[str, Any]:
         raise RunError(f"{file} is damaged: {error}") from None
 
 
-def as_tree(loaded: Any, tree: str) -> Any:
-    """Parameters that were loaded without their shapes, with their tuples and integer keys."""
+def as_tree(loaded: Any, literal: str) -> Any:
+    """`restructured`, with the containers that the `tree` in a checkpoint's notes spells out."""
+    return restructured(loaded, ast.literal_eval(literal))
+
+
+def restructured(loaded: Any, like: Any) -> Any:
+    """The arrays that Orbax gave back in dicts and lists, in the containers of `like`, by path."""
 
     def keys(path: tuple) -> tuple[str, ...]:
         return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
     leaves = {keys(path): leaf for path, leaf in jax.tree.leaves_with_path(loaded)}
-    return jax.tree.map_with_path(lambda path, _: leaves[keys(path)], ast.literal_eval(tree))
+    return jax.tree.map_with_path(lambda path, _: leaves[keys(path)], like)
 
 
 def save(

@@ -94,7 +94,9 @@ def _parent_state(job: Job, branch: Branch) -> tuple[TrainState, int]:
     items = checkpoints.restore(RunFolder(branch.parent), branch.step, wanted, job.mesh)
     weights, saved = items["params"], items["training"]
 
-    params = _by_paths(shapes.params, saved["params"]) if "params" in saved else weights
+    params = weights
+    if "params" in saved:  # The parent had an EMA, and `weights` are that.
+        params = checkpoints.restructured(saved["params"], shapes.params)
     average = None if shapes.average is None else jax.tree.map(jnp.copy, weights)
     own, theirs = (
         {path: jnp.shape(x) for path, x in by_path(state).items()}
@@ -102,7 +104,7 @@ def _parent_state(job: Job, branch: Branch) -> tuple[TrainState, int]:
     )
     is_same = branch.values["optimizer.name"] == experiment.optimizer.name
     if own == theirs or (is_same and own.items() <= theirs.items()):  # More may be frozen now.
-        optimizer = _by_paths(shapes.optimizer, saved["optimizer"])
+        optimizer = checkpoints.restructured(saved["optimizer"], shapes.optimizer)
         betas = [branch.values[f"optimizer.beta{n}"] for n in (1, 2)]
         optimizer = for_new_betas(optimizer, betas, experiment.optimizer)
     else:
@@ -116,9 +118,3 @@ def _parent_state(job: Job, branch: Branch) -> tuple[TrainState, int]:
         optimizer = jax.jit(init, out_shardings=shardings(shapes, job.mesh))(params).optimizer
     base = saved_base(job, RunFolder(branch.parent))
     return TrainState(params, optimizer, average, base), int(saved["tokens"])
-
-
-def _by_paths(shapes: Any, loaded: Any) -> Any:
-    """Arrays that Orbax gave back in dicts and lists, in the containers of `shapes`."""
-    leaves = by_path(loaded)
-    return jax.tree.unflatten(jax.tree.structure(shapes), [leaves[x] for x in by_path(shapes)])
