@@ -13,6 +13,8 @@ from tformer import ConfigError
 from tformer.training.budget import with_budget
 from tformer.training.overfitting import tell_of_overfitting
 
+SIZED_TRANSLATION = [x for x in BRIEF_TRANSLATION if not x.startswith("--train.steps")]
+
 
 def steps_of(experiment, tokens):
     return with_budget(experiment, 100, tokens // 100).train.steps
@@ -90,8 +92,7 @@ def test_a_sized_run_goes_on_to_its_size_stays_there_and_can_be_raised(tmp_path)
 @pytest.mark.slow
 def test_a_sized_branch_of_a_recipe_keeps_its_own_length(cli, tmp_path):
     write_table(tmp_path / "pairs.tsv", [(f"to {n}", f"tot {n}") for n in range(40)])
-    flags = [x for x in BRIEF_TRANSLATION if not x.startswith("--train.steps")]
-    flags += [f"--data.train={tmp_path}/pairs.tsv", "--train.batch_tokens=192"]
+    flags = [*SIZED_TRANSLATION, f"--data.train={tmp_path}/pairs.tsv", "--train.batch_tokens=192"]
     cli(*flags, "--train.scaled_epochs=1", f"--workdir={tmp_path}/trunk")
     flags += [f"--train.branch_from={tmp_path}/trunk", f"--workdir={tmp_path}/branch"]
     cli(*flags, "--train.scaled_epochs=4")
@@ -155,8 +156,7 @@ def test_a_sized_run_that_learns_its_pairs_by_heart_says_so_and_repeats(cli, tmp
     write_table(tmp_path / "train.tsv", [("a", "x"), ("b", "y")])
     write_table(tmp_path / "valid.tsv", [("c", "zzz")])
     data = f"--data.dir={tmp_path}", "--data.train=train.tsv", "--data.valid=valid.tsv"
-    flags = [x for x in BRIEF_TRANSLATION if not x.startswith("--train.steps")]
-    flags += ["--train.batch_tokens=384", "--train.eval_every=10"]
+    flags = [*SIZED_TRANSLATION, "--train.batch_tokens=384", "--train.eval_every=10"]
     run, again = tmp_path / "run", tmp_path / "again"
     assert "overfits" in cli(*flags, *data, f"--workdir={run}").err
     assert "is finished" in cli(*flags, *data, f"--workdir={run}").err
