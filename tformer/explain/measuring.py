@@ -24,8 +24,8 @@ from tformer.models.stack import final_norm
 from tformer.models.tokens import Tokens
 from tformer.models.transformer import hidden_states
 
-Reading = dict[str, list[int]]  # The ids that each stack reads, the encoder's first.
-Seen = dict[str, Any]  # The activations of one forward pass, by their tap names.
+StackIds = dict[str, list[int]]  # The ids that each stack reads, the encoder's first.
+Activations = dict[str, Any]  # The activations of one forward pass, by their tap names.
 
 _CANDIDATES = 8
 _PARTS = ("input", "queries", "keys", "values")
@@ -36,7 +36,7 @@ def measure(
     params: Params,
     config: ModelConfig,
     tokenizer: Tokenizer,
-    reading: Reading,
+    reading: StackIds,
     other: list[int] | None,
     layers: Collection[int],
 ) -> dict[str, Any]:
@@ -46,8 +46,8 @@ def measure(
     for `layers`. The model also runs without positions, to show what they contribute.
     """
     first, last = list(reading)[0], list(reading)[-1]
-    unplaced = config.with_layers(positions="none")
-    seen, without = (_run(params, each, reading) for each in (config, unplaced))
+    no_positions = config.with_layers(positions="none")
+    seen, without = (_run(params, each, reading) for each in (config, no_positions))
     stacks = {name: _stack(params, config, name, tokenizer, ids) for name, ids in reading.items()}
     attentions = [
         _attention(config, seen, name, stacks[name]["settings"], layer, kind)
@@ -60,19 +60,22 @@ def measure(
         mixers = ", ".join(sorted({config.block_config(layer).mixer for layer in layers}))
         raise InputError(f"there is no attention to show: these layers have model.mixer={mixers}")
 
-    def journey(run: Seen, stack: str) -> Float[np.ndarray, "stages length d_model"]:
+    def residual_stream(run: Activations, stack: str) -> Float[np.ndarray, "stages length d_model"]:
         outputs = (f"{stack}/{layer}/output" for layer in range(stacks[stack]["layers"]))
         return np.stack([run[name] for name in (f"{stack}/input", *outputs)])
 
-    own, own_without = journey(seen, first), journey(without, first)
+    own, own_without = residual_stream(seen, first), residual_stream(without, first)
     contexts = {"stack": first, "unplaced": _cosines(own, own_without).diagonal(0, 1, 2)}
     if other is not None:
-        second = [journey(_run(params, each, {first: other}), first) for each in (config, unplaced)]
+        second = [
+            residual_stream(_run(params, each, {first: other}), first)
+            for each in (config, no_positions)
+        ]
         contexts["words"] = tokenizer.labels(other)
         contexts["special"] = [token in tokenizer.special_ids for token in other]
         contexts["between"] = _cosines(own, second[0])
         contexts["betweenUnplaced"] = _cosines(own_without, second[1])
-    stages = [*journey(seen, last), journey(without, last)[-1]]
+    stages = [*residual_stream(seen, last), residual_stream(without, last)[-1]]
     return {
         "stacks": stacks,
         "blocks": [_block(each) for each in config.block_configs],
@@ -83,7 +86,7 @@ def measure(
     }
 
 
-def _run(params: Params, config: ModelConfig, reading: Reading) -> Seen:
+def _run(params: Params, config: ModelConfig, reading: StackIds) -> Activations:
     """Captures every activation of one forward pass.
 
     The pass is not compiled as a whole, which would take longer than running it.
@@ -134,7 +137,7 @@ def _settings(params: Params, config: ModelConfig, stack: str, length: int) -> l
 
 
 def _attention(
-    config: ModelConfig, seen: Seen, stack: str, settings: list[dict], layer: int, kind: str
+    config: ModelConfig, seen: Activations, stack: str, settings: list[dict], layer: int, kind: str
 ) -> dict[str, Any]:
     """The page's data for one self- or cross-attention: its input, Q, K, V and weights."""
     name, cross, setting = (
@@ -182,11 +185,11 @@ def _predictions(
 
     found = [best_of(params["embedding"], x) for x in vectors]
     logits, best, totals = map(np.stack, zip(*found, strict=True))
-    ids, places = np.unique(best, return_inverse=True)
+    ids, indices = np.unique(best, return_inverse=True)
     tokens = tokenizer.pieces(ids.tolist())
     return {
         "tokens": tokens,
-        "best": places.reshape(best.shape),
+        "best": indices.reshape(best.shape),
         "logits": logits,
         "logTotals": totals,
     }

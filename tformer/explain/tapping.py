@@ -20,7 +20,7 @@ _BY_HEAD = ("queries", "keys", "values", "scores", "weights", "context")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Aimed:
+class _TapWithPatterns:
     """A tap with the patterns that it acts on, so that one which fits no name can be refused."""
 
     tap: Tap
@@ -48,8 +48,8 @@ def capture(forward: Callable[..., Any], *patterns: str) -> Callable[..., tuple[
                 seen[name] = value
             return value
 
-        aimed = _Aimed(keep, (*(patterns or "*"), *getattr(tap, "patterns", ())))
-        return checks_its_tap(forward)(*arguments, tap=aimed, **keywords), seen
+        with_patterns = _TapWithPatterns(keep, (*(patterns or "*"), *getattr(tap, "patterns", ())))
+        return checks_its_tap(forward)(*arguments, tap=with_patterns, **keywords), seen
 
     return capturing
 
@@ -67,7 +67,7 @@ def ablate(heads: Mapping[str, int | Sequence[int]]) -> Tap:
                 value = value.at[..., _indices(chosen, value.shape[-3], name, "head"), :, :].set(0)
         return value
 
-    return _Aimed(tap, tuple(contexts))
+    return _TapWithPatterns(tap, tuple(contexts))
 
 
 def patch(
@@ -95,7 +95,7 @@ def patch(
                 new = jnp.where(is_chosen.swapaxes(axis, 0), new, value)
         return new
 
-    return _Aimed(tap, tuple(values))
+    return _TapWithPatterns(tap, tuple(values))
 
 
 def _indices(chosen: Indices, count: int, name: str, noun: str) -> np.ndarray | Array:

@@ -50,7 +50,7 @@ def constraints_of(
         found.append(banned(rules.banned_first, until_new=len(forced) + 1))
     if never_blank:
         found.append(c.NeverBlank(_visible(model.tokenizer)))
-    found += [c.ForcedToken(token, place) for place, token in enumerate(forced)]
+    found += [c.ForcedToken(token, index) for index, token in enumerate(forced)]
     if rules.forced_end is not None:
         found.append(c.ForcedToken(rules.forced_end, -1))
     return found + [c.Normalize()] * (decode.beams == 1 or rules.renormalize)

@@ -30,14 +30,14 @@ _LEAST_ROWS = 16
 class Line(NamedTuple):
     """One source to translate. `limit` is the most tokens that its translation may have.
 
-    Its random key for sampling depends on its `place`: the indices of its line in the input, of
-    this piece of the line, and of the sample.
+    Its random key for sampling depends on `key_indices`: those of its line in the input, of this
+    piece of the line, and of the sample.
     """
 
     number: int
     source: list[int]
     limit: int
-    place: tuple[int, int, int] = (0, 0, 0)
+    key_indices: tuple[int, int, int] = (0, 0, 0)
 
 
 class Outcome(NamedTuple):
@@ -119,10 +119,10 @@ def _start(searcher: Searcher, lines: list[Line], start_id: int, size: int, widt
     batch = lay_out(([Encoded([], [], line.source)] for line in lines), size, (length, 0))
     source = Tokens(batch["source"], batch["source_segment_ids"])  # type: ignore[arg-type]
     numbers, limits, written = np.zeros((3, size), np.int32)
-    places, filled = np.zeros((size, 3), np.uint32), slice(len(lines))
-    numbers[filled], _, limits[filled], places[filled] = zip(*lines, strict=True)
+    key_indices, filled = np.zeros((size, 3), np.uint32), slice(len(lines))
+    numbers[filled], _, limits[filled], key_indices[filled] = zip(*lines, strict=True)
     prompts = Prompts(np.full((size, 1), start_id, np.int32), written, limits)  # type: ignore[arg-type]
-    return searcher.start(prompts, numbers, limits, places, source, width=width)
+    return searcher.start(prompts, numbers, limits, key_indices, source, width=width)
 
 
 @on_mesh_of_first_argument

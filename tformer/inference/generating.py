@@ -80,7 +80,7 @@ def continue_prompts(model: ModelBundle, prompts: Sequence[Prompt]) -> list[Draf
     size = 1 if len(drafts) == 1 else padded_batch(len(drafts), model.decode.lines_at_once)
     waiting, finished = sorted(drafts, key=lambda draft: len(draft.prompt.reads)), list[Draft]()
     while waiting:
-        [longer] = collections.deque(_fill_context(model, waiting[:size], size), 1)
+        [longer] = collections.deque(_extend_drafts(model, waiting[:size], size), 1)
         finished += [draft for draft in longer if not draft.left]
         waiting = [draft for draft in longer if draft.left] + waiting[size:]
     return sorted(finished, key=lambda draft: (draft.index, draft.sample, -draft.score))
@@ -93,7 +93,7 @@ def stream(model: ModelBundle, prompt: Prompt) -> Iterator[str]:
 
     def tokens(draft: Draft) -> Iterator[int]:
         while draft.left:
-            for [longer] in _fill_context(model, [draft], 1, streams=model.decode.beams == 1):
+            for [longer] in _extend_drafts(model, [draft], 1, streams=model.decode.beams == 1):
                 yield from longer.new[len(draft.new) :]
                 draft = longer
 
@@ -104,7 +104,7 @@ def stream(model: ModelBundle, prompt: Prompt) -> Iterator[str]:
 def _drafts(model: ModelBundle, index: int, prompt: Prompt) -> list[Draft]:
     """An empty draft for each sample of a prompt."""
     length = len(prompt.reads)
-    tell_what_is_read(model, index, len(_within(prompt.reads, model.context)), length)
+    warn_of_cut_prompt(model, index, len(_truncated(prompt.reads, model.context)), length)
     limit = _limit(model, index, length)
     return [Draft(index, sample, prompt, limit) for sample in range(model.decode.samples)]
 
@@ -121,7 +121,7 @@ def _limit(model: ModelBundle, index: int, prompt_length: int) -> int:
     return most - prompt_length
 
 
-def tell_what_is_read(model: ModelBundle, index: int, read: int, length: int) -> None:
+def warn_of_cut_prompt(model: ModelBundle, index: int, read: int, length: int) -> None:
     """Logs how much of a prompt the model reads, if that is not all of it."""
     if read < length:
         _log.warning(
@@ -130,7 +130,7 @@ def tell_what_is_read(model: ModelBundle, index: int, read: int, length: int) ->
         )
 
 
-def _within(text: list[int], context: int) -> list[int]:
+def _truncated(text: list[int], context: int) -> list[int]:
     """The tokens that the model reads of a text: all, or the last ¾ of a context if it is longer.
 
     A model has never seen positions past its context, and needs some of the context to write in.
@@ -138,7 +138,7 @@ def _within(text: list[int], context: int) -> list[int]:
     return text if len(text) <= context else text[-(3 * context // 4) :]
 
 
-def _fill_context(
+def _extend_drafts(
     model: ModelBundle, drafts: list[Draft], size: int, streams: bool = False
 ) -> Iterator[list[Draft]]:
     """Extends the drafts, as a batch of `size` rows, until each ends or fills its context.
@@ -146,19 +146,19 @@ def _fill_context(
     It yields them once, or after each token if it `streams`. No draft depends on another in the
     batch. An empty draft becomes its n-best list, of which each entry later goes on alone.
     """
-    read = [_within(draft.prompt.reads + draft.new, model.context) for draft in drafts]
+    read = [_truncated(draft.prompt.reads + draft.new, model.context) for draft in drafts]
     tokens = np.full((size, padded_length(max(map(len, read)) - 1) + 1), -1, np.int32)
     numbers, limits, written, allowed = np.zeros((4, size), np.int32)
-    places = np.zeros((size, 3), np.uint32)
+    key_indices = np.zeros((size, 3), np.uint32)
     for row, (draft, ids) in enumerate(zip(drafts, read, strict=True)):
         tokens[row, -len(ids) :], written[row], allowed[row] = ids, len(draft.new), draft.left
-        places[row] = draft.index, len(draft.prompt.reads) + len(draft.new), draft.sample
+        key_indices[row] = draft.index, len(draft.prompt.reads) + len(draft.new), draft.sample
         limits[row] = min(draft.left, model.context - len(ids) + 1)
     if model.decode.beams == 1:
         limits = np.minimum(limits, _TOKENS_IN_ONE_GO)
     searcher = Searcher.of(model, constraints_of(model), padded_length(int(limits.max())))
     prompts = Prompts(tokens, written, allowed)  # type: ignore[arg-type]
-    batch, stops = searcher.start(prompts, numbers, limits, places), model.decode.stop
+    batch, stops = searcher.start(prompts, numbers, limits, key_indices), model.decode.stop
 
     def should_stop(row: int, ids: list[int]) -> bool:
         draft, decode = drafts[row], model.tokenizer.decode_after

@@ -67,7 +67,7 @@ def at_targets(
         chosen = rows[start : start + size]
         in_rows = ([examples[index] for index in row] for row in chosen)
         batch = lay_out(in_rows, size, widths, model.config.token_types > 1)
-        arrays = jax.device_get(_read(model.members, batch, head, tap))
+        arrays = jax.device_get(_forward(model.members, batch, head, tap))
         for row, indices in enumerate(chosen):
             scored = batch["segment_ids"][row] * (batch["weights"][row] > 0)
             for segment, index in enumerate(indices, 1):
@@ -97,7 +97,7 @@ def joined(predictions: Sequence[Prediction]) -> Prediction:
 
 @on_mesh_of_first_argument
 @functools.partial(jax.jit, static_argnames=("head", "tap"))
-def _read(
+def _forward(
     members: list[Member], batch: Mapping[str, Array], head: Head, tap: Tap
 ) -> tuple[Array, ...]:
     """The compiled forward pass of every member, followed by `head`."""

@@ -114,15 +114,15 @@ class Searcher:
         prompts: Prompts,
         numbers: Int[Array, " batch"],
         limits: Int[Array, " batch"],
-        places: Int[Array, "batch 3"],
+        key_indices: Int[Array, "batch 3"],
         source: Tokens | None = None,
         *,
         width: int = 0,
     ) -> Batch:
         """A batch whose rows have chosen nothing yet.
 
-        A row's random key depends on the seed and on its three indices in `places`. A `source` is
-        encoded, and padded to `width`, so that a row of any batch can replace a row of any other.
+        A row's random key depends on the seed and on its `key_indices`. A `source` is encoded, and
+        padded to `width`, so that a row of any batch can replace a row of any other.
         """
         if source:
             memories = [self._encode(member, source, width) for member in self.members]
@@ -130,7 +130,8 @@ class Searcher:
         keys = None
         if isinstance(self.search, Sampling):
             seeded = jax.random.PRNGKey(self.seed)
-            keys = jax.vmap(lambda at: functools.reduce(jax.random.fold_in, at, seeded))(places)
+            fold_in = jax.vmap(lambda at: functools.reduce(jax.random.fold_in, at, seeded))
+            keys = fold_in(key_indices)
         first = jnp.maximum(prompts.tokens[:, -1], 0)
         return Batch(start(self.search, first, limits, self.capacity, keys), numbers, prompts)
 

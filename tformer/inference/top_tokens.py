@@ -11,7 +11,7 @@ from tformer.data.batches import UNSCORED, Encoded, masked
 from tformer.data.tokenizer import MASK_TOKEN, Tokenizer
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
-from tformer.inference.generating import tell_what_is_read
+from tformer.inference.generating import warn_of_cut_prompt
 from tformer.inference.predicting import predict
 
 
@@ -36,7 +36,7 @@ def next_tokens(model: ModelBundle, prompts: Sequence[str], top: int) -> list[li
     examples = []
     for index, ids in enumerate(model.tokenizer.encode_batch(prompts)):
         tokens = (whole := model.tokenizer.as_prompt(ids))[-model.context :]
-        tell_what_is_read(model, index, len(tokens), len(whole))
+        warn_of_cut_prompt(model, index, len(tokens), len(whole))
         examples.append(Encoded(tokens, [UNSCORED] * (len(tokens) - 1) + [0], []))
     return [candidates for (candidates,) in _candidates(model, examples, top)]
 

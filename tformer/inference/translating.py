@@ -43,24 +43,26 @@ def translate_lines(model: ModelBundle, lines: Sequence[str], first: int = 0) ->
     sources = list(_sources(model, [*map(model.as_read, lines)], first))
     for index, sample in itertools.product(range(len(lines)), range(decode.samples)):
         for piece, source in enumerate(sources[index]):
-            place = first + index, piece, sample
-            searched.append(Line(len(searched), source, output_limit(model, len(source)), place))
+            key_indices = first + index, piece, sample
+            searched.append(
+                Line(len(searched), source, output_limit(model, len(source)), key_indices)
+            )
     pieces, cut = collections.defaultdict[tuple[int, int], list](list), dict[int, int]()
     for line, found in zip(searched, search_lines(model, searched), strict=True):
-        index, _, sample = line.place
+        index, _, sample = line.key_indices
         texts = [model.tokenizer.decode(each.ids) for each in found]
         kept = (" ".join(before_stop(text, decode.stop).splitlines()) for text in texts)
         pieces[index - first, sample].append([*map(Output, kept, (x.score for x in found))])
         if not (found[0].ended or has_stop(texts[0], decode.stop)):
             cut[index - first] = line.limit
     outputs = [
-        [x for sample in range(decode.samples) for x in _whole(pieces[index, sample])]
+        [x for sample in range(decode.samples) for x in _join_pieces(pieces[index, sample])]
         for index in range(len(lines))
     ]
     return Translations(outputs, cut, sum(len(each) > 1 for each in sources))
 
 
-def _whole(pieces: list[list[Output]]) -> list[Output]:
+def _join_pieces(pieces: list[list[Output]]) -> list[Output]:
     """The n-best list of a line from those of its pieces, whose scores add up."""
     if len(pieces) == 1:
         return pieces[0]
@@ -91,8 +93,8 @@ def search_lines(model: ModelBundle, lines: Sequence[Line]) -> list[list[Hypothe
             if best is None:
                 enlist(lines[number], 2 * capacity)
             else:  # An end token that was forced at the limit has cut the text, too.
-                room = lines[number].limit - (model.rules.forced_end is not None)
-                found[number] = [x._replace(ended=x.ended and len(x.ids) < room) for x in best]
+                longest = lines[number].limit - (model.rules.forced_end is not None)
+                found[number] = [x._replace(ended=x.ended and len(x.ids) < longest) for x in best]
     return [found[line.number] for line in lines]
 
 

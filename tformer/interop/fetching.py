@@ -98,7 +98,7 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
     """
     import huggingface_hub.utils
 
-    class Patient(huggingface_hub.utils.tqdm):
+    class DelayedBar(huggingface_hub.utils.tqdm):
         """A progress bar that waits two seconds, so that cached files show none."""
 
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -107,13 +107,13 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
     try:
         config = Path(
             huggingface_hub.hf_hub_download(
-                repository, "config.json", revision=revision, tqdm_class=Patient
+                repository, "config.json", revision=revision, tqdm_class=DelayedBar
             )
         )
         family_of(read_json(config))
         folder, commit = config.parent, config.parent.name
         fetch = functools.partial(
-            huggingface_hub.snapshot_download, repository, revision=commit, tqdm_class=Patient
+            huggingface_hub.snapshot_download, repository, revision=commit, tqdm_class=DelayedBar
         )
         try:
             fetch(allow_patterns=[*_FILES, *_OPTIONAL], ignore_patterns=_IN_OTHER_FOLDERS)

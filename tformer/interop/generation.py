@@ -22,7 +22,7 @@ UNSUPPORTED_IN_SAMPLING: Values = {
     **{"min_p": 0, "top_h": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0},
 }
 _OF_THEIR_BEAM_SEARCH = ("length_penalty", "early_stopping")
-_tell_once = functools.cache(logging.getLogger(__name__).info)
+_log_once = functools.cache(logging.getLogger(__name__).info)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Rules:
             f"{x}={self.unfollowed[x]}" for x in _OF_THEIR_BEAM_SEARCH if x in self.unfollowed
         ]
         if theirs and decode.beams > 1:
-            _tell_once(
+            _log_once(
                 f"This model's {' and '.join(theirs)} are for the beam search of transformers, "
                 f"which may differ. tformer uses decode.length_penalty={decode.length_penalty}"
             )

@@ -14,7 +14,7 @@ from tformer.models.parameters import parameter_shapes, stacked_layers
 class Piece:
     """One block's or expert's share of a parameter, and where a Hugging Face tensor holds it.
 
-    `parameter[index]` corresponds to `tensor[place]`, after the tensor is transposed if
+    `parameter[index]` corresponds to `tensor[region]`, after the tensor is transposed if
     `transposed`. `name` and `shape` are the whole tensor's. It stores the parameter times `scale`,
     less `offset`, with the features along `axis` permuted by `order`.
     """
@@ -22,7 +22,7 @@ class Piece:
     name: str
     index: tuple[int, ...]
     shape: tuple[int, ...]
-    place: tuple
+    region: tuple
     transposed: bool
     scale: float
     offset: float
@@ -31,7 +31,7 @@ class Piece:
 
     def ours(self, their: np.ndarray) -> np.ndarray:
         """Extracts the piece from the whole Hugging Face tensor, in tformer's layout."""
-        part = (their.T if self.transposed else their)[self.place]
+        part = (their.T if self.transposed else their)[self.region]
         if self.offset or self.scale != 1:
             part = (part.astype(np.float32) + self.offset) / self.scale
         return part if self.order is None else part.take(np.argsort(self.order), self.axis)
@@ -39,7 +39,7 @@ class Piece:
     def put(self, ours: np.ndarray, their: np.ndarray) -> None:
         """Writes the piece, given in tformer's layout, into the whole Hugging Face tensor."""
         part = self.scale * (ours if self.order is None else ours.take(self.order, self.axis))
-        (their.T if self.transposed else their)[self.place] = part - self.offset
+        (their.T if self.transposed else their)[self.region] = part - self.offset
 
 
 def pieces(family: Family, config: ModelConfig, keys: Values) -> dict[str, list[Piece]]:
@@ -56,16 +56,16 @@ def pieces(family: Family, config: ModelConfig, keys: Values) -> dict[str, list[
     for path, whole in shapes.items():
         name, (_, layers) = names[path], stacked[path]
         leading = name.count("{}")
-        shape, place, scale = whole[leading:], tuple[object, ...]((...,)), 1.0
+        shape, region, scale = whole[leading:], tuple[object, ...]((...,)), 1.0
         if family.fused and list(names.values()).count(name) > 1:
             parts = family.fused(config)
             own = parts[("query", "key", "value").index(path.split("/")[-2])]
-            shape, place = (*shape[:-1], sum(map(len, parts))), (..., own)
+            shape, region = (*shape[:-1], sum(map(len, parts))), (..., own)
         elif path.endswith("positions/table") and config.positions == "learned":
             unused, scale = family.unused_positions(keys), config.input_scale
-            shape, place = (unused + shape[0], shape[1]), (slice(unused, None),)
+            shape, region = (unused + shape[0], shape[1]), (slice(unused, None),)
         elif name in family.optional_rows:
-            shape, place = (1, *shape), (0,)
+            shape, region = (1, *shape), (0,)
         is_linear = family.transposed or path == "classifier/kernel"
         transposed, axis = is_linear and path.endswith("kernel"), _feature_axis(path)
         offset = family.scale_offset * path.endswith("/scale")
@@ -75,7 +75,7 @@ def pieces(family: Family, config: ModelConfig, keys: Values) -> dict[str, list[
                 _numbered(name, layers, index),
                 index,
                 shape[::-1] if transposed else shape,
-                place,
+                region,
                 *how,
             )
             for index in np.ndindex(whole[:leading])

@@ -16,7 +16,7 @@ from tformer.models.parameters import parameter_shapes, stacked_layers
 # Fields that `recast` folds into the weights.
 _FOLDED = ("embedding_scale", "attention_scale", "logit_scale", "mup_base_width", "num_kv_heads")
 # Fields that change no logit of a trained model.
-_UNSEEN = ("dropout", "attention_dropout", "balance_loss", "zero_init_outputs", "max_positions")
+_INERT = ("dropout", "attention_dropout", "balance_loss", "zero_init_outputs", "max_positions")
 # Fields of the head for token logits, which a classifier does not use.
 _OF_TOKEN_LOGITS = ("output_transform", "logit_bias", "logit_cap", "tie_embeddings")
 
@@ -25,10 +25,10 @@ def obstacles(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
     """The fields in which `recast` cannot bridge the two configs, with the target's values."""
     layers = range(max(config.encoder_layers, config.decoder_layers))
     pairs = dict.fromkeys((config.block_config(at), target.block_config(at)) for at in layers)
-    return {name: x for pair in pairs for name, x in _in_block(*pair).items()}
+    return {name: x for pair in pairs for name, x in _block_obstacles(*pair).items()}
 
 
-def _in_block(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
+def _block_obstacles(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
     """The `obstacles` between the configs of one block."""
 
     def values(block: ModelConfig) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _in_block(config: ModelConfig, target: ModelConfig) -> dict[str, Any]:
         )
 
     ours, theirs = values(config), values(target)
-    free = {*_FOLDED, *_UNSEEN, *(name for name in ("bias", "logit_bias") if theirs[name])}
+    free = {*_FOLDED, *_INERT, *(name for name in ("bias", "logit_bias") if theirs[name])}
     free |= {x for x in ours if x.startswith(("rotary", "relative")) and config.positions not in x}
     free.update(_OF_TOKEN_LOGITS if config.labels else ("pooler", "multi_label"))
     if not config.token_types:
@@ -80,14 +80,14 @@ def recast(params: Flat, config: ModelConfig, target: ModelConfig) -> Flat:
         for row, layer in zip(x, layers, strict=False):
             if (plain, layer) in of_blocks:
                 blocks = config.block_config(layer), target.block_config(layer)
-                row[...] = _of_block(plain, of_blocks[plain, layer], row.shape, *blocks)
+                row[...] = _recast_in_block(plain, of_blocks[plain, layer], row.shape, *blocks)
         if path in params and not layers:
             x[...] = params[path]
         _fold_outer_scales(plain, x, config, target)
     return found
 
 
-def _of_block(
+def _recast_in_block(
     path: str, x: np.ndarray, shape: tuple[int, ...], config: ModelConfig, target: ModelConfig
 ) -> np.ndarray:
     """One block's parameter, recast: queries take up the attention scale, and KV heads repeat."""

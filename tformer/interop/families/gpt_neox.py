@@ -30,8 +30,8 @@ def _write_rest(config: ModelConfig) -> Values:
 
 def _fused(config: ModelConfig) -> list[np.ndarray]:
     """The indices of Q, K and V in the fused tensor, which holds all three head by head."""
-    places = np.arange(3 * config.d_model).reshape(config.num_heads, 3, -1)
-    return [places[:, part].ravel() for part in range(3)]
+    indices = np.arange(3 * config.d_model).reshape(config.num_heads, 3, -1)
+    return [indices[:, part].ravel() for part in range(3)]
 
 
 GPT_NEOX = Family(
