@@ -1,1 +1,1 @@
-"""The hardware: what it can do, the mesh, where arrays lie, and the processes of a cluster."""
+"""The hardware: its features, the mesh, sharding, the processes of a cluster, and caches."""

@@ -1,4 +1,4 @@
-"""Stops glibc from giving large buffers back to the system, for each step to fault in anew."""
+"""Stops glibc from returning large freed buffers, which each step would page-fault in again."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,7 @@ _kept = False
 
 
 def keep_freed_memory() -> None:
-    """For the rest of the process.
+    """Makes glibc keep freed memory for reuse, for the rest of the process.
 
     That works in the main thread's arena only, so JAX must allocate there and not on a dispatch
     thread, which it decides when it first computes. Forcing all threads into one arena would do
@@ -30,7 +30,7 @@ def keep_freed_memory() -> None:
 
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """`keep_freed_memory` inside a user's program. Afterwards the memory goes back."""
+    """`keep_freed_memory` for one block of a user's program. Afterwards the memory is returned."""
     global _kept
     was_kept = _kept
     keep_freed_memory()
@@ -45,6 +45,6 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 def return_freed_memory() -> None:
-    """Gives back what has been kept so far."""
+    """Returns the freed memory that has been kept so far to the system."""
     if _kept:
         ctypes.CDLL(None).malloc_trim(0)

@@ -16,7 +16,10 @@ _FAULT = "Error (?:reading|writing) persistent compilation cache entry for '([^'
 
 
 def use_compilation_cache() -> None:
-    """For the rest of the process. Does nothing if the user has placed that cache."""
+    """Puts JAX's persistent compilation cache in tformer's cache, for the rest of the process.
+
+    Does nothing if the user has chosen a folder for it.
+    """
     # In a cluster only the first process fills the cache, and would then leave the others waiting.
     if jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized():
         return
@@ -48,9 +51,10 @@ def compilation_cache() -> Iterator[None]:
 
 
 def _delete_damaged_entries(folder: Path) -> None:
-    """JAX warns of an entry that a full disk cut short and compiles anew, but never replaces it.
+    """Hooks JAX's warning about a damaged cache entry, so that the entry is deleted.
 
-    Its warning names only the function, so all of that function's entries go.
+    JAX compiles anew when a full disk has cut an entry short, but never replaces it. Its warning
+    names only the function, so all of that function's entries go.
     """
     show = warnings.showwarning
 

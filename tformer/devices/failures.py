@@ -10,7 +10,7 @@ _LOST_PEER = re.compile("Gloo.*(closed|reset|[Tt]imed out)|[Cc]oordination servi
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On the host or on a device."""
+    """Whether the error means that the host or a device ran out of memory."""
     return isinstance(error, MemoryError) or bool(
         re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
     )
@@ -18,7 +18,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def explained_failures(to_save_memory: str) -> Iterator[None]:
-    """Running out of memory names the flags that help, and a lost process the way on."""
+    """Turns running out of memory, or losing another process, into a `RunError` with advice."""
     try:
         yield
     except (RuntimeError, MemoryError, ValueError) as error:  # JAX raises all three.

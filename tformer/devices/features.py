@@ -1,4 +1,4 @@
-"""Choices that follow from the processor."""
+"""What the device offers: native bfloat16 for mixed precision, and its peak FLOP/s."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-# By a pattern in the device's kind. The first that matches counts.
+# Peak bfloat16 TFLOP/s, by a pattern in the device's kind. The first that matches counts.
 _TERAFLOPS = {
     **{"TPU v3": 61.5, "TPU v4": 275, "TPU v5( lite|e)": 197, "TPU v5": 459, "TPU v6": 918},
     **{r"A100\b": 312, "H100 PCIe": 756, "H(100|200) NVL": 835, "H(100|200)": 989, r"\bB200": 2250},
@@ -15,7 +15,7 @@ _TERAFLOPS = {
 
 
 def compute_dtype(precision: str) -> jnp.dtype:
-    """The dtype for `train.precision`."""
+    """The dtype to compute in for `train.precision`: "auto" is bfloat16 where that is native."""
     if precision == "auto":
         precision = "bfloat16" if has_native_bfloat16() else "float32"
     return jnp.dtype(precision)

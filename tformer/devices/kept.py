@@ -1,6 +1,6 @@
-"""Keeps traced programs in tformer's cache, so that a later launch need not trace them again.
+"""Caches traced programs on disk, so that a later launch need not trace them again.
 
-JAX's compilation cache goes by the traced program, and tracing a model takes seconds.
+JAX's compilation cache is keyed by the traced program, and tracing a model takes seconds.
 """
 
 import contextlib
@@ -21,24 +21,26 @@ from tformer.devices.allocator import return_freed_memory
 from tformer.devices.features import has_native_bfloat16
 from tformer.devices.source_stamp import source_stamp
 
-_MOST_ENTRIES, _MOST_LOADED = 500, 32
-_own_files: list[str] | None = None
+_MOST_ENTRIES, _MOST_LOADED = 500, 32  # Traces on the disk, and programs that a `Kept` holds.
+_own_files: list[str] | None = None  # None until `keep_traces` turns the cache on.
 
 
 def keep_traces(own_files: list[str]) -> None:
-    """For the rest of a process in which no code of the user's can have replaced a function.
+    """Turns the cache of traces on, for the rest of the process.
 
-    `own_files` are those that the user's settings came from.
+    That is safe only if no code of the user's can have replaced a function. `own_files` are those
+    that the user's settings came from: editing one invalidates the traces.
     """
     global _own_files
     _own_files = own_files
 
 
 class Kept:
-    """`jax.jit(function, **options)`. Arguments by keyword are the static ones.
+    """`jax.jit(function, **options)`, with its traces cached on disk. Keywords are static.
 
-    `describe(*arguments)` gives all that the trace depends on beside its arguments, or None if
-    that includes code of the user's. Then, and until `keep_traces`, no trace is kept.
+    `describe(*arguments)` gives all that the trace depends on beside its arguments, or None if that
+    includes code of the user's. Then, and until `keep_traces`, no trace is kept. Call it with
+    concrete arrays: under a JAX transformation, use `function` or `jitted`.
     """
 
     def __init__(self, function: Any, describe: Callable[..., str | None], **options: Any) -> None:
@@ -67,6 +69,7 @@ class Kept:
         return self._loaded.get(call)
 
     def _compiled(self, path: Path, arguments: tuple, static: dict) -> Callable | None:
+        """Compiles the trace at `path`, after making and saving it if it is not there."""
         function = functools.partial(self.function, **static)
         try:
             trace, results = _read(path) or _write(path, _traced(function, arguments))
@@ -95,7 +98,10 @@ def _may_keep() -> bool:
 
 
 def _entry(name: str, call: tuple) -> Path | None:
-    """Where that call's trace belongs. A tree shows the static fields of the arguments."""
+    """The cache file for this call's trace, or None if it cannot be cached.
+
+    The arguments' static fields are in the key too, through the `repr` of their tree.
+    """
     if not (source := source_stamp(_own_files or [])):
         return None
     key = fingerprint(re.sub(" at 0x[0-9a-f]+", "", repr(call)), source, has_native_bfloat16())
@@ -105,7 +111,7 @@ def _entry(name: str, call: tuple) -> Path | None:
 
 
 def _traced(function: Callable, arguments: tuple) -> tuple[bytearray, Any]:
-    """The function from leaves to leaves, and the tree of its results."""
+    """The serialized trace of `function`, from leaves to leaves, and the tree of its results."""
     (leaves, tree), results = jax.tree.flatten(arguments), list[Any]()
 
     def flat(*leaves: Any) -> list:
@@ -116,7 +122,7 @@ def _traced(function: Callable, arguments: tuple) -> tuple[bytearray, Any]:
 
 
 def _read(path: Path) -> tuple[bytearray, Any] | None:
-    """None if the entry is absent or damaged."""
+    """A cache entry, which is marked as just used. None if it is absent or damaged."""
     with contextlib.suppress(OSError, zlib.error):
         os.utime(path)
         return pickle.loads(zlib.decompress(path.read_bytes()))
@@ -124,7 +130,7 @@ def _read(path: Path) -> tuple[bytearray, Any] | None:
 
 
 def _write(path: Path, entry: tuple[bytearray, Any]) -> tuple[bytearray, Any]:
-    """Makes room by deleting the entries that were used longest ago."""
+    """Saves and returns a cache entry, and evicts the least recently used beyond the limit."""
     with contextlib.suppress(OSError):
         with write_atomically(path) as file:
             file.buffer.write(zlib.compress(pickle.dumps(entry), 1))

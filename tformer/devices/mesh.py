@@ -18,7 +18,7 @@ _AUTO = (AxisType.Auto,) * len(AXES)
 
 
 def mesh_shape(config: MeshConfig, devices: int) -> tuple[int, int, int]:
-    """The size of each axis. Every device is used."""
+    """The sizes of the data, fsdp and tensor axes. Refuses a mesh that does not fit the devices."""
     model = config.fsdp * config.tensor
     if model * (data := config.data or max(1, devices // model)) != devices:
         tensor = math.gcd(config.tensor, devices)
@@ -32,21 +32,24 @@ def mesh_shape(config: MeshConfig, devices: int) -> tuple[int, int, int]:
 
 
 def make_mesh(config: MeshConfig) -> Mesh:
-    """Over the devices of all processes. The last axis, which talks most, joins the nearest."""
+    """The mesh over the devices of all processes.
+
+    The last axis, `tensor`, communicates most, so it joins the nearest devices.
+    """
     shape, devices = mesh_shape(config, jax.device_count()), jax.devices()
-    # It follows the torus of one TPU slice. Any other devices are in the order of their hosts.
+    # `create_device_mesh` follows the torus of one TPU slice. Other devices are ordered by host.
     if len({getattr(each, "slice_index", 0) for each in devices}) == 1:
         devices = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)  # type: ignore[assignment]
     return Mesh(np.array(devices).reshape(shape), AXES, _AUTO)
 
 
 def abstract_mesh(shape: tuple[int, int, int]) -> jax.sharding.AbstractMesh:
-    """A mesh with no devices, to reason about."""
+    """A mesh of this shape without devices, for estimating how arrays would be sharded."""
     return jax.sharding.AbstractMesh(shape, AXES, _AUTO)
 
 
 def on_mesh_of_first_argument(function: Callable) -> Callable:
-    """Runs compiled code on the mesh that holds the parameters, if one does."""
+    """Decorates a function to run on the mesh that its first argument is sharded over, if any."""
 
     @functools.wraps(function)
     def call(first: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -28,7 +28,10 @@ def in_any(*conditions: bool) -> list[bool]:
 
 
 def by_first(function: Callable[[], Any]) -> Any:
-    """Only the first process calls it. All get its JSON value, or its refusal."""
+    """Calls `function` in the first process only, and gives all processes its JSON result.
+
+    If it raises a `TformerError` or an `OSError` in a cluster, all raise that as a `RunError`.
+    """
     if jax.process_count() == 1:
         return function()
     try:
@@ -37,7 +40,7 @@ def by_first(function: Callable[[], Any]) -> Any:
         message = json.dumps({"error": str(error)})
     with jax.set_mesh(None):
         size = int(multihost_utils.broadcast_one_to_all(np.int32(len(message))))
-        # A power of two, because each size is compiled.
+        # Padded to a power of two, because the broadcast is compiled for each size.
         padded = message.ljust(max(1024, 1 << size.bit_length())).encode()
         received = multihost_utils.broadcast_one_to_all(np.frombuffer(padded, np.uint8))
     answer = json.loads(np.asarray(received, np.uint8).tobytes())

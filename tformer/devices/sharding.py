@@ -1,4 +1,7 @@
-"""Which mesh axes split each parameter. An optimizer's state follows, for its paths end alike."""
+"""How parameters are sharded for FSDP and tensor parallelism, by the ends of their paths.
+
+The paths of an optimizer's state end alike, so it is sharded alike.
+"""
 
 import math
 import re
@@ -29,7 +32,7 @@ def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
 
 
 def placed(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
-    """The shapes of the tree's arrays, each with its sharding."""
+    """The tree's arrays as `ShapeDtypeStruct`s, each with its sharding on the mesh."""
 
     def of_leaf(leaf: Any, sharding: NamedSharding) -> Any:
         if not hasattr(leaf, "shape"):
@@ -40,20 +43,24 @@ def placed(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
 
 
 def bytes_per_device(tree: Any, mesh: Mesh | AbstractMesh) -> int:
-    """What one device holds of the tree."""
+    """How many bytes of the tree each device holds, once it is sharded over the mesh."""
     leaves = jax.tree.leaves(placed(tree, mesh))
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def _spec(path: str, shape: tuple[int, ...], sizes: dict[str, int]) -> PartitionSpec:
-    """The table, where it divides. Any matrix that `fsdp` then misses is split wherever it can."""
+    """One array's partition: as in `_TABLE`, for each axis whose size divides evenly.
+
+    A matrix that FSDP has not sharded by then is sharded along its longest axis that divides.
+    """
     listed = next(
         (axes for end, axes in _TABLE.items() if re.search(f"(^|/){end}{_NNX}$", path)), ()
     )
     spec: list[tuple[str, ...]] = [()] * len(shape)
     for index, axis in zip(range(len(shape))[::-1], listed[::-1], strict=False):
         spec[index] = () if shape[index] % sizes[axis] else (axis,)
-    own_axes = range("blocks" in path.split("/"), len(shape))  # A stack's first counts layers.
+    # The first axis of a stacked array counts layers, and is never sharded.
+    own_axes = range("blocks" in path.split("/"), len(shape))
     left = {
         index: shape[index] // math.prod(map(sizes.__getitem__, spec[index])) for index in own_axes
     }

@@ -1,4 +1,4 @@
-"""Names the code that a trace runs through, so that none is used after that code has changed."""
+"""Fingerprints the source code that traces depend on, so that an edit invalidates them."""
 
 import importlib.util
 import os
@@ -12,9 +12,10 @@ _TICK_NS = 2 * 10**9  # Some file systems note a change no more exactly than thi
 
 
 def source_stamp(others: Sequence[str]) -> str | None:
-    """It changes with each source file of tformer and its libraries, and with the `others`.
+    """A fingerprint of the source files of tformer and its libraries, and of the `others`.
 
-    None means that a file changed after the import, so that it may not be the code that runs.
+    It covers their sizes and times. None if one changed after the import, since the files may then
+    differ from the code that runs.
     """
     specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
     folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]

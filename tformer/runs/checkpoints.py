@@ -32,12 +32,15 @@ BASE = "base"
 
 
 def is_best(run: RunFolder, step: int) -> bool:
-    """Whether `train.select` prefers it to every saved step."""
+    """Whether `train.select` prefers this step to every saved step."""
     return by_first(lambda: run.best_step([*saved_steps(run), step]) == step)
 
 
 def choose_step(run: RunFolder, step: int | str | None) -> int:
-    """Resolves "best", "latest" or a number. None is the step of the results, else the best."""
+    """The saved step that "best", "latest" or a number means.
+
+    None means the step of `results.json`, or else the best.
+    """
     steps = saved_steps(run)
     if not steps:
         raise RunError(f"{run.path} has no checkpoint yet")
@@ -62,7 +65,7 @@ def restore(
     mesh: Mesh,
     dtype: jnp.dtype | None = None,
 ) -> dict[str, Any]:
-    """Loads the items named in `shapes` onto the mesh, whichever one they were saved from.
+    """Loads the items named in `shapes` onto the mesh, whichever mesh they were saved from.
 
     An item whose shapes are None is loaded as it was saved. With a `dtype`, floats are cast to it.
     """
@@ -116,7 +119,10 @@ def _load(path: Place, wanted: dict[str, Any], dtype: jnp.dtype | None) -> tuple
 
 
 def notes(run: RunFolder, step: int | str) -> dict[str, Any]:
-    """Format 1 has none. The file is read as it is, for Orbax would first open every array."""
+    """A checkpoint's custom metadata, which is empty in format 1.
+
+    The file is read directly, because Orbax would first open every array.
+    """
     file = run.path / "checkpoints" / str(step) / "_CHECKPOINT_METADATA"
     try:
         return json.loads(file.read_bytes())["custom_metadata"] or {}
@@ -142,10 +148,10 @@ def restructured(loaded: Any, like: Any) -> Any:
 def save(
     run: RunFolder, step: int, items: dict[str, Any], keep: int, is_milestone: bool = False
 ) -> None:
-    """Returns once the step is on the disk, and only then deletes those that it makes needless.
+    """Writes a checkpoint, and only once it is on the disk deletes those no longer needed.
 
-    The latest `keep` stay, with the best, the one in `results.json`, and every milestone. A step
-    is marked as that itself, so that no later launch with other flags can delete it.
+    The latest `keep` stay, with the best, the one in `results.json`, and every milestone. A
+    milestone is marked in its own notes, so that no later launch with other flags can delete it.
     """
     from orbax.checkpoint import v1 as ocp
 
@@ -181,6 +187,7 @@ def save_base(run: RunFolder, params: Any) -> None:
 
 @contextlib.contextmanager
 def _saving(run: RunFolder, what: str) -> Iterator[Place]:
+    """Yields the checkpoints' folder, and turns a failure to write `what` into a `RunError`."""
     try:
         with _glob_safe_folder(run) as folder:
             yield folder
@@ -197,12 +204,12 @@ def _notes_on(items: dict[str, Any]) -> dict[str, Any]:
 
 
 def _digest(checksums: Iterable[int]) -> str:
-    """Of an item's arrays, whatever their containers."""
+    """The fingerprint of an item's arrays, which does not depend on their order or containers."""
     return fingerprint(sorted(checksums))
 
 
 def _checksum(leaf: Any) -> int:
-    """Of an array's bytes, whatever the mesh. It does not stay on the host."""
+    """The CRC-32 of an array's bytes, on any mesh. No copy of the array stays on the host."""
     if isinstance(leaf, jax.Array):
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)
@@ -217,7 +224,7 @@ def _checksum(leaf: Any) -> int:
 
 
 def _tree_literal(tree: Any) -> str | None:
-    """The containers as Python writes them, or None if some are of classes that only code has."""
+    """The tree's containers as a Python literal, or None if some are of custom classes."""
     text = repr(jax.tree.map(lambda _: 0, tree))
     with contextlib.suppress(ValueError, SyntaxError):
         if len({jax.tree.structure(each) for each in (ast.literal_eval(text), tree)}) == 1:
@@ -248,6 +255,7 @@ def _is_milestone(run: RunFolder, step: int) -> bool:
 
 
 def _root_cause(error: BaseException) -> str:
+    """The message of the innermost exception that caused this one."""
     while error.__cause__:
         error = error.__cause__
     return str(error).split(" [")[0]  # TensorStore appends its whole spec in brackets.

@@ -43,12 +43,12 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
     model.require_head("export")
     model.require_one("be exported")
     decode, has_source = model.decode, model.objective.spec.needs_source
-    if has_source:  # There, the limit cannot follow each source's length.
+    if has_source:  # In `transformers`, the limit cannot follow each source's length.
         limit = min(output_limit(model, model.lengths.source), MOST_NEW_TOKENS)
         decode = dataclasses.replace(decode, max_new_tokens=limit)
-    elif config.positions == "rotary" and not model.rules.max_length:  # No table can run out.
+    elif config.positions == "rotary" and not model.rules.max_length:  # RoPE has no last position.
         decode = dataclasses.replace(decode, max_new_tokens=decode.max_new_tokens or NEW_TOKENS)
-    if config.positions != "learned":  # There, even sinusoids are a table with a last row.
+    if config.positions != "learned":  # In `transformers`, even sinusoids are a finite table.
         sides = _SEQ2SEQ_POSITIONS, model.lengths.source, decode.max_new_tokens or 0
         rows = max(config.max_positions, model.context, *(sides if has_source else ()))
         config = dataclasses.replace(config, max_positions=rows)
@@ -88,7 +88,7 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
 
 
 def _differences(model: Model, decode: DecodeConfig) -> str:
-    """A section of the card, on what `transformers` does otherwise with this folder."""
+    """The model card's section on where `transformers` behaves differently with this folder."""
     objective, roles = model.objective.spec, model.tokenizer and model.tokenizer.roles
     has_source, generates = objective.needs_source, "decoder" in objective.stacks
     notes = {

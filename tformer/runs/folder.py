@@ -1,4 +1,4 @@
-"""The files of a run folder, short of what is in its checkpoints. It needs no JAX."""
+"""Reads and writes the files of a run folder, but not its checkpoints. It needs no JAX."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ _COMMITTED = "commit_success.txt"
 
 
 class RunFolder:
-    """Making one touches nothing on the disk."""
+    """The paths of a run's files, and their readers and writers. Making one writes nothing."""
 
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = place_of(path)
@@ -44,7 +44,7 @@ class RunFolder:
         return read_record(self.config_file)
 
     def own_files(self) -> list[Place]:
-        """All that tformer has written here on a disk, and nothing that the user has added."""
+        """The paths of tformer's own files in a local run folder, and none that the user added."""
         if not isinstance(self.path, Path):
             return []
         files = (
@@ -64,7 +64,10 @@ class RunFolder:
         ]
 
     def has_begun(self) -> bool:
-        """Whether there is anything to lose. A launch that failed at once may be corrected."""
+        """Whether the run has a checkpoint, results or metrics to lose.
+
+        A launch that failed before any of those may be corrected in the same folder.
+        """
         saved = (self.path / "checkpoints").exists() or self.results_file.exists()
         return saved or bool(self.metrics())
 
@@ -105,7 +108,7 @@ class RunFolder:
         ]
 
     def append_metrics(self, row: Metrics) -> None:
-        """Adds a row, which is in the file when this returns."""
+        """Adds a row to `metrics.jsonl`. It is in the file when this returns."""
         with writing(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
@@ -116,9 +119,9 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing_logs(self, step: int) -> Iterator[Path]:
-        """The folder for the logs after `step`.
+        """Drops the metrics after `step`, and yields the local folder to write logs in.
 
-        Object storage cannot append: its logs grow on this machine, until `upload_logs`.
+        Object storage cannot append, so its logs grow in a temporary folder until `upload_logs`.
         """
         self.rewind_metrics(step)
         if isinstance(self.path, Path):
@@ -143,13 +146,13 @@ class RunFolder:
                     stored.write_bytes(file.read_bytes())
 
     def was_validated(self) -> bool:
-        """Whether any step has been."""
+        """Whether any step has been validated."""
         return any(row["split"] == "valid" for row in self.metrics())
 
     def best_step(self, among: Sequence[int], select: str | None = None) -> int | None:
-        """Which of these steps the run's `train.select`, or another, chooses, if any was validated.
+        """The best of these steps by `select`, by default the run's `train.select`.
 
-        Of steps that tie, it is the one with the lowest loss.
+        A tie goes to the lowest loss. None if no validation of those steps has the metric.
         """
         if select is None and self.config_file.exists():
             select = self.record()["train"].get("select")
@@ -196,7 +199,7 @@ class RunFolder:
         return [x for split in ("valid", "test") for x in self.scored_folder.glob(f"{split}.*.txt")]
 
     def is_scored(self, steps: int, splits: tuple[str, ...] = ("valid",)) -> bool:
-        """Whether these splits were scored after that many steps."""
+        """Whether `results.json` has these splits, scored after training for that many steps."""
         results = self.results()
         return all(x in results and results[x].get("trained_steps", steps) == steps for x in splits)
 
@@ -216,7 +219,10 @@ def without_texts(metrics: Metrics) -> Metrics:
 
 
 def saved_steps(run: RunFolder) -> list[int]:
-    """In rising order. Orbax marks a whole one by its name on a disk, and by a file elsewhere."""
+    """The steps that have a complete checkpoint, in rising order.
+
+    Orbax marks one as complete by its folder's name on a disk, and by a file in object storage.
+    """
     folder = run.path / "checkpoints"
     paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
     whole = (each for each in paths if isinstance(each, Path) or (each / _COMMITTED).exists())
@@ -224,6 +230,7 @@ def saved_steps(run: RunFolder) -> list[int]:
 
 
 def _parse(text: bytes, path: Place, *keys: str) -> dict[str, Any]:
+    """The JSON object in `text`, which was read from `path` and must have these keys."""
     try:
         value = json.loads(text)
     except ValueError as error:

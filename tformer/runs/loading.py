@@ -40,10 +40,11 @@ from tformer.runs.storage import Place
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """All but the weights, which `read` brings onto a mesh, in a dtype or as they were trained.
+    """A run or a Hugging Face model that has been opened, but whose weights are not yet read.
 
-    `digest()` changes whenever the weights do, and `files()` are those that make up the model.
-    An import has no `run`.
+    `read(mesh, dtype)` loads the weights, as they were trained if `dtype` is None. `digest()`
+    changes whenever the weights do, and `files()` are those that make up the model. A Hugging Face
+    model has no `run`.
     """
 
     experiment: Experiment
@@ -58,7 +59,7 @@ class Checkpoint:
     pooling: Pooling = Pooling()
 
     def model(self, experiment: Experiment, dtype: DTypeLike | None = None) -> Model:
-        """With the mesh and the other settings of a changed `experiment`."""
+        """Reads the weights into a `Model` with the mesh and the settings of `experiment`."""
         params = self.read(make_mesh(experiment.mesh), _checked_dtype(dtype))
         model = model_of(experiment, params, self.tokenizer, self.lengths)
         model = dataclasses.replace(model, prefixes=self.experiment.data.prefixes)
@@ -127,7 +128,11 @@ def _checked_dtype(dtype: DTypeLike | None) -> jnp.dtype | None:
 def open_checkpoint(
     name: str | os.PathLike, step: int | str | None, code: Experiment | None
 ) -> Checkpoint:
-    """Reads no weights. The mesh on which a run trained says nothing about this machine."""
+    """Opens a run, a Hugging Face folder or a hub id, without reading its weights.
+
+    `code` is the experiment with the user's own layers or task, if the run needs those. The mesh on
+    which a run trained is dropped, since it says nothing about this machine.
+    """
     name, named_step = split_step(os.fspath(name))
     if named_step and step is not None and str(step) != named_step:
         raise ConfigError(f"{name}@{named_step} names a step already: leave --step={step} out")
@@ -154,7 +159,7 @@ def open_checkpoint(
     reader = _read_merged if ran.train.lora_rank else _read_of_task if "task" in used else _read
 
     def read(mesh: Mesh, dtype: jnp.dtype | None) -> Params:
-        """A run that is still training may delete the chosen step, once it has saved a newer."""
+        """Reads the weights, choosing anew if a run still in training has deleted the step."""
         nonlocal chosen
         while True:
             try:
@@ -216,6 +221,7 @@ def _read_merged(
 
 
 def _merge_in_place(params: Params, dtype: jnp.dtype) -> None:
+    """Merges each adapter into its kernel, and casts float32 arrays to `dtype`."""
     if isinstance(params.get("lora"), LowRank):
         adapted = {"kernel": params["kernel"], "lora": params.pop("lora")}
         params |= _merged(adapted, dtype)
@@ -234,7 +240,11 @@ def _merged(adapted: Params, dtype: jnp.dtype) -> Params:
 def _read_of_task(
     run: RunFolder, step: int, ran: Experiment, mesh: Mesh, dtype: jnp.dtype | None
 ) -> Params:
-    """A task may need its training data to be made, so it is asked only for classes of its own."""
+    """The parameters of a run with the user's own task.
+
+    Building a task may need its training data, so it is built only where the checkpoint cannot
+    describe the parameters' containers, as when they are of the user's own classes.
+    """
     noted, shapes, has_tokenizer = notes(run, step), None, run.tokenizer_file.exists()
 
     def shapes_of_task() -> Params:

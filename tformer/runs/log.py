@@ -15,7 +15,10 @@ _UPLOAD_SECONDS = 60
 
 
 class RunLog(logging.Handler):
-    """Holds lines back until a folder is claimed, and passes every record on as `logger` did."""
+    """A handler that copies records into runs' `log.txt`, and passes them on as `logger` did.
+
+    It holds the lines back until `keep_in` names a run.
+    """
 
     def __init__(self, logger: logging.Logger) -> None:
         super().__init__()
@@ -28,7 +31,7 @@ class RunLog(logging.Handler):
         self._written_at = time.monotonic()
 
     def keep_in(self, run: RunFolder, command: str) -> None:
-        """The run gets the command, the lines so far, and all that follow."""
+        """Starts writing to this run's log: the command, the lines so far, and all that follow."""
         if run.log_file not in self._written:
             _append(run.log_file, f"$ {command}\n")
             self._written[run.log_file] = 0
@@ -43,7 +46,7 @@ class RunLog(logging.Handler):
             self.flush()
 
     def end(self, note: str = "") -> None:
-        """Writes what is left, and a last line that is for the file alone."""
+        """Writes the remaining lines, and then `note`, which goes to the files alone."""
         if note:
             self._lines.append(f"{note}\n")
         self.flush()
@@ -75,7 +78,7 @@ def recording_log() -> Iterator[RunLog]:
 
 
 def _append(file: Place, text: str) -> None:
-    """The log quotes validation text, so on a disk only its owner can read it."""
+    """Appends to a log. That quotes validation text, so on a disk only its owner can read it."""
     data = text.encode(errors="backslashreplace")
     with contextlib.suppress(OSError):  # A full disk is for the next checkpoint to report.
         if isinstance(file, Path):

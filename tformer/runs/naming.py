@@ -10,11 +10,16 @@ from tformer.config.record import has_record
 from tformer.errors import RunError
 from tformer.runs.storage import place_of
 
-_LIKENESS = 0.8  # That of "numbres" to "numbers" is 0.86, and of "gpt2" to "gpt2-nl" 0.73.
+# The similarity from which a name counts as a typo. That of "numbres" to "numbers" is 0.86, and of
+# "gpt2" to "gpt2-nl" 0.73.
+_LIKENESS = 0.8
 
 
 def split_step(name: str) -> tuple[str, str | None]:
-    """The name and its step. An existing path wins, then a run with a step, then the hub."""
+    """Splits RUN@STEP into the folder and the step. Any other name gets None for a step.
+
+    A name with @ means an existing path first, then a run with a step, and then a hub revision.
+    """
     parts = re.fullmatch(r"(.+)@(\d+|best|latest)", name, re.S | re.ASCII)
     if not parts or name.startswith("https://") or place_of(name).exists():
         return name, None
@@ -32,9 +37,9 @@ def absolute_name(name: str) -> str:
 
 
 def refuse_mistyped(name: str) -> None:
-    """Refuses a name that is no folder, if a model's folder here has one much like it.
+    """Refuses a name that is no folder, if a nearby model's folder has a similar name.
 
-    A hub id is let through if it is in the Hugging Face cache, or has a revision or its address.
+    A hub id passes if it is in the Hugging Face cache, has a revision, or is written as a URL.
     """
     path = os.path.normpath(os.path.expanduser(name))
     if "://" in name or "@" in name or os.path.exists(path):

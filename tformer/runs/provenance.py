@@ -1,4 +1,4 @@
-"""What makes a launch: the user's code and repository, the command, and the libraries' versions."""
+"""Records a launch's provenance: the user's code and repository, the command, and versions."""
 
 import functools
 import importlib.metadata
@@ -18,7 +18,10 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers"
 
 
 def launched(experiment: Experiment) -> Experiment:
-    """With those in its origin, as they are now. All trials of a sweep then share them."""
+    """The experiment with the user's code, repository and command, as of now, in its origin.
+
+    A sweep calls this once, so that all its trials share them.
+    """
     if modules := _modules_of_own_code(experiment):
         experiment = _with_files_of(modules, experiment)
     origin = experiment.origin
@@ -38,7 +41,10 @@ def installation() -> dict[str, Any]:
 
 
 def _modules_of_own_code(experiment: Experiment) -> list[dict[str, Any]]:
-    """The globals of each script or module that gave it a function, but no experiment file's."""
+    """The globals of each script or module that gave the experiment one of its own functions.
+
+    Experiment files are left out, since loading has noted those already.
+    """
     functions = (
         x for part in own_parts(experiment, unused_too=True).values() for x in part.values()
     )
@@ -53,7 +59,10 @@ def _modules_of_own_code(experiment: Experiment) -> list[dict[str, Any]]:
 
 
 def _with_files_of(modules: list[dict[str, Any]], experiment: Experiment) -> Experiment:
-    """The one of them that sets `experiment`, or a script that does, is the experiment file."""
+    """The experiment with these modules' source files, and those they import, in its origin.
+
+    The module or the running script that sets `experiment` counts as the experiment file.
+    """
     script = vars(sys.modules["__main__"])
     if "experiment" in script and script.get("__file__") and is_own(script):
         modules = [*modules, script]
@@ -67,7 +76,10 @@ def _with_files_of(modules: list[dict[str, Any]], experiment: Experiment) -> Exp
 
 
 def _repository(file: Path | None, names: Iterable[str]) -> dict[str, Any] | None:
-    """That of the file, or of the current folder. Of untracked files, only `names` count."""
+    """The commit and dirtiness of the git repository around `file`, or the current folder.
+
+    Of untracked files, only `names` make it dirty. None outside a repository.
+    """
     in_folder = "-C", str(file.parent if file else Path.cwd())
     if not (commit := _git(*in_folder, "rev-parse", "HEAD")):
         return None
@@ -77,6 +89,7 @@ def _repository(file: Path | None, names: Iterable[str]) -> dict[str, Any] | Non
 
 
 def _git(*arguments: str) -> str | None:
+    """The output of a git command, or None if it fails or git is missing."""
     command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *arguments]
     try:
         done = subprocess.run(command, capture_output=True, errors="replace", check=True)

@@ -36,7 +36,7 @@ def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]
         irrelevant.add("model.vocab_size")
     budget = experiment.train.budget
     if budget and budget == budget_among(before) and before[budget] == now[budget]:
-        irrelevant.add("train.steps")  # They follow from it, though only once the data is read.
+        irrelevant.add("train.steps")  # They follow from the budget, once the data is read.
     irrelevant |= {"data.verbatim"} if record.get("began_in_format") == 1 else set()
     return {
         name: (before.get(name), now.get(name))
@@ -48,7 +48,10 @@ def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]
 def code_changes(
     stage: Mapping[str, Any], now: Mapping[str, list[str]], parts: Collection[str] | None = None
 ) -> str:
-    """How these definitions differ from those of a stage: in any part, or in one of `parts`."""
+    """A phrase on how the definitions `now` differ from a stage's, or "" if they do not.
+
+    With `parts`, only those parts of the user's code are compared.
+    """
 
     def shown(lines: list[str]) -> str:
         text = "; ".join(map(str.strip, lines))
@@ -68,7 +71,7 @@ def code_changes(
 
 
 def last_stage(record: Record) -> dict[str, Any]:
-    """Empty if the record was only printed, and never launched."""
+    """The record's latest stage. Empty if the record was only printed, and never launched."""
     return record.get("stages", [{}])[-1]
 
 
@@ -162,7 +165,7 @@ def state_of(
 
 
 def scores_otherwise(record: Record, experiment: Experiment) -> bool:
-    """Whether the same weights may get other results than the record's run gave them."""
+    """Whether the experiment may score the same weights differently from the recorded run."""
     changed = changes(record, experiment).keys() - {"decode.batch_size"}
     in_code = code_changes(last_stage(record), experiment.origin.definitions)
     return bool(in_code) or any(has_role(name, Role.SCORING) for name in changed)
@@ -188,12 +191,13 @@ def repeated_tokenizer(experiment: Experiment) -> str | None:
 
 
 def tokenizer_digest(experiment: Experiment) -> str | None:
-    """That of `tokenizer.file`, unless it is gone or a copy takes its place."""
+    """The fingerprint of `tokenizer.file`. None if it is gone, or a repeat uses its run's copy."""
     path = Path(experiment.tokenizer.file)
     return file_fingerprint(path) if path.is_file() and not repeated_tokenizer(experiment) else None
 
 
 def _check_selection(run: RunFolder, before: str, select: str, saved: list[int]) -> None:
+    """Refuses a new `train.select` whose metric was never validated, or whose best step is gone."""
     best = run.best_step(range(saved[-1] + 1), select)
     if best is None and run.was_validated():
         raise RunError(f"train.select={select} names no metric that {run.path} has validated")

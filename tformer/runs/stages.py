@@ -35,12 +35,15 @@ def write_setup(
     start: int = 0,
     **facts: Any,
 ) -> None:
-    """For a launch that goes on after step `start`. `facts` go into `config.json` as they are."""
+    """Writes `config.json`, the tokenizer and the code, for a launch that starts after `start`.
+
+    `facts` go into `config.json` as they are.
+    """
     record = to_record(experiment, tokenizer.vocab_size if tokenizer else None)
     before = run.record() if start > experiment.origin.start else {}
     stages = _stages(run, before, experiment, start)
     if before and (scores_otherwise(before, experiment) or not run.scored_step()):
-        run.results_file.unlink(missing_ok=True)  # First, so that no record bears others' scores.
+        run.results_file.unlink(missing_ok=True)  # First: old scores must not outlive the record.
     run.stopped_file.unlink(missing_ok=True)
     run.write_record(
         record | facts | installation() | {"has_tokenizer": bool(tokenizer), "stages": stages}
@@ -90,6 +93,7 @@ def code_versions(record: Record) -> str:
 
 
 def _stages(run: RunFolder, before: Record, experiment: Experiment, start: int) -> list[Stage]:
+    """The stages in the record `before`, and a new one if this launch begins one."""
     stages, origin = before.get("stages", []), experiment.origin
     code = stages[-1].get("code") if stages else None
     if code and code_changes(stages[-1], origin.definitions):
@@ -113,7 +117,7 @@ def _stages(run: RunFolder, before: Record, experiment: Experiment, start: int) 
 
 
 def _code(experiment: Experiment, earlier: list[Stage]) -> dict[str, Any]:
-    """Each version of the files has a folder of its own: code, code_2, …"""
+    """The record of a new version of the user's code, in a folder of its own: code, code_2, …"""
     origin = experiment.origin
     count = len({stage.get("code", {}).get("folder") for stage in earlier} - {None})
     folder = f"code_{count + 1}" if count else "code"

@@ -9,11 +9,11 @@ from etils import epath
 from tformer.data.writing import write_atomically, writing
 from tformer.errors import ConfigError
 
-Place: TypeAlias = Path | epath.Path
+Place: TypeAlias = Path | epath.Path  # A path on a disk, or in object storage.
 
 
 def place_of(name: str | os.PathLike) -> Place:
-    """An absolute path, or a gs:// address."""
+    """The absolute local path, or the gs:// address, that `name` means."""
     scheme, is_url, rest = (text := os.fspath(name)).partition("://")
     if is_url and (scheme != "gs" or not rest.strip("/")):
         raise ConfigError(f"a run folder is a local path or gs://BUCKET/PATH, not {text}")
@@ -21,7 +21,10 @@ def place_of(name: str | os.PathLike) -> Place:
 
 
 def write_whole(path: Place, text: str) -> None:
-    """A reader sees the old contents or the new. An object is replaced whole by its nature."""
+    """Writes a file atomically: a reader sees the old contents or the new.
+
+    In object storage, every write is atomic already.
+    """
     if not isinstance(path, Path):
         with writing(path):
             path.write_bytes(text.encode())

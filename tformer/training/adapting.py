@@ -1,4 +1,4 @@
-"""Under `train.lora_rank`, divides a task's parameters into those that train and a frozen base."""
+"""LoRA in training: splits a task's parameters into those that train and a frozen base."""
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from tformer.models.lora import init_lora, with_lora
 
 @struct.dataclass
 class Base:
-    """The weights that LoRA leaves as they are, and the scale of its adapters.
+    """The weights that LoRA freezes, and the scale of its adapters.
 
-    For a task of the user's own it `merges` the two, since that may read a kernel by itself.
+    `merges` is set for a task of the user's own, which may read a kernel directly: it gets kernels
+    with the adapters merged in.
     """
 
     params: Params
@@ -23,7 +24,7 @@ class Base:
     merges: bool = struct.field(pytree_node=False)
 
     def adapted(self, adapters: Params) -> Params:
-        """The parameters that the task takes."""
+        """The whole model's parameters: the base with these adapters attached or merged in."""
         params = with_lora(self.params, adapters, self.scale)
         return merge_lora(params) if self.merges else params
 
@@ -31,12 +32,15 @@ class Base:
 def split_for_lora(
     key: Array, params: Params, experiment: Experiment
 ) -> tuple[Params, Base | None]:
-    """New adapters with any heads, and the base. Without LoRA, all parameters and None."""
+    """The parameters to train, which are new adapters and any heads, and the frozen base.
+
+    Without LoRA, returns all parameters and None.
+    """
     if not (train := experiment.train).lora_rank:
         return params, None
     try:
         adapters = init_lora(key, params, train.lora_rank, train.lora_paths)
-        with_lora(params, adapters)  # Refuses containers that have no place for them.
+        with_lora(params, adapters)  # Refuses containers that cannot hold adapters.
     except InputError as error:
         raise ConfigError(f"train.lora_rank cannot be used: {error}") from None
     frozen = {"embedding", "encoder", "decoder", *adapters}

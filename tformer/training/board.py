@@ -17,11 +17,14 @@ import numpy as np
 from tformer.data.writing import writing
 
 _FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
-_STARTED = b"\x08\x01"
+_STARTED = b"\x08\x01"  # A `SessionLog` whose status is START.
 
 
 class Board:
-    """An event file for a launch. It hides what earlier launches logged from `first_step` on."""
+    """A launch's TensorBoard event file.
+
+    It makes TensorBoard hide what earlier launches logged from `first_step` on.
+    """
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self._file = folder / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
@@ -35,7 +38,7 @@ class Board:
         self._append(step, [_field(_SUMMARY, _field(1, _scalar(*x))) for x in scalars.items()])
 
     def _append(self, step: int, contents: list[bytes]) -> None:
-        """A record is a length and an event, each followed by its checksum."""
+        """Writes an event for each of `contents`: its length and its bytes, each with a CRC."""
         when = b"\x09" + struct.pack("<d", time.time()) + b"\x10" + _varint(step)
         with writing(self._file), self._file.open("ab") as file:
             for event in (when + each for each in contents):
@@ -47,11 +50,13 @@ class Board:
 
 
 def _scalar(tag: str, value: float) -> bytes:
+    """The protobuf message `Summary.Value` for one number."""
     name = re.sub(r"[^-/\w.]", "_", tag)  # TensorBoard takes no other characters.
     return _field(1, name.encode()) + b"\x15" + np.array(value, "<f4").tobytes()
 
 
 def _field(number: int, data: bytes) -> bytes:
+    """A length-delimited protobuf field."""
     return _varint(number << 3 | 2) + _varint(len(data)) + data
 
 

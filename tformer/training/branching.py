@@ -1,4 +1,4 @@
-"""What `train.branch_from` brings to a run: its parent's settings, and its place in the data."""
+"""Branches (`train.branch_from`): runs that continue from another's checkpoint and settings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,10 @@ from tformer.runs.resuming import changes, check_code, data_changes
 
 
 def as_branch(experiment: Experiment, run: RunFolder) -> Experiment:
-    """With the parent's value in each field that the user has not chosen."""
+    """The experiment with its parent's value in each field that the user has not chosen.
+
+    One without `train.branch_from` is returned as it is.
+    """
     if not (name := experiment.train.branch_from) or experiment.origin.branch:
         return experiment
     branch, chosen = _recorded_branch(run, name) or _new_branch(name), _chosen_fields(experiment)
@@ -48,7 +51,7 @@ def as_branch(experiment: Experiment, run: RunFolder) -> Experiment:
 
 
 def settling_run(experiment: Experiment, run: RunFolder) -> RunFolder:
-    """The run whose record and tokenizer hold: its own, but for a branch that has saved no step."""
+    """The run whose record and tokenizer apply: `run`, or its parent until a branch has saved."""
     branch = experiment.origin.branch
     return RunFolder(branch.parent) if branch and not saved_steps(run) else run
 
@@ -56,7 +59,10 @@ def settling_run(experiment: Experiment, run: RunFolder) -> RunFolder:
 def check_branch(
     experiment: Experiment, run: RunFolder, fingerprints: Mapping[str, str] | None = None
 ) -> None:
-    """Refuses a new branch with another model, tokenizer or task, or with other `fingerprints`."""
+    """Refuses a new branch whose model, tokenizer or task differs from its parent's.
+
+    With `fingerprints`, the data is compared too.
+    """
     if experiment.train.branch_steps and not experiment.origin.branch:
         raise ConfigError("train.branch_steps needs a --train.branch_from=RUN@STEP")
     if (parent := settling_run(experiment, run)) is run:
@@ -82,16 +88,18 @@ def check_branch(
 
 
 def parent_digest(experiment: Experiment) -> str | None:
-    """Of the checkpoint that a branch starts from. None for any other run."""
+    """The fingerprint of the checkpoint that a branch starts from. None for any other run."""
     branch = experiment.origin.branch
     return branch and fingerprint(notes(RunFolder(branch.parent), branch.step).get("digests"))
 
 
 def _is_fixed(part: str) -> bool:
+    """Whether a branch must keep this part of the user's code as its parent had it."""
     return part not in ("optimizer", "schedule")
 
 
 def _new_branch(name: str) -> Branch:
+    """The branch point that `name`, such as RUN@STEP, means, read from the parent's folder."""
     folder, step = split_step(name)
     if not has_record((parent := RunFolder(folder)).path):
         raise ConfigError(
@@ -104,7 +112,10 @@ def _new_branch(name: str) -> Branch:
 
 
 def _recorded_branch(run: RunFolder, name: str) -> Branch | None:
-    """A branch that has a checkpoint remembers its parent, and needs it no more."""
+    """The branch point in the run's own record, if the run has saved and `name` is its parent.
+
+    So a branch that has a checkpoint no longer needs its parent's folder.
+    """
     if not (run.config_file.exists() and saved_steps(run) and "branch" in (record := run.record())):
         return None
     noted: dict[str, Any] = record["branch"]
@@ -118,7 +129,10 @@ def _recorded_branch(run: RunFolder, name: str) -> Branch | None:
 
 
 def _chosen_fields(experiment: Experiment) -> set[str]:
-    """All fields of an experiment of the user's own; of a built-in one, those that were changed."""
+    """The fields that count as the user's choice, which a branch does not inherit.
+
+    Those are all fields of the user's own experiment, and the changed ones of a built-in one.
+    """
     values, origin = flatten(experiment), experiment.origin
     if not (origin.is_built_in and origin.file):
         return set(values)

@@ -11,7 +11,7 @@ _LEAST_SIZED_STEPS = 200  # However small the corpus is, a run needs time after 
 
 
 def rows_after(experiment: Experiment, step: int, row_length: int) -> int:
-    """The rows that were trained on up to this step. A branch counts its parent's too."""
+    """How many rows were trained on up to this step. A branch counts its parent's too."""
     origin = experiment.origin
     batches = [
         *(origin.branch.batches if origin.branch else ()),
@@ -21,10 +21,14 @@ def rows_after(experiment: Experiment, step: int, row_length: int) -> int:
 
 
 def with_budget(experiment: Experiment, row_length: int, rows_per_epoch: int | None) -> Experiment:
-    """With the fewest `train.steps` that use its budget up. Epochs need their size for that."""
+    """The experiment with the fewest `train.steps` that use up its budget, if it has one.
+
+    A budget in epochs has no effect until `rows_per_epoch` is known.
+    """
     train, start = experiment.train, experiment.origin.start
 
     def steps_for(rows: float) -> int:
+        """The first step by which that many rows have been trained on."""
         left = math.ceil(round(rows, 6)) - rows_after(experiment, start, row_length)
         return max(1, start - (-left // max(1, train.batch_tokens // row_length)))
 
@@ -43,7 +47,7 @@ def with_budget(experiment: Experiment, row_length: int, rows_per_epoch: int | N
 
 
 def check_length(experiment: Experiment) -> None:
-    """Refuses a run that ends before its branch begins, or that has no room for its decay."""
+    """Refuses a run that ends before its branch point, or is too short for its WSD decay."""
     train, optimizer, start = experiment.train, experiment.optimizer, experiment.origin.start
     if train.steps <= start:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Says so when a run resumes on other batches, because its files are read otherwise by now."""
+"""Warns when a resumed run gets other batches, because this version reads its files differently."""
 
 import logging
 
@@ -10,7 +10,10 @@ _log = logging.getLogger(__name__)
 
 
 def tell_of_changed_batches(run: RunFolder, task: Task, start: int) -> None:
-    """The fingerprints have matched, so the files' bytes are those that the run knew."""
+    """Logs a warning if the task's training rows differ from those that the run began with.
+
+    The fingerprints must have matched already, so that the cause cannot be an edited file.
+    """
     known = run.record().get("inputs", {}).get("rows")
     has_changed = known != task.rows_digest if known else _counts_differ(run, task)
     if has_changed is None:
@@ -27,9 +30,10 @@ def tell_of_changed_batches(run: RunFolder, task: Task, start: int) -> None:
 
 
 def _counts_differ(run: RunFolder, task: Task) -> bool | None:
-    """Format 1 has no digest, but it logged how many tokens its first batches held.
+    """Whether the first batches hold other numbers of tokens than the run logged.
 
-    Returns None where that tells nothing, as when running text fills every batch.
+    This is for runs of format 1, which have no digest of their rows. Returns None where the counts
+    tell nothing, as when running text fills every batch.
     """
     rows = [x for x in run.metrics() if x["split"] == "train" and x["step"] <= _REPLAYED_STEPS]
     if not rows:

@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 
 def as_plain_text(corpus: Corpus) -> Corpus:
-    """Any conversations as the words of their messages, for a tokenizer to learn from."""
+    """The corpus with its conversations, if any, as plain text for a tokenizer to learn from."""
 
     def words(cell: str) -> str:
         return "\n\n".join(f"{x['role'].capitalize()}:\n{x['content']}" for x in json.loads(cell))
@@ -23,7 +23,7 @@ def as_plain_text(corpus: Corpus) -> Corpus:
 
 
 def ensure_chat_template(tokenizer: Tokenizer) -> None:
-    """A tokenizer that has no chat template gets the plain one, and the run keeps that."""
+    """Gives a tokenizer that has no chat template the plain one, which is saved with the run."""
     if not tokenizer.chat_template:
         _log.info("The tokenizer has no chat template, so it gets one with User: and Assistant:")
         tokenizer.chat_template = PLAIN_TEMPLATE

@@ -1,7 +1,7 @@
-"""What happens in each layer during a step, and the values that the user's own `measure` takes.
+"""Per-layer statistics of a training step, and the values of the experiment's own `measure`.
 
-They come from a program of their own, which works the step out again and keeps nothing of it. So
-the training step is the same with and without them, down to its rounding.
+A separate compiled program computes them: it repeats the step and discards the new state. So the
+training step is the same with and without them, down to its rounding.
 """
 
 import collections
@@ -47,7 +47,11 @@ def diagnose(
     *rates: Array,
     by_layer: bool,
 ) -> Mapping[str, Array]:
-    """The experiment's own values, and `by_layer` the built-in ones in the forward pass's order."""
+    """One step's diagnostics: with `by_layer` the built-in ones, then those of `measure`.
+
+    The built-in ones are each layer's activation statistics, gradient norm and update norm, in the
+    order of the forward pass.
+    """
     train, params, batch = experiment.train, state.params, task.before_split(fed.batch)
     metrics, gradient = step_gradient(task.loss, train, state, batch, key, step)
     layers = frozen_layers(params, train.freeze, experiment.model)
@@ -72,7 +76,10 @@ def diagnose(
 
 
 def first_broken(diagnostics: Mapping[str, Any]) -> str | None:
-    """The value that first is not finite: in the forward pass, the backward pass or the update."""
+    """The name of the diagnostic that became non-finite first, or None if all are finite.
+
+    The forward pass comes first, then the backward pass from the last layer, then the update.
+    """
     broken = [name for name, value in diagnostics.items() if not math.isfinite(value)]
     gradients = [name for name in broken if name.startswith("gradient_norm/")]
     return gradients[-1] if gradients and broken[0] == gradients[0] else next(iter(broken), None)
@@ -104,6 +111,8 @@ def _square(x: Array) -> Array:
 
 
 def _checked_measures(values: Any, taken: set[str]) -> dict[str, Array]:
+    """What an experiment's `measure` returned, as float32 scalars. Refuses `taken` names."""
+
     def is_scalar(x: Any) -> bool:
         return isinstance(x, jax.Array | np.ndarray | numbers.Real) and not getattr(x, "ndim", 0)
 

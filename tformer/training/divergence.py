@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 class DivergedError(RunError):
-    """The metrics of a step's `split` are not finite, as the `symptoms` say."""
+    """A metric of `split` is not finite at `step`. `symptoms` names the metrics and values."""
 
     def __init__(self, job: Job, split: str, step: int, symptoms: str) -> None:
         self.split, self.step, self.symptoms, saved = split, step, symptoms, saved_steps(job.run)
@@ -32,7 +32,10 @@ class DivergedError(RunError):
 
 
 def with_layer(error: DivergedError, job: Job, should_stop: Callable[[int], bool]) -> DivergedError:
-    """The error with the first layer that is not finite, or as it is if that cannot be found."""
+    """Replays the steps since the last checkpoint, to name the first non-finite layer.
+
+    Returns a new error that names it, or `error` itself if it cannot be found.
+    """
     start = max(saved_steps(job.run), default=job.experiment.origin.start)
     _log.info(
         "%sStep %d is not finite. Finding the layer, from step %d on", job.label, error.step, start

@@ -1,4 +1,4 @@
-"""Brings a step's batch to the devices. Each process loads only the rows that its own need."""
+"""Shards a step's batch over the devices. Each process loads only the rows of its own devices."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -15,19 +15,22 @@ from tformer.kernels.mesh import ROWS
 
 @struct.dataclass
 class Fed:
-    """The first `rows` of each array are the batch. Any others let the devices divide it."""
+    """A batch on the devices: the first `rows` of each array, padded to shard evenly."""
 
     arrays: Mapping[str, Any]
     rows: int = struct.field(pytree_node=False)
 
     @property
     def batch(self) -> Any:
-        """The arrays without those further rows."""
+        """The arrays without the rows of padding."""
         return jax.tree.map(lambda x: x[: self.rows], self.arrays)
 
 
 class Feeder:
-    """Transfers are asynchronous: a batch travels while the step before it computes."""
+    """Called with a step, puts the task's batch for that step on the devices.
+
+    Transfers are asynchronous: a batch travels while the step before it computes.
+    """
 
     def __init__(self, batch: Callable[..., Mapping[str, Any]], mesh: Mesh, first: int) -> None:
         self._batch, self._sharding = batch, NamedSharding(mesh, PartitionSpec(ROWS))

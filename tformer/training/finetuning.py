@@ -24,7 +24,10 @@ _log = logging.getLogger(__name__)
 
 
 def with_starting_model(experiment: Experiment, run: RunFolder | None = None) -> Experiment:
-    """A `run` that has a checkpoint remembers the architecture, and needs the original no more."""
+    """The experiment with the architecture of `train.init_from`, if that is set.
+
+    A `run` that has a checkpoint has recorded the architecture, and no longer needs the original.
+    """
     if not (name := experiment.train.init_from):
         return experiment
     resumes = run and run.config_file.exists() and saved_steps(run)
@@ -52,7 +55,10 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
 
 
 def _check_overrides(experiment: Experiment, taken: Mapping[str, Any]) -> None:
-    """An experiment's own architecture gives way in silence, but one that was asked for may not."""
+    """Refuses a user's override of the architecture or tokenizer that `train.init_from` fixes.
+
+    The experiment's own values, which the user did not ask for, are replaced silently.
+    """
     given = flatten(experiment)
     for name in given.keys() & experiment.origin.overridden.keys():
         is_replaced = name.startswith("model.") and taken.get(name, given[name]) != given[name]
@@ -61,18 +67,21 @@ def _check_overrides(experiment: Experiment, taken: Mapping[str, Any]) -> None:
 
 
 def starting_tokenizer(experiment: Experiment) -> Tokenizer | None:
-    """None if `train.init_from` has none, or if the run has its own copy by now."""
+    """The tokenizer of `train.init_from`. None if it has none, or the run has its own copy."""
     if not experiment.train.init_from or experiment.tokenizer.file:
         return None
     tokenizer = _starting_checkpoint(experiment).tokenizer
-    # The starting model may be a run of format 1, whose tokenizer drops text.
+    # A starting model of format 1 has a tokenizer that drops unknown text. A new run must not.
     if tokenizer and not experiment.origin.format_1:
         tokenizer.refuse_lost_text()
     return tokenizer
 
 
 def starting_params(experiment: Experiment, mesh: Mesh) -> Params | None:
-    """None without `train.init_from`. A classifier's head stays if it has as many labels."""
+    """The weights of `train.init_from` on the mesh, or None if that is unset.
+
+    A classifier's head is kept only if the number of labels stays the same.
+    """
     if not (train := experiment.train).init_from:
         return None
     original, labels = _starting_checkpoint(experiment), experiment.model.labels
@@ -88,12 +97,12 @@ def starting_params(experiment: Experiment, mesh: Mesh) -> Params | None:
 
 
 def starting_digest(experiment: Experiment) -> str | None:
-    """Of the weights of `train.init_from`. None without it."""
+    """The fingerprint of the weights of `train.init_from`, or None if that is unset."""
     return _starting_checkpoint(experiment).digest() if experiment.train.init_from else None
 
 
 def with_given_params(own: Params, given: Params) -> Params:
-    """A task's parameters, with the given ones for the parts that both have, as `encoder`."""
+    """A task's `own` parameters, with top-level parts such as `encoder` taken from `given`."""
     shared = {name: given[name] for name in given if isinstance(own, dict) and name in own}
     if not shared or jax.tree.map(jnp.shape, own | shared) != jax.tree.map(jnp.shape, own):
         raise ConfigError(

@@ -31,11 +31,11 @@ from tformer.training.task import Task
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Programs:
-    """`init(key, given)` makes a state of these `shapes`, and no device ever holds all of it.
+    """A run's compiled functions, and the `shapes` of its training state.
 
-    `given` are parameters to start from, by their first name, in place of the task's own, and are
-    used up.
-    `diagnose` takes the arguments of `step`, and changes nothing.
+    `init(key, given)` makes the first state, already sharded, so no device ever holds all of it.
+    `given` are parameters to start from, which replace the task's own by top-level name and are
+    donated. `step` is the training step. `diagnose` takes the same arguments, and changes nothing.
     """
 
     shapes: TrainState
@@ -46,9 +46,10 @@ class Programs:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """It goes on after step `start`. `label` opens its lines in a log that others share.
+    """A run that is ready to train on from step `start`.
 
-    With `until` it saves and stops after that step, though its schedule is for `train.steps`.
+    `label` prefixes its lines in a log that other jobs share. With `until` it saves and stops after
+    that step, though its schedule is for `train.steps`.
     """
 
     experiment: Experiment
@@ -67,12 +68,12 @@ class Job:
 
     @property
     def keys(self) -> jax.Array:
-        """One for the first weights, and one for dropout."""
+        """Two random keys from the seed: one for the initial weights, and one for dropout."""
         return jax.random.split(jax.random.key(self.experiment.train.seed))
 
 
 class StepInputs:
-    """For any step, the arguments of `Programs.step` that follow the state."""
+    """Called with a step, gives the arguments of `Programs.step` that follow the state."""
 
     def __init__(self, job: Job) -> None:
         self._experiment, self._key = job.experiment, job.keys[1]
@@ -106,7 +107,7 @@ def first_state(
 
 
 def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
-    """Each is compiled when it is first called."""
+    """The programs that train this task on this mesh. Each is compiled at its first call."""
     optimizer = optimizer_for(experiment)
     init = functools.partial(first_state, experiment, task.init)
     shapes = jax.eval_shape(init, jax.random.key(0))
@@ -123,7 +124,7 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
 
 
 def _description(experiment: Experiment, task: Task) -> str | None:
-    """What the traces of a run depend on, or None if that includes code of the user's."""
+    """A fingerprint of what a run's traces depend on, or None if they run the user's code."""
     if experiment.task or experiment.make_optimizer or experiment.model.own_slots:
         return None
     values = [x for x in flatten(experiment).items() if not has_role(x[0], Role.OUTSIDE_STEP)]
@@ -133,13 +134,15 @@ def _description(experiment: Experiment, task: Task) -> str | None:
 
 @contextlib.contextmanager
 def loading_step(job: Job, inputs: StepInputs) -> Iterator[None]:
-    """Compiles or loads a built-in step in the background, while the caller makes the state."""
+    """Compiles or loads the built-in step on a thread, while the caller makes the state."""
 
     def load() -> None:
         with jax.set_mesh(job.mesh):
             job.programs.step.load(placed(job.programs.shapes, job.mesh), *inputs(job.start + 1))
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        # `load` also fetches a batch. A user's task may not expect that extra call, and on several
+        # devices it would be wasted, since no trace is kept there.
         if not job.experiment.task and jax.device_count() == 1:
             thread.submit(load)  # If it fails, so will the first step, which reports it.
         yield

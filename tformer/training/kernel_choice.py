@@ -17,7 +17,7 @@ _FUSED: dict[str, Implementation] = {"gpu": "cudnn", "tpu": "splash"}
 
 
 def choose_implementation(experiment: Experiment, platform: str) -> tuple[Implementation, str]:
-    """That of `train.implementation`, and the reason if `auto` had to pass a kernel over."""
+    """Resolves `train.implementation`, and gives the reason if `auto` had to skip a kernel."""
     asked, length = experiment.train.implementation, experiment.data.max_length
     if asked != "auto":
         if obstacle := _obstacle(experiment, asked):
@@ -37,6 +37,7 @@ def choose_implementation(experiment: Experiment, platform: str) -> tuple[Implem
 
 
 def _obstacle(experiment: Experiment, kernel: str) -> str | None:
+    """Why the experiment cannot use this attention kernel, or None if it can."""
     model, dtype = experiment.model, compute_dtype(experiment.train.precision)
     if kernel in ("plain", "tuned"):
         return None
@@ -60,8 +61,11 @@ def _obstacle(experiment: Experiment, kernel: str) -> str | None:
 
 @functools.cache
 def _cudnn_refusal(d_k: int, d_v: int) -> str | None:
-    """The widths that it takes depend on the GPU and on cuDNN's version, so it is asked."""
-    if jax.default_backend() != "gpu":  # A plan, for a GPU elsewhere.
+    """Why cuDNN's attention refuses heads of these widths, or None if it takes them.
+
+    That depends on the GPU and on cuDNN's version, so a small example is compiled to find out.
+    """
+    if jax.default_backend() != "gpu":  # `plan` is asking about a GPU on another machine.
         return None if d_k == d_v <= 128 and d_k % 8 == 0 else f"it refuses d_k={d_k}, d_v={d_v}"
 
     def total(key: jax.Array, value: jax.Array, mask: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from tformer.errors import ConfigError
 
 
 def with_labels(experiment: Experiment) -> Experiment:
-    """With the `model.labels` that it trains, or with none if it has another objective.
+    """The experiment with the `model.labels` that it trains, or none if it is no classifier.
 
     Labels that the model has already, and so its head, are kept if they cover the training data.
     A task of the user's own is left alone, unless it names this objective.

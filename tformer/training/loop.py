@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 def fit(job: Job) -> Base | None:
-    """Runs a job's loop. A signal to stop takes effect once the step in hand is saved."""
+    """Runs a job's loop. A signal to stop takes effect once the current step is saved."""
     with deferred_signals(job.start) as should_stop:
         return loop(job, should_stop)
 
@@ -70,7 +70,10 @@ class Trainer(contextlib.ExitStack):
         return self._has_stopped or self.step >= (self.job.until or self._train.steps)
 
     def next_inputs(self) -> Inputs:
-        """Moves on one step. If it is to be diagnosed, that is now: it will use the state up."""
+        """Advances to the next step, and returns its inputs.
+
+        Diagnostics that are due run here, because the step itself donates the state.
+        """
         self.step += 1
         inputs, job, by_layer = self._inputs(self.step), self.job, self._train.diagnostics
         self._rate = inputs.learning_rate
@@ -121,6 +124,7 @@ class Trainer(contextlib.ExitStack):
     def _name_diverged_layer(
         self, kind: object, error: BaseException | None, trace: object
     ) -> None:
+        """An exit callback that adds the first non-finite layer to a `DivergedError`."""
         if isinstance(error, DivergedError) and error.split == "train":
             del self.state  # Finding the layer needs its memory.
             raise with_layer(error, self.job, self._should_stop) from None

@@ -16,14 +16,14 @@ from tformer.training.divergence import DivergedError
 from tformer.training.job import Job
 from tformer.training.reporter import Reporter
 
-_TRACED_STEPS = 3
+_TRACED_STEPS = 3  # How many steps the profiler records after `train.profile_after`.
 
 
 class Monitor(contextlib.ExitStack):
-    """Follows the steps after a job's start, at which `tokens` had been trained on.
+    """Follows a job's steps and logs their metrics. `tokens` counts those trained on so far.
 
-    What the experiment's callback raises is kept as `failure`, so that the loop can save first. So
-    is the refusal of a `train.select` whose metric a validation turns out to lack.
+    An exception of the experiment's callback is kept as `failure`, so that the loop can save before
+    raising it. So is the error for a `train.select` whose metric validation lacks.
     """
 
     def __init__(self, job: Job, tokens: int) -> None:
@@ -60,14 +60,17 @@ class Monitor(contextlib.ExitStack):
                 self._trace.enter_context(jax.profiler.trace(self._reporter.board_folder))
 
     def catch_up(self) -> None:
-        """Waits for the steps so far. Raises at the first that is not finite."""
+        """Waits for the steps so far. Raises `DivergedError` at the first that is not finite."""
         for step, metrics in jax.device_get(self._pending).items():
             self._latest = self._finite("train", step, metrics)
             self.tokens += round(self._latest.pop("weight"))
         self._pending = {}
 
     def flush(self) -> None:
-        """Before a save: no broken state may be saved, and no row up to it may be lost."""
+        """Checks the steps so far and stores their rows, as must be done before a checkpoint.
+
+        No diverged state may be saved, and no row up to a saved step may be lost.
+        """
         self.catch_up()
         if self._reporter:
             self._reporter.flush()
@@ -89,7 +92,7 @@ class Monitor(contextlib.ExitStack):
         self.log("train", step, self._latest | row)
 
     def log(self, split: str, step: int, metrics: Metrics) -> None:
-        """The first process writes one row everywhere."""
+        """Checks that a row is finite. The first process logs it and calls `on_metrics`."""
         row = {"split": split, "step": step, "loss": None} | self._finite(split, step, metrics)
         if not self._reporter:
             return

@@ -22,10 +22,12 @@ _MUON_RMS = 0.2  # Updates as large as Adam's, so both share one learning rate.
 
 
 class _Rule(NamedTuple):
-    """`direction(config, by_name)` turns gradients into updates at a rate of -1, without decay.
+    """An optimizer's update rule, and how µP scales its updates.
 
+    `direction(config, by_name)` turns gradients into updates at a rate of -1, without weight decay.
     Under µP a matrix's update must keep its spectral norm at any width, and a vector's the size of
-    its entries. So each is multiplied by the widening to that power (Yang et al., 2022, table 8).
+    its entries. So updates are multiplied by `model.widening` to the `matrix_power` or the
+    `vector_power` (Yang et al., 2022, table 8).
     """
 
     direction: Callable[[OptimizerConfig, Callable], optax.GradientTransformation]
@@ -38,6 +40,7 @@ def _adam(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransform
 
 
 def _muon(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransformation:
+    """optax's Muon, with the Newton-Schulz iteration of `kernels/newton_schulz.py`."""
     # Each layer's slice of a stacked kernel is one matrix to Muon, and None sends a leaf to NAdam.
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
     normalized = optax.contrib.muon(
@@ -138,7 +141,11 @@ def optimizer_for(experiment: Experiment) -> Optimizer:
 
 
 def for_new_betas(state: Any, old: Sequence[float], config: OptimizerConfig) -> Any:
-    """Adam divides its moments by 1 - βᵗ. With them scaled so, other βs find the same means."""
+    """Optimizer state with Adam's moments rescaled from the `old` βs to those of `config`.
+
+    Adam's bias correction divides by 1 - βᵗ. After the rescaling, the corrected moments are the
+    same under the new βs as under the old.
+    """
 
     def is_adam(node: Any) -> bool:
         return isinstance(node, optax.ScaleByAdamState)
@@ -158,7 +165,10 @@ def for_new_betas(state: Any, old: Sequence[float], config: OptimizerConfig) -> 
 def _with_current_hyperparams(
     optimizer: optax.GradientTransformation,
 ) -> optax.GradientTransformation:
-    """`optax.inject_hyperparams` reads the rate from its state, which was made for another step."""
+    """Wraps an optimizer so that any `optax.inject_hyperparams` in it uses this step's rate.
+
+    Left alone, that reads the rate from its state, which was made for another step.
+    """
 
     def injects(node: Any) -> bool:
         return hasattr(node, "hyperparams") and hasattr(node, "inner_state")
@@ -178,9 +188,9 @@ def _with_current_hyperparams(
 
 
 def _by_name(format_1: bool, choose: Callable[[str], Any]) -> Callable[[Params], Any]:
-    """A function from parameters to the tree of what `choose` gives for each one's name.
+    """A function that replaces each parameter of a tree by `choose(name)`.
 
-    That is the last key of its path, short of any indices and of the `value` that NNX adds.
+    A parameter's name is the last key of its path, ignoring indices and the `value` that NNX adds.
     """
 
     def name(path: tuple) -> str:

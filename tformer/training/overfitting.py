@@ -1,11 +1,12 @@
-"""Says so when a run has learned its training text at the cost of any other."""
+"""Warns at the end of a run that has overfitted its training data."""
 
 import logging
 from collections.abc import Sequence
 
 from tformer.runs.folder import Metrics
 
-# A smaller rise of the validation loss is noise, or too little to act on.
+# The least rise of the validation loss, relative and absolute, that is worth a warning.
+# A smaller one is noise, or too little to act on.
 _SHARE, _NATS = 0.01, 0.01
 _log = logging.getLogger(__name__)
 

@@ -19,7 +19,10 @@ _NO_PARAMETER = "train.freeze={} fits no parameter"
 
 
 def trainable(params: Params, patterns: tuple[str, ...]) -> Params:
-    """With None for each array that `train.freeze` names: it gets no gradient, decay or state."""
+    """`params` with None for each array that is frozen whole by `train.freeze`'s `patterns`.
+
+    Such an array gets no gradient, weight decay or optimizer state.
+    """
     leaves = by_path(params)
     for pattern in patterns:
         if not _names_layers(pattern, leaves):
@@ -32,9 +35,9 @@ def trainable(params: Params, patterns: tuple[str, ...]) -> Params:
 def frozen_layers(
     params: Params, patterns: tuple[str, ...], model: ModelConfig
 ) -> dict[str, np.ndarray]:
-    """For each stacked array of which `train.freeze` names single layers, which those are.
+    """For each stacked array in which `train.freeze` names single layers, a mask of those.
 
-    They are named as taps are: layer 3 of decoder/blocks/feed_forward is decoder/3/feed_forward.
+    Layers are named as in taps: layer 3 of decoder/blocks/feed_forward is decoder/3/feed_forward.
     """
     leaves = by_path(params)
     if not (patterns := tuple(each for each in patterns if _names_layers(each, leaves))):
@@ -50,7 +53,7 @@ def frozen_layers(
 def keep_frozen_layers(
     layers: dict[str, np.ndarray], new: Params, old: Params | None = None
 ) -> Params:
-    """`new`, but with the values of `old`, or else zeros, in the `frozen_layers`."""
+    """`new`, but with the values of `old`, or else zeros, in the layers of `frozen_layers`."""
     leaves, kept = by_path(new), by_path(old or {})
     for path in layers.keys() & leaves.keys():
         mask = layers[path].reshape(-1, *[1] * (leaves[path].ndim - 1))
@@ -59,7 +62,7 @@ def keep_frozen_layers(
 
 
 def rate_scales(free: Params, config: OptimizerConfig) -> np.ndarray:
-    """The factor on the learning rate of each of these arrays, in the order of their tree."""
+    """The factor on the learning rate of each trainable array, in the order of their tree."""
     scales = dict.fromkeys(by_path(free), 1.0)
     for pattern, factor in config.scales_by_pattern:
         refusal = f"in optimizer.rate_scales, {pattern} fits no parameter that is trained"
@@ -68,17 +71,18 @@ def rate_scales(free: Params, config: OptimizerConfig) -> np.ndarray:
 
 
 def with_frozen(free: Any, params: Params) -> Params:
-    """The arrays of `free`, and those of `params` where it has None."""
+    """Undoes `trainable`: the arrays of `free`, and those of `params` where it has None."""
     return jax.tree.map(lambda old, new: old if new is None else new, params, free)
 
 
 def _names_layers(pattern: str, paths: Iterable[str]) -> bool:
+    """Whether the pattern picks single layers by number, as decoder/3 does, and fits no path."""
     has_index = re.search(r"(^|/)[\d\[?]", pattern)
     return bool(has_index) and not any(fits(path, pattern) for path in paths)
 
 
 def _expand_layer_range(pattern: str) -> list[str]:
-    """A pattern for each layer of a range. As a wildcard, [0-11] would mean the digits 0 and 1."""
+    """A pattern for each layer of a range such as [0-11], which as a glob would match 0 and 1."""
     if not (found := re.search(r"(?<![^/])\[(\d{1,4})(?:-(\d{1,4}))?\](?![^/])", pattern)):
         return [pattern]
     first, last = sorted([int(found[1]), int(found[2] or found[1])])
@@ -86,6 +90,7 @@ def _expand_layer_range(pattern: str) -> list[str]:
 
 
 def _paths_by_layer(path: str, count: int, model: ModelConfig) -> list[str]:
+    """A path such as decoder/3/… for each of the `count` layers in a stacked array."""
     stack, _, rest = f"/{path}".partition("/blocks/")
     layers: Iterable[int] = range(count)
     if model.pattern and stack in ("/encoder", "/decoder"):

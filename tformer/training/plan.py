@@ -1,4 +1,4 @@
-"""What an experiment will need, worked out with no data and no devices."""
+"""Estimates an experiment's parameters, FLOPs and memory, with no data and no devices."""
 
 import functools
 import math
@@ -78,24 +78,25 @@ def _step_memory(
     tokens *= train.passes
     width = compute_dtype(train.precision).itemsize
     gradients = bytes_per_device(state.params, mesh) * (2 if train.micro_batches > 1 else 1)
-    gradients += bytes_per_device(state, mesh) if path == "plain" else 0  # It donates nothing.
+    gradients += bytes_per_device(state, mesh) if path == "plain" else 0  # Nothing is donated.
     kept = activation_bytes(config, Workload(length, length, width, tensor, path), train.remat)
     if kept is None:
         return {"gradients": gradients}
-    # Where the tuned path's blocks are unrolled, XLA forms a quarter of those arrays anew. With
-    # bfloat16 it keeps others in float32, which takes as much.
+    # Where the tuned path's blocks are unrolled, XLA recomputes a quarter of the activations. With
+    # bfloat16 it keeps others in float32, which cancels that saving. Both conditions below follow
+    # those by which `models/stack.py` unrolls or scans.
     is_shallow = max(config.encoder_layers, config.decoder_layers) <= MOST_UNROLLED
     if path != "plain" and is_shallow and not train.remat and fsdp == 1 and width == 4:
         kept *= 0.75
     if path == "tuned" and not is_shallow and not train.remat and fsdp == tensor == 1:
         kept *= 0.45  # Its scan keeps only the results of matmuls.
-    # The loss holds the whole table and its gradient; the plain one every logit, three times.
+    # The tuned loss holds the output embedding and its gradient; the plain one, all logits thrice.
     loss = 4 * (config.vocab_size or 0) * (3 * tokens if path == "plain" else 2 * config.d_model)
     return {"gradients": gradients, "activations": round(tokens * kept + loss)}
 
 
 def sized(experiment: Experiment) -> Experiment:
-    """With the vocabulary that the tokenizer has, or will have on enough text."""
+    """The experiment with the vocabulary size that its tokenizer has, or would on enough text."""
     check_sections(experiment)
     tokenizer, is_masked_lm = experiment.tokenizer, not experiment.model.decoder_layers
     size = min(tokenizer.vocab_size, _CHARACTER_TOKENS if tokenizer.kind == "characters" else 2**31)

@@ -37,17 +37,18 @@ _DROPOUT_RATES = "model.dropout", "model.attention_dropout", "train.token_dropou
 
 
 def prepared(experiment: Experiment, run: RunFolder) -> Experiment:
-    """The experiment as `run` would train it, unless it is refused."""
+    """The experiment as `run` would train it. Raises if `check_launch` refuses it."""
     experiment = settled(experiment, run, exactly_repeated(experiment))
     check_launch(experiment, run)
     return experiment
 
 
 def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) -> Experiment:
-    """With the architecture of `train.init_from`, and paths that hold from any directory.
+    """The experiment with all that its run folder, parent or starting model decides filled in.
 
-    What the experiment leaves open is as the run has it. A new run is `like` the one that it
-    repeats, or like the other trials of its sweep.
+    That includes the architecture of `train.init_from`, a classifier's labels and absolute paths.
+    What the experiment leaves open is taken from the run's record. A new run takes it from `like`:
+    the record of the run that it repeats, or of another trial of its sweep.
     """
     experiment = as_branch(experiment, run)
     own, settling = experiment.tokenizer.file, settling_run(experiment, run)
@@ -61,7 +62,7 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
         theirs = record_values(like)
         commits = (*theirs.get("data.commits", ()), *experiment.data.commits)
         values["data.commits"] = tuple(dict.fromkeys(commits))
-        # A later version's recipe may differ in fields that it ignores. That sets no run apart.
+        # A later version's recipe may differ in ignored fields, which must not make it another run.
         for name in ignored_fields(experiment).keys() & theirs.keys():
             if name not in (*experiment.origin.overridden, *like.get("derived", ())):
                 values.setdefault(name, theirs[name])
@@ -70,7 +71,7 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
             values["data.verbatim"] = False
             values |= _recipe_of_format_1(experiment, given_values(like))
     experiment = with_labels(with_starting_model(with_values(experiment, values), settling))
-    # Until the task is made and has its say, its sizes are those of the launch before.
+    # Until the task is built, its row length and epoch size are taken from the previous launch.
     costs = (
         run.record().get("costs", {})
         if experiment.train.budget and run.config_file.exists()
@@ -94,7 +95,7 @@ def _recipe_of_format_1(experiment: Experiment, theirs: dict[str, Any]) -> dict[
 
 
 def fitted(experiment: Experiment, task: Task) -> Experiment:
-    """With the steps that its budget comes to on this task."""
+    """The experiment with the `train.steps` that its budget comes to on this task."""
     if (train := experiment.train).counts_epochs and not task.rows_per_epoch:
         raise ConfigError(f"{train.budget} needs a task with rows_per_epoch: use train.steps")
     experiment = with_budget(experiment, task.row_length, task.rows_per_epoch)
@@ -103,14 +104,14 @@ def fitted(experiment: Experiment, task: Task) -> Experiment:
 
 
 def pinned(experiment: Experiment) -> Experiment:
-    """With the commit of each of its hub data sets. The hub is asked for those that have none."""
+    """The experiment with a commit for each hub data set. The hub is asked for missing ones."""
     if experiment.origin.format_1:
         return experiment
     return with_values(experiment, {"data.commits": commits_of(experiment.data)})
 
 
 def check_launch(experiment: Experiment, run: RunFolder, varied: Collection[str] = ()) -> None:
-    """Refuses a settled experiment, as far as that shows without its data.
+    """Refuses a settled experiment for any fault that shows without its data.
 
     A sweep names the fields that it has `varied`: another trial may read what this one does not.
     """
@@ -129,7 +130,7 @@ def check_launch(experiment: Experiment, run: RunFolder, varied: Collection[str]
 
 
 def check_patterns(experiment: Experiment, params: Params) -> None:
-    """Refuses a pattern in `train.freeze` or `optimizer.rate_scales` that fits none of these."""
+    """Refuses a pattern in `train.freeze` or `optimizer.rate_scales` that fits no parameter."""
     try:
         frozen_layers(params, experiment.train.freeze, experiment.model)
         rate_scales(trainable(params, experiment.train.freeze), experiment.optimizer)
@@ -168,6 +169,7 @@ def _check_choices(experiment: Experiment, run: RunFolder, varied: Collection[st
 
 
 def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str, str]:
+    """Each field that would have no effect on this experiment, with the reason."""
     parts = ignored_fields(experiment).items()
     unread = {name: f"the experiment's own {part} does not read it" for name, part in parts}
     objective = objective_spec(experiment.model, experiment.train.objective)
@@ -197,7 +199,10 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
 
 
 def _unread_by_optimizer(experiment: Experiment, varied: Collection[str]) -> dict[str, str]:
-    """An optimizer or a schedule of the user's own may read any field."""
+    """Each `optimizer.*` field that the chosen optimizer or schedule ignores, with the reason.
+
+    An optimizer or a schedule of the user's own may read any field.
+    """
     own = {"name": experiment.make_optimizer, "schedule": experiment.schedule}
     return {
         spec.name: f"optimizer.{key}={value} does not read it"

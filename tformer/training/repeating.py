@@ -36,7 +36,7 @@ def exactly_repeated(experiment: Experiment) -> Record | None:
 
 
 def text_digests(experiment: Experiment) -> dict[str, str]:
-    """Of all the text that each split names, before any is held out or left out."""
+    """A fingerprint of all the text that each split names, before any is held out or left out."""
     whole, found = with_values(experiment, {"data.max_rows": None}), {}
     for split in ("train", "valid", "test"):
         # A name may be unset, or one that only a task of the user's own can read.
@@ -90,9 +90,10 @@ def _changed_fields(experiment: Experiment) -> set[str]:
 
 
 def stages_of(experiment: Experiment, run: RunFolder) -> Iterator[tuple[Experiment, int | None]]:
-    """The launches that are left, each but the last with the step after which it stops.
+    """The experiment of each launch that is left, with its last step, or None for the final one.
 
-    There is more than one only in the repeat of a run that had several, with as many steps in all.
+    There are several only when repeating a run that had several stages, to the same number of
+    steps.
     """
     origin = experiment.origin
     if not origin.repeated or RunFolder(origin.repeated.folder).path == run.path:
@@ -121,7 +122,10 @@ def stages_of(experiment: Experiment, run: RunFolder) -> Iterator[tuple[Experime
 
 
 def _in_stage(experiment: Experiment, stage: Stage, before: Stage, run: RunFolder) -> Experiment:
-    """Refuses code other than the stage's. A change that the original made needs no accepting."""
+    """The experiment for repeating one stage. Refuses code that differs from that stage's.
+
+    A change of code that the original run made too needs no `--accept_code_change`.
+    """
     origin = experiment.origin
     assert origin.repeated
     if (difference := code_changes(stage, origin.definitions)) and not origin.accepts_code_change:

@@ -17,7 +17,10 @@ _log = logging.getLogger(__name__)
 
 
 class Reporter(contextlib.ExitStack):
-    """A terminal shows a bar: of jobs that train together, only the first one's."""
+    """Writes a job's rows of metrics to each destination, and shows a terminal's progress bar.
+
+    Of jobs that train together, only the first shows a bar.
+    """
 
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -38,13 +41,13 @@ class Reporter(contextlib.ExitStack):
             speed_estimate_period=300,
         )
         self._task = self._bar.add_task("", total=steps, completed=start)
-        # A bar that shows stands in for stderr.
+        # A visible bar replaces stderr by a proxy, so a proxy means that another job has one.
         if self._bar.console.is_terminal and not isinstance(sys.stderr, file_proxy.FileProxy):
             self._bar.start()
             self.callback(self._hide_bar)
 
     def advance(self) -> None:
-        """Counts one step."""
+        """Moves the progress bar on by one step."""
         self._bar.advance(self._task)
 
     def write(self, row: Metrics) -> None:
@@ -70,7 +73,7 @@ class Reporter(contextlib.ExitStack):
 
 
 def _grouped(values: Metrics) -> tuple[list[str], dict[str, Metrics]]:
-    """What stands on a row's own line, and the metrics such as news/loss, by their first name."""
+    """The texts for a row's main log line, and metrics such as news/loss grouped by prefix."""
     own, groups = Metrics(), dict[str, Metrics]()
     for name, x in values.items():
         group, _, member = name.partition("/")
@@ -82,7 +85,7 @@ def _grouped(values: Metrics) -> tuple[list[str], dict[str, Metrics]]:
 
 
 def _shown(values: Metrics) -> list[str]:
-    """Each metric with its value. Numbered ones, as of the experts or the layers, share a list."""
+    """Each metric as "name value". Numbered ones, such as those per expert, share one list."""
     shown, numbered = [], dict[str, dict[int, str]]()
     for name, x in values.items():
         if match := re.fullmatch(r"(.+?)/(\d+)(/.+)?", name):

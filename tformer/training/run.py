@@ -99,8 +99,8 @@ def config_of(experiment: Experiment, workdir: str | Path) -> Record:
 def _launch(
     experiment: Experiment, until: int | None, run: RunFolder, mesh: Mesh, log: RunLog
 ) -> Job | None:
-    """Trains `until` a step, or to the end and scores. Returns None if nothing was left to do."""
-    by_first(lambda: check_usable(run, experiment, None))  # Reading the data takes its time.
+    """Trains up to step `until`, or else to the end and scores. None if nothing was left to do."""
+    by_first(lambda: check_usable(run, experiment, None))  # Before the slow reading of data.
     task = build_task(experiment, run)
     experiment = fitted(experiment, task)
     _check_processes_agree(experiment, task, run)
@@ -184,7 +184,10 @@ def claim(
 
 
 def _check_processes_agree(experiment: Experiment, task: Task, run: RunFolder) -> None:
-    """Processes that differ would hang, or train on nonsense. Only their data may lie apart."""
+    """Refuses processes whose settings or data differ, which would hang or train on nonsense.
+
+    Only local settings, such as where the data lies, may differ.
+    """
     values = {
         name: repr(x) for name, x in flatten(experiment).items() if not has_role(name, Role.LOCAL)
     }
@@ -199,7 +202,10 @@ def _check_processes_agree(experiment: Experiment, task: Task, run: RunFolder) -
 
 
 def build_task(experiment: Experiment, run: RunFolder) -> Task:
-    """A run that has begun, branches or is repeated keeps its tokenizer, as `tokenizer.file`."""
+    """Builds the experiment's task.
+
+    A resumed run, a branch or a repeat gets its saved tokenizer as `tokenizer.file`.
+    """
     run = settling_run(experiment, run)
     has_own = run.has_begun() and run.tokenizer_file.exists()
     if kept := str(run.tokenizer_file) if has_own else repeated_tokenizer(experiment):
@@ -211,7 +217,7 @@ def build_task(experiment: Experiment, run: RunFolder) -> Task:
 
 
 def score(job: Job, base: Base | None = None) -> None:
-    """Writes the results of the best checkpoint."""
+    """Evaluates the best checkpoint on each split, and writes `results.json`."""
     task, run = job.task, job.run
     if is_first() and not job.experiment.task:
         tell_of_overfitting(run.metrics(), job.label)
@@ -228,7 +234,7 @@ def score(job: Job, base: Base | None = None) -> None:
 
 
 def announce(job: Job) -> dict[str, Metrics]:
-    """Returns the results, once the experiment's callback has had them."""
+    """Passes the final results to the experiment's `on_metrics`, and returns them."""
     results, callback = by_first(job.run.results), job.experiment.on_metrics
     if callback and is_first():
         for split, metrics in results.items():

@@ -13,7 +13,7 @@ from tformer.runs.stopping import stop_signals
 
 @contextlib.contextmanager
 def deferred_signals(start: int) -> Iterator[Callable[[int], bool]]:
-    """Holds the stop signals back until the block has ended, and says at which step to end it.
+    """Holds the stop signals back until the block has ended, and yields `should_stop(step)`.
 
     A second Ctrl-C ends the process at once. Only the main thread can handle signals. In a cluster
     JAX handles SIGTERM: whichever process gets it, all are told of the same step.
@@ -33,7 +33,8 @@ def deferred_signals(start: int) -> Iterator[Callable[[int], bool]]:
             received.append(signal.SIGTERM)
         return bool(received)
 
-    if start:  # JAX counted from 0 so far: a SIGTERM during the launch has named step 1.
+    # JAX's step counter has stood at 0, so a SIGTERM during start-up has chosen step 1 to stop at.
+    if start:
         should_stop(1)
         should_stop(start)
     handled = [each for each in stop_signals() if not (in_cluster and each == signal.SIGTERM)]

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 def checkpoint_items(state: TrainState, tokens: int) -> dict[str, Any]:
-    """A checkpoint: `params` is all that using the model needs, `training` the rest of a resume."""
+    """A checkpoint's items: `params` to use the model, and `training` for what a resume adds."""
     raw = {} if state.average is None else {"params": state.params}
     return {
         "params": state.weights,
@@ -48,7 +48,7 @@ def state_after(job: Job, step: int) -> tuple[TrainState, int]:
 
 
 def saved_base(job: Job, run: RunFolder) -> Base | None:
-    """The frozen weights in that folder, if the job trains LoRA."""
+    """The frozen LoRA base that is saved in `run`, or None if the job does not train LoRA."""
     if not (base := job.programs.shapes.base):
         return None
     items = checkpoints.restore(run, checkpoints.BASE, {"params": base.params}, job.mesh)
@@ -56,7 +56,7 @@ def saved_base(job: Job, run: RunFolder) -> Base | None:
 
 
 def log_start(job: Job) -> None:
-    """Says what is trained where, and from which step."""
+    """Logs the model's size, the devices, and the step from which training starts."""
     mesh, branch = job.mesh, job.experiment.origin.branch
     layout = " × ".join(f"{name} {count}" for name, count in mesh.shape.items())
     devices, size = f"{mesh.size} × {mesh.devices.flat[0].device_kind}", job.programs.shapes.size
@@ -88,7 +88,10 @@ def log_start(job: Job) -> None:
 
 
 def _parent_state(job: Job, branch: Branch) -> tuple[TrainState, int]:
-    """The parent may have had another optimizer, or no moving average, so its arrays go by path."""
+    """The state and the count of tokens that a branch takes from its parent's checkpoint.
+
+    The parent may have had another optimizer, or no EMA, so its arrays are matched by path.
+    """
     experiment, shapes = job.experiment, dataclasses.replace(job.programs.shapes, base=None)
     wanted = {"params": shapes.params, "training": None}
     items = checkpoints.restore(RunFolder(branch.parent), branch.step, wanted, job.mesh)

@@ -33,13 +33,14 @@ from tformer.training.parameter_groups import (
 )
 from tformer.training.task import Loss
 
+# The names in a `train` row that a task or a layer may not give to a metric of its own.
 RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}
 RESERVED |= {"gradient_norm", "parameter_norm"}
 
 
 @struct.dataclass
 class TrainState:
-    """`average` is the moving average of `params`, or None if there is none.
+    """All that a training step updates. `average` is the EMA of `params`, or None without one.
 
     Under LoRA, `params` are only the adapters and any heads, and the rest is the `base`.
     """
@@ -51,11 +52,11 @@ class TrainState:
 
     @property
     def weights(self) -> Params:
-        """The parameters to evaluate and to use."""
+        """The parameters to evaluate and to use: the EMA, if there is one."""
         return self.params if self.average is None else self.average
 
     def whole(self, trained: Params) -> Params:
-        """`params` or `weights` as the task takes them, which under LoRA is with the base."""
+        """The parameters that the task takes: `trained`, joined under LoRA with the base."""
         return self.base.adapted(trained) if self.base else trained
 
     @property
@@ -80,14 +81,16 @@ def compile_step(
     model: ModelConfig = Experiment.model,
     description: str | None = None,
 ) -> Kept:
-    """`train_step` from its `state` argument on, under `jit`. `model` numbers frozen layers.
+    """`train_step` under `jit`, as a function of its arguments from `state` on.
 
-    With a `description` of all these, its trace is kept for later launches.
+    `model` serves to number the frozen layers. With a `description`, which must identify all the
+    other arguments, the trace is cached for later launches.
     """
-    # A donated state is updated in place. To find a NaN, JAX must run the step again on the old.
+    # A donated state is updated in place, but to find a NaN, JAX reruns the step on the old state.
     donate = train.implementation != "plain" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
     options = compiler_options(train.implementation)
-    is_float32 = compute_dtype(train.precision) == jnp.float32  # Then users' layers are exact too.
+    # In float32 the whole step asks for full precision, so that users' layers get it too.
+    is_float32 = compute_dtype(train.precision) == jnp.float32
     update = full_precision()(train_step) if is_float32 else train_step
     step = functools.partial(update, loss, before_split, optimizer, train, model)
     donated = 0 if donate else ()
@@ -106,9 +109,9 @@ def train_step(
     step: Array,
     *rates: Array,
 ) -> tuple[TrainState, dict[str, Array]]:
-    """Update number `step`, counted from 1. Its randomness comes from `key` and `step` alone.
+    """Takes training step number `step`, counted from 1. Returns the new state and metrics.
 
-    `rates` are the arguments of `optimizer`.
+    Its randomness comes from `key` and `step` alone. `rates` are the arguments of `optimizer`.
     """
     batch, free = before_split(fed.batch), trainable(state.params, train.freeze)
     metrics, gradient = step_gradient(loss, train, state, batch, key, step)
@@ -119,7 +122,7 @@ def train_step(
     params = with_frozen(optax.apply_updates(free, updates), state.params)
     average: Any = state.average
     if average is not None:
-        # This share makes the average unbiased: after step 1 it is that step's parameters.
+        # This share corrects the bias of the EMA: after step 1 it is that step's parameters.
         share = (1 - train.average_decay) / (1 - train.average_decay**step)
         average = optax.incremental_update(params, average, share)
         average = with_frozen(trainable(average, train.freeze), params)
@@ -140,7 +143,7 @@ def step_gradient(
     key: Array,
     step: Array,
 ) -> tuple[dict[str, Array], Params]:
-    """That step's metrics, and its gradient, which has None for each frozen parameter."""
+    """A step's metrics and its gradient, which has None for each frozen parameter."""
 
     def loss_of(free: Params, batch: dict[str, Array], keys: Array) -> tuple:
         return loss(state.whole(with_frozen(free, state.params)), batch, keys)
@@ -152,10 +155,10 @@ def step_gradient(
 def mean_gradient(
     loss: Loss, params: Params, batch: dict[str, Array], key: Array, parts: int
 ) -> tuple[dict[str, Array], Params]:
-    """The batch's mean metrics, its weight and the gradient, accumulated over `parts` of its rows.
+    """Gradient accumulation over `parts` micro-batches: the mean metrics and the gradient.
 
-    Each row has its own dropout key, and sums are divided only at the end, so the result does
-    not depend on `parts`.
+    The metrics include the batch's `weight`. Each row has its own dropout key, and sums are divided
+    only at the end, so the result does not depend on `parts`.
     """
     rows = len(jax.tree.leaves(batch)[0])
     inputs = batch, jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(rows))
@@ -185,7 +188,7 @@ def mean_gradient(
 
 
 def _summed(loss: Loss) -> Callable[..., tuple[Array, dict[str, Array]]]:
-    """The total, beside all three of a loss's results in one dict."""
+    """Adapts a task's loss to `jax.grad`: it returns the total, and a dict of all the sums."""
 
     def summed(*arguments: Any) -> tuple[Array, dict[str, Array]]:
         match loss(*arguments):
@@ -203,7 +206,7 @@ def _summed(loss: Loss) -> Callable[..., tuple[Array, dict[str, Array]]]:
 
 
 def _sharded_like_params(tree: Any) -> Any:
-    """Split over the mesh as the parameters are, whatever XLA would find convenient."""
+    """Constrains a tree to the parameters' sharding, whatever XLA would find convenient."""
     if shards(*AXES) == 1:
         return tree
     return jax.lax.with_sharding_constraint(tree, shardings(tree, jax.sharding.get_abstract_mesh()))

@@ -65,7 +65,7 @@ class Task:
 
 
 def evaluate(task: Task, params: Params, split: str, *, final: bool) -> Metrics:
-    """The task's metrics as JSON values. Only final ones may be text, or lists of it."""
+    """The task's metrics on a split, checked, as JSON values. Only final ones may hold text."""
     metrics = task.evaluate(params, split, final)
     if not isinstance(metrics, dict) or "loss" not in metrics:
         raise ConfigError("a task's evaluate must return a dict with a 'loss'")

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 def in_memory(part: Part) -> Part:
-    """A set to score, read once: a fault shows before training, and later edits do not count."""
+    """A validation or test set, read once: faults show early, and later edits have no effect."""
     examples = list(part.corpus.examples())
     if not (part.corpus.mapped or any(map(is_complete, examples))):
         raise InputError(f"the held-out end of {part.corpus.name} is blank: set --data.valid")
@@ -36,7 +36,10 @@ def in_memory(part: Part) -> Part:
 def choose_tokenizer(
     experiment: Experiment, objective: ObjectiveSpec, splits: dict[str, Parts]
 ) -> Tokenizer | None:
-    """The one that is given, or one learned from the sources. Token ids can do without."""
+    """The tokenizer that the experiment names, or else one learned from the training text.
+
+    None if all the data is token ids and none is named.
+    """
     corpora = [part.corpus for parts in splits.values() for part in parts.values()]
     of_ids, size = [x for x in corpora if x.holds_ids], experiment.model.vocab_size
     tokenizer = starting_tokenizer(experiment)
@@ -81,7 +84,7 @@ def dropped_examples(
 
 
 def log_data(experiment: Experiment, splits: dict[str, Parts], packed: PackedMixture) -> None:
-    """Each source with the epochs that the whole run makes of it, and a look at validation."""
+    """Logs each source with its epochs over the whole run, and how each validation set begins."""
     length = experiment.data.max_length
     steps = with_budget(experiment, length, len(packed)).train.steps
     for name, epochs in packed.epochs(rows_after(experiment, steps, length)).items():
@@ -100,7 +103,10 @@ def log_data(experiment: Experiment, splits: dict[str, Parts], packed: PackedMix
 
 
 def _to_learn_from(sources: Parts, characters: int | None) -> Corpus:
-    """As much of each source, whatever its weight, so that a sweep over those has one tokenizer."""
+    """The text that a tokenizer learns from: an equal share of `characters` from each source.
+
+    The mixture's weights are ignored, so that a sweep over them has one tokenizer.
+    """
     if len(sources) == 1:
         return as_plain_text(next(iter(sources.values())).corpus)
     parts, each = sources.values(), (characters or 2**62) // len(sources)
@@ -117,6 +123,7 @@ def _to_learn_from(sources: Parts, characters: int | None) -> Corpus:
 def _check_fits(
     experiment: Experiment, tokenizer: Tokenizer, splits: dict[str, Parts], has_chat: bool
 ) -> None:
+    """Refuses a tokenizer that cannot encode the data, or differs from `model.vocab_size`."""
     for source in sources_of(experiment).values():
         try:
             tokenizer.encode(source.data.prefix)

@@ -44,6 +44,7 @@ def text_task(experiment: Experiment) -> Task:
     translation it also has `source` and `source_segment_ids`; for masked LM, the targets' `places`.
     Every split is read here, so that a fault in any of them shows before training starts.
     """
+    # A launch has found the labels already, but a user may call this with any experiment.
     check_trainable(experiment := with_labels(experiment))
     _check_architecture(experiment)
     data, train, splits = experiment.data, experiment.train, open_splits(experiment)
@@ -103,18 +104,21 @@ def text_task(experiment: Experiment) -> Task:
 
 
 def has_flops(experiment: Experiment) -> bool:
-    """Whether `flops_per_token` holds. LoRA spares gradients, and a classifier counts texts."""
+    """Whether the estimate of `flops_per_token` holds for this experiment.
+
+    It does not under LoRA, which skips most gradients, or for a classifier, which counts texts.
+    """
     objective = objective_for(experiment.model, experiment.train.objective)
     return not (experiment.train.lora_rank or objective.spec.labelled)
 
 
 def fingerprints_of(experiment: Experiment) -> dict[str, str]:
-    """Those that its text task would have. Nothing is tokenized."""
+    """The fingerprint of each split, as `text_task` would give it, without tokenizing."""
     return {split: fingerprint_of(parts) for split, parts in open_splits(experiment).items()}
 
 
 def check_trainable(experiment: Experiment) -> None:
-    """Refuses what this machine cannot train, on any data."""
+    """Refuses an experiment that this machine cannot train, whatever its data."""
     check_sections(experiment)
     path, _ = choose_implementation(experiment, jax.default_backend())
     if path == "cudnn" and jax.default_backend() != "gpu":
@@ -122,7 +126,7 @@ def check_trainable(experiment: Experiment) -> None:
 
 
 def check_sections(experiment: Experiment) -> None:
-    """Refuses sections that are each valid, but not together."""
+    """Refuses sections of the config that are each valid, but not together."""
     model, train, length = experiment.model, experiment.train, experiment.data.max_length
     objective = objective_for(model, train.objective)
     objective.check(experiment)
@@ -145,7 +149,7 @@ def check_sections(experiment: Experiment) -> None:
 
 
 def check_metric(experiment: Experiment, metric: str, flag: str, *, final: bool) -> None:
-    """Refuses a metric that no validation would give: at the end, or during training."""
+    """Refuses a metric that validation does not report: at the end if `final`, else in training."""
     *sets, name = Ranking(metric).name.split("/")
     objective_for(experiment.model, experiment.train.objective).spec.check_metric(
         name, flag, final=final

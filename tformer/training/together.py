@@ -68,7 +68,7 @@ def loop_together(
                 try:
                     results = vmapped([arguments[trainer] for trainer in sharing])
                     outputs = dict(zip(sharing, results, strict=True))
-                except Exception as error:  # One by one, it will show whose fault that was.
+                except Exception as error:  # Separate steps will show which job is at fault.
                     _log.warning("Going on one by one, without vmap, after %s", one_line(error))
                     can_vmap = False
 

@@ -1,4 +1,4 @@
-"""Hides some of the tokens that a model reads, so that it leans on none of them alone."""
+"""Token dropout: hides some of a model's input tokens, so that it relies on no single one."""
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -13,7 +13,10 @@ from tformer.training.task import Loss
 def with_token_dropout(
     loss: Loss, rate: float, tokenizer: Tokenizer, implementation: Implementation
 ) -> Loss:
-    """`loss`, with that share of the ordinary tokens read as padding's id. Targets stay."""
+    """`loss`, with a share `rate` of the ordinary input tokens replaced by padding's id.
+
+    Special tokens and the targets are left as they are.
+    """
     if not rate:
         return loss
     special = sorted(tokenizer.special_ids)
