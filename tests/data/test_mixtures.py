@@ -214,3 +214,22 @@ def test_one_model_translates_both_ways_by_its_prefixes(cli, tmp_path, monkeypat
     assert "knows the prefixes 'nl: ', 'en: '" in cli(*command, "--data.prefix=en:").err
     references = (tmp_path / "run" / "scored" / "valid.2-1.references.txt").read_text().splitlines()
     assert references and set(references) < {en for en, _ in PAIRS}
+
+
+@pytest.mark.parametrize("columns", [{"target": "b"}, {"source": "a", "target": "b"}])
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"train": "t.csv", "valid": "one=v.csv,two=w.csv"},
+        {"train": "t.csv", "valid": "v.csv", "test": "one=v.csv,two=w.csv"},
+        {"train": "t.csv,t2.csv", "weights": (1, 1), "valid": "v.csv,w.csv"},
+    ],
+)
+def test_labelled_text_of_any_set_is_left_out_of_every_source(tmp_path, columns, names):
+    for name, numbers in {"t": range(9), "t2": range(9), "v": [0], "w": [1]}.items():
+        rows = [f"first {n},second {n},{'yes' if name < 'v' else 'no'}" for n in numbers]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["a,b,label", *rows]))
+    experiment = experiment_on(tmp_path, **columns, **names)
+    experiment = tformer.load_experiment(experiment, {"train.objective": "classification"})
+    for _, corpus in open_splits(experiment)["train"].values():
+        assert [each[-2] for each in corpus.examples()] == [f"second {n}" for n in range(2, 9)]

@@ -174,17 +174,17 @@ def _by_name(by_source: Mapping[str, Parts]) -> Parts:
 
 
 def _to_leave_out(scored: Mapping[str, list[Corpus]], sources: int) -> dict[str, Corpus]:
-    """For each scored split, one corpus of all the examples that training must leave out.
+    """For each scored split, one corpus of all the texts that training must leave out.
 
     With several sources, a pair counts in either direction.
     """
 
     def joined(corpora: list[Corpus]) -> Corpus:
         def examples() -> Iterable[Example]:
-            for example in itertools.chain.from_iterable(x.examples() for x in corpora):
-                yield from {example, example[::-1]} if sources > 1 else [example]
+            for texts in (x.texts(example) for x in corpora for example in x.examples()):
+                yield from {texts, texts[::-1]} if sources > 1 else [texts]
 
-        key = fingerprint([x.cache_key for x in corpora], sources > 1)
+        key = fingerprint("texts", [x.cache_key for x in corpora], sources > 1)
         return corpora[0] if len(corpora) == sources == 1 else Corpus("", key, examples)
 
     return {split: joined(corpora) for split, corpora in scored.items() if corpora}
