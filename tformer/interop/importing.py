@@ -23,8 +23,7 @@ from tformer.interop.layout import pieces
 from tformer.interop.tensors import Tensors
 from tformer.interop.vocabularies import read_tokenizer
 from tformer.layers.linear import Params
-from tformer.models.parameters import by_path
-from tformer.models.transformer import init_model
+from tformer.models.parameters import abstract_parameters, by_path
 
 # An imported model's training data is unknown, so its output may be three times as long as its
 # source, as translation toolkits commonly allow.
@@ -77,7 +76,7 @@ class Pretrained:
 
         It reads one array at a time, and the largest first, while memory is emptiest.
         """
-        shapes = jax.eval_shape(lambda: init_model(jax.random.key(0), self._config))
+        shapes = abstract_parameters(self._config)
         wanted, params = by_path(placed(shapes, mesh)), {}
         for path in sorted(wanted, key=lambda path: -math.prod(wanted[path].shape)):
             array = self._array(path, wanted[path].shape, dtype or np.dtype(np.float32))
