@@ -160,12 +160,11 @@ def tokenizer_files(
     )
     model = json.loads(tokenizer.to_json())["model"]
     unknown = model.get("unk_id", backend.token_to_id(model.get("unk_token") or "<unk>"))
+    family = FAMILIES[keys["model_type"]]
     named = {
         "bos_token": keys["bos_token_id"],
         "eos_token": tokenizer.end_id,
-        "pad_token": tokenizer.start_id
-        if FAMILIES[keys["model_type"]].pads_with_start
-        else roles.pad,
+        "pad_token": tokenizer.start_id if family.pads_with_start else roles.pad,
         "unk_token": roles.pad if unknown is None else unknown,  # CTranslate2 needs one.
         "mask_token": tokenizer.mask_id,
     }
@@ -179,7 +178,6 @@ def tokenizer_files(
                 "special": False,
                 "lstrip": bool(tokenizer.mask_pattern.fullmatch(f" {MASK_TOKEN}")),
             }
-    family = FAMILIES[keys["model_type"]]
     # Without `auto_map`, `AutoTokenizer` would replace the file's pipeline with the family's.
     is_overruled = family.overrules_tokenizer_class and _differs_from_class(backend, family)
     return json.dumps(whole, ensure_ascii=False), {
