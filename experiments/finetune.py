@@ -2,8 +2,8 @@
 
     tformer --experiment=finetune --train.init_from=openai-community/gpt2 --data.train=books/
 
-The model decides whether it translates, continues or fills text. With --data.label it learns to
-classify, and with --train.lora_rank only adapters are trained.
+The model decides the objective: translation, next-token prediction or masked LM.
+With --data.label it learns to classify, and with --train.lora_rank only LoRA adapters are trained.
 """
 
 from tformer import DataConfig, DecodeConfig, Experiment, OptimizerConfig, TrainConfig

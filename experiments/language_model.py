@@ -1,9 +1,9 @@
-"""Next-word prediction on your own text: a recipe for a few megabytes.
+"""A decoder-only language model for your own text: a recipe for a few megabytes.
 
     tformer --experiment=language_model --data.train=books/
 
 With both --data.source and --data.target, the first column is a prompt, and only the second is
-learned.
+learned. The other small recipes build on this one's model and optimizer.
 """
 
 from tformer import (

@@ -1,57 +1,32 @@
-"""Tokenised, lower-cased Multi30k, scored as papers do, in under an hour on two cores.
+"""Tokenised, lower-cased Multi30k, scored as papers do, in half an hour on two cores.
 
-It has the data of `multi30k_published` and learns from those 29,000 pairs alone.
+It is `translation` on the data of `multi30k_published`, and learns from those 29,000 pairs alone.
 """
 
-import dataclasses
+from dataclasses import replace
 
-from tformer import (
-    DecodeConfig,
-    Experiment,
-    ModelConfig,
-    OptimizerConfig,
-    TokenizerConfig,
-    TrainConfig,
-    load_experiment,
-)
+from tformer import DecodeConfig, Experiment, TokenizerConfig, TrainConfig, load_experiment
 
+base = load_experiment("translation")
 experiment = Experiment(
-    model=ModelConfig(
-        d_model=128,
-        d_ff=512,
-        num_heads=4,
-        encoder_layers=4,
-        decoder_layers=2,  # With the wider d_ff, 4 + 2 layers learn more than 4 + 4 in equal time.
-        dropout=0.1,
-        positions="rotary",
-        norm="rms",
-        norm_placement="pre",
-        bias=False,
-    ),
-    data=dataclasses.replace(load_experiment("multi30k_published").data, max_length=48),
+    model=base.model,
+    data=replace(load_experiment("multi30k_published").data, max_length=48),
     tokenizer=TokenizerConfig(vocab_size=5000),
-    optimizer=OptimizerConfig(
-        name="muon",
-        learning_rate=0.012,
-        schedule="linear",
-        warmup_steps=150,
-        weight_decay=0.15,
-        clip_norm=1.0,
-    ),
+    optimizer=replace(base.optimizer, warmup_steps=150, weight_decay=0.15),
     train=TrainConfig(
-        steps=3200,
+        steps=2900,
         batch_tokens=4032,
         token_dropout=0.1,  # It was worth 0.9 BLEU more than a dropout of 0.2, on one seed.
-        eval_every=200,
+        eval_every=290,
         eval_samples=0,
-        checkpoint_every=400,
+        checkpoint_every=290,
     ),
     decode=DecodeConfig(beam_size=5, length_penalty=1.5),  # A penalty of 2.5 halves the BLEU.
 )
 
 BRIEF = {"train.steps": 500, "train.batch_tokens": 1536, "optimizer.warmup_steps": 50}
-MOMENTUM = {"optimizer.momentum": 0.85}
-TECHNIQUES: list[dict] = [{}, MOMENTUM, MOMENTUM | {"model.block": "canon"}]
+SEQUENTIAL = {"model.block": "sequential"}
+TECHNIQUES: list[dict] = [SEQUENTIAL | {"optimizer.momentum": None}, SEQUENTIAL, {}]
 sweeps = {
     "techniques": [
         BRIEF | each | {"train.eval_every": 500, "decode.beam_size": 1, "train.seed": seed}

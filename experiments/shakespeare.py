@@ -4,33 +4,22 @@ The text was compiled by Andrej Karpathy (2015). It is downloaded unless --data.
 that holds `input.txt`.
 """
 
+from dataclasses import replace
+
 from tformer import (
     DataConfig,
     DecodeConfig,
     Experiment,
-    ModelConfig,
-    OptimizerConfig,
     TokenizerConfig,
     TrainConfig,
+    load_experiment,
 )
 
 COMMIT = "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e"
 
+base = load_experiment("language_model")
 experiment = Experiment(
-    model=ModelConfig(
-        d_model=128,
-        d_ff=384,
-        num_heads=4,
-        encoder_layers=0,
-        decoder_layers=3,
-        dropout=0.0,
-        activation="squared_relu",
-        block="canon",
-        positions="rotary",
-        norm="rms",
-        norm_placement="pre",
-        bias=False,
-    ),
+    model=replace(base.model, d_ff=384, decoder_layers=3, dropout=0.0),
     data=DataConfig(
         dir=f"https://raw.githubusercontent.com/karpathy/char-rnn/{COMMIT}/data/tinyshakespeare",
         train="input.txt",
@@ -39,15 +28,7 @@ experiment = Experiment(
         checksums=("input.txt=86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",),
     ),
     tokenizer=TokenizerConfig(kind="characters"),
-    optimizer=OptimizerConfig(
-        name="muon",
-        learning_rate=0.012,
-        schedule="linear",
-        warmup_steps=50,
-        momentum=0.85,
-        weight_decay=0.1,
-        clip_norm=1.0,
-    ),
+    optimizer=replace(base.optimizer, warmup_steps=50),
     train=TrainConfig(steps=700, batch_tokens=2048, label_smoothing=0.0, checkpoint_every=250),
     decode=DecodeConfig(beam_size=1, temperature=0.8, max_new_tokens=500),
 )

@@ -6,6 +6,7 @@ It has learned `format_1/pairs.tsv` by heart, with Muon and averaged weights.
 `commands.json` that made them: runs that today's rules would split otherwise or refuse, and a
 sweep. `readings.tar.xz` holds three runs on tables from pandas, and `bert.tar.xz` a run from a tiny
 random BERT, whose token type 0 is folded into its positions. All paths were made neutral.
+`recipes.json` has the values in which that version's experiments differed from the defaults.
 """
 
 import json
@@ -20,7 +21,10 @@ from flax import nnx
 import tformer
 from tests.helpers import contents, rows_of
 from tests.interop.samples import sample
-from tformer.config.record import to_record
+from tformer.config.experiment import flatten, has_role, ignored_fields
+from tformer.config.format_1 import RECIPES
+from tformer.config.record import DEFAULTS, to_record
+from tformer.config.roles import Role
 from tformer.runs.folder import RunFolder
 from tformer.training.finetuning import with_starting_model
 from tformer.training.preparing import settled
@@ -198,3 +202,16 @@ def test_a_fine_tuning_of_an_import_repeats_under_its_own_rules(cli, copy, lette
     experiment = with_starting_model(tformer.load_experiment(copy / "config.json"))
     again = settled(experiment, RunFolder(tmp_path / "again"), exactly_repeated(experiment))
     assert again.origin.format_1 and not again.data.verbatim
+
+
+def test_every_recipe_that_has_changed_keeps_its_former_values():
+    for name, values in json.loads((FOLDER / "recipes.json").read_text()).items():
+        experiment = tformer.load_experiment(name, RECIPES.get(name))
+        now, former = flatten(experiment), DEFAULTS | values
+        changed = {
+            field
+            for field in former.keys() - ignored_fields(experiment).keys()
+            if field in values or not field.startswith(("data.", "decode."))
+            if now[field] != former[field] and not has_role(field, Role.BOOKKEEPING | Role.INCIDENTAL)
+        }
+        assert (name, changed) == (name, set())
