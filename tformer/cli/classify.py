@@ -1,4 +1,4 @@
-"""Prints the labels of each text or pair with their probabilities, as JSON Lines."""
+"""Prints a classifier's labels for each text or pair, with probabilities, as JSON Lines."""
 
 from typing import TYPE_CHECKING
 
@@ -17,9 +17,13 @@ OPTIONS = PREDICTING_OPTIONS | {
         "Lines of text, or a table with the columns that training read. - is stdin.", "-", once=True
     ),
     "pairs": Option(
-        "Each line has two texts, with a tab between. So it is if training had pairs.", False
+        "Read each line as two texts with a tab between. This is implied if the model was trained "
+        "on pairs.",
+        False,
     ),
-    "top": Option("Labels to print for each. Unset: all.", at_least=1),
+    "top": Option(
+        "How many of the most probable labels to print for each input. Unset: all.", at_least=1
+    ),
     "output": Option("The file to write; - is stdout.", "-"),
 }
 FIELDS = (*READING_FIELDS, "data.target", "model.labels", "mesh.")

@@ -13,10 +13,16 @@ from tformer.errors import ConfigError, RunError
 HEARTBEAT_SECONDS = 60  # The others give a silent process up after this long.
 
 OPTIONS = {
-    "distributed": Option("Join a Slurm job or a TPU pod, or the processes named below.", False),
-    "coordinator": Option("HOST:PORT on which process 0 listens, outside such a cluster."),
+    "distributed": Option(
+        "Run on several hosts or processes: join a Slurm job, a TPU pod, or the processes that "
+        "meet at --coordinator.",
+        False,
+    ),
+    "coordinator": Option(
+        "The HOST:PORT on which process 0 listens, for --distributed outside Slurm and TPU pods."
+    ),
     "num_processes": Option("How many processes join the coordinator."),
-    "process_id": Option("Which of them this is, from 0."),
+    "process_id": Option("This process's rank among those that join the coordinator, from 0."),
 }
 
 

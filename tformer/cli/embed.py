@@ -1,4 +1,4 @@
-"""Prints one vector for each text, as JSON Lines."""
+"""Prints an embedding vector for each text, as JSON Lines."""
 
 from tformer.cli.arrivals import in_parts
 from tformer.cli.flags import DTYPE_OPTION, MODEL_OPTIONS, Arguments, Option

@@ -21,7 +21,12 @@ if TYPE_CHECKING:
 
 OPTIONS = (
     PREDICTING_OPTIONS
-    | {"split": Option("test, valid or train. Unset: the one that you name, or test, or valid.")}
+    | {
+        "split": Option(
+            "The split to score: test, valid or train. Unset: the one whose --data.* flag you "
+            "give, or else test if there is one, or else valid."
+        )
+    }
     | cluster.OPTIONS
 )
 FIELDS = ("data.", "decode.", "mesh.", "options.", "model.labels")

@@ -1,4 +1,4 @@
-"""Writes a page that shows attention at work on a sentence."""
+"""Writes an HTML page that visualises a model's attention on a sentence."""
 
 import re
 from pathlib import Path
@@ -13,11 +13,15 @@ OPTIONS = MODEL_OPTIONS | {
     "checkpoint": Option(
         f"{MODEL_OPTIONS['checkpoint'].doc} Unset: three made-up word vectors.", once=True
     ),
-    "text": Option("The sentence. For a masked language model, it may hold [MASK].", once=True),
+    "text": Option(
+        "The sentence to explain. For a masked language model, it may hold [MASK].", once=True
+    ),
     "target": Option(
         "For an encoder-decoder: the translation to follow. Unset: the model's own.", once=True
     ),
-    "compare": Option("A second sentence, to follow a word in both.", once=True),
+    "compare": Option(
+        "A second sentence, to compare how the model treats a word that is in both.", once=True
+    ),
     "layers": Option("The layers whose attention to show, such as 0,5,11. Unset: all."),
     "output": Option("The HTML file to write; - is stdout.", "page.html"),
 }

@@ -4,8 +4,11 @@ from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 
 OPTIONS = MODEL_OPTIONS | {
-    "output": Option("The folder to write: new, or empty.", required=True),
-    "model_type": Option("The family, such as mistral. Unset: an import's own, or the best fit."),
+    "output": Option("The folder to write, which must be new or empty.", required=True),
+    "model_type": Option(
+        "The Hugging Face model family to write, such as mistral. Unset: an imported model's own, "
+        "or else the one that fits best."
+    ),
 }
 FIELDS = ()
 

@@ -1,4 +1,4 @@
-"""Prints the most probable tokens for each [MASK] in a text."""
+"""Prints a masked language model's most probable tokens for each [MASK] in a text."""
 
 from tformer.cli.candidates import candidate_table
 from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option

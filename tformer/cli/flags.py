@@ -51,21 +51,32 @@ class Arguments:
 
 
 SHARED_OPTIONS = {
-    "accept_code_change": Option("Use a run's weights though your own code has changed.", False),
+    "accept_code_change": Option(
+        "Use a run's weights even though your own code has changed since it ran.", False
+    ),
     "jax_debug_nans": Option("Stop with a traceback at the operation that makes a NaN.", False),
-    "jax_disable_jit": Option("Run operation by operation, for print and a debugger.", False),
+    "jax_disable_jit": Option(
+        "Run eagerly, without jit, so that print and a debugger see the arrays' values.", False
+    ),
     "help": Option("Show the commands and flags.", False),
     "version": Option("Show tformer's version.", False),
 }
 MODEL_OPTIONS = {
     "checkpoint": Option(
-        "A run folder, RUN@STEP, a Hugging Face folder or a hub id.", required=True, once=True
+        "The model to load: a run folder, RUN@STEP, a Hugging Face folder or a hub id.",
+        required=True,
+        once=True,
     ),
-    "step": Option("best, latest or a number. Unset: the step that results.json describes."),
+    "step": Option(
+        "The run's checkpoint to load: best, latest or a step's number. Unset: the step that "
+        "results.json describes."
+    ),
     "experiment": Option("The experiment's name or file, if the run used its own layer or task."),
 }
 DTYPE_OPTION = {
-    "dtype": Option("float32, or bfloat16 for weights in half the memory. Unset: float32.")
+    "dtype": Option(
+        "The dtype of the weights: float32, or bfloat16 for half the memory. Unset: float32."
+    )
 }
 PREDICTING_OPTIONS = (
     MODEL_OPTIONS
@@ -73,7 +84,7 @@ PREDICTING_OPTIONS = (
     | {
         "ensemble": Option(
             "Further checkpoints with the same vocabulary, whose probabilities are averaged with "
-            "its own. Repeat the flag, or put commas between them.",
+            "those of --checkpoint. Repeat the flag, or put commas between them.",
             (),
         )
     }

@@ -1,4 +1,4 @@
-"""Continues a prompt or replies to it, and writes each token as soon as it is chosen."""
+"""Continues a prompt or replies to it with a language model, and streams the tokens."""
 
 import re
 import sys
@@ -11,10 +11,13 @@ from tformer.errors import ConfigError
 
 OPTIONS = PREDICTING_OPTIONS | {
     "prompt": Option("The text to continue. Unset: the start of a document.", "", once=True),
-    "chat": Option("Reply to the prompt as a user's message, by the chat template.", False),
-    "system": Option("With --chat, the system prompt."),
+    "chat": Option(
+        "Reply to the prompt as a user's message, using the model's chat template.", False
+    ),
+    "system": Option("The system prompt, for --chat."),
     "top": Option(
-        "Instead, print this many most probable next tokens, with their probabilities.", at_least=1
+        "Do not generate, but print this many most probable next tokens, with their probabilities.",
+        at_least=1,
     ),
 }
 FIELDS = ("decode.", "mesh.")

@@ -11,7 +11,8 @@ from tformer.errors import ConfigError
 OPTIONS = {
     "experiment": train.OPTIONS["experiment"],
     "platform": Option(
-        "cpu, gpu or tpu: whose precision and attention to assume. Unset: this one."
+        "The hardware whose precision and attention kernel to assume: cpu, gpu or tpu. Unset: "
+        "this machine's."
     ),
 }
 FIELDS = ("",)

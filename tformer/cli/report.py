@@ -4,17 +4,21 @@ from tformer.cli.flags import Arguments, Option
 from tformer.cli.output import show
 
 METRIC = Option(
-    "The validation metric to rank by; min:NAME or max:NAME for one of your own. Unset: the one "
-    "that chose the runs' steps, which is the loss by default."
+    "The validation metric to rank by; min:NAME or max:NAME for one of your own. Unset: the "
+    "one that chose the runs' best checkpoints, which is the loss by default."
 )
-BASELINE = Option("The row to give differences from: a run's folder or name, or FIELD=VALUE,…")
+BASELINE = Option(
+    "The row that the others are compared with: a run's folder or name, or FIELD=VALUE,…"
+)
 OPTIONS = {
     "workdir": Option(
-        "A sweep, a run, or any folder with runs under it.", required=True, once=True
+        "The folder to report on: a sweep, a run, or any with runs under it.",
+        required=True,
+        once=True,
     ),
     "metric": METRIC,
     "baseline": BASELINE,
-    "output": Option("The folder for the files. Unset: report/ in the workdir."),
+    "output": Option("The folder for the report's files. Unset: report/ in the workdir."),
 }
 FIELDS = ()
 

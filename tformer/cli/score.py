@@ -12,13 +12,18 @@ from tformer.data.files import read_lines, zip_lines
 
 OPTIONS = PREDICTING_OPTIONS | {
     "input": Option(
-        "Lines of text; for translation, of a source, a tab and it. - is stdin.", "-", once=True
+        "Lines of text to score. For an encoder-decoder without --sources, each has a source, a "
+        "tab and its translation. - is stdin.",
+        "-",
+        once=True,
     ),
     "sources": Option(
         "A file of sources or prompts, line-aligned with the texts of --input.", once=True
     ),
     "end": Option(
-        "Have a language model score the end token too. A translation always has it.", False
+        "Have a language model score the end token (EOS) too. A translation's score always "
+        "includes it.",
+        False,
     ),
     "output": Option("The file to write; - is stdout.", "-"),
 }

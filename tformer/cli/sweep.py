@@ -1,4 +1,4 @@
-"""Runs an experiment with many settings, and reports; the same command finishes what is missing."""
+"""Runs a hyperparameter sweep and reports on it; the same command finishes what is missing."""
 
 import json
 
@@ -11,7 +11,10 @@ from tformer.errors import RunError
 
 OPTIONS = {
     "experiment": train.OPTIONS["experiment"],
-    "workdir": Option("The folder for trials/ and report/. Unset: sweeps/ and the experiment."),
+    "workdir": Option(
+        "The sweep's folder, which holds trials/ and report/. Unset: sweeps/NAME, after the "
+        "experiment."
+    ),
     "dtype": train.OPTIONS["dtype"],
     **varying.OPTIONS,
     "metric": METRIC,
@@ -22,9 +25,13 @@ OPTIONS = {
     "print_trials": Option(
         "Check the trials, print the number and state of each, and stop.", False
     ),
-    "score_test": Option("Score the test split too, that of finished trials included.", False),
-    "retry": Option("Run the trials that failed again.", False),
-    "together": Option("Train up to this many trials under vmap. Unset: one by one.", at_least=1),
+    "score_test": Option(
+        "Score the test split too, also for trials that have already finished.", False
+    ),
+    "retry": Option("Retry the trials that failed earlier.", False),
+    "together": Option(
+        "Train up to this many trials at once under vmap. Unset: one by one.", at_least=1
+    ),
 }
 FIELDS = ("",)
 

@@ -14,16 +14,19 @@ from tformer.config.loading import repeated_folder
 
 OPTIONS = {
     "experiment": Option(
-        "A name from `list` or a Python file. A run's config.json, or the file in its code/, "
-        "repeats it.",
+        "The experiment: a name from `list`, or a Python file. A run's config.json, or the file "
+        "in its code/, repeats that run.",
         "numbers",
     ),
     "workdir": Option(
-        "The run folder. Unset: runs/ and the experiment's name, or a run's with _again or _branch."
+        "The run folder. Unset: runs/NAME, after the experiment, or for a repeat or a branch "
+        "after the original run, with _again or _branch."
     ),
-    "dtype": Option("Short for --train.base_dtype: bfloat16 halves the frozen weights under LoRA."),
+    "dtype": Option(
+        "Short for --train.base_dtype: bfloat16 halves the memory of the frozen weights under LoRA."
+    ),
     "print_config": Option(
-        "Check the config, print it as JSON with all overrides in, and stop.", False
+        "Check the config, print it as JSON with all overrides applied, and stop.", False
     ),
 } | cluster.OPTIONS
 FIELDS = ("",)

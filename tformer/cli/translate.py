@@ -1,4 +1,4 @@
-"""Writes one translated line for each line that it reads."""
+"""Translates with an encoder-decoder, and writes one line for each line that it reads."""
 
 from tformer.cli.arrivals import in_parts
 from tformer.cli.candidates import json_line

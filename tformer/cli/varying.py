@@ -26,14 +26,21 @@ from tformer.sweeps.spaces import (
 
 OPTIONS = {
     "sweep": Option(
-        "One of the experiment's sweeps. With --vary, each trial of it is varied.", once=True
+        "The name of one of the experiment's sweeps. With --vary, each of its trials is combined "
+        "with each varied value.",
+        once=True,
     ),
     "vary": Option(
-        'FIELD=A,B,C, with "quotes" around a value that holds a comma. Repeat it for more fields. '
-        "A random or adaptive search also takes FIELD=LOW..HIGH and FIELD=LOW..HIGH:log.",
+        'A field and the values to try: FIELD=A,B,C, with "quotes" around a value that holds a '
+        "comma. Repeat the flag for more fields. A random or adaptive search also takes "
+        "FIELD=LOW..HIGH and FIELD=LOW..HIGH:log.",
         (),
     ),
-    "search": Option("How --vary's values combine: grid, random or adaptive (Optuna).", "grid"),
+    "search": Option(
+        "The kind of search over --vary's values: grid, random or adaptive (Optuna's TPE, with "
+        "pruning).",
+        "grid",
+    ),
     "count": Option("How many trials a random or adaptive search has.", at_least=1),
 }
 

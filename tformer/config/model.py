@@ -68,46 +68,74 @@ class ModelConfig(Section):
         at_most=2**30,
         heading="Size and blocks",
     )
-    d_model: int = field(512, "Width of the vectors between layers.", at_least=1, at_most=2**20)
+    d_model: int = field(
+        512,
+        "The model's width (hidden size): that of the embeddings and the residual stream.",
+        at_least=1,
+        at_most=2**20,
+    )
     encoder_layers: int = field(
-        6, "Blocks in the encoder. 0: a decoder-only model.", at_least=0, at_most=2**12
+        6,
+        "Blocks in the encoder. With a decoder too, the model is an encoder-decoder. 0: a "
+        "decoder-only language model.",
+        at_least=0,
+        at_most=2**12,
     )
     decoder_layers: int = field(
-        6, "Blocks in the decoder. 0: a masked language model.", at_least=0, at_most=2**12
+        6,
+        "Blocks in the decoder. 0: an encoder-only model, such as a masked language model.",
+        at_least=0,
+        at_most=2**12,
     )
-    block: str = _slot("block", "How a block joins its sub-layers.", roles=Role.PER_BLOCK)
+    block: str = _slot(
+        "block",
+        "How a block joins its sub-layers: in turn, side by side as in GPT-NeoX, or each after a "
+        "short convolution (Canon layers).",
+        roles=Role.PER_BLOCK,
+    )
     pattern: tuple[Overrides, ...] = field(
-        (), 'Overrides that repeat through the blocks of a stack, as in [{"window": 32}, {}].'
+        (),
+        "Per-block overrides of model fields, as a JSON list that repeats through each stack. "
+        '[{"window": 32}, {}] alternates local and global attention.',
     )
     dropout: float = field(
         0.1,
-        "Dropout on the embeddings and on each sub-layer's output.",
+        "The dropout rate on the embeddings and on each sub-layer's output.",
         Role.RECIPE,
         at_least=0,
         below=1,
     )
     bias: bool = field(True, "Give linear maps and layer norms a bias.")
-    zero_init_outputs: bool = field(False, "Start the last linear map of each sub-layer at zero.")
+    zero_init_outputs: bool = field(
+        False, "Initialise the last linear map of each sub-layer to zero."
+    )
     mup_base_width: int | None = field(
-        None, "Turns µP on: a learning rate tuned at this d_model holds at any other.", at_least=1
+        None,
+        "Turns on µP (muP), so that a learning rate tuned at this d_model holds at any other. "
+        "Unset: off.",
+        at_least=1,
     )
 
     mixer: str = _slot(
         "mixer",
-        "The sub-layer in self-attention's place.",
+        "The sub-layer that mixes tokens: self-attention, or Gated DeltaNet, a linear attention "
+        "with a state of fixed size.",
         roles=Role.PER_BLOCK,
         heading="Attention",
     )
-    num_heads: int = field(8, "Attention heads.", at_least=1, at_most=2**14, roles=Role.PER_BLOCK)
+    num_heads: int = field(
+        8, "Attention heads in each block.", at_least=1, at_most=2**14, roles=Role.PER_BLOCK
+    )
     num_kv_heads: int | None = field(
         None,
-        "Key-value heads, for grouped-query attention (GQA). Unset: num_heads.",
+        "Key-value heads. Fewer than num_heads is grouped-query attention (GQA), which shrinks "
+        "the KV cache, and 1 is multi-query attention (MQA). Unset: num_heads.",
         at_least=1,
         roles=Role.PER_BLOCK,
     )
     d_k: int | None = field(
         None,
-        "Width of a head's queries and keys. Unset: d_model / num_heads.",
+        "Width of a head's queries and keys (head dimension). Unset: d_model / num_heads.",
         at_least=1,
         at_most=2**20,
         roles=Role.PER_BLOCK,
@@ -119,22 +147,32 @@ class ModelConfig(Section):
         at_most=2**20,
         roles=Role.PER_BLOCK,
     )
-    attention: str = _slot("attention", "How the heads weigh their values.", roles=Role.PER_BLOCK)
+    attention: str = _slot(
+        "attention",
+        "The function that turns the heads' queries, keys and values into their outputs.",
+        roles=Role.PER_BLOCK,
+    )
     attention_dropout: float = field(
-        0.0, "Dropout on the attention weights.", Role.RECIPE, at_least=0, below=1
+        0.0, "The dropout rate on the attention weights.", Role.RECIPE, at_least=0, below=1
     )
     attention_scale: float | None = field(
-        None, "Multiplies the scores. Unset: 1/√d_k.", above=0, roles=Role.PER_BLOCK
+        None,
+        "The factor on the attention scores QKᵀ. Unset: 1/√d_k, or 8/d_k under µP.",
+        above=0,
+        roles=Role.PER_BLOCK,
     )
     attention_bias: Literal["none", "qkv", "qkvo"] | None = field(
-        None, "Which of the projections Q, K, V and O have a bias. Unset: as model.bias says."
+        None,
+        "Which of attention's projections Q, K, V and O have a bias. Unset: all or none, as "
+        "model.bias says.",
     )
     qk_norm: bool = field(
-        False, "Apply RMSNorm to each head's queries and keys.", roles=Role.PER_BLOCK
+        False, "QK-norm: apply RMSNorm to each head's queries and keys.", roles=Role.PER_BLOCK
     )
     window: int | None = field(
         None,
-        "Self-attention sees only tokens fewer than this many places away.",
+        "Sliding-window (local) attention: a token attends only to those fewer than this many "
+        "positions away, which also bounds the KV cache. Unset: global attention.",
         at_least=1,
         at_most=2**31 - 1,
         roles=Role.PER_BLOCK,
@@ -143,23 +181,24 @@ class ModelConfig(Section):
 
     feed_forward: str = _slot(
         "feed_forward",
-        "Gated with silu is SwiGLU, and experts are a mixture of gated networks (MoE).",
+        "The feed-forward network (MLP). gated is SwiGLU with model.activation=silu and GEGLU "
+        "with gelu, and experts is a mixture of experts (MoE) of gated networks.",
         roles=Role.PER_BLOCK,
         heading="Feed-forward network and experts",
     )
     d_ff: int = field(
         2048,
-        "Width inside the feed-forward network, or inside each expert.",
+        "Hidden width of the feed-forward network, or of each expert.",
         at_least=1,
         at_most=2**24,
         roles=Role.PER_BLOCK,
     )
     activation: Literal["relu", "gelu", "gelu_tanh", "silu", "squared_relu"] = field(
-        "relu", "The feed-forward network's non-linearity.", roles=Role.PER_BLOCK
+        "relu", "The feed-forward network's activation function.", roles=Role.PER_BLOCK
     )
     num_experts: int | None = field(
         None,
-        "Experts in a block. Unset: 8.",
+        "Experts in each MoE block. Unset: 8.",
         at_least=1,
         at_most=2**14,
         roles=Role.PER_BLOCK,
@@ -167,76 +206,119 @@ class ModelConfig(Section):
     )
     active_experts: int | None = field(
         None,
-        "Experts that each token uses: the k of top-k routing. Unset: 2.",
+        "Experts that each token uses: the k of MoE's top-k routing. Unset: 2.",
         at_least=1,
         roles=Role.PER_BLOCK,
         only_for=_EXPERTS,
     )
     normalize_routing: bool = field(
-        False, "Scale the weights of a token's experts to sum to one.", only_for=_EXPERTS
+        False,
+        "Scale the router's weights of a token's active experts to sum to one, as in Mixtral.",
+        only_for=_EXPERTS,
     )
     balance_loss: float = field(
-        0.01, "Weight of each block's load-balancing loss.", at_least=0, only_for=_EXPERTS
+        0.01,
+        "Weight of each MoE block's auxiliary load-balancing loss.",
+        at_least=0,
+        only_for=_EXPERTS,
     )
 
-    positions: str = _slot("positions", "How a token learns where it stands.", heading="Positions")
+    positions: str = _slot(
+        "positions",
+        "The positional encoding. rotary is RoPE, relative is T5's relative position bias, and "
+        "alibi is ALiBi.",
+        heading="Positions",
+    )
     max_positions: int = field(
-        512, "Rows in a table of learned positions.", at_least=2, at_most=2**31 - 1
+        512,
+        "Rows in the table of learned positions, and so the longest sequence that they can encode.",
+        at_least=2,
+        at_most=2**31 - 1,
     )
     rotary_base: float = field(
-        10000.0, "The base of RoPE's frequencies.", above=1, roles=Role.PER_BLOCK
+        10000.0, "The base (theta) of RoPE's frequencies.", above=1, roles=Role.PER_BLOCK
     )
     rotary_fraction: float = field(
         1.0,
-        "The share of each head's features that RoPE turns.",
+        "The share of each head's features that RoPE rotates. Below 1: partial RoPE.",
         above=0,
         at_most=1,
         roles=Role.PER_BLOCK,
         only_for={"positions": ("rotary",), "mixer": ("attention",)},
     )
     rotary_stretch: float = field(
-        1.0, "Slows RoPE down by this factor.", above=0, roles=Role.PER_BLOCK
+        1.0,
+        "RoPE scaling for a longer context: divides its frequencies by this factor.",
+        above=0,
+        roles=Role.PER_BLOCK,
     )
     rotary_ramp: tuple[float, ...] = field(
         (),
-        "Two wavelengths between which that stretch sets in, as in Llama 3.",
+        "Two wavelengths between which model.rotary_stretch sets in, as in Llama 3's RoPE "
+        "scaling: shorter ones stay as they are. Unset: all are stretched.",
         above=0,
         roles=Role.PER_BLOCK,
     )
     relative_buckets: int = field(
-        32, "Distances that relative positions tell apart.", at_least=4, at_most=2**20
+        32,
+        "Buckets into which T5's relative position bias sorts the distances between tokens.",
+        at_least=4,
+        at_most=2**20,
     )
     relative_distance: int = field(
-        128, "Relative positions are alike from here on.", at_least=3, at_most=2**24
+        128,
+        "The distance from which on T5's relative position bias uses its last bucket.",
+        at_least=3,
+        at_most=2**24,
     )
 
-    norm: str = _slot("norm", "The normalisation around each sub-layer.", heading="Norms")
+    norm: str = _slot(
+        "norm", "The normalisation around each sub-layer: LayerNorm or RMSNorm.", heading="Norms"
+    )
     norm_placement: Literal["post", "pre", "sandwich"] = field(
         "post",
-        "Normalise after each residual sum, or before each sub-layer and after the stack. A "
-        "sandwich is pre-norm that also normalises each sub-layer's output.",
+        "Post-norm normalises after each residual sum, and pre-norm before each sub-layer and "
+        "after the stack. Sandwich is pre-norm that also normalises each sub-layer's output.",
     )
-    norm_epsilon: float = field(1e-5, "Added under the norm's square root.", above=0)
+    norm_epsilon: float = field(
+        1e-5, "The ε that LayerNorm and RMSNorm add under the square root.", above=0
+    )
 
     embedding_scale: float | None = field(
-        None, "Multiplies embeddings. Unset: √d_model.", above=0, heading="Embeddings and logits"
+        None,
+        "The factor on the input embeddings. Unset: √d_model, or under µP that of the base width.",
+        above=0,
+        heading="Embeddings and logits",
     )
     token_types: int = field(
         0,
-        "Token types with an embedding each, by which BERT tells the two texts of a pair apart.",
+        "Token types (segments) with an embedding each, by which BERT tells the two texts of a "
+        "pair apart. 0: none.",
         at_least=0,
         at_most=2**14,
     )
-    embedding_norm: bool = field(False, "Normalise the sum of embeddings and positions.")
+    embedding_norm: bool = field(
+        False, "Normalise the sum of token and position embeddings, as BERT does."
+    )
     output_transform: bool = field(
-        False, "Put a linear map, the activation and a norm before the last linear layer."
+        False,
+        "Put a linear map, the activation and a norm before the output layer, as in BERT's masked "
+        "language model head.",
     )
-    logit_scale: float = field(1.0, "Multiplies the input of the last linear layer.", above=0)
-    logit_bias: bool = field(False, "Give the last linear layer a bias.")
+    logit_scale: float = field(
+        1.0,
+        "The factor on the input of the output layer (LM head), which scales the logits.",
+        above=0,
+    )
+    logit_bias: bool = field(False, "Give the output layer (LM head) a bias.")
     logit_cap: float | None = field(
-        None, "Soft-caps the logits, as cap · tanh(logit / cap). Unset: no cap.", above=0
+        None,
+        "Soft-cap the logits at this value, as cap · tanh(logit / cap). Unset: no cap.",
+        above=0,
     )
-    tie_embeddings: bool = field(True, "Use the table of embeddings as the last linear layer.")
+    tie_embeddings: bool = field(
+        True, "Weight tying: use the embedding table as the output layer (LM head) too."
+    )
 
     labels: tuple[str, ...] = field(
         (),
@@ -245,11 +327,13 @@ class ModelConfig(Section):
     )
     pooler: Literal["none", "tanh", "relu"] | None = field(
         None,
-        "The activation of a hidden layer before the labels' logits. Unset: tanh with an encoder, "
-        "and no such layer without.",
+        "The activation of the hidden layer in a classifier's head; none leaves that layer out. "
+        "Unset: tanh with an encoder, and none without.",
     )
     multi_label: bool = field(
-        False, "Give each label a sigmoid, in place of one softmax. Only an import has this."
+        False,
+        "Multi-label classification: give each label a sigmoid, in place of one softmax. Only an "
+        "imported model has this.",
     )
 
     own_layers: Sequence[Layer] = code_field(())

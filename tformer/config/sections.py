@@ -29,7 +29,7 @@ class DataConfig(Section):
 
     dir: str = field(
         "",
-        "The folder or URL from which relative names start.",
+        "The folder or URL that the names in data.train, data.valid and data.test are relative to.",
         Role.RESUMABLE | Role.LOCAL | Role.INCIDENTAL,
     )
     train: str = field(
@@ -47,51 +47,57 @@ class DataConfig(Section):
     )
     test: str = field(
         "",
-        "The test text, or several sets, scored once at the end. Empty: none.",
+        "The test text, or several sets as in data.valid, scored once at the end. Empty: none.",
         Role.RESUMABLE | Role.SPLITTING | Role.PER_SOURCE,
     )
     source: str = field(
         "",
-        "What is translated, or the prompt: a column's name or number, or a file's extension.",
+        "Where the source text or the prompt is: a column's name or number, or the extension of a "
+        "line-aligned file.",
         Role.READING | Role.PER_SOURCE,
     )
     target: str = field(
         "",
-        "The same for the translation, the completion, or the only text.",
+        "Where the translation, the completion or the only text is: a column's name or number, or "
+        "the extension of a line-aligned file.",
         Role.READING | Role.PER_SOURCE,
     )
     label: str = field(
         "",
-        "The column of labels, to classify a text or a pair of source and target. Unset: label.",
+        "The column of labels, to classify a text or a pair of source and target. Unset: the "
+        "column named label.",
         Role.READING | Role.PER_SOURCE,
     )
     mixture: tuple[Overrides, ...] = field(
         (),
-        "Sources to train on, each as a name and the data.* fields in which it differs, as in "
-        '[{"name": "code", "train": "code.jsonl", "target": "content"}, {"train": "books/"}].',
+        "A mixture of data sources to train on, each as a name and the data.* fields in which it "
+        'differs, as in [{"name": "code", "train": "code.jsonl", "target": "content"}, {"train": '
+        '"books/"}].',
         Role.READING | Role.SPLITTING,
     )
     weights: tuple[float, ...] = field(
         (),
-        "Each source's share of the target tokens, as in 3,1: for data.mixture, or else for the "
-        "names in data.train. Unset: by their sizes.",
+        "The mixture's weights: each source's share of the target tokens, as in 3,1. The sources "
+        "are those of data.mixture, or else the names in data.train. Unset: by their sizes.",
         Role.TRACED,
         at_least=0,
     )
     context: int | None = field(
         None,
-        "Most tokens that a trained model with one stack reads at once. Unset: max_length, or that "
-        "of train.init_from if it is more.",
+        "The context length: the most tokens that a trained decoder-only or encoder-only model "
+        "reads at once. Unset: data.max_length, or the context of train.init_from if that is "
+        "longer.",
         at_least=2,
     )
     prefix: str = field(
         "",
-        "Put before each source that an encoder-decoder reads, such as T5's task.",
+        "Text to put before each source that an encoder-decoder reads, such as T5's task prefix.",
         Role.PER_SOURCE,
     )
     bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = field(
         "auto",
-        "How sacreBLEU splits words. auto: by the references' script. none: at spaces.",
+        "The tokenizer with which sacreBLEU splits words. auto chooses by the references' script, "
+        "and none splits at spaces.",
         Role.SCORING,
     )
     format: Literal[
@@ -109,52 +115,57 @@ class DataConfig(Section):
         "int64",
     ] = field(
         "auto",
-        "Overrules the files' extensions. In csv, quotes enclose cells; in tsv, they are text.",
+        "The files' format. auto goes by their extensions. In csv, quotes enclose cells; in tsv, "
+        "they are text.",
         Role.READING | Role.PER_SOURCE,
     )
     delimiter: str = field(
         "",
-        "Between a table's cells. Empty: the header or the format decides.",
+        "The character between a table's cells. Empty: the header or the format decides.",
         Role.READING | Role.PER_SOURCE,
     )
     encoding: str = field(
         "utf-8",
-        "The encoding of every file that has no byte-order mark.",
+        "The text encoding of every file that has no byte-order mark.",
         Role.READING | Role.PER_SOURCE,
     )
     documents: Literal["files", "lines"] = field(
         "files",
-        "Whether plain text runs on through each file, or each line stands alone.",
+        "What counts as one document in plain text: a whole file, or each line.",
         Role.READING | Role.PER_SOURCE,
     )
     verbatim: bool = field(
         False,
-        "Give an encoder-decoder its text as it is: not stripped, and not in Unicode's NFC. An "
-        "imported model always reads so.",
+        "Give an encoder-decoder its text as it is: neither stripped nor normalised to Unicode's "
+        "NFC. An imported model always reads its text verbatim.",
         Role.READING,
     )
     held_out: float | None = field(
         None,
-        "The share held out if data.valid is empty. Unset: 5%, up to a cap.",
+        "The share of data.train that is held out for validation if data.valid is empty. Unset: "
+        "5%, up to a cap.",
         Role.SPLITTING | Role.PER_SOURCE,
         above=0,
         below=1,
     )
     keep_overlap: bool = field(
         False,
-        "Train on pairs and documents that are in the validation or test text too.",
+        "Skip decontamination: train on pairs and documents that are in the validation or test "
+        "text too.",
         Role.SPLITTING,
     )
     max_rows: int | None = field(
         None,
-        "Train on this many first rows. It does not change what is held out.",
+        "Train on only the first so many rows of the data. This does not change what is held out. "
+        "Unset: all.",
         Role.SPLITTING | Role.PER_SOURCE,
         at_least=1,
         at_most=10**18,
     )
     max_length: int = field(
         Suggested(128),
-        "Target positions in a packed row. Training drops a longer pair, and cuts documents up.",
+        "The sequence length in training: target positions in a packed row. A longer pair is "
+        "dropped, and a longer document is cut up.",
         at_least=2,
         at_most=2**20,
     )
@@ -163,7 +174,8 @@ class DataConfig(Section):
     )
     commits: tuple[str, ...] = field(
         (),
-        "NAME[@REVISION]=COMMIT for each hub data set. A run fills it in at its first read.",
+        "NAME[@REVISION]=COMMIT pins each Hugging Face data set to a commit. A run fills this in "
+        "when it first reads them.",
         Role.BOOKKEEPING | Role.READING,
     )
 
@@ -238,18 +250,24 @@ class TokenizerConfig(Section):
     section = "tokenizer"
 
     kind: Literal["bpe", "characters"] = field(
-        "bpe", "Byte-level subwords, or a token for each character and bytes for unseen ones."
+        "bpe",
+        "The tokenizer to learn: byte-level BPE, or a token for each character with bytes for "
+        "unseen ones.",
     )
     vocab_size: int = field(
         37000,
-        "Most tokens to learn, counting 256 bytes and the special tokens.",
+        "The largest vocabulary to learn, counting the 256 bytes and the special tokens.",
         at_least=260,
         below=2**24,
     )
     max_characters: int | None = field(
-        50_000_000, "Learn from this much of the start of data.train. Unset: all.", at_least=1
+        50_000_000,
+        "Learn the vocabulary from this many characters at the start of data.train. Unset: all.",
+        at_least=1,
     )
-    file: str = field("", "A tokenizer.json to use, in place of learning one.", Role.LOCAL)
+    file: str = field(
+        "", "A Hugging Face tokenizer.json to use, in place of learning a tokenizer.", Role.LOCAL
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -260,31 +278,45 @@ class OptimizerConfig(Section):
     roles = Role.RECIPE
 
     name: Literal["adam", "adamw", "muon", "sgd", "lion", "adafactor"] = field(
-        "adam", "Muon updates the blocks' matrices, and leaves the rest to NAdamW."
+        "adam",
+        "The optimizer. Muon updates the blocks' matrices, and leaves the other parameters to "
+        "NAdamW.",
     )
-    learning_rate: float = field(7e-4, "The schedule's peak.", Role.TRACED, at_least=0)
+    learning_rate: float = field(
+        7e-4,
+        "The peak learning rate, which the schedule reaches at the end of warmup.",
+        Role.TRACED,
+        at_least=0,
+    )
     rate_scales: tuple[str, ...] = field(
         (),
-        "PATH=FACTOR multiplies the rate of some parameters, as in embedding=10,"
-        "*/feed_forward=0.5. The last that fits counts.",
+        "PATH=FACTOR multiplies the learning rate of the parameters under that path, as in "
+        "embedding=10,*/feed_forward=0.5. The last pattern that matches counts.",
         Role.TRACED,
     )
     schedule: Literal["inverse_sqrt", "cosine", "linear", "wsd", "constant"] = field(
         "inverse_sqrt",
-        "The decay after warm-up. Cosine, linear and wsd (warmup, stable, decay) end with the run.",
+        "The learning-rate schedule after warmup. Cosine, linear and WSD (warmup-stable-decay) "
+        "decay until the run ends.",
         Role.TRACED,
     )
-    warmup_steps: int = field(4000, "Steps of linear rise to the peak.", Role.TRACED, at_least=0)
+    warmup_steps: int = field(
+        4000,
+        "Warmup steps, over which the learning rate rises linearly to its peak.",
+        Role.TRACED,
+        at_least=0,
+    )
     decay_steps: int | None = field(
         None,
-        "The last steps, over which wsd falls linearly. Unset: a fifth of the run.",
+        "WSD's cooldown: the last steps, over which the learning rate falls linearly. Unset: a "
+        "fifth of the run.",
         Role.TRACED,
         only_for={"schedule": ("wsd",)},
         at_least=1,
     )
     decay_floor: float = field(
         0.0,
-        "The share of the peak that the rate decays to.",
+        "The minimum learning rate that the schedule decays to, as a share of the peak.",
         Role.TRACED,
         only_for={"schedule": ("inverse_sqrt", "cosine", "linear", "wsd")},
         at_least=0,
@@ -292,35 +324,40 @@ class OptimizerConfig(Section):
     )
     weight_decay: float = field(
         0.0,
-        "Decoupled decay of matrices and embeddings, for all but adam.",
+        "Decoupled weight decay of matrices and embeddings, for every optimizer but adam.",
         Role.TRACED,
         at_least=0,
     )
     momentum: float | None = field(
         None,
-        "That of Muon or SGD. Unset: 0.95 and 0.9.",
+        "The momentum of Muon or SGD. Unset: 0.95 for Muon, and 0.9 for SGD.",
         only_for={"name": ("muon", "sgd")},
         at_least=0,
         below=1,
     )
     beta1: float = field(
         0.9,
-        "Adam's decay of the mean gradient, or Lion's β1.",
+        "Adam's β1, the decay of its mean gradient, or Lion's β1.",
         only_for=_WITH_BETAS,
         at_least=0,
         below=1,
     )
     beta2: float = field(
         0.98,
-        "Adam's decay of the mean squared gradient, or Lion's β2.",
+        "Adam's β2, the decay of its mean squared gradient, or Lion's β2.",
         only_for=_WITH_BETAS,
         at_least=0,
         below=1,
     )
     epsilon: float = field(
-        1e-9, "Added to Adam's denominator.", only_for={"name": ("adam", "adamw", "muon")}, above=0
+        1e-9,
+        "Adam's ε, which is added to the update's denominator.",
+        only_for={"name": ("adam", "adamw", "muon")},
+        above=0,
     )
-    clip_norm: float = field(0.0, "Largest global norm of the gradient. 0: no limit.", at_least=0)
+    clip_norm: float = field(
+        0.0, "Gradient clipping: the largest global norm of the gradient. 0: off.", at_least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -358,53 +395,70 @@ class TrainConfig(Section):
     objective: str | None = field(
         None,
         f"What the model learns: one of {', '.join(OBJECTIVE_SPECS)}. "
-        "Unset: classification with labels, and else by its stacks.",
+        "Unset: classification if there are labels, and else translation for an encoder-decoder, "
+        "next_token for a decoder-only model and masked_lm (a masked language model) for an "
+        "encoder-only one.",
     )
     steps: int = field(
-        Suggested(100_000), "Updates in all. Raise it to continue a run.", Role.BUDGET, at_least=1
+        Suggested(100_000),
+        "Training steps (optimizer updates) in all. Raise it to continue a run.",
+        Role.BUDGET,
+        at_least=1,
     )
     tokens: int | None = field(
         None,
-        "In place of train.steps: target positions in all, as train.batch_tokens counts them.",
+        "A token budget, in place of train.steps: target positions in all, as train.batch_tokens "
+        "counts them.",
         Role.BUDGET,
         at_least=1,
         at_most=10**18,
     )
     epochs: float | None = field(
         None,
-        "In place of train.steps: passes over the training data.",
+        "The run's length as passes over the training data, in place of train.steps.",
         Role.BUDGET,
         above=0,
         at_most=10**9,
     )
     scaled_epochs: float | None = field(
         None,
-        "Sizes the run to its corpus, if nothing else sets its length: this many epochs of a "
-        "million tokens, and 1/√n as many of n million.",
+        "Sizes the run to its corpus, if nothing else sets its length: this many epochs over a "
+        "corpus of a million tokens, and 1/√n as many over one of n million.",
         Role.BUDGET,
         above=0,
         at_most=10**6,
     )
     batch_tokens: int = field(
         25_000,
-        "Target positions in a step, with padding; rounded down to whole rows.",
+        "The global batch size in tokens: target positions in a step, counting padding. It is "
+        "rounded down to whole rows.",
         at_least=1,
         at_most=2**27,
     )
     micro_batches: int = field(
         1,
-        "Accumulate a step's gradient over this many parts, to save memory.",
+        "Gradient accumulation: split each step's batch into this many micro-batches, to save "
+        "memory.",
         Role.TRAINING | Role.INCIDENTAL,
         at_least=1,
     )
     label_smoothing: float = field(
-        0.1, "Share of a target's probability spread over all tokens.", at_least=0, below=1
+        0.1,
+        "Label smoothing: the share of a target's probability that is spread over all tokens.",
+        at_least=0,
+        below=1,
     )
     z_loss: float = field(
-        0.0, "Weight of log²(Σ exp(logit)) in the loss, which keeps the logits small.", at_least=0
+        0.0,
+        "Weight of PaLM's z-loss, log²(Σ exp(logit)), which keeps the logits small.",
+        at_least=0,
     )
     token_dropout: float = field(
-        0.0, "Share of the tokens read that are hidden from the model.", at_least=0, below=1
+        0.0,
+        "Token (word) dropout: the share of input tokens that training replaces with the padding "
+        "token.",
+        at_least=0,
+        below=1,
     )
     r_drop: float = field(
         0.0,
@@ -412,75 +466,93 @@ class TrainConfig(Section):
         at_least=0,
     )
     mask_rate: float = field(
-        0.15, "Share of the tokens that a model without a decoder must fill in.", above=0, below=1
+        0.15,
+        "The share of tokens that a masked language model (MLM) must predict in training.",
+        above=0,
+        below=1,
     )
     average_decay: float = field(
         0.0,
-        "Evaluate and keep a moving average of the weights with this decay. 0: off.",
+        "Keep and evaluate an exponential moving average (EMA) of the weights, with this decay. "
+        "0: off.",
         at_least=0,
         below=1,
     )
     init_from: str = field(
         "",
-        "A run, RUN@STEP, a Hugging Face folder or a hub id: its model, tokenizer and weights.",
+        "Fine-tune: start from the architecture, tokenizer and weights of a run, RUN@STEP, a "
+        "Hugging Face folder or a hub id.",
         Role.LOCAL | Role.OF_WEIGHTS,
     )
     branch_from: str = field(
         "",
-        "RUN@STEP: go on from that step in a new run, with its optimizer state and its place in "
-        "the data.",
+        "Branch from RUN@STEP: go on from that step in a new run, with its optimizer state and "
+        "its position in the data.",
         Role.LOCAL | Role.TRACED,
     )
     branch_steps: int | None = field(
         None,
-        "In place of train.steps: end a branch this many steps after it began.",
+        "A branch's length, in place of train.steps: it ends this many steps after it began.",
         Role.BUDGET,
         at_least=1,
     )
     freeze: tuple[str, ...] = field(
         (),
-        "Paths of parameters that stay as they are, such as encoder, */feed_forward or the layers "
+        "Paths of the parameters to freeze, such as encoder, */feed_forward or the layers "
         "decoder/[0-3].",
     )
     lora_rank: int | None = field(
         None,
-        "Freeze the model, and train LoRA adapters of this rank, with any new head.",
+        "Freeze the model, and train LoRA adapters of this rank, along with any new head. Unset: "
+        "no LoRA.",
         Role.OF_WEIGHTS,
         at_least=1,
         at_most=2**14,
     )
     lora_scale: float = field(
-        2.0, "Multiplies the adapters' output: α / rank in peft.", Role.OF_WEIGHTS, above=0
+        2.0,
+        "The factor on the LoRA adapters' output, which is alpha / rank in peft.",
+        Role.OF_WEIGHTS,
+        above=0,
     )
     lora_paths: tuple[str, ...] = field(
         (),
-        "The matrices that LoRA adapts, as in */query,*/value. Unset: all in the blocks.",
+        "The matrices that LoRA adapts (its target modules), as in */query,*/value. Unset: all in "
+        "the blocks.",
         Role.OF_WEIGHTS,
     )
     base_dtype: Literal["float32", "bfloat16"] = field(
         "float32", "The dtype in which LoRA keeps the frozen weights.", Role.OF_WEIGHTS
     )
     seed: int = field(
-        0, "Seeds the weights, the batches and dropout.", Role.TRACED, at_least=0, below=2**31
+        0,
+        "The random seed of the initial weights, the order of the batches and dropout.",
+        Role.TRACED,
+        at_least=0,
+        below=2**31,
     )
     precision: Literal["auto", "float32", "bfloat16"] = field(
         "auto",
-        "The dtype of activations. auto: bfloat16 where the processor has it.",
+        "The dtype of activations. bfloat16 is mixed precision: trained weights and optimizer "
+        "state stay float32. auto takes bfloat16 where the device has it.",
         Role.ARITHMETIC,
     )
     implementation: Literal["auto", "plain", "tuned", "blockwise", "cudnn", "splash"] = field(
         "auto",
-        "The kernels. The last three are tuned, with that attention; auto picks by device.",
+        "The kernels that training uses. blockwise, cudnn (GPU) and splash (TPU) are the tuned "
+        "kernels with that kind of FlashAttention, and auto picks by device and sequence length.",
         Role.ARITHMETIC,
     )
     remat: bool = field(
         False,
-        "Compute each block again in the backward pass, to save memory.",
+        "Activation checkpointing (gradient checkpointing, rematerialisation): compute each block "
+        "again in the backward pass, to save memory.",
         Role.RESUMABLE | Role.INCIDENTAL,
     )
     profile_after: int | None = field(
         None,
-        "After this many steps of a launch, trace three into tensorboard/.",
+        "After this many steps of a launch, profile three steps into the run's tensorboard/ "
+        "folder.",
         Role.BOOKKEEPING,
         at_least=1,
     )
@@ -489,8 +561,8 @@ class TrainConfig(Section):
     )
     diagnostics: bool = field(
         False,
-        "Add to those rows each layer's gradient, update and activations, and attention's entropy "
-        "and largest score.",
+        "Add per-layer diagnostics to the training metrics: each layer's gradient, update and "
+        "activations, and attention's entropy and largest score.",
         Role.BOOKKEEPING,
     )
     eval_every: int = field(
@@ -501,26 +573,31 @@ class TrainConfig(Section):
     )
     eval_samples: int = field(
         64,
-        "Lines translated at each validation, for BLEU. 0: no examples in the log.",
+        "Lines that an encoder-decoder translates at each validation, for BLEU. 0: none, and no "
+        "sample outputs in the log of any model.",
         Role.RESUMABLE | Role.INCIDENTAL,
         at_least=0,
     )
     select: str = field(
         "",
-        "The step whose weights are scored and loaded: min:METRIC or max:METRIC of validation, or "
-        "last. Empty: the lowest loss, or in a sweep the best --metric.",
+        "Chooses the best checkpoint, whose weights are scored and loaded: min:METRIC or "
+        "max:METRIC of validation, or last. Empty: the lowest loss, or in a sweep the best "
+        "--metric.",
         Role.SCORING,
     )
     checkpoint_every: int = field(1000, "Steps between checkpoints.", Role.BOOKKEEPING, at_least=1)
     checkpoint_minutes: float = field(
-        10.0, "Longest time between checkpoints.", Role.BOOKKEEPING, above=0
+        10.0, "The longest time between checkpoints, in minutes.", Role.BOOKKEEPING, above=0
     )
     keep_checkpoints: int = field(
-        2, "Latest checkpoints to keep, beside the best.", Role.BOOKKEEPING, at_least=1
+        2,
+        "How many of the latest checkpoints to keep, beside the best one.",
+        Role.BOOKKEEPING,
+        at_least=1,
     )
     keep_every: int | None = field(
         None,
-        "Save each step that is a multiple of this, and keep it for good.",
+        "Save a checkpoint at each step that is a multiple of this, and never delete it.",
         Role.BOOKKEEPING,
         at_least=1,
     )
@@ -572,37 +649,63 @@ class DecodeConfig(Section):
     section = "decode"
     roles = Role.SCORING
 
-    beam_size: int = field(4, "Hypotheses kept for a line. 1: greedy.", at_least=1, at_most=1024)
+    beam_size: int = field(
+        4,
+        "Hypotheses that beam search keeps for each input. 1: greedy decoding.",
+        at_least=1,
+        at_most=1024,
+    )
     length_penalty: float = field(
-        0.6, "The α in the ((5 + length) / 6)^α that divides a log-probability.", at_least=0
+        0.6,
+        "Beam search's length penalty: the α in the ((5 + length) / 6)^α that divides a "
+        "hypothesis's log-probability.",
+        at_least=0,
     )
     max_new_tokens: int | None = field(
         None,
-        "Most tokens in an output. Unset: by the corpus's ratio of lengths, or 200 after a prompt.",
+        "The most tokens in an output. Unset: for a translation, by the corpus's ratio of target "
+        "to source lengths, and 200 after a prompt.",
         at_least=1,
         at_most=MOST_NEW_TOKENS,
     )
     min_new_tokens: int | None = field(
-        None, "No end token comes before this many others.", at_least=0, at_most=MOST_NEW_TOKENS
+        None,
+        "The fewest tokens that an output must have before the end token (EOS) may come.",
+        at_least=0,
+        at_most=MOST_NEW_TOKENS,
     )
     no_repeat_ngram_size: int = field(
-        0, "No n-gram of this many tokens occurs twice. 0: off.", at_least=0, at_most=1024
+        0, "Forbid any n-gram of this many tokens to occur twice. 0: off.", at_least=0, at_most=1024
     )
     repetition_penalty: float = field(
-        1.0, "Above 1, tokens that have occurred, in a prompt too, become less likely.", above=0
+        1.0,
+        "Above 1, tokens that have already occurred, in the prompt too, become less likely. 1: "
+        "off.",
+        above=0,
     )
     temperature: float = field(
-        0.0, "Above 0: no search, but draws from softmax(logits / temperature).", at_least=0
+        0.0,
+        "Above 0, sample each token from softmax(logits / temperature). 0: greedy decoding or "
+        "beam search.",
+        at_least=0,
     )
-    top_k: int | None = field(None, "Draw from this many most probable tokens.", at_least=1)
+    top_k: int | None = field(
+        None,
+        "Top-k sampling: sample from only this many most probable tokens. Unset: all.",
+        at_least=1,
+    )
     top_p: float = field(
-        1.0, "Draw from the fewest tokens that have this much probability.", above=0, at_most=1
+        1.0,
+        "Nucleus (top-p) sampling: sample from the fewest tokens that together have this much "
+        "probability. 1: all.",
+        above=0,
+        at_most=1,
     )
-    seed: int = field(0, "Seeds the draws.", at_least=0, below=2**31)
+    seed: int = field(0, "The random seed for sampling.", at_least=0, below=2**31)
     stop: tuple[str, ...] = field(
         (),
-        'An output ends before the first of these strings. Write a JSON list, as in ["\\n", ", "], '
-        "for commas and line breaks.",
+        "Stop sequences: an output ends before the first of these strings. Write a JSON list, as "
+        'in ["\\n", ", "], for commas and line breaks.',
     )
     num_outputs: int | None = field(
         None,
@@ -612,12 +715,15 @@ class DecodeConfig(Section):
     )
     max_source_tokens: int | None = field(
         None,
-        "A longer source is translated in pieces. Unset: the longest in training, or an import's "
-        "context.",
+        "A source with more tokens than this is translated in pieces. Unset: the longest source "
+        "in training, or an imported model's context length.",
         at_least=2,
     )
     batch_size: int = field(
-        64, "Most lines decoded at once; fewer in proportion past 8 beams.", at_least=1
+        64,
+        "The most inputs that are decoded at once. Past 8 beams it falls in proportion, which "
+        "bounds the KV cache.",
+        at_least=1,
     )
 
     def __post_init__(self) -> None:
@@ -656,7 +762,19 @@ class MeshConfig(Section):
     roles = Role.RESUMABLE | Role.INCIDENTAL
 
     data: int | None = field(
-        None, "Copies of the model, each with part of the batch. Unset: all that fit.", at_least=1
+        None,
+        "Data parallelism: replicas of the model, each with a part of the batch. Unset: as many "
+        "as the devices allow.",
+        at_least=1,
     )
-    fsdp: int = field(1, "Devices that split both the batch and the stored weights.", at_least=1)
-    tensor: int = field(1, "Devices that split each layer's heads and hidden units.", at_least=1)
+    fsdp: int = field(
+        1,
+        "Fully sharded data parallelism (FSDP): devices over which both the batch and the stored "
+        "weights are sharded.",
+        at_least=1,
+    )
+    tensor: int = field(
+        1,
+        "Tensor parallelism: devices over which each layer's heads and hidden units are sharded.",
+        at_least=1,
+    )
