@@ -1,4 +1,4 @@
-"""Groups input into parts: large ones from a file, and from a pipe what has arrived so far."""
+"""Batches input rows: in large parts from a file, and from a pipe as far as they have arrived."""
 
 import os
 import queue
@@ -14,7 +14,7 @@ _PAUSE, _LONGEST_WAIT = 0.02, 1.0  # Seconds: for the next row, and for a part t
 
 
 def in_parts(rows: Iterable[Example], *names: str) -> Iterator[tuple[int, list[Example]]]:
-    """Each part of the rows that are read from these files, after the index of its first row.
+    """Yields the rows in parts, each with the index of its first row. `names` are their files.
 
     A person at a terminal, or a program that writes a line and waits, gets a part of one row.
     """
@@ -45,7 +45,7 @@ def in_parts(rows: Iterable[Example], *names: str) -> Iterator[tuple[int, list[E
 
 
 def _read(rows: Iterable[Example], arrived: queue.Queue) -> None:
-    """Ends with None, or with the error that ended the reading."""
+    """Puts each row in the queue, and then None, or the error that ended the reading."""
     try:
         for row in rows:
             arrived.put(row)

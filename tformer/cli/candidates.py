@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def candidate_table(candidates: Iterable["Candidate"]) -> str:
-    """A probability and a token on each line. Quotes show a token's spaces and line breaks."""
+    """A table of probabilities and tokens. Quotes show a token's spaces and line breaks."""
     return "\n".join(
         f"{each.probability:.4f}\t{json.dumps(each.token, ensure_ascii=False)}"
         for each in candidates

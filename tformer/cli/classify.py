@@ -30,7 +30,7 @@ FIELDS = (*READING_FIELDS, "data.target", "model.labels", "mesh.")
 
 
 def run(arguments: Arguments) -> None:
-    """One line out for each row in, with the most probable label first."""
+    """Writes one line for each input row, with the most probable label first."""
     options = arguments.options
     model, opened = open_model(arguments)
     from tformer.inference.classifying import classify
@@ -44,7 +44,10 @@ def run(arguments: Arguments) -> None:
 
 
 def _columns(arguments: Arguments, opened: "Checkpoint") -> list[str]:
-    """Those that training read. Either flag replaces a single one, and both make a pair."""
+    """The input's columns: by default, those that training read.
+
+    Either of `--data.source` and `--data.target` replaces a single column, and both make a pair.
+    """
     data, ran = opened.experiment.data.mixed[0], opened.run.record()["data"] if opened.run else {}
     typed = [name for x in ("source", "target") if (name := arguments.overrides.get(f"data.{x}"))]
     was_pair = ran.get("source") and ran.get("target")

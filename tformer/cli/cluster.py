@@ -1,4 +1,4 @@
-"""`--distributed`: joins the other processes of a launch. Without it, nothing listens."""
+"""`--distributed`: joins the other processes of a launch. Without it, no port is opened."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from tformer.cli import slurm
 from tformer.cli.flags import Option
 from tformer.errors import ConfigError, RunError
 
-HEARTBEAT_SECONDS = 60  # The others give a silent process up after this long.
+HEARTBEAT_SECONDS = 60  # The other processes give up on one that is silent for this long.
 
 OPTIONS = {
     "distributed": Option(
@@ -27,7 +27,7 @@ OPTIONS = {
 
 
 def join(options: Mapping[str, Any]) -> None:
-    """Waits for the others. From then on only the first process prints results and progress."""
+    """Waits for the other processes. From then on only process 0 prints results and progress."""
     settings = _settings(options)
     import jax
 
@@ -50,7 +50,7 @@ def has_joined() -> bool:
 
 
 def leave(status: int) -> int:
-    """Returns the status, or in a cluster exits at once: Python's exit would await the others."""
+    """Returns the exit status, or in a cluster exits at once: a normal exit awaits the others."""
     if has_joined():
         sys.stderr.flush()
         os._exit(status)
@@ -58,6 +58,7 @@ def leave(status: int) -> int:
 
 
 def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks the cluster's flags, and returns the arguments for `jax.distributed.initialize`."""
     address, count, index = (options[name] for name in list(OPTIONS)[1:])
     if not options["distributed"]:
         raise ConfigError("--coordinator, --num_processes and --process_id need --distributed")

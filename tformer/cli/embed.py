@@ -20,13 +20,13 @@ FIELDS = (*READING_FIELDS, "mesh.")
 
 
 def run(arguments: Arguments) -> None:
-    """One list of numbers for each row that it reads."""
+    """Writes one list of numbers for each input row."""
     options = arguments.options
     model, _ = open_model(arguments)
     from tformer.inference.embedding import embed
     from tformer.inference.texts import checked_texts
 
-    model.embed([])  # Refuses a model that cannot, before any input is awaited.
+    model.embed([])  # Refuses a model that cannot embed, before any input is awaited.
     rows = input_rows(arguments, arguments.overrides.get("data.source", ""))
     with open_output(options["output"]) as output:
         for first, part in in_parts(rows, options["input"]):

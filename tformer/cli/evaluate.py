@@ -33,7 +33,7 @@ FIELDS = ("data.", "decode.", "mesh.", "options.", "model.labels")
 
 
 def run(arguments: Arguments) -> None:
-    """The data is the run's own, unless `--data.*` names other files."""
+    """Scores the model on the run's own data, unless `--data.*` names other files."""
     model, opened = open_model(arguments)
     experiment, run = opened.experiment, opened.run
     if not (run or any(x.test or x.valid or x.train for x in experiment.data.mixed)):
@@ -50,6 +50,7 @@ def run(arguments: Arguments) -> None:
 def _on_text(
     arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder | None"
 ) -> "Metrics":
+    """The metrics of the model's built-in objective on the chosen split."""
     from tformer.data.mixture import fingerprint_of, open_split, open_whole
     from tformer.objectives.evaluation import evaluate_sets
 
@@ -72,6 +73,7 @@ def _on_text(
 
 
 def _check_no_source_is_chosen(arguments: Arguments, run: "RunFolder | None") -> None:
+    """Refuses a per-source flag for a run on a mixture, whose sources keep their own values."""
     flags = [name for name in arguments.overrides if has_role(name, Role.PER_SOURCE)]
     if flags and run and any(run.record()["data"].get(x) for x in ("mixture", "weights")):
         raise ConfigError(
@@ -81,7 +83,7 @@ def _check_no_source_is_chosen(arguments: Arguments, run: "RunFolder | None") ->
 
 
 def _seen_in_training(sets: "Parts", experiment: Experiment, run: "RunFolder") -> "Metrics":
-    """How many of their examples the run was trained on, if that text is still on this machine."""
+    """Counts the examples of `sets` that the run trained on, if its data is still on this disk."""
     from tformer.data.mixture import fingerprint_of, open_split
     from tformer.data.overlap import count_shared
 
@@ -103,6 +105,7 @@ def _seen_in_training(sets: "Parts", experiment: Experiment, run: "RunFolder") -
 def _by_own_task(
     arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder"
 ) -> "Metrics":
+    """The metrics of a run that has a task of the user's own, which that task computes."""
     from tformer.runs.resuming import check_code
     from tformer.training.run import build_task
     from tformer.training.task import evaluate
@@ -123,13 +126,14 @@ def _by_own_task(
 
 
 def _typed(arguments: Arguments) -> list[str]:
+    """The splits whose files the command line names."""
     return [x for x in ("test", "valid", "train") if arguments.overrides.get(f"data.{x}")]
 
 
 def _chosen(
     arguments: Arguments, experiment: Experiment, splits: Collection[str], has_test: bool
 ) -> str:
-    """Refuses a split that reads none of the text that the user has named."""
+    """The split to score. Refuses one that reads none of the text that the user has named."""
     typed, valid = _typed(arguments), "valid" if experiment.data.valid else "train"
     read_from = {"test": "test", "valid": valid, "train": "train"}
     read = [split for split, named in read_from.items() if named in typed]
@@ -150,7 +154,7 @@ def _check_unchanged(
     split: str,
     fingerprint: str | None,
 ) -> None:
-    """A split that the user has not named must be the one that the run knew."""
+    """Refuses a split whose fingerprint is not the run's, unless a flag asks to read it anew."""
     known = run.record().get("fingerprints", {}).get(split) if run else None
     is_held_out = split == "valid" and any(x.train and not x.valid for x in experiment.data.mixed)
     is_asked = not is_held_out and any(has_role(x, Role.READING) for x in arguments.overrides)

@@ -29,7 +29,7 @@ FIELDS = ("decode.", "data.prefix")
 
 
 def run(arguments: Arguments) -> None:
-    """Prints the path of the page."""
+    """Writes the page, and prints its path."""
     from tformer.explain.rendering import PAGE_MARK
 
     options = arguments.options

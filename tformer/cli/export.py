@@ -14,7 +14,7 @@ FIELDS = ()
 
 
 def run(arguments: Arguments) -> None:
-    """Prints nothing."""
+    """Exports the model of `--checkpoint` into `--output`, and prints nothing."""
     model, _ = open_model(arguments)
     from tformer.runs.exporting import export
 

@@ -19,11 +19,11 @@ from tformer.errors import ConfigError
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """A flag that is no config field.
+    """A command's own flag, as opposed to a config field.
 
-    A default of False makes a switch, () a flag that may be repeated, and "" allows empty text.
-    Of a flag that is given twice the last counts, unless it may be given only `once`. With
-    `at_least`, it is a whole number.
+    A `default` of False makes it a switch, () lets it be repeated, and "" allows empty text. If it
+    is given twice the last value counts, unless `once` refuses that. With `at_least`, it is a whole
+    number.
     """
 
     doc: str
@@ -35,9 +35,11 @@ class Option:
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """The options by name, those config fields that were given, and `--experiment` as it is.
+    """A parsed command line.
 
-    `typed` are the words of the command line, with the command among them.
+    `options` are the command's own flags, and `overrides` the config fields that were given.
+    `experiment` is that of `--experiment`, without the overrides. `typed` are the words of the
+    command line, with the command among them.
     """
 
     options: dict[str, Any]
@@ -93,10 +95,11 @@ _PATHS = ("checkpoint", "experiment", "input", "output", "sources", "workdir")
 
 
 class CommandLine:
-    """The command's `name`, its `options`, and their `values`, wherever in the line they stand.
+    """A first pass over a command line: the command's `name`, its `options` and their `values`.
 
-    An experiment may add flags of its own, and a process must be set up before it is loaded. So
-    unknown flags are passed over at first, and refused by `arguments`.
+    The command may stand anywhere in the line. An experiment may add flags of its own, and the
+    process must be set up before the experiment is loaded. So this pass skips unknown flags, and
+    `arguments` refuses them.
     """
 
     def __init__(self, argv: Sequence[str], commands: Mapping[str, ModuleType]) -> None:
@@ -143,12 +146,13 @@ class CommandLine:
 
 
 def _value(name: str, values: flags.FlagValues) -> Any:
-    """A shell leaves the ~ in --output=~/page.html as it is."""
+    """An option's value, with ~ expanded in a path: a shell leaves it in --output=~/page.html."""
     value = values[name].value
     return os.path.expanduser(value) if value and name in _PATHS else value
 
 
 def _chosen(experiment: Experiment | None, fields: tuple[str, ...]) -> dict[str, FieldSpec]:
+    """The experiment's config fields whose dotted names start with one of `fields`."""
     known = specs(experiment or Experiment())
     return {name: spec for name, spec in known.items() if name.startswith(fields)}
 
@@ -159,7 +163,7 @@ def _parsed(
     fields: Mapping[str, FieldSpec],
     known_only: bool,
 ) -> tuple[flags.FlagValues, list[str]]:
-    """The flags, and the words that are left."""
+    """Parses `argv` with absl, and returns the flags and the words that are left."""
     values = flags.FlagValues()
     for name, option in options.items():
         if isinstance(option.default, bool):

@@ -17,15 +17,15 @@ READING_FIELDS = ("data.source", "data.format", "data.delimiter", "data.encoding
 
 
 def input_rows(arguments: Arguments, column: str, second: str | None = None) -> Iterable[Example]:
-    """Plain text is read by lines, and anything else by the `column` that training read.
+    """The rows of `--input`: the lines of plain text, or the `column` of any other format.
 
-    With a `second` column, each row is a pair, and plain text has a tab between the two. Only
-    a TSV file can do without the names of its columns.
+    With a `second` column, each row is a pair, and plain text has a tab between the two. Only a TSV
+    file can do without the names of its columns.
     """
     from tformer.data import locate
     from tformer.data.corpus import format_of, open_corpus
 
-    # How the training files were saved says nothing of these.
+    # Only the flags count: the training files' format and encoding say nothing about the input's.
     name, typed = arguments.options["input"], override(Experiment(), arguments.overrides).data
     data: DataConfig = dataclasses.replace(
         typed, test=name, source=column, target=second or "", documents="lines"
@@ -58,7 +58,7 @@ def input_rows(arguments: Arguments, column: str, second: str | None = None) -> 
 
 
 def tabbed_pairs(lines: Iterable[str], wanted: str) -> Iterator[tuple[str, str]]:
-    """What stands before and after each line's one tab. `wanted` says what that should be."""
+    """Splits each line at its one tab. `wanted` tells the error what a line should hold."""
     for number, line in enumerate(lines, 1):
         if not is_blank(line) and (tabs := line.count("\t")) != 1:
             raise InputError(f"line {number} of --input has {tabs} tabs: write {wanted}")

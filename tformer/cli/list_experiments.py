@@ -11,7 +11,7 @@ FIELDS = ()
 
 
 def run(arguments: Arguments) -> None:
-    """Each name, with the first line of its file's docstring and its sweeps. No file is run."""
+    """Prints each experiment's name, summary line and sweeps, without running its file."""
     experiments = built_in_experiments()
     width = max(map(len, experiments))
     for name, path in experiments.items():

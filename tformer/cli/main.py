@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _flush_stdout() -> None:
-    """What cannot be written is dropped, or Python would try again at its exit, and complain."""
+    """Flushes stdout. What cannot be written is dropped, or Python would complain at its exit."""
     try:
         with writing("stdout"):
             print(end="", flush=True)  # Unlike `sys.stdout.flush`, it copes with a closed stdout.

@@ -1,4 +1,4 @@
-"""The model and the files that several commands' flags name."""
+"""Opens the model that a command's flags name, and keeps `--output` from replacing an input."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
-    """The model of `--checkpoint` and `--step`, and its origin, with the overrides in both."""
+    """The model of `--checkpoint` and `--step` and its checkpoint, both with the overrides."""
     set_up_jax(arguments)
     options = arguments.options
     from tformer.pipelines.model import searching_as_asked
@@ -46,13 +46,13 @@ def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
 
 
 def _listed(names: str) -> list[str]:
-    """The checkpoints between commas. A sweep's folders have commas in their own names."""
+    """Splits `--ensemble` at commas, unless it names one folder: a trial's name may have commas."""
     is_one = os.path.exists(os.path.expanduser(names.rpartition("@")[0] or names))
     return [names] if is_one else [name for name in names.split(",") if name]
 
 
 def _as_one_source(ran: Experiment, overrides: Mapping[str, Any]) -> Experiment:
-    """Flags that name or read text go to the one source of a mixture that they fit best."""
+    """The run's experiment, cut down to the mixture's source that per-source flags fit best."""
     if "data.mixture" in overrides or not any(has_role(x, Role.PER_SOURCE) for x in overrides):
         return ran
     chosen = ran.data.source_like(
@@ -78,14 +78,14 @@ def _check_output(
 
 
 def check_not_read(arguments: Arguments, files: Iterable[Any], flag: str = "input") -> None:
-    """Refuses an `--output` that is one of the files which that flag names."""
+    """Refuses an `--output` that is one of `files`, which the command reads for `--flag`."""
     written = _identity(arguments.options["output"], sys.stdout)
     if written and written in (_identity(str(path), sys.stdin) for path in files):
         raise InputError(f"the output is also read as --{flag}: choose another --output")
 
 
 def _identity(name: str, stream: TextIO) -> tuple[int, int] | None:
-    """The device and inode of an ordinary file. "-" is the stream."""
+    """The device and inode of an ordinary file, or None for anything else. "-" means `stream`."""
     with contextlib.suppress(OSError, ValueError):
         status = os.fstat(stream.fileno()) if name == "-" else os.stat(name)
         return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
@@ -93,5 +93,5 @@ def _identity(name: str, stream: TextIO) -> tuple[int, int] | None:
 
 
 def input_encoding(arguments: Arguments) -> str:
-    """That of `--data.encoding`, or UTF-8: how the training files were saved says nothing here."""
+    """The input's encoding: `--data.encoding` or UTF-8, whatever the training files had."""
     return override(Experiment(), arguments.overrides).data.encoding

@@ -12,7 +12,7 @@ from tformer.errors import InputError
 
 
 def show(result: object) -> None:
-    """Prints to stdout, and names that if it is full."""
+    """Prints to stdout. If that fails, as on a full disk, the error names stdout."""
     with writing("stdout"):
         print(result)
 
@@ -25,7 +25,7 @@ def is_stream(name: str) -> bool:
 
 @contextlib.contextmanager
 def open_output(name: str) -> Iterator[TextIO]:
-    """UTF-8 output. "-" is stdout; a file is replaced only when all of it has been written."""
+    """Opens a UTF-8 output. "-" is stdout, and a file is replaced only once it is complete."""
     path = Path(name)
     if name == "-":
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""Where the names that are typed as `--data.train`, `--data.valid` and `--data.test` start."""
+"""Resolves the relative paths in `--data.train`, `--data.valid` and `--data.test`."""
 
 import dataclasses
 import glob
@@ -10,9 +10,9 @@ from tformer.config.sections import SPLIT_FIELDS, DataConfig
 
 
 def typed_here(overrides: Mapping[str, Any], data: DataConfig, *, always: bool) -> dict[str, Any]:
-    """The overrides, with names that start from the current folder unless `--data.dir` is typed.
+    """The overrides, with data paths taken from the current folder unless `--data.dir` is given.
 
-    Unless that holds `always`, a name that means nothing here is left to start from `data.dir`.
+    Without `always`, a path that does not exist in the current folder stays relative to `data.dir`.
     """
     typed = [name for name in SPLIT_FIELDS if overrides.get(name)]
     if not typed or "data.dir" in overrides or os.path.abspath(data.dir) == os.getcwd():

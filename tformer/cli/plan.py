@@ -19,7 +19,7 @@ FIELDS = ("",)
 
 
 def run(arguments: Arguments) -> None:
-    """The mesh need not be present. An unset `--mesh.data` is this machine's, or else 1."""
+    """Prints the plan. The mesh need not exist, and an unset `mesh.data` is this machine's or 1."""
     if (platform := arguments.options["platform"]) not in (None, "cpu", "gpu", "tpu"):
         raise ConfigError(f"--platform must be cpu, gpu or tpu, not {platform!r}")
     from tformer.training.plan import plan

@@ -13,13 +13,13 @@ from tformer.devices.allocator import keep_freed_memory
 
 
 def collect_rarely() -> None:
-    """Imports and traces make millions of objects that stay. Searching those for cycles is slow."""
+    """Makes garbage collection rare: it is slow over the millions of objects that JAX keeps."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)  # Or Python would search them all once more as it exits.
 
 
 def set_up_jax(arguments: Arguments) -> None:
-    """The allocator, the caches of programs, and debugging aids."""
+    """Sets up the allocator, the caches of compiled and traced programs, and debugging aids."""
     collect_rarely()
     # Code that replaces a layer or a library's function, as an experiment's file may, imports JAX.
     is_untouched = "jax" not in sys.modules
@@ -39,7 +39,7 @@ def set_up_jax(arguments: Arguments) -> None:
 
 
 class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up for each record, because the progress bar stands in for it."""
+    """Logs to whatever `sys.stderr` is at each record, because the progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -49,7 +49,7 @@ class _Stderr(logging.Handler):
 
 
 def set_up_logging() -> None:
-    """tformer's log goes to stderr. Orbax's is dropped: its failures arrive as exceptions."""
+    """Sends tformer's log to stderr, and drops Orbax's, whose failures arrive as exceptions."""
     logger = logging.getLogger("tformer")
     logger.handlers, logger.propagate = [_Stderr()], False
     logger.setLevel(logging.INFO)
@@ -63,5 +63,5 @@ def set_up_logging() -> None:
 
 
 def _is_noise(error: BaseException | None) -> bool:
-    """After a save or a load has failed, each transfer still in flight reports this, to no use."""
+    """Whether this is the error that each pending transfer reports after a failed save or load."""
     return str(error) == "Event loop is closed"

@@ -24,7 +24,7 @@ FIELDS = ()
 
 
 def run(arguments: Arguments) -> None:
-    """Prints the table."""
+    """Writes the report's files, and prints its table."""
     from tformer.sweeps.reporting import report
 
     show(report(**{name: arguments.options[name] for name in OPTIONS}))

@@ -31,7 +31,7 @@ FIELDS = ("data.encoding", "data.prefix", "mesh.")
 
 
 def run(arguments: Arguments) -> None:
-    """One line out for each line in. Like `translate`, it answers whenever the input pauses."""
+    """Writes one line for each input line. Like `translate`, it answers when the input pauses."""
     options, encoding = arguments.options, input_encoding(arguments)
     model, _ = open_model(arguments)
     from tformer.pipelines.scoring import score_texts

@@ -17,7 +17,7 @@ def is_task() -> bool:
 
 
 def settings() -> dict[str, Any]:
-    """Arguments for `jax.distributed.initialize`. JAX's own environment variables come first."""
+    """Arguments for `jax.distributed.initialize`, where JAX's own variables do not set them."""
     found: dict[str, Any] = {}
     if not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         found["local_device_ids"] = _own_gpus()
@@ -55,7 +55,7 @@ def _own_gpus() -> list[int]:
 
 
 def _tasks_on_node() -> int:
-    """Slurm writes the counts of nodes with 4, 4, 4 and 2 tasks as `4(x3),2`."""
+    """The number of tasks on this node. Slurm writes nodes with 4, 4, 4 and 2 as `4(x3),2`."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
     counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     return counts[int(os.environ["SLURM_NODEID"])]

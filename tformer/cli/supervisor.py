@@ -20,7 +20,11 @@ _log = logging.getLogger(__name__)
 
 
 class Link(NamedTuple):
-    """The child sends the names of the trials in hand. `crashes` are the earlier children's."""
+    """The connection between a child process and its supervisor.
+
+    Through `pipe`, the child sends the names of the trials that it is running. `crashes` has, for
+    each trial, how earlier children died while they ran it.
+    """
 
     pipe: Connection
     crashes: dict[str, list[str]]
@@ -35,12 +39,12 @@ def is_child() -> bool:
 
 
 def link() -> Link:
-    """A child's."""
+    """The link from this child process to its supervisor."""
     return _links[0]
 
 
 def supervise(main: Callable[[list[str]], int], argv: list[str]) -> int:
-    """Runs `main(argv)` until it ends without a trial in hand, and returns its exit status."""
+    """Runs `main(argv)` in a child, anew if that dies during a trial. Returns the exit status."""
     crashes: dict[str, list[str]] = {}
     while True:
         status, held = _run_child(main, argv, crashes)
@@ -52,7 +56,7 @@ def supervise(main: Callable[[list[str]], int], argv: list[str]) -> int:
 
 
 def _run_child(main: Callable, argv: list[str], crashes: dict) -> tuple[int, list[str]]:
-    """Its exit status, and the trials that it held last."""
+    """Runs one child, and returns its exit status and the trials that it was running last."""
     context, held = multiprocessing.get_context("spawn"), []
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=_serve, args=(main, argv, Link(theirs, crashes)))
@@ -70,6 +74,8 @@ def _run_child(main: Callable, argv: list[str], crashes: dict) -> tuple[int, lis
 
 
 def _serve(main: Callable[[list[str]], int], argv: list[str], link: Link) -> None:
+    """The child's entry point: runs `main(argv)`, and exits if the supervisor dies."""
+
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)

@@ -37,7 +37,7 @@ FIELDS = ("",)
 
 
 def run(arguments: Arguments) -> None:
-    """Prints the report's table. It fails if every trial has."""
+    """Runs the sweep and prints the report's table. The command fails if every trial failed."""
     options, experiment = arguments.options, train.chosen_experiment(arguments)
     chosen = varying.chosen_sweep(arguments, experiment)
     set_up_jax(arguments)
@@ -48,7 +48,7 @@ def run(arguments: Arguments) -> None:
     workdir = train.chosen_workdir(arguments, "sweeps")
     folder, link = SweepFolder(experiment, workdir), supervisor.link()
     worker = Worker(options["together"] or 1, options["score_test"], link.pipe.send, link.crashes)
-    retry = options["retry"] and not link.crashes  # What has failed since stays failed.
+    retry = options["retry"] and not link.crashes  # After a crash, do not retry them again.
     if options["print_trials"]:
         folder.select_by(options["metric"])
         running.check_trials(trials := running.listed_trials(folder, chosen), options["metric"])

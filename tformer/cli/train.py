@@ -33,7 +33,7 @@ FIELDS = ("",)
 
 
 def run(arguments: Arguments) -> None:
-    """Prints the results as JSON."""
+    """Trains and prints the results as JSON, or with `--print_config` prints only the config."""
     options = arguments.options
     experiment, workdir = chosen_experiment(arguments), chosen_workdir(arguments, "runs")
     set_up_jax(arguments)
@@ -44,7 +44,7 @@ def run(arguments: Arguments) -> None:
 
 
 def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:
-    """That of `--workdir`, or one under `parent` that is named for the experiment or its run."""
+    """The folder of `--workdir`, or one under `parent` named after the experiment or its run."""
     name = arguments.options["experiment"]
     repeated = repeated_folder(name)
     default = Path(parent, f"{repeated.name}_again" if repeated else Path(name).stem)
@@ -54,7 +54,7 @@ def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:
 
 
 def chosen_experiment(arguments: Arguments) -> Experiment:
-    """That of `--experiment`, with the flags' values, and the command for its record."""
+    """The experiment of `--experiment` with the overrides, and the command line for its record."""
     assert arguments.experiment, "--experiment has a default"
     overrides = typed_here(arguments.overrides, arguments.experiment.data, always=False)
     if dtype := arguments.options["dtype"]:

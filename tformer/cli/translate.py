@@ -19,7 +19,7 @@ FIELDS = ("decode.", "mesh.", "data.prefix", *READING_FIELDS)
 
 
 def run(arguments: Arguments) -> None:
-    """Works in parts, so memory stays bounded, and answers whenever the input pauses."""
+    """Translates the input in parts, which bounds memory, and answers whenever the input pauses."""
     options = arguments.options
     model, opened = open_model(arguments)
     from tformer.inference.texts import checked_texts

@@ -46,7 +46,7 @@ OPTIONS = {
 
 
 def chosen_sweep(arguments: Arguments, experiment: Experiment) -> list[Overrides] | Adaptive:
-    """Refuses a field that is varied twice, or varied and also set by its flag."""
+    """The sweep that the flags describe. Refuses a field that is varied twice, or also set."""
     options = arguments.options
     if not options["sweep"] and not options["vary"]:
         names = "".join(f"--sweep={name}, " for name in experiment.sweeps)
@@ -67,6 +67,7 @@ def chosen_sweep(arguments: Arguments, experiment: Experiment) -> list[Overrides
 
 
 def _varied(arguments: Arguments, experiment: Experiment) -> list[Overrides] | Adaptive:
+    """The sweep of `--vary`, `--search` and `--count`, or without them one unvaried trial."""
     axes, search = dict[str, Any](), arguments.options["search"]
     for text in arguments.options["vary"]:
         name, equals, values = text.partition("=")
@@ -82,6 +83,7 @@ def _varied(arguments: Arguments, experiment: Experiment) -> list[Overrides] | A
 
 
 def _values(spec: FieldSpec, text: str) -> Sequence[Any] | Range:
+    """Parses the values of one `--vary` flag: a list, or a range LOW..HIGH."""
     ends = re.fullmatch(r"([^,]+?)\.\.([^,]+?)(:log)?", text)
     if ends and spec.kind in (int, float) and not spec.many:
         return Range(spec.parse(ends[1]), spec.parse(ends[2]), log=bool(ends[3]))

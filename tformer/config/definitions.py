@@ -1,4 +1,4 @@
-"""What a piece of the user's own code is made of, as text that changes only when its meaning may.
+"""Describes the user's own code as text that changes only when the code's meaning may have.
 
 Starting from a function, this follows the names that it uses to the functions, classes and
 constants of the user's own, in any local module. Comments, docstrings, annotations and layout are
@@ -28,10 +28,10 @@ from tformer.config import syntax
 from tformer.config.experiment import Experiment, own_parts
 from tformer.config.sources import import_own, is_own, source_of
 
-_LONGEST_TEXT = 16  # A longer string stands as its hash, for it may be a token or a password.
+_LONGEST_TEXT = 16  # A longer string is recorded as its hash: it may be a token or a password.
 _LONGEST_VALUE, _MOST_ELEMENTS, _DEEPEST = 200, 100_000, 40
 _HOLDERS_OF_FLAGS = argparse.Namespace | types.SimpleNamespace | flags.FlagValues
-# What Python's and JAX's wrappers hold of the user's own.
+# The attributes in which Python's and JAX's wrappers keep the user's functions.
 _WRAPPED = {
     functools.partial: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
@@ -41,17 +41,18 @@ _WRAPPED = {
     property: ("fget",),
 }
 _RULES = ("__wrapped__", "fwd", "bwd", "jvp")
+# Statements whose values differ from launch to launch, so that only their text can count.
 _OF_THIS_LAUNCH = re.compile(r"\b(time|datetime|uuid|getpid|gethostname|tempfile)\b|SLURM_")
 _CHANGED_IN_PLACE = (
     r"\b{0}(\[.*\]|\.\w+)+ [-+*/|]?= |"
     r"\b{0}\.(append|extend|insert|add|update|setdefault|pop|clear)\("
 )
-# An object that the code itself changes, such as a cache, counts as it was at first. By its id.
+# The first text of each object that the code itself mutates, such as a cache, by the object's id.
 _first_seen: dict[int, tuple[Any, str]] = {}
 
 
 def definitions(experiment: Experiment) -> dict[str, list[str]]:
-    """Those of each layer of its own, of its task and of its optimizer."""
+    """The definitions that each of the user's own layers, task, optimizer and schedule reaches."""
     found = {}
     for part, functions in own_parts(experiment, unused_too=True).items():
         reader = _Reader()
@@ -67,7 +68,7 @@ def definitions(experiment: Experiment) -> dict[str, list[str]]:
 
 
 def as_lines(texts: list[str]) -> list[str]:
-    """Definitions as this version of Python writes them, whichever one recorded them."""
+    """Definitions as lines in this Python version's formatting, whichever version recorded them."""
 
     def rewritten(text: str) -> str:
         with contextlib.suppress(SyntaxError):
@@ -96,7 +97,7 @@ class _Reader:
         self._depth, self._is_stated = 0, False
 
     def texts(self) -> list[str]:
-        """All that was found, in order."""
+        """The source of each definition found, and `name = value` for each variable, sorted."""
         found = set(self._sources)
         for name, value, text in self._variables:
             if name in self._changed:
@@ -106,16 +107,17 @@ class _Reader:
         return sorted(found)
 
     def variable(self, name: str, value: Any, *, is_stated: bool = False) -> None:
-        """If statements say how it is made, the insides of a library's objects do not count.
+        """Records a variable, and follows its value to the user's code.
 
-        Those may differ between the library's versions.
+        `is_stated` means that the statements which make it are recorded too. The insides of a
+        library's objects are then left out, as they may differ between the library's versions.
         """
         before, self._is_stated = self._is_stated, is_stated
         self._variables.append(_Variable(name, value, self._value(value)))
         self._is_stated = before
 
     def _value(self, x: Any) -> str:
-        """A short text that stands for any object. Where a file lies does not count."""
+        """A short text that stands for any object. Of an absolute path, the folder is left out."""
         if x is None or isinstance(x, numbers.Number | enum.Enum):
             return str(x)
         if isinstance(x, str | bytes | os.PathLike):
@@ -170,6 +172,7 @@ class _Reader:
         return self._value(text) if shows_value else type(x).__name__
 
     def _function(self, function: types.FunctionType) -> str:
+        """Records a function of the user's with its defaults and closure, and returns its name."""
         code, namespace = function.__code__, function.__globals__
         nodes = syntax.function_nodes(source := source_of(namespace, code.co_filename), code)
         self._statements(syntax.settings(source), namespace)
@@ -207,7 +210,7 @@ class _Reader:
             self._code(ast.unparse(statement), code, namespace, statement)
 
     def _global(self, namespace: dict, name: str, *attributes: str) -> None:
-        """By the statements that make it, which show what was edited, and by its value.
+        """Records a global by the statements that make it, which show edits, and by its value.
 
         The value shows what those do not: a seed that was set, or an entry from another module.
         """
@@ -249,14 +252,14 @@ def _attributes(x: Any) -> dict[str, Any]:
 
 
 def _members(kind: type) -> dict[str, Any]:
-    """Without what Python and libraries add to a class."""
+    """A class's own members, without those that Python and libraries add to it."""
     special = ["__call__", "__getitem__", "__post_init__"]
     special += [] if dataclasses.is_dataclass(kind) else ["__init__"]
     return {name: x for name, x in vars(kind).items() if name[:2] != "__" or name in special}
 
 
 def _is_from_library(x: Any) -> bool:
-    """Whether it is a function or a class that a library has by name."""
+    """Whether `x` is a named function or class of a library, and not the user's own."""
     x = (
         inspect.unwrap(x)
         if "__wrapped__" in getattr(x, "__dict__", {}) and not isinstance(x, type)
@@ -271,12 +274,15 @@ def _is_from_library(x: Any) -> bool:
 
 
 def _some(elements: Any) -> Any:
-    """Of very many, evenly spaced ones."""
+    """All elements, or an evenly spaced sample if there are very many."""
     return elements[:: len(elements) // _MOST_ELEMENTS + 1]
 
 
 def _array(x: Any) -> str:
-    """Floats count by two weighted sums, to five digits: machines round the last ones otherwise."""
+    """An array's fingerprint.
+
+    Floats enter as two weighted sums of five digits, because later digits differ between machines.
+    """
     import numpy as np
 
     try:

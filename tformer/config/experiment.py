@@ -107,7 +107,7 @@ def ignores(*patterns: str) -> Callable[[Function], Function]:
 
 
 def own_parts(experiment: Experiment, *, unused_too: bool = False) -> dict[str, dict[str, Any]]:
-    """The functions of the user's own, under "layer NAME", "task", "optimizer" and "schedule"."""
+    """The user's own functions, by part: "layer NAME", "task", "optimizer" and "schedule"."""
     model = experiment.model
     used = set[str]().union(*model.own_slots.values())
     parts: dict[str, dict[str, Any]] = {
@@ -146,7 +146,7 @@ def sections(experiment: Experiment) -> dict[str, Any]:
 
 
 def specs(experiment: Experiment) -> dict[str, FieldSpec]:
-    """Every field by its dotted name."""
+    """The spec of every field of the experiment, by its dotted name."""
     return {
         spec.name: spec
         for name, section in sections(experiment).items()
@@ -155,14 +155,17 @@ def specs(experiment: Experiment) -> dict[str, FieldSpec]:
 
 
 def has_role(name: str, roles: Role) -> bool:
-    """Whether the field of that dotted name has any of these. An option may choose the data."""
+    """Whether the field of that dotted name has any of these roles.
+
+    A field of `options` counts as `READING`, because it may choose the data.
+    """
     return bool(
         roles & (Role.READING if name.startswith("options.") else _ROLES.get(name, Role.NONE))
     )
 
 
 def spec_named(name: str, known: Mapping[str, FieldSpec]) -> FieldSpec:
-    """That field, or a refusal that names the nearest."""
+    """The spec of the field with that dotted name, or an error that names the nearest field."""
     if name not in known:
         meant = [each for each in known if each.endswith(f".{name}")]
         meant = meant or difflib.get_close_matches(str(name), known, n=1, cutoff=0)
@@ -171,7 +174,7 @@ def spec_named(name: str, known: Mapping[str, FieldSpec]) -> FieldSpec:
 
 
 def flatten(experiment: Experiment) -> dict[str, Any]:
-    """Every value by its dotted name."""
+    """The value of every field of the experiment, by its dotted name."""
     return {
         f"{name}.{key}": value
         for name, section in sections(experiment).items()
@@ -180,7 +183,7 @@ def flatten(experiment: Experiment) -> dict[str, Any]:
 
 
 def override(experiment: Experiment, overrides: Mapping[str, Any]) -> Experiment:
-    """`with_values` for the user's own flags and overrides, of which the origin keeps a note."""
+    """A copy with the user's overrides applied, and their earlier values noted in its origin."""
     changed, before = with_values(experiment, overrides), flatten(experiment)
     replaced = {name: before.get(name) for name in overrides} | dict(experiment.origin.overridden)
     return with_origin(changed, overridden=replaced)
@@ -192,7 +195,7 @@ def with_origin(experiment: Experiment, **notes: Any) -> Experiment:
 
 
 def with_values(experiment: Experiment, overrides: Mapping[str, Any]) -> Experiment:
-    """A copy with values replaced by dotted name. They are checked together, in no order."""
+    """A copy with values replaced by dotted name. All are set before any is checked."""
     known, changes = specs(experiment), dict[str, dict[str, Any]]()
     for name, value in overrides.items():
         if name != "model.own_layers":

@@ -34,7 +34,7 @@ class Overrides(dict[str, Any]):
         return hash(frozenset(self.items()))
 
 
-# A list in brackets, or what commas cannot part: an escape such as \n, or commas alone.
+# A flag's text that must be JSON: a list of strings in brackets, an escape such as \n, or commas.
 _MEANT_AS_JSON = re.compile(r"""^\[\s*["']|\\[nrt]|^,+$""")
 _KINDS = {
     int: "a whole number",
@@ -72,13 +72,13 @@ def field(
 
 
 def code_field(default: Any) -> Any:
-    """Declares a field that holds Python objects. It is no flag, and no part of the JSON."""
+    """Declares a field that holds Python objects. It has no flag, and is not in `config.json`."""
     return dataclasses.field(default=default, metadata={"code": True})
 
 
 @dataclasses.dataclass(frozen=True)
 class FieldSpec:
-    """What validation, the flags and `--help` know of a field. `many` is a tuple of `kind`."""
+    """What validation, flags and `--help` know of a field. With `many`, it is a tuple of `kind`."""
 
     name: str
     doc: str
@@ -93,7 +93,7 @@ class FieldSpec:
 
     @property
     def described(self) -> str:
-        """`doc`, with the choices if there are any."""
+        """The help text, followed by the choices if there are any."""
         return self.doc + (f" One of {', '.join(map(str, self.choices))}." if self.choices else "")
 
     def clean(self, value: Any) -> Any:
@@ -149,7 +149,7 @@ class Section:
     """Base of the config dataclasses: checks each field when an instance is made."""
 
     section: ClassVar[str]
-    roles: ClassVar[Role] = Role.NONE  # All of its fields have these, beside their own.
+    roles: ClassVar[Role] = Role.NONE  # Roles that each of its fields has, beside its own.
 
     def __post_init__(self) -> None:
         for name, value in cleaned_values(self, self.section).items():
@@ -157,7 +157,7 @@ class Section:
 
 
 def as_text(value: Any) -> str:
-    """A field's value as a flag would give it, but for None."""
+    """A field's value as one would write it in a flag. None becomes "unset"."""
     if isinstance(value, tuple) and any(map(_needs_json, value)):
         return json.dumps(value)
     if isinstance(value, tuple):
@@ -179,7 +179,7 @@ def from_json(value: Any) -> Any:
 
 
 def cleaned_values(instance: Any, section: str) -> dict[str, Any]:
-    """The checked JSON values of any dataclass, by field."""
+    """The value of each field of a dataclass, checked and converted to the field's type."""
     specs = field_specs(instance.__class__, section)
     return {name: spec.clean(getattr(instance, name)) for name, spec in specs.items()}
 

@@ -21,7 +21,7 @@ _running: list[tuple[Path, dict[str, str]]] = []
 
 
 def built_in_experiments() -> dict[str, Path]:
-    """The files by name. They lie inside an installed package, and beside it in a checkout."""
+    """The built-in experiments' files by name, from the installed package or the checkout."""
     package = Path(__file__).parents[1]
     folder = package / "experiments"
     folder = folder if folder.is_dir() else package.parent / "experiments"
@@ -42,7 +42,7 @@ def load_experiment(
 
 
 def named_sweep(experiment: Experiment, name: str) -> Any:
-    """One of the experiment's `sweeps`."""
+    """The experiment's sweep with that name."""
     if name not in experiment.sweeps:
         known = ", ".join(map(str, experiment.sweeps)) or "none"
         raise ConfigError(f"there is no sweep {name!r}: this experiment has {known}")
@@ -50,7 +50,7 @@ def named_sweep(experiment: Experiment, name: str) -> Any:
 
 
 def repeated_folder(name: str) -> Path | None:
-    """The run whose `config.json` this is, or whose copy of its experiment file."""
+    """The run folder of which `name` is the `config.json` or a file in `code/`, or else None."""
     path = Path(name).resolve()
     if path.name == "config.json":
         return path.parent
@@ -98,7 +98,7 @@ def _read(name: str) -> Experiment:
 
 
 def inherited_splits(experiment: Experiment) -> list[str]:
-    """The validation and test text that an override of the training text has left as they were."""
+    """Which of "valid" and "test" still have their text though the training text is overridden."""
     data, overridden = experiment.data, experiment.origin.overridden
     is_replaced = overridden.get("data.train", data.train) not in (data.train, "")
     if "data.mixture" in overridden and data.mixture and all("train" in x for x in data.mixture):
@@ -112,23 +112,25 @@ def inherited_splits(experiment: Experiment) -> list[str]:
 
 
 def _repeat(record: Record, folder: str, code: Experiment | None) -> Experiment:
+    """The experiment that repeats a recorded run, with the user's own functions from `code`."""
     return with_origin(from_record(record, code, again=True), repeated=Repeated(folder, record))
 
 
 def _copy_of(path: Path) -> Path:
-    """A run's copy of a file builds on the copies of the files that the original built on."""
+    """The file to load for `path`: while a run's `code/` is loaded, its copy there if any."""
     if _running and repeated_folder(str(outermost := _running[0][0])):
         return copy if (copy := outermost.parent / _name_of_copy(path)).is_file() else path
     return path
 
 
 def _name_of_copy(path: Path) -> str:
-    """A file that has the name of one that builds on it is kept in a folder of its own."""
+    """A file's path in `code/`: in a subfolder, if a file that builds on it has the same name."""
     is_taken = any(file.name == path.name for file, _ in _running)
     return f"base_{len(_running)}/{path.name}" if is_taken else path.name
 
 
 def _run(path: Path, is_built_in: bool) -> Experiment:
+    """Runs an experiment file, and returns its experiment with the file's text in the origin."""
     is_copy = not _running and repeated_folder(str(path)) is not None
     _running.append((path.resolve(), files := dict[str, str]()))
     try:

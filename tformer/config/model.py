@@ -1,4 +1,4 @@
-"""The architecture."""
+"""`ModelConfig`, the model's architecture, and `Layer`, a variant for one of its slots."""
 
 import dataclasses
 import functools
@@ -47,6 +47,7 @@ class Layer:
 
 
 def _slot(name: str, doc: str, **roles: Any) -> Any:
+    """Declares a field that names a layer. Its default is the slot's first built-in one."""
     choices = f"One of {', '.join(SLOTS[name])}, or a layer of your own."
     return field(SLOTS[name][0], f"{doc} {choices}", **roles)
 
@@ -381,7 +382,7 @@ class ModelConfig(Section):
         self._check_fields_are_read()
 
     def _check_fields_are_read(self) -> None:
-        """Refuses a value that the layers of every block that it reaches would ignore."""
+        """Refuses a value that no block's layers would read, such as `num_experts` without MoE."""
         for name, layers in _only_for().items():
             inheriting = [each for each in self.pattern or [Overrides({})] if name not in each]
             given = [(each[name], [each]) for each in self.pattern if name in each]
@@ -397,7 +398,10 @@ class ModelConfig(Section):
                     )
 
     def _unread(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults of the fields that no layer reads after these changes. Own layers may."""
+        """The fields that no layer reads after these changes, with their defaults.
+
+        A layer of the user's own is taken to read every field.
+        """
         own = [layer.name for layer in self.own_layers]
         return {
             name: getattr(ModelConfig, name)
@@ -546,6 +550,6 @@ class ModelConfig(Section):
 
 @functools.cache
 def _only_for() -> dict[str, Mapping[str, tuple[str, ...]]]:
-    """The fields that only some built-in layers read, each with those layers by slot."""
+    """The fields that only some built-in layers read, each with those layers' names by slot."""
     specs = field_specs(ModelConfig, ModelConfig.section)
     return {name: spec.only_for for name, spec in specs.items() if spec.only_for}

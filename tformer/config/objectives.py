@@ -1,6 +1,6 @@
-"""The objectives by name, with what is known of each before JAX loads.
+"""The training objectives by name, with what can be known of each without importing JAX.
 
-That is the stacks that it trains and how its text is read. Its code is in `tformer/objectives/`.
+That is which stacks it trains and how its text is read. Its code is in `tformer/objectives/`.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ class ObjectiveSpec:
         return self.source == "required"
 
     def check_metric(self, name: str, flag: str, *, final: bool) -> None:
-        """Refuses a metric that no validation set of this objective has, at the end or before."""
+        """Refuses a metric that this objective lacks: in the `final` results, or in training."""
         known = [*self.metrics]
         if final:
             known = [x for x in known if not x.startswith("sample_")] + [*self.final_metrics]
@@ -47,7 +47,7 @@ class ObjectiveSpec:
             )
 
 
-# The first that fits a model's stacks is its default.
+# A model's default objective is the first one here that fits its stacks.
 OBJECTIVE_SPECS = {
     spec.name: spec
     for spec in (

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 
 class Repeated(NamedTuple):
-    """The run that an experiment was read from, and its `config.json`."""
+    """The run that an experiment repeats: its folder, and the contents of its `config.json`."""
 
     folder: str
     record: dict[str, Any]
 
 
 class Branch(NamedTuple):
-    """The run that another has branched from, and its `values` by dotted name.
+    """The `parent` run from which a run has branched, and that parent's `values` by dotted name.
 
-    `batches` are the steps up to the branch: pairs of a count and their `train.batch_tokens`.
+    `batches` describes the steps before the branch, as pairs of a number of steps and their
+    `train.batch_tokens`.
     """
 
     parent: str
@@ -31,7 +32,7 @@ class Branch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Origin:
-    """Loading fills in the first six fields, and a launch the rest."""
+    """Where an experiment came from. Loading fills in the first six fields, a launch the rest."""
 
     # The fields that a flag or an override of the user's has set, each with its value before.
     overridden: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -46,12 +47,12 @@ class Origin:
     format_1: bool = False
     accepts_code_change: bool = False
     branch: Branch | None = None
-    # By part of the user's own code, as `definitions.py` gives them.
+    # The definitions of each part of the user's own code, as `definitions.py` gives them.
     definitions: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
-    # The command, the folder that it was typed in, and the user's repository.
+    # The command line, its working directory, and the user's git repository.
     launch: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def start(self) -> int:
-        """The step after which the run begins: 0, but for a branch."""
+        """The step after which the run begins, which is 0 unless it is a branch."""
         return self.branch.step if self.branch else 0

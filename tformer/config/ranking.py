@@ -11,7 +11,10 @@ _BETTER = {"min": "loss|perplexity|bits|error", "max": "bleu|chrf|accuracy|match
 
 
 class Ranking:
-    """From `NAME`, or from `min:NAME` or `max:NAME` if the name does not say which is better."""
+    """A validation metric, and whether lower or higher is better.
+
+    It is parsed from `NAME`, or from `min:NAME` or `max:NAME` if the name does not say which.
+    """
 
     def __init__(self, text: str, flag: str = "metric") -> None:
         way, name = re.fullmatch(r"(?:(min|max):)?(?:valid[./])?(.*)", text, re.S).groups()  # type: ignore[union-attr]
@@ -29,7 +32,11 @@ class Ranking:
         return f"{'min' if self.is_lower_better else 'max'}:{self.name}"
 
     def cost(self, metrics: Mapping[str, Any], *, or_sampled: bool = False) -> float | None:
-        """Lower is better. During training translation scores are of a sample of lines."""
+        """The metric's value, signed so that lower is better. None if it is missing or not finite.
+
+        `or_sampled` falls back on `sample_NAME`, because during training translation is scored on a
+        sample of lines.
+        """
         value = metrics.get(self.name, metrics.get(f"sample_{self.name}") if or_sampled else None)
         return (value if self.is_lower_better else -value) if is_number(value) else None
 
@@ -42,7 +49,7 @@ class Ranking:
 
 
 def ranking_for(metric: str | None, selections: Iterable[str]) -> Ranking:
-    """By the metric. Without one, by the `train.select` that all runs share, or else by loss."""
+    """The ranking by `metric`, or else by the `train.select` that all runs share, or by loss."""
     shared = set(selections)
     return Ranking(
         metric or (shared.pop() if len(shared) == 1 and "last" not in shared else "") or "loss"
@@ -50,5 +57,5 @@ def ranking_for(metric: str | None, selections: Iterable[str]) -> Ranking:
 
 
 def is_number(value: Any) -> bool:
-    """A finite one."""
+    """Whether the value is a finite int or float."""
     return type(value) in (int, float) and math.isfinite(value)

@@ -47,7 +47,7 @@ def resolve(experiment: Experiment, vocab_size: int | None) -> Experiment:
     """Fills in the model's derived fields, once all overrides are in."""
     model = experiment.model
     model = dataclasses.replace(model, vocab_size=vocab_size or model.vocab_size)
-    if not any("num_heads" in overrides for overrides in model.pattern):  # Or they differ by block.
+    if not any("num_heads" in overrides for overrides in model.pattern):  # Else they vary by block.
         model = dataclasses.replace(
             model, d_k=model.key_width, d_v=model.value_width, num_kv_heads=model.key_value_heads
         )
@@ -55,7 +55,10 @@ def resolve(experiment: Experiment, vocab_size: int | None) -> Experiment:
 
 
 def to_record(experiment: Experiment, vocab_size: int | None = None) -> Record:
-    """The resolved sections, and what a repeat must know of them. docs/run_folder.md lists it."""
+    """The contents of a run's `config.json`: the resolved sections, and what a repeat needs.
+
+    docs/run_folder.md lists the keys.
+    """
     resolved = resolve(experiment, vocab_size)
     given, filled = flatten(experiment), flatten(resolved)
     record: Record = {
@@ -68,7 +71,7 @@ def to_record(experiment: Experiment, vocab_size: int | None = None) -> Record:
         "own_code": list(own_parts(experiment)),
     }
     for key, own in (("name", experiment.make_optimizer), ("schedule", experiment.schedule)):
-        if own:  # It may have read the field, so a repeat still needs that.
+        if own:  # The user's function may read the field, so a repeat still needs its value.
             record.setdefault("given", {})[f"optimizer.{key}"] = record["optimizer"][key]
             record["optimizer"][key] = "own"
     if branch := experiment.origin.branch:
@@ -91,21 +94,21 @@ def record_values(record: Record) -> dict[str, Any]:
 
 
 def given_values(record: Record) -> dict[str, Any]:
-    """The same as they were given: what was derived is unset, and a newer field at its default."""
+    """A record's values as they were given: derived ones unset, and missing ones at the default."""
     return DEFAULTS | record_values(record) | dict.fromkeys(record.get("derived", ()))
 
 
 def deciding(values: dict[str, Any]) -> dict[str, Any]:
-    """Without the fields that only say how a run keeps its books."""
+    """The values that can affect a run's results: all but those of `BOOKKEEPING` fields."""
     return {name: x for name, x in values.items() if not has_role(name, Role.BOOKKEEPING)}
 
 
 def from_record(
     record: Record, code: Experiment | None = None, *, again: bool = False
 ) -> Experiment:
-    """The experiment as it ran or, to run it `again`, as it was given.
+    """The experiment of a record: as it ran or, to run it `again`, as it was given.
 
-    Code of the run's own comes from `code`. To use the model, only its layers are needed.
+    The user's own functions come from `code`. To use the trained model, only its layers are needed.
     """
     used = record.get("own_code", [])
     needed = [part for part in used if again or part.startswith("layer ")]
@@ -131,7 +134,7 @@ def from_record(
 
 
 def require_code(record: Record, code: Experiment | None, parts: list[str]) -> None:
-    """Refuses unless `code` has these parts of the run's own. No record ever runs code itself."""
+    """Refuses unless `code` has these parts of the user's code. A record never runs code itself."""
     if parts and code is None:
         kept = [stage["code"].get("file") for stage in record.get("stages", ()) if "code" in stage]
         copy = f"; the run folder has a copy, {kept[-1]}" if kept and kept[-1] else ""
@@ -150,7 +153,7 @@ def has_record(folder: "Path | epath.Path") -> bool:
 
 
 def read_record(path: "Path | epath.Path") -> Record:
-    """Reads a `config.json` of any format as one of the latest, and refuses any other JSON."""
+    """Reads a `config.json`, upgraded to the latest format, and refuses any other JSON."""
     try:
         record = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

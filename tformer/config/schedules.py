@@ -1,4 +1,4 @@
-"""The learning rate at each step (section 5.3 of the paper). The host works it out."""
+"""Learning-rate schedules (section 5.3 of the paper), computed on the host."""
 
 import math
 
@@ -8,7 +8,7 @@ from tformer.errors import ConfigError
 
 
 def learning_rate(experiment: Experiment, step: int) -> float:
-    """By the experiment's own schedule, or else by the one that its config names."""
+    """The learning rate at a step, by the experiment's own schedule or else the built-in one."""
     if not experiment.schedule:
         return learning_rate_at(experiment.optimizer, step, experiment.train.steps)
     rate = experiment.schedule(experiment, step)
@@ -21,7 +21,7 @@ def learning_rate(experiment: Experiment, step: int) -> float:
 
 
 def learning_rate_at(config: OptimizerConfig, step: int, steps: int) -> float:
-    """The rate of update `step`, counted from 1, of `steps`."""
+    """The built-in schedule's learning rate at `step`, counted from 1, in a run of `steps`."""
     warmup, floor = config.warmup_steps, config.decay_floor
     if step <= warmup:
         return config.learning_rate * step / warmup
@@ -32,12 +32,12 @@ def learning_rate_at(config: OptimizerConfig, step: int, steps: int) -> float:
     start = (
         max(warmup, stable_until(config.decay_steps, steps)) if config.schedule == "wsd" else warmup
     )
-    # Short of 1 at the last step, so that no update is wasted on a rate of zero.
+    # Progress stays below 1 at the last step, so that no update is wasted on a rate of zero.
     progress = max(0, step - start) / (steps + 1 - start)
     left = (1 + math.cos(math.pi * progress)) / 2 if config.schedule == "cosine" else 1 - progress
     return config.learning_rate * (1 if not progress else floor + (1 - floor) * left)
 
 
 def stable_until(decay_steps: int | None, steps: int) -> int:
-    """The last step that `wsd` takes at the peak, in a run of that many `steps`."""
+    """The last step at which WSD is still at its peak, in a run of that many `steps`."""
     return steps - (decay_steps or math.ceil(steps / 5))

@@ -13,10 +13,9 @@ from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
 MOST_NEW_TOKENS = 65536
-BUDGETS = ("tokens", "epochs", "branch_steps")  # Of `train`: each takes the place of its `steps`.
-SET_NAME = (
-    r"[\w-]{1,64}"  # Of a source or a validation set. It is part of metrics' and files' names.
-)
+BUDGETS = ("tokens", "epochs", "branch_steps")  # Fields of `train` that replace `train.steps`.
+# The name of a mixture's source or a validation set. It becomes part of metrics' and files' names.
+SET_NAME = r"[\w-]{1,64}"
 SPLIT_FIELDS = ("data.train", "data.valid", "data.test")
 _WITH_BETAS = {"name": ("adam", "adamw", "muon", "lion")}
 
@@ -632,13 +631,19 @@ class TrainConfig(Section):
 
 
 def budget_among(values: Mapping[str, Any]) -> str | None:
-    """`TrainConfig.budget` of values by dotted name. `scaled_epochs` yields to any other length."""
+    """The dotted name of the field that sets the run's length in place of `train.steps`, if any.
+
+    `scaled_epochs` counts only if no other budget is set and the user has not chosen `train.steps`.
+    """
     names = [*BUDGETS, "scaled_epochs"] if isinstance(values["train.steps"], Suggested) else BUDGETS
     return next((f"train.{name}" for name in names if values[f"train.{name}"]), None)
 
 
 def masked_share(mask_rate: float, format_1: bool) -> float:
-    """The share of tokens that validation masks: the same at any rate, so that runs compare."""
+    """The share of tokens that validation masks.
+
+    It is the same at any `mask_rate`, so that runs compare. Only format 1 uses the run's own rate.
+    """
     return mask_rate if format_1 else TrainConfig.mask_rate
 
 

@@ -21,7 +21,7 @@ from tformer.config.syntax import imported_names
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
-_folders: list[str] = []  # Those on `sys.path` because an experiment file lies in them.
+_folders: list[str] = []  # Folders that were added to `sys.path` for their experiment files.
 
 
 def is_own_path(path: str | Path) -> bool:
@@ -55,10 +55,10 @@ def source_of(namespace: dict[str, Any], filename: str) -> str:
 
 
 def run_file(path: Path, *, imports_from: bool, first: bool) -> tuple[dict, dict[str, str]]:
-    """The globals that a file defines, and the text of it and of the local modules that it imports.
+    """Runs a file, and returns its globals and the text of it and of its local imports.
 
-    With `imports_from` it may, like a script, import the modules beside it: `first`, or after the
-    installed ones.
+    With `imports_from` it may, like a script, import the modules beside it. They are found before
+    the installed ones if `first`, and else after them.
     """
     text, folder = _read(path), str(path.parent.resolve())
     if imports_from:
@@ -74,7 +74,7 @@ def run_file(path: Path, *, imports_from: bool, first: bool) -> tuple[dict, dict
 
 
 def import_own(name: str) -> Any:
-    """The module of that name if it is one of the user's own, and else None."""
+    """Imports the module of that name if it is the user's own, and else returns None."""
     if not _own_root(name):
         return None
     with _importing(None), contextlib.suppress(ImportError):
@@ -82,7 +82,10 @@ def import_own(name: str) -> Any:
 
 
 def imported_files(text: str, found: dict[str, str], package: str = "") -> dict[str, str]:
-    """Adds the local modules that a file imports, and theirs, by their paths from `sys.path`."""
+    """Adds to `found` the text of each local module that `text` imports, recursively.
+
+    The keys are the modules' paths relative to their entry of `sys.path`.
+    """
     for name in imported_names(ast.parse(text), package):
         root, stem = _own_root(name), name.replace(".", "/")
         for file in (f"{stem}.py", f"{stem}/__init__.py"):
@@ -115,7 +118,7 @@ class _Before(importlib.abc.MetaPathFinder):
 
 @contextlib.contextmanager
 def _importing(first: str | None) -> Iterator[None]:
-    """Keeps the text of the local modules that the block imports, and writes no bytecode."""
+    """Within it, imported local modules keep their text in `__source__`, and get no bytecode."""
     before, writes_none = dict(sys.modules), sys.dont_write_bytecode
     sys.dont_write_bytecode = True
     sys.meta_path.insert(0, finder := _Before(first))
@@ -132,7 +135,7 @@ def _importing(first: str | None) -> Iterator[None]:
 
 
 def _forget_stale_modules(first: str | None) -> None:
-    """Lets experiments' modules be imported anew if one was edited, or another has its name."""
+    """Drops the user's modules from `sys.modules` if one was edited, or is shadowed by another."""
 
     def is_stale(name: str, namespace: dict[str, Any]) -> bool:
         finders = () if "." in name else (_Before(first), importlib.machinery.PathFinder)

@@ -1,4 +1,4 @@
-"""What a piece of Python says, read from its source or its bytecode. None of it is run."""
+"""Static analysis of the user's Python, from its source or its bytecode. None of it is run."""
 
 import ast
 import dis
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 
 def function_nodes(source: str, code: types.CodeType) -> list[ast.AST]:
-    """The definition that was compiled to `code`. Several lambdas may share its line."""
+    """The AST node that was compiled to `code`, or several if lambdas share its line."""
     return [
         node
         for node in ast.walk(_parsed(source))
@@ -19,7 +19,7 @@ def function_nodes(source: str, code: types.CodeType) -> list[ast.AST]:
 
 
 def statements(source: str, name: str) -> list[ast.stmt]:
-    """Those of a module that bind or change a global. None if a branch or a loop has a say."""
+    """A module's statements that bind or change a global. Empty if one is in a branch or loop."""
 
     def affects(node: ast.AST) -> bool:
         match node:
@@ -51,7 +51,7 @@ def settings(source: str) -> list[ast.stmt]:
 
 
 def imported_names(tree: ast.AST, package: str) -> Iterator[str]:
-    """The full name of all that a piece of code imports, each after the packages above it."""
+    """The full name of everything that the code imports, each after its parent packages."""
     for node in ast.walk(tree):
         match node:
             case ast.Import(aliases):
@@ -89,7 +89,7 @@ def global_names(code: types.CodeType) -> Iterator[tuple[str, ...]]:
 
 
 def assigned_outside(code: types.CodeType) -> set[str]:
-    """The names that it assigns through `global` or `nonlocal`."""
+    """The names that the code assigns through `global` or `nonlocal`."""
     return {
         step.argval
         for step in _steps(code)
@@ -99,7 +99,7 @@ def assigned_outside(code: types.CodeType) -> set[str]:
 
 
 def disassembled(code: types.CodeType) -> str:
-    """A stand-in for source that is not to be had. It holds for one version of Python."""
+    """The bytecode as text, for code without source. It differs between versions of Python."""
 
     def operand(step: dis.Instruction) -> str:
         if isinstance(step.argval, frozenset):
@@ -121,7 +121,7 @@ def _root(node: ast.AST) -> str | None:
 
 @functools.lru_cache(maxsize=32)
 def _parsed(source: str) -> ast.Module:
-    """Without docstrings, and with no annotation that says anything."""
+    """The source's AST, without docstrings and annotations."""
     try:
         tree = ast.parse(source)
     except SyntaxError:  # The file is half edited, so its functions count by their bytecode.

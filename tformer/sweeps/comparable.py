@@ -9,7 +9,11 @@ _ACROSS_TOKENIZERS = ("bits_per_byte", "chrf")
 
 
 def fair_ranking(ranking: Ranking, runs: Sequence[Summary]) -> Ranking:
-    """The one asked for, unless it counts by the token and runs on one text have other tokens."""
+    """The ranking that was asked for, or one that compares across tokenizers if it must.
+
+    If the metric is per token and runs on the same text have different tokenizers, bits per byte or
+    chrF takes its place, provided that every finished run has it.
+    """
     tokenizers: dict[str, set[str]] = {}
     for run in runs:
         if run.tokenizer and _is_per_token(ranking, run):
@@ -22,11 +26,12 @@ def fair_ranking(ranking: Ranking, runs: Sequence[Summary]) -> Ranking:
 
 
 def footing(ranking: Ranking, run: Summary) -> tuple[str, ...]:
-    """Finished runs compare if this is equal: their text, and how the metric splits it up."""
+    """What finished runs must share to compare: the validation text, and how it is tokenized."""
     tokenizer = run.tokenizer if _is_per_token(ranking, run) else ""
     return run.validation, tokenizer, run.bleu_tokenizer if ranking.name == "bleu" else ""
 
 
 def _is_per_token(ranking: Ranking, run: Summary) -> bool:
+    """Whether the metric depends on the tokenizer, as loss and masked-token accuracy do."""
     fills_in = "valid.baseline_accuracy" in run.results
     return ranking.name in ("loss", "perplexity") or (fills_in and "accuracy" in ranking.name)

@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed, as ranked rows with means and standard errors."""
+"""Groups runs that differ only in their seed into ranked rows, with means and standard errors."""
 
 import bisect
 import dataclasses
@@ -26,7 +26,7 @@ class BaselineError(ConfigError):
 
 
 class Estimate(NamedTuple):
-    """A mean over so many `runs`. One run has no standard error."""
+    """A metric's mean and standard error over so many `runs`. For one run, `error` is None."""
 
     mean: float
     error: float | None
@@ -35,14 +35,14 @@ class Estimate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Row:
-    """`values` are of the fields that vary between rows."""
+    """The runs of one config, over its seeds. `values` has the fields that vary between rows."""
 
     values: dict[str, Any]
     runs: list[Summary]
 
     @functools.cached_property
     def metrics(self) -> dict[str, Estimate]:
-        """Over the finished runs."""
+        """Each metric's mean and standard error over the row's finished runs."""
         found: dict[str, list[float]] = {}
         for run in self.runs:
             for name, value in run.results.items():
@@ -58,26 +58,26 @@ class Row:
 
     @property
     def group(self) -> float:
-        """Rows rank only among those of their group. One that has no results may have none."""
+        """The number of the group within which the row is ranked. Infinite if still unknown."""
         return self.values.get(GROUP, 1) or math.inf
 
     @property
     def steps(self) -> list[int]:
-        """Those at which its finished runs were scored."""
+        """The steps at which the row's finished runs were scored."""
         return [run.step for run in self.runs if run.step]
 
     @property
     def running(self) -> list[Summary]:
-        """Its runs that have neither finished nor been given up."""
+        """The row's runs that have not finished, failed or been pruned."""
         return [run for run in self.runs if run.state == "unfinished"]
 
     @property
     def has_failed(self) -> bool:
-        """Whether all of its runs have."""
+        """Whether all of the row's runs have failed."""
         return self.count("failed") == len(self.runs)
 
     def latest(self, split: str, metric: str) -> float | None:
-        """The mean of what those runs logged last."""
+        """The mean of the last value of a metric that each unfinished run has logged."""
         found = [x for run in self.running if (x := run.latest(split, metric)) is not None]
         return statistics.fmean(found) if found else None
 
@@ -86,14 +86,17 @@ class Row:
         return sum(run.state == state for run in self.runs)
 
     def cost(self, name: str) -> float | None:
-        """Of one run: the mean over the finished ones, if there are any."""
+        """The mean of one of `COSTS` over the finished runs, or over all if none has finished."""
         runs = [run for run in self.runs if run.state == "finished"] or self.runs
         known = [run.costs[name] for run in runs if name in run.costs]
         return statistics.mean(known) if known else None
 
 
 class Comparison:
-    """`rows` are best first within each group. Those without results follow, as they stand."""
+    """Runs grouped into `rows`, which are ranked by one metric and compared with a baseline.
+
+    Within each group the best row comes first. Rows without results follow, by their latest logs.
+    """
 
     def __init__(self, runs: list[Summary], ranking: Ranking, baseline: str | None) -> None:
         self.asked, self.ranking = ranking, (ranking := fair_ranking(ranking, runs))
@@ -116,7 +119,7 @@ class Comparison:
         self.baseline = self.baseline if len(rows) > 1 else None
 
     def rank(self, row: Row) -> int | None:
-        """From 1, within its group. Rows that tie share one."""
+        """The row's rank within its group, from 1, or None without a result. Ties share a rank."""
         if self.metric not in row.metrics:
             return None
         first = bisect.bisect_left(self.rows, row.group, key=lambda each: each.group)
@@ -126,7 +129,7 @@ class Comparison:
         )
 
     def idle_fields(self) -> list[tuple[str, ...]]:
-        """The fields in which runs differ that logged the very same losses and results."""
+        """Fields without effect: runs that differ in them logged the same losses and results."""
         twins: dict[tuple, list[Row]] = {}
         for row in self.rows:
             for run in (run for run in row.runs if run.results and run.losses):
@@ -140,13 +143,13 @@ class Comparison:
         return list(dict.fromkeys(filter(None, differing)))
 
     def standing(self, row: Row) -> tuple[float, float]:
-        """Orders rows that are still training: by the latest validation, or else training loss."""
+        """The sort key of an unfinished row: its latest validation, then its training loss."""
         valid = self.ranking.cost({self.ranking.name: row.latest("valid", self.ranking.name)})
         first, second = (math.inf if x is None else x for x in (valid, row.latest("train", "loss")))
         return first, second
 
     def best_run(self, row: Row) -> Summary:
-        """The one with the best result. Failing that, one that is still training."""
+        """The row's run with the best result, or without results one that is still training."""
 
         def cost(run: Summary) -> tuple[float, bool]:
             found = self.ranking.cost({self.ranking.name: run.results.get(self.metric)})
@@ -155,7 +158,7 @@ class Comparison:
         return min(row.runs, key=cost)
 
     def against_baseline(self, row: Row) -> Row | None:
-        """The baseline, if this row can be compared with it."""
+        """The baseline's row, if this row can be compared with it, and else None."""
         other = self.baseline
         if not other or row is other or row.group != other.group:
             return None
@@ -172,15 +175,16 @@ class Comparison:
         )
 
     def label(self, values: dict[str, Any]) -> str:
-        """`field=value, …`."""
+        """The values as `field=value, …`, with the fields' short names."""
         return ", ".join(f"{self.short(name)}={as_text(x)}" for name, x in values.items())
 
     def _cost(self, row: Row) -> float:
+        """The row's mean metric, signed so that lower is better. Infinite without a result."""
         found = row.metrics.get(self.metric)
         return self.ranking.cost({self.ranking.name: found.mean}) if found else math.inf  # type: ignore[return-value]
 
     def _unvaried(self) -> Row | None:
-        """The row of the first trial that has no overrides but its seed, however it did."""
+        """The default baseline: the row of the first trial that overrides nothing but the seed."""
         found = {
             (len(run.name), run.name): row
             for row in self.rows
@@ -190,6 +194,7 @@ class Comparison:
         return found[min(found)] if found else None
 
     def _chosen(self, text: str) -> Row:
+        """The one row that the text of `--baseline` names."""
         rows = [x for x in self.rows if any(is_named(text, run.name, run.path) for run in x.runs)]
         rows = rows or [row for row in self.rows if fits(row.runs[0].values | row.values, text)]
         if len(rows) != 1:
@@ -201,7 +206,7 @@ class Comparison:
 
 
 def fits(values: Mapping[str, Any], text: str) -> bool:
-    """Whether these values are those of `FIELD=VALUE,…`. A field may lack its section."""
+    """Whether the values match the text `FIELD=VALUE,…`, in which a field may lack its section."""
 
     def is_written(value: Any, written: str) -> bool:
         written = written.removeprefix('"').removesuffix('"')

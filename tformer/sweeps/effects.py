@@ -6,15 +6,15 @@ from tformer.config.ranking import is_number
 from tformer.sweeps.comparison import Comparison
 from tformer.sweeps.settings import GROUP
 
-_MOST_VALUES = 8  # A number that takes more, as in a random search, is split into quarters.
+_MOST_VALUES = 8  # A numeric field with more values, as in a random search, is cut into quartiles.
 
 
 def explained_shares(comparison: Comparison) -> dict[str, float | None]:
     """For each field, the share of the variance in the rows' ranks that it explains; largest first.
 
-    It is Kelley's ε², which takes off what chance explains. Ranks keep a run that diverged from
-    deciding it. There is none without two rows for each value, and more rows than fields. Only
-    the first group counts.
+    The share is Kelley's ε², which subtracts what chance explains. Using ranks keeps a diverged run
+    from dominating it. It is None unless there are two rows for each value, and more rows than
+    fields. Only the first group counts.
     """
     first = comparison.rows[0].group
     ranked = [row for row in comparison.rows if comparison.rank(row) and row.group == first]

@@ -1,4 +1,4 @@
-"""A table as text, Markdown, LaTeX and CSV. In each, what a user wrote stays text."""
+"""A table as text, Markdown, LaTeX and CSV. Each format escapes what the user wrote."""
 
 import re
 from collections.abc import Callable
@@ -21,12 +21,12 @@ _LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
 
 
 def printable(text: str) -> str:
-    """With escapes for line breaks, and for what a terminal would obey."""
+    """The text with its line breaks and control characters escaped."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def to_text(table: Cells, notes: list[str]) -> str:
-    """Aligned for a terminal."""
+    """The table with its columns aligned for a terminal, and the notes below it."""
     return "\n".join([*("  ".join(line).rstrip() for line in _aligned(table)), "", *notes])
 
 
@@ -43,7 +43,7 @@ def to_markdown(table: Cells, notes: list[str]) -> str:
 
 
 def to_latex(table: Cells, notes: list[str]) -> str:
-    """A tabular for `booktabs`, to be put in with \\input. The notes are comments."""
+    """The table as a `booktabs` tabular, to be included with \\input. The notes are comments."""
 
     def escape(text: str) -> str:
         return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(_LATEX)))
@@ -57,9 +57,10 @@ def to_latex(table: Cells, notes: list[str]) -> str:
 
 
 def to_csv(rows: list[dict[str, Any]]) -> str:
-    """An apostrophe precedes a text that a spreadsheet would take for a formula.
+    """The rows as CSV, with an apostrophe before text that a spreadsheet would run as a formula.
 
-    Some split cells at semicolons too, so a text that has one is quoted, which `csv` cannot do.
+    Some spreadsheets split cells at semicolons too, so a text that has one is quoted, which the
+    `csv` module cannot do.
     """
 
     def cell(value: Any) -> str:

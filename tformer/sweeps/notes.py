@@ -13,7 +13,7 @@ from tformer.sweeps.tables import large, shown_path
 
 
 def headlines(comparison: Comparison, found: Found) -> list[str]:
-    """How far the runs are, what is missing from the table, and which run is best."""
+    """Lines that say how many runs have finished, what the table lacks, and which run is best."""
     states, lines = [run.state for run in found.runs], []
     counts = {x: states.count(x) for x in ("failed", "pruned", "unfinished")}
     counts |= {"not begun": found.waiting, "unreadable and left out": len(found.unreadable)}
@@ -42,7 +42,7 @@ def headlines(comparison: Comparison, found: Found) -> list[str]:
 
 
 def remarks(comparison: Comparison, p_values: Mapping[Row, float]) -> list[str]:
-    """How to read the table, and what in it may mislead."""
+    """Notes on how to read the table, and on what in it may mislead."""
     notes = ["Metrics are the mean ± standard error over a row's finished runs; costs are of one."]
     selections = {
         run.values["train.select"] or "min:loss"
@@ -86,7 +86,7 @@ def remarks(comparison: Comparison, p_values: Mapping[Row, float]) -> list[str]:
 
 
 def of_scaling(scaling: Scaling | None, found: Found) -> list[str]:
-    """Each budget's best size, and the laws that they follow."""
+    """Lines that give each FLOP budget's compute-optimal size, and the fitted scaling laws."""
     lines = []
     for each in scaling.budgets if scaling else ():
         best = f"{large(each.parameters)} parameters on {large(each.tokens)} tokens"
@@ -107,7 +107,7 @@ def of_scaling(scaling: Scaling | None, found: Found) -> list[str]:
 
 
 def failures(found: Found) -> list[str]:
-    """Each run that failed or cannot be read, with the cause."""
+    """A line for each run that failed or cannot be read, with the cause."""
     failed = [f"Failed: {run.name}: {run.cause}" for run in found.runs if run.state == "failed"]
     return failed + [f"Left out: {reason}" for reason in found.unreadable]
 

@@ -30,7 +30,7 @@ def to_html(
     words: dict[str, list[str]],
     scaling: Scaling | None,
 ) -> str:
-    """Every text is escaped: by Jinja, or on its way into a chart by `plain` in `drawing.js`."""
+    """The report's page. Jinja escapes its texts, and `plain` in `drawing.js` those in charts."""
     from plotly.offline import get_plotlyjs
 
     def read(name: str) -> str:
@@ -83,7 +83,7 @@ def _row(comparison: Comparison, row: Row, points: int) -> dict[str, Any]:
 
 
 def _run(run: Summary, points: int) -> dict[str, Any]:
-    """FLOPs and seconds are in proportion to the tokens, so each is one factor."""
+    """One run's curves for the page. FLOPs and seconds are each sent as a factor on the tokens."""
     tokens = run.costs.get("tokens")
     return {
         "name": printable(run.name),
@@ -101,7 +101,7 @@ def _run(run: Summary, points: int) -> dict[str, Any]:
 
 
 def _thinned(values: np.ndarray, points: int, digits: int) -> list[float | None]:
-    """A long curve becomes the means of neighbouring values. Its last value stays as it is."""
+    """A curve downsampled to `points` by averaging neighbours. Its last value stays as it is."""
     if len(values) > points:
         starts = np.append(
             np.linspace(0, len(values) - 1, points).astype(int)[:-1], len(values) - 1

@@ -1,4 +1,4 @@
-"""What the latest sweep into a folder means to run, so that a report can tell how far it is."""
+"""The trials that a folder's latest sweep plans to run, so that a report can show its progress."""
 
 import json
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ _FILE = ".planned.json"
 
 
 def write_plan(root: Place, names: Sequence[str], count: int) -> None:
-    """A search knows how many trials it will have, but the names only of those so far."""
+    """Records the planned trials. An adaptive search knows their `count`, but not their `names`."""
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
     write_whole(root / _FILE, json.dumps({"trials": [*names], "count": count}))
 
 
 def waiting_trials(root: Place) -> int:
-    """How many of them have no folder yet."""
+    """How many of the planned trials have no folder yet."""
     if not (root / _FILE).exists():
         return 0
     plan = json.loads((root / _FILE).read_bytes())

@@ -1,4 +1,4 @@
-"""Optuna's sampler and pruner over a sweep's folder.
+"""Adaptive search: Optuna's sampler and pruner over a sweep's folder.
 
 The run folders are the only record. Each decision builds a study from them anew, so a search
 resumes, and several workers share it, as any other sweep.
@@ -34,7 +34,10 @@ _log = logging.getLogger(__name__)
 
 
 class Proposer:
-    """Its trials are all those in the folder that lie in its space, whichever sweep ran them."""
+    """Runs an adaptive search: proposes each trial from the results so far, and prunes bad ones.
+
+    Its trials are all those in the folder that lie in its search space, whichever sweep ran them.
+    """
 
     def __init__(self, search: Adaptive, folder: SweepFolder, ranking: Ranking) -> None:
         self._search, self._folder, self._ranking = search, folder, ranking
@@ -47,21 +50,21 @@ class Proposer:
                 kinds = optuna.distributions
                 kind: Any = kinds.IntDistribution if values.is_whole else kinds.FloatDistribution
                 self._space[name] = kind(values.low, values.high, log=values.log)
-            else:  # By their places, because Optuna takes no tuples.
+            else:  # Optuna takes no tuples, so it chooses among the values' indices.
                 self._lists[name] = list(dict.fromkeys(map(clean, values)))
                 places = range(len(self._lists[name]))
                 self._space[name] = optuna.distributions.CategoricalDistribution(places)
         optuna.logging.set_verbosity(optuna.logging.WARNING)
 
     def run(self, worker: Worker) -> list[Trial]:
-        """Finishes what was begun, and adds trials up to the count. Returns those of others."""
+        """Finishes begun trials and adds more up to the count. Returns other workers' trials."""
         while True:
             busy = worker.work([self._watched(trial) for trial in self.trials()])
             if not self._propose():
                 return busy
 
     def trials(self) -> list[Trial]:
-        """Those in the folder."""
+        """The trials in the folder that lie in the search space."""
         found: list[Trial] = []
         for run in self._folder.existing():
             if self._point(values := given_values(run.record())):
@@ -85,7 +88,7 @@ class Proposer:
         return point
 
     def _propose(self) -> bool:
-        """Sets a new trial's folder up, unless there are enough or the space is used up."""
+        """Sets up a new trial's folder. False if there are enough, or no new point is left."""
         with self._folder.in_turn():
             trials = self.trials()
             if len(trials) >= self._search.count:
@@ -98,7 +101,7 @@ class Proposer:
                 seed = hash((self._search.seed, len(trials), draw)) % 2**32
                 study.sampler = optuna.samplers.TPESampler(
                     seed=seed,
-                    # A sampler that keeps to what has been tried, or is refused, gives way to luck.
+                    # After five draws that were tried before or refused, draw at random.
                     n_startup_trials=_RANDOM_TRIALS if draw < 5 else self._search.count,
                     constant_liar=True,
                 )
@@ -123,7 +126,10 @@ class Proposer:
         return False
 
     def _values(self, point: dict[str, Any], draw: int) -> dict[str, Any]:
-        """A range in which the first draws were all taken is rounded more finely."""
+        """The fields' values at one of Optuna's points. Later draws are rounded to more digits.
+
+        That finds a new value in a range where the first draws had all been tried.
+        """
 
         def value(name: str, x: Any) -> Any:
             axis: Any = self._space[name]
@@ -149,7 +155,10 @@ class Proposer:
         return study
 
     def _frozen(self, trial: Trial, ranking: Ranking) -> optuna.trial.FrozenTrial:
-        """A failed trial counts as pruned before its first validation, which is the worst."""
+        """A trial as Optuna records it.
+
+        A failed trial counts as pruned before its first validation, which is the worst outcome.
+        """
         state, value, curve = trial.state(), None, {}
         if state == "finished":
             ranking.check_among(valid := trial.run.results()["valid"])
@@ -167,7 +176,7 @@ class Proposer:
         )
 
     def _watched(self, trial: Trial) -> Trial:
-        """With a callback that asks the pruner at each validation but the last."""
+        """The trial with a callback that asks the pruner at each validation but the last."""
         callback = trial.experiment.on_metrics
 
         def watch(row: Metrics) -> None:

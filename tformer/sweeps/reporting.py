@@ -18,7 +18,7 @@ from tformer.sweeps.scaling import Scaling, scaling_of
 from tformer.sweeps.significance import bootstrap_p_values
 from tformer.sweeps.summaries import AXES, summarise
 
-# By these, the files of a report of any version are told from the user's own.
+# Patterns that tell the files of a report, of any version, from the user's own files.
 _MARKS = {
     "table.csv": r"\Arank,.*,runs,causes\n",
     "table.md": r"\n- Metrics are the mean",
@@ -30,9 +30,10 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """`rows` are those of the CSV file, best first, each with its runs' `folders` too.
+    """A comparison of runs, which prints as the ranked table.
 
-    Printed, it is the table. `scaling` is None unless the runs differ in size and in FLOPs.
+    `rows` are those of the CSV file, best first, each with its runs' `folders` too. `scaling` is
+    None unless the runs differ in size and in FLOPs.
     """
 
     rows: list[dict[str, Any]]

@@ -61,7 +61,10 @@ def run_sweep(
     retry: bool,
     baseline: str | None,
 ) -> tuple[Report, list[Trial]]:
-    """A report on all trials in the folder, those of earlier sweeps too, and its own trials."""
+    """Runs what is missing of a sweep, and returns a report and the sweep's trials.
+
+    The report covers all trials in the folder, including those of earlier sweeps.
+    """
     check_report_folder(folder.root.path / "report")
     folder.pin()
     worker.select = folder.select_by(metric)
@@ -95,7 +98,7 @@ def run_sweep(
 def run_one(
     folder: SweepFolder, chosen: Sweep, worker: Worker, metric: str | None, number: int, retry: bool
 ) -> dict[str, Any]:
-    """The results of one trial. Unlike a whole sweep, this fails if the trial does."""
+    """Runs one trial and returns its results. Unlike a whole sweep, it fails if the trial does."""
     worker.select = folder.select_by(metric)
     trials = listed_trials(folder, chosen)
     if number >= len(trials):
@@ -110,7 +113,7 @@ def run_one(
 
 
 def listed_trials(folder: SweepFolder, chosen: Sweep) -> list[Trial]:
-    """Refuses a search, whose trials are not known in advance."""
+    """The sweep's trials. Refuses an adaptive search, whose trials are not known in advance."""
     if isinstance(chosen, Adaptive):
         raise ConfigError("an adaptive search has no list of trials: start several workers instead")
     folder.pin()
@@ -118,7 +121,7 @@ def listed_trials(folder: SweepFolder, chosen: Sweep) -> list[Trial]:
 
 
 def check_trials(trials: list[Trial], metric: str | None) -> None:
-    """Refuses what training would, and a metric that a built-in task is known to lack."""
+    """Refuses a trial that training would refuse, and a metric that a built-in task lacks."""
     for trial in trials:
         trial.check()
         if metric and not trial.experiment.task:
@@ -143,6 +146,7 @@ def check_baseline(folder: SweepFolder, trials: list[Trial], baseline: str | Non
 
 
 def _prepare(trials: list[Trial], metric: str | None, retry: bool) -> None:
+    """Checks the trials, and with `retry` clears the mark of those that failed."""
     check_trials(trials, metric)
     failed = [trial for trial in trials if trial.state() == "failed"]
     if failed and not retry:

@@ -13,12 +13,12 @@ from tformer.sweeps.comparable import fair_ranking
 from tformer.sweeps.comparison import Comparison, Row
 from tformer.sweeps.significance import margin
 
-_SAME_BUDGET = 1.1  # Rows are on one budget if the dearest has at most this many times the FLOPs.
-_LEAST_SPREAD = 1.5  # Between the smallest and the largest size of a budget.
+_SAME_BUDGET = 1.1  # Rows share a budget if their FLOPs differ by at most this factor.
+_LEAST_SPREAD = 1.5  # A budget's largest size must be at least this many times its smallest.
 
 
 class Point(NamedTuple):
-    """A row's costs and its loss. `row` is its index, and `parameters` those that a token uses."""
+    """A row's costs and its loss. `row` is its index, and `parameters` are the active ones."""
 
     row: int
     flops: float
@@ -29,7 +29,7 @@ class Point(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """The best size for so many FLOPs: the lowest point of a parabola in the log of the size.
+    """The compute-optimal size for so many FLOPs: the minimum of a parabola in the log of size.
 
     At an `edge`, "smallest" or "largest", that size did best, and the true best may lie beyond it.
     `points` are the best row of each size, and `parabola` has NumPy's order of coefficients.
@@ -45,7 +45,10 @@ class Budget:
 
 
 class Law(NamedTuple):
-    """coefficient × FLOPs ^ exponent. Two budgets give no interval from `low` to `high`."""
+    """The power law coefficient × FLOPs ^ exponent.
+
+    `low` and `high` are the exponent's confidence interval, and None with only two budgets.
+    """
 
     exponent: float
     low: float | None
@@ -55,7 +58,11 @@ class Law(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """The `frontier` is the points that no cheaper one beats. A law needs two budgets."""
+    """The IsoFLOP analysis of a report's rows.
+
+    The `frontier` is the points that no cheaper one beats. `parameters` and `tokens` are the
+    scaling laws of the compute-optimal model, which need two budgets.
+    """
 
     metric: str
     points: list[Point] = dataclasses.field(repr=False)
@@ -66,7 +73,7 @@ class Scaling:
 
 
 def scaling_of(comparison: Comparison) -> Scaling | None:
-    """None unless the rows of the first group differ in both size and FLOPs."""
+    """The IsoFLOP analysis of the first group's rows. None unless they differ in size and FLOPs."""
     ranking = comparison.ranking
     if not ranking.is_lower_better:
         ranking = fair_ranking(
@@ -102,7 +109,7 @@ def _point(index: int, row: Row, metric: str) -> Point | None:
 
 
 def _budget(alike: list[Point]) -> Budget | None:
-    """It needs three sizes. Of several rows of one size, the best stands for it."""
+    """The optimum of one FLOP budget, from the best row of each size. It needs three sizes."""
     points = sorted(
         {x.parameters: x for x in sorted(alike, key=lambda x: -x.loss)}.values(),
         key=lambda x: x.parameters,
@@ -135,7 +142,7 @@ def _budget(alike: list[Point]) -> Budget | None:
 
 
 def _law(budgets: list[Budget], name: str) -> Law | None:
-    """A least-squares line through the logarithms."""
+    """Fits a power law to the budgets' "parameters" or "tokens", by least squares in log space."""
     if len(budgets) < 2:
         return None
     x, y = np.log([(each.flops, getattr(each, name)) for each in budgets]).T

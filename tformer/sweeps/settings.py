@@ -14,7 +14,7 @@ GROUP = "group"  # The column that tells apart rows which cannot be ranked toget
 
 
 def settings_of(runs: list[Summary], ranking: Ranking) -> list[dict[str, Any]]:
-    """Each run's values, and what else sets it apart from runs that have the same."""
+    """Each run's config values, plus whatever else sets it apart: stages, commit, data or code."""
     runs = _without_incidentals(runs)
     footings = [footing(ranking, run) if run.results else None for run in runs]
     numbers = {each: n for n, each in enumerate(dict.fromkeys(filter(None, footings)), 1)}
@@ -50,7 +50,7 @@ def settings_of(runs: list[Summary], ranking: Ranking) -> list[dict[str, Any]]:
 
 
 def _vary_within(runs: list[Summary], fields: tuple[str, ...], hashes: list[str]) -> bool:
-    """Whether any runs that agree in the fields which start so have different hashes."""
+    """Whether runs that agree in the fields with these prefixes have different `hashes`."""
     found: dict[tuple, set[str]] = {}
     for run, each in zip(runs, hashes, strict=True):
         key = tuple(value for name, value in run.values.items() if name.startswith(fields))
@@ -59,7 +59,10 @@ def _vary_within(runs: list[Summary], fields: tuple[str, ...], hashes: list[str]
 
 
 def _without_incidentals(runs: list[Summary]) -> list[Summary]:
-    """Where the data lay, or how often a run was validated, counts only if a study varies it."""
+    """The runs without the `INCIDENTAL` fields that no study varies, such as `data.dir`.
+
+    Such a field stays only if it differs between runs that agree in all other fields and the seed.
+    """
     twins: dict[frozenset, list[Summary]] = {}
     for run in runs:
         deciding = (x for x in run.values.items() if not has_role(x[0], Role.INCIDENTAL))

@@ -9,13 +9,13 @@ from tformer.sweeps.summaries import Summary
 
 CONFIDENCE = 0.95
 MOST_BOOTSTRAPPED = 20  # Rows. Each takes about half a second for a thousand lines.
-# Those of `data.bleu_tokenizer`. A file is only data, and other names make sacreBLEU download.
+# The tokenizers of `data.bleu_tokenizer`. Any other name in a file could make sacreBLEU download.
 _SIGNED = {f"tok:{name}" for name in ("13a", "intl", "zh", "char", "none")}
 _MOST_LINES = 20_000  # sacreBLEU holds all of its resamples at once.
 
 
 class Difference(NamedTuple):
-    """From the baseline. With one run on either side, only the `mean` is known."""
+    """A row's difference from the baseline. With one run on either side, only `mean` is known."""
 
     mean: float
     error: float | None = None
@@ -26,7 +26,10 @@ class Difference(NamedTuple):
 
 
 def difference(comparison: Comparison, row: Row) -> Difference | None:
-    """By the paired t-test if both rows finished the same seeds, and else by Welch's."""
+    """A row's difference from the baseline, or None if the two cannot be compared.
+
+    Its test is the paired t-test if both rows finished the same seeds, and else Welch's.
+    """
     if not (baseline := comparison.against_baseline(row)):
         return None
     own, theirs = (each.metrics[comparison.metric] for each in (row, baseline))
@@ -55,7 +58,7 @@ def margin(error: float, freedom: float) -> float:
 
 
 def bootstrapped_metric(comparison: Comparison) -> str:
-    """chrF if the rows rank by it, and else BLEU."""
+    """The metric that the bootstrap tests: chrF if the rows are ranked by it, and else BLEU."""
     return "chrf" if comparison.ranking.name == "chrf" else "bleu"
 
 
@@ -81,6 +84,7 @@ def _by_seed(row: Row, metric: str) -> dict[int, float]:
 
 
 def _translators(row: Row) -> dict[int, Summary]:
+    """The row's runs that have a BLEU score from a known tokenizer, by seed."""
     runs = (
         run for run in row.runs if "valid.bleu" in run.results and run.bleu_tokenizer in _SIGNED
     )
@@ -88,7 +92,7 @@ def _translators(row: Row) -> dict[int, Summary]:
 
 
 def _bootstrap(baseline: Summary, run: Summary, *, metric: str) -> float | None:
-    """None unless both have kept their translations of the same references."""
+    """The paired bootstrap's p-value. None unless both runs kept translations of the same text."""
     import sacrebleu
     from sacrebleu.significance import PairedTest
 
@@ -96,7 +100,10 @@ def _bootstrap(baseline: Summary, run: Summary, *, metric: str) -> float | None:
         file = summary.path / "scored" / f"valid.{kind}.txt"
         try:
             return file.read_bytes().decode().split("\n")[:-1]
-        except (OSError, ValueError):  # An older run has none, and only their owner may read them.
+        except (
+            OSError,
+            ValueError,
+        ):  # A run may lack the files, or only their owner may read them.
             return []
 
     references, systems = (

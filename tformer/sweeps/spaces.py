@@ -1,4 +1,4 @@
-"""Ways to write a sweep down. Each takes its axes as a dict from a field's name to its values."""
+"""Search spaces: grid, random and adaptive. Their axes map a field's name to its values."""
 
 import dataclasses
 import itertools
@@ -50,7 +50,7 @@ Axes = Mapping[str, Range | Iterable[Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Adaptive:
-    """What `adaptive_sweep` returns."""
+    """An adaptive search, as `adaptive_sweep` returns it: its space, number of trials and seed."""
 
     axes: dict[str, Range | Sequence[Any]]
     count: int
@@ -101,7 +101,7 @@ def adaptive_sweep(axes: Axes, count: int, *, seed: int = 0) -> Adaptive:
 
 
 def checked_sweep(sweep: Any) -> list[Overrides] | Adaptive:
-    """A search as it is, and anything else as a list of dicts."""
+    """Checks a sweep. Returns an adaptive search as it is, and any other as a list of dicts."""
     if isinstance(sweep, Adaptive):
         return sweep
     listed = list(

@@ -22,15 +22,16 @@ from tformer.runs.storage import Place
 from tformer.sweeps.planned import waiting_trials
 
 AXES = ("step", "tokens", "flops", "seconds")  # What a curve may be drawn against.
-Log = dict[str, np.ndarray]  # A split's rows as columns, `step` among them. NaN is not logged.
+Log = dict[str, np.ndarray]  # A split's metrics by column, with `step`. NaN where none was logged.
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """`state` is "finished", "failed", "pruned" or "unfinished"; only the first has `results`.
+    """What a report needs to know of one run.
 
-    Results go by names such as "valid.loss", and `logs` by their split.
-    `data`, `validation`, `tokenizer`, `code` and `losses` are hashes, each empty if it is unknown.
+    `state` is "finished", "failed", "pruned" or "unfinished"; only the first has `results`. Results
+    go by names such as "valid.loss", and `logs` by their split. `data`, `validation`, `tokenizer`,
+    `code` and `losses` are fingerprints, each empty if it is unknown.
     """
 
     name: str
@@ -42,17 +43,17 @@ class Summary:
     results: dict[str, float]
     costs: dict[str, float]
     logs: dict[str, Log]
-    step: int | None  # That of the results.
+    step: int | None  # The step at which the results were scored.
     history: str
     code: str
-    commit: str  # Of the user's repository and of a checkout of tformer, as far as they are known.
-    losses: str  # Of all that were logged.
+    commit: str  # The git commits of the user's repository and of tformer, as far as known.
+    losses: str  # It covers every loss that the run logged.
     validation: str
     tokenizer: str
     bleu_tokenizer: str
 
     def latest(self, split: str, metric: str) -> float | None:
-        """The last value that it logged. During training, BLEU and its like are of a sample."""
+        """The last logged value of a metric. During training, BLEU and its like are of a sample."""
         log = self.logs.get(split, {})
         column = log.get(metric, log.get(f"sample_{metric}", np.zeros(0)))
         return next((float(x) for x in column[::-1] if not np.isnan(x)), None)
@@ -76,7 +77,7 @@ class Found(NamedTuple):
 
 
 def summarise(root: Place) -> Found:
-    """All that is in or under a folder."""
+    """Summarises every run in or under a folder."""
     if not root.is_dir():
         raise RunError(f"there is no folder {root}")
     runs, unreadable, waiting = [], [], 0
@@ -97,7 +98,10 @@ def summarise(root: Place) -> Found:
 
 
 def _folders(folder: Place, seen: set) -> Iterator[tuple[Place, bool]]:
-    """Each with whether it is a run, even one that has lost its config. Links are followed once."""
+    """Yields each folder down to the runs, with whether it is a run, even one without its config.
+
+    A folder that links lead to is visited once.
+    """
     if (real := folder.resolve()) in seen:
         return
     seen.add(real)
@@ -111,7 +115,7 @@ def _folders(folder: Place, seen: set) -> Iterator[tuple[Place, bool]]:
 
 
 def summary_of(run: RunFolder, name: str = "") -> Summary:
-    """Of one run."""
+    """Reads one run's folder into its summary."""
     record, rows = run.record(), run.metrics()
     values = deciding(given_values(record))
     if budget_among(values):
@@ -150,7 +154,7 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
 
 
 def _validation(record: Record, values: dict[str, Any]) -> str:
-    """What a run is validated on. Of a task that has no fingerprints, its code must say that."""
+    """A fingerprint of what a run is validated on: its data, or else the code of its own task."""
     known, format_1 = record.get("fingerprints", {}), record.get("began_in_format") == 1
     if format_1 and "train" not in known:  # Its task may have got a fingerprint only since.
         return ""
@@ -161,7 +165,10 @@ def _validation(record: Record, values: dict[str, Any]) -> str:
 
 
 def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:
-    """Time is at the median speed, so that no run counts a compilation that others share."""
+    """A run's parameters, tokens, FLOPs and seconds.
+
+    The seconds are at the median speed, so that no run counts a compilation that others share.
+    """
     speeds = [row["tokens_per_second"] for row in rows if row.get("tokens_per_second")]
     tokens = rows[-1].get("tokens", 0) if rows else 0
     seconds = tokens / statistics.median_high(speeds) if speeds else 0

@@ -16,12 +16,12 @@ from tformer.sweeps.significance import CONFIDENCE, Difference, bootstrapped_met
 
 STATES = ("finished", "failed", "pruned", "unfinished")
 
-_COUNT = re.compile(r"[^ ]+[./](dropped|cut|split)_\w+")  # Of text left out: shown if not 0.
+_COUNT = re.compile(r"[^ ]+[./](dropped|cut|split)_\w+")  # Counts of lost text. Hidden if 0.
 _LEADING_WIDTH = 48  # Characters that may stand between the rank and the metric.
 
 
 class Column(NamedTuple):
-    """A text for each row, and the value by which the page sorts it."""
+    """A table's column: its header, each row's text, and the keys by which the page sorts it."""
 
     header: str
     texts: list[str]
@@ -29,7 +29,7 @@ class Column(NamedTuple):
 
 
 def records(comparison: Comparison, p_values: Mapping[Row, float]) -> list[dict[str, Any]]:
-    """Unrounded, with None for what is unknown."""
+    """The comparison's rows as dicts of unrounded values, with None for what is unknown."""
     latest = [*_latest(comparison)] if any(row.running for row in comparison.rows) else []
 
     def estimate(row: Row, name: str) -> dict[str, Any]:
@@ -62,7 +62,11 @@ def records(comparison: Comparison, p_values: Mapping[Row, float]) -> list[dict[
 
 
 def columns(comparison: Comparison, p_values: Mapping[Row, float]) -> list[Column]:
-    """The answer comes first, after the settings or else the names if those are short."""
+    """The table's columns, without the empty ones.
+
+    The ranking metric stands near the left: after the varied fields if they are narrow enough, or
+    else after the runs' names if those are, or else first.
+    """
     rows = comparison.rows
     settings = [
         _column(comparison.short(field), [row.values[field] for row in rows], _setting(field))
@@ -97,7 +101,7 @@ def columns(comparison: Comparison, p_values: Mapping[Row, float]) -> list[Colum
 
 
 def number(value: float, decimals: int = 8, sign: str = "") -> str:
-    """With those decimals, or as many fewer as leave five digits."""
+    """A number as text with that many decimals, or with fewer if it would have over five digits."""
     if 0 < abs(value) < 1e-5 and decimals == 8:
         return format(value, f"{sign}.2e").replace("-", "−")
     decimals = min(decimals, max(0, 4 - math.floor(math.log10(abs(value) or 1e-9))))
@@ -105,14 +109,14 @@ def number(value: float, decimals: int = 8, sign: str = "") -> str:
 
 
 def large(count: float) -> str:
-    """To three digits, as 1.23M."""
+    """A large count as text with three digits and an SI prefix, as in 1.23M."""
     count = float(f"{count:.3g}")
     power = min(7, max(0, int(math.log10(count) // 3)))
     return f"{count / 1000**power:g}{' kMGTPEZ'[power]}".rstrip()
 
 
 def shown_path(path: Place) -> str:
-    """As one would type it here."""
+    """The path as text, relative to the current folder if it lies under it."""
     return str(path).removeprefix(os.path.join(os.getcwd(), ""))
 
 
@@ -130,7 +134,10 @@ def _width(some: list[Column]) -> int:
 
 
 def _ranks(comparison: Comparison) -> Column:
-    """Until a run has finished, ranks by the latest logs stand in brackets, if those compare."""
+    """The column of ranks. Until a run has finished, it has provisional ones in brackets.
+
+    Those go by the latest logs, and are shown only if all runs are validated on the same text.
+    """
     ranks = [*map(comparison.rank, comparison.rows)]
     if any(ranks) or len({run.validation for row in comparison.rows for run in row.runs}) > 1:
         return _column("rank", ranks, _or_blank(str))
@@ -140,7 +147,7 @@ def _ranks(comparison: Comparison) -> Column:
 
 
 def _metric(comparison: Comparison, name: str) -> Column:
-    """A mean that some of a row's runs are not part of says so."""
+    """A metric's column of mean ± standard error. A mean that lacks runs says how many it has."""
     decimals = _decimals(comparison.rows, name)
 
     def text(row: Row) -> str:
@@ -160,6 +167,7 @@ def _metric(comparison: Comparison, name: str) -> Column:
 
 
 def _differences(comparison: Comparison, p_values: Mapping[Row, float]) -> list[Column]:
+    """The columns that compare each row with the baseline: difference, interval and p-values."""
     rows, decimals = comparison.rows, _decimals(comparison.rows, comparison.metric)
     found = [difference(comparison, row) for row in rows]
 
@@ -195,7 +203,7 @@ def _differences(comparison: Comparison, p_values: Mapping[Row, float]) -> list[
 
 
 def _latest(comparison: Comparison) -> list[tuple[str, str]]:
-    """What is shown of runs that are still training."""
+    """The splits and metrics whose latest values are shown for runs that are still training."""
     return [("valid", comparison.ranking.name), ("train", "loss"), ("train", "step")]
 
 
@@ -221,7 +229,7 @@ def _or_blank(write: Callable[[Any], str]) -> Callable[[Any], str]:
 
 
 def _decimals(rows: list[Row], name: str) -> int:
-    """Enough for four digits of the best row's value, whatever the others have."""
+    """A metric's number of decimals: enough for four digits of the best row's value."""
     size = next((abs(x.metrics[name].mean) for x in rows if x.metrics.get(name, [0])[0]), 1)
     return 0 if _COUNT.fullmatch(name) else min(8, max(0, 3 - math.floor(math.log10(size))))
 

@@ -1,4 +1,4 @@
-"""From overrides to run folders under `trials/`, each checked before any trains."""
+"""Turns a sweep's overrides into run folders under `trials/`, and checks each before any trains."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,11 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trial:
-    """`number` counts from 0, as `--trial` does. A sweep's trials share the data they `opened`."""
+    """One run of a sweep.
+
+    `number` counts from 0, as `--trial` does, and `varied` names the fields that the sweep sets.
+    `opened` is a cache of the data's fingerprints, which the sweep's trials share.
+    """
 
     number: int
     experiment: Experiment
@@ -45,20 +49,23 @@ class Trial:
 
     @property
     def name(self) -> str:
-        """That of its folder."""
+        """The name of the trial's folder."""
         return self.run.path.name
 
     @functools.cached_property
     def values(self) -> dict[str, Any]:
-        """Every field by its dotted name."""
+        """The value of every config field, by its dotted name."""
         return flatten(self.experiment)
 
     def state(self) -> str:
-        """Finished, failed, pruned or to do. A failure counts until the settings or code change."""
+        """One of "finished", "failed", "pruned" and "to do".
+
+        A failure counts until the settings or the code change.
+        """
         return resuming.state_of(self.run, self.experiment).replace("unfinished", "to do")
 
     def check(self) -> None:
-        """Refuses what training would, as far as that shows without tokenizing the data."""
+        """Refuses a trial that training would refuse, as far as that shows without tokenizing."""
         experiment, found = self.experiment, None
         try:
             check_launch(experiment, self.run, self.varied)
@@ -81,7 +88,7 @@ class Trial:
             )
 
     def _opened_data(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The fingerprint of each split, and for a repeat that of all the text that each names."""
+        """Each split's fingerprint, and for a repeated run that of each split's whole text."""
         experiment, key = self.experiment, splits_key(self.experiment)
         if key not in self.opened:
             found = fingerprints_of(experiment)
@@ -89,13 +96,17 @@ class Trial:
         return self.opened[key]
 
     def _reuses_scores_on_data(self) -> bool:
-        """Whether its task must be made here, as no launch will, to compare its data."""
+        """Whether the trial has results and recorded fingerprints of its data.
+
+        No launch will then build its own task, so `check` must, to see whether the data has
+        changed.
+        """
         is_done = self.run.results() and not self.experiment.origin.format_1
         return bool(is_done and self.run.record().get("fingerprints"))
 
 
 class SweepFolder:
-    """Making one touches nothing on the disk."""
+    """A sweep's folder and the trials in it. Creating this object writes nothing to the disk."""
 
     def __init__(self, experiment: Experiment, path: str | os.PathLike) -> None:
         self.experiment, self.root = launched(experiment), RunFolder(path)
@@ -106,7 +117,7 @@ class SweepFolder:
         self._opened: dict[tuple, Any] = {}
 
     def pin(self) -> None:
-        """Gives all trials the first one's commit of each hub data set, or else the present one."""
+        """Pins all trials' hub data sets to the first trial's commits, or the current ones."""
         commits = pinned(settled(self.experiment, self.root, self._first)).data.commits
         self.experiment = with_values(self.experiment, {"data.commits": commits})
 
@@ -127,7 +138,7 @@ class SweepFolder:
         return select
 
     def in_turn(self) -> contextlib.AbstractContextManager:
-        """Lets one worker in at a time, on a disk. Object storage has no lock."""
+        """A lock that lets one worker in at a time. On object storage it does nothing."""
         path = self.root.path
         return locked(path / ".turn") if isinstance(path, Path) else contextlib.nullcontext()
 
@@ -137,7 +148,7 @@ class SweepFolder:
         return [run for run in runs if run.path.is_dir() and run.config_file.exists()]
 
     def trial(self, number: int, overrides: Mapping[str, Any]) -> Trial:
-        """In the folder that is named for the overrides."""
+        """The trial with these overrides, in the folder that is named after them."""
         values = {name: spec_named(name, self._specs).clean(x) for name, x in overrides.items()}
         run = RunFolder(self.path / (name := _name(values)))
         try:
@@ -147,7 +158,11 @@ class SweepFolder:
         return Trial(number, experiment, run, values.keys(), self._opened)
 
     def trials(self, sweep: Sequence[Mapping[str, Any]]) -> list[Trial]:
-        """Each config once. One that has a folder already keeps it, though more fields vary now."""
+        """The sweep's trials, one for each distinct config.
+
+        A config that has a folder already keeps it, even if more fields vary now than its name
+        shows.
+        """
         unique: dict[frozenset, Trial] = {}
         for overrides in sweep:
             trial = self.trial(len(unique), overrides)
@@ -167,19 +182,25 @@ class SweepFolder:
         return list(unique.values())
 
     def adopting(self, trial: Trial, run: RunFolder) -> Trial:
-        """The trial in a folder that it has under another name, and as that folder settles it."""
+        """The trial in `run`, its earlier folder of another name, with what that recorded."""
         experiment = settled(trial.experiment, run, self._first)
         return dataclasses.replace(trial, experiment=experiment, run=run)
 
 
 def _identity(values: dict[str, Any], varied: Mapping[str, Any]) -> frozenset:
-    """Unless `train.select` is varied, a trial may have got it from the sweep's metric."""
+    """A key that is equal for trials that would train alike.
+
+    `train.select` counts only if it is varied, as a trial may have got it from the sweep's metric.
+    """
     values = deciding(values) | {"train.select": varied.get("train.select")}
     return frozenset((values | ({"train.steps": None} if budget_among(values) else {})).items())
 
 
 def _name(values: Mapping[str, Any]) -> str:
-    """`field=value,…`. Where a file system or a shell would not keep that apart, a hash does."""
+    """A trial's folder name, `field=value,…`.
+
+    A hash is appended where a file system or a shell would not keep such names apart.
+    """
     texts = sorted((name, as_text(value)) for name, value in values.items())
     safe = [(name, re.sub(r"[^A-Za-z0-9._+-]", "_", text)) for name, text in texts]
     name = ",".join(map("=".join, safe)) or "base"

@@ -1,4 +1,4 @@
-"""Takes the trials that are left, one or several at a time. A folder's lock says whose it is."""
+"""Trains a sweep's remaining trials. A worker claims a trial by locking its folder."""
 
 import collections
 import contextlib
@@ -40,7 +40,7 @@ class Pruned(Exception):
 
 @dataclasses.dataclass
 class _Shared:
-    """The latest programs, the `key` of the trials that they suit, and their step under `vmap`."""
+    """The latest compiled programs, the `key` of the trials they suit, and the vmapped step."""
 
     key: tuple
     programs: Programs
@@ -51,9 +51,9 @@ class _Shared:
 class Worker:
     """Trains a sweep's trials: one by one, or up to `together` of them at a time under `vmap`.
 
-    A supervisor is told by `on_hold` which trials are in hand. In `crashes` it gives back how the
-    process died, each time that it held a trial. `select` becomes the `train.select` of a trial
-    that has none, if its first validation has that metric.
+    `on_hold` tells a supervisor which trials are running. `crashes` has, for each trial, how
+    earlier processes died while they ran it. `select` becomes the `train.select` of a trial that
+    has none, if its first validation has that metric.
     """
 
     together: int = 1
@@ -64,7 +64,10 @@ class Worker:
     _shared: _Shared | None = None
 
     def work(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Returns those that other workers hold. They are tried again, in case one has died."""
+        """Trains the trials that are left, and returns those that other workers hold.
+
+        A held trial is tried again after the others, in case its worker has died.
+        """
         left, before = list(filter(self.wants, trials)), 0
         sizes = collections.Counter(map(_signature, trials))
         while len(left) != before:
@@ -78,7 +81,7 @@ class Worker:
         return left
 
     def wants(self, trial: Trial) -> bool:
-        """Whether anything is left to do for it."""
+        """Whether the trial still needs training, or with `score_test` its test scores."""
         state, experiment = trial.state(), trial.experiment
         if (
             state == "finished"
@@ -128,6 +131,7 @@ class Worker:
     def _begin(
         self, trial: Trial, mesh: jax.sharding.Mesh, held: contextlib.ExitStack, log: RunLog
     ) -> Job | None:
+        """Builds a locked trial's task and programs, and returns its job if it has work left."""
         run = trial.run  # Another worker may have begun it since the sweep was listed.
         experiment = pinned(settled(trial.experiment, run))
         _log.info("Trial %d: %s", trial.number, trial.name)
@@ -147,7 +151,10 @@ class Worker:
         return Job(self._watched(experiment, run), task, programs, run, mesh, start)
 
     def _watched(self, experiment: Experiment, run: RunFolder) -> Experiment:
-        """Its callback gets the trial's name, once the sweep has had its say in `train.select`."""
+        """The experiment with a callback that adds the trial's name to each row of metrics.
+
+        At the first validation, that callback also records the sweep's `select` as `train.select`.
+        """
         undecided = not (
             experiment.train.select or self.select in ("", "min:loss") or run.was_validated()
         )
@@ -164,7 +171,11 @@ class Worker:
         return dataclasses.replace(experiment, on_metrics=watch)
 
     def _programs(self, trial: Trial, task: Task, mesh: jax.sharding.Mesh) -> Programs:
-        """Code of one's own may have read any field, unless it is the very same function again."""
+        """The trial's compiled programs, reused from the previous trial where they fit.
+
+        The user's own code may have read any field, so it shares them only as the very same
+        function.
+        """
         experiment = trial.experiment
         own = (task.init, task.loss) if experiment.task else None
         key = _signature(trial), own, experiment.make_optimizer and trial.name
@@ -203,7 +214,10 @@ def _obstacle_to_vmap(job: Job) -> str | None:
 
 
 def _train(jobs: list[Job], vmapped: VmappedStep | None) -> list[Job]:
-    """Returns the jobs that did not fail. A signal saves them all, and then ends the sweep."""
+    """Trains the jobs, and returns those that did not fail.
+
+    A signal saves them all, and then ends the sweep.
+    """
     trained = []
     with deferred_signals(0) as should_stop:
         if vmapped:
@@ -223,6 +237,7 @@ def _signature(trial: Trial) -> tuple:
 
 @contextlib.contextmanager
 def _failing_alone(run: RunFolder) -> Iterator[None]:
+    """Records an error inside it as this trial's failure or pruning, so that the sweep goes on."""
     try:
         with explained_failures(TO_SAVE_MEMORY):
             yield
