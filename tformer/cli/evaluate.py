@@ -56,8 +56,8 @@ def _on_text(
 
     model.require_head("evaluate")
     has_test = any(source.test for source in experiment.data.mixed)
-    split = _chosen(arguments, experiment, ("test", "valid", "train"), has_test)
-    if is_named := split in _typed(arguments):
+    split = _chosen_split(arguments, experiment, ("test", "valid", "train"), has_test)
+    if is_named := split in _named_splits(arguments):
         sets = open_whole(with_origin(experiment, format_1=False), split)
     else:
         _check_no_source_is_chosen(arguments, run)
@@ -66,7 +66,7 @@ def _on_text(
     metrics = evaluate_sets(model.objective, model, sets, final=True)
     if run and is_named:
         metrics |= _seen_in_training(sets, experiment, run)
-    if _typed(arguments):
+    if _named_splits(arguments):
         names = ", ".join(corpus.name for _, corpus in sets.values())
         return {"data": names if is_named else f"held out of {names}"} | metrics
     return metrics
@@ -114,27 +114,28 @@ def _by_own_task(
     record = run.record()
     require_code(record, arguments.experiment, ["task"])
     check_code(run, record, experiment, ["task"])
-    if {"valid", "test"} & {*_typed(arguments)}:  # Nothing is trained, so nothing need be left out.
+    if {"valid", "test"} & {*_named_splits(arguments)}:
+        # Nothing is trained, so nothing need be left out.
         experiment = with_values(experiment, {"data.keep_overlap": True})
     task = build_task(experiment, run)
-    split = _chosen(arguments, experiment, task.splits, "test" in task.splits)
-    if split in _typed(arguments):
+    split = _chosen_split(arguments, experiment, task.splits, "test" in task.splits)
+    if split in _named_splits(arguments):
         named = {"data": getattr(experiment.data, split)}
         return named | evaluate(task, model.params, split, final=True)
     _check_unchanged(arguments, experiment, run, split, task.fingerprints.get(split))
     return evaluate(task, model.params, split, final=True)
 
 
-def _typed(arguments: Arguments) -> list[str]:
+def _named_splits(arguments: Arguments) -> list[str]:
     """The splits whose files the command line names."""
     return [x for x in ("test", "valid", "train") if arguments.overrides.get(f"data.{x}")]
 
 
-def _chosen(
+def _chosen_split(
     arguments: Arguments, experiment: Experiment, splits: Collection[str], has_test: bool
 ) -> str:
     """The split to score. Refuses one that reads none of the text that the user has named."""
-    typed, valid = _typed(arguments), "valid" if experiment.data.valid else "train"
+    typed, valid = _named_splits(arguments), "valid" if experiment.data.valid else "train"
     read_from = {"test": "test", "valid": valid, "train": "train"}
     read = [split for split, named in read_from.items() if named in typed]
     split = arguments.options["split"] or [*read, "test" if has_test else "valid"][0]

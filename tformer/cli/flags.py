@@ -104,7 +104,7 @@ class CommandLine:
 
     def __init__(self, argv: Sequence[str], commands: Mapping[str, ModuleType]) -> None:
         every = {name: x for each in commands.values() for name, x in each.OPTIONS.items()}
-        _, rest = _parsed(argv, SHARED_OPTIONS | every, _chosen(None, ("",)), known_only=True)
+        _, rest = _parsed(argv, SHARED_OPTIONS | every, _specs_of(None, ("",)), known_only=True)
         words = [
             word
             for before, word in zip(["", *rest], rest, strict=False)
@@ -126,7 +126,7 @@ class CommandLine:
         """Loads the experiment, and parses and checks all flags."""
         name = self.values.get("experiment")
         experiment = load_experiment(name) if name else None
-        chosen = _chosen(experiment, self._fields)
+        chosen = _specs_of(experiment, self._fields)
         values, words = _parsed(self._argv, self.options, chosen, known_only=False)
         if words != [self.name]:
             extra = words[words[0] == self.name] if words else self.name
@@ -151,7 +151,7 @@ def _value(name: str, values: flags.FlagValues) -> Any:
     return os.path.expanduser(value) if value and name in _PATHS else value
 
 
-def _chosen(experiment: Experiment | None, fields: tuple[str, ...]) -> dict[str, FieldSpec]:
+def _specs_of(experiment: Experiment | None, fields: tuple[str, ...]) -> dict[str, FieldSpec]:
     """The experiment's config fields whose dotted names start with one of `fields`."""
     known = specs(experiment or Experiment())
     return {name: spec for name, spec in known.items() if name.startswith(fields)}
@@ -204,7 +204,7 @@ def describe(
     ]
     entries.append(_entry("flagfile", "A file with more flags, one on a line."))
     values, section = flatten(experiment) if experiment else {}, ""
-    for name, spec in _chosen(experiment, fields).items():
+    for name, spec in _specs_of(experiment, fields).items():
         if section != (section := name.partition(".")[0]) or spec.heading:
             entries.append(f"\n{section.capitalize()}: {spec.heading.lower()}".rstrip(": ") + ":")
         shown = values.get(name) is not None and not spec.many

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TextIO
 
 from tformer.cli.flags import Arguments
-from tformer.cli.paths import typed_here
+from tformer.cli.paths import resolve_data_paths
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, has_role, override
 from tformer.config.roles import Role
@@ -33,7 +33,7 @@ def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     if "output" in options:
         _check_output(arguments, opened, others.values())
     ran = _as_one_source(opened.experiment, arguments.overrides)
-    overrides = typed_here(arguments.overrides, ran.data, always=True)
+    overrides = resolve_data_paths(arguments.overrides, ran.data, always=True)
     if len(labels := overrides.get("model.labels", ran.model.labels)) != len(ran.model.labels):
         count = len(ran.model.labels)
         raise ConfigError(

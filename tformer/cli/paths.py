@@ -9,7 +9,9 @@ from typing import Any
 from tformer.config.sections import SPLIT_FIELDS, DataConfig
 
 
-def typed_here(overrides: Mapping[str, Any], data: DataConfig, *, always: bool) -> dict[str, Any]:
+def resolve_data_paths(
+    overrides: Mapping[str, Any], data: DataConfig, *, always: bool
+) -> dict[str, Any]:
     """The overrides, with data paths taken from the current folder unless `--data.dir` is given.
 
     Without `always`, a path that does not exist in the current folder stays relative to `data.dir`.

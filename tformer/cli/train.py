@@ -7,7 +7,7 @@ from pathlib import Path
 from tformer.cli import cluster
 from tformer.cli.flags import Arguments, Option
 from tformer.cli.output import show
-from tformer.cli.paths import typed_here
+from tformer.cli.paths import resolve_data_paths
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, override, with_origin
 from tformer.config.loading import repeated_folder
@@ -56,7 +56,7 @@ def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:
 def chosen_experiment(arguments: Arguments) -> Experiment:
     """The experiment of `--experiment` with the overrides, and the command line for its record."""
     assert arguments.experiment, "--experiment has a default"
-    overrides = typed_here(arguments.overrides, arguments.experiment.data, always=False)
+    overrides = resolve_data_paths(arguments.overrides, arguments.experiment.data, always=False)
     if dtype := arguments.options["dtype"]:
         overrides = overrides | {"train.base_dtype": dtype}
     launch = {"command": shlex.join(["tformer", *arguments.typed])}

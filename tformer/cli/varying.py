@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tformer.cli.flags import Arguments, Option
-from tformer.cli.paths import typed_here
+from tformer.cli.paths import resolve_data_paths
 from tformer.config.experiment import Experiment, spec_named, specs
 from tformer.config.fields import FieldSpec
 from tformer.config.fields import Overrides as BlockOverrides
@@ -62,7 +62,7 @@ def chosen_sweep(arguments: Arguments, experiment: Experiment) -> list[Overrides
         return named if options["sweep"] else varied
     check_count(len(named) * len(varied))
     if "data.dir" not in arguments.overrides:
-        varied = [typed_here(each, experiment.data, always=False) for each in varied]
+        varied = [resolve_data_paths(each, experiment.data, always=False) for each in varied]
     return [{**first, **second} for first in named for second in varied]
 
 

@@ -145,10 +145,10 @@ class _Reader:
         if isinstance(x, Experiment | weakref.WeakKeyDictionary) or x is os.environ:
             return "..."
         if isinstance(x, Mapping):
-            items = _some(list(x.items()))
+            items = _sample(list(x.items()))
             return "{" + ", ".join(f"{self._value(k)}: {self._value(v)}" for k, v in items) + "}"
         if isinstance(x, list | tuple):
-            return f"[{', '.join(map(self._value, _some(x)))}]"
+            return f"[{', '.join(map(self._value, _sample(x)))}]"
         if isinstance(x, set | frozenset):
             return f"[{', '.join(sorted(map(self._value, x)))}]"
         if hasattr(type(x), "__array__"):
@@ -273,7 +273,7 @@ def _is_from_library(x: Any) -> bool:
     return module is not None and not is_own(vars(module))
 
 
-def _some(elements: Any) -> Any:
+def _sample(elements: Any) -> Any:
     """All elements, or an evenly spaced sample if there are very many."""
     return elements[:: len(elements) // _MOST_ELEMENTS + 1]
 
@@ -289,7 +289,7 @@ def _array(x: Any) -> str:
         array = np.asarray(x)
     except TypeError:  # A random key.
         return _hashed("array", repr(x))
-    sample = _some(array.flat)
+    sample = _sample(array.flat)
     if sample.dtype.kind in "fc" and array.ndim:
         weights = 2 + np.sin(np.outer([1, 3], np.arange(len(sample))))
         parts = np.nan_to_num(sample.real + 2 * sample.imag, posinf=1e9, neginf=-1e9)

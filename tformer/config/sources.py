@@ -102,11 +102,11 @@ def _own_root(name: str) -> Path | None:
     except (ImportError, ValueError):
         return None
     file = spec.origin if spec and spec.has_location else None
-    place = next(iter(spec and spec.submodule_search_locations or ()), file)
-    return Path(place).parent if place and is_own_path(place) else None
+    location = next(iter(spec and spec.submodule_search_locations or ()), file)
+    return Path(location).parent if location and is_own_path(location) else None
 
 
-class _Before(importlib.abc.MetaPathFinder):
+class _FolderFinder(importlib.abc.MetaPathFinder):
     """Finds modules in one folder before any other, whatever a file puts on `sys.path`."""
 
     def __init__(self, folder: str | None) -> None:
@@ -121,7 +121,7 @@ def _importing(first: str | None) -> Iterator[None]:
     """Within it, imported local modules keep their text in `__source__`, and get no bytecode."""
     before, writes_none = dict(sys.modules), sys.dont_write_bytecode
     sys.dont_write_bytecode = True
-    sys.meta_path.insert(0, finder := _Before(first))
+    sys.meta_path.insert(0, finder := _FolderFinder(first))
     importlib.invalidate_caches()
     try:
         yield
@@ -138,7 +138,7 @@ def _forget_stale_modules(first: str | None) -> None:
     """Drops the user's modules from `sys.modules` if one was edited, or is shadowed by another."""
 
     def is_stale(name: str, namespace: dict[str, Any]) -> bool:
-        finders = () if "." in name else (_Before(first), importlib.machinery.PathFinder)
+        finders = () if "." in name else (_FolderFinder(first), importlib.machinery.PathFinder)
         spec = next(filter(None, (finder.find_spec(name) for finder in finders)), None)
         hidden = spec is not None and spec.origin != namespace["__file__"]
         return hidden or _read(Path(namespace["__file__"])) != namespace["__source__"][1]

@@ -25,7 +25,7 @@ def fair_ranking(ranking: Ranking, runs: Sequence[Summary]) -> Ranking:
     return ranking
 
 
-def footing(ranking: Ranking, run: Summary) -> tuple[str, ...]:
+def comparability_key(ranking: Ranking, run: Summary) -> tuple[str, ...]:
     """What finished runs must share to compare: the validation text, and how it is tokenized."""
     tokenizer = run.tokenizer if _is_per_token(ranking, run) else ""
     return run.validation, tokenizer, run.bleu_tokenizer if ranking.name == "bleu" else ""

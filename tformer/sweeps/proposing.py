@@ -16,7 +16,7 @@ from tformer.errors import ConfigError
 from tformer.runs.folder import Metrics
 from tformer.runs.resuming import changes
 from tformer.runs.stages import write_setup
-from tformer.sweeps.comparable import fair_ranking, footing
+from tformer.sweeps.comparable import comparability_key, fair_ranking
 from tformer.sweeps.spaces import Adaptive, Range
 from tformer.sweeps.summaries import Summary, summary_of
 from tformer.sweeps.trials import SweepFolder, Trial
@@ -52,8 +52,8 @@ class Proposer:
                 self._space[name] = kind(values.low, values.high, log=values.log)
             else:  # Optuna takes no tuples, so it chooses among the values' indices.
                 self._lists[name] = list(dict.fromkeys(map(clean, values)))
-                places = range(len(self._lists[name]))
-                self._space[name] = optuna.distributions.CategoricalDistribution(places)
+                indices = range(len(self._lists[name]))
+                self._space[name] = optuna.distributions.CategoricalDistribution(indices)
         optuna.logging.set_verbosity(optuna.logging.WARNING)
 
     def run(self, worker: Worker) -> list[Trial]:
@@ -143,7 +143,7 @@ class Proposer:
         pairs = zip(trials, summaries, strict=True)
         runs = [run for trial, run in pairs if not trial.experiment.origin.format_1]
         ranking = fair_ranking(self._ranking, runs)
-        if len({footing(ranking, run) for run in runs if run.results}) > 1:
+        if len({comparability_key(ranking, run) for run in runs if run.results}) > 1:
             raise ConfigError(
                 f"the trials were scored on different text, or in different tokens, so their "
                 f"{ranking.name} cannot guide a search: vary neither, or use --search=random"

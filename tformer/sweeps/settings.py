@@ -7,7 +7,7 @@ from tformer.config.experiment import has_role
 from tformer.config.model import SLOTS
 from tformer.config.ranking import Ranking
 from tformer.config.roles import Role
-from tformer.sweeps.comparable import footing
+from tformer.sweeps.comparable import comparability_key
 from tformer.sweeps.summaries import Summary
 
 GROUP = "group"  # The column that tells apart rows which cannot be ranked together.
@@ -16,8 +16,8 @@ GROUP = "group"  # The column that tells apart rows which cannot be ranked toget
 def settings_of(runs: list[Summary], ranking: Ranking) -> list[dict[str, Any]]:
     """Each run's config values, plus whatever else sets it apart: stages, commit, data or code."""
     runs = _without_incidentals(runs)
-    footings = [footing(ranking, run) if run.results else None for run in runs]
-    numbers = {each: n for n, each in enumerate(dict.fromkeys(filter(None, footings)), 1)}
+    keys = [comparability_key(ranking, run) if run.results else None for run in runs]
+    numbers = {each: n for n, each in enumerate(dict.fromkeys(filter(None, keys)), 1)}
     others: dict[str, list[Any]] = {
         "train.select": [
             run.values["train.select"] or ("min:loss" if run.results else None) for run in runs
@@ -26,7 +26,7 @@ def settings_of(runs: list[Summary], ranking: Ranking) -> list[dict[str, Any]]:
         "commit": [run.commit or None for run in runs],
     }
     if len(numbers) > 1:
-        others[GROUP] = [each and numbers[each] for each in footings]
+        others[GROUP] = [each and numbers[each] for each in keys]
     # Other data or code needs a column of its own only if no field gives it away.
     if _vary_within(runs, ("data.", "options."), [run.data for run in runs]):
         others["data"] = [run.data or None for run in runs]

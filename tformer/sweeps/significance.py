@@ -10,7 +10,7 @@ from tformer.sweeps.summaries import Summary
 CONFIDENCE = 0.95
 MOST_BOOTSTRAPPED = 20  # Rows. Each takes about half a second for a thousand lines.
 # The tokenizers of `data.bleu_tokenizer`. Any other name in a file could make sacreBLEU download.
-_SIGNED = {f"tok:{name}" for name in ("13a", "intl", "zh", "char", "none")}
+_BLEU_TOKENIZERS = {f"tok:{name}" for name in ("13a", "intl", "zh", "char", "none")}
 _MOST_LINES = 20_000  # sacreBLEU holds all of its resamples at once.
 
 
@@ -70,7 +70,7 @@ def bootstrap_p_values(comparison: Comparison) -> dict[Row, float]:
     found, rows = {}, [row for row in comparison.rows if comparison.against_baseline(row)]
     for row in rows[:MOST_BOOTSTRAPPED]:
         assert comparison.baseline
-        own, theirs = _translators(row), _translators(comparison.baseline)
+        own, theirs = _bleu_runs_by_seed(row), _bleu_runs_by_seed(comparison.baseline)
         if own and theirs:
             seed = min(own.keys() & theirs.keys(), default=None)
             pair = (runs[min(runs) if seed is None else seed] for runs in (theirs, own))
@@ -83,10 +83,12 @@ def _by_seed(row: Row, metric: str) -> dict[int, float]:
     return {x.values["train.seed"]: x.results[metric] for x in row.runs if metric in x.results}
 
 
-def _translators(row: Row) -> dict[int, Summary]:
+def _bleu_runs_by_seed(row: Row) -> dict[int, Summary]:
     """The row's runs that have a BLEU score from a known tokenizer, by seed."""
     runs = (
-        run for run in row.runs if "valid.bleu" in run.results and run.bleu_tokenizer in _SIGNED
+        run
+        for run in row.runs
+        if "valid.bleu" in run.results and run.bleu_tokenizer in _BLEU_TOKENIZERS
     )
     return {run.values["train.seed"]: run for run in runs}
 

@@ -69,11 +69,11 @@ class Worker:
         A held trial is tried again after the others, in case its worker has died.
         """
         left, before = list(filter(self.wants, trials)), 0
-        sizes = collections.Counter(map(_signature, trials))
+        sizes = collections.Counter(map(_step_signature, trials))
         while len(left) != before:
             groups: dict[tuple, list[Trial]] = {}
             for trial in left:
-                groups.setdefault(_signature(trial), []).append(trial)
+                groups.setdefault(_step_signature(trial), []).append(trial)
             before, left = len(left), []
             for signature, waiting in groups.items():
                 while waiting:
@@ -178,7 +178,7 @@ class Worker:
         """
         experiment = trial.experiment
         own = (task.init, task.loss) if experiment.task else None
-        key = _signature(trial), own, experiment.make_optimizer and trial.name
+        key = _step_signature(trial), own, experiment.make_optimizer and trial.name
         if self._shared and self._shared.key == key:
             return self._shared.programs
         if self._shared and self._shared.key[0] != key[0]:
@@ -230,7 +230,7 @@ def _train(jobs: list[Job], vmapped: VmappedStep | None) -> list[Job]:
     return trained
 
 
-def _signature(trial: Trial) -> tuple:
+def _step_signature(trial: Trial) -> tuple:
     """The values in which trials must be alike to share a compiled step."""
     return tuple(item for item in trial.values.items() if not has_role(item[0], Role.OUTSIDE_STEP))
 
