@@ -357,7 +357,7 @@ class ModelConfig(Section):
                 f"model.num_heads={self.num_heads}"
             )
         if self.positions == "rotary" and self.key_width % 2:
-            raise ConfigError(f"rotary positions need an even model.d_k, not {self.key_width}")
+            raise ConfigError(f"RoPE needs an even model.d_k, not {self.key_width}")
         if (ramp := self.rotary_ramp) and not (len(ramp) == 2 and ramp[0] < ramp[1]):
             raise ConfigError(f"model.rotary_ramp must be two rising numbers, not {ramp}")
         if self.relative_distance <= self.relative_buckets // 2:
