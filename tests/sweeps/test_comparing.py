@@ -7,6 +7,7 @@ import pytest
 
 import tformer
 from tests.helpers import ROOT, record_of, rows_of, tiny_experiment
+from tests.sweeps.written import write_run
 
 LINE = ROOT / "tests" / "sweeps" / "line.py"
 RATE = "optimizer.learning_rate"
@@ -136,3 +137,15 @@ def test_finished_trials_are_scored_anew_for_another_search(corpus_dir, tmp_path
     first, second = record_of(tmp_path / "trials/base")["stages"]
     assert first["values"] == {"decode.beam_size": 1} and second["start"] == 2
     assert json.loads((tmp_path / "trials/base/results.json").read_text())["valid"]["step"] == 2
+
+
+@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+@pytest.mark.parametrize("labels, ranks", [(["no", "yes"], [1, 2]), ([], [1, 1])])
+def test_a_classifiers_metrics_compare_across_tokenizers(tmp_path, metric, labels, ranks):
+    for size in (300, 400):
+        values = {"tokenizer.vocab_size": size, "model.labels": labels, "model.decoder_layers": 0}
+        write_run(folder := tmp_path / str(size), values, 1.0, fingerprints={"valid": "the same"})
+        results = {"loss": size / 1000, "accuracy": size / 1000, "baseline_accuracy": 0.1}
+        (folder / "results.json").write_text(json.dumps({"valid": results}))
+        (folder / "tokenizer.json").write_text(str(size))
+    assert [row["rank"] for row in tformer.report(tmp_path, metric=metric).rows] == ranks
