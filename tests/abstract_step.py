@@ -8,19 +8,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from tformer import init_model
 from tformer.devices.features import compute_dtype
-from tformer.devices.sharding import placed
+from tformer.devices.sharding import with_shardings
 from tformer.kernels.mesh import ROWS
 from tformer.objectives.loss import token_loss
-from tformer.training.feeding import Fed
+from tformer.training.feeding import DeviceBatch
 from tformer.training.kernel_choice import choose_implementation
 from tformer.training.optimizers import optimizer_for
-from tformer.training.plan import abstract_state, sized
+from tformer.training.plan import abstract_state, with_vocab_size
 from tformer.training.step import compile_step
 
 
 def abstract_step(experiment, mesh, platform):
     """The text task's step, and the shapes and shardings of its arguments, to lower or compile."""
-    experiment = sized(experiment)
+    experiment = with_vocab_size(experiment)
     config, train, length = experiment.model, experiment.train, experiment.data.max_length
     path, _ = choose_implementation(experiment, platform)
     loss = token_loss(
@@ -39,7 +39,9 @@ def abstract_step(experiment, mesh, platform):
     batch = dict.fromkeys(names, array(length))
     batch |= {"targets": array(scored), "weights": array(scored, jnp.float32)}
     batch |= {} if config.decoder_layers else {"places": array(scored)}
-    state = placed(abstract_state(experiment, functools.partial(init_model, config=config)), mesh)
+    state = with_shardings(
+        abstract_state(experiment, functools.partial(init_model, config=config)), mesh
+    )
     key = jax.eval_shape(jax.random.key, 0)
     step = compile_step(loss, optimizer_for(experiment), train).jitted
-    return step, (state, Fed(batch, rows), key, 1, 0.0)
+    return step, (state, DeviceBatch(batch, rows), key, 1, 0.0)

@@ -58,7 +58,7 @@ def tformer_step(config: ModelConfig, tokens: np.ndarray, machine: Machine) -> S
     from tformer.devices.features import compute_dtype
     from tformer.models.transformer import init_model
     from tformer.objectives.loss import token_loss
-    from tformer.training.feeding import Fed
+    from tformer.training.feeding import DeviceBatch
     from tformer.training.kernel_choice import choose_implementation
     from tformer.training.optimizers import optimizer_for
     from tformer.training.step import compile_step, init_state
@@ -72,7 +72,7 @@ def tformer_step(config: ModelConfig, tokens: np.ndarray, machine: Machine) -> S
     state = jax.jit(lambda: init_state(init_model(key, config), optimizer, train))()
     batch = {"tokens": np.roll(tokens, 1, 1), "targets": tokens}
     batch |= {"segment_ids": np.ones_like(tokens), "weights": np.ones(tokens.shape, np.float32)}
-    fed = Fed(jax.device_put(batch), len(tokens))
+    fed = DeviceBatch(jax.device_put(batch), len(tokens))
 
     def repeat(count: int) -> None:
         nonlocal state

@@ -13,7 +13,7 @@ import tformer
 from tests.helpers import BRIEF_TRANSLATION, rows_of, tiny_experiment
 from tformer.devices import kept
 from tformer.devices import source_stamp as stamps
-from tformer.devices.kept import Kept
+from tformer.devices.kept import CachedJit
 from tformer.training import job
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +34,9 @@ def launch(factor, x=X, description="", **static):
     def scaled(x, shift=0):
         return {"y": factor * x + shift}
 
-    return Kept(scaled, lambda _: description, static_argnames="shift")(x, **static)["y"].tolist()
+    return CachedJit(scaled, lambda _: description, static_argnames="shift")(x, **static)[
+        "y"
+    ].tolist()
 
 
 def test_a_kept_trace_serves_a_later_launch(entries):
@@ -68,7 +70,7 @@ def test_a_program_that_cannot_be_exported_runs_all_the_same(entries, capsys):
         jax.debug.print("sum {}", x.sum())
         return 2 * x
 
-    assert Kept(noisy, lambda _: "")(X).tolist() == [0, 2, 4]
+    assert CachedJit(noisy, lambda _: "")(X).tolist() == [0, 2, 4]
     jax.effects_barrier()
     assert "sum 3" in capsys.readouterr().out and not entries()
 

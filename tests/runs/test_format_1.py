@@ -212,6 +212,7 @@ def test_every_recipe_that_has_changed_keeps_its_former_values():
             field
             for field in former.keys() - ignored_fields(experiment).keys()
             if field in values or not field.startswith(("data.", "decode."))
-            if now[field] != former[field] and not has_role(field, Role.BOOKKEEPING | Role.INCIDENTAL)
+            if now[field] != former[field]
+            and not has_role(field, Role.BOOKKEEPING | Role.INCIDENTAL)
         }
         assert (name, changed) == (name, set())

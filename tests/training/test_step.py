@@ -13,7 +13,7 @@ from tformer import Experiment, OptimizerConfig, TrainConfig
 from tformer.config.schedules import learning_rate_at
 from tformer.data.batches import lay_out
 from tformer.objectives.loss import token_loss
-from tformer.training.feeding import Fed
+from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import optimizer_for
 from tformer.training.step import compile_step, init_state, mean_gradient
 
@@ -71,7 +71,7 @@ def test_the_average_is_the_decay_weighted_mean_and_the_norms_are_right():
     step = compile_step(quadratic, optimizer, train)
     for number in range(1, 6):
         before, old = np.array(state.params["kernel"]), state
-        state, metrics = step(state, Fed({"weight": np.ones(2)}, 2), KEY, number, 0.1)
+        state, metrics = step(state, DeviceBatch({"weight": np.ones(2)}, 2), KEY, number, 0.1)
         history.append(np.array(state.params["kernel"]))
         assert old.params["kernel"].is_deleted()
         assert float(metrics["gradient_norm"]) == pytest.approx(np.linalg.norm(before))

@@ -51,14 +51,14 @@ def _on_text(
     arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder | None"
 ) -> "Metrics":
     """The metrics of the model's built-in objective on the chosen split."""
-    from tformer.data.mixture import fingerprint_of, open_split, open_whole
+    from tformer.data.mixture import fingerprint_of, open_split, open_unfiltered
     from tformer.objectives.evaluation import evaluate_sets
 
     model.require_head("evaluate")
     has_test = any(source.test for source in experiment.data.mixed)
     split = _chosen_split(arguments, experiment, ("test", "valid", "train"), has_test)
     if is_named := split in _named_splits(arguments):
-        sets = open_whole(with_origin(experiment, format_1=False), split)
+        sets = open_unfiltered(with_origin(experiment, format_1=False), split)
     else:
         _check_no_source_is_chosen(arguments, run)
         sets = open_split(experiment, split)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from tformer.config.sections import DataConfig
-from tformer.data.files import note_once
+from tformer.data.files import warn_once
 from tformer.errors import ConfigError, InputError
 
 Example = tuple[str, ...]  # A text alone, or a source and its target; then any label.
@@ -119,7 +119,7 @@ def examples_in(rows: Iterable[list[str]], indices: Sequence[int]) -> Iterator[E
 def warn_of_title(origin: object, header: str, above: Iterable[str]) -> None:
     """Warns that the text above a table's header, if there is any, is left out."""
     if "".join(above).strip():
-        note_once(f"{origin}: {header} is the header, so what is above it is left out")
+        warn_once(f"{origin}: {header} is the header, so what is above it is left out")
 
 
 def _matching_indices(name: str, header: Sequence[str], nested: bool) -> list[int]:

@@ -11,7 +11,7 @@ from tformer.data.cache import cached_json, file_fingerprint, fingerprint
 from tformer.data.columns import Columns, Example, UnnamedColumnError
 from tformer.data.conversations import Conversation, is_conversation
 from tformer.data.documents import read_documents
-from tformer.data.files import COMPRESSIONS, note_once, read_lines, zip_lines
+from tformer.data.files import COMPRESSIONS, read_lines, warn_once, zip_lines
 from tformer.data.hub import HubSplit
 from tformer.data.id_files import ID_FORMATS, MappedIds, map_ids
 from tformer.data.json_files import read_json
@@ -256,7 +256,7 @@ def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool
         )
     found = [path for each in names for path in locate.files(config, split, each, columns.names)]
     for path in itertools.filterfalse(locate.holds_text, found):
-        note_once(f"Passing over {path}, which is no text")
+        warn_once(f"Passing over {path}, which is no text")
     known = found if format_1 else list(filter(locate.holds_text, found))
     kinds = {path: format_of(path, config, format_1) for path in known}
     contents = [(file_fingerprint(path), kind) for path, kind in kinds.items()]

@@ -20,7 +20,7 @@ COMPRESSIONS = (".gz", ".xz", ".bz2", ".zst")
 MOST_CHARACTERS = 10_000_000  # In one line, cell or JSON value; a long novel has a third of that.
 
 # Logs each warning only once, because a file is read several times.
-note_once = functools.cache(logging.getLogger(__name__).warning)
+warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 def read_text(path: str | Path, encoding: str, *, corpus: bool = False) -> Iterator[str]:

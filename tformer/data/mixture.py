@@ -91,10 +91,10 @@ def open_split(experiment: Experiment, split: str) -> Parts:
     sources = sources_of(experiment).values()
     if split == "train" or (split == "valid" and not all(x.data.valid for x in sources)):
         return open_splits(experiment)[split]
-    return open_whole(experiment, split)
+    return open_unfiltered(experiment, split)
 
 
-def open_whole(experiment: Experiment, split: str) -> Parts:
+def open_unfiltered(experiment: Experiment, split: str) -> Parts:
     """All of the text that the sources name for a split, with nothing held out or left out."""
     if not (parts := _by_name(_named_by_source(sources_of(experiment), split))):
         raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")

@@ -8,7 +8,7 @@ from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
 
-def read_whole(
+def encode_whole(
     texts: Sequence[Sequence[str]],
     config: ModelConfig,
     tokenizer: Tokenizer,

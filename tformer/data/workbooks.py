@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tformer.data.columns import HEAD_ROWS, Columns, Example, examples_in, warn_of_title
-from tformer.data.files import note_once, seekable
+from tformer.data.files import seekable, warn_once
 from tformer.errors import InputError
 
 
@@ -34,7 +34,7 @@ def read_workbook(path: Path, columns: Columns) -> Iterator[Example]:
     for name, rows in sheets.items():
         origin = f"{path}, sheet {name!r}"
         if chosen and name not in chosen:
-            note_once(f"Passing over {origin}, which lacks the columns")
+            warn_once(f"Passing over {origin}, which lacks the columns")
             continue
         indices, start = columns.find(headers[name], origin, nested=False), starts[name]
         warn_of_title(origin, f"row {start + 1}", itertools.chain(*rows[:start]))

@@ -21,7 +21,7 @@ from tformer.devices.allocator import return_freed_memory
 from tformer.devices.features import has_native_bfloat16
 from tformer.devices.source_stamp import source_stamp
 
-_MOST_ENTRIES, _MOST_LOADED = 500, 32  # Traces on the disk, and programs that a `Kept` holds.
+_MOST_ENTRIES, _MOST_LOADED = 500, 32  # Traces on the disk, and programs that a `CachedJit` holds.
 _own_files: list[str] | None = None  # None until `keep_traces` turns the cache on.
 
 
@@ -35,7 +35,7 @@ def keep_traces(own_files: list[str]) -> None:
     _own_files = own_files
 
 
-class Kept:
+class CachedJit:
     """`jax.jit(function, **options)`, with its traces cached on disk. Keywords are static.
 
     `describe(*arguments)` gives all that the trace depends on beside its arguments, or None if that

@@ -31,7 +31,7 @@ def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
     return jax.tree.map_with_path(of_leaf, tree)
 
 
-def placed(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
+def with_shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
     """The tree's arrays as `ShapeDtypeStruct`s, each with its sharding on the mesh."""
 
     def of_leaf(leaf: Any, sharding: NamedSharding) -> Any:
@@ -44,7 +44,7 @@ def placed(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
 
 def bytes_per_device(tree: Any, mesh: Mesh | AbstractMesh) -> int:
     """How many bytes of the tree each device holds, once it is sharded over the mesh."""
-    leaves = jax.tree.leaves(placed(tree, mesh))
+    leaves = jax.tree.leaves(with_shardings(tree, mesh))
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from tformer.data.batches import Encoded
-from tformer.data.whole_texts import read_whole
+from tformer.data.whole_texts import encode_whole
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.ensemble import Member
@@ -37,7 +37,7 @@ def classify(
     if top is not None and top < 1:
         raise InputError(f"top must be at least 1, not {top}")
     config, rows = model.config, _checked(texts, first)
-    examples, cut = read_whole(rows, config, model.tokenizer, model.context, first)
+    examples, cut = encode_whole(rows, config, model.tokenizer, model.context, first)
     warn_of_cut_texts(cut, model.context, first)
     logits = logits_of(model, examples)
     is_sigmoid = config.multi_label or len(config.labels) == 1
@@ -54,7 +54,7 @@ def classify(
 
 
 def logits_of(model: ModelBundle, examples: Sequence[Encoded]) -> Float[np.ndarray, "texts labels"]:
-    """The label logits of examples from `read_whole`. An ensemble averages its members' logits."""
+    """The label logits of examples from `encode_whole`. An ensemble averages them."""
     logits = np.zeros((len(examples), len(model.config.labels)))
     for index, [[found]] in at_targets(model, examples, _label_head):
         logits[index] = found

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from jaxtyping import Array, Float
 
-from tformer.data.whole_texts import read_whole
+from tformer.data.whole_texts import encode_whole
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.classifying import warn_of_cut_texts
@@ -42,7 +42,7 @@ def embed(
     most = min(model.context, pooling.max_length or model.context)
     read = [model.as_read(pooling.prompt + text) for text in texts]
     rows = [[text.lower() if pooling.lower_case else text] for text in read]
-    examples, cut = read_whole(rows, model.config, model.tokenizer, most, first)
+    examples, cut = encode_whole(rows, model.config, model.tokenizer, most, first)
     warn_of_cut_texts(cut, most, first)
     examples = [each._replace(targets=[0] * len(each.tokens)) for each in examples]
     vectors = np.zeros((len(texts), len(modes) * config.d_model), np.float32)

@@ -18,7 +18,7 @@ from tformer.decoding.drivers import Batch, Queue, run_compiled, run_on_host, st
 from tformer.decoding.greedy import Greedy
 from tformer.decoding.sampling import Sampling
 from tformer.decoding.search import Hypotheses, Rows, Search, going, start, unfinished
-from tformer.devices.kept import Kept
+from tformer.devices.kept import CachedJit
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.ensemble import Member, combined
@@ -79,14 +79,14 @@ def n_best(best: Hypotheses, row: int) -> list[Hypothesis]:
     return found[:1] + [each for each in found[1:] if each.score > -np.inf]
 
 
-def _kept(**options: object) -> Callable[[Callable], Kept]:
+def _kept(**options: object) -> Callable[[Callable], CachedJit]:
     """`jit`, with the trace cached on disk unless the searcher has a tap or a user's own layers."""
 
     def describe(searcher: "Searcher", *_: object) -> str | None:
         has_own = searcher.tap is not no_tap or any(x.config.own_slots for x in searcher.members)
         return None if has_own else ""
 
-    return functools.partial(Kept, describe=describe, **options)
+    return functools.partial(CachedJit, describe=describe, **options)
 
 
 @struct.dataclass

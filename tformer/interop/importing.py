@@ -15,7 +15,7 @@ from tformer.config.experiment import Experiment
 from tformer.config.model import ModelConfig
 from tformer.config.sections import DataConfig
 from tformer.data.lengths import Lengths
-from tformer.devices.sharding import placed
+from tformer.devices.sharding import with_shardings
 from tformer.errors import InputError, TformerError, one_line
 from tformer.interop.fetching import family_of, read_json
 from tformer.interop.generation import read_generation
@@ -77,7 +77,7 @@ class Pretrained:
         It reads one array at a time, and the largest first, while memory is emptiest.
         """
         shapes = abstract_parameters(self._config)
-        wanted, params = by_path(placed(shapes, mesh)), {}
+        wanted, params = by_path(with_shardings(shapes, mesh)), {}
         for path in sorted(wanted, key=lambda path: -math.prod(wanted[path].shape)):
             array = self._array(path, wanted[path].shape, dtype or np.dtype(np.float32))
             sharding = wanted[path].sharding

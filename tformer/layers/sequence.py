@@ -95,7 +95,9 @@ def position_parts(config: ModelConfig, call: Call) -> tuple[bool, bool, bool]:
 
     def parts() -> tuple[Array | None, ...]:
         apart = dataclasses.replace(call, callers_bias=None, tap=no_tap, aux=Aux())
-        vectors, encoded = encode_positions(init_positions(jax.random.key(0), config), config, apart)
+        vectors, encoded = encode_positions(
+            init_positions(jax.random.key(0), config), config, apart
+        )
         return vectors, encoded.angles, encoded.bias
 
     vectors, angles, bias = (part is not None for part in jax.eval_shape(parts))

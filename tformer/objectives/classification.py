@@ -16,7 +16,7 @@ from tformer.data.corpus import Corpus, is_complete
 from tformer.data.labels import LabelIndex, listed
 from tformer.data.packed_examples import PackedExamples
 from tformer.data.tokenizer import Tokenizer
-from tformer.data.whole_texts import read_whole
+from tformer.data.whole_texts import encode_whole
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.classifying import logits_of
@@ -75,7 +75,7 @@ class Classification(Objective):
         index, cut = LabelIndex(config.labels), list[int]()
 
         def encode(examples: list[Example]) -> list[Encoded]:
-            read, shortened = read_whole([x[:-1] for x in examples], config, tokenizer, length)
+            read, shortened = encode_whole([x[:-1] for x in examples], config, tokenizer, length)
             cut.extend(shortened)
             labels = index.numbers([example[-1] for example in examples], corpus.name)
             return [
@@ -109,7 +109,7 @@ class Classification(Objective):
         if config.multi_label or len(config.labels) == 1:
             raise InputError("only a classifier that picks one of several labels can be evaluated")
         right = np.array(LabelIndex(config.labels).numbers([x[-1] for x in examples], "the data"))
-        read, cut = read_whole([x[:-1] for x in examples], config, model.tokenizer, model.context)
+        read, cut = encode_whole([x[:-1] for x in examples], config, model.tokenizer, model.context)
         from scipy.special import log_softmax  # Slow to import.
 
         log_probs = log_softmax(logits_of(model, read), -1)

@@ -23,10 +23,10 @@ from jax.sharding import Mesh
 from tformer.data.cache import fingerprint
 from tformer.devices.failures import is_out_of_memory
 from tformer.devices.processes import by_first
-from tformer.devices.sharding import placed
+from tformer.devices.sharding import with_shardings
 from tformer.errors import RunError
 from tformer.runs.folder import RunFolder, saved_steps
-from tformer.runs.storage import Place
+from tformer.runs.storage import StoragePath
 
 BASE = "base"
 
@@ -77,7 +77,7 @@ def restore(
             if unknown := [name for name, item in shapes.items() if item is None]:
                 saved = ocp.checkpointables_metadata(folder / str(step)).metadata
                 shapes = shapes | {name: saved[name] for name in unknown}
-            items, sums = _load(folder / str(step), placed(shapes, mesh), dtype)
+            items, sums = _load(folder / str(step), with_shardings(shapes, mesh), dtype)
         for name, digest in notes(run, step).get("digests", {}).items():
             if name in items and _digest(jax.tree.leaves(sums[name])) != digest:
                 raise RunError(f"the arrays of {name} are not those that were saved")
@@ -92,7 +92,7 @@ def restore(
         ) from error
 
 
-def _load(path: Place, wanted: dict[str, Any], dtype: jnp.dtype | None) -> tuple[Any, Any]:
+def _load(path: StoragePath, wanted: dict[str, Any], dtype: jnp.dtype | None) -> tuple[Any, Any]:
     """The items, and the checksum of each array as it was saved.
 
     Arrays that change their dtype are read one at a time, the largest first, so that no copy of
@@ -186,7 +186,7 @@ def save_base(run: RunFolder, params: Any) -> None:
 
 
 @contextlib.contextmanager
-def _saving(run: RunFolder, what: str) -> Iterator[Place]:
+def _saving(run: RunFolder, what: str) -> Iterator[StoragePath]:
     """Yields the checkpoints' folder, and turns a failure to write `what` into a `RunError`."""
     try:
         with _glob_safe_folder(run) as folder:
@@ -233,7 +233,7 @@ def _tree_literal(tree: Any) -> str | None:
 
 
 @contextlib.contextmanager
-def _glob_safe_folder(run: RunFolder) -> Iterator[Place]:
+def _glob_safe_folder(run: RunFolder) -> Iterator[StoragePath]:
     """The checkpoints' folder, through a link if Orbax would misread its path.
 
     Orbax takes the path for a glob pattern and under `runs/[a]` silently saves an unreadable step.

@@ -15,7 +15,7 @@ from tformer.data.locks import locked
 from tformer.data.tokenizer import SIDE_FILES, Tokenizer
 from tformer.data.writing import writing
 from tformer.errors import RunError
-from tformer.runs.storage import Place, place_of, write_whole
+from tformer.runs.storage import StoragePath, storage_path, write_whole
 
 Metrics = dict[str, Any]
 
@@ -26,7 +26,7 @@ class RunFolder:
     """The paths of a run's files, and their readers and writers. Making one writes nothing."""
 
     def __init__(self, path: str | os.PathLike) -> None:
-        self.path = place_of(path)
+        self.path = storage_path(path)
         self.config_file = self.path / "config.json"
         self.tokenizer_file = self.path / "tokenizer.json"
         self.metrics_file = self.path / "metrics.jsonl"
@@ -43,7 +43,7 @@ class RunFolder:
             raise RunError(f"{self.path} is not a run folder: it has no config.json")
         return read_record(self.config_file)
 
-    def own_files(self) -> list[Place]:
+    def own_files(self) -> list[StoragePath]:
         """The paths of tformer's own files in a local run folder, and none that the user added."""
         if not isinstance(self.path, Path):
             return []
@@ -195,7 +195,7 @@ class RunFolder:
             )
         _write_json(self.results_file, {split: without_texts(x) for split, x in results.items()})
 
-    def _scored_files(self) -> list[Place]:
+    def _scored_files(self) -> list[StoragePath]:
         return [x for split in ("valid", "test") for x in self.scored_folder.glob(f"{split}.*.txt")]
 
     def is_scored(self, steps: int, splits: tuple[str, ...] = ("valid",)) -> bool:
@@ -229,7 +229,7 @@ def saved_steps(run: RunFolder) -> list[int]:
     return sorted(int(path.name) for path in whole)
 
 
-def _parse(text: bytes, path: Place, *keys: str) -> dict[str, Any]:
+def _parse(text: bytes, path: StoragePath, *keys: str) -> dict[str, Any]:
     """The JSON object in `text`, which was read from `path` and must have these keys."""
     try:
         value = json.loads(text)
@@ -240,5 +240,5 @@ def _parse(text: bytes, path: Place, *keys: str) -> dict[str, Any]:
     return value
 
 
-def _write_json(path: Place, value: Any) -> None:
+def _write_json(path: StoragePath, value: Any) -> None:
     write_whole(path, json.dumps(value, indent=2) + "\n")

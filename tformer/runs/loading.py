@@ -35,7 +35,7 @@ from tformer.runs.checkpoints import BASE, as_tree, choose_step, notes, restore
 from tformer.runs.folder import RunFolder
 from tformer.runs.naming import refuse_mistyped, split_step
 from tformer.runs.resuming import check_code
-from tformer.runs.storage import Place
+from tformer.runs.storage import StoragePath
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Checkpoint:
     lengths: Lengths
     read: Callable[[Mesh, jnp.dtype | None], Params]
     digest: Callable[[], str]
-    files: Callable[[], Sequence[Place]]
+    files: Callable[[], Sequence[StoragePath]]
     run: RunFolder | None = None
     rules: Rules = Rules()
     model_type: str = ""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tformer.errors import one_line
 from tformer.runs.folder import RunFolder
-from tformer.runs.storage import Place
+from tformer.runs.storage import StoragePath
 
 _UPLOAD_SECONDS = 60
 
@@ -27,7 +27,7 @@ class RunLog(logging.Handler):
         for name in ("handlers", "parent", "propagate"):
             setattr(self._as_before, name, getattr(logger, name))
         self._lines: list[str] = []
-        self._written: dict[Place, int] = {}
+        self._written: dict[StoragePath, int] = {}
         self._written_at = time.monotonic()
 
     def keep_in(self, run: RunFolder, command: str) -> None:
@@ -77,7 +77,7 @@ def recording_log() -> Iterator[RunLog]:
         logger.setLevel(before[2])
 
 
-def _append(file: Place, text: str) -> None:
+def _append(file: StoragePath, text: str) -> None:
     """Appends to a log. That quotes validation text, so on a disk only its owner can read it."""
     data = text.encode(errors="backslashreplace")
     with contextlib.suppress(OSError):  # A full disk is for the next checkpoint to report.

@@ -8,7 +8,7 @@ import re
 
 from tformer.config.record import has_record
 from tformer.errors import RunError
-from tformer.runs.storage import place_of
+from tformer.runs.storage import storage_path
 
 # The similarity from which a name counts as a typo. That of "numbres" to "numbers" is 0.86, and of
 # "gpt2" to "gpt2-nl" 0.73.
@@ -21,9 +21,9 @@ def split_step(name: str) -> tuple[str, str | None]:
     A name with @ means an existing path first, then a run with a step, and then a hub revision.
     """
     parts = re.fullmatch(r"(.+)@(\d+|best|latest)", name, re.S | re.ASCII)
-    if not parts or name.startswith("https://") or place_of(name).exists():
+    if not parts or name.startswith("https://") or storage_path(name).exists():
         return name, None
-    if has_record(place_of(parts[1])):
+    if has_record(storage_path(parts[1])):
         return parts[1], parts[2]
     refuse_mistyped(parts[1])
     return name, None

@@ -9,10 +9,10 @@ from etils import epath
 from tformer.data.writing import write_atomically, writing
 from tformer.errors import ConfigError
 
-Place: TypeAlias = Path | epath.Path  # A path on a disk, or in object storage.
+StoragePath: TypeAlias = Path | epath.Path  # A path on a disk, or in object storage.
 
 
-def place_of(name: str | os.PathLike) -> Place:
+def storage_path(name: str | os.PathLike) -> StoragePath:
     """The absolute local path, or the gs:// address, that `name` means."""
     scheme, is_url, rest = (text := os.fspath(name)).partition("://")
     if is_url and (scheme != "gs" or not rest.strip("/")):
@@ -20,7 +20,7 @@ def place_of(name: str | os.PathLike) -> Place:
     return epath.Path(text) if is_url else Path(text).expanduser().resolve()
 
 
-def write_whole(path: Place, text: str) -> None:
+def write_whole(path: StoragePath, text: str) -> None:
     """Writes a file atomically: a reader sees the old contents or the new.
 
     In object storage, every write is atomic already.

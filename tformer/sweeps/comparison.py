@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tformer.config.fields import as_text
 from tformer.config.ranking import Ranking
 from tformer.errors import ConfigError
-from tformer.runs.storage import Place
+from tformer.runs.storage import StoragePath
 from tformer.sweeps.comparable import fair_ranking
 from tformer.sweeps.settings import GROUP, settings_of
 from tformer.sweeps.summaries import Summary
@@ -227,7 +227,7 @@ def fits(values: Mapping[str, Any], text: str) -> bool:
     )
 
 
-def is_named(text: str, name: str, path: Place) -> bool:
+def is_named(text: str, name: str, path: StoragePath) -> bool:
     """Whether the text is a run's name in the report, or any path to its folder."""
     names = (text.rstrip("/"), text.rstrip("/").rpartition("trials/")[2])
     return name in names or os.path.realpath(os.path.expanduser(text)) == os.path.realpath(path)

@@ -4,19 +4,19 @@ import json
 from collections.abc import Sequence
 
 from tformer.data.writing import writing
-from tformer.runs.storage import Place, write_whole
+from tformer.runs.storage import StoragePath, write_whole
 
 _FILE = ".planned.json"
 
 
-def write_plan(root: Place, names: Sequence[str], count: int) -> None:
+def write_plan(root: StoragePath, names: Sequence[str], count: int) -> None:
     """Records the planned trials. An adaptive search knows their `count`, but not their `names`."""
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
     write_whole(root / _FILE, json.dumps({"trials": [*names], "count": count}))
 
 
-def waiting_trials(root: Place) -> int:
+def waiting_trials(root: StoragePath) -> int:
     """How many of the planned trials have no folder yet."""
     if not (root / _FILE).exists():
         return 0

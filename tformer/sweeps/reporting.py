@@ -10,7 +10,7 @@ import numpy as np
 
 from tformer.config.ranking import ranking_for
 from tformer.data.writing import check_replaceable
-from tformer.runs.storage import Place, place_of, write_whole
+from tformer.runs.storage import StoragePath, storage_path, write_whole
 from tformer.sweeps import formats, notes, tables
 from tformer.sweeps.comparison import Comparison, Row
 from tformer.sweeps.page import to_html
@@ -58,8 +58,8 @@ def report(
     output: str | Path | None = None,
 ) -> Report:
     """Compares all runs in or under `workdir`, as the command does, whose flags these are."""
-    root = place_of(workdir)
-    check_report_folder(folder := root / "report" if output is None else place_of(output))
+    root = storage_path(workdir)
+    check_report_folder(folder := root / "report" if output is None else storage_path(output))
     found = summarise(root)
     ranking = ranking_for(metric, (run.values["train.select"] for run in found.runs if run.results))
     comparison = Comparison(found.runs, ranking, None if baseline is None else str(baseline))
@@ -89,7 +89,7 @@ def report(
     return Report(rows, formats.to_text(cells, said), scaling, comparison.rows)
 
 
-def check_report_folder(folder: Place) -> None:
+def check_report_folder(folder: StoragePath) -> None:
     """Refuses a folder in which a report would replace a file that is not an earlier report's."""
     for name, mark in _MARKS.items():
         check_replaceable(folder / name, mark)

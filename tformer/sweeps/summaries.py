@@ -18,7 +18,7 @@ from tformer.errors import RunError, TformerError
 from tformer.runs.folder import Metrics, RunFolder
 from tformer.runs.resuming import last_stage, state_of
 from tformer.runs.stages import code_versions, history
-from tformer.runs.storage import Place
+from tformer.runs.storage import StoragePath
 from tformer.sweeps.planned import waiting_trials
 
 AXES = ("step", "tokens", "flops", "seconds")  # What a curve may be drawn against.
@@ -35,7 +35,7 @@ class Summary:
     """
 
     name: str
-    path: Place
+    path: StoragePath
     values: dict[str, Any]
     data: str
     state: str
@@ -76,7 +76,7 @@ class Found(NamedTuple):
     waiting: int
 
 
-def summarise(root: Place) -> Found:
+def summarise(root: StoragePath) -> Found:
     """Summarises every run in or under a folder."""
     if not root.is_dir():
         raise RunError(f"there is no folder {root}")
@@ -97,7 +97,7 @@ def summarise(root: Place) -> Found:
     return Found(runs, unreadable, waiting)
 
 
-def _folders(folder: Place, seen: set) -> Iterator[tuple[Place, bool]]:
+def _folders(folder: StoragePath, seen: set) -> Iterator[tuple[StoragePath, bool]]:
     """Yields each folder down to the runs, with whether it is a run, even one without its config.
 
     A folder that links lead to is visited once.

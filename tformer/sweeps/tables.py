@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tformer.config.fields import as_text
 from tformer.config.ranking import is_number
-from tformer.runs.storage import Place
+from tformer.runs.storage import StoragePath
 from tformer.sweeps.comparison import COSTS, Comparison, Row
 from tformer.sweeps.formats import printable
 from tformer.sweeps.significance import CONFIDENCE, Difference, bootstrapped_metric, difference
@@ -115,7 +115,7 @@ def large(count: float) -> str:
     return f"{count / 1000**power:g}{' kMGTPEZ'[power]}".rstrip()
 
 
-def shown_path(path: Place) -> str:
+def shown_path(path: StoragePath) -> str:
     """The path as text, relative to the current folder if it lies under it."""
     return str(path).removeprefix(os.path.join(os.getcwd(), ""))
 

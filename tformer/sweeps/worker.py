@@ -13,7 +13,7 @@ import jax
 from tformer.config.experiment import Experiment, has_role
 from tformer.config.ranking import Ranking
 from tformer.config.roles import Role
-from tformer.data.files import note_once
+from tformer.data.files import warn_once
 from tformer.data.locks import BusyError
 from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
@@ -25,8 +25,8 @@ from tformer.runs.stages import write_setup
 from tformer.sweeps.trials import Trial
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import loop
-from tformer.training.preparing import fitted, pinned, settled
-from tformer.training.run import TO_SAVE_MEMORY, announce, build_task, claim, score
+from tformer.training.preparing import pinned, settled, with_task_steps
+from tformer.training.run import TO_SAVE_MEMORY, build_task, claim, report_results, score
 from tformer.training.signals import deferred_signals
 from tformer.training.task import Task
 from tformer.training.together import VmappedStep, loop_together
@@ -111,7 +111,7 @@ class Worker:
                     held.enter_context(trial.run.locked())
                 except BusyError as error:
                     if error.cure:
-                        note_once(f"trial {trial.name} is locked{error.cure}")
+                        warn_once(f"trial {trial.name} is locked{error.cure}")
                     busy.append(trial)
                     continue
                 if self.wants(trial):
@@ -125,7 +125,7 @@ class Worker:
                 for job in _train(jobs, vmapped):
                     with _failing_alone(job.run):
                         score(job)
-                        announce(job)
+                        report_results(job)
         return busy
 
     def _begin(
@@ -141,7 +141,7 @@ class Worker:
         if len(deaths := self.crashes.get(trial.name, [])) > 1:
             raise RunError(f"it ended its process twice: {deaths[-1]}")
         task = build_task(experiment, run)
-        experiment = fitted(experiment, task)
+        experiment = with_task_steps(experiment, task)
         if not self.score_test:
             splits = tuple(split for split in task.splits if split != "test")
             task = dataclasses.replace(task, splits=splits)
@@ -194,7 +194,7 @@ class Worker:
             return None
         if not shared.vmapped or shared.vmapped.width != width:
             if obstacle := _obstacle_to_vmap(job):
-                note_once(f"trials train one by one in spite of --together, because {obstacle}")
+                warn_once(f"trials train one by one in spite of --together, because {obstacle}")
                 return None
             shared.vmapped = VmappedStep(job, width)
         return shared.vmapped

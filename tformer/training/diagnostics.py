@@ -21,7 +21,7 @@ from tformer.errors import ConfigError
 from tformer.kernels.mesh import replicated
 from tformer.models.parameters import by_path
 from tformer.models.pattern import Blocks
-from tformer.training.feeding import Fed
+from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import Optimizer
 from tformer.training.parameter_groups import (
     frozen_layers,
@@ -41,7 +41,7 @@ def diagnose(
     task: Task,
     optimizer: Optimizer,
     state: TrainState,
-    fed: Fed,
+    fed: DeviceBatch,
     key: Array,
     step: Array,
     *rates: Array,

@@ -14,7 +14,7 @@ from tformer.kernels.mesh import ROWS
 
 
 @struct.dataclass
-class Fed:
+class DeviceBatch:
     """A batch on the devices: the first `rows` of each array, padded to shard evenly."""
 
     arrays: Mapping[str, Any]
@@ -38,7 +38,7 @@ class Feeder:
         in_parts = jax.process_count() > 1 and "rows" in inspect.signature(batch).parameters
         self._rows = _count_rows(batch(first)) if in_parts else None
 
-    def __call__(self, step: int) -> Fed:
+    def __call__(self, step: int) -> DeviceBatch:
         whole = None if self._rows else self._batch(step)
         rows = self._rows or _count_rows(whole)
         padded = rows + -rows % self._shards
@@ -52,8 +52,8 @@ class Feeder:
             return jax.make_array_from_callback(filled.shape, self._sharding, filled.__getitem__)
 
         if whole is None:
-            return Fed(jax.tree.map(to_devices, self._batch(step, rows=own)), rows)
-        return Fed(jax.tree.map(lambda x: to_devices(np.asarray(x)[own]), whole), rows)
+            return DeviceBatch(jax.tree.map(to_devices, self._batch(step, rows=own)), rows)
+        return DeviceBatch(jax.tree.map(lambda x: to_devices(np.asarray(x)[own]), whole), rows)
 
 
 def _count_rows(batch: Any) -> int:

@@ -15,13 +15,13 @@ from tformer.config.experiment import Experiment, flatten, has_role
 from tformer.config.roles import Role
 from tformer.config.schedules import learning_rate
 from tformer.data.cache import fingerprint
-from tformer.devices.kept import Kept
-from tformer.devices.sharding import placed, shardings
+from tformer.devices.kept import CachedJit
+from tformer.devices.sharding import shardings, with_shardings
 from tformer.layers.linear import Params
 from tformer.runs.folder import RunFolder
 from tformer.training.adapting import split_for_lora
 from tformer.training.diagnostics import diagnose
-from tformer.training.feeding import Fed, Feeder
+from tformer.training.feeding import DeviceBatch, Feeder
 from tformer.training.finetuning import with_given_params
 from tformer.training.optimizers import optimizer_for
 from tformer.training.parameter_groups import rate_scales, trainable
@@ -39,8 +39,8 @@ class Programs:
     """
 
     shapes: TrainState
-    init: Kept
-    step: Kept
+    init: CachedJit
+    step: CachedJit
     diagnose: Callable
 
 
@@ -89,7 +89,7 @@ class StepInputs:
 class Inputs(NamedTuple):
     """All that may differ between two steps, or between two runs that share their programs."""
 
-    batch: Fed
+    batch: DeviceBatch
     dropout_key: jax.Array
     step: int
     learning_rate: float
@@ -118,7 +118,7 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     # `init` runs only once, and with less optimization it compiles in half the time.
     fast_compile = {"xla_backend_optimization_level": 1}
     options = {"out_shardings": shardings(shapes, mesh), "compiler_options": fast_compile}
-    start = Kept(init, lambda *_: description, donate_argnums=1, **options)
+    start = CachedJit(init, lambda *_: description, donate_argnums=1, **options)
     diagnosis = functools.partial(diagnose, experiment, task, optimizer)
     return Programs(shapes, start, step, jax.jit(diagnosis, static_argnames="by_layer"))
 
@@ -138,7 +138,9 @@ def loading_step(job: Job, inputs: StepInputs) -> Iterator[None]:
 
     def load() -> None:
         with jax.set_mesh(job.mesh):
-            job.programs.step.load(placed(job.programs.shapes, job.mesh), *inputs(job.start + 1))
+            job.programs.step.load(
+                with_shardings(job.programs.shapes, job.mesh), *inputs(job.start + 1)
+            )
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         # `load` also fetches a batch. A user's task may not expect that extra call, and on several

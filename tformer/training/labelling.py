@@ -3,7 +3,7 @@
 from tformer.config.experiment import Experiment, with_values
 from tformer.config.objectives import objective_spec
 from tformer.data.labels import LabelIndex, labels_in
-from tformer.data.mixture import open_whole, sources_of
+from tformer.data.mixture import open_unfiltered, sources_of
 from tformer.errors import ConfigError
 
 
@@ -24,7 +24,8 @@ def with_labels(experiment: Experiment) -> Experiment:
     experiment = with_values(experiment, {"train.objective": objective.name})
     whole = with_values(experiment, {"data.max_rows": None})
     found = {
-        part.corpus.name: labels_in(part.corpus) for part in open_whole(whole, "train").values()
+        part.corpus.name: labels_in(part.corpus)
+        for part in open_unfiltered(whole, "train").values()
     }
     index = LabelIndex(model.labels)
     is_covered = all(label in index for labels in found.values() for label in labels)
@@ -36,7 +37,7 @@ def with_labels(experiment: Experiment) -> Experiment:
         raise ConfigError("training needs at least two --model.labels")
     for split in ("valid", "test"):
         if any(getattr(source.data, split) for source in sources_of(experiment).values()):
-            found |= {x.name: labels_in(x) for _, x in open_whole(experiment, split).values()}
+            found |= {x.name: labels_in(x) for _, x in open_unfiltered(experiment, split).values()}
     for name, labels in found.items():
         index.numbers(labels, name)
     return with_values(experiment, {"model.labels": index.labels, "model.multi_label": False})

@@ -42,7 +42,7 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
     if experiment.task:
         state = abstract_state(experiment, experiment.task(experiment).init)
     else:
-        experiment = sized(experiment)
+        experiment = with_vocab_size(experiment)
         state = abstract_state(experiment, functools.partial(init_model, config=experiment.model))
     weights = bytes_per_device((state.params, state.base), mesh)
     memory = {"weights": weights, "optimizer": bytes_per_device(state, mesh) - weights}
@@ -95,7 +95,7 @@ def _step_memory(
     return {"gradients": gradients, "activations": round(tokens * kept + loss)}
 
 
-def sized(experiment: Experiment) -> Experiment:
+def with_vocab_size(experiment: Experiment) -> Experiment:
     """The experiment with the vocabulary size that its tokenizer has, or would on enough text."""
     check_sections(experiment)
     tokenizer, is_masked_lm = experiment.tokenizer, not experiment.model.decoder_layers

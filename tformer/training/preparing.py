@@ -94,7 +94,7 @@ def _recipe_of_format_1(experiment: Experiment, theirs: dict[str, Any]) -> dict[
     }
 
 
-def fitted(experiment: Experiment, task: Task) -> Experiment:
+def with_task_steps(experiment: Experiment, task: Task) -> Experiment:
     """The experiment with the `train.steps` that its budget comes to on this task."""
     if (train := experiment.train).counts_epochs and not task.rows_per_epoch:
         raise ConfigError(f"{train.budget} needs a task with rows_per_epoch: use train.steps")

@@ -9,7 +9,7 @@ from tformer.config.objectives import objective_spec, recorded_objective
 from tformer.config.record import Record, given_values, record_values
 from tformer.config.roles import Role
 from tformer.config.sections import SPLIT_FIELDS
-from tformer.data.mixture import fingerprint_of, open_whole
+from tformer.data.mixture import fingerprint_of, open_unfiltered
 from tformer.errors import RunError, TformerError
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.resuming import (
@@ -41,7 +41,7 @@ def text_digests(experiment: Experiment) -> dict[str, str]:
     for split in ("train", "valid", "test"):
         # A name may be unset, or one that only a task of the user's own can read.
         with contextlib.suppress(TformerError):
-            found[f"data.{split}"] = fingerprint_of(open_whole(whole, split))
+            found[f"data.{split}"] = fingerprint_of(open_unfiltered(whole, split))
     return found
 
 

@@ -38,7 +38,7 @@ from tformer.training.finetuning import starting_digest
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
 from tformer.training.overfitting import tell_of_overfitting
-from tformer.training.preparing import check_patterns, fitted, pinned, prepared
+from tformer.training.preparing import check_patterns, pinned, prepared, with_task_steps
 from tformer.training.repeating import check_repeat, stages_of, text_digests
 from tformer.training.starting import saved_base
 from tformer.training.task import Task, evaluate
@@ -85,14 +85,14 @@ def run_experiment(experiment: Experiment, workdir: str | Path) -> dict[str, Met
         if not jobs[-1]:
             return by_first(run.results)
         _log.info("The run is in %s", run.path)
-        return announce(jobs[-1])
+        return report_results(jobs[-1])
 
 
 def config_of(experiment: Experiment, workdir: str | Path) -> Record:
     """The config that `run_experiment` would record, unless it would refuse it on any data."""
     experiment = prepared(launched(experiment), run := RunFolder(workdir))
     if experiment.train.epochs:  # Only the data can tell how many steps those are.
-        experiment = fitted(experiment, build_task(experiment, run))
+        experiment = with_task_steps(experiment, build_task(experiment, run))
     return to_record(experiment)
 
 
@@ -102,7 +102,7 @@ def _launch(
     """Trains up to step `until`, or else to the end and scores. None if nothing was left to do."""
     by_first(lambda: check_usable(run, experiment, None))  # Before the slow reading of data.
     task = build_task(experiment, run)
-    experiment = fitted(experiment, task)
+    experiment = with_task_steps(experiment, task)
     _check_processes_agree(experiment, task, run)
     with jax.set_mesh(mesh):
         programs = make_programs(experiment, task, mesh)
@@ -233,7 +233,7 @@ def score(job: Job, base: Base | None = None) -> None:
     _log.info("%sThe validation loss is %.4g", job.label, results["valid"]["loss"])
 
 
-def announce(job: Job) -> dict[str, Metrics]:
+def report_results(job: Job) -> dict[str, Metrics]:
     """Passes the final results to the experiment's `on_metrics`, and returns them."""
     results, callback = by_first(job.run.results), job.experiment.on_metrics
     if callback and is_first():

@@ -15,7 +15,7 @@ from tformer.config.experiment import Experiment
 from tformer.config.model import ModelConfig
 from tformer.config.sections import TrainConfig
 from tformer.devices.features import compute_dtype
-from tformer.devices.kept import Kept
+from tformer.devices.kept import CachedJit
 from tformer.devices.sharding import shardings
 from tformer.errors import ConfigError
 from tformer.kernels.implementation import compiler_options
@@ -23,7 +23,7 @@ from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
 from tformer.kernels.precision import full_precision
 from tformer.layers.linear import Params
 from tformer.training.adapting import Base
-from tformer.training.feeding import Fed
+from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import Optimizer
 from tformer.training.parameter_groups import (
     frozen_layers,
@@ -80,7 +80,7 @@ def compile_step(
     before_split: Callable = lambda batch: batch,
     model: ModelConfig = Experiment.model,
     description: str | None = None,
-) -> Kept:
+) -> CachedJit:
     """`train_step` under `jit`, as a function of its arguments from `state` on.
 
     `model` serves to number the frozen layers. With a `description`, which must identify all the
@@ -94,7 +94,7 @@ def compile_step(
     update = full_precision()(train_step) if is_float32 else train_step
     step = functools.partial(update, loss, before_split, optimizer, train, model)
     donated = 0 if donate else ()
-    return Kept(step, lambda *_: description, donate_argnums=donated, compiler_options=options)
+    return CachedJit(step, lambda *_: description, donate_argnums=donated, compiler_options=options)
 
 
 def train_step(
@@ -104,7 +104,7 @@ def train_step(
     train: TrainConfig,
     model: ModelConfig,
     state: TrainState,
-    fed: Fed,
+    fed: DeviceBatch,
     key: Array,
     step: Array,
     *rates: Array,

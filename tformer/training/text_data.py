@@ -12,7 +12,7 @@ from tformer.data.cache import fingerprint
 from tformer.data.chat import check_conversations
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, head, is_complete
-from tformer.data.mixture import Part, Parts, open_whole, sources_of
+from tformer.data.mixture import Part, Parts, open_unfiltered, sources_of
 from tformer.data.packed_mixture import PackedMixture
 from tformer.data.token_ids import check_ids, largest_id
 from tformer.data.tokenizer import Tokenizer, UnknownTextError
@@ -131,7 +131,7 @@ def _check_fits(
             raise UnknownTextError("data.prefix", error.lacked, error.word) from None
         for split in splits if tokenizer.can_refuse_text or has_chat else ():
             for _, corpus in (
-                open_whole(source, split).values() if getattr(source.data, split) else ()
+                open_unfiltered(source, split).values() if getattr(source.data, split) else ()
             ):
                 if corpus.holds_chat:
                     check_conversations(corpus, tokenizer)
