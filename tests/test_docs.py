@@ -1,43 +1,119 @@
+import doctest
+import inspect
 import re
 import shlex
+import shutil
 
+import jax
 import pytest
 
 import tformer
-from docs import flags
+from docs import flags, reference
 from tests.helpers import ROOT
 from tformer.cli.flags import CommandLine
 from tformer.cli.main import COMMANDS
-from tformer.config.experiment import override
+from tformer.config.experiment import override, spec_named, specs
 
 PAGES = {
-    page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    page: page.read_text("utf-8")
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-API = PAGES[ROOT / "docs" / "api.md"]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+
+
+def blocks(text, language):
+    return re.findall(rf"```(?:{language})\n(.*?)```", text, re.S)
+
+
 EXAMPLES = {
     f"{page.stem}-{number}": code
     for page, text in PAGES.items()
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.S))
+    for number, code in enumerate(blocks(text, "python"))
+    if page != TUTORIAL
 }
+DOCSTRINGS = {name: inspect.getdoc(value) for name, value in reference.documented().items()}
+
+
+@pytest.fixture
+def beside_a_run(trained, tmp_path, monkeypatch):
+    """Works in a folder that has `runs/numbers`, as a reader of the manual does."""
+    shutil.copytree(trained, tmp_path / "runs" / "numbers")
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_the_examples_of_the_manual_run(name, trained, tmp_path, monkeypatch):
+def test_the_examples_of_the_manual_run(name, beside_a_run):
+    exec(EXAMPLES[name], names := {"__name__": "__main__"})
+    assert names.keys() & {"score", "vectors", "found", "logits", "experiment"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=getattr(pytest.mark, "hub" if downloads else "slow"))
+        for name, text in DOCSTRINGS.items()
+        for downloads in [re.search(r'load\("(?!runs/)', text)]
+        if ">>>" in text
+    ],
+)
+def test_the_examples_of_the_docstrings_run(name, beside_a_run):
+    imports = {"jax": jax, "jnp": jax.numpy, "tformer": tformer}
+    examples = doctest.DocTestParser().get_doctest(DOCSTRINGS[name], imports, name, None, 0)
+    report = []
+    assert not doctest.DocTestRunner().run(examples, out=report.append).failed, "".join(report)
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_a_notebook(tmp_path, monkeypatch):
+    import jupytext
+
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": __name__}
-    exec(EXAMPLES[name].replace('"runs/numbers"', repr(str(trained))), names)
-    assert names.keys() & {"score", "vectors", "found", "experiment"}
+    cells = [cell.source for cell in jupytext.read(TUTORIAL).cells if cell.cell_type == "code"]
+    assert cells == [code.strip() for code in blocks(PAGES[TUTORIAL], "python")]
+    names = {"__name__": "__main__"}
+    for cell in cells:
+        exec(cell, names)
+    best, other = (row["valid.loss"] for row in names["report"].rows)
+    assert other > 2 * best
 
 
-def test_the_commands_of_the_manual_have_real_flags_and_valid_values():
-    blocks = re.findall(r"```(?:sh|console)\n(.*?)```", "".join(PAGES.values()), re.S)
-    lines = re.findall(r"(?:\btformer|launch\.py) (.*)", "".join(blocks).replace("\\\n", ""))
-    assert len(lines) > 30
+def commands(text):
+    joined = "".join(blocks(text, "sh|console")).replace("\\\n", "")
+    return re.findall(r"(?:\btformer|launch\.py) (.*)", joined)
+
+
+def test_the_commands_of_the_manual_have_real_flags_and_valid_values(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, example in (("tempered", "extending-0"), ("linear", "extending-1")):
+        (tmp_path / f"{name}.py").write_text(EXAMPLES[example], "utf-8")
+    lines = commands("".join(PAGES.values()))
+    assert len(lines) > 50
     for line in lines:
         argv = shlex.split(line.replace("runs/numbers/config.json", "numbers"), comments=True)
         arguments = CommandLine(argv, COMMANDS).arguments()
         override(arguments.experiment or tformer.Experiment(), arguments.overrides)
+
+
+def test_the_flags_in_the_manuals_prose_exist_and_take_their_values():
+    known = specs(tformer.Experiment())
+    prose = re.sub(r"```.*?```", "", "".join(PAGES.values()), flags=re.S)
+    found = re.findall(r"--(?!options)([a-z]+\.[a-z_0-9]+)(?:=([\w.,-]*)(?=[` ]))?", prose)
+    assert len(found) > 200
+    for name, value in found:
+        if name != "section.field" and (spec := spec_named(name, known)) and value.strip("NW"):
+            spec.clean(spec.parse(value))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/run_folder.md", "docs/attention.md"])
+def test_the_short_commands_run(page, cli, beside_a_run):
+    """Those are the ones that need no other model than `runs/numbers`."""
+    short = [line for line in commands(PAGES[ROOT / page]) if "--checkpoint=runs/numbers" in line]
+    assert short
+    for line in short:
+        result = cli(*shlex.split(line, comments=True), stdin=b"seventy-three\n")
+        assert result.status == 0, result.err
 
 
 def test_the_links_of_the_manual_lead_somewhere():
@@ -45,20 +121,22 @@ def test_the_links_of_the_manual_lead_somewhere():
         headings = re.findall(r"^#+ (.*)", PAGES[page], re.M)
         return [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings]
 
-    for page, text in PAGES.items():
-        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
-            target = (page.parent / path).resolve() if path else page
-            assert target.exists() and (not anchor or anchor in anchors(target)), (
-                page,
-                path,
-                anchor,
-            )
+    broken = [
+        f"{page.name}: {path}#{anchor}"
+        for page, text in PAGES.items()
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text)
+        for target in [(page.parent / path).resolve() if path else page]
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
 
 
-def test_every_public_name_is_on_the_api_page():
-    assert len(tformer.__all__) > 20
-    assert [name for name in tformer.__all__ if f"`{name}`" not in API] == []
+def test_the_reference_has_every_public_name_and_an_example_of_each_function():
+    assert {name for name in DOCSTRINGS if "." not in name} == {*tformer.__all__}
+    functions = [name for name in tformer.__all__ if inspect.isfunction(getattr(tformer, name))]
+    assert [name for name in functions if ">>>" not in DOCSTRINGS[name]] == []
 
 
-def test_the_page_of_flags_is_current():
-    assert flags.PAGE.read_text("utf-8") == flags.page(), "run python docs/flags.py"
+@pytest.mark.parametrize("script", [flags, reference])
+def test_the_generated_pages_are_current(script):
+    assert script.PAGE.read_text("utf-8") == script.page(), f"run python {script.__file__}"

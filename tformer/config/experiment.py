@@ -96,7 +96,11 @@ def ignores(*patterns: str) -> Callable[[Function], Function]:
     """Marks a task, an optimizer, a schedule or a layer's `apply` as leaving fields unread.
 
     A flag or an override that changes one is then refused, where it would have done nothing.
-    Patterns may hold wildcards, as in `@tformer.ignores("data.*", "train.label_smoothing")`.
+    Patterns may hold wildcards.
+
+    >>> @tformer.ignores("optimizer.warmup_steps", "optimizer.decay_*")
+    ... def schedule(experiment, step):
+    ...     return experiment.optimizer.learning_rate / step
     """
 
     def mark(function: Function) -> Function:

@@ -31,11 +31,14 @@ def built_in_experiments() -> dict[str, Path]:
 def load_experiment(
     experiment: str | Path | Experiment, overrides: Mapping[str, Any] | None = None
 ) -> Experiment:
-    """A built-in experiment, a Python file's or a `config.json`'s, with values replaced.
+    """Loads a built-in experiment, a Python file or a run's `config.json`, and applies overrides.
 
-    `overrides` go by the flags' names, as in {"train.steps": 100}. A Python file is run, and must
-    define `experiment`. JSON is only read. The copy of a file in a run folder's `code/` gives its
-    code with that run's values, and so repeats the run as `config.json` does.
+    `overrides` go by the flags' names. A Python file is run, and must define `experiment`. JSON is
+    only read. The copy of a file in a run folder's `code/` gives its code with that run's values,
+    and so repeats the run as `config.json` does.
+
+    >>> tformer.load_experiment("numbers", {"train.steps": 100}).train.steps
+    100
     """
     found = experiment if isinstance(experiment, Experiment) else _read(str(experiment))
     return override(found, overrides or {})

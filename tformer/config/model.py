@@ -23,7 +23,7 @@ _EXPERTS = {"feed_forward": ("experts",)}
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A variant for one slot of the model. `init(key, config)` returns a dict of parameters.
+    """A layer of your own, for one slot of the model. `init(key, config)` makes its parameters.
 
     | Slot               | `apply(params, config, …, call)` takes | and returns                |
     |--------------------|----------------------------------------|----------------------------|
@@ -37,6 +37,9 @@ class Layer:
     and the bytes that are kept for the backward pass. Either may be None. A figure that a layer
     does not declare is left out for the whole model. `inactive(config)` counts the parameters of a
     feed-forward network or a mixer that one token does not use, as with experts.
+
+    >>> tanh = tformer.Layer("tanh", lambda key, config: {}, lambda _, config, x, call: jnp.tanh(x))
+    >>> config = tformer.ModelConfig(own_layers=[tanh], norm="tanh")
     """
 
     name: str

@@ -22,7 +22,7 @@ _WITH_BETAS = {"name": ("adam", "adamw", "muon", "lion")}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig(Section):
-    """Where the text is."""
+    """Where the text is, and how it is read."""
 
     section = "data"
 
@@ -203,20 +203,20 @@ class DataConfig(Section):
 
     @property
     def mixed(self) -> list["DataConfig"]:
-        """The section as each source of `mixture` has it. Without one, just this."""
+        """A `DataConfig` for each source of `mixture`, or without a mixture just this one."""
         fields = ({key: x for key, x in each.items() if key != "name"} for each in self.mixture)
         return [dataclasses.replace(self, mixture=(), weights=(), **x) for x in fields] or [self]
 
     @property
     def prefixes(self) -> tuple[str, ...]:
-        """Those by which the sources of `mixture` are told apart, if they are."""
+        """The prefixes by which the sources of `mixture` are told apart, if they are."""
         found = tuple(dict.fromkeys(each.prefix for each in self.mixed))
         return found if len(found) > 1 else ()
 
     def source_like(
         self, prefix: str | None, source: str | None, target: str | None
     ) -> "DataConfig":
-        """The one of `mixed` that has this prefix, or else these columns, or else the first."""
+        """The config in `mixed` that has this prefix, or else these columns, or else the first."""
         return max(
             self.mixed, key=lambda x: (x.prefix == prefix, x.source == source, x.target == target)
         )
@@ -386,7 +386,7 @@ class OptimizerConfig(Section):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(Section):
-    """The training loop."""
+    """The training loop: its length, its batches, its loss, and when it logs and saves."""
 
     section = "train"
     roles = Role.RECIPE
@@ -761,7 +761,7 @@ class DecodeConfig(Section):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MeshConfig(Section):
-    """How the devices share the work. The three sizes multiply to their count."""
+    """How the devices share the work. The three sizes multiply to the number of devices."""
 
     section = "mesh"
     roles = Role.RESUMABLE | Role.INCIDENTAL

@@ -56,12 +56,16 @@ class UnknownTextError(InputError):
 
 
 class Tokenizer:
-    """Unless it was imported with a model, a special token's spelling in a text is ordinary text.
+    """Turns text into token ids and back, by a `tokenizer.json`. It has `vocab_size` tokens.
 
-    `start_id` and `end_id` always exist: a file that lacks them is extended. So it is for
-    `mask_id`, with `mask=True`. `pad_id` is `end_id` if there is no token for padding.
+    The special ids `start_id` and `end_id` always exist: a file that lacks them is extended. So it
+    is for `mask_id`, with `mask=True`. `pad_id` is `end_id` if there is no token for padding. A
+    special token's spelling in a text is ordinary text, unless the tokenizer was imported with a
+    model. Unless it is `lossy`, it refuses a text from which a BPE would drop a character.
 
-    Unless it is `lossy`, it refuses a text from which a BPE would drop a character that it lacks.
+    >>> tokenizer = tformer.Tokenizer("runs/numbers/tokenizer.json")
+    >>> tokenizer.decode(tokenizer.encode("any text"))
+    'any text'
     """
 
     def __init__(self, path: str | os.PathLike, *, mask: bool = False, lossy: bool = False) -> None:
@@ -132,7 +136,10 @@ class Tokenizer:
         return self._encoder is not self._backend
 
     def as_source(self, ids: Sequence[int]) -> list[int]:
-        """What an encoder reads of a text's ids."""
+        """A text's ids as an encoder reads them: for a model that tformer trained, with `end_id`.
+
+        The decoder of such an encoder-decoder reads `[start_id] + ids`.
+        """
         return [*self.roles.before_source, *ids, *self.roles.after_source]
 
     @property
@@ -146,7 +153,7 @@ class Tokenizer:
         return int(self.roles.marks_pairs and token_types > 1)
 
     def as_prompt(self, ids: Sequence[int]) -> list[int]:
-        """What a language model reads of a prompt's ids, which is at least one token."""
+        """A prompt's ids as a decoder-only model reads them, which is at least one token."""
         return [*self.roles.before_prompt, *ids] or [*self.roles.start]
 
     @functools.cached_property

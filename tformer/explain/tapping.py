@@ -31,10 +31,17 @@ class _TapWithPatterns:
 
 
 def capture(forward: Callable[..., Any], *patterns: str) -> Callable[..., tuple[Any, dict]]:
-    """`forward`, returning its output and, by name, the intermediates that fit a pattern.
+    """Wraps a function that takes `tap=`, so that it returns its intermediates too.
 
-    With no pattern, all are returned. If the call has a `tap=` too, they are as it left them.
-    Apply `jit` and `vmap` to the result, not to `forward`.
+    The wrapped function returns the output, and a dict of the values whose names fit a pattern, or
+    with no pattern of all. If the call has a `tap=` too, they are as that left them. Apply `jit`
+    and `vmap` to the result, not to `forward`.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> params, x = tformer.init_block(jax.random.key(0), config), jnp.eye(3, 16)
+    >>> output, seen = tformer.capture(tformer.block, "*/weights")(params, config, x)
+    >>> jax.tree.map(jnp.shape, dict(seen))
+    {'self_attention/weights': (2, 3, 3)}
     """
     if not callable(forward) or not all(isinstance(pattern, str) for pattern in patterns):
         raise InputError('capture takes a function and patterns: capture(apply_model, "*/weights")')
@@ -55,7 +62,12 @@ def capture(forward: Callable[..., Any], *patterns: str) -> Callable[..., tuple[
 
 
 def ablate(heads: Mapping[str, int | Sequence[int]]) -> Tap:
-    """Zeroes those heads' context vectors: `ablate({"decoder/0/self_attention": [1, 3]})`."""
+    """A tap that zeroes the context vectors of some heads, listed by their attention's name.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> params, x = tformer.init_block(jax.random.key(0), config), jnp.eye(3, 16)
+    >>> output = tformer.block(params, config, x, tap=tformer.ablate({"self_attention": [1]}))
+    """
     if not isinstance(heads, Mapping):
         raise InputError('ablate takes heads by attention: {"decoder/0/self_attention": [1, 3]}')
     scopes = {name.removesuffix("context").rstrip("/"): x for name, x in heads.items()}
@@ -76,7 +88,15 @@ def patch(
     positions: Indices | None = None,
     heads: Indices | None = None,
 ) -> Tap:
-    """Puts in what `capture` returned from another run, or only some `positions` or `heads`."""
+    """A tap for activation patching, which puts in values that `capture` took from another pass.
+
+    `positions` and `heads` limit it to those. They may be traced, so `vmap` can try all at once.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> params, x = tformer.init_block(jax.random.key(0), config), jnp.eye(3, 16)
+    >>> _, seen = tformer.capture(tformer.block, "*/context")(params, config, 2 * x)
+    >>> output = tformer.block(params, config, x, tap=tformer.patch(seen, heads=0))
+    """
     if not isinstance(values, Mapping):
         raise InputError("patch takes arrays by name: the second of the two that capture returns")
 

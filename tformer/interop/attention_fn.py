@@ -36,10 +36,17 @@ def attention_fn(
     qk_attn_weights_einsum: Callable[..., Array] | None = None,
     attn_weights_value_einsum: Callable[..., Array] | None = None,
 ) -> Float[Array, "... q heads d_v"]:
-    """Flax's `dot_product_attention`, but that a query with nothing to attend to gives zeros.
+    """tformer's attention, for the `attention_fn` of Flax's `MultiHeadAttention`, in NNX or Linen.
 
-    As in Flax, `mask` is [..., heads or 1, q, k], and any value but 0 means "may attend". The two
-    einsum hooks, through which Linen quantizes attention, get the arguments that Flax gives them.
+    It computes what Flax's `dot_product_attention` does, except that a query with nothing to attend
+    to gives zeros. As in Flax, `mask` is [..., heads or 1, q, k], and any value but 0 means "may
+    attend". The two einsum hooks, through which Linen quantizes attention, get the arguments that
+    Flax gives them.
+
+    >>> from flax import nnx
+    >>> layer = nnx.MultiHeadAttention(2, 16, attention_fn=tformer.attention_fn, rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((3, 16)), decode=False).shape
+    (3, 16)
     """
     qk_einsum, value_einsum = qk_attn_weights_einsum, attn_weights_value_einsum
     if precision is not None and (qk_einsum or value_einsum):

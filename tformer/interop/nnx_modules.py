@@ -63,24 +63,48 @@ class _Module(nnx.Module):
 
 
 class NNXMultiHeadAttention(_Module):
-    """`multi_head_attention`: `NNXMultiHeadAttention(config, rngs=rngs)(x, memory=None, ...)`."""
+    """`multi_head_attention` as a Flax NNX module, made from `rngs`, `params` or both.
+
+    >>> from flax import nnx
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> tformer.NNXMultiHeadAttention(config, rngs=nnx.Rngs(0))(jnp.ones((3, 16))).shape
+    (3, 16)
+    """
 
     _init, _apply = init_multi_head_attention, multi_head_attention
 
 
 class NNXBlock(_Module):
-    """`block`: `NNXBlock(config, cross_attention=False, rngs=rngs)(x, memory=None, ...)`."""
+    """`block` as a Flax NNX module. Like `init_block`, it takes `cross_attention=`.
+
+    >>> from flax import nnx
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> tformer.NNXBlock(config, rngs=nnx.Rngs(0))(jnp.ones((3, 16)), causal=True).shape
+    (3, 16)
+    """
 
     _init, _apply = init_block, block
 
 
 class NNXStack(_Module):
-    """`stack`: `NNXStack(config, layers, cross_attention=False, rngs=rngs)(x, memory=None)`."""
+    """`stack` as a Flax NNX module. Like `init_stack`, it takes `layers` and `cross_attention=`.
+
+    >>> from flax import nnx
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2)
+    >>> tformer.NNXStack(config, 2, rngs=nnx.Rngs(0))(jnp.ones((3, 16))).shape
+    (3, 16)
+    """
 
     _init, _apply = init_stack, stack
 
 
 class NNXModel(_Module):
-    """`apply_model`: `NNXModel(config, rngs=rngs)(tokens, source=None, ...)`."""
+    """`apply_model` as a Flax NNX module, from random weights or from a trained model's `params`.
+
+    >>> model = tformer.load("runs/numbers")
+    >>> module = tformer.NNXModel(model.config, params=model.params)
+    >>> module(jnp.array([1]), source=jnp.array([5, 9])).shape == (1, model.config.vocab_size)
+    True
+    """
 
     _init, _apply = init_model, apply_model

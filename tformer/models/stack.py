@@ -21,7 +21,9 @@ from tformer.layers.sequence import encode_positions
 from tformer.layers.taps import no_tap
 from tformer.models.pattern import Blocks, init_blocks
 
-MOST_UNROLLED = 12  # Unrolled blocks run faster, but each adds time and memory to the compilation.
+# Unrolled blocks run faster, but each adds time and memory to the compilation. For a few blocks,
+# a scan compiles no faster.
+MOST_UNROLLED = 12
 
 
 def init_stack(

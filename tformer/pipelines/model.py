@@ -117,7 +117,7 @@ class Model(ModelBundle):
 
         A text does not include its prompt.
 
-        >>> model = tformer.load("runs/language_model")
+        >>> model = tformer.load("openai-community/gpt2")
         >>> [text] = model.generate(["Once upon"], temperature=0.8, max_new_tokens=8)
         """
         model = self._to("generate", tap, **decode)
@@ -126,7 +126,7 @@ class Model(ModelBundle):
     def stream(self, prompt: str, *, tap: Tap | None = None, **decode: Any) -> Iterator[str]:
         """Continues one prompt, and yields the text piece by piece as its tokens are chosen.
 
-        >>> model = tformer.load("runs/language_model")
+        >>> model = tformer.load("openai-community/gpt2")
         >>> pieces = list(model.stream("Once upon", max_new_tokens=8))
         """
         return generating.stream(self._to("generate", tap, **decode), *self._prompts([prompt]))
@@ -143,7 +143,7 @@ class Model(ModelBundle):
 
         With `stream`, it is an iterator over the reply's pieces.
 
-        >>> model = tformer.load("runs/language_model")
+        >>> model = tformer.load("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> reply = model.chat([{"role": "user", "content": "Hi"}], max_new_tokens=8)
         """
         model, checked = self._to("generate", tap, **decode), checked_messages(messages)
@@ -160,8 +160,9 @@ class Model(ModelBundle):
 
         Each has its `label`, its `probability` and its `logit`.
 
-        >>> [[best]] = tformer.load("runs/classification").classify(["A fine film."], top=1)
-        >>> label, probability = best.label, best.probability
+        >>> model = tformer.load("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+        >>> model.classify(["A wonderful film."])[0][0].label
+        'POSITIVE'
         """
         return classifying.classify(self._to("classify"), texts, top)
 
@@ -189,7 +190,7 @@ class Model(ModelBundle):
     ) -> list[list[top_tokens.Candidate]]:
         """The `top` most probable tokens after each prompt, each a `token` and a `probability`.
 
-        >>> model = tformer.load("runs/language_model")
+        >>> model = tformer.load("openai-community/gpt2")
         >>> [[first, second]] = model.next_tokens(["Once upon"], top=2)
         >>> first.probability >= second.probability
         True
@@ -201,9 +202,9 @@ class Model(ModelBundle):
 
         A result has the filled `text`, and as `gaps` the `top` candidates for each masked token.
 
-        >>> [filled] = tformer.load("runs/cloze").fill(["The cat [MASK]."], top=3)
-        >>> [len(candidates) for candidates in filled.gaps]
-        [3]
+        >>> model = tformer.load("distilbert/distilbert-base-uncased")
+        >>> model.fill(["Paris is the [MASK] of France."])[0].gaps[0][0].token.strip()
+        'capital'
         """
         return top_tokens.fill_masks(self._to("fill"), checked_texts(texts, "texts"), top)
 

@@ -30,10 +30,12 @@ _log = logging.getLogger(__name__)
 
 
 def export(model: Model, output: str | Path, *, model_type: str | None = None) -> None:
-    """Writes `output`, a new or empty folder, which `transformers` loads.
+    """Writes a model as a Hugging Face folder that `transformers` loads. `output` is new or empty.
 
     `model_type` chooses the family. By default an import keeps its own, and any other model gets
     the one that fits best. If none can express the config, the error names the fields in the way.
+
+    >>> tformer.export(tformer.load("runs/numbers"), "numbers-hf")
     """
     path, config, tokenizer = Path(output).expanduser().resolve(), model.config, model.tokenizer
     if "://" in str(output) or path.exists() and (not path.is_dir() or any(path.iterdir())):

@@ -92,6 +92,10 @@ def load(
 
     A run that used layers of its own needs the `experiment` that has them; all values still come
     from the folder. Layers that were edited since are refused, unless you `accept_code_change`.
+
+    >>> model = tformer.load("runs/numbers")
+    >>> model.config.is_encoder_decoder
+    True
     """
     code = None if experiment is None else load_experiment(experiment)
     code = code and with_origin(code, accepts_code_change=accept_code_change)

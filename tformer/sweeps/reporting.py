@@ -57,7 +57,14 @@ def report(
     baseline: str | Path | None = None,
     output: str | Path | None = None,
 ) -> Report:
-    """Compares all runs in or under `workdir`, as the command does, whose flags these are."""
+    """Compares all runs in or under `workdir`, and writes the table and the page to `output`.
+
+    The keywords are the flags of the command. The result prints as the ranked table, and has its
+    `rows`, the `curves` of all runs, and any `scaling` laws.
+
+    >>> [row["rank"] for row in tformer.report("runs/numbers", output="report").rows]
+    [1]
+    """
     root = storage_path(workdir)
     check_report_folder(folder := root / "report" if output is None else storage_path(output))
     found = summarise(root)

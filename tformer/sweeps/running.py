@@ -38,11 +38,17 @@ def sweep(
     retry: bool = False,
     accept_code_change: bool = False,
 ) -> Report:
-    """Runs what is missing of a sweep, as the command does but in this process, and reports.
+    """Trains the missing trials of a sweep in this process, and returns its `report`.
 
     `trials` is a list of dicts of overrides, what `adaptive_sweep` returns, or the name of one of
-    the experiment's sweeps. Its `on_metrics` finds the trial's name in `row["trial"]`.
-    Trials train one by one, unless `together` lets up to that many step at once under `vmap`.
+    the experiment's sweeps. Its `on_metrics` finds the trial's name in `row["trial"]`. Trials train
+    one by one, unless `together` lets up to that many step at once under `vmap`. The other keywords
+    are the flags of the command.
+
+    >>> experiment = tformer.load_experiment("grokking", {"train.steps": 10})
+    >>> trials = tformer.grid_sweep({"optimizer.learning_rate": [0.001, 0.003]})
+    >>> [row["rank"] for row in tformer.sweep(experiment, "sweeps/rates", trials).rows]
+    [1, 2]
     """
     if not isinstance(together, numbers.Integral) or together < 1:
         raise ConfigError(f"together must be a whole number of at least 1, not {together!r}")

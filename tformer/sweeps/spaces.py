@@ -18,7 +18,10 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """The numbers from `low` to `high`: whole ones if both are. `log` draws each scale as often."""
+    """The numbers from `low` to `high`, for a random or an adaptive search.
+
+    They are whole numbers if both ends are. With `log`, each order of magnitude is drawn as often.
+    """
 
     low: float
     high: float
@@ -38,7 +41,7 @@ class Range:
         return isinstance(self.low, int) and isinstance(self.high, int)
 
     def rounded(self, value: float, digits: int = 3) -> float:
-        """To so many digits of itself and of the range, which keeps a trial's name short."""
+        """Rounds a value to so many digits of itself and of the range, for a short trial name."""
         scale = min(abs(value) or math.inf, self.high - self.low)
         decimals = digits - 1 - math.floor(math.log10(scale))
         near = round(value) if self.is_whole else round(value, decimals)
@@ -58,7 +61,11 @@ class Adaptive:
 
 
 def grid_sweep(axes: Mapping[str, Iterable[Any]]) -> list[Overrides]:
-    """Every combination. The last axis changes fastest."""
+    """A grid search: a dict of overrides for every combination. The last axis changes fastest.
+
+    >>> tformer.grid_sweep({"train.seed": [0, 1]})
+    [{'train.seed': 0}, {'train.seed': 1}]
+    """
     lists = {}
     for name, values in _checked(axes).items():
         if isinstance(values, Range):
@@ -69,9 +76,14 @@ def grid_sweep(axes: Mapping[str, Iterable[Any]]) -> list[Overrides]:
 
 
 def random_sweep(axes: Axes, count: int, *, seed: int = 0) -> list[Overrides]:
-    """`count` different draws from lists and `Range`s. A higher count starts with the same ones.
+    """A random search: `count` different dicts of overrides, drawn from lists and `Range`s.
 
-    A space with fewer points than that gives each of them, and says so.
+    A higher count starts with the same draws. A space with fewer points than that gives each of
+    them, and says so.
+
+    >>> rates = {"optimizer.learning_rate": tformer.Range(1e-4, 1e-2, log=True)}
+    >>> len(tformer.random_sweep(rates, 5))
+    5
     """
     checked, found = _checked(axes), dict[str, Overrides]()
     size = math.prod(map(_size, checked.values()))
@@ -96,7 +108,13 @@ def random_sweep(axes: Axes, count: int, *, seed: int = 0) -> list[Overrides]:
 
 
 def adaptive_sweep(axes: Axes, count: int, *, seed: int = 0) -> Adaptive:
-    """`count` trials that Optuna chooses from the results so far, and stops if they fall behind."""
+    """An adaptive search: `count` trials that Optuna chooses from the results so far.
+
+    It stops a trial that falls behind. Pass the result to `sweep`, or list it in `sweeps`.
+
+    >>> rates = {"optimizer.learning_rate": tformer.Range(1e-4, 1e-2, log=True)}
+    >>> search = tformer.adaptive_sweep(rates, 20)
+    """
     return Adaptive(_checked(axes), check_count(count), seed)
 
 

@@ -84,9 +84,12 @@ _RULES = {
 def built_in_optimizer(
     experiment: Experiment, learning_rate: ArrayLike, weight_decay: ArrayLike | None = None
 ) -> optax.GradientTransformation:
-    """The optimizer that `optimizer.*` describes, for a `make_optimizer` to wrap.
+    """The optax optimizer that `optimizer.*` describes, for a `make_optimizer` to wrap.
 
     Training clips the gradient before it, and applies `optimizer.rate_scales` after it.
+
+    >>> optimizer = tformer.built_in_optimizer(tformer.Experiment(), learning_rate=1e-3)
+    >>> state = optimizer.init({"kernel": jnp.ones((2, 2))})
     """
     config, model = experiment.optimizer, experiment.model
     rule, by_name = _RULES[config.name], functools.partial(_by_name, experiment.origin.format_1)

@@ -64,6 +64,10 @@ def train(
     `metrics.jsonl`, and at the end each split's results, marked `"final": True`. If it raises,
     the run is saved first. A run whose own layers, task or optimizer were edited since is refused,
     unless you `accept_code_change`.
+
+    >>> experiment = tformer.load_experiment("grokking", {"train.steps": 10})
+    >>> tformer.train(experiment, "runs/brief").results["valid"]["step"]
+    10
     """
     experiment = with_origin(load_experiment(experiment), accepts_code_change=accept_code_change)
     callbacks = [callback for callback in (experiment.on_metrics, on_metrics) if callback]

@@ -18,7 +18,7 @@ Loss = Callable[[Params, dict[str, Array], Array], tuple[Array, Array | float, d
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """Four functions.
+    """All that the training loop knows of a model and its data, in four functions.
 
     - `init(key)` makes the parameters.
     - `batch(step)` gives a dict of arrays that share a first axis of rows. Steps count from 1. If

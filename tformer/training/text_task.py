@@ -38,11 +38,15 @@ _log = logging.getLogger(__name__)
 
 
 def text_task(experiment: Experiment) -> Task:
-    """The built-in task of `train.objective`, such as translation or classification.
+    """The built-in `Task` for the experiment's text and objective, such as translation.
 
-    A batch has `tokens` and `segment_ids` to read, and `targets` with their `weights`. For
-    translation it also has `source` and `source_segment_ids`; for masked LM, the targets' `places`.
+    A batch has `tokens` and `segment_ids` to read, and `targets` with their `weights`, each of
+    [rows, length]. For translation it also has `source` and `source_segment_ids`. For a masked
+    language model it has `places`, the indices of the masked tokens, to which the targets belong.
     Every split is read here, so that a fault in any of them shows before training starts.
+
+    >>> tformer.text_task(tformer.load_experiment("numbers")).batch(1)["tokens"].shape
+    (20, 32)
     """
     # A launch has found the labels already, but a user may call this with any experiment.
     check_trainable(experiment := with_labels(experiment))
