@@ -14,13 +14,13 @@ _COMMANDS = ("--help", "--model.dmodel=8", "translate --chekpoint=x", "sweep --v
 
 
 def import_seconds(statement: str) -> float:
-    """In a new process that has imported JAX."""
+    """The seconds that an import takes in a new process that has imported JAX."""
     script = f"import jax, timeit; print(timeit.timeit({statement!r}, number=1))"
     return float(subprocess.check_output([sys.executable, "-c", script]))
 
 
 def command_seconds(flags: str) -> float:
-    """From the launch to the exit."""
+    """The seconds from a command's launch to its exit."""
     start = time.perf_counter()
     subprocess.run([sys.executable, "launch.py", *flags.split()], capture_output=True)
     return time.perf_counter() - start

@@ -18,7 +18,7 @@ from benchmarks.contenders import peak_bytes
 
 
 def measure(implementation: Any, length: int) -> str:
-    """The row's figures."""
+    """The figures for one row of the table."""
     import jax
 
     config, key = tformer.ModelConfig(), jax.random.key(0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Machine(NamedTuple):
-    """`peak` is FLOP/s: an accelerator's in bfloat16 if known, else the fastest large matmul's."""
+    """A device. `peak` is its maker's bfloat16 FLOP/s if known, or else a large matmul's."""
 
     description: str
     is_cpu: bool

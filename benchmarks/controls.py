@@ -20,7 +20,7 @@ _LAUNCH = [sys.executable, str(Path(__file__).parents[1] / "launch.py")]
 
 
 def diagnostics(text: Path, scratch: Path) -> None:
-    """A step of `architectures`, and its diagnosis, take turns."""
+    """Times a step of `architectures` and the diagnostics of that step, in turns."""
     import jax
 
     import tformer
@@ -94,7 +94,7 @@ def ids(text: Path, scratch: Path) -> None:
 
 
 def _launch(*argv: str) -> float:
-    """Its peak memory in MB."""
+    """Runs a launch, and returns its peak memory in MB."""
     quiet = subprocess.DEVNULL
     _, status, usage = os.wait4(
         subprocess.Popen([*_LAUNCH, *argv], stdout=quiet, stderr=quiet).pid, 0

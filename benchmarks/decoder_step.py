@@ -63,7 +63,7 @@ class Step:
 
 
 def median_seconds(steps: Mapping[Any, Callable[[], None]], rounds: int) -> dict[Any, float]:
-    """Of steps that take turns. The first round is not counted."""
+    """The median seconds of each of several steps, which take turns after one untimed round."""
     seconds = {name: list[float]() for name in steps}
     for name, step in [*steps.items()] * (1 + rounds):
         start = time.perf_counter()

@@ -11,14 +11,14 @@ from tformer.data.vocabulary import tokenizer_for
 
 
 def trained_tokenizer(experiment: Experiment) -> Tokenizer:
-    """The one that a launch would make."""
+    """The tokenizer that a launch of the experiment would make."""
     corpus = open_split(experiment, "train")[""].corpus
     return tokenizer_for(corpus, experiment.tokenizer, objective_spec(experiment.model))
 
 
-def examples_of(experiment: Experiment, split: str, tokenizer: Tokenizer) -> list[Encoded]:
-    """The pairs or, for a decoder-only model, the running text in full rows."""
-    sides = zip(*open_split(experiment, split)[""].corpus.examples(), strict=True)
+def examples_of(experiment: Experiment, tokenizer: Tokenizer) -> list[Encoded]:
+    """The training pairs or, for a decoder-only model, the running text in full rows."""
+    sides = zip(*open_split(experiment, "train")[""].corpus.examples(), strict=True)
     ids = [tokenizer.encode_batch(list(side)) for side in sides]
     if experiment.model.is_encoder_decoder:
         return [translation(source, target, tokenizer) for source, target in zip(*ids, strict=True)]

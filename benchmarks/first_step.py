@@ -38,7 +38,7 @@ def timed_log(
 
 
 def cold_and_warm(flags: list[str], checkout: str) -> list[float]:
-    """The second launch finds the first one's tokens and programs."""
+    """Times two launches, of which the second finds the first one's tokens and programs."""
     found = []
     with tempfile.TemporaryDirectory() as folder:
         for name in ("cold", "warm"):

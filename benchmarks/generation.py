@@ -17,7 +17,7 @@ Generate = Callable[[int], list[str]]
 
 
 def ours(model: str) -> Generate:
-    """With the command line's settings."""
+    """tformer's contender, with the command line's process settings."""
     from tformer import load
     from tformer.devices.allocator import keep_freed_memory
 
@@ -27,7 +27,7 @@ def ours(model: str) -> Generate:
 
 
 def transformers(model: str) -> Generate:
-    """`generate`, with its cache."""
+    """The contender that calls `generate` of `transformers`, with its KV cache."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)

@@ -20,7 +20,7 @@ MODELS = [
 
 
 def measure(name: str, dtype: str) -> str:
-    """The peak counts from after the imports and the download, against float32 weights."""
+    """Loads a model, and measures its peak memory above that of the imports and the download."""
     import jax
 
     from tformer import load

@@ -30,7 +30,7 @@ CLICK = """async (input) => {
 
 
 def main() -> None:
-    """The download is not timed."""
+    """Prints the page's figures. The download is not timed."""
     find_pretrained(MODEL)
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         path, start = Path(folder, "page.html"), time.perf_counter()

@@ -11,6 +11,6 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def save_svg(figure: Any, path: Path) -> None:
-    """With its text as text, and the same bytes for the same plot."""
+    """Saves a plot as SVG, with its text as text, and the same bytes for the same plot."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tformer"}):
         figure.savefig(path, metadata={"Date": None})

@@ -10,7 +10,7 @@ from tformer.config.model import ModelConfig
 
 
 class Block(nn.Module):
-    """Pre-norm, with one matrix for Q, K and V."""
+    """A pre-norm block, with one matrix for Q, K and V."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """With tied embeddings, for rows of `length` tokens. It is called as `Peer` is."""
+    """The model, with tied embeddings, for rows of `length` tokens. It is called as `Peer` is."""
 
     def __init__(self, config: ModelConfig, length: int) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class Decoder(nn.Module):
 
 
 class Muon(torch.optim.Optimizer):
-    """For matrices. `torch.optim.Muon` always iterates in bfloat16, which most CPUs emulate."""
+    """Muon in float32. `torch.optim.Muon` always iterates in bfloat16, which most CPUs emulate."""
 
     def __init__(self, matrices: Iterable[Tensor], decay: float, dtype: torch.dtype) -> None:
         super().__init__(matrices, {"lr": 0.0})

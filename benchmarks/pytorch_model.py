@@ -15,7 +15,7 @@ PADDING = -1
 
 
 class Peer(nn.Module):
-    """With tied embeddings and sinusoidal positions, for rows of up to `length` tokens."""
+    """The model, with tied embeddings and sinusoids, for rows of up to `length` tokens."""
 
     def __init__(self, config: ModelConfig, length: int) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class Peer(nn.Module):
         self.to(DEVICE)
 
     def embed(self, ids: Tensor) -> Tensor:
-        """What a stack reads."""
+        """The embeddings and positions that a stack reads."""
         x = nn.functional.embedding(ids, self.table) * self.config.d_model**0.5
         x = x + self.positions[: ids.shape[1]]
         return nn.functional.dropout(x, self.config.dropout, self.training)

@@ -15,7 +15,7 @@ _SHORT, _LONG = 1024, 8192
 
 
 def state_megabytes(config: ModelConfig, capacity: int) -> float:
-    """Of one row's cache."""
+    """The size of one row's decoding state."""
     cache = jax.eval_shape(
         lambda: init_cache(init_model(jax.random.key(0), config), config, 1, capacity)
     )

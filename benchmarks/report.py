@@ -31,7 +31,7 @@ SPACE: dict = {
 
 
 def write_runs(root: Path) -> None:
-    """A random search, so each run is a row of its own."""
+    """Writes the runs of a made-up random search, in which each run is a row of its own."""
     random, steps = np.random.RandomState(0), np.arange(1, 1001)
     for number, values in enumerate(tformer.random_sweep(SPACE, 500)):
         (folder := root / f"run_{number}").mkdir(parents=True)

@@ -25,7 +25,7 @@ AXES: dict[str, list] = {
 
 
 def seconds(cache: Path, command: str, workdir: Path, *words: str, values: dict) -> float:
-    """Of one command, with `values` as flags."""
+    """The seconds that one command takes, with `values` as its flags."""
     flags = [f"--{name}={value}" for name, value in values.items()]
     environment, start = os.environ | {"XDG_CACHE_HOME": str(cache)}, time.perf_counter()
     argv = [*LAUNCH, command, f"--workdir={workdir}", *words, *flags]
@@ -34,12 +34,12 @@ def seconds(cache: Path, command: str, workdir: Path, *words: str, values: dict)
 
 
 def losses(run: Path) -> list[float]:
-    """Of training and validation."""
+    """The training and validation losses that a run logged."""
     return [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def name_of(trial: dict) -> str:
-    """Its folder in a sweep."""
+    """The name of a trial's folder in a sweep."""
     return ",".join(f"{name}={value}" for name, value in trial.items())
 
 

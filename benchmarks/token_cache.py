@@ -25,7 +25,7 @@ EXPERIMENTS = ("language_model", "translation", "cloze")
 
 
 def write_text(path: Path, megabytes: int, pairs: bool) -> None:
-    """Sentences of about fifteen words."""
+    """Writes made-up sentences of about fifteen words."""
     random = np.random.default_rng(0)
     letters = random.integers(97, 123, (200_000, 12), np.uint8)
     lengths = 2 + np.log2(np.arange(1, len(letters) + 1)).astype(int) // 2

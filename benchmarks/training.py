@@ -100,7 +100,7 @@ def measure(size: str, given: argparse.Namespace, is_cpu: bool) -> None:
     folder, precision = given.shakespeare if size == "decoder" else given.multi30k, given.precision
     flags = flags | {"train.precision": precision} | ({"data.dir": folder} if folder else {})
     experiment, steps = load_experiment(name, flags), steps if is_cpu else 20 * steps
-    train = examples_of(experiment, "train", tokenizer := trained_tokenizer(experiment))
+    train = examples_of(experiment, tokenizer := trained_tokenizer(experiment))
     peer = functools.partial(pytorch, resolve(experiment, tokenizer.vocab_size), train)
     ways = ["", ", compiled"] if size in given.compiled else [""]
     peers = {

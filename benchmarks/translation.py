@@ -26,7 +26,7 @@ _BATCH, _EXTRA_TOKENS = 64, 50
 
 
 def ours(model: str, folder: str) -> Translate:
-    """With the command line's settings, and the limits on lengths that the others get."""
+    """tformer's contender, with the command's settings and the others' limits on lengths."""
     from tformer import load
     from tformer.devices.allocator import keep_freed_memory
 
@@ -36,7 +36,7 @@ def ours(model: str, folder: str) -> Translate:
 
 
 def transformers(model: str, folder: str) -> Translate:
-    """`generate`."""
+    """The contender that calls `generate` of `transformers`."""
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -56,7 +56,7 @@ def transformers(model: str, folder: str) -> Translate:
 
 
 def ctranslate2(model: str, folder: str) -> Translate:
-    """With its threads inside each operation, as the others have theirs."""
+    """CTranslate2's contender, with its threads inside each operation, as the others have."""
     import os
 
     import ctranslate2
@@ -86,7 +86,7 @@ def ctranslate2(model: str, folder: str) -> Translate:
 
 
 def folder_of(model: str, spare: str) -> str:
-    """One that `transformers` loads."""
+    """A folder of the model that `transformers` loads."""
     from tformer import export, load
 
     if not Path(model, "checkpoints").exists():

@@ -22,7 +22,7 @@ LENGTHS = (32, 128, 512, 1024, 2048, 4096)
 
 
 def milliseconds(kernel: Implementation, packed: bool, rows: int, heads: int, length: int) -> float:
-    """For one forward and backward pass."""
+    """The milliseconds of one forward and backward pass."""
 
     def total(inputs: list[jax.Array], ids: jax.Array | None) -> jax.Array:
         rule = MaskRule(queries=length, keys=length, causal=True, query_ids=ids, key_ids=ids)

@@ -69,7 +69,7 @@ def _with_gradients(function: Callable) -> Callable:
 
 
 def _difference(found: Any, expected: Any) -> float:
-    """NaN if either holds one."""
+    """The largest difference between two results, or NaN if either holds a NaN."""
     found, expected = jax.tree.map(lambda x: np.asarray(x, np.float64), (found, expected))
     shares = jax.tree.map(lambda a, b: np.abs(a - b).max() / np.abs(b).max(), found, expected)
     return float(np.max(jax.tree.leaves(shares)))

@@ -1,4 +1,4 @@
-"""Times work that a device does behind the host's back."""
+"""Times work that a device does asynchronously."""
 
 import statistics
 import timeit

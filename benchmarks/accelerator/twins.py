@@ -37,7 +37,7 @@ class Twins(NamedTuple):
 
 
 def all_twins(attention_kernels: list[Implementation]) -> Iterator[Twins]:
-    """Those of every kernel, with these for attention."""
+    """The twins of every kernel, with these kernels for attention."""
     x, y, matrix, other = _normal((3, 67, 96), (3, 67, 40), (96, 200), (40, 200))
     yield Twins("matmul", *_tuned_and_plain(matmul), (x,), (matrix,))
     yield Twins("sum of matmuls", *_tuned_and_plain(_sum_of_matmuls), (x, y), (matrix, other))
@@ -88,7 +88,7 @@ def _vocabulary_losses() -> Iterator[Twins]:
 
 
 def _attentions(kernel: Implementation) -> Iterator[Twins]:
-    """Rows are packed and padded. In cross-attention, some queries have no key."""
+    """The twins of attention on packed rows. In cross-attention, some queries have no key."""
     ids = jnp.array([np.repeat([1, 2, 0], [140, 120, 41]), np.repeat([0, 1], [9, 292])])
     memory_ids = jnp.array([np.repeat([1, 2, 0], [30, 30, 17]), np.zeros(77, int)])
     rule = functools.partial(MaskRule, queries=301, keys=301, query_ids=ids, key_ids=ids)
