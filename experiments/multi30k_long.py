@@ -1,15 +1,15 @@
-"""`multi30k_tokenized` with R-Drop, and with the more steps that R-Drop makes worth taking."""
+"""`multi30k_tokenized` with two and a half times the steps, to pass the published 41.0 BLEU."""
 
 from tformer import load_experiment
 
 experiment = load_experiment(
     "multi30k_tokenized",
     {
-        "optimizer.weight_decay": 0.1,
-        "train.r_drop": 1.5,
-        "train.steps": 4200,
-        "train.eval_every": 300,
-        "train.checkpoint_every": 300,
+        "model.dropout": 0.2,
+        "optimizer.weight_decay": 0.12,
+        "train.steps": 8000,
+        "train.eval_every": 800,
+        "train.checkpoint_every": 800,
     },
 )
 sweeps: dict = {}

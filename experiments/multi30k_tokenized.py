@@ -9,24 +9,25 @@ from tformer import DecodeConfig, Experiment, TokenizerConfig, TrainConfig, load
 
 base = load_experiment("translation")
 experiment = Experiment(
-    model=base.model,
+    # Canon layers and a lower momentum win in a short run, but together lose after 24 epochs.
+    model=replace(base.model, block="sequential"),
     data=replace(load_experiment("multi30k_published").data, max_length=48),
     tokenizer=TokenizerConfig(vocab_size=5000),
-    optimizer=replace(base.optimizer, warmup_steps=150, weight_decay=0.15),
+    optimizer=replace(base.optimizer, warmup_steps=150, momentum=None, weight_decay=0.15),
     train=TrainConfig(
-        steps=2900,
+        steps=3200,
         batch_tokens=4032,
         token_dropout=0.1,  # It was worth 0.9 BLEU more than a dropout of 0.2, on one seed.
-        eval_every=290,
+        eval_every=200,
         eval_samples=0,
-        checkpoint_every=290,
+        checkpoint_every=400,
     ),
     decode=DecodeConfig(beam_size=5, length_penalty=1.5),  # A penalty of 2.5 halves the BLEU.
 )
 
 BRIEF = {"train.steps": 500, "train.batch_tokens": 1536, "optimizer.warmup_steps": 50}
-SEQUENTIAL = {"model.block": "sequential"}
-TECHNIQUES: list[dict] = [SEQUENTIAL | {"optimizer.momentum": None}, SEQUENTIAL, {}]
+MOMENTUM = {"optimizer.momentum": 0.85}
+TECHNIQUES: list[dict] = [{}, MOMENTUM, MOMENTUM | {"model.block": "canon"}]
 sweeps = {
     "techniques": [
         BRIEF | each | {"train.eval_every": 500, "decode.beam_size": 1, "train.seed": seed}

@@ -69,7 +69,7 @@ def _with_gradients(function: Callable) -> Callable:
 
 
 def _difference(found: Any, expected: Any) -> float:
-    """The largest difference between two results, or NaN if either holds a NaN."""
+    """The largest difference, as a share of the largest expected entry. NaN if either has one."""
     found, expected = jax.tree.map(lambda x: np.asarray(x, np.float64), (found, expected))
     shares = jax.tree.map(lambda a, b: np.abs(a - b).max() / np.abs(b).max(), found, expected)
     return float(np.max(jax.tree.leaves(shares)))

@@ -23,14 +23,6 @@ RECIPES: dict[str, dict[str, Any]] = {
     "language_model": _PLAIN | {"train.steps": 1500, "train.eval_every": 250},
     "cloze": _PLAIN | {"train.steps": 1000},
     "shakespeare": _PLAIN | {"train.steps": 600},
-    "multi30k_tokenized": _PLAIN | {"train.steps": 3200},
-    "multi30k_long": _PLAIN
-    | {
-        "model.dropout": 0.2,
-        "optimizer.weight_decay": 0.12,
-        "train.r_drop": 0.0,
-        "train.steps": 8000,
-    },
 }
 
 
