@@ -83,7 +83,9 @@ def test_the_plan_counts_both_passes():
     assert memory[1] == pytest.approx(2 * memory[0], rel=0.1)
 
 
-def test_it_is_refused_without_dropout(cli):
+def test_it_is_refused_without_dropout(cli, tmp_path):
     flags = "--print_config", "--train.r_drop=1", "--model.dropout=0"
     assert "train.r_drop would do nothing, because without dropout" in cli(*flags).err
     assert cli(*flags, "--train.token_dropout=0.1").status == 0
+    (saved := tmp_path / "saved.json").write_text(cli(*flags[:2], "--model.dropout=0.1").out)
+    assert cli(f"--experiment={saved}", flags[0], flags[2], "--train.r_drop=0").status == 0

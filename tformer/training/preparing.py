@@ -177,7 +177,7 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
         unread["train.mask_rate"] = "only a masked language model masks tokens"
     if not experiment.task and not objective.labelled:
         unread |= dict.fromkeys(["data.label", "model.pooler"], "only a classifier reads it")
-    if not (experiment.task or experiment.model.own_slots):
+    if experiment.train.r_drop and not (experiment.task or experiment.model.own_slots):
         values = flatten(experiment)
         if not any(values[name] or name in varied for name in _DROPOUT_RATES):
             unread["train.r_drop"] = "without dropout its two passes are the same"

@@ -158,7 +158,8 @@ def mean_gradient(
     """Gradient accumulation over `parts` micro-batches: the mean metrics and the gradient.
 
     The metrics include the batch's `weight`. Each row has its own dropout key, and sums are divided
-    only at the end, so the result does not depend on `parts`.
+    only at the end, so the result does not depend on `parts`. The parts run in turn: on a CPU, a
+    thread for each gains a tiny model a fifth at most, and slows a large one.
     """
     rows = len(jax.tree.leaves(batch)[0])
     inputs = batch, jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(rows))

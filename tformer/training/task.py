@@ -36,10 +36,8 @@ class Task:
     data of each split in any way, have changed. With `flops_per_token`, the FLOPs of a step for
     each unit of the loss's weight, the log shows the share of the device's peak.
 
-    For `train.tokens`, a step counts as `train.batch_tokens`, rounded down to whole rows of
-    `row_length`. `train.epochs` needs `rows_per_epoch`. `progress(step)` adds to the `train`
-    rows, and `activations(params, batch)` to the diagnostics. `text_task` sets all these, the
-    `lengths` that an encoder-decoder keeps to, and `rows_digest`, a hash of the training rows.
+    For `train.tokens`, a step counts as `train.batch_tokens`. `train.epochs` needs
+    `rows_per_epoch`, and takes a step to have `train.batch_tokens` rows.
     """
 
     init: Callable[[Array], Params]
@@ -52,8 +50,12 @@ class Task:
     tokenizer: Tokenizer | None = None
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
     flops_per_token: float | None = None
-    row_length: int = 1
     rows_per_epoch: int | None = None
+
+    # Only `text_task` sets the rest. A batch has whole rows of `row_length` tokens. `progress` adds
+    # to the `train` rows, and `activations` to the diagnostics. An encoder-decoder keeps to the
+    # `lengths`, and `rows_digest` is a hash of the training rows.
+    row_length: int = 1
     progress: Callable[[int], dict[str, float]] = lambda step: {}
     activations: Callable[[Params, dict[str, Array]], dict[str, Array]] = lambda params, batch: {}
     lengths: Lengths = Lengths()
