@@ -37,8 +37,13 @@ def draw(seed: list[int], count: int) -> dict:
 @tformer.ignores(
     *("data.*", "tokenizer.*", "decode.*", "model.vocab_size", "model.decoder_layers"),
     *("model.*embedding*", "model.logit_*", "model.output_transform"),
-    *("train.label_smoothing", "train.z_loss", "train.*drop*", "train.mask_rate"),
-    "train.eval_samples",
+    *(
+        "train.label_smoothing",
+        "train.z_loss",
+        "train.token_dropout",
+        "train.mask_rate",
+        "train.eval_samples",
+    ),
 )
 def task(experiment: tformer.Experiment) -> tformer.Task:
     config, train = experiment.model, experiment.train

@@ -77,12 +77,11 @@ def _dropout_shares(x: Array, implementation: Implementation) -> tuple[Array, Ar
 
 
 def _vocabulary_losses() -> Iterator[Twins]:
-    tokens, vocabulary = 4502, 1003
+    tokens, vocabulary = 4501, 1003
     x, table, weights = _normal((tokens, 64), (vocabulary, 64), (tokens,))
     targets = np.random.default_rng(0).integers(vocabulary, size=tokens)
     scored = {"targets": targets, "weights": np.maximum(weights, 0), "label_smoothing": 0.1}
-    cases = {"": {}, ", z-loss and cap": {"z_loss": 0.01, "cap": 3.0}, ", R-Drop": {"r_drop": 1.5}}
-    for name, terms in cases.items():
+    for name, terms in {"": {}, ", z-loss and cap": {"z_loss": 0.01, "cap": 3.0}}.items():
         loss = functools.partial(vocabulary_loss, **scored, **terms)  # type: ignore[arg-type]
         yield Twins(f"vocabulary loss{name}", *_tuned_and_plain(loss), (x,), (table / 8,))
 

@@ -459,11 +459,6 @@ class TrainConfig(Section):
         at_least=0,
         below=1,
     )
-    r_drop: float = field(
-        0.0,
-        "R-Drop: the weight of the KL divergence between two passes with different dropout.",
-        at_least=0,
-    )
     mask_rate: float = field(
         0.15,
         "The share of tokens that a masked language model (MLM) must predict in training.",
@@ -618,11 +613,6 @@ class TrainConfig(Section):
     def budget(self) -> str | None:
         """The name of the field from which `steps` is worked out, if any."""
         return budget_among({f"train.{name}": value for name, value in vars(self).items()})
-
-    @property
-    def passes(self) -> int:
-        """How often a step runs the model on each row: twice under R-Drop."""
-        return 2 if self.r_drop else 1
 
     @property
     def counts_epochs(self) -> bool:

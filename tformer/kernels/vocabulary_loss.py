@@ -23,7 +23,6 @@ class Terms(NamedTuple):
     smoothing: float
     z_loss: float
     cap: float | None
-    r_drop: float = 0.0
 
 
 def soft_capped(logits: Array, cap: float | None) -> Array:
@@ -41,21 +40,17 @@ def vocabulary_loss(
     *,
     z_loss: float = 0.0,
     cap: float | None = None,
-    r_drop: float = 0.0,
 ) -> Float[Array, ""]:
     """The weighted sum of the cross-entropies between softmax(x tableᵀ) and the targets.
 
     Label smoothing moves that share of a target's probability evenly onto all tokens (section
     5.4 of the paper). `z_loss` weighs the square of the softmax's log-denominator (Chowdhery et
     al., 2022). `weights` are constants: no gradient flows into them.
-
-    With `r_drop`, vectors 2i and 2i + 1 are two passes over one token. Each adds that weight times
-    the KL divergence between its distribution and the other's (Liang et al., 2021).
     """
     x, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1)
     weights = jax.lax.stop_gradient(weights).reshape(-1)
     loss = _on_all_devices if is_tuned(implementation) else _plain_loss
-    return loss(x, table, targets, weights, Terms(label_smoothing, z_loss, cap, r_drop))
+    return loss(x, table, targets, weights, Terms(label_smoothing, z_loss, cap))
 
 
 def _plain_loss(x: Array, table: Array, targets: Array, weights: Array, terms: Terms) -> Array:
@@ -68,16 +63,7 @@ def cross_entropy(logits: Array, targets: Array, weights: Array, terms: Terms) -
     log_total = jax.nn.logsumexp(logits, -1)
     of_target = jnp.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
     wanted = (1 - terms.smoothing) * of_target + terms.smoothing * logits.mean(-1)
-    losses = log_total - wanted + terms.z_loss * log_total**2
-    if terms.r_drop:
-        log_probs = logits - log_total[:, None]
-        losses += terms.r_drop * (jnp.exp(log_probs) * (log_probs - _other_pass(log_probs))).sum(-1)
-    return jnp.sum(weights * losses)
-
-
-def _other_pass(rows: Array) -> Array:
-    """Rows 2i and 2i + 1 in each other's place."""
-    return rows.reshape(-1, 2, rows.shape[-1])[:, ::-1].reshape(rows.shape)
+    return jnp.sum(weights * (log_total - wanted + terms.z_loss * log_total**2))
 
 
 def _on_all_devices(x: Array, table: Array, targets: Array, weights: Array, terms: Terms) -> Array:
@@ -89,7 +75,7 @@ def _on_all_devices(x: Array, table: Array, targets: Array, weights: Array, term
         x, targets, weights = (each.reshape(alike, -1, *each.shape[1:])[own] for each in tokens)
         return _chunked_loss(x, table, targets, weights, terms)[None]
 
-    tokens = [padded(each, 2 * shards(*AXES)) for each in (x, targets, weights)]
+    tokens = [padded(each, shards(*AXES)) for each in (x, targets, weights)]
     return on_each_device(own_part, (P(), *[P(ROWS)] * 3), P(AXES))(table, *tokens).sum()
 
 
@@ -97,18 +83,17 @@ def _loss_and_gradients(
     x: Array, table: Array, targets: Array, weights: Array, terms: Terms
 ) -> tuple[Array, tuple[Array, Array]]:
     """Forms both gradients while a chunk's logits are in cache. Unused ones are compiled away."""
-    chunked = _by_autodiff if terms.cap or terms.z_loss else _in_closed_form
+    chunked = _of_any_terms if terms.cap or terms.z_loss else _of_cross_entropy_alone
     loss, x_gradient, table_gradient = chunked(x, table, targets, weights, terms)
     return loss, (x_gradient.astype(x.dtype), table_gradient.astype(table.dtype))
 
 
 def _chunks(array: Array) -> Array:
-    """Parts of an even size, like the devices' shares, so that R-Drop's passes stay together."""
     count = -(-len(array) // (_CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS))
-    return padded(array, 2 * count).reshape(count, -1, *array.shape[1:])
+    return padded(array, count).reshape(count, -1, *array.shape[1:])
 
 
-def _by_autodiff(
+def _of_any_terms(
     x: Array, table: Array, targets: Array, weights: Array, terms: Terms
 ) -> tuple[Array, Array, Array]:
     narrow_table = table.astype(x.dtype)
@@ -126,12 +111,12 @@ def _by_autodiff(
     return losses.sum(), jax.lax.collapse(x_gradient, 0, 2)[: len(x)], table_gradient
 
 
-def _in_closed_form(
+def _of_cross_entropy_alone(
     x: Array, table: Array, targets: Array, weights: Array, terms: Terms
 ) -> tuple[Array, Array, Array]:
     """loss = logsumexp(logits) - x · wanted, where wanted is the smoothed target's mean embedding.
 
-    Only the first term and R-Drop need the logits, which saves passes over them.
+    Only the first term needs the logits, which saves passes over them.
     """
     narrow_table, smoothing = table.astype(x.dtype), terms.smoothing
     columns = as_right_factor(narrow_table)
@@ -142,37 +127,23 @@ def _in_closed_form(
         peak = logits.max(-1, keepdims=True)
         odds = jnp.exp(logits - peak)
         total = odds.sum(-1, keepdims=True)
-        loss = peak + jnp.log(total)
-        if terms.r_drop:
-            divergence, slopes = _divergence(logits, odds / total)
-            loss, odds = loss + terms.r_drop * divergence, odds + terms.r_drop * total * slopes
         odds, scale = odds.astype(x.dtype), weights[:, None] / total
         table_gradient += transposed_dot((scale * x).astype(x.dtype), odds)
-        return table_gradient, (loss, scale * wide_dot(odds, narrow_table))
+        return table_gradient, (peak + jnp.log(total), scale * wide_dot(odds, narrow_table))
 
     wide = jnp.promote_types(table.dtype, jnp.float32)
     table_gradient, per_row = jax.lax.scan(
         add_chunk, jnp.zeros_like(table.T, wide), (_chunks(x), _chunks(weights))
     )
-    of_logits, x_gradient = (jax.lax.collapse(part, 0, 2)[: len(x)] for part in per_row)
+    log_total, x_gradient = (jax.lax.collapse(part, 0, 2)[: len(x)] for part in per_row)
 
     wanted = (1 - smoothing) * table[targets] + smoothing * table.mean(0, keepdims=True)
     weighted = weights[:, None] * x.astype(wide)
-    loss = jnp.sum(weights * of_logits[:, 0]) - jnp.sum(weighted * wanted)
+    loss = jnp.sum(weights * log_total[:, 0]) - jnp.sum(weighted * wanted)
     x_gradient -= weights[:, None] * wanted
     table_gradient = table_gradient.T - smoothing / len(table) * weighted.sum(0, keepdims=True)
     table_gradient = table_gradient.at[targets].add((smoothing - 1) * weighted)
     return loss, x_gradient, table_gradient
-
-
-def _divergence(logits: Array, probs: Array) -> tuple[Array, Array]:
-    """Each row's share of KL(p ‖ q) + KL(q ‖ p), and that sum's gradient in the row's logits.
-
-    The sum is (p - q) · (the logits of p - those of q), for the two normalisers cancel.
-    """
-    difference = logits - _other_pass(logits)
-    share = (probs * difference).sum(-1, keepdims=True)
-    return share, probs * (difference - share + 1) - _other_pass(probs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))

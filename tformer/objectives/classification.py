@@ -30,7 +30,6 @@ from tformer.models.packed import predicting_vectors
 from tformer.objectives.loss import with_added_losses
 from tformer.objectives.metrics import Metrics
 from tformer.objectives.objective import Objective, Packed, PageIds
-from tformer.objectives.r_drop import side_by_side
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +41,6 @@ def label_loss(
     implementation: Implementation,
     remat: bool = False,
     z_loss: float = 0.0,
-    r_drop: float = 0.0,
 ) -> Callable[[Params, dict[str, Array], Array], tuple[Array, Array, dict]]:
     """The classifier's loss: cross-entropy summed over texts, each at its one weighted token."""
 
@@ -51,10 +49,9 @@ def label_loss(
         call = Call(dropout_key=own, implementation=implementation, remat=remat)
         x = predicting_vectors(params, config, batch, call, dtype)
         head = Call(dropout_key=of_head, implementation=implementation)
-        scored = label_logits(params, config, x, head), batch["targets"], batch["weights"]
-        logits, targets, weights = map(side_by_side, scored) if r_drop else scored
-        flat = logits.reshape(targets.size, -1), targets.ravel(), weights.ravel()
-        total = cross_entropy(*flat, Terms(label_smoothing, z_loss, cap=None, r_drop=r_drop))
+        logits = label_logits(params, config, x, head).reshape(-1, len(config.labels))
+        scored = batch["targets"].reshape(-1), batch["weights"].reshape(-1)
+        total = cross_entropy(logits, *scored, Terms(label_smoothing, z_loss, cap=None))
         return with_added_losses(total, batch, call)
 
     return loss

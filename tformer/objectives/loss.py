@@ -13,7 +13,6 @@ from tformer.layers.call import Call
 from tformer.layers.embedding import logit_factors
 from tformer.layers.linear import Params
 from tformer.models.packed import predicting_vectors, with_totals
-from tformer.objectives.r_drop import side_by_side
 
 
 def token_loss(
@@ -23,24 +22,18 @@ def token_loss(
     implementation: Implementation,
     remat: bool = False,
     z_loss: float = 0.0,
-    r_drop: float = 0.0,
 ) -> Callable[[Params, dict[str, Array], Array], tuple[Array, Array, dict]]:
     """The loss function for predicting tokens: cross-entropy summed over the targets.
 
-    Only the batch's `weights` say which targets count, never their token ids. With `r_drop`, the
-    batch must come from `in_two_passes`.
+    Only the batch's `weights` say which targets count, never their token ids.
     """
 
     def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
         call = Call(dropout_key=keys, implementation=implementation, remat=remat)
         x = predicting_vectors(params, config, batch, call, dtype)
-        x, table = logit_factors(params["embedding"], config, x)
-        scored = x, batch["targets"], batch["weights"]
-        x, targets, weights = map(side_by_side, scored) if r_drop else scored
-        terms: dict = {"z_loss": z_loss, "cap": config.logit_cap, "r_drop": r_drop}
-        total = vocabulary_loss(
-            x, table, targets, weights, label_smoothing, implementation, **terms
-        )
+        (x, table), weights = logit_factors(params["embedding"], config, x), batch["weights"]
+        scored = batch["targets"], weights, label_smoothing, implementation
+        total = vocabulary_loss(x, table, *scored, z_loss=z_loss, cap=config.logit_cap)
         return with_added_losses(total, batch, call)
 
     return loss

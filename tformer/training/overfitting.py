@@ -24,6 +24,6 @@ def tell_of_overfitting(rows: Sequence[Metrics], label: str) -> None:
         _log.warning(
             "%sthe model overfits: its validation loss rose from %.4g at step %d to %.4g at step "
             "%d, while its training loss fell. More text helps most; else try a higher "
-            "--model.dropout, --train.token_dropout or --train.r_drop, or a shorter run",
+            "--model.dropout or --train.token_dropout, or a shorter run",
             *(label, best["loss"], best["step"], last["loss"], last["step"]),
         )

@@ -62,7 +62,7 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
         scored = 1 if config.decoder_layers else train.mask_rate
         flops = flops_per_token(config, experiment.data.max_length, scored)
         if flops and has_flops(experiment):
-            found["flops_per_token"] = train.passes * flops
+            found["flops_per_token"] = flops
         if not flops or "total" not in memory:
             found["left_out"] = "the figures that a layer of your own does not declare as its cost="
     return found | {"gigabytes_per_device": {name: round(x / 1e9, 4) for name, x in memory.items()}}
@@ -75,7 +75,6 @@ def _step_memory(
     config, train, length = experiment.model, experiment.train, experiment.data.max_length
     data, fsdp, tensor = mesh.axis_sizes
     tokens = length * math.ceil(train.batch_tokens // length / train.micro_batches / (data * fsdp))
-    tokens *= train.passes
     width = compute_dtype(train.precision).itemsize
     gradients = bytes_per_device(state.params, mesh) * (2 if train.micro_batches > 1 else 1)
     gradients += bytes_per_device(state, mesh) if path == "plain" else 0  # Nothing is donated.

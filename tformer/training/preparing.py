@@ -33,8 +33,6 @@ from tformer.training.repeating import exactly_repeated
 from tformer.training.task import Task
 from tformer.training.text_task import check_trainable
 
-_DROPOUT_RATES = "model.dropout", "model.attention_dropout", "train.token_dropout"
-
 
 def prepared(experiment: Experiment, run: RunFolder) -> Experiment:
     """The experiment as `run` would train it. Raises if `check_launch` refuses it."""
@@ -177,10 +175,6 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
         unread["train.mask_rate"] = "only a masked language model masks tokens"
     if not experiment.task and not objective.labelled:
         unread |= dict.fromkeys(["data.label", "model.pooler"], "only a classifier reads it")
-    if experiment.train.r_drop and not (experiment.task or experiment.model.own_slots):
-        values = flatten(experiment)
-        if not any(values[name] or name in varied for name in _DROPOUT_RATES):
-            unread["train.r_drop"] = "without dropout its two passes are the same"
     length = experiment.train.budget or "train.steps"
     if length not in ("train.scaled_epochs", *experiment.origin.overridden):
         unread["train.scaled_epochs"] = f"the experiment sets {length}"

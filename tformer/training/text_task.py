@@ -24,7 +24,6 @@ from tformer.models.transformer import init_model
 from tformer.objectives import objective_for
 from tformer.objectives.activations import activation_statistics
 from tformer.objectives.evaluation import evaluate_sets
-from tformer.objectives.r_drop import in_two_passes
 from tformer.pipelines.model import model_of
 from tformer.runs.folder import Metrics
 from tformer.training.budget import rows_after
@@ -68,9 +67,7 @@ def text_task(experiment: Experiment) -> Task:
         train.mask_rate if objective.spec.masks_tokens else 1,
     )
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
-    terms = {"z_loss": train.z_loss, "r_drop": train.r_drop}
-    loss = objective.loss(config, train.label_smoothing, dtype, path, train.remat, **terms)
-    noisy = with_token_dropout(loss, train.token_dropout, tokenizer, path)
+    loss = objective.loss(config, train.label_smoothing, dtype, path, train.remat, train.z_loss)
     flops = flops_per_token(config, data.max_length, scored) if has_flops(experiment) else None
     after = functools.partial(rows_after, experiment, row_length=data.max_length)
 
@@ -91,13 +88,13 @@ def text_task(experiment: Experiment) -> Task:
     return Task(
         init=functools.partial(init_model, config=config),
         batch=batch,
-        loss=in_two_passes(noisy) if train.r_drop else noisy,
+        loss=with_token_dropout(loss, train.token_dropout, tokenizer, path),
         evaluate=evaluate,
         before_split=with_totals,
         splits=tuple(splits)[1:],
         tokenizer=tokenizer,
         fingerprints={split: fingerprint_of(parts) for split, parts in splits.items()},
-        flops_per_token=flops and train.passes * flops / scored,
+        flops_per_token=flops and flops / scored,
         row_length=data.max_length,
         rows_per_epoch=len(packed),
         progress=progress,
