@@ -113,9 +113,7 @@ class Model(ModelBundle):
     def generate(
         self, prompts: Iterable[str], *, tap: Tap | None = None, **decode: Any
     ) -> list[Any]:
-        """Continues each prompt with a decoder-only model, and returns the texts.
-
-        A text does not include its prompt.
+        """Continues each prompt with a decoder-only model, and returns only the new text.
 
         >>> model = tformer.load("openai-community/gpt2")
         >>> [text] = model.generate(["Once upon"], temperature=0.8, max_new_tokens=8)
