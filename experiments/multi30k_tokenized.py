@@ -1,4 +1,4 @@
-"""Tokenised, lower-cased Multi30k, scored as papers do, in half an hour on two cores.
+"""Tokenised, lower-cased Multi30k, scored as papers do, in under an hour on two cores.
 
 It is `translation` on the data of `multi30k_published`, and learns from those 29,000 pairs alone.
 """
