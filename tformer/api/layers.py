@@ -41,7 +41,8 @@ def attention(
 
     >>> words = jnp.array([[1.0, 0.0], [0.0, 1.0]])
     >>> context = tformer.attention(words, words, words, mask=tformer.causal_mask(2))
-    >>> print(context.round(2))
+    >>> with jnp.printoptions(precision=2):
+    ...     print(context)
     [[1.   0.  ]
      [0.33 0.67]]
     """

@@ -23,7 +23,8 @@ def sinusoidal_positions(
 
     PE(pos, 2i) = sin(pos / 10000^(2i / d_model)), and PE(pos, 2i + 1) is the cosine of that angle.
 
-    >>> print(tformer.sinusoidal_positions(jnp.arange(2), d_model=2).round(2))
+    >>> with jnp.printoptions(precision=2):
+    ...     print(tformer.sinusoidal_positions(jnp.arange(2), d_model=2))
     [[0.   1.  ]
      [0.84 0.54]]
     """
@@ -117,7 +118,8 @@ def rotate(
 
     In a layer of your own, pass `call.angles`. If that is None, `x` is returned as it is.
 
-    >>> print(tformer.rotate(jnp.array([[[1.0, 0.0]]]), jnp.array([[jnp.pi / 3]])).round(2))
+    >>> with jnp.printoptions(precision=2):
+    ...     print(tformer.rotate(jnp.array([[[1.0, 0.0]]]), jnp.array([[jnp.pi / 3]])))
     [[[0.5  0.87]]]
     """
     if angles is None:
