@@ -126,6 +126,15 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(corpus_dir, tmp_
     assert tformer.load(tmp_path).score(["zestig"], sources=["sixty"])[0].log_prob < 0
 
 
+def test_new_results_replace_the_texts_of_every_split_and_no_other_file(tmp_path):
+    run = RunFolder(tmp_path)
+    run.write_results({split: {"old": ["a"]} for split in ("valid", "test", "hard/long")})
+    (run.scored_folder / "my.notes.txt").touch()
+    run.write_results({split: {"new": ["b"]} for split in ("valid", "hard/long")})
+    names = sorted(path.name for path in run.scored_folder.iterdir())
+    assert names == ["hard.long.new.txt", "my.notes.txt", "valid.new.txt"]
+
+
 def test_the_best_and_the_scored_checkpoint_outlive_later_ones(tmp_path):
     run = RunFolder(tmp_path)
     run.write_results({"valid": {"step": 1}})

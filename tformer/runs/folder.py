@@ -60,7 +60,7 @@ class RunFolder:
             self.results_file,
             self.stopped_file,
             *code,
-            *self._scored_files(),
+            *self.scored_folder.glob("*.*.txt"),
         ]
 
     def has_begun(self) -> bool:
@@ -179,13 +179,14 @@ class RunFolder:
         Those quote the data, so on a disk only their owner can read them.
         """
         texts = {
-            re.sub(r"[^\w.-]", ".", f"{split}.{name}.txt"): lines
+            _as_file_name(f"{split}.{name}.txt"): lines
             for split, metrics in results.items()
             for name, lines in metrics.items()
             if isinstance(lines, list)
         }
-        for stale in self._scored_files():
-            stale.unlink()
+        for split in {"valid", "test", *results}:
+            for stale in list(self.scored_folder.glob(f"{_as_file_name(split)}.*.txt")):
+                stale.unlink()
         for name, lines in texts.items():
             if isinstance(self.scored_folder, Path):  # Object storage has no folders.
                 with writing(self.scored_folder):
@@ -194,9 +195,6 @@ class RunFolder:
                 self.scored_folder / name, "".join(f"{' '.join(x.splitlines())}\n" for x in lines)
             )
         _write_json(self.results_file, {split: without_texts(x) for split, x in results.items()})
-
-    def _scored_files(self) -> list[StoragePath]:
-        return [x for split in ("valid", "test") for x in self.scored_folder.glob(f"{split}.*.txt")]
 
     def is_scored(self, steps: int, splits: tuple[str, ...] = ("valid",)) -> bool:
         """Whether `results.json` has these splits, scored after training for that many steps."""
@@ -211,6 +209,10 @@ class RunFolder:
     def write_stopped(self, state: str, cause: str) -> None:
         """Writes `stopped.json`, which stays until the run is launched again."""
         _write_json(self.stopped_file, {"state": state, "cause": cause})
+
+
+def _as_file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", ".", text)
 
 
 def without_texts(metrics: Metrics) -> Metrics:
