@@ -140,12 +140,16 @@ def test_finished_trials_are_scored_anew_for_another_search(corpus_dir, tmp_path
 
 
 @pytest.mark.parametrize("metric", ["loss", "accuracy"])
-@pytest.mark.parametrize("labels, ranks", [(["no", "yes"], [1, 2]), ([], [1, 1])])
-def test_a_classifiers_metrics_compare_across_tokenizers(tmp_path, metric, labels, ranks):
+@pytest.mark.parametrize("objective, ranks", [("classification", [1, 2]), (None, [1, 1])])
+def test_a_classifiers_metrics_compare_across_tokenizers(tmp_path, metric, objective, ranks):
     for size in (300, 400):
-        values = {"tokenizer.vocab_size": size, "model.labels": labels, "model.decoder_layers": 0}
+        values = {
+            "tokenizer.vocab_size": size,
+            "train.objective": objective,
+            "model.decoder_layers": 0,
+        }
         write_run(folder := tmp_path / str(size), values, 1.0, fingerprints={"valid": "the same"})
-        results = {"loss": size / 1000, "accuracy": size / 1000, "baseline_accuracy": 0.1}
+        results = {"loss": size / 1000, "accuracy": size / 1000}
         (folder / "results.json").write_text(json.dumps({"valid": results}))
         (folder / "tokenizer.json").write_text(str(size))
     assert [row["rank"] for row in tformer.report(tmp_path, metric=metric).rows] == ranks

@@ -33,7 +33,7 @@ def comparability_key(ranking: Ranking, run: Summary) -> tuple[str, ...]:
 
 def _is_per_token(ranking: Ranking, run: Summary) -> bool:
     """Whether the metric depends on the tokenizer, as loss and masked-token accuracy do."""
-    if run.values.get("model.labels"):  # A classifier's metrics are per text.
+    if run.objective.labelled:  # A classifier's metrics are per text.
         return False
-    is_masked_lm = "valid.baseline_accuracy" in run.results
-    return ranking.name in ("loss", "perplexity") or (is_masked_lm and "accuracy" in ranking.name)
+    is_of_masks = run.objective.masks_tokens and "accuracy" in ranking.name
+    return ranking.name in ("loss", "perplexity") or is_of_masks

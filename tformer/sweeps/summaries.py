@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tformer.config.objectives import recorded_objective
+from tformer.config.objectives import ObjectiveSpec, recorded_objective
 from tformer.config.ranking import is_number
 from tformer.config.record import Record, deciding, given_values, has_record
 from tformer.config.sections import budget_among, masked_share
@@ -48,6 +48,7 @@ class Summary:
     code: str
     commit: str  # The git commits of the user's repository and of tformer, as far as known.
     losses: str  # It covers every loss that the run logged.
+    objective: ObjectiveSpec
     validation: str
     tokenizer: str
     bleu_tokenizer: str
@@ -147,6 +148,7 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
         code=code_versions(record),
         commit=_commit(record),
         losses=fingerprint(losses) if losses else "",
+        objective=recorded_objective(values),
         validation=_validation(record, values),
         tokenizer=hashlib.sha256(tokens).hexdigest() if tokens else "",
         bleu_tokenizer="".join(re.findall(r"tok:[^|]*", valid.get("bleu_signature", ""))),
