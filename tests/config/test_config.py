@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tformer import ConfigError, Experiment, Layer, ModelConfig
 from tformer.config.experiment import flatten, override, specs
-from tformer.config.fields import Overrides
+from tformer.config.fields import FieldValues
 from tformer.config.loading import built_in_experiments, load_experiment
 from tformer.config.record import from_record, to_record
 
@@ -75,7 +75,7 @@ def values_of(spec):
     low = spec.bounds.get("at_least", spec.bounds.get("above", 0))
     high = spec.bounds.get("at_most", spec.bounds.get("below", 2**62))
     kinds = {int: st.integers(low, high), float: st.floats(low, high)}
-    kinds[Overrides] = st.sampled_from([{}, {"window": 3}, {"rotary_ramp": (1.0, 2.0)}])
+    kinds[FieldValues] = st.sampled_from([{}, {"window": 3}, {"rotary_ramp": (1.0, 2.0)}])
     one = kinds.get(spec.kind, st.from_type(spec.kind))
     one = st.sampled_from(spec.choices) if spec.choices else one
     values = st.lists(one, max_size=2).map(tuple) if spec.many else one

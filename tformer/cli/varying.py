@@ -9,8 +9,7 @@ from typing import Any
 from tformer.cli.flags import Arguments, Option
 from tformer.cli.paths import resolve_data_paths
 from tformer.config.experiment import Experiment, spec_named, specs
-from tformer.config.fields import FieldSpec
-from tformer.config.fields import Overrides as BlockOverrides
+from tformer.config.fields import FieldSpec, FieldValues
 from tformer.config.loading import named_sweep
 from tformer.errors import ConfigError
 from tformer.sweeps.spaces import (
@@ -88,7 +87,7 @@ def _values(spec: FieldSpec, text: str) -> Sequence[Any] | Range:
     if ends and spec.kind in (int, float) and not spec.many:
         return Range(spec.parse(ends[1]), spec.parse(ends[2]), log=bool(ends[3]))
     try:
-        if spec.kind is BlockOverrides:  # JSON has commas and quotes of its own.
+        if spec.kind is FieldValues:  # JSON has commas and quotes of its own.
             return [spec.clean(each) for each in json.loads(f"[{text}]")]
         [texts] = csv.reader([text], skipinitialspace=True, strict=True)
     except (csv.Error, json.JSONDecodeError) as error:

@@ -24,7 +24,7 @@ _BOUNDS = {
 }
 
 
-class Overrides(dict[str, Any]):
+class FieldValues(dict[str, Any]):
     """Values by field name, as a hashable dict, so that a config that holds them is hashable."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -41,7 +41,7 @@ _KINDS = {
     float: "a finite number",
     str: "text",
     bool: "true or false",
-    Overrides: 'a JSON list of overrides, as in [{"FIELD": VALUE}, {}]',
+    FieldValues: 'a JSON list of overrides, as in [{"FIELD": VALUE}, {}]',
 }
 
 
@@ -113,7 +113,7 @@ class FieldSpec:
         if self.optional and not text:
             return None
         try:
-            if self.kind is Overrides:
+            if self.kind is FieldValues:
                 return self.clean(json.loads(text or "[]"))
             if self.many and self.kind is str and _MEANT_AS_JSON.search(text):
                 return self.clean(json.loads(text))
@@ -175,7 +175,7 @@ def from_json(value: Any) -> Any:
     """A field's value as a config holds it, from the value that JSON gave back."""
     if not isinstance(value, list):
         return value
-    return tuple(Overrides(each) if isinstance(each, dict) else each for each in value)
+    return tuple(FieldValues(each) if isinstance(each, dict) else each for each in value)
 
 
 def cleaned_values(instance: Any, section: str) -> dict[str, Any]:
@@ -213,7 +213,7 @@ def _spec(name: str, hint: Any, metadata: Any) -> FieldSpec:
 
 
 def _is_kind(value: Any, kind: type) -> bool:
-    if kind is Overrides:
+    if kind is FieldValues:
         return isinstance(value, Mapping)
     if kind in (str, bool):
         return isinstance(value, kind)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tformer.config.experiment import Experiment, override, with_origin, with_values
-from tformer.config.fields import Overrides, Suggested
+from tformer.config.fields import FieldValues, Suggested
 from tformer.config.origin import Repeated
 from tformer.config.record import Record, from_record, has_record, read_record
 from tformer.config.sections import SPLIT_FIELDS
@@ -110,7 +110,7 @@ def inherited_splits(experiment: Experiment) -> list[str]:
         split
         for split in ("valid", "test")
         if is_replaced and getattr(data, split) and f"data.{split}" not in overridden
-        if any(split not in source for source in data.mixture or [Overrides({})])
+        if any(split not in source for source in data.mixture or [FieldValues({})])
     ]
 
 

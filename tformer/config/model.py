@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from tformer.config.fields import Overrides, Section, as_text, code_field, field, field_specs
+from tformer.config.fields import FieldValues, Section, as_text, code_field, field, field_specs
 from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
@@ -97,7 +97,7 @@ class ModelConfig(Section):
         "short convolution (Canon layers).",
         roles=Role.PER_BLOCK,
     )
-    pattern: tuple[Overrides, ...] = field(
+    pattern: tuple[FieldValues, ...] = field(
         (),
         "Per-block overrides of model fields, as a JSON list that repeats through each stack. "
         '[{"window": 32}, {}] alternates local and global attention.',
@@ -387,7 +387,7 @@ class ModelConfig(Section):
     def _check_fields_are_read(self) -> None:
         """Refuses a value that no block's layers would read, such as `num_experts` without MoE."""
         for name, layers in _only_for().items():
-            inheriting = [each for each in self.pattern or [Overrides({})] if name not in each]
+            inheriting = [each for each in self.pattern or [FieldValues({})] if name not in each]
             given = [(each[name], [each]) for each in self.pattern if name in each]
             given += [(getattr(self, name), inheriting)] if inheriting else []
             for value, blocks in given:

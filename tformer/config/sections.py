@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from tformer.config.fields import Overrides, Section, Suggested, field, field_specs
+from tformer.config.fields import FieldValues, Section, Suggested, field, field_specs
 from tformer.config.objectives import OBJECTIVE_SPECS
 from tformer.config.ranking import Ranking
 from tformer.config.roles import Role
@@ -67,7 +67,7 @@ class DataConfig(Section):
         "column named label.",
         Role.READING | Role.PER_SOURCE,
     )
-    mixture: tuple[Overrides, ...] = field(
+    mixture: tuple[FieldValues, ...] = field(
         (),
         "A mixture of data sources to train on, each as a name and the data.* fields in which it "
         'differs, as in [{"name": "code", "train": "code.jsonl", "target": "content"}, {"train": '

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from tformer.config.experiment import Experiment, flatten, ignored_fields, with_origin, with_values
-from tformer.config.fields import Overrides, field_specs
+from tformer.config.fields import FieldValues, field_specs
 from tformer.config.format_1 import RECIPES
 from tformer.config.loading import inherited_splits, load_experiment
 from tformer.config.objectives import objective_spec
@@ -187,7 +187,7 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
         and experiment.data.held_out
     ):
         unread["data.held_out"] = "data.valid names the validation text"
-    for key in set.intersection(*map(set, experiment.data.mixture or [Overrides({})])) - {"name"}:
+    for key in set.intersection(*map(set, experiment.data.mixture or [FieldValues({})])) - {"name"}:
         unread[f"data.{key}"] = "each source in data.mixture has its own"
     return unread | _unread_by_optimizer(experiment, varied)
 
