@@ -65,12 +65,12 @@ def documented() -> dict[str, Any]:
 
 def page() -> str:
     """A table of contents, and then each name with its signature and its docstring."""
-    contents, entries = ["| Section | Names |", "|---|---|"], []
+    contents, entries, public = ["| Section | Names |", "|---|---|"], [], documented()
     for title, names in SECTIONS.items():
         links = ", ".join(f"[`{name}`](#{name.lower()})" for name in names.split())
         contents.append(f"| {title} | {links} |")
         entries.append(f"## {title}")
-        for name, value in documented().items():
+        for name, value in public.items():
             if name.partition(".")[0] in names.split():
                 entries += _entry(name, value)
     return "\n\n".join([_OPENING, "\n".join(contents), *entries]) + "\n"

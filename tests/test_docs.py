@@ -85,8 +85,9 @@ def commands(text):
 
 def test_the_commands_of_the_manual_have_real_flags_and_valid_values(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, example in (("tempered", "extending-0"), ("linear", "extending-1")):
-        (tmp_path / f"{name}.py").write_text(EXAMPLES[example], "utf-8")
+    for name in ("tempered", "linear"):
+        [code] = [x for x in EXAMPLES.values() if f'Layer("{name}"' in x]
+        (tmp_path / f"{name}.py").write_text(code, "utf-8")
     lines = commands("".join(PAGES.values()))
     assert len(lines) > 50
     for line in lines:
@@ -101,7 +102,8 @@ def test_the_flags_in_the_manuals_prose_exist_and_take_their_values():
     found = re.findall(r"--(?!options)([a-z]+\.[a-z_0-9]+)(?:=([\w.,-]*)(?=[` ]))?", prose)
     assert len(found) > 200
     for name, value in found:
-        if name != "section.field" and (spec := spec_named(name, known)) and value.strip("NW"):
+        is_placeholder = value in ("", "N", "W")
+        if name != "section.field" and (spec := spec_named(name, known)) and not is_placeholder:
             spec.clean(spec.parse(value))
 
 

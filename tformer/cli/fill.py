@@ -19,4 +19,4 @@ def run(arguments: Arguments) -> None:
     with open_output("-") as output:
         print(filled.text, file=output)
         for number, candidates in enumerate(filled.gaps, 1):
-            print(f"\nGap {number}\n{candidate_table(candidates)}", file=output)
+            print(f"\n[MASK] {number}\n{candidate_table(candidates)}", file=output)

@@ -184,7 +184,7 @@ def _to_leave_out(scored: Mapping[str, list[Corpus]], sources: int) -> dict[str,
             for texts in (x.texts(example) for x in corpora for example in x.examples()):
                 yield from {texts, texts[::-1]} if sources > 1 else [texts]
 
-        key = fingerprint("texts", [x.cache_key for x in corpora], sources > 1)
+        key = fingerprint([x.cache_key for x in corpora], sources > 1)
         return corpora[0] if len(corpora) == sources == 1 else Corpus("", key, examples)
 
     return {split: joined(corpora) for split, corpora in scored.items() if corpora}
