@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import functools
 import json
-import os
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -72,7 +71,7 @@ class ChatFormat:
                 found.append(self._example(text, replies))
                 replies = []
             text = whole
-            replies.append(range(len(os.path.commonprefix([before, whole])), len(whole)))
+            replies.append(range(_shared_length(before, whole), len(whole)))
         found.append(self._example(text, replies))
         if not any(target != UNSCORED for each in found for target in each.targets):
             raise InputError("the chat template leaves the assistant's replies out")
@@ -161,3 +160,11 @@ def _environment() -> jinja2.Environment:
     environment.globals["raise_exception"] = refuse
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     return environment
+
+
+def _shared_length(one: str, other: str) -> int:
+    """The length of the longest start that two texts share."""
+    if other.startswith(one):  # The usual case, and far quicker in a long conversation.
+        return len(one)
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (x, y) in pairs if x != y), len(other))
