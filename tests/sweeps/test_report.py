@@ -291,3 +291,17 @@ def test_a_baseline_may_hold_a_comma_and_odd_results_are_shown_or_explained(tmp_
         report = tformer.report(tmp_path, baseline=baseline)
         assert report.rows[1]["difference"] == pytest.approx(3.35e-9) and "1.50e−10" in report.text
     assert "1 finished without a finite valid.loss, as 2" in report.text
+
+
+def test_the_best_line_asks_for_the_file_of_a_users_own_code(tmp_path):
+    stage = {"start": 0, "values": {}, "code": {"definitions": {"layer mine": {"apply": "…"}}}}
+    write_run(tmp_path / "run", {}, 1.0, own_code=["layer mine"], stages=[stage])
+    assert "Best, with its --experiment: --checkpoint=" in tformer.report(tmp_path).text
+
+
+@pytest.mark.parametrize("seeds, is_told", [(1, False), (2, True), (3, False)])
+def test_two_seeds_are_said_to_give_a_wide_interval(tmp_path, seeds, is_told):
+    write_rates(tmp_path, {0.1: [1.0, 1.1, 1.3][:seeds], 0.2: [2.0, 2.3, 2.1][:seeds]})
+    assert (
+        "With two seeds" in tformer.report(tmp_path, baseline="learning_rate=0.1").text
+    ) == is_told

@@ -34,10 +34,12 @@ def headlines(comparison: Comparison, found: Found) -> list[str]:
     winners = {row.group: row for row in comparison.rows[::-1] if comparison.rank(row)}
     for group, row in sorted(winners.items()):
         among = f" in group {group}" if GROUP in comparison.fields else ""
-        path = shlex.quote(shown_path(comparison.best_run(row).path))
+        best = comparison.best_run(row)
+        path = shlex.quote(shown_path(best.path))
         ties = sum(x.group == group and comparison.rank(x) == 1 for x in comparison.rows)
         among += f", of {ties} rows that tie" if ties > 1 else ""
-        lines.append(f"Best{so_far}{among}: --checkpoint={path}")
+        code = ", with its --experiment" if best.code else ""
+        lines.append(f"Best{so_far}{among}{code}: --checkpoint={path}")
     return lines
 
 
@@ -68,11 +70,14 @@ def remarks(comparison: Comparison, p_values: Mapping[Row, float]) -> list[str]:
         if len({run.values["train.seed"] for run in row.runs}) < len(row.runs):
             names = ", ".join(run.name for run in row.runs)
             notes.append(f"Row {number} has runs of one seed, so its error is too small: {names}.")
-    if any(x and x.p is not None for x in (difference(comparison, row) for row in comparison.rows)):
+    tested = [x for x in comparison.rows if (y := difference(comparison, x)) and y.p is not None]
+    if tested:
         notes.append(
             "Intervals and p are of the paired t-test where a row finished the baseline's seeds, "
             "and else of Welch's. They are not corrected for the number of rows."
         )
+    if any(sum(run.state == "finished" for run in row.runs) == 2 for row in tested):
+        notes.append("With two seeds an interval is very wide. A third narrows it most.")
     if p_values:
         notes.append(
             "The bootstrap is sacreBLEU's, between one run of the row and one of the baseline, for "
