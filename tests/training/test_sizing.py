@@ -89,6 +89,11 @@ def test_a_sized_run_goes_on_to_its_size_stays_there_and_can_be_raised(tmp_path)
         assert last_step(tmp_path) == steps
 
 
+def test_a_short_sized_run_validates_eight_times(tmp_path):
+    tformer.train(sized(), tmp_path)
+    assert [row["step"] for row in rows_of(tmp_path, "valid")] == [*range(32, 250, 32), 250]
+
+
 @pytest.mark.slow
 def test_a_sized_branch_of_a_recipe_keeps_its_own_length(cli, tmp_path):
     write_table(tmp_path / "pairs.tsv", [(f"to {n}", f"tot {n}") for n in range(40)])

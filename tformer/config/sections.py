@@ -561,7 +561,7 @@ class TrainConfig(Section):
     )
     eval_every: int = field(
         1000,
-        "Steps between validations.",
+        "Steps between validations. A run that train.scaled_epochs sizes has at least eight.",
         Role.TRAINING | Role.TRACED | Role.INCIDENTAL,
         at_least=1,
     )
@@ -618,6 +618,12 @@ class TrainConfig(Section):
     def counts_epochs(self) -> bool:
         """Whether only the data can tell how many steps the run has."""
         return self.budget in ("train.epochs", "train.scaled_epochs")
+
+    @property
+    def eval_interval(self) -> int:
+        """`eval_every`, or less in a run sized to a small corpus, which overfits before its end."""
+        is_sized = self.budget == "train.scaled_epochs"
+        return min(self.eval_every, math.ceil(self.steps / 8)) if is_sized else self.eval_every
 
 
 def budget_among(values: Mapping[str, Any]) -> str | None:

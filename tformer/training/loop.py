@@ -88,8 +88,8 @@ class Trainer(contextlib.ExitStack):
             self._monitor.log_training(self.step, self._rate, self._diagnostics)
 
     def evaluate_if_due(self) -> bool:
-        """Validates every `train.eval_every` steps. Returns whether that found a new best step."""
-        if not self._is_due(self._train.eval_every):
+        """Validates if a validation is due. Returns whether that found a new best step."""
+        if not self._is_due(self._train.eval_interval):
             return False
         self._monitor.catch_up()
         weights = self.state.whole(self.state.weights)
@@ -102,7 +102,7 @@ class Trainer(contextlib.ExitStack):
         job, train, monitor, step = self.job, self._train, self._monitor, self.step
         overdue = failed = False
         # To agree, processes must wait for each other, so they ask only at steps that wait anyway.
-        has_waited = self._is_due(train.log_every) or self._is_due(train.eval_every)
+        has_waited = self._is_due(train.log_every) or self._is_due(train.eval_interval)
         if has_waited or jax.process_count() == 1:
             is_late = time.monotonic() - self._saved_at > 60 * train.checkpoint_minutes
             overdue, failed = in_any(is_late, monitor.failure is not None)

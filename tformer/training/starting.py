@@ -67,12 +67,7 @@ def log_start(job: Job) -> None:
         if not (job.experiment.train.init_from or job.experiment.task):
             _log.warning("without train.init_from, the weights that LoRA freezes are random")
     if budget := job.experiment.train.budget:
-        _log.info(
-            "%s%s overrides train.steps, and ends the run at step %d",
-            job.label,
-            budget,
-            job.experiment.train.steps,
-        )
+        _log.info("%sBy %s, the run ends at step %d", job.label, budget, job.experiment.train.steps)
     if branch and job.start == branch.step:
         changed = [
             f"{name}={as_text(now)} (was {as_text(was) or 'unset'})"
