@@ -6,9 +6,12 @@ The model decides the objective: translation, next-token prediction or masked LM
 With --data.label it learns to classify, and with --train.lora_rank only LoRA adapters are trained.
 """
 
-from tformer import DataConfig, DecodeConfig, Experiment, OptimizerConfig, TrainConfig
+from tformer import DataConfig, DecodeConfig, Experiment, ModelConfig, OptimizerConfig, TrainConfig
 
 experiment = Experiment(
+    # The rest of the model comes from train.init_from. Most of today's language models were
+    # pretrained without dropout, and it upsets them.
+    model=ModelConfig(dropout=0.0),
     data=DataConfig(max_length=128),
     optimizer=OptimizerConfig(
         name="adamw",

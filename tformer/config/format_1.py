@@ -23,6 +23,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "language_model": _PLAIN | {"train.steps": 1500, "train.eval_every": 250},
     "cloze": _PLAIN | {"train.steps": 1000},
     "shakespeare": _PLAIN | {"train.steps": 600},
+    "finetune": {"model.dropout": 0.1},
 }
 
 
