@@ -55,9 +55,9 @@ experiment = Experiment(
 
 def on_a_budget(flops: float, width: int) -> dict:
     """Two layers of that width, and the tokens that those FLOPs pay for in rows of 128."""
-    per_token = (
-        6 * width * (2 * 12 * width + experiment.tokenizer.vocab_size) + 2 * 12 * width * 128
-    )
+    parameters = 2 * 12 * width**2 + experiment.tokenizer.vocab_size * width
+    attention = 2 * 12 * width * 128  # The FLOPs of QKᵀ and of the product with V, for a token.
+    per_token = 6 * parameters + attention
     size = {"model.d_model": width, "model.d_ff": 4 * width}
     return size | {"train.tokens": round(flops / per_token)}
 

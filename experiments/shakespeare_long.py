@@ -19,4 +19,4 @@ experiment = load_experiment(
         "train.checkpoint_every": 500,
     },
 )
-sweeps: dict = {}
+sweeps: dict = {}  # Those of `shakespeare` would be inherited.

@@ -16,7 +16,7 @@ from tformer import (
 
 base = load_experiment("language_model")
 experiment = Experiment(
-    # With a wide d_ff, 4 + 2 layers learn more than 4 + 4 in equal time.
+    # In equal time, a shallow decoder and wide feed-forward networks learn more than 4 + 4 layers.
     model=replace(base.model, encoder_layers=4, decoder_layers=2, activation="relu"),
     data=DataConfig(max_length=96),
     tokenizer=TokenizerConfig(vocab_size=4000),

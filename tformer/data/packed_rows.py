@@ -67,7 +67,8 @@ def write_rows(folder: Path, lengths: np.ndarray, needed: np.ndarray, max_length
 
 def describe_rows(summary: dict) -> str:
     """For the log: the rows' widths and padding, and the counts of dropped examples."""
-    widths = " + ".join(str(width) for width in summary["room"] if width)
+    source, target = summary["room"]
+    widths = f"{source} source + {target} target" if source else target
     padding = " + ".join(f"{share:.1%}" for share in summary["padding"])
     dropped = "dropped {empty:,} with an empty side, {too_long:,} too long".format(**summary)
     return f"in rows of {widths} tokens, with {padding} padding; {dropped}"
