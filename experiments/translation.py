@@ -21,6 +21,12 @@ experiment = Experiment(
     data=DataConfig(max_length=96),
     tokenizer=TokenizerConfig(vocab_size=4000),
     optimizer=base.optimizer,
-    train=TrainConfig(scaled_epochs=5.5, batch_tokens=2016, eval_every=250, checkpoint_every=250),
+    train=TrainConfig(
+        scaled_epochs=5.5,
+        batch_tokens=2016,
+        eval_every=250,
+        select="last",  # On a small corpus, BLEU rises long after the loss was at its lowest.
+        checkpoint_every=250,
+    ),
     decode=DecodeConfig(length_penalty=1.0),
 )

@@ -19,7 +19,7 @@ from typing import Any
 _PLAIN = {"model.block": "sequential", "optimizer.momentum": None, "train.scaled_epochs": None}
 # The values of built-in experiments that have changed since.
 RECIPES: dict[str, dict[str, Any]] = {
-    "translation": _PLAIN | {"train.steps": 1500, "train.batch_tokens": 3072},
+    "translation": _PLAIN | {"train.steps": 1500, "train.batch_tokens": 3072, "train.select": ""},
     "language_model": _PLAIN | {"train.steps": 1500, "train.eval_every": 250},
     "cloze": _PLAIN | {"train.steps": 1000},
     "shakespeare": _PLAIN | {"train.steps": 600},
