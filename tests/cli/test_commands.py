@@ -156,6 +156,7 @@ def test_an_output_keeps_its_mode_and_a_stream_is_not_replaced(cli, trained, tmp
     assert "plain text" in cli(*command, f"--output={path}.gz", stdin=b"sixty").err
 
 
+@pytest.mark.slow
 def test_a_run_saves_although_nobody_reads_its_log(cli, trained, tmp_path, monkeypatch):
     def broken(text):
         raise BrokenPipeError
@@ -182,6 +183,7 @@ def test_a_setting_that_the_temperature_would_leave_idle_is_refused(cli, trained
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_once", [1, 2], ids=["as at a terminal", "in parts"])
 def test_a_draw_depends_on_its_lines_number_in_the_whole_input(cli, trained, monkeypatch, at_once):
     expected = tformer.load(trained).translate(["sixty"] * 4, temperature=3.0, max_new_tokens=4)

@@ -49,6 +49,7 @@ def test_training_takes_a_typed_name_from_here_before_the_experiments_folder(
     assert (data["train"], data["valid"]) == (f"{tmp_path}/an[other]/train", "valid")
 
 
+@pytest.mark.slow
 def test_a_split_that_has_changed_is_refused_until_it_is_named(cli, trained, corpus_dir):
     shutil.copytree(corpus_dir, "data")
     command = "evaluate", f"--checkpoint={trained}", "--data.dir=data"

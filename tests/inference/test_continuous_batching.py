@@ -64,6 +64,7 @@ def test_a_line_that_outgrows_the_capacity_gets_the_same_as_with_more(letters):
     assert search_lines(model, [line]) == [[found]] and len(found.ids) == 52 and not found.ended
 
 
+@pytest.mark.slow
 def test_batches_on_several_threads_lose_no_line_and_change_none(letters, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 3)
     model, lines = model_with(letters), [a + b for a in "klmnopqrst" for b in "uvwxyzabcd"]

@@ -44,6 +44,7 @@ def test_the_commands_work_in_parts_and_name_the_line(cli, trained, monkeypatch,
     assert result.out.count("\n") == 2 and " 3 has 1,000,005 characters" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traits", [{}, {"positions": "relative", "window": 3}], ids=["", "local"])
 def test_a_wide_beam_finds_the_same_with_a_cache_for_each_beam(letters, monkeypatch, traits):
     model, lines = random_model(letters, **traits), ["a cat", "b", "the dog sat", "dd", "e e"]

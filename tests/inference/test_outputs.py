@@ -67,6 +67,7 @@ def test_an_ensemble_has_the_mean_of_its_members_probabilities(writer, tmp_path)
         tformer.export(both, tmp_path / "c")
 
 
+@pytest.mark.slow
 def test_an_ensemble_of_a_model_with_itself_gives_its_n_best_lists(trained, cli, writer, tmp_path):
     flags = "translate", f"--checkpoint={trained}", "--decode.num_outputs=3"
     alone, twice = (

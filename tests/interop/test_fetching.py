@@ -69,6 +69,7 @@ def test_a_file_that_the_repository_lacks_is_named(folder, tmp_path, name, messa
     assert message in error and name in error and error.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_offline_a_cached_model_opens_and_another_gets_one_line(folder, tmp_path):
     cached = tmp_path / "hub" / "models--someone--tiny"
     shutil.copytree(folder, cached / "snapshots" / COMMIT)

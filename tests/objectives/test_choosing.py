@@ -66,6 +66,7 @@ def test_naming_the_objective_that_a_run_has_is_no_change(tmp_path):
     assert changes(older, named) == changes(to_record(named), unset) == {}
 
 
+@pytest.mark.slow
 def test_a_run_resumes_under_the_name_of_its_objective(corpus_dir, tmp_path):
     brief = {"train.steps": 1, "train.eval_samples": 0, "decode.max_new_tokens": 2}
     tformer.train(tiny_experiment(corpus_dir, brief), tmp_path)

@@ -24,6 +24,7 @@ def on_text(name):
     return dataclasses.replace(experiment, task=task)
 
 
+@pytest.mark.slow
 def test_runs_that_were_scored_on_different_text_are_never_ranked_together(tmp_path):
     sweep = tformer.grid_sweep({"options.note": ["a", "b"], RATE: [0.1, 0.3]})
     tformer.sweep(on_text("a"), tmp_path, sweep)

@@ -43,6 +43,7 @@ def test_a_branch_with_no_change_logs_its_parents_rows_and_leaves_it_alone(trunk
     assert (noted["parent"], noted["step"]) == (str(trunk), 10)
 
 
+@pytest.mark.slow
 def test_one_sweep_makes_three_cooldowns_that_equal_unbroken_runs(trunk, tmp_path):
     starts = tformer.grid_sweep({"train.branch_from": [f"{trunk}@{x}" for x in (5, 10, 15)]})
     tformer.sweep(toy(TRUNK | WSD | {"train.branch_steps": 4}), tmp_path / "sweep", starts)

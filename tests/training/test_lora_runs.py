@@ -27,6 +27,7 @@ def test_only_the_adapters_train_and_the_folder_gives_them_merged(tmp_path):
     assert model.results["valid"]["loss"] == pytest.approx(float(merged), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_resume_and_a_branch_go_on_exactly_and_the_base_is_written_once(tmp_path):
     whole, parts, branch = (tmp_path / name for name in ("whole", "parts", "branch"))
     kept = LORA | {"train.select": "last", "train.keep_every": 3, "train.average_decay": 0.5}

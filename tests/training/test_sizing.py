@@ -105,6 +105,7 @@ def test_a_sized_branch_of_a_recipe_keeps_its_own_length(cli, tmp_path):
     assert "is finished" in cli(*flags, "--train.scaled_epochs=4").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [{}, {"train.epochs": 20}])
 @pytest.mark.parametrize("is_adaptive", [False, True])
 def test_a_wider_sweep_knows_trials_whose_steps_follow_from_the_data(tmp_path, budget, is_adaptive):
@@ -169,6 +170,7 @@ def test_a_sized_run_that_learns_its_pairs_by_heart_says_so_and_repeats(cli, tmp
     assert [x["loss"] for x in rows_of(again)] == [x["loss"] for x in rows_of(run)]
 
 
+@pytest.mark.slow
 def test_a_run_whose_recipe_has_changed_goes_on_by_the_flags_that_the_refusal_names(cli, tmp_path):
     write_table(tmp_path / "pairs.tsv", [(f"to {n}", f"tot {n}") for n in range(40)])
     flags = *BRIEF_TRANSLATION, f"--data.train={tmp_path}/pairs.tsv", f"--workdir={tmp_path}/run"
