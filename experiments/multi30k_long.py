@@ -1,4 +1,4 @@
-"""`multi30k_tokenized` with two and a half times the steps, to pass the published 41.0 BLEU."""
+"""`multi30k_tokenized` with 2.5 times the steps and more dropout, to pass the published BLEU."""
 
 from tformer import load_experiment
 
@@ -12,4 +12,4 @@ experiment = load_experiment(
         "train.checkpoint_every": 800,
     },
 )
-sweeps: dict = {}
+sweeps: dict = {}  # Those of `multi30k_tokenized` would be inherited.
