@@ -116,7 +116,8 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
         task.loss, optimizer, train, task.before_split, experiment.model, description
     )
     # `init` runs only once, and with less optimization it compiles in half the time.
-    fast_compile = {"xla_backend_optimization_level": 1}
+    level = 0 if jax.config.values["jax_disable_most_optimizations"] else 1
+    fast_compile = {"xla_backend_optimization_level": level}
     options = {"out_shardings": shardings(shapes, mesh), "compiler_options": fast_compile}
     start = CachedJit(init, lambda *_: description, donate_argnums=1, **options)
     diagnosis = functools.partial(diagnose, experiment, task, optimizer)
