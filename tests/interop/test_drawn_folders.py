@@ -1,12 +1,15 @@
-"""Seeded draws of configs and settings: tformer and `transformers` agree, or tformer refuses.
+"""Seeded draws of configs and settings: on each one, tformer and `transformers` agree.
 
 Set FOLDER_DRAWS for more draws of each family than CI makes.
 """
 
+import collections
 import dataclasses
+import itertools
 import json
 import os
 import random
+import re
 
 import jax
 import numpy as np
@@ -151,6 +154,8 @@ def vary_the_tokenizers_files(folder, draws):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("model_type", SIZES)
 def test_an_import_gives_the_ids_logits_and_text_of_transformers(model_type, seed, tmp_path):
+    import torch
+
     draws = random.Random(f"{model_type} {seed}")
     write_folder(tmp_path, model_type, seed, **drawn(draws, CONFIGS[model_type]))
     vary_the_tokenizers_files(tmp_path, draws)
@@ -166,13 +171,14 @@ def test_an_import_gives_the_ids_logits_and_text_of_transformers(model_type, see
         for row in rows
     ]
     np.testing.assert_allclose(*both_logits(ours, theirs, rows[:2]), atol=3e-4)
-    if ours.config.decoder_layers and framed(ours, TEXTS[0]) == rows[0]:
+    if ours.config.decoder_layers:
+        ids = torch.tensor([framed(ours, TEXTS[0])])
+        prompt = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         ends = np.append(theirs.generation_config.eos_token_id, tokenizer.eos_token_id).tolist()
         for beams in 1, 3:
             settings = dict(length_penalty=0.0, early_stopping="never") if beams > 1 else {}
-            expected = their_text(
-                theirs, tokenizer, TEXTS[0], num_beams=beams, eos_token_id=ends, **settings
-            )
+            settings |= dict(num_beams=beams, eos_token_id=ends)
+            expected = their_text(theirs, tokenizer, prompt, **settings)
             assert our_text(ours, TEXTS[0], beam_size=beams, length_penalty=0) == expected
 
 
@@ -191,26 +197,45 @@ TRAITS = dict(
 DECODE = dict(min_new_tokens=[3], no_repeat_ngram_size=[2], beam_size=[3])
 
 
+def exported_draw(name, seed, folder):
+    """Exports a drawn model, and returns it with the drawn traits that it has.
+
+    Where no family can express a draw, it loses the trait that the refusal names.
+    """
+    draws = random.Random(f"{name} {seed}")
+    traits = drawn(draws, TRAITS, 0.2)
+    stacks = tformer.ModelConfig(**{x: y for x, y in EXPORTS[name].items() if "_layers" in x})
+    settings = tformer.TokenizerConfig(kind=draws.choice(["bpe", "characters"]), vocab_size=300)
+    tokenizer = tokenizer_for(
+        Corpus("", "cats", lambda: zip(CORPUS)), settings, objective_spec(stacks)
+    )
+    search = dict(beam_size=1, length_penalty=0, max_new_tokens=7) | drawn(draws, DECODE)
+    while True:
+        ours = dataclasses.replace(
+            random_model(tokenizer, **EXPORTS[name] | traits),
+            decode=tformer.DecodeConfig(**search),
+            normalizes=stacks.is_encoder_decoder,
+        )
+        try:
+            tformer.export(ours, folder)
+            return ours, traits
+        except tformer.ConfigError as error:
+            blamed = [x for x in re.findall(r"model\.(\w+)=", str(error)) if x in traits]
+            assert blamed, error
+            del traits[blamed[0]]
+
+
+def test_the_draws_that_are_compared_have_every_trait(tmp_path):
+    compared = collections.Counter()
+    for name, seed in itertools.product(EXPORTS, range(3)):
+        compared.update([*exported_draw(name, seed, tmp_path / f"{name} {seed}")[1]])
+    assert compared.keys() == TRAITS.keys() and compared.total() >= 96, compared
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", EXPORTS)
 def test_transformers_gives_the_ids_logits_and_text_of_an_export(name, seed, tmp_path):
-    draws = random.Random(f"{name} {seed}")
-    traits = EXPORTS[name] | drawn(draws, TRAITS, 0.2)
-    stacks = tformer.ModelConfig(**{x: traits[x] for x in traits if x.endswith("_layers")})
-    settings = tformer.TokenizerConfig(kind=draws.choice(["bpe", "characters"]), vocab_size=300)
-    ours = random_model(
-        tokenizer_for(Corpus("", "cats", lambda: zip(CORPUS)), settings, objective_spec(stacks)),
-        **traits,
-    )
-    search = dict(beam_size=1, length_penalty=0, max_new_tokens=7) | drawn(draws, DECODE)
-    ours = dataclasses.replace(
-        ours, decode=tformer.DecodeConfig(**search), normalizes=stacks.is_encoder_decoder
-    )
-    try:
-        tformer.export(ours, tmp_path)
-    except tformer.ConfigError as error:
-        assert "needs model." in str(error) and traits != EXPORTS[name]
-        return
+    ours, _ = exported_draw(name, seed, tmp_path)
     theirs, tokenizer = open_theirs(tmp_path)
     rows = tokenizer(TEXTS)["input_ids"]
     assert [framed(ours, text) for text in TEXTS] == rows

@@ -211,8 +211,10 @@ def our_text(ours, text, **decode):
 
 
 def their_text(theirs, tokenizer, text, **settings):
-    """The same from `generate`."""
-    inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False)
+    """The same from `generate`, for a text or its inputs."""
+    inputs = text
+    if isinstance(text, str):
+        inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False)
     ids = theirs.generate(**inputs, **settings)[0].tolist()
     ends = np.ravel(settings.get("eos_token_id", theirs.generation_config.eos_token_id))
     ids = [x for x in ids[: -1 if ids[-1] in ends else None] if x < len(tokenizer)]

@@ -4,8 +4,9 @@ It has learned `format_1/pairs.tsv` by heart, with Muon and averaged weights.
 
 `others.tar.xz` holds more of that version's folders, with their generated data and the
 `commands.json` that made them: runs that today's rules would split otherwise or refuse, and a
-sweep. `readings.tar.xz` holds three runs on tables from pandas, and `bert.tar.xz` a run from a tiny
-random BERT, whose token type 0 is folded into its positions. All paths were made neutral.
+sweep. `unquoted.tar.xz` has one of those again, on a table without the cell that now reads
+differently. `readings.tar.xz` holds three runs on tables from pandas, and `bert.tar.xz` a run from
+a tiny random BERT, whose token type 0 is folded into its positions. All paths were made neutral.
 `recipes.json` has the values in which that version's experiments differed from the defaults.
 """
 
@@ -43,11 +44,13 @@ def copy(tmp_path):
 
 @pytest.fixture
 def commands(tmp_path, monkeypatch):
-    with tarfile.open(FOLDER / "others.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    for name in ("others", "unquoted"):
+        with tarfile.open(FOLDER / f"{name}.tar.xz") as archive:
+            archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     listed = json.loads((tmp_path / "commands.json").read_text())
+    listed["unquoted"] = listed["pairs"].replace("pairs", "unquoted")
     return {name: line.split() for name, line in listed.items()}
 
 
@@ -90,21 +93,27 @@ def test_finished_it_is_left_as_it_is(cli, copy):
 
 @pytest.mark.parametrize(
     "name",
-    ["state", *(pytest.param(x, marks=pytest.mark.slow) for x in ("pairs", "books", "saved"))],
+    ["state", *(pytest.param(x, marks=pytest.mark.slow) for x in ("unquoted", "books", "saved"))],
 )
-def test_a_run_resumes_by_its_own_command_on_its_own_rows(cli, commands, monkeypatch, name):
-    # One cell of pairs.tsv is quoted as pandas does it, and now reads differently, as another test
-    # checks. With that cell as it was read, the losses show that the format's own rules are kept.
-    monkeypatch.setattr("tformer.data.tables.role_of_quotes", lambda *_: "text")
+def test_a_run_resumes_by_its_own_command_on_its_own_rows(cli, commands, name):
     run = Path("runs", name)
     unbroken = [rows_of(run, split)[-1] for split in ("train", "valid")]
     shutil.rmtree(run / "checkpoints" / "4")
     (run / "results.json").unlink()
-    assert "Resuming from step 2" in cli(*commands[name]).err
+    log = cli(*commands[name]).err
+    assert "Resuming from step 2" in log and "batches changed" not in log
     for before in unbroken:
         now = rows_of(run, before.pop("split"))[-1]
         assert {x: now[x] for x in before} == pytest.approx(before, rel=1e-4)
     assert "Resuming from step 4" in cli(*commands[name], "--train.steps=5").err
+
+
+@pytest.mark.slow
+def test_a_run_whose_table_reads_differently_now_resumes_by_its_own_command(cli, commands):
+    """One cell of pairs.tsv is quoted as pandas does it."""
+    result = cli(*commands["pairs"], "--train.steps=5")
+    assert result.status == 0 and "Resuming from step 4" in result.err
+    assert "batches changed" in result.err
 
 
 @pytest.mark.slow
