@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import shutil
+import signal
 import string
 import subprocess
 import sys
@@ -14,8 +15,10 @@ import jax
 import pytest
 
 import tformer
+from tests.eight_devices import EightDevices
 from tests.helpers import rows_of, tiny_experiment, write_pairs
 from tformer.cli.main import main
+from tformer.cli.process import collect_rarely
 from tformer.config.objectives import objective_spec
 from tformer.data.corpus import Corpus
 from tformer.data.number_words import dutch, english
@@ -33,28 +36,54 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cache")
-    os.environ["XDG_CACHE_HOME"] = str(folder)
-    own = (
-        tmp_path_factory.getbasetemp()
-    )  # The workers' folders lie in one, and they share programs.
-    compiled = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
-    compiled.mkdir(exist_ok=True)
-    (folder / "tformer").mkdir()
-    (folder / "tformer" / "compiled").symlink_to(compiled)
-    jax.config.update("jax_compilation_cache_dir", str(compiled))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+def configure(**settings):
+    """Sets JAX's options here, and for each process that a test starts."""
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+# Compiling is most of a small test's time, and takes a quarter as long without optimization.
+configure(jax_disable_most_optimizations=True, jax_traceback_in_locations_limit=0)
 
 
 @pytest.fixture(autouse=True)
-def quick_compilation(request):
-    """Compiling is most of a small test's time. Those that train keep the code that users get."""
-    trains = {"corpus_dir", "cli"} & {*request.fixturenames} or "slow" in request.keywords
-    jax.config.update("jax_disable_most_optimizations", not trains)
+def optimization(request):
+    """A test that is marked `optimized` computes enough to repay the compiler's effort."""
+    configure(jax_disable_most_optimizations="optimized" not in request.keywords)
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    configure(jax_disable_most_optimizations=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory, pytestconfig):
+    """The cache of data is new. Compiled programs are known by their contents, so they are kept."""
+    folder, compiled = tmp_path_factory.mktemp("cache"), pytestconfig.cache.mkdir("compiled")
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+    (folder / "tformer").mkdir()
+    (folder / "tformer" / "compiled").symlink_to(compiled)
+    jax.config.update("jax_compilation_cache_dir", str(compiled))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def heeded_signals():
+    """Undoes what `nohup` and a shell's `&` leave behind: a SIGHUP and a SIGINT that are ignored.
+
+    Every process that a test starts would inherit that, but it does not inherit a handler.
+    """
+    handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: lambda *_: None}
+    for number, handler in handlers.items():
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, handler)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def rare_garbage_collection():
+    """What has been imported and traced so far stays, so no collection need search it again."""
+    collect_rarely()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +92,7 @@ def few_compiled_programs():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
+        gc.unfreeze()
         gc.collect()
 
 
@@ -116,6 +146,14 @@ def launch_until():
         process.wait()
 
 
+@pytest.fixture(scope="session")
+def eight():
+    """A process with eight virtual devices, whose `cli` runs a command and `call` a function."""
+    devices = EightDevices()
+    with devices.process:
+        yield devices
+
+
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path_factory):
     """Runs a command line in this process."""
@@ -136,23 +174,31 @@ def cli(capsys, monkeypatch, tmp_path_factory):
     return run
 
 
-@pytest.fixture
-def open_page():
-    """Opens a file in Chromium. The test fails if it logs an error or asks for anything else."""
+@pytest.fixture(scope="module")
+def chromium():
+    """It lasts for one file only, because Playwright keeps an event loop running meanwhile."""
     from playwright.sync_api import sync_playwright
 
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def open_page(chromium):
+    """Opens a file in Chromium. The test fails if it logs an error or asks for anything else."""
     faults = []
 
     def open_file(path, **options):
-        page = browser.new_page(offline=True, **options)
+        page = chromium.new_page(offline=True, **options)
         page.on("console", lambda it: it.type == "error" and faults.append(it.text))
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda it: it.url != path.as_uri() and faults.append(it.url))
         page.goto(path.as_uri())
         return page
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield open_file
-        browser.close()
+    yield open_file
+    for context in chromium.contexts:
+        context.close()
     assert faults == []

@@ -126,8 +126,12 @@ def record_of(workdir):
     return json.loads((Path(workdir) / "config.json").read_text("utf-8"))
 
 
+def repeating(trained, workdir):
+    return [f"--experiment={trained}/config.json", f"--workdir={workdir}"]
+
+
 def command(trained, workdir, *flags):
-    return [*LAUNCH, f"--experiment={trained}/config.json", f"--workdir={workdir}", *flags]
+    return [*LAUNCH, *repeating(trained, workdir), *flags]
 
 
 def run(argv, **keywords):

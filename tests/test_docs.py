@@ -1,5 +1,7 @@
 import doctest
 import inspect
+import json
+import os
 import re
 import shlex
 import shutil
@@ -9,7 +11,7 @@ import pytest
 
 import tformer
 from docs import flags, reference
-from tests.helpers import ROOT
+from tests.helpers import LAUNCH, ROOT, run
 from tformer.cli.flags import CommandLine
 from tformer.cli.main import COMMANDS
 from tformer.config.experiment import override, spec_named, specs
@@ -64,10 +66,32 @@ def test_the_examples_of_the_docstrings_run(name, beside_a_run):
     assert not doctest.DocTestRunner().run(examples, out=report.append).failed, "".join(report)
 
 
+@pytest.fixture(scope="module")
+def numbers(tmp_path_factory):
+    """The folder in which `python launch.py` has run, with optimization, and its result."""
+    folder = tmp_path_factory.mktemp("numbers")
+    result = run(LAUNCH, cwd=folder, env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "false"})
+    assert result.returncode == 0, result.stderr
+    return folder, result
+
+
 @pytest.mark.slow
-def test_the_tutorial_runs_as_a_notebook(tmp_path, monkeypatch):
+def test_the_default_experiment_learns_numbers_on_the_tuned_path(numbers):
+    folder, result = numbers
+    assert json.loads(result.stdout)["test"]["exact_match"] >= 0.95
+    assert "on the tuned path" in result.stderr
+    translate = [*LAUNCH, "translate", "--checkpoint=runs/numbers"]
+    result = run(translate, cwd=folder, input="seventy-three\nzero\ntwelve\none thousand\n")
+    assert result.stdout == "drieënzeventig\nnul\ntwaalf\nduizend\n"
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_the_tutorial_runs_as_a_notebook(numbers, tmp_path, monkeypatch):
+    """Its first model is the default experiment's, which it finds trained and opens."""
     import jupytext
 
+    shutil.copytree(numbers[0] / "runs" / "numbers", tmp_path / "runs" / "tutorial")
     monkeypatch.chdir(tmp_path)
     cells = [cell.source for cell in jupytext.read(TUTORIAL).cells if cell.cell_type == "code"]
     assert cells == [code.strip() for code in blocks(PAGES[TUTORIAL], "python")]

@@ -1,12 +1,13 @@
 """Each example asserts what it shows, or is compared with PyTorch here."""
 
+import contextlib
 import runpy
-import sys
 
+import jax
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, run
+from tests.helpers import ROOT
 
 PATCHING = ROOT / "examples" / "gpt2_indirect_object.py"
 EXAMPLES = [
@@ -20,12 +21,14 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("path", EXAMPLES)
-def test_an_example_runs(path):
-    result = run([sys.executable, str(path)])
-    assert result.returncode == 0 and result.stdout, result.stderr
+def test_an_example_runs(path, capsys):
+    with jax.numpy_rank_promotion("allow"):  # As in a user's own process.
+        runpy.run_path(str(path), run_name="__main__")
+    assert capsys.readouterr().out
 
 
 @pytest.mark.hub
+@pytest.mark.optimized
 def test_the_map_of_patched_heads_is_that_of_hooks_in_pytorch():
     import torch
     import transformers
@@ -37,21 +40,27 @@ def test_the_map_of_patched_heads_is_that_of_hooks_in_pytorch():
 
     @torch.no_grad()
     def difference(ids):
-        right, wrong = model(ids, logits_to_keep=1).logits[: len(names), -1].gather(1, names).T
+        right, wrong = model(ids, logits_to_keep=1).logits[:, -1].gather(1, names).T
         return (right - wrong).mean().item()
+
+    projections, contexts = [block.attn.c_proj for block in model.transformer.h], {}
+    with contextlib.ExitStack() as hooks:
+        for each in projections:
+            keep = lambda module, inputs: contexts.update({module: inputs[0]})  # noqa: E731
+            hooks.enter_context(each.register_forward_pre_hook(keep))
+        best = difference(clean)
 
     def patched(projection, head):
         columns = slice(64 * head, 64 * head + 64)
 
         def hook(module, inputs):
-            """The first rows are the corrupted prompts, and take this head from the clean ones."""
-            inputs[0][: len(clean), :, columns] = inputs[0][len(clean) :, :, columns]
+            inputs[0][..., columns] = contexts[module][..., columns]
 
         with projection.register_forward_pre_hook(hook):
-            return difference(torch.cat([corrupted, clean]))
+            return difference(corrupted)
 
-    best, worst = difference(clean), difference(corrupted)
-    found = [[patched(x.attn.c_proj, head) for head in range(12)] for x in model.transformer.h]
+    worst = difference(corrupted)
+    found = [[patched(projection, head) for head in range(12)] for projection in projections]
     assert ours["best"] == pytest.approx(best, abs=1e-3) and best > 2
     np.testing.assert_allclose(
         ours["restored"], (np.array(found) - worst) / (best - worst), atol=1e-3

@@ -1,26 +1,42 @@
+import collections
 import dataclasses
+import itertools
 import math
 
 import pytest
 
 import tformer
-from tests.helpers import rows_of
+from tests.helpers import ROOT, rows_of
+from tformer.config.experiment import flatten
 from tformer.config.loading import built_in_experiments
 from tformer.models.costs import flops_per_token
 
+FILES = sorted(path.stem for path in ROOT.glob("experiments/[a-z]*.py"))
 
-def test_every_built_in_experiment_loads():
-    assert len({tformer.load_experiment(name) for name in built_in_experiments()}) >= 11
+
+def test_each_file_is_a_built_in_experiment_unlike_all_others():
+    assert sorted(built_in_experiments()) == FILES
+    assert len({tformer.load_experiment(name) for name in FILES}) == len(FILES)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_trial_of_a_built_in_sweep_loads_and_differs_from_the_others(name):
+    for trials in tformer.load_experiment(name).sweeps.values():
+        assert len({tformer.load_experiment(name, trial) for trial in trials}) == len(trials) > 1
 
 
 @pytest.mark.parametrize("name", ["shakespeare", "multi30k_tokenized"])
-def test_the_sweep_of_techniques_adds_one_at_a_time_on_two_seeds(name):
-    trials = tformer.load_experiment(name).sweeps["techniques"]
-    found = [tformer.load_experiment(name, trial) for trial in trials]
-    ladder = [(None, "sequential"), (0.85, "sequential"), (0.85, "canon")]
-    assert [(x.optimizer.momentum, x.model.block, x.train.seed) for x in found] == [
-        (*rung, seed) for rung in ladder for seed in (0, 1)
-    ]
+def test_the_sweep_of_techniques_adds_one_at_a_time_on_the_same_seeds(name):
+    seeds = collections.defaultdict(set)
+    for trial in tformer.load_experiment(name).sweeps["techniques"]:
+        values = flatten(tformer.load_experiment(name, trial))
+        seed = values.pop("train.seed")
+        seeds[frozenset(values.items())].add(seed)
+    assert len(seeds) > 2 and len({*map(frozenset, seeds.values())}) == 1 < len(
+        [*seeds.values()][0]
+    )
+    added = [dict(after - before) for before, after in itertools.pairwise(seeds)]
+    assert all(len(each) == 1 for each in added) and len(set().union(*added)) == len(added)
 
 
 @pytest.mark.parametrize("name, d_model", [("wmt14_base", 512), ("wmt14_big", 1024)])
@@ -31,12 +47,14 @@ def test_the_wmt_recipes_peak_at_the_papers_rate(name, d_model):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_digits_are_read(tmp_path):
     model = tformer.train(tformer.load_experiment("digits", {"train.steps": 600}), tmp_path)
     assert model.results["test"]["accuracy"] > 0.6
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_grokking_memorises_first(tmp_path):
     tformer.train(tformer.load_experiment("grokking", {"train.steps": 500}), tmp_path)
     assert rows_of(tmp_path)[-1]["accuracy"] > 0.95
@@ -62,6 +80,7 @@ def test_recall_asks_for_each_listed_key_once():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_attention_learns_to_recall(tmp_path):
     changes = {"options.pairs": 4, "train.steps": 400, "train.precision": "float32"}
     model = tformer.train(tformer.load_experiment("recall", changes), tmp_path)

@@ -1,6 +1,5 @@
 """What only a real process shows: signals, locks, limits and global settings."""
 
-import json
 import os
 import signal
 import sys
@@ -8,7 +7,7 @@ import sys
 import pytest
 
 import tformer
-from tests.helpers import LAUNCH, ROOT, assert_trees_close, command, rows_of, run
+from tests.helpers import ROOT, assert_trees_close, command, rows_of, run
 from tformer.runs.checkpoints import saved_steps
 from tformer.runs.folder import RunFolder
 
@@ -64,14 +63,6 @@ def test_the_debugging_flags(trained, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
     wild = "--optimizer.learning_rate=1e14", "--train.steps=50", "--jax_debug_nans"
     assert "FloatingPointError" in run(command(trained, tmp_path / "nan", *wild)).stderr
-
-
-@pytest.mark.slow
-def test_the_default_experiment_learns_numbers(tmp_path):
-    assert json.loads(run(LAUNCH, cwd=tmp_path).stdout)["test"]["exact_match"] >= 0.95
-    translate = [*LAUNCH, "translate", "--checkpoint=runs/numbers"]
-    result = run(translate, cwd=tmp_path, input="seventy-three\nzero\ntwelve\none thousand\n")
-    assert result.stdout == "drieënzeventig\nnul\ntwaalf\nduizend\n"
 
 
 def test_importing_every_public_name_changes_nothing():

@@ -26,15 +26,14 @@ SEVEN_BILLION = tformer.Experiment(
     train=tformer.TrainConfig(batch_tokens=2**21, remat=True),
     mesh=tformer.MeshConfig(fsdp=16, tensor=4),
 )
-BIG = tformer.load_experiment("wmt14_big", {"mesh.fsdp": 2, "mesh.tensor": 2})
 # JAX lowers cuDNN's attention only if it finds a cuDNN, and has no public way to pretend.
 WITH_CUDNN = mock.patch(
     "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200
 )
 
 
-def lower(experiment, millions):
-    experiment = tformer.load_experiment(experiment, {"train.precision": "bfloat16"})
+def lower(experiment, mesh, millions):
+    experiment = tformer.load_experiment(experiment, mesh | {"train.precision": "bfloat16"})
     for device, platform, kernel in (
         ("tpu", "tpu", "tpu_custom_call"),
         ("gpu", "cuda", "__cudnn$"),
@@ -47,10 +46,14 @@ def lower(experiment, millions):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("call, devices", [("BIG, 214", 8), ("SEVEN_BILLION, 6738", 256)])
-def test_the_sharded_step_is_lowered_for_tpu_and_cuda(call, devices):
-    script = f"from tests.devices.test_lowering import *; lower({call})"
-    result = run([sys.executable, "-c", script], env=cpus(devices), cwd=ROOT)
+def test_the_sharded_step_is_lowered_for_tpu_and_cuda(eight):
+    eight.call(lower, "wmt14_big", {"mesh.fsdp": 2, "mesh.tensor": 2}, 214)
+
+
+@pytest.mark.slow
+def test_so_is_that_of_seven_billion_parameters_on_256_devices():
+    script = "from tests.devices.test_lowering import *; lower(SEVEN_BILLION, {}, 6738)"
+    result = run([sys.executable, "-c", script], env=cpus(256), cwd=ROOT)
     assert result.returncode == 0, result.stderr
 
 

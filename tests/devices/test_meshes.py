@@ -1,12 +1,14 @@
 """Launches on eight virtual devices, against the same run on one."""
 
 import json
-import sys
 
+import jax
+import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import BRIEF, LAUNCH, ROOT, assert_trees_close, command, cpus, rows_of, run
+from tests.helpers import BRIEF, LAUNCH, assert_trees_close, cpus, repeating, rows_of, run
+from tformer.decoding.search import top_k
 
 pytestmark = pytest.mark.slow
 
@@ -19,85 +21,83 @@ def losses(workdir):
     return [row["loss"] for row in rows_of(workdir)]
 
 
-def launch(argv, devices):
-    result = run(argv, env=cpus(devices), cwd=ROOT)
-    assert result.returncode == 0, result.stderr
-    return result
-
-
 @pytest.mark.parametrize("shape", ["811", "181", "222", "142"])
-def test_a_mesh_gives_the_losses_of_one_device_with_dropout_on(trained, tmp_path, shape):
+def test_a_mesh_gives_the_losses_of_one_device_with_dropout_on(eight, trained, tmp_path, shape):
     """Neither the batch's 10 rows nor the vocabulary of 330 divides by 4 or 8."""
     flags = "--train.steps=20", "--train.eval_samples=0", "--data.test=", *mesh(shape)
-    launch(command(trained, tmp_path, *flags), 8)
+    eight.cli(*repeating(trained, tmp_path), *flags)
     assert losses(tmp_path) == pytest.approx(losses(trained)[:20], abs=1e-3)
 
 
-def test_a_run_goes_on_on_other_meshes_and_decodes_alike_on_all(trained, tmp_path):
+def test_a_run_goes_on_on_other_meshes_and_decodes_alike_on_all(cli, eight, trained, tmp_path):
     spare = "--train.micro_batches=3", "--train.remat"
-    common = command(trained, tmp_path, "--train.eval_samples=0", "--data.test=")
-    launch([*common, "--train.steps=5", *mesh("122")], 4)
-    assert "from step 5" in launch([*common, "--train.steps=10", *mesh("142"), *spare], 8).stderr
-    launch([*common, "--train.steps=15"], 1)
+    common = *repeating(trained, tmp_path), "--train.eval_samples=0", "--data.test="
+    on_four = run([*LAUNCH, *common, "--train.steps=5", *mesh("122")], env=cpus(4))
+    assert on_four.returncode == 0, on_four.stderr
+    assert "from step 5" in eight.cli(*common, "--train.steps=10", *mesh("142"), *spare).err
+    assert "from step 10" in cli(*common, "--train.steps=15").err
     assert losses(tmp_path) == pytest.approx(losses(trained)[:15], abs=1e-3)
-    evaluated = launch([*LAUNCH, "evaluate", f"--checkpoint={trained}", *mesh("222")], 8)
+    evaluated = eight.cli("evaluate", f"--checkpoint={trained}", *mesh("222"))
     expected = tformer.load(trained).results["test"]
-    assert json.loads(evaluated.stdout) | {"step": 0, "trained_steps": 0} == pytest.approx(
+    assert json.loads(evaluated.out) | {"step": 0, "trained_steps": 0} == pytest.approx(
         expected | {"step": 0, "trained_steps": 0}, abs=1e-4
     )
 
 
-def test_top_k_compiles_for_rows_that_a_mesh_does_not_split():
-    script = """
-import jax, numpy as np
-from tformer.decoding.search import top_k
-everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P())
-rows = jax.device_put(np.float32([[1, 4, 2, 3]]), everywhere)
-print(jax.jit(top_k, static_argnums=1)(rows, 2)[1])
-"""
-    assert launch([sys.executable, "-c", script], 2).stdout == "[[1 3]]\n"
+def top_two_of_a_row_on_every_device():
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P())
+    rows = jax.device_put(np.float32([[1, 4, 2, 3]]), everywhere)
+    return jax.jit(top_k, static_argnums=1)(rows, 2)[1].tolist()
 
 
-def test_under_fsdp_a_device_holds_an_eighth_from_the_first_moment(trained, tmp_path):
-    script = """
-import dataclasses, json, sys, jax, tformer
-def held(row):
-    if row["step"] == 1 and row["split"] == "train":
-        large = [x for x in jax.live_arrays() if x.size >= 1024]
-        print(json.dumps([x.addressable_shards[0].data.size / x.size for x in large]))
-flags = {"mesh.fsdp": 8, "train.steps": 1, "train.eval_samples": 0, "data.test": ""}
-model = tformer.train(tformer.load_experiment(sys.argv[1], flags), sys.argv[2], on_metrics=held)
-assert model.params["embedding"]["tokens"].addressable_shards[0].data.shape == (330, 4)
-"""
-    result = launch([sys.executable, "-c", script, trained / "config.json", tmp_path], 8)
-    shares = json.loads(result.stdout)
+def test_top_k_compiles_for_rows_that_a_mesh_does_not_split(eight):
+    assert eight.call(top_two_of_a_row_on_every_device) == [[1, 3]]
+
+
+def shares_after_the_first_step(config, workdir):
+    """The share that one device holds of each large array, and the shape of its embeddings."""
+    earlier, shares = {id(x): x for x in jax.live_arrays()}, []
+
+    def held(row):
+        if row["step"] == 1 and row["split"] == "train":
+            large = [x for x in jax.live_arrays() if x.size >= 1024 and id(x) not in earlier]
+            shares.extend(x.addressable_shards[0].data.size / x.size for x in large)
+
+    flags = {"mesh.fsdp": 8, "train.steps": 1, "train.eval_samples": 0, "data.test": ""}
+    model = tformer.train(tformer.load_experiment(config, flags), workdir, on_metrics=held)
+    return shares, model.params["embedding"]["tokens"].addressable_shards[0].data.shape
+
+
+def test_under_fsdp_a_device_holds_an_eighth_from_the_first_moment(eight, trained, tmp_path):
+    shares, table = eight.call(shares_after_the_first_step, trained / "config.json", tmp_path)
     assert len(shares) >= 4 * 17 and set(shares) == {1 / 8}  # Weights, average, two moments.
+    assert table == (330, 4)
 
 
 @pytest.mark.parametrize("experiment", ["language_model", "cloze", "grokking"])
-def test_other_tasks_give_the_results_of_one_device(corpus_dir, tmp_path, experiment):
+def test_other_tasks_give_the_results_of_one_device(cli, eight, corpus_dir, tmp_path, experiment):
     flags = f"--experiment={experiment} --train.steps=4 --train.log_every=1 --model.d_model=16"
     flags += " --model.d_ff=32 --model.dropout=0.1 --train.precision=float32"
     flags += " --train.batch_tokens=99 --optimizer.warmup_steps=0"
     flags += f" --model.{'encoder' if experiment == 'cloze' else 'decoder'}_layers=1"
-    argv = [*LAUNCH, *flags.split()]
+    argv = flags.split()
     if experiment != "grokking":
         argv += [
             f"--data.train={corpus_dir}/train.nl",
             "--data.max_length=16",
             "--train.eval_samples=0",
         ]
-    one = launch([*argv, f"--workdir={tmp_path}/1"], 1)
-    many = launch([*argv, f"--workdir={tmp_path}/8", *mesh("222")], 8)
+    one = cli(*argv, f"--workdir={tmp_path}/1")
+    many = eight.cli(*argv, f"--workdir={tmp_path}/8", *mesh("222"))
     assert losses(tmp_path / "8") == pytest.approx(losses(tmp_path / "1"), abs=1e-3)
-    assert_trees_close(*(json.loads(each.stdout)["valid"]["loss"] for each in (many, one)), 1e-3)
+    assert_trees_close(*(json.loads(each.out)["valid"]["loss"] for each in (many, one)), 1e-3)
     if experiment == "language_model":
-        argv = [*LAUNCH, "generate", f"--checkpoint={tmp_path}/8", "--decode.max_new_tokens=9"]
-        assert launch([*argv, *mesh("222")], 8).stdout == launch(argv, 1).stdout
+        argv = "generate", f"--checkpoint={tmp_path}/8", "--decode.max_new_tokens=9"
+        assert eight.cli(*argv, *mesh("222")).out == cli(*argv).out != ""
 
 
 def test_a_mixture_and_its_diagnostics_hold_across_a_kill_and_in_a_branch_on_a_mesh(
-    corpus_dir, tmp_path, launch_until
+    eight, corpus_dir, tmp_path, launch_until
 ):
     argv = [*LAUNCH, "--experiment=language_model", *BRIEF, f"--data.dir={corpus_dir}"]
     argv += "--data.train=train.en,train.nl --data.weights=3,1 --data.max_length=16".split()
@@ -107,13 +107,11 @@ def test_a_mixture_and_its_diagnostics_hold_across_a_kill_and_in_a_branch_on_a_m
     argv += (
         "--optimizer.name=adafactor --optimizer.rate_scales=embedding=3 --model.d_model=128".split()
     )
-    launch([*argv, f"--workdir={tmp_path}/whole"], 1)
+    assert run([*argv, f"--workdir={tmp_path}/whole"]).returncode == 0
     (killed := launch_until([*argv, f"--workdir={tmp_path}/parts"], tmp_path / "parts", 7)).kill()
-    assert (
-        killed.wait() < 0 and "Resuming" in launch([*argv, f"--workdir={tmp_path}/parts"], 1).stderr
-    )
+    assert killed.wait() < 0 and "Resuming" in run([*argv, f"--workdir={tmp_path}/parts"]).stderr
     assert rows_of(tmp_path / "parts") == (rows := rows_of(tmp_path / "whole"))
     flags = f"--train.branch_from={tmp_path}/whole@35", f"--workdir={tmp_path}/branch"
-    launch([*LAUNCH, *flags, *mesh("222")], 8)
+    eight.cli(*flags, *mesh("222"))
     for found, row in zip(rows_of(tmp_path / "branch"), rows[35:], strict=True):
         assert found | {"split": 0} == pytest.approx(row | {"split": 0}, rel=2e-3)

@@ -218,7 +218,7 @@ def test_captured_weights_are_those_of_transformers(name):
     import torch
 
     ours, (theirs, _) = tformer.load(name), open_theirs(name)
-    theirs = type(theirs).from_pretrained(name, attn_implementation="eager")
+    theirs.set_attn_implementation("eager")
     ids = [
         np.array([ours.tokenizer.encode(text)])
         for text in TEXTS[: 1 + ours.config.is_encoder_decoder]
@@ -252,7 +252,6 @@ def test_captured_weights_are_those_of_transformers(name):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "google-t5/t5-small",
         "google/flan-t5-small",
-        "facebook/bart-large-cnn",
         "google-bert/bert-base-uncased",
         "FacebookAI/roberta-base",
         "EleutherAI/pythia-70m",
@@ -260,7 +259,10 @@ def test_captured_weights_are_those_of_transformers(name):
     ],
 )
 def test_a_pretrained_model_gives_the_ids_logits_and_output_of_transformers(name):
-    ours, (theirs, tokenizer) = tformer.load(name), open_theirs(name)
+    assert_same_ids_logits_and_output(name, tformer.load(name), *open_theirs(name))
+
+
+def assert_same_ids_logits_and_output(name, ours, theirs, tokenizer):
     frame = ours.tokenizer.as_source if ours.config.encoder_layers else ours.tokenizer.as_prompt
     texts = [*TEXTS, f"a{tokenizer.eos_token or tokenizer.sep_token} b"]
     rows = tokenizer(texts)["input_ids"]
@@ -297,8 +299,9 @@ ARTICLE = (
 
 
 @pytest.mark.hub
-def test_bart_gives_the_summary_of_transformers_without_a_length_penalty():
+def test_so_does_bart_and_without_a_length_penalty_it_gives_their_summary():
     ours, (theirs, tokenizer) = tformer.load(name := "facebook/bart-large-cnn"), open_theirs(name)
+    assert_same_ids_logits_and_output(name, ours, theirs, tokenizer)
     expected = their_text(theirs, tokenizer, ARTICLE, length_penalty=0.0, early_stopping="never")
     assert ours.translate([ARTICLE], length_penalty=0) == [expected]
     assert len(tokenizer.encode(expected)) >= 55

@@ -20,11 +20,14 @@ from tformer.layers.norm import NORMS
 from tformer.layers.positions import POSITIONS, rotate
 from tformer.layers.sequence import for_sequence
 
+# Between them, these few have every built-in layer and every trait, which a test below checks.
 VARIANTS = [
-    *({slot: name} for slot, names in SLOTS.items() for name in names[1:]),
-    *({"activation": name} for name in ACTIVATIONS),
-    *(dict(num_kv_heads=1), dict(qk_norm=True), dict(window=3), dict(bias=False)),
-    *(dict(tie_embeddings=False), dict(norm_placement="pre")),
+    dict(positions="learned", activation="gelu", block="parallel", tie_embeddings=False),
+    dict(positions="rotary", activation="silu", feed_forward="gated", norm="rms", num_kv_heads=1)
+    | dict(qk_norm=True, bias=False, norm_placement="pre"),
+    dict(positions="relative", activation="gelu_tanh", block="canon", window=3),
+    dict(positions="alibi", activation="squared_relu", feed_forward="experts"),
+    dict(positions="none", mixer="gated_delta"),
     dict(norm_placement="sandwich", block="parallel", positions="rotary", rotary_fraction=0.5),
     dict(attention_bias="qkv", logit_cap=2.0, zero_init_outputs=True),
 ]
@@ -32,6 +35,12 @@ TABLES = dict(
     zip(SLOTS, [BLOCKS, MIXERS, ATTENTIONS, FEED_FORWARDS, NORMS, POSITIONS], strict=True)
 )
 ONE_LAYER = dict(encoder_layers=1, decoder_layers=1)
+
+
+def test_the_variants_have_every_built_in_layer_and_activation():
+    configs = [small_config(**traits) for traits in VARIANTS]
+    for name, choices in (SLOTS | {"activation": ACTIVATIONS}).items():
+        assert {getattr(config, name) for config in configs} == {*choices}, name
 
 
 @pytest.mark.slow

@@ -17,11 +17,6 @@ TRUNK = {"optimizer.name": "muon", "train.average_decay": 0.5, "train.keep_every
 WSD = {"optimizer.schedule": "wsd", "optimizer.decay_steps": 4}
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    """A branch rounds as its parent did only if both are compiled alike."""
-
-
 @pytest.fixture(scope="module")
 def trunk(tmp_path_factory):
     tformer.train(toy(TRUNK), folder := tmp_path_factory.mktemp("trunk"))

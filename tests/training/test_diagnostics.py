@@ -20,7 +20,6 @@ SMALL |= {"model.pattern": [{}, {"feed_forward": "gated"}], "train.average_decay
 
 @pytest.mark.slow
 def test_diagnostics_equal_capture_and_grad_and_change_no_loss(corpus_dir, tmp_path, monkeypatch):
-    jax.config.update("jax_disable_most_optimizations", True)
     monkeypatch.setattr(activations, "_WEIGHTS_AT_ONCE", 4 * 24**2)  # Ten rows go in three parts.
     plain = tiny_experiment(corpus_dir, SMALL | {"train.checkpoint_every": 1})
     tformer.train(plain, tmp_path / "off")

@@ -1,13 +1,16 @@
 import json
-import sys
+import operator
 
 import jax
 import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import MODERN, ROOT, cpus, run, small_config
+from tests.abstract_step import abstract_step
+from tests.helpers import MODERN, small_config
+from tformer.devices.mesh import make_mesh
 from tformer.models.costs import flops_per_token
+from tformer.training.plan import plan
 
 
 def test_the_papers_base_model_on_a_mesh_that_is_not_here(cli):
@@ -43,6 +46,16 @@ def test_flops_are_three_times_those_of_the_forward_pass_matmuls(traits):
     assert flops_per_token(config, 10, 1) == 3 * total / 10
 
 
+def planned_over_compiled_memory(name, overrides):
+    experiment = tformer.load_experiment(name, overrides | {"train.precision": "float32"})
+    with jax.set_mesh(mesh := make_mesh(experiment.mesh)):
+        step, arguments = abstract_step(experiment, mesh, "cpu")
+        found = step.lower(*arguments).compile().memory_analysis()
+    held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
+    planned = plan(experiment)["gigabytes_per_device"]["total"] * 1e9
+    return planned / (held + found.temp_size_in_bytes)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name, overrides, devices",
@@ -58,19 +71,6 @@ def test_flops_are_three_times_those_of_the_forward_pass_matmuls(traits):
         ),
     ],
 )
-def test_memory_is_within_a_fifth_of_the_compilers_analysis(name, overrides, devices):
-    script = f"""
-import jax, tformer
-from tformer.devices.mesh import make_mesh
-from tests.abstract_step import abstract_step
-from tformer.training.plan import plan
-experiment = tformer.load_experiment({name!r}, {overrides | {"train.precision": "float32"}})
-with jax.set_mesh(mesh := make_mesh(experiment.mesh)):
-    step, arguments = abstract_step(experiment, mesh, "cpu")
-    found = step.lower(*arguments).compile().memory_analysis()
-held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
-print(plan(experiment)["gigabytes_per_device"]["total"] * 1e9 / (held + found.temp_size_in_bytes))
-"""
-    result = run([sys.executable, "-c", script], env=cpus(devices), cwd=ROOT)
-    print(name, result.stdout, result.stderr)
-    assert 0.8 < float(result.stdout) < 1.2
+def test_memory_is_within_a_fifth_of_the_compilers_analysis(eight, name, overrides, devices):
+    call = eight.call if devices == 8 else operator.call
+    assert 0.8 < call(planned_over_compiled_memory, name, overrides) < 1.2

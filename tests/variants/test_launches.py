@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import tformer
-from tests.helpers import LAUNCH, assert_trees_close, cpus, random_model, rows_of, run
+from tests.helpers import assert_trees_close, random_model, rows_of
 from tformer.devices.mesh import abstract_mesh
 from tformer.devices.sharding import bytes_per_device
 from tformer.layers.experts import init_experts
@@ -38,7 +38,7 @@ SMALL = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PARTS)
-def test_it_resumes_exactly_and_trains_alike_on_a_mesh_of_eight(corpus_dir, tmp_path, name):
+def test_it_resumes_exactly_and_trains_alike_on_a_mesh_of_eight(eight, corpus_dir, tmp_path, name):
     values = SMALL | PARTS[name] | {"data.dir": str(corpus_dir)}
     experiment = tformer.load_experiment("architectures", values)
     whole = tformer.train(experiment, tmp_path / "whole")
@@ -59,12 +59,10 @@ def test_it_resumes_exactly_and_trains_alike_on_a_mesh_of_eight(corpus_dir, tmp_
     ]
     flags += ["--data.checksums=", "--train.remat", "--train.micro_batches=2"]
     flags += ["--mesh.fsdp=2", "--mesh.tensor=2"]
-    result = run(
-        [*LAUNCH, "--experiment=architectures", *flags, f"--workdir={tmp_path}/mesh"], env=cpus(8)
-    )
-    assert result.returncode == 0 and "check_contract" not in result.stderr, result.stderr
+    result = eight.cli("--experiment=architectures", *flags, f"--workdir={tmp_path}/mesh")
+    assert "check_contract" not in result.err
     assert rows_of(tmp_path / "mesh") == [pytest.approx(row, abs=2e-3) for row in rows]
-    assert json.loads(result.stdout)["valid"]["loss"] == pytest.approx(
+    assert json.loads(result.out)["valid"]["loss"] == pytest.approx(
         whole.results["valid"]["loss"], abs=2e-3
     )
 

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import tformer
-from tests.helpers import LAUNCH, ROOT, cpus, random_model, random_params, rows_of, run
+from tests.helpers import ROOT, random_model, random_params, rows_of
 
 FILES = {
     **{
@@ -93,20 +93,19 @@ def test_its_beams_find_what_a_search_over_full_passes_finds(letters, name, meth
 
 @pytest.mark.slow
 @each_variant
-def test_under_remat_on_a_mesh_it_trains_as_on_one_device(corpus_dir, tmp_path, name):
+def test_under_remat_on_a_mesh_it_trains_as_on_one_device(cli, eight, corpus_dir, tmp_path, name):
     flags = f"--experiment={FILES[name]} --data.dir={corpus_dir} --data.train=train.nl"
     flags += " --data.checksums= --data.max_length=16 --model.d_model=16 --model.d_ff=16"
     flags += " --train.steps=6 --train.log_every=1 --train.batch_tokens=160 --model.dropout=0.1"
     flags += " --train.precision=float32 --optimizer.warmup_steps=0"
     spread = "--train.remat --train.micro_batches=2 --mesh.fsdp=2 --mesh.tensor=2"
-    for devices, more in ((1, ""), (8, spread)):
-        argv = [*LAUNCH, *f"{flags} {more} --workdir={tmp_path}/{devices}".split()]
-        result = run(argv, env=cpus(devices))
-        assert result.returncode == 0 and "check_contract" not in result.stderr, result.stderr
+    for launch, devices, more in ((cli, 1, ""), (eight.cli, 8, spread)):
+        result = launch(*f"{flags} {more} --workdir={tmp_path}/{devices}".split())
+        assert result.status == 0 and "check_contract" not in result.err, result.err
     one, many = rows_of(tmp_path / "1"), rows_of(tmp_path / "8")
     assert many == [pytest.approx(row, abs=2e-3) for row in one]
     assert one[-1]["loss"] < one[0]["loss"] and ("balance" in one[0]) == (name == "experts")
-    assert "balance" not in json.loads(result.stdout)["valid"]
+    assert "balance" not in json.loads(result.out)["valid"]
 
 
 def test_the_balancing_loss_reaches_a_plain_optax_loop():
