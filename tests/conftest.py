@@ -23,6 +23,7 @@ from tformer.config.objectives import objective_spec
 from tformer.data.corpus import Corpus
 from tformer.data.number_words import dutch, english
 from tformer.data.vocabulary import tokenizer_for
+from tformer.devices.allocator import keep_freed_memory
 from tformer.training.run import run_experiment
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Launches share a GPU with us.
@@ -31,6 +32,12 @@ QUICK = "--xla_llvm_disable_expensive_passes=true --xla_backend_optimization_lev
 if jax.__version_info__ < (0, 11):  # An unknown flag is fatal. These save 40% of a small test.
     QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", QUICK)
+if (
+    "PYTEST_XDIST_WORKER" in os.environ
+):  # Each worker has one core, so more threads only get in the way.
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC"):
+        os.environ.setdefault(variable, "1")
+keep_freed_memory()
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import jax
 
 from tformer.cli.main import main
+from tformer.devices.allocator import keep_freed_memory
 
 
 class EightDevices:
@@ -35,6 +36,7 @@ def _start():
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_disable_most_optimizations", True)
+    keep_freed_memory()
 
 
 def _command(argv):

@@ -68,9 +68,13 @@ def test_the_examples_of_the_docstrings_run(name, beside_a_run):
 
 @pytest.fixture(scope="module")
 def numbers(tmp_path_factory):
-    """The folder in which `python launch.py` has run, with optimization, and its result."""
+    """The folder in which `python launch.py` has run, and its result.
+
+    It is compiled as it is for a user, with none of the tests' settings.
+    """
     folder = tmp_path_factory.mktemp("numbers")
-    result = run(LAUNCH, cwd=folder, env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "false"})
+    own = {name: x for name, x in os.environ.items() if not name.startswith(("JAX_", "XLA_FLAGS"))}
+    result = run(LAUNCH, cwd=folder, env=own)
     assert result.returncode == 0, result.stderr
     return folder, result
 

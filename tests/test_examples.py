@@ -28,7 +28,6 @@ def test_an_example_runs(path, capsys):
 
 
 @pytest.mark.hub
-@pytest.mark.optimized
 def test_the_map_of_patched_heads_is_that_of_hooks_in_pytorch():
     import torch
     import transformers
@@ -39,28 +38,28 @@ def test_the_map_of_patched_heads_is_that_of_hooks_in_pytorch():
     clean, corrupted, names = (torch.tensor(ours[x]) for x in ("clean", "corrupted", "names"))
 
     @torch.no_grad()
-    def difference(ids):
-        right, wrong = model(ids, logits_to_keep=1).logits[:, -1].gather(1, names).T
-        return (right - wrong).mean().item()
+    def differences(ids, copies=1):
+        logits = model(ids.repeat(copies, 1), logits_to_keep=1).logits[:, -1]
+        right, wrong = logits.gather(1, names.repeat(copies, 1)).T
+        return (right - wrong).reshape(copies, -1).mean(1).numpy()
 
     projections, contexts = [block.attn.c_proj for block in model.transformer.h], {}
     with contextlib.ExitStack() as hooks:
         for each in projections:
             keep = lambda module, inputs: contexts.update({module: inputs[0]})  # noqa: E731
             hooks.enter_context(each.register_forward_pre_hook(keep))
-        best = difference(clean)
+        [best] = differences(clean)
 
-    def patched(projection, head):
-        columns = slice(64 * head, 64 * head + 64)
+    def patch(module, inputs):
+        """Each copy of the corrupted prompts takes one head from the clean ones."""
+        for head, rows in enumerate(inputs[0].chunk(12)):
+            columns = slice(64 * head, 64 * head + 64)
+            rows[..., columns] = contexts[module][..., columns]
 
-        def hook(module, inputs):
-            inputs[0][..., columns] = contexts[module][..., columns]
-
-        with projection.register_forward_pre_hook(hook):
-            return difference(corrupted)
-
-    worst = difference(corrupted)
-    found = [[patched(projection, head) for head in range(12)] for projection in projections]
+    [worst], found = differences(corrupted), []
+    for projection in projections:
+        with projection.register_forward_pre_hook(patch):
+            found.append(differences(corrupted, copies=12))
     assert ours["best"] == pytest.approx(best, abs=1e-3) and best > 2
     np.testing.assert_allclose(
         ours["restored"], (np.array(found) - worst) / (best - worst), atol=1e-3

@@ -61,9 +61,7 @@ def test_a_script_beside_an_editable_clone_imports_the_package(tmp_path):
 def test_an_installed_wheel_trains_translates_sweeps_and_explains(built, tmp_path):
     site = tmp_path / "site"
     run([sys.executable, "-m", "pip", "install", "--no-deps", f"--target={site}", built[1]])
-    as_a_user = os.environ | {"PYTHONPATH": str(site), "XLA_FLAGS": ""}
-    as_a_user = {name: x for name, x in as_a_user.items() if not name.startswith("JAX_")}
-    outside = {"cwd": tmp_path, "env": as_a_user}
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     origin = run([sys.executable, "-c", "import tformer; print(tformer.__file__)"], **outside)
     assert origin.stdout.startswith(str(site))
 

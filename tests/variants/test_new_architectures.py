@@ -39,11 +39,17 @@ def test_it_is_short_and_uses_public_names_only(name):
 
 
 @pytest.mark.slow
-@each_variant
+@pytest.mark.parametrize("together", [False, True], ids=["linear_attention", "the other three"])
 @pytest.mark.parametrize("encoder_layers", [0, 1])
-def test_it_keeps_the_contract(name, encoder_layers):
-    model = tformer.load_experiment(str(FILES[name])).model
-    small = dataclasses.replace(model, d_model=16, d_ff=16, encoder_layers=encoder_layers)
+def test_it_keeps_the_contract(together, encoder_layers):
+    """Three of them change different parts of a block, so one model can have them all."""
+    traits = traits_of("linear_attention")
+    if together:
+        experts, local, skip = (traits_of(name) for name in [*FILES][:3])
+        traits = skip | {"feed_forward": experts["feed_forward"], "pattern": local["pattern"]}
+        traits["own_layers"] += experts["own_layers"]
+    sizes = dict(d_model=16, d_ff=16, encoder_layers=encoder_layers)
+    small = dataclasses.replace(tformer.load_experiment("shakespeare").model, **sizes, **traits)
     assert tformer.check_contract(small) is None
 
 
