@@ -18,12 +18,20 @@ import threading
 import time
 from pathlib import Path
 
+import openpyxl
+
 _TINY = "--train.steps=2 --optimizer.warmup_steps=0 --train.eval_samples=0 --model.d_model=32"
 _TRANSLATOR = f"--experiment=translation {_TINY} --decode.max_new_tokens=2"
 _LANGUAGE_MODEL = f"--experiment=language_model {_TINY} --tokenizer.vocab_size=2000"
 _PAIRS = f"{_TRANSLATOR} --data.source=en --data.target=nl --workdir=new"
 _RATES = ",".join(str(n / 1e5) for n in range(1, 208))
 _BEAM = "translate --checkpoint=pairs --input=short.txt --decode.max_new_tokens=30"
+
+
+def _mixture(count: int) -> str:
+    names = ",".join(f"{number}.jsonl" for number in range(count))
+    return f"--data.train={names} --data.weights={','.join('1' * count)}"
+
 
 # The ordinary command, and the unusual one.
 CASES = {
@@ -35,6 +43,9 @@ CASES = {
     "wide beam": [f"{_BEAM} --decode.beam_size={x}" for x in (4, 1024)],
     "DNA": [f"{_LANGUAGE_MODEL} --workdir=new --data.train={x}.dna" for x in ("lines", "whole")],
     "JSON row": [f"{_PAIRS} --data.train={x}.jsonl" for x in ("short", "long")],
+    "long pair": [f"{_PAIRS} --data.train={x}.jsonl" for x in ("short", "huge")],
+    "stray cell": [f"{_PAIRS} --data.train={x}.xlsx" for x in ("short", "stray")],
+    "sources": [f"{_PAIRS} {_mixture(count)}" for count in (4, 40)],
     "sweep": [f"sweep --print_trials --vary=optimizer.learning_rate={x}" for x in ("1", _RATES)],
 }
 
@@ -54,6 +65,17 @@ def write_inputs(folder: Path) -> None:
     for name, text in ("short", "number 1"), ("long", "number 1 " * 1_100_000):
         files |= {f"{name}.{flag}": f"--{flag}={text}" for flag in ("prompt", "text")}
         files[f"{name}.txt"] = f"{text}\tgetal 1\n"
+    files["huge.jsonl"] = "\n".join(map(json.dumps, [*rows, {"en": text, "nl": "getal"}]))
+    for source in range(40):
+        own = ({name: f"{x} {source} {n}" for name, x in rows[0].items()} for n in range(2000))
+        files[f"{source}.jsonl"] = "\n".join(map(json.dumps, own))
+    book = openpyxl.Workbook()
+    book.active.append([*rows[0]])
+    for row in rows:
+        book.active.append([*row.values()])
+    book.save(folder / "short.xlsx")
+    book.active["CL1048576"] = "x"
+    book.save(folder / "stray.xlsx")
     for name, text in files.items():
         (folder / name).write_text(text)
 

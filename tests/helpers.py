@@ -1,5 +1,6 @@
 import json
 import os
+import select
 import subprocess
 import sys
 from pathlib import Path
@@ -136,6 +137,11 @@ def command(trained, workdir, *flags):
 
 def run(argv, **keywords):
     return subprocess.run(argv, capture_output=True, encoding="utf-8", timeout=900, **keywords)
+
+
+def line_from(stream):
+    assert select.select([stream], [], [], 120)[0], "no answer"
+    return stream.readline().decode()
 
 
 def cpus(count):

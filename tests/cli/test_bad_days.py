@@ -2,7 +2,6 @@
 
 import os
 import pty
-import select
 import shutil
 import signal
 import subprocess
@@ -11,7 +10,7 @@ import sys
 import pytest
 
 import tformer
-from tests.helpers import LAUNCH, ROOT, command, rows_of, run
+from tests.helpers import LAUNCH, ROOT, command, line_from, rows_of, run
 from tformer.runs import loading
 from tformer.runs.folder import RunFolder, saved_steps
 
@@ -25,11 +24,6 @@ fcntl.flock = flock
 sys.path.insert(0, {str(ROOT)!r})
 """
 LAUNCH_WITHOUT_FLOCK = WITHOUT_FLOCK + "from tformer.cli.main import main; sys.exit(main())"
-
-
-def line_from(stream):
-    assert select.select([stream], [], [], 120)[0], "no answer"
-    return stream.readline().decode()
 
 
 @pytest.mark.slow

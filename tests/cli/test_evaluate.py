@@ -21,11 +21,11 @@ def test_a_typed_name_starts_here_and_is_what_is_scored(cli, trained, tmp_path, 
     assert found["chrf"] == 0 and found["data"].startswith(f"{tmp_path}/an[other]/test.en")
 
 
-def test_the_output_counts_the_named_pairs_that_were_trained_on(cli, trained, corpus_dir):
+def test_the_output_counts_the_named_sources_that_were_trained_on(cli, trained, corpus_dir):
     sides = ((corpus_dir / f"train.{x}").read_text().splitlines()[:2] for x in ("en", "nl"))
-    write_pairs("mixed", [*zip(*sides, strict=True), ("sixty", "qqq")])
+    write_pairs("mixed", [*zip(*sides, strict=True), ("sixty", "qqq"), ("nil", "nul")])
     found = json.loads(cli("evaluate", f"--checkpoint={trained}", "--data.test=mixed").out)
-    assert found["seen_in_training"] == 2
+    assert found["seen_in_training"] == 3
 
 
 def test_a_typed_pattern_starts_here_too(cli, trained, tmp_path):

@@ -2,12 +2,13 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
 
 import tformer
-from tests.helpers import ROOT, assert_trees_close, command, rows_of, run
+from tests.helpers import ROOT, assert_trees_close, command, line_from, rows_of, run
 from tformer.runs.checkpoints import saved_steps
 from tformer.runs.folder import RunFolder
 
@@ -96,3 +97,22 @@ assert set(changed) <= {{"jax_cpu_enable_async_dispatch"}} and warnings.showwarn
     result = run([sys.executable, "-c", script], cwd=ROOT, env=own)
     assert result.returncode == 0, result.stderr
     assert any((tmp_path / "tformer" / "compiled").glob("*train_step*"))
+
+
+@pytest.mark.slow
+def test_ctrl_c_is_answered_while_the_main_thread_runs_no_python(launch_until):
+    """A long hash stands for a compilation: it frees the GIL, and lets no handler run."""
+    script = """
+import hashlib, logging, sys
+from tformer.training.signals import deferred_signals
+logging.basicConfig(level="INFO", stream=sys.stdout, format="%(message)s")
+with deferred_signals(0):
+    print("busy", flush=True)
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
+"""
+    process = launch_until([sys.executable, "-c", script], None, 0, stdout=subprocess.PIPE)
+    assert line_from(process.stdout) == "busy\n"
+    process.send_signal(signal.SIGINT)
+    assert line_from(process.stdout).startswith("Stopping once this step is saved")
+    process.send_signal(signal.SIGINT)
+    assert process.wait(20) == 128 + signal.SIGINT

@@ -43,7 +43,15 @@ def test_a_damaged_folder_is_built_again(damage, name):
 def test_a_cache_that_cannot_be_made_names_the_variable_that_moves_it(tmp_path):
     (tmp_path / "tformer").touch()
     with pytest.raises(TformerError, match=f"cannot write {tmp_path}/tformer.*XDG_CACHE_HOME"):
-        cached_json("values", "key", list)
+        cached_files("folders", "key", dict)
+
+
+def test_evaluate_needs_no_cache_that_it_can_write(cli, trained, tmp_path):
+    (tmp_path / "tformer").touch()
+    result = cli(
+        "evaluate", f"--checkpoint={trained}", "--split=train", "--data.bleu_tokenizer=char"
+    )
+    assert result.status == 0, result.err
 
 
 def test_a_cache_that_is_full_names_it_too_and_keeps_no_remains(tmp_path):

@@ -5,9 +5,9 @@ import http.server
 
 import pytest
 
-from tests.helpers import open_corpus_of, small_config, write_pairs
+from tests.helpers import open_corpus_of, read_corpus, small_config, write_pairs, write_table
 from tests.servers import serving
-from tformer import DataConfig, Experiment, InputError
+from tformer import DataConfig, Experiment, InputError, TokenizerConfig, text_task
 from tformer.data.number_words import dutch, english, split_numbers
 
 
@@ -141,3 +141,22 @@ def test_a_source_with_most_of_the_rows_stays_in_training(tmp_path):
     write_pairs(tmp_path / "c", [(f"p{n}" if n < 3 else "Poem:", f"t{n}") for n in range(100)])
     data = DataConfig(dir=str(tmp_path), train="c", source="en", target="nl", held_out=0.45)
     assert len(list(open_corpus_of(Experiment(data=data), "valid").examples())) == 1
+
+
+def test_a_list_of_names_may_be_longer_than_a_files_name(tmp_path):
+    names = [f"a rather long name for part number {n} of the corpus.tsv" for n in range(10)]
+    for number, name in enumerate(names):
+        (tmp_path / name).write_text(f"{number}\tx")
+    assert read_corpus(tmp_path, ",".join(names)) == [(str(n), "x") for n in range(10)]
+
+
+def test_a_huge_pair_is_dropped_and_shapes_neither_the_vocabulary_nor_validation(tmp_path):
+    def task(name, pairs):
+        write_table(tmp_path / name, pairs)
+        data = DataConfig(dir=str(tmp_path), train=name, held_out=0.5, max_length=32)
+        return text_task(Experiment(data=data, tokenizer=TokenizerConfig(vocab_size=270)))
+
+    pairs = [("one", "een"), ("two", "twee")]
+    for word in "qrs":  # By its text alone, one of these would be held out.
+        found = task("huge.tsv", [*pairs, (f"{word}z " * 400_000, "x")]).tokenizer
+        assert found.to_json() == task("small.tsv", pairs).tokenizer.to_json()

@@ -1,3 +1,4 @@
+import collections
 import gzip
 import json
 import tracemalloc
@@ -8,6 +9,7 @@ import pytest
 import tformer
 from tests.helpers import BRIEF, BRIEF_TRANSLATION, record_of, rows_of, small_config, write_table
 from tformer import ConfigError, DataConfig, Experiment, InputError
+from tformer.data import cache
 from tformer.data.mixture import open_splits
 from tformer.data.number_words import dutch, english
 
@@ -139,7 +141,7 @@ def test_a_mixture_that_cannot_be_meant_is_refused(texts, data, message):
 
 
 @pytest.mark.parametrize(
-    "first, second, is_refused",
+    "first, second, is_shared",
     [
         ({"train": "a.txt"}, {"train": "copy.txt.gz"}, True),
         ({"train": "a.txt", "documents": "lines"}, {"train": "a.txt"}, True),
@@ -149,18 +151,19 @@ def test_a_mixture_that_cannot_be_meant_is_refused(texts, data, message):
     ],
 )
 def test_no_source_trains_on_running_text_that_another_holds_out(
-    tmp_path, first, second, is_refused
+    tmp_path, first, second, is_shared
 ):
     a, b = ("".join(f"{pair[side]}\n" for pair in PAIRS) for side in (0, 1))
     for name, text in {"a": a, "b": b, "both": a + b, "licence": "Free.", "v": "Other."}.items():
         (tmp_path / f"{name}.txt").write_text(text, "utf-8")
     (tmp_path / "copy.txt.gz").write_bytes(gzip.compress(a.encode()))
-    experiment = experiment_on(tmp_path, mixture=[first, second | {"valid": "v.txt"}])
-    if is_refused:
-        with pytest.raises(InputError, match="holds what would be scored of .*a.txt"):
-            open_splits(experiment)
-    else:
-        assert len(open_splits(experiment)["valid"]) == 2
+    splits = open_splits(experiment_on(tmp_path, mixture=[first, second | {"valid": "v.txt"}]))
+    trained, scored = (
+        {line for _, x in parts.values() for (text,) in x.examples() for line in text.splitlines()}
+        for parts in splits.values()
+    )
+    assert len(scored) > 10 and not trained & scored and len(trained) > 370
+    assert any(corpus.overlap for _, corpus in splits["train"].values()) == is_shared
 
 
 def test_a_mistyped_set_or_a_field_that_no_source_reads_is_refused_at_once(cli, texts):
@@ -233,3 +236,19 @@ def test_labelled_text_of_any_set_is_left_out_of_every_source(tmp_path, columns,
     experiment = tformer.load_experiment(experiment, {"train.objective": "classification"})
     for _, corpus in open_splits(experiment)["train"].values():
         assert [each[-2] for each in corpus.examples()] == [f"second {n}" for n in range(2, 9)]
+
+
+def test_a_mixture_reads_each_validation_set_no_more_often_for_having_more_sources(
+    tmp_path, monkeypatch
+):
+    reads, real = collections.Counter(), cache._read_entry
+    monkeypatch.setattr(cache, "_read_entry", lambda x: reads.update([x.parent.name]) or real(x))
+    counts = []
+    for sources in (2, 8):
+        names = [f"{sources} {n}.tsv" for n in range(sources)]
+        for name in names:
+            write_table(tmp_path / name, [(f"{name} {x}", f"{name} {y}") for x, y in PAIRS[:40]])
+        reads.clear()
+        open_splits(experiment_on(tmp_path, 1, train=",".join(names), weights=(1,) * sources))
+        counts.append(reads["splits"] / sources)
+    assert counts[0] == counts[1] > 0

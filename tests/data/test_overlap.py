@@ -1,10 +1,15 @@
+import collections
 import gzip
 import json
+import random
+import re
 
+import numpy as np
 import pytest
 
-from tests.helpers import BRIEF_TRANSLATION, open_corpus_of, small_config, write_table
-from tformer import DataConfig, Experiment, InputError
+from tests.helpers import BRIEF, BRIEF_TRANSLATION, open_corpus_of, small_config, write_table
+from tformer import DataConfig, Experiment, InputError, TrainConfig
+from tformer.data.mixture import open_splits
 
 PAIRS = [(f"source {n}", f"target {n}") for n in range(40)]
 
@@ -27,13 +32,13 @@ def tables(tmp_path):
     return {"dir": str(tmp_path), **{x: f"{x}.tsv" for x in ("train", "valid", "test")}}
 
 
-def test_whole_pairs_of_the_other_splits_are_left_out_of_training(tables):
+def test_the_sources_of_the_other_splits_are_left_out_of_training(tables):
     def rows(**fields):
         return list(
             open_corpus_of(Experiment(data=DataConfig(**tables | fields)), "train").examples()
         )
 
-    assert rows() == PAIRS[1:-3]
+    assert rows() == PAIRS[2:-3]
     assert not set(rows(valid="")) & set(PAIRS[-3:])
     with pytest.raises(InputError, match="100% of .* in data.valid.*--data.keep_overlap"):
         rows(valid="train.tsv")
@@ -44,7 +49,7 @@ def test_whole_pairs_of_the_other_splits_are_left_out_of_training(tables):
 def test_the_results_count_them(cli, tables, tmp_path):
     flags = [f"--data.{name}={value}" for name, value in tables.items()]
     results = json.loads(cli(*BRIEF_TRANSLATION, *flags, f"--workdir={tmp_path}/run").out)
-    assert results["valid"]["dropped_overlap"] == 5
+    assert results["valid"]["dropped_overlap"] == 6
 
 
 def test_a_second_copy_of_a_book_does_not_teach_its_held_out_end(tmp_path):
@@ -63,3 +68,127 @@ def test_a_copy_of_the_test_book_is_neither_trained_on_nor_held_out(tmp_path):
     train, valid = (text_of(tmp_path, split, test="test.txt") for split in ("train", "valid"))
     assert train + valid == book("emma")
     assert "moby" not in text_of(tmp_path, "train", valid="test.txt", max_rows=150)
+
+
+def chat(prompt, *replies):
+    turns = [x for reply in replies for x in (("user", prompt), ("assistant", reply))]
+    return {"messages": [{"role": role, "content": content} for role, content in turns]}
+
+
+def around(before, prompt, reply):
+    return {"messages": [*before, *chat(prompt, str(reply))["messages"]]}
+
+
+# For each form of data: its rows about a key, the settings that read them, and the encoder layers.
+FORMS = {
+    "pairs": (lambda key, n: [{"q": key, "a": f"{n}"}], {"source": "q", "target": "a"}, 1),
+    "prompts": (lambda key, n: [{"q": key, "a": f"{n}"}], {"source": "q", "target": "a"}, 0),
+    "replies": (lambda key, n: [chat(key, f"{n}"), chat(key.upper(), f"{n}!")], {}, 0),
+    "logs": (lambda key, n: [chat(key, *["so", f"{n}", "well"][:x]) for x in (1, 2, 3)], {}, 0),
+    "greeted": (lambda key, n: [around(chat("Hi", "Yes?")["messages"], key, n)], {}, 0),
+    "briefed": (lambda key, n: [around([{"role": "system", "content": key}], "Go.", n)], {}, 0),
+    "labels": (lambda key, n: [{"text": key, "label": f"{n % 2}"}], {"label": "label"}, 0),
+    "texts": (lambda key, n: [{"text": key}], {}, 0),
+    "documents": (lambda key, n: [{"text": f"{n}\n{key * 5}\n{n}"}], {}, 0),
+    "running text": (lambda key, n: [f"{key * 5}\n"], {}, 0),
+    "ids": (
+        lambda key, n: [[*map(ord, key + "".join(random.Random(key).choices("ab", k=99)) + key)]],
+        {},
+        0,
+    ),
+}
+
+
+def write_rows(path, rows):
+    if isinstance(rows[0], list):
+        np.save(path := path.with_suffix(".npy"), np.concatenate(rows))
+    elif isinstance(rows[0], str):
+        (path := path.with_suffix(".txt")).write_text("".join(rows))
+    else:
+        (path := path.with_suffix(".jsonl")).write_text("\n".join(map(json.dumps, rows)))
+    return path.name
+
+
+def keys_in(parts):
+    """How often the texts or the ids of these parts spell each key."""
+    texts = [cell for _, x in parts.values() for example in x.examples() for cell in example]
+    arrays = [ids for _, x in parts.values() if x.mapped for ids in x.mapped.arrays]
+    text = " ".join([*texts, *("".join(map(chr, ids)) for ids in arrays)])
+    return collections.Counter(re.findall(r"<key \d+>", text.lower()))
+
+
+@pytest.mark.parametrize("layout", ["joined", "weighted", "named"])
+@pytest.mark.parametrize("form", FORMS)
+def test_no_source_of_any_form_is_trained_on_a_key_that_is_scored(tmp_path, form, layout):
+    rows_about, fields, encoder_layers = FORMS[form]
+    draws = random.Random(f"{form} {layout}")
+    keys = [f"<key {draws.randrange(10**9)}>" for _ in range(300)]
+
+    def file(name, chosen):
+        rows = [row for key in chosen for row in rows_about(key, draws.randrange(10**6))]
+        return write_rows(tmp_path / name, rows)
+
+    data = {"train": f"{file('a', keys[:200])},{file('b', keys[::-1])}", **fields}
+    data |= {"weights": (1, 1)} if layout == "weighted" else {}
+    data |= (
+        {"valid": file("v", keys[50:60]), "test": file("t", keys[-9:])} if layout == "named" else {}
+    )
+    experiment = Experiment(
+        model=small_config(encoder_layers=encoder_layers),
+        data=DataConfig(dir=str(tmp_path), **data),
+        train=TrainConfig(objective="classification" if form == "labels" else None),
+    )
+    trained, *scored = map(keys_in, open_splits(experiment).values())
+    whole = {"running text": 5, "ids": 2}.get(form, 1)  # A border may cut one key's text in two.
+    scored = {key for split in scored for key in split if split[key] >= whole}
+    assert len(scored) >= 9 and not scored & trained.keys()
+    assert len(trained) >= len(keys) - len(scored) - 2
+
+
+def test_a_second_copy_of_a_shard_does_not_teach_its_held_out_end(tmp_path):
+    ids = np.random.RandomState(0).permutation(100_000)
+    for name in "ab":
+        np.save(tmp_path / f"{name}.npy", ids)
+    data = DataConfig(dir=str(tmp_path), train="*.npy")
+    splits = open_splits(Experiment(model=small_config(encoder_layers=0), data=data))
+    train, valid = (np.concatenate(x[""].corpus.mapped.arrays).tolist() for x in splits.values())
+    assert train == 2 * ids[:90_000].tolist() and valid == ids[90_000:].tolist()
+
+
+def test_a_sample_of_a_books_lines_is_left_out_but_no_common_phrase(tmp_path):
+    lines = [f"This is line number {n} of a rather dull book.\n" for n in range(200)]
+    refrain = "And so they all lived happily ever after.\n"
+    (tmp_path / "books").write_text("".join(lines) + 11 * refrain)
+    (tmp_path / "valid.txt").write_text(refrain + "".join(lines[::10]).upper())
+    kept = "".join(x for n, x in enumerate(lines) if n % 10) + 11 * refrain
+    assert text_of(tmp_path, "train", valid="valid.txt") == kept
+
+
+def test_a_list_of_short_lines_is_left_out_if_most_of_it_is_in_the_training_text(tmp_path):
+    names = [f"name {n}\n" for n in range(200)]
+    (tmp_path / "books").write_text("".join(names))
+    (tmp_path / "valid.txt").write_text("".join(names[::10]).replace(" ", "  "))
+    kept = "".join(x for n, x in enumerate(names) if n % 10)
+    assert text_of(tmp_path, "train", valid="valid.txt") == kept
+    (tmp_path / "valid.txt").write_text("name 7\nand two\nother lines\n")
+    assert text_of(tmp_path, "train", valid="valid.txt") == "".join(names)
+
+
+def test_keep_overlap_holds_out_some_replies_to_a_prompt_that_all_share(tmp_path):
+    name = write_rows(tmp_path / "a", [chat("Tell a joke.", f"Joke {n}") for n in range(40)])
+    data = DataConfig(dir=str(tmp_path), train=name, keep_overlap=True)
+    splits = open_splits(Experiment(model=small_config(encoder_layers=0), data=data))
+    assert [len([*x[""].corpus.examples()]) for x in splits.values()] == [38, 2]
+
+
+@pytest.mark.slow
+def test_the_ends_of_a_book_are_counted_as_left_out_and_as_seen(cli, tmp_path):
+    lines = book("moby", 400).splitlines(keepends=True)
+    for name, part in {"books": lines, "last.txt": lines[-40:], "first.txt": lines[:100]}.items():
+        (tmp_path / name).write_text("".join(part))
+    assert text_of(tmp_path, "train", valid="last.txt") == "".join(lines[:-40])
+    data = f"--data.dir={tmp_path}", "--data.train=books", "--data.valid=last.txt"
+    results = cli("--experiment=language_model", *BRIEF, *data, f"--workdir={tmp_path}/run").out
+    assert json.loads(results)["valid"]["dropped_overlap"] == 1
+    found = cli("evaluate", f"--checkpoint={tmp_path}/run", f"--data.test={tmp_path}/first.txt")
+    assert json.loads(found.out)["seen_in_training"] == 100

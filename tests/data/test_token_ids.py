@@ -112,7 +112,7 @@ def test_ids_train_and_score_as_the_text_that_they_spell(tmp_path, letters, kind
         ("x.npy", IDS / 2, {}, "holds float64"),
         ("x.npy", IDS.reshape(8, -1).T, {}, "in Fortran's order"),
         ("x.npy", np.array([[1], [2, 3]], object), {}, "cannot read .* as token ids"),
-        ("x.npy", IDS, {"valid": "x.npy"}, "is trained on, and holds what would be scored"),
+        ("x.npy", IDS, {"valid": "x.npy"}, "100% of .* is in data.valid too"),
         ("x.npy", IDS, {"stacks": (1, 1)}, "train a model with one stack"),
         ("x.npy", IDS, {"stacks": (1, 0)}, "to mask them, give their --tokenizer.file"),
         ("x.bin", IDS.astype(np.uint32).tobytes(), {}, "--data.format=uint32"),
@@ -129,7 +129,7 @@ def test_ids_train_and_score_as_the_text_that_they_spell(tmp_path, letters, kind
         ),
         (
             "x.jsonl",
-            b'{"input_ids": [1, 2], "labels": [-100, 2]}\n' * 2,
+            b'{"input_ids": [1, 2], "labels": [2, -100]}\n' * 2,
             {},
             "line 1: its labels differ",
         ),

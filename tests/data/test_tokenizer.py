@@ -194,3 +194,8 @@ def test_a_stream_keeps_spaces_that_belong_to_the_token_before(tmp_path):
     tokenizer = Tokenizer(tmp_path / "own.json")
     prompt, rest = tokenizer.encode_batch(["we", "are poor"])
     assert "".join(tokenizer.decode_stream(rest, prompt)) == " are poor"
+
+
+def test_of_a_huge_text_only_a_start_is_encoded_that_is_too_long_already(letters):
+    short, huge = letters.encode_starts(["a cat", "a cat " * 10**6], 100)
+    assert short == letters.encode("a cat") and 100 < len(huge) < 10**5

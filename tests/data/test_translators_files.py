@@ -2,6 +2,7 @@
 
 import datetime
 import gzip
+import tracemalloc
 
 import openpyxl
 import pytest
@@ -52,12 +53,16 @@ def test_a_workbooks_columns_are_never_guessed(tmp_path, fields, message):
         read(tmp_path, workbook(tmp_path, first=ROWS, second=ROWS), **fields)
 
 
-def test_a_stray_cell_in_the_far_corner_is_refused(tmp_path):
-    book = openpyxl.Workbook()
-    book.active["A1"] = book.active["XFD1048576"] = "en"
-    book.save(tmp_path / "a.xlsx")
-    with pytest.raises(InputError, match="as a workbook: Cell limit"):
-        read(tmp_path, "a.xlsx", **NAMES)
+@pytest.mark.parametrize("corner", ["CL1048576", "XFD1048576"])
+def test_a_stray_cell_far_down_costs_little_and_changes_no_other(tmp_path, corner):
+    rows = [["My pairs"], [], *ROWS, [datetime.date(2020, 1, 2), True], [1.5, "#N/A"]]
+    name = workbook(tmp_path, first=rows, hidden=ROWS)
+    expected, book = read(tmp_path, name, **NAMES), openpyxl.load_workbook(tmp_path / name)
+    book["first"][corner] = " "
+    book.save(tmp_path / name)
+    tracemalloc.start()
+    assert read(tmp_path, name, **NAMES) == expected
+    assert tracemalloc.get_traced_memory()[1] < 10_000_000 and not tracemalloc.stop()
 
 
 TMX = """<?xml version="1.0" encoding="{}"?>
@@ -77,6 +82,19 @@ UNITS = [("one & two", "één & twee"), ("alone!", "")]
 def test_a_translation_memory_gives_its_segments_without_markup(tmp_path, encoding, fields):
     data = gzip.compress(TMX.format(encoding).encode(encoding))
     assert read(tmp_path, "a.tmx.gz", data, **fields) == UNITS
+
+
+@pytest.mark.parametrize(
+    "segment, text",
+    [
+        ('one<ph type="lb">&lt;br/&gt;</ph>two', "one two"),
+        ("one.<ut>\\tab</ut><ph/>Two <ph/>three", "one. Two three"),
+        ("un<bpt>b</bpt>like<ept>b</ept>ly", "unlikely"),
+    ],
+)
+def test_markup_that_stands_between_words_parts_them(tmp_path, segment, text):
+    memory = TMX.format("utf-8").replace("alone", segment)
+    assert read(tmp_path, "a.tmx", memory, **NAMES)[1] == (f"{text}!", "")
 
 
 def test_the_source_language_may_be_given_without_its_region(tmp_path):

@@ -1,10 +1,19 @@
 """Heads for sequence classification against `transformers`, and `embed` against its peer."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import tformer
-from tests.interop.theirs import SIZES, edit_json, their_label_logits, write_folder, write_tokenizer
+from tests.interop.theirs import (
+    CORPUS,
+    SIZES,
+    edit_json,
+    their_label_logits,
+    write_folder,
+    write_tokenizer,
+)
 from tformer.interop.families import FAMILIES
 
 TEXTS = ["The cat sat.", "It 's café, twenty-one. Use .NET ?", "a"]
@@ -91,3 +100,26 @@ def test_each_pooling_of_a_folder_is_followed(model_type, tmp_path):
     dense.save(str(tmp_path / "dense"), create_model_card=False)
     with pytest.raises(tformer.InputError, match="Dense"):
         tformer.load(tmp_path / "dense").embed(TEXTS)
+
+
+@pytest.mark.torch
+def test_a_fine_tuned_run_and_its_export_keep_the_pooling(tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    base = modules.Transformer(str(write_folder(tmp_path / "base", "bert")), max_seq_length=9)
+    original = SentenceTransformer(modules=[base, modules.Pooling(16, "cls"), modules.Normalize()])
+    original.save(str(tmp_path / "st"), create_model_card=False)
+    (tmp_path / "a.txt").write_text("\n".join(CORPUS))
+    flags = {"train.init_from": f"{tmp_path}/st", "data.train": f"{tmp_path}/a.txt"}
+    flags |= {"train.steps": 1, "optimizer.learning_rate": 0.002, "data.max_length": 16}
+    tformer.train(tformer.load_experiment("finetune", flags), tmp_path / "run")
+    shutil.rmtree(tmp_path / "st")
+    tuned = tformer.train(
+        tformer.load_experiment("finetune", flags | {"train.steps": 2}), tmp_path / "run"
+    )
+    tformer.export(tuned, tmp_path / "hf")
+    expected = SentenceTransformer(str(tmp_path / "hf")).encode(TEXTS, batch_size=1)
+    assert (expected * original.encode(TEXTS)).sum(1) == pytest.approx(1, abs=0.05)
+    for model in (tuned, tformer.load(tmp_path / "hf")):
+        np.testing.assert_allclose(model.embed(TEXTS), expected, atol=1e-4)

@@ -200,3 +200,9 @@ def test_a_vocabulary_as_windows_saves_it_follows_its_settings_and_added_tokens(
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "added_tokens.json").write_text('{"covid19": 9}')
     assert tformer.load(folder).tokenizer.encode("Cat 中文 covid19 [PAD]") == [5, 7, 8, 9, 0]
+
+
+def test_a_peft_adapter_beside_the_weights_is_refused(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(tformer.InputError, match="peft adapter.*merge_and_unload"):
+        tformer.load(folder)

@@ -35,7 +35,9 @@ def experiment_on(path, **overrides):
     "spellings, expected",
     [
         (["good", "Bad", " good ", "GOOD", "", "Bad"], ("Bad", "good")),
-        (["10", "2.0", "2", "-1", "1.000e+01", "２"], ("-1", "2", "10")),
+        (["10", "2.0", "2", "-3", "-1", "1.000e+01", "２"], ("-3", "-1", "2", "10")),
+        (["pos", "neg", "pos.", '"""neg"""'], ("neg", "pos")),
+        (["C", "C++", "C#", "none"], ("C", "C#", "C++", "none")),
     ],
 )
 def test_labels_are_one_whatever_their_case_and_numbers_rise(tmp_path, spellings, expected):
@@ -48,7 +50,13 @@ def test_labels_are_one_whatever_their_case_and_numbers_rise(tmp_path, spellings
     [
         ("text,class", ROWS, "no column 'label': choose --data.label"),
         ("text,label", ROWS[::2], "has only the label 'en'"),
-        ("text,label", [("a", "0"), ("b", "1"), ("c", "NaN")], "'NaN' is no whole number"),
+        ("text,label", [("a", "0"), ("b", "1"), ("c", "two")], "'two' is no whole number"),
+        ("text,label", [("a", "-1"), ("b", "1")], "'-1', which may be a class.*--model.labels"),
+        ("text,label", [("a", "-1"), ("b", "0"), ("c", "1")], "'-1', which may be a class"),
+        ("text,label", [("a", "-"), ("b", "+"), ("c", "0")], "'-', which may be a class"),
+        ("text,label", [("a", "NA"), ("b", "EU"), ("c", "AS")], "as NA,as,eu or as as,eu"),
+        ("text,label", [("a", "?"), ("b", "."), ("c", "!")], r"'\?', which may be a class"),
+        ("text,label", [("a", "None"), ("b", "Mild"), ("c", "Bad")], "'None', which may be"),
         ("text,label", [("a", "3.8"), ("b", "2.5")], "There is no regression"),
         ("text,label", [("a", "en"), ("b", "fr")], "valid.csv has the label 'nl'"),
     ],
@@ -57,6 +65,37 @@ def test_unusable_labels_are_refused(tmp_path, header, rows, message):
     valid = {"data.valid": str(write_csv(tmp_path / "valid.csv", ROWS))}
     with pytest.raises(tformer.InputError, match=message):
         with_labels(experiment_on(write_csv(tmp_path / "a.csv", rows, header), **valid))
+
+
+def labelled_task(path, labels, **overrides):
+    write_csv(path, [(english(n), x) for n, x in enumerate(labels)])
+    data = {"data.valid": str(path), "data.keep_overlap": True, "tokenizer.kind": "characters"}
+    return tformer.text_task(experiment_on(path, **data | overrides))
+
+
+def targets_of(task):
+    batch = task.batch(1, rows=slice(task.rows_per_epoch))
+    return sorted(batch["targets"][batch["weights"] > 0].tolist())
+
+
+@pytest.mark.parametrize("classes", ["0 1 2", "bad good neutral"])
+@pytest.mark.parametrize("mark", ["-1", "-1.0", "-", "N/A", "NA", "nan", "NULL", "#N/A"])
+def test_a_row_that_is_marked_as_unlabelled_is_dropped_and_counted(tmp_path, caplog, classes, mark):
+    with caplog.at_level("INFO", "tformer"):
+        task = labelled_task(tmp_path / "a.csv", [*classes.split(), mark, mark])
+    assert targets_of(task) == [0, 1, 2] and "dropped 2 with an empty side" in caplog.text
+
+
+@pytest.mark.parametrize("labels, expected", [(("-1", "0", "1"), [0, 1, 2]), (("0", "1"), [0, 1])])
+def test_the_models_labels_settle_what_is_a_class(tmp_path, labels, expected):
+    task = labelled_task(tmp_path / "a.csv", ["-1", "0", "1"], **{"model.labels": labels})
+    assert targets_of(task) == expected
+
+
+def test_the_count_of_cut_texts_outlives_the_first_tokenizing(tmp_path, caplog):
+    for _ in range(2):
+        labelled_task(tmp_path / "a.csv", "ababa", **{"data.max_length": 4})
+    assert caplog.text.count("3 training texts lose their end") == 2
 
 
 def test_a_label_has_no_part_in_what_is_held_out_or_left_out(tmp_path):

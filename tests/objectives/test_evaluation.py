@@ -77,3 +77,11 @@ def test_masked_tokens_are_validated_alike_at_any_rate_of_training(letters):
         model.objective.evaluate(model, text, experiment, final=True) for experiment in rates
     )
     assert low == high
+
+
+def test_bleu_is_null_only_if_no_reference_has_four_words():
+    def bleu(output, reference):
+        return translation_scores([output], [reference], tformer.DataConfig())["bleu"]
+
+    assert bleu("een twee drie", "een twee drie") is None
+    assert bleu("een twee drie", "een twee drie vier") == 0

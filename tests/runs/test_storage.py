@@ -97,3 +97,17 @@ def test_only_a_committed_checkpoint_counts(run):
 def test_other_addresses_are_refused(name):
     with pytest.raises(tformer.ConfigError, match="gs://BUCKET/PATH"):
         RunFolder(name)
+
+
+def test_a_folder_that_is_opened_again_is_listed_anew(run, monkeypatch):
+    listings, listed = {}, Bucket.ls
+
+    def remembered(self, path, *rest, **keywords):
+        """As Google's file system lists, unless its cache is cleared."""
+        return listings.setdefault((path, str(keywords)), listed(self, path, *rest, **keywords))
+
+    monkeypatch.setattr(Bucket, "ls", remembered)
+    monkeypatch.setattr(Bucket, "invalidate_cache", lambda self: listings.clear())
+    for step in (1, 2):
+        Bucket().pipe(f"bucket/my run/checkpoints/{step}/commit_success.txt", b"")
+        assert saved_steps(RunFolder("gs://bucket/my run"))[-1] == step

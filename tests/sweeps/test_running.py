@@ -357,3 +357,11 @@ def test_print_trials_refuses_a_metric_that_the_sweep_would(tmp_path, metric, me
         cwd=tmp_path,
     )
     assert result.returncode == 2 and message in result.stderr and not result.stdout
+
+
+def test_score_test_is_refused_where_there_is_no_test_split(corpus_dir, tmp_path):
+    own = line_with(lambda *_: {"splits": ("valid",)})
+    for experiment in (own, tiny_experiment(corpus_dir, {"data.test": ""})):
+        with pytest.raises(tformer.ConfigError, match="no test text to score"):
+            tformer.sweep(experiment, tmp_path, [{}], score_test=True)
+    assert not list(tmp_path.iterdir())

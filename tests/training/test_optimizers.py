@@ -88,3 +88,17 @@ def test_an_optimizer_that_keeps_its_rate_in_its_state_learns(tmp_path):
     start = experiment.task(experiment).init(None)["layer"]["kernel"]
     found = tformer.train(experiment, tmp_path).params["layer"]["kernel"]
     assert np.abs(found - start).mean() > 0.1
+
+
+def test_muon_leaves_the_matrices_outside_the_blocks_to_nadam():
+    head, gradient = {"kernel": normal(0, 4, 6)}, normal(1, 4, 6)
+    params = {"classifier": head, "pooler": head, "embedding": {"transform": head}, "encoder": head}
+    experiment = tformer.Experiment(optimizer=tformer.OptimizerConfig(name="muon"))
+    optimizer = tformer.built_in_optimizer(experiment, 1.0)
+    found, _ = jax.jit(optimizer.update)(
+        jax.tree.map(lambda _: gradient, params), optimizer.init(params), params
+    )
+    nadam = optax.nadam(1.0, 0.9, 0.98, 1e-9)
+    expected, _ = nadam.update(gradient, nadam.init(gradient))
+    assert not np.allclose(found.pop("encoder")["kernel"], expected, atol=0.1)
+    assert_trees_close(jax.tree.leaves(found), [expected] * 3, 1e-5)

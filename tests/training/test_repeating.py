@@ -115,3 +115,12 @@ def test_selecting_by_a_metric_that_validation_lacks_loses_no_step(cli):
     assert "which has loss, nearness" in cli(LINE, "--train.select=max:f1").err
     result = cli(LINE, "--train.select=max:nearness")
     assert json.loads(result.out)["valid"]["step"] == 6 and "train 1/6" not in result.err
+
+
+@pytest.mark.parametrize("schedule, is_told", [("linear", True), ("constant", False)])
+def test_more_steps_on_a_decayed_rate_are_told_with_the_branch_that_avoids_it(
+    cli, schedule, is_told
+):
+    cli(LINE, f"--optimizer.schedule={schedule}", "--train.steps=3")
+    log = cli(LINE, f"--optimizer.schedule={schedule}", "--train.steps=9").err
+    assert ("goes from 0.025 to 0.06" in log) == ("--train.branch_from=" in log) == is_told

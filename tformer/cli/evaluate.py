@@ -85,7 +85,7 @@ def _check_no_source_is_chosen(arguments: Arguments, run: "RunFolder | None") ->
 def _seen_in_training(sets: "Parts", experiment: Experiment, run: "RunFolder") -> "Metrics":
     """Counts the examples of `sets` that the run trained on, if its data is still on this disk."""
     from tformer.data.mixture import fingerprint_of, open_split
-    from tformer.data.overlap import count_shared
+    from tformer.data.overlap import Scored
 
     record = run.record()
     data = {name: x for name, x in given_values(record).items() if name.startswith("data.")}
@@ -95,10 +95,10 @@ def _seen_in_training(sets: "Parts", experiment: Experiment, run: "RunFolder") -
         return {}
     with contextlib.suppress(TformerError):
         sources = open_split(ran, "train")
-        pairs = [(x.corpus, y.corpus) for x in sets.values() for y in sources.values()]
-        are_alike = all(not (x.mapped or y.mapped) and x.holds_ids == y.holds_ids for x, y in pairs)
-        if are_alike and fingerprint_of(sources) == record["fingerprints"]["train"]:
-            return {"seen_in_training": sum(count_shared(*pair) for pair in pairs)}
+        scored, trained = ([x.corpus for x in parts.values()] for parts in (sets, sources))
+        forms = {(bool(x.mapped), x.holds_ids) for x in [*scored, *trained]}
+        if len(forms) == 1 and fingerprint_of(sources) == record["fingerprints"]["train"]:
+            return {"seen_in_training": Scored({"test": scored}).count_in(trained)}
     return {}
 
 
@@ -122,7 +122,7 @@ def _by_own_task(
     if split in _named_splits(arguments):
         named = {"data": getattr(experiment.data, split)}
         return named | evaluate(task, model.params, split, final=True)
-    _check_unchanged(arguments, experiment, run, split, task.fingerprints.get(split))
+    _check_unchanged(arguments, experiment, run, split, task.fingerprints.get(split, ""))
     return evaluate(task, model.params, split, final=True)
 
 
@@ -153,13 +153,16 @@ def _check_unchanged(
     experiment: Experiment,
     run: "RunFolder | None",
     split: str,
-    fingerprint: str | None,
+    fingerprint: str,
 ) -> None:
     """Refuses a split whose fingerprint is not the run's, unless a flag asks to read it anew."""
-    known = run.record().get("fingerprints", {}).get(split) if run else None
+    from tformer.runs.resuming import data_changes
+
+    known = run.record().get("fingerprints", {}) if run else {}
     is_held_out = split == "valid" and any(x.train and not x.valid for x in experiment.data.mixed)
     is_asked = not is_held_out and any(has_role(x, Role.READING) for x in arguments.overrides)
-    if known in (None, fingerprint) or is_asked:
+    now = known | {split: fingerprint}
+    if not run or is_asked or not data_changes(run.record(), experiment, now):
         return
     cause = f"the {split} data is not what it was when the run trained"
     if is_held_out:

@@ -50,7 +50,7 @@ def input_rows(arguments: Arguments, column: str, second: str | None = None) -> 
             flags = "--data.source" + " and --data.target" * are_pairs
             raise ConfigError(f"say with {flags} which column of {name} to read")
     data = dataclasses.replace(data, source=column or "1", target=second or "2" * are_pairs)
-    corpus = open_corpus(data, "test", 1 + are_pairs)
+    corpus = open_corpus(data, "test", 1 + are_pairs, is_input=True)
     check_not_read(arguments, corpus.files)
     if corpus.holds_ids:
         raise InputError(f"{name} holds token ids, and this command reads text")

@@ -18,19 +18,21 @@ from tformer.config.experiment import (
 )
 from tformer.config.fields import Suggested, cleaned_values, from_json
 from tformer.config.format_1 import upgraded
+from tformer.config.format_2 import with_former_values
 from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
 if TYPE_CHECKING:
     from etils import epath
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DEFAULTS = flatten(Experiment())
 Record = dict[str, Any]
 
 _SECTIONS = (*SECTIONS, "options")
 _KINDS = {
     **dict.fromkeys([*_SECTIONS, "fingerprints", "inputs", "costs", "lengths", "versions"], dict),
+    "pooling": dict,
     **dict.fromkeys(["derived", "suggested", "ignored", "own_code", "stages"], list),
     **{
         "format_version": int,
@@ -175,7 +177,8 @@ def read_record(path: "Path | epath.Path") -> Record:
             from_record(record)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
-    return upgraded(record) if record["format_version"] == 1 else record
+    record = upgraded(record) if record["format_version"] == 1 else record
+    return with_former_values(record) if record["format_version"] <= 2 else record
 
 
 def _is_stage(stage: Any) -> bool:

@@ -1,6 +1,7 @@
 """The sections of an experiment that say how to train a model and decode with it."""
 
 import dataclasses
+import datetime
 import math
 import re
 from collections.abc import Mapping
@@ -52,7 +53,7 @@ class DataConfig(Section):
     source: str = field(
         "",
         "Where the source text or the prompt is: a column's name or number, or the extension of a "
-        "line-aligned file.",
+        "line-aligned file. A+B joins the columns A and B, with an empty line between them.",
         Role.READING | Role.PER_SOURCE,
     )
     target: str = field(
@@ -66,6 +67,19 @@ class DataConfig(Section):
         "The column of labels, to classify a text or a pair of source and target. Unset: the "
         "column named label.",
         Role.READING | Role.PER_SOURCE,
+    )
+    ignore: tuple[str, ...] = field(
+        (),
+        "Fields of the records or of their messages that make no difference to what is learned. "
+        "tformer refuses an unknown field of a conversation or beside token ids, unless it is "
+        "listed here. * stands for all unknown ones.",
+        Role.READING | Role.INCIDENTAL | Role.TRAINING,
+    )
+    date: str = field(
+        "",
+        "The day that a chat template takes for today, as 2026-12-31, in training and whenever the "
+        "run's model is used. A run fills in the day on which it starts.",
+        Role.BOOKKEEPING,
     )
     mixture: tuple[FieldValues, ...] = field(
         (),
@@ -186,6 +200,10 @@ class DataConfig(Section):
             raise ConfigError(
                 f"data.encoding={self.encoding!r} is unknown: try utf-8, cp1252 or utf-16-le"
             ) from None
+        try:
+            datetime.date.fromisoformat(self.date or "2026-12-31")
+        except ValueError:
+            raise ConfigError(f"data.date must be like 2026-12-31, not {self.date!r}") from None
         if len(self.delimiter) > 1 or self.delimiter in ('"', "\n", "\r"):
             raise ConfigError(
                 f"data.delimiter must be one character, as in ';' or $'\\t', not {self.delimiter!r}"
@@ -333,6 +351,11 @@ class OptimizerConfig(Section):
         only_for={"name": ("muon", "sgd")},
         at_least=0,
         below=1,
+    )
+    adam_parts: tuple[str, ...] = field(
+        ("embedding", "pooler", "classifier"),
+        "The top-level parts of the parameters whose matrices Muon leaves to NAdamW too.",
+        only_for={"name": ("muon",)},
     )
     beta1: float = field(
         0.9,
@@ -513,6 +536,12 @@ class TrainConfig(Section):
         (),
         "The matrices that LoRA adapts (its target modules), as in */query,*/value. Unset: all in "
         "the blocks.",
+        Role.OF_WEIGHTS,
+    )
+    lora_chat_tokens: bool = field(
+        True,
+        "Under LoRA on conversations, also train the embeddings of the chat template's special "
+        "tokens. A base model may never have learned the one that ends a reply.",
         Role.OF_WEIGHTS,
     )
     base_dtype: Literal["float32", "bfloat16"] = field(

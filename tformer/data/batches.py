@@ -18,12 +18,14 @@ class Encoded(NamedTuple):
 
     The encoder of an encoder-decoder reads `source`. The last stack reads `tokens`, and must
     predict each of `targets` that is not `UNSCORED`. The last `second` tokens have token type 1.
+    It `is_cut` if its text has lost its end.
     """
 
     tokens: list[int]
     targets: list[int]
     source: list[int]
     second: int = 0
+    is_cut: bool = False
 
     def in_windows(self, length: int) -> Iterator["Encoded"]:
         """The example in consecutive parts of up to `length` tokens, but those with no target."""

@@ -41,13 +41,16 @@ def cache_folder(name: str) -> Path:
 
     The cache holds the user's text, so only they can open it.
     """
-    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tformer"
-    with caching(), writing(root):
+    with caching(), writing(root := _root()):
         root.mkdir(0o700, parents=True, exist_ok=True)
         if root.stat().st_mode & 0o077:
             root.chmod(0o700)
         (root / name).mkdir(exist_ok=True)
     return root / name
+
+
+def _root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tformer"
 
 
 def fingerprint(*parts: object) -> str:
@@ -71,11 +74,14 @@ def file_fingerprint(path: Path) -> str:
 
 
 def cached_json(name: str, key: str, compute: Callable[[], Any]) -> Any:
-    """The result of `compute()` after a round trip through JSON, computed once for each key."""
-    path = cache_folder(name) / f"{key}.checked.json"
-    if (value := _read_entry(path)) is None:
+    """The result of `compute()` after a round trip through JSON, computed once for each key.
+
+    Where the cache cannot be written, it is computed each time.
+    """
+    if (value := _read_entry(path := _root() / name / f"{key}.checked.json")) is None:
         value = json.loads(json.dumps(compute()))
-        with caching():
+        with contextlib.suppress(WriteError):
+            cache_folder(name)
             _write_entry(path, value)
     return value
 

@@ -1,9 +1,11 @@
 """Which columns of a table or a record hold the text."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from tformer.config.sections import DataConfig
+from tformer.data.fields import SWITCHES, WEIGHTS, is_switched_off, unknown_fields, unread_error
 from tformer.data.files import warn_once
 from tformer.errors import ConfigError, InputError
 
@@ -12,6 +14,7 @@ Example = tuple[str, ...]  # A text alone, or a source and its target; then any 
 IDS = "input_ids"  # A column of this name holds token ids.
 CONVERSATIONS = ("messages", "conversations", "conversation")  # Such columns may hold chat.
 HEAD_ROWS = 100  # The header, or the columns of records, must show within this many rows.
+_OF_INSTRUCTIONS = ("input", "context", "system")  # These belong to the prompt beside them.
 
 
 class UnnamedColumnError(InputError):
@@ -28,11 +31,15 @@ class Columns:
 
     Each of `names` is a header's name or a number from 1. With no `names`, the file must make the
     choice obvious. If they are `labelled`, the last column holds the label.
+
+    In data to learn from, other columns can turn a row's loss off, unless they are `ignored`. In a
+    model's input they cannot, and `ignored` is None.
     """
 
     count: int
     names: tuple[str, ...]
     labelled: bool = False
+    ignored: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, config: DataConfig, count: int, labelled: bool = False) -> "Columns":
@@ -52,7 +59,9 @@ class Columns:
             raise ConfigError("data.source and data.target count columns from 1, not from 0")
         if labelled and names[-1].casefold() in (name.casefold() for name in names[:-1]):
             raise ConfigError(f"the column {names[-1]} cannot be both the text and data.label")
-        return cls(count + labelled, names, labelled)
+        return cls(
+            count + labelled, names, labelled, tuple(x.strip().casefold() for x in config.ignore)
+        )
 
     @property
     def numbered(self) -> bool:
@@ -100,6 +109,22 @@ class Columns:
                 )
         return [indices[0] for indices in matches]
 
+    def carries_loss(self, others: Mapping[str, Any], origin: object) -> bool:
+        """Whether a row is learned, by the fields beside its text, which have folded keys."""
+        if self.ignored is None:
+            return True
+        if "instruction" in map(str.casefold, self.names):
+            for name in unknown_fields({x: others.get(x) for x in _OF_INSTRUCTIONS}, self.ignored):
+                raise InputError(
+                    f"{origin} has {name!r} beside its instruction: read both with "
+                    f"--data.source=instruction+{name}, or pass --data.ignore={name}"
+                )
+        if names := unknown_fields({x: others.get(x) for x in WEIGHTS}, self.ignored):
+            raise unread_error(str(origin), names)
+        # Beside a lone text, a label of false is its class.
+        is_lone = self.count == 1 and not (self.conversation or self.are_ids)
+        return not is_switched_off(others, [*self.ignored, *["label"] * is_lone])
+
     def unnamed(self, header: Sequence[str], origin: object) -> InputError:
         """The error that asks the user to name the columns, where the choice is not obvious."""
         flags = "--data.source and --data.target" if self.count == 2 else "--data.target"
@@ -109,10 +134,20 @@ class Columns:
         )
 
 
-def examples_in(rows: Iterable[list[str]], indices: Sequence[int]) -> Iterator[Example]:
-    """The cells at `indices` of each row that is not blank. A missing cell is empty text."""
+def examples_in(
+    rows: Iterable[list[str]], header: Sequence[str], columns: Columns, origin: object
+) -> Iterator[Example]:
+    """The `columns` of each row that is not blank.
+
+    A missing cell is empty text, and so is each cell of a row that carries no loss.
+    """
+    indices = columns.find(header, origin, nested=False)
+    names = enumerate(() if columns.numbered else (x.strip().casefold() for x in header))
+    others = {x: at for at, x in names if x in SWITCHES + _OF_INSTRUCTIONS and at not in indices}
     for cells in rows:
         if "".join(cells).strip():
+            fields = {name: cells[at] for name, at in others.items() if at < len(cells)}
+            cells = cells if not fields or columns.carries_loss(fields, origin) else []
             yield tuple(cells[index] if index < len(cells) else "" for index in indices)
 
 

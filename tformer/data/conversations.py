@@ -1,13 +1,18 @@
-"""Checks chat messages from a record or a caller, and gives them one form: role and content."""
+"""Checks chat messages from a record or a caller, and gives them one form.
+
+A message has its `role` and `content`, and any further fields that are for the chat template. A
+reply that carries no loss has `"train": false`.
+"""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from tformer.data.fields import is_switched_off, unknown_fields, unread_error, with_folded_keys
 from tformer.errors import InputError, one_line
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "developer", "tool")},
@@ -23,24 +28,60 @@ class Conversation(str):
     location: str
 
     @staticmethod
-    def of_record(record: Any, column: str, location: str) -> "Conversation":
-        """The checked messages in a record's `column`, after the prompt in any `system` column."""
+    def of_record(record: Any, column: str, location: str, ignored: Collection[str]) -> str:
+        """The checked messages in a record's `column`, after the prompt in any `system` column.
+
+        The cell is blank if no reply carries loss.
+        """
         try:
             record, column = with_folded_keys(record), column.strip().casefold()
             if record.get(column) is None:
                 raise InputError(f"there is no {column!r}")
-            if record.get("tools") not in (None, "", [], "[]"):
+            if record.get("tools") not in (None, "", [], "[]") and "tools" not in ignored:
                 raise InputError("it has tools, which tformer does not pass to a template")
-            messages = checked_messages(_parsed(record[column]))
-            if (system := record.get("system")) and messages[0]["role"] != "system":
-                messages[:0] = checked_messages([{"role": "system", "content": system}])
+            messages = checked_messages(_parsed(record.pop(column)))
+            if record.get("system") and messages[0]["role"] != "system" and "system" not in ignored:
+                messages[:0] = checked_messages([{"role": "system", "content": record["system"]}])
             if not any(message["role"] == "assistant" for message in messages[1:]):
                 raise InputError("the conversation has no reply of the assistant's to learn")
+            said = [message["content"] for message in messages]
+            if names := [x for x in unknown_fields(record, ignored) if record[x] not in said]:
+                raise unread_error("it", names)
         except InputError as error:
             raise InputError(f"{location}: {error}") from None
-        cell = Conversation(json.dumps(messages, ensure_ascii=False))
+        messages = [_to_learn(message, ignored) for message in messages]
+        if is_switched_off(record, ignored) or not learned_turns(messages):
+            return ""
+        cell = Conversation(json.dumps(messages, ensure_ascii=False, default=str))
         cell.location = location
         return cell
+
+
+def learned_turns(messages: Messages) -> list[int]:
+    """The indices of the replies that carry loss."""
+    replies = (at for at, x in enumerate(messages) if at and x["role"] == "assistant")
+    return [at for at in replies if messages[at].get("train", True)]
+
+
+def opening(cell: str) -> tuple[str, str]:
+    """The user's first message, and what stands around it: any system prompt, and their second."""
+    messages = json.loads(cell)
+    asked = [x["content"] for x in messages if x["role"] == "user"] or [messages[0]["content"]]
+    systems = [x["content"] for x in messages if x["role"] in ("system", "developer")]
+    return asked[0], "\0".join([*systems, *asked[1:2]])
+
+
+def without_further_fields(cell: str) -> str:
+    """A conversation with only the role and the content of each message."""
+    messages = [{"role": x["role"], "content": x["content"]} for x in json.loads(cell or "[]")]
+    return json.dumps(messages, ensure_ascii=False)
+
+
+def _to_learn(message: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+    """A message with its switches as one, and without the fields that make no difference."""
+    kept = {"role", "content", *unknown_fields(message, ignored)}
+    is_off = is_switched_off(message, ignored)
+    return {x: message[x] for x in message if x in kept} | ({"train": False} if is_off else {})
 
 
 def is_conversation(value: Any) -> bool:
@@ -61,7 +102,7 @@ def is_message(value: Any) -> bool:
 
 
 def checked_messages(messages: Any) -> Messages:
-    """Checks each message and keeps its `role` and `content`, in ShareGPT `from` and `value`."""
+    """Checks each message. ShareGPT's `from` and `value` become its `role` and `content`."""
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= _MOST_MESSAGES:
         raise InputError(
             f"a conversation is a list of 1 to {_MOST_MESSAGES:,} messages, such as "
@@ -70,27 +111,25 @@ def checked_messages(messages: Any) -> Messages:
     return [_checked(message, f"message {number}") for number, message in enumerate(messages, 1)]
 
 
-def with_folded_keys(value: Any) -> dict[str, Any]:
-    """A record with its keys case-folded and stripped of spaces. Any other value gives `{}`."""
-    items = value.items() if isinstance(value, Mapping) else ()
-    return {str(key).strip().casefold(): each for key, each in items}
+def _is_text(part: Any) -> bool:
+    """Whether a part of a message's content is text, and says nothing more about itself."""
+    filled = {x for x, value in with_folded_keys(part).items() if value not in (None, [], {})}
+    return filled - {"type"} == {"text"} and "text" in part
 
 
-def _checked(message: Any, name: str) -> dict[str, str]:
+def _checked(message: Any, name: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise InputError(f"{name} must be an object with a role and its content")
     message = with_folded_keys(message)
     role, content = (
-        message.get(x, message.get(y)) for x, y in (("role", "from"), ("content", "value"))
+        message.pop(x, message.pop(y, None)) for x, y in (("role", "from"), ("content", "value"))
     )
     if str(role).strip().lower() not in _ROLES:
         raise InputError(f"{name} has the role {role!r}, which is none of {', '.join(_ROLES)}")
     if message.get("tool_calls") or message.get("function_call"):
         raise InputError(f"{name} calls a tool, which tformer does not pass to a template")
-    if str(message.get("weight")) in ("0", "0.0"):
-        raise InputError(f"{name} has the weight 0, but tformer learns every reply")
-    if isinstance(content, list) and all(isinstance(x, dict) and "text" in x for x in content):
+    if isinstance(content, list) and all(map(_is_text, content)):
         content = "".join(str(part["text"]) for part in content)
     if not isinstance(content, str):
-        raise InputError(f"{name} has no text as its content")
-    return {"role": _ROLES[str(role).strip().lower()], "content": content}
+        raise InputError(f"{name} has no text as its content, or a part with more than text")
+    return {"role": _ROLES[str(role).strip().lower()], "content": content} | message

@@ -1,6 +1,8 @@
 """The examples of a split, read as a stream from whatever holds them."""
 
+import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,13 +11,18 @@ from tformer.config.sections import DataConfig
 from tformer.data import locate
 from tformer.data.cache import cached_json, file_fingerprint, fingerprint
 from tformer.data.columns import Columns, Example, UnnamedColumnError
-from tformer.data.conversations import Conversation, is_conversation
+from tformer.data.conversations import (
+    Conversation,
+    is_conversation,
+    opening,
+    without_further_fields,
+)
 from tformer.data.documents import read_documents
 from tformer.data.files import COMPRESSIONS, read_lines, warn_once, zip_lines
 from tformer.data.hub import HubSplit
 from tformer.data.id_files import ID_FORMATS, MappedIds, map_ids
 from tformer.data.json_files import read_json
-from tformer.data.normalizing import normalized
+from tformer.data.normalizing import folded, normalized
 from tformer.data.number_words import number_pairs
 from tformer.data.records import read_parquet
 from tformer.data.tables import read_table
@@ -23,7 +30,8 @@ from tformer.data.tmx import read_tmx
 from tformer.data.workbooks import read_workbook
 from tformer.errors import ConfigError, InputError
 
-_READER_VERSION = 2  # Part of every cache's key: raise it when the same file reads differently.
+_READER_VERSION = 3  # Part of every cache's key: raise it when the same file reads differently.
+_MOST_SEQUELS = 10  # A first message that goes on in more ways, like "Hi", tells no chat apart.
 
 _GENERATED = {f"numbers:{split}": split for split in ("train", "valid", "test")}
 _FORMATS = {
@@ -53,7 +61,7 @@ class Corpus:
 
     `fingerprint` covers the files' bytes and the choice of examples. `reading` lists the settings
     under which the same bytes may still give other text. `overlap` counts, by split, the examples
-    that are left out of training text because that split has them too.
+    and passages that are left out of training text because that split has them too.
 
     The examples of a `running` corpus are consecutive parts of one long text. Those of one that
     `holds_chat` are messages as JSON. A corpus that `holds_ids` is tokenized already: either each
@@ -73,8 +81,38 @@ class Corpus:
     mapped: MappedIds | None = None
 
     def texts(self, example: Example) -> Example:
-        """An example without its label, which many examples share."""
+        """An example without its label, or without the further fields of its messages."""
+        if self.holds_chat:
+            return (without_further_fields(example[0]),)
         return example[:-1] if self.labelled else example
+
+    def keys(self, example: Example) -> list[str]:
+        """What the model is given: the source, the prompt or the only text.
+
+        A conversation has two keys, its first message alone and with what stands around that.
+        """
+        if not (self.holds_chat and example[0]):
+            return [folded(example[0])]
+        first, around = map(folded, opening(example[0]))
+        return [first, f"{first}\0{around}"]
+
+    def key(self, example: Example) -> str:
+        """The one of its `keys` by which an example is held out and left out of training."""
+        first, *longer = self.keys(example)
+        return longer[0] if longer and first in self._common_openings else first
+
+    @functools.cached_property
+    def _common_openings(self) -> set[str]:
+        def search() -> list[str]:
+            rows = filter(is_complete, head(self.examples(), 50_000_000))
+            counts = collections.Counter(first for first, _ in {(*self.keys(x),) for x in rows})
+            return [first for first, count in counts.items() if count > _MOST_SEQUELS]
+
+        return set(cached_json("openings", self.cache_key, search))
+
+    def is_document(self, example: Example) -> bool:
+        """Whether the example is a lone text, of which a part can be left out."""
+        return not (len(example) > 1 or self.holds_chat or self.holds_ids)
 
     @property
     def cache_key(self) -> str:
@@ -98,6 +136,11 @@ def is_complete(example: Example) -> bool:
     return all(map(str.strip, example))
 
 
+def is_huge(example: Example) -> bool:
+    """Whether a pair is far too long for any row, so that nothing should be spent on it."""
+    return len(example) > 1 and max(map(len, example)) > 1_000_000
+
+
 def head(examples: Iterable[Example], characters: int) -> Iterator[Example]:
     """The first examples, up to the one with which they reach that many characters."""
     for example in examples:
@@ -113,24 +156,29 @@ def open_corpus(
     format_1: bool = False,
     normalizes: bool = False,
     labelled: bool = False,
+    is_input: bool = False,
 ) -> Corpus:
     """Opens what `data.train`, `data.valid` or `data.test` names.
 
     An example has `sides` texts, one or two, and then a label if `labelled`. With `format_1`, files
-    are read by the rules of a run folder of format 1.
+    are read by the rules of a run folder of format 1. Of a model's input, every row is read, even
+    one that would carry no loss.
     """
     if not getattr(config, split):
         raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")
-    whole = _open(config, split, columns := Columns.of(config, sides, labelled), format_1)
+    columns = Columns.of(config, sides, labelled)
+    columns = dataclasses.replace(columns, ignored=None) if is_input else columns
+    whole = _open_joined(config, split, columns, format_1)
     if not (columns.names or format_1) and (name := _implied_column(whole, config)):
-        whole = _open(config, split, columns := Columns(sides, (name,) * sides), format_1)
+        columns = dataclasses.replace(columns, names=(name,) * sides)
+        whole = _open(config, split, columns, format_1)
     if (holds_ids := whole.holds_ids or columns.are_ids) and columns.count > 1:
         raise ConfigError(
             f"{whole.name} holds token ids, which train a model with one stack, and without "
             "prompts or labels: give those as text"
         )
     if columns.conversation and not format_1:
-        whole = _as_chat(whole, columns.conversation)
+        whole = _as_chat(whole, columns.conversation, columns.ignored or ())
     most = config.max_rows if split == "train" else None
     if whole.mapped:
         mapped, key = (
@@ -149,11 +197,16 @@ def open_corpus(
         if not has_text:
             lack = "no text" if sides == 1 else "no row with text on both sides"
             lack = "no row with both text and a label" if labelled else lack
-            raise InputError(f"{whole.name} has {lack}")
+            raise InputError(
+                f"{whole.name} has {lack}. If a field such as train or weight turns each row off, "
+                "and means something else, name it with --data.ignore"
+                if columns.names and columns.ignored is not None
+                else f"{whole.name} has {lack}"
+            )
 
     key, reading = (
         fingerprint(whole.fingerprint, sides, most),
-        (format_1, normalizes, config.format),
+        (format_1, normalizes, config.format, columns.ignored),
     )
     return dataclasses.replace(
         whole,
@@ -162,6 +215,32 @@ def open_corpus(
         reading=reading,
         holds_ids=holds_ids,
         labelled=labelled,
+    )
+
+
+def _open_joined(config: DataConfig, split: str, columns: Columns, format_1: bool) -> Corpus:
+    """`_open`, where a name such as A+B joins the columns A and B, unless it is a column's own."""
+    groups = [name.split("+") if all(name.split("+")) else [name] for name in columns.names]
+    names = tuple(itertools.chain(*groups))
+    try:
+        literal = _open(config, split, columns, format_1)
+        if names != columns.names:
+            next(iter(literal.examples()), None)
+        return literal
+    except InputError:
+        if names == columns.names:
+            raise
+    apart = _open(
+        config, split, dataclasses.replace(columns, count=len(names), names=names), format_1
+    )
+
+    def examples() -> Iterator[Example]:
+        for cells in map(iter, apart.examples()):
+            parts = ([*itertools.islice(cells, len(group))] for group in groups)
+            yield tuple("\n\n".join(filter(str.strip, each)) for each in parts)
+
+    return dataclasses.replace(
+        apart, fingerprint=fingerprint(apart.fingerprint, groups), examples=examples
     )
 
 
@@ -179,7 +258,7 @@ def _implied_column(corpus: Corpus, config: DataConfig) -> str:
     return cached_json("columns", key, look) if _has_records(corpus, config) else ""
 
 
-def _as_chat(corpus: Corpus, column: str) -> Corpus:
+def _as_chat(corpus: Corpus, column: str, ignored: tuple[str, ...]) -> Corpus:
     """The corpus as conversations if its first cell is one, and otherwise unchanged.
 
     The readers of records have checked their conversations. A table's cells are JSON text, and are
@@ -192,9 +271,8 @@ def _as_chat(corpus: Corpus, column: str) -> Corpus:
     def examples() -> Iterator[Example]:
         for number, (cell,) in enumerate(corpus.examples(), 1):
             if is_complete((cell,)) and not isinstance(cell, Conversation):
-                cell = Conversation.of_record(
-                    {column: cell}, column, f"{corpus.name}, row {number}"
-                )
+                location = f"{corpus.name}, row {number}"
+                cell = Conversation.of_record({column: cell}, column, location, ignored)
             yield (cell,)
 
     holds_chat = cached_json("columns", fingerprint(corpus.cache_key, "chat"), look)
@@ -227,7 +305,7 @@ def _open(config: DataConfig, split: str, columns: Columns, format_1: bool) -> C
     if name.startswith("hf:"):
         hub = HubSplit.parse(name, config, format_1).pinned(config)
         key = fingerprint(hub.identity(), columns.names, columns.count)
-        corpus = Corpus(name, key, lambda: hub.examples(columns))
+        corpus = Corpus(name, key, lambda: hub.examples(columns), reading=(columns.ignored,))
         return corpus if split == "train" else corpus.cached()
     return _open_files(config, split, columns, format_1)
 

@@ -1,20 +1,33 @@
 """A classifier's labels: finding them in a corpus, and the class index of each spelling."""
 
 import collections
+import dataclasses
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import Any
 
 from tformer.data.cache import cached_json
+from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, is_complete
-from tformer.data.overlap import folded
+from tformer.data.normalizing import folded
 from tformer.errors import ConfigError, InputError
 
 _MOST_LABELS, _LONGEST_LABEL = 10_000, 1000
+# How programs and data sets mark a row that has no label, in the form in which labels are compared.
+_NO_LABEL = {
+    *"-1 -100 - -- – — ? n/a na n.a. nan -nan null (null) none #n/a #na #value! <na> \\n".split(),
+    *("unlabeled", "unlabelled"),
+}
+_PUNCTUATION = ".,;:!'\" "
 
 
 class LabelIndex:
-    """Maps labels to class indices. Case, width and outer spaces do not count, and 1.0 is 1."""
+    """Maps labels to class indices.
+
+    Case, width and outer spaces do not count, and 1.0 is 1. A spelling that is no label, such as
+    "pos.", stands for the label that it is without its punctuation.
+    """
 
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = tuple(labels)
@@ -23,11 +36,21 @@ class LabelIndex:
             raise ConfigError(f"model.labels has one label twice: {listed(labels)}")
 
     @staticmethod
-    def of(spellings: Iterable[str]) -> "LabelIndex":
-        """The distinct labels, each in its first spelling. Numbers come first, in rising order."""
+    def of(spellings: Iterable[str], origin: str, known: "LabelIndex") -> "LabelIndex":
+        """The distinct labels, each in its first spelling, without the marks for "no label".
+
+        Numbers come first, in rising order. The labels that a model has `known` decide what is a
+        mark, as far as they can.
+        """
         distinct = dict[str, str]()
         for spelling in spellings:
             distinct.setdefault(_compared(spelling), _as_whole_number(spelling.strip()))
+        others = distinct.keys() - _NO_LABEL
+        misspelt = {x for x in others if (plain := _unpunctuated(x)) != x and plain in others}
+        doubtful = (x for x in distinct.keys() & _NO_LABEL if x not in known)
+        is_decided = known.labels and {*map(_compared, known.labels)} == others - misspelt
+        marks = {x for x in doubtful if is_decided or _is_mark(distinct[x], others, origin)}
+        distinct = {x: distinct[x] for x in distinct.keys() - misspelt - marks}
         numbers = sorted((x for x in distinct if re.fullmatch(r"-?\d+", x)), key=int)
         return LabelIndex([distinct[x] for x in [*numbers, *sorted(distinct.keys() - {*numbers})]])
 
@@ -45,7 +68,11 @@ class LabelIndex:
             )
 
     def __contains__(self, label: str) -> bool:
-        return _compared(label) in self._numbers
+        return self._number(label) is not None
+
+    def _number(self, label: str) -> Any:
+        compared = _compared(label)
+        return self._numbers.get(compared, self._numbers.get(_unpunctuated(compared)))
 
     def numbers(self, labels: Sequence[str], origin: str) -> list[int]:
         """The class index of each label. An unknown label is refused."""
@@ -54,7 +81,7 @@ class LabelIndex:
                 f"{origin} has the label {label!r}, and the model's are {listed(self.labels)}: "
                 "correct it, or name all labels in the model's order with --model.labels"
             )
-        return [self._numbers[_compared(label)] for label in labels]
+        return [*map(self._number, labels)]
 
 
 def listed(labels: Sequence[str]) -> str:
@@ -77,6 +104,44 @@ def labels_in(corpus: Corpus) -> list[str]:
         return [label for label, _ in counts.most_common()]
 
     return cached_json("labels", corpus.cache_key, count)
+
+
+def without_unlabelled(corpus: Corpus, labels: Sequence[str]) -> Corpus:
+    """The corpus with a blank for each mark of "no label" that is not one of the model's `labels`.
+
+    Such a row is then dropped and counted, like any with an empty cell. Without `labels`, all stay.
+    """
+    marks = _NO_LABEL - {*map(_compared, labels)} if labels else set()
+
+    def examples() -> Iterator[Example]:
+        return ((*x[:-1], "") if _compared(x[-1]) in marks else x for x in corpus.examples())
+
+    return dataclasses.replace(corpus, examples=examples, reading=(*corpus.reading, sorted(marks)))
+
+
+def _is_mark(spelling: str, others: Set[str], origin: str) -> bool:
+    """Whether one of `_NO_LABEL` means that beside the `others`, and is not a class.
+
+    It is refused where both are usual: -1 may be the negative class, and "None" a degree.
+    """
+    numbers = {int(x) for x in others if re.fullmatch(r"-?\d+", x)}
+    if spelling in ("none", "NONE") or (spelling == "-1" and min(numbers, default=0) < 0):
+        return False
+    are_indices = not numbers or (max(numbers) > 1 and min(numbers) <= 1)
+    are_codes = bool(others) and all(len(x) == 2 and x.isalpha() for x in others)
+    are_signs = any(len(x) == 1 and not x.isalnum() for x in others)
+    may_be_class = {"None": True, "-1": not are_indices, "-": are_signs, "?": are_signs}
+    if may_be_class.get(spelling, are_codes and spelling.isalpha() and len(spelling) <= 3):
+        without = ",".join(sorted(others)[:9])
+        raise InputError(
+            f"{origin} has the label {spelling!r}, which may be a class or may mark a row that has "
+            f"none: name the classes with --model.labels, as {spelling},{without} or as {without}"
+        )
+    return True
+
+
+def _unpunctuated(label: str) -> str:
+    return label.rstrip(_PUNCTUATION).lstrip("'\"")
 
 
 def _compared(label: str) -> str:

@@ -11,6 +11,7 @@ from tformer.data.files import COMPRESSIONS
 from tformer.errors import ConfigError, InputError
 
 _SUFFIXES = ("", *COMPRESSIONS)
+_MOST_PIECES = 16  # Of a file's name, between its commas.
 # What file managers and office programs leave in a folder, and pictures, sound, video and fonts.
 _NO_TEXT = re.compile(
     r"(eh)?thumbs\.db|desktop\.ini|icon\r|~\$.*|.*:zone\.identifier"
@@ -31,7 +32,9 @@ def names_in(config: DataConfig, name: str) -> list[str]:
         return [name] if name else []
     pieces, names = name.split(","), []
     while pieces:
-        joined = (",".join(pieces[:count]) for count in range(len(pieces), 1, -1))
+        joined = (
+            ",".join(pieces[:count]) for count in range(min(len(pieces), _MOST_PIECES), 1, -1)
+        )
         names.append(next((each for each in joined if exists(config, each)), pieces[0]))
         del pieces[: names[-1].count(",") + 1]
     return [each if exists(config, each) else each.strip() for each in names if each.strip()]
@@ -86,7 +89,7 @@ def files(config: DataConfig, split: str, name: str, languages: tuple[str, ...])
         names = [each for other in others for each in names_in(config, other)]
         held_out = {each.resolve() for other in names for each in _matches(config, other)}
         return [each for each in found if each.resolve() not in held_out] or found
-    if path.is_dir():
+    if os.path.isdir(path):
         raise InputError(f"the folder {path} holds no file")
     tried = " or ".join([str(path), *(f"{path}.{language}" for language in languages[:1])])
     raise InputError(
@@ -106,7 +109,9 @@ def _matches(config: DataConfig, name: str) -> list[Path]:
     if not _is_url(config.dir) and (file := _file(config, name)):
         return [file]
     path = local(config, name)
-    root, pattern = (path, "**") if path.is_dir() else (local(config, ""), os.path.expanduser(name))
+    root, pattern = (
+        (path, "**") if os.path.isdir(path) else (local(config, ""), os.path.expanduser(name))
+    )
     matches = sorted(root / each for each in glob.glob(pattern, root_dir=root, recursive=True))
     return [each for each in matches if each.is_file()]
 
@@ -123,7 +128,8 @@ def _file(config: DataConfig, name: str) -> Path | None:
         checksums = dict(entry.rsplit("=", 1) for entry in config.checksums)
         listed = [each for each in names if each in checksums]
         return _download(config.dir, listed[0], checksums[listed[0]]) if listed else None
-    return next((path for each in names if (path := local(config, each)).is_file()), None)
+    # Unlike `Path.is_file`, this takes a name that is too long for no file's.
+    return next(filter(os.path.isfile, (local(config, each) for each in names)), None)
 
 
 def _is_url(folder: str) -> bool:

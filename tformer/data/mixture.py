@@ -4,22 +4,21 @@ A part has an experiment of its own, which names just that text and says how it 
 reader knows of mixtures. The usual split has a single part, whose name is "".
 """
 
+import contextlib
 import dataclasses
-import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from tformer.config.experiment import Experiment, with_values
 from tformer.config.sections import DataConfig
-from tformer.data.cache import file_fingerprint, fingerprint
-from tformer.data.columns import Example
+from tformer.data.cache import fingerprint
 from tformer.data.corpus import Corpus
 from tformer.data.locate import named_sets, names_in
-from tformer.data.overlap import find_overlap, lies_within
+from tformer.data.overlap import Scored, without
 from tformer.data.splits import open_named, split_training_text
-from tformer.errors import ConfigError, InputError
+from tformer.errors import ConfigError, TformerError
 
 
 class Part(NamedTuple):
@@ -67,21 +66,16 @@ def open_splits(experiment: Experiment) -> dict[str, Parts]:
         split: [part.corpus for parts in by_source.values() for part in parts.values()]
         for split, by_source in ({} if keeps else named).items()
     }
-    others = _to_leave_out(scored, len(sources))
+    of_named = Scored(scored)
     splits = {
-        name: split_training_text(_without_set_names(x), others) for name, x in sources.items()
+        name: split_training_text(_without_set_names(x), of_named) for name, x in sources.items()
     }
-    train = {name: Part(sources[name], each["train"]) for name, each in splits.items()}
     held = {name: each["valid"] for name, each in splits.items() if "valid" in each}
-    if not keeps:
-        _check_apart(train, held, [*itertools.chain(*scored.values())])
-    if not keeps and len(sources) > 1:  # One source may hold what another has held out.
-        others = _to_leave_out({"valid": [*held.values()]}, len(sources))
-        for name, (own, corpus) in train.items():
-            if not corpus.mapped:
-                train[name] = Part(
-                    own, find_overlap(corpus, others, repeats=False).left_out_of(corpus)
-                )
+    of_all = Scored({} if keeps else scored | {"valid": [*scored["valid"], *held.values()]})
+    train = {
+        name: Part(sources[name], without(each["train"], of_all.overlap(each["train"])))
+        for name, each in splits.items()
+    }
     named["valid"] |= {name: {"": Part(sources[name], corpus)} for name, corpus in held.items()}
     return {"train": train} | {x: parts for x in named if (parts := _by_name(named[x]))}
 
@@ -114,6 +108,16 @@ def fingerprint_of(parts: Parts) -> str:
     """The fingerprint of a split's parts. For a single part it is that of its corpus."""
     each = [part.corpus.fingerprint for part in parts.values()]
     return each[0] if len(each) == 1 else fingerprint(each)
+
+
+def text_digests(experiment: Experiment) -> dict[str, str]:
+    """A fingerprint of all the text that each split names, before any is held out or left out."""
+    whole, found = with_values(experiment, {"data.max_rows": None}), {}
+    for split in ("train", "valid", "test"):
+        # A name may be unset, or one that only a task of the user's own can read.
+        with contextlib.suppress(TformerError):
+            found[f"data.{split}"] = fingerprint_of(open_unfiltered(whole, split))
+    return found
 
 
 def _names(data: DataConfig) -> list[str]:
@@ -171,40 +175,3 @@ def _by_name(by_source: Mapping[str, Parts]) -> Parts:
                 found[name if are_alike else f"{source}/{name}".strip("/")] = part
         earlier |= {*map(identity, parts.values())}
     return found
-
-
-def _to_leave_out(scored: Mapping[str, list[Corpus]], sources: int) -> dict[str, Corpus]:
-    """For each scored split, one corpus of all the texts that training must leave out.
-
-    With several sources, a pair counts in either direction.
-    """
-
-    def joined(corpora: list[Corpus]) -> Corpus:
-        def examples() -> Iterable[Example]:
-            for texts in (x.texts(example) for x in corpora for example in x.examples()):
-                yield from {texts, texts[::-1]} if sources > 1 else [texts]
-
-        key = fingerprint([x.cache_key for x in corpora], sources > 1)
-        return corpora[0] if len(corpora) == sources == 1 else Corpus("", key, examples)
-
-    return {split: joined(corpora) for split, corpora in scored.items() if corpora}
-
-
-def _check_apart(train: Parts, held: Mapping[str, Corpus], scored: list[Corpus]) -> None:
-    """Refuses the overlap that no search for whole examples finds: of ids, or in running text."""
-    for name, (_, corpus) in train.items():
-        for other in [*scored, *(x for source, x in held.items() if source != name)]:
-            if corpus.mapped and other.mapped:
-                is_shared = bool(
-                    {*map(file_fingerprint, corpus.files)} & {*map(file_fingerprint, other.files)}
-                )
-            else:
-                is_cut = (corpus.running or other.running) and any(
-                    other is x for x in held.values()
-                )
-                is_shared = is_cut and lies_within(other, corpus)
-            if is_shared:
-                raise InputError(
-                    f"{corpus.name} is trained on, and holds what would be scored of {other.name}: "
-                    "name other text in data.valid and data.test, or pass --data.keep_overlap"
-                )

@@ -18,6 +18,11 @@ def normalized(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip(_INVISIBLE))
 
 
+def folded(text: str) -> str:
+    """The form in which two texts are compared."""
+    return normalized(text).casefold()
+
+
 def is_blank(text: str) -> bool:
     """Whether a text has only spaces, control and format characters, and other invisible ones."""
     kinds = "Zs", "Zl", "Zp", "Cc", "Cf"

@@ -10,7 +10,7 @@ from tformer.data.corpus import Corpus, is_complete
 from tformer.data.documents import in_parts
 from tformer.data.id_files import MappedIds
 from tformer.data.token_cache import RowOrder, Write, in_chunks, token_cache
-from tformer.data.token_ids import row_ids
+from tformer.data.token_ids import row_ids, unmasked, without_start_tokens
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
@@ -71,22 +71,24 @@ class PackedDocuments:
         ]
         indices = np.add.outer(np.array(starts, int), np.arange(-1, self._length))
         window = self._tokens[indices % len(self._tokens)].astype(np.int32)
-        before, text, tokenizer = window[:, :-1], window[:, 1:], self._tokenizer
+        scored, window, tokenizer = window[:, 1:] >= 0, unmasked(window), self._tokenizer
+        if tokenizer and not self._opening:
+            window, is_spare = without_start_tokens(window, tokenizer)
+            scored &= ~is_spare[:, 1:]
+        before, text = window[:, :-1], window[:, 1:]
         opens = before == (tokenizer.end_id if tokenizer else -1)
         batch = {"segment_ids": opens.cumsum(1, np.int32) + ~opens[:, :1]}
         if self._mask_rate:
             uniform = np.random.RandomState([seed, step, 1]).random_sample(
                 (3, len(row_numbers), self._length)
             )
-            return batch | self._mask_tokens(text, self._mask_rate, uniform[:, part])
+            return batch | self._mask_tokens(text, scored, self._mask_rate, uniform[:, part])
         tokens = np.where(opens, tokenizer.start_id, before) if tokenizer else before
-        return batch | {
-            "tokens": tokens,
-            "targets": text,
-            "weights": np.ones_like(text, np.float32),
-        }
+        return batch | {"tokens": tokens, "targets": text, "weights": scored.astype(np.float32)}
 
-    def _mask_tokens(self, text: np.ndarray, rate: float, uniform: np.ndarray) -> Batch:
+    def _mask_tokens(
+        self, text: np.ndarray, scored: np.ndarray, rate: float, uniform: np.ndarray
+    ) -> Batch:
         """Masks as BERT does: 80% of the chosen tokens become [MASK], 10% random, and 10% stay.
 
         Each row chooses equally many tokens, and lists their indices as "places", so that only
@@ -94,12 +96,13 @@ class PackedDocuments:
         tokens, their fates and their replacements.
         """
         assert self._tokenizer
-        is_special = np.isin(text, [*self._opening, self._tokenizer.end_id])
+        is_special = np.isin(text, [*self._opening, self._tokenizer.end_id]) | ~scored
         rows = np.arange(len(text))[:, None]
         count = max(1, round(rate * self._length))
         indices = (uniform[0] + is_special).argsort(1)[:, :count].astype(np.int32)
         targets, fate = text[rows, indices], uniform[1, :, :count]
-        others = self._tokens[(uniform[2, :, :count] * len(self._tokens)).astype(int)]
+        places = (uniform[2, :, :count] * len(self._tokens)).astype(int)
+        others = unmasked(self._tokens[places].astype(np.int32))
         shown = np.select([fate < 0.8, fate < 0.9], [self._tokenizer.mask_id or 0, others], targets)
         tokens, scored = text.copy(), ~is_special[rows, indices]
         tokens[rows, indices] = np.where(scored, shown, targets)

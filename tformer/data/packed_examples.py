@@ -44,6 +44,7 @@ class PackedExamples:
         folder, self._summary, self.digest = cached
         self._rows, self._seconds = PackedRows(folder), np.load(folder / "seconds.npy")
         self.dropped = {name: self._summary[name] for name in ("empty", "too_long")}
+        self.cut: int = self._summary["cut"]
         self.tokens_per_row = self._summary["targets"] / len(self)
         if drops_too_many(max_length, self.dropped["too_long"], len(self._seconds)):
             raise too_long_error(subject, np.load(folder / "all_lengths.npy"), max_length)
@@ -69,15 +70,16 @@ def _build(
     corpus: Corpus, encode: Encode, max_length: int, subject: str, folder: Path, write: Write
 ) -> dict:
     """Writes each example's source, tokens and targets, the last shifted to be unsigned."""
-    counts, lengths, seconds = {"empty": 0, "targets": 0}, list[int](), list[int]()
+    counts, lengths, seconds = {"empty": 0, "targets": 0, "cut": 0}, list[int](), list[int]()
     needed = list[tuple[int, int]]()
 
     def parts(examples: list[Encoded]) -> Iterator[list[int]]:
-        for tokens, targets, source, second in examples:
+        for tokens, targets, source, second, is_cut in examples:
             lengths.append(len(tokens))
             if len(tokens) <= max_length:
                 needed.append((len(source), len(tokens)))
                 seconds.append(second)
+                counts["cut"] += is_cut
                 counts["targets"] += len(targets) - targets.count(UNSCORED)
                 yield from (source, tokens, [x - UNSCORED for x in targets])
 

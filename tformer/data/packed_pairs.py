@@ -51,7 +51,9 @@ class PackedPairs:
         )
         self.dropped = {name: self._summary[name] for name in ("empty", "too_long")}
         if drops_too_many(max_length, self.dropped["too_long"], self._summary["pairs"]):
-            lengths = [each for _, each, _ in _encoded(corpus, tokenizer, prefix)]
+            lengths = [
+                each for _, each, _ in _encoded(corpus, tokenizer, source_rows, prefix, None)
+            ]
             needed = self._needs(np.concatenate(lengths)).max(1)
             raise too_long_error(f"pairs of {corpus.name}", needed, max_length)
 
@@ -92,17 +94,18 @@ def pack_pairs(
 
 
 def _encoded(
-    corpus: Corpus, tokenizer: Tokenizer, prefix: str
+    corpus: Corpus, tokenizer: Tokenizer, source_rows: bool, prefix: str, most: int | None
 ) -> Iterator[tuple[list[list[int]], np.ndarray, int]]:
     """Tokenizes the pairs in chunks.
 
     Each chunk gives the ids as source, target, source, …, each pair's two lengths, and the count of
-    pairs that were dropped for an empty side.
+    pairs that were dropped for an empty side. A side that is far over `most` tokens is cut short.
     """
+    of_targets = tokenizer.of_targets if source_rows else tokenizer.mid_text
     for chunk in in_chunks(corpus.examples()):
         pairs = list(filter(is_complete, chunk))
-        sources = tokenizer.encode_batch([prefix + source for source, _ in pairs])
-        targets = tokenizer.of_targets.encode_batch([target for _, target in pairs])
+        sources = tokenizer.encode_starts([prefix + source for source, _ in pairs], most)
+        targets = of_targets.encode_starts([target for _, target in pairs], most)
         ids = [side for pair in zip(sources, targets, strict=True) for side in pair]
         yield ids, np.fromiter(map(len, ids), np.int32).reshape(-1, 2), len(chunk) - len(pairs)
 
@@ -126,7 +129,7 @@ def _build(
     """Writes the ids of the pairs that fit, as source, target, source, …, and packs the rows."""
     needs = functools.partial(_needs, tokenizer, source_rows)
     read, empty = [np.zeros((0, 2), np.int32)], 0
-    for ids, lengths, blank in _encoded(corpus, tokenizer, prefix):
+    for ids, lengths, blank in _encoded(corpus, tokenizer, source_rows, prefix, max_length):
         fits = needs(lengths).max(1) <= max_length
         write(side for side, keep in zip(ids, fits.repeat(2).tolist(), strict=True) if keep)
         read.append(lengths)

@@ -1,19 +1,21 @@
 """Examples from records with named fields, as JSON, Parquet and Hugging Face data sets have."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tformer.data.columns import CONVERSATIONS, HEAD_ROWS, IDS, Columns, Example, UnnamedColumnError
-from tformer.data.conversations import Conversation, is_conversation, with_folded_keys
+from tformer.data.conversations import Conversation, is_conversation
+from tformer.data.fields import switch, unknown_fields, unread_error, with_folded_keys
 from tformer.data.files import MOST_CHARACTERS, seekable
 from tformer.errors import InputError
 
 MOST_NESTING = 100
-_OTHER_LABELS = (
-    f"its labels differ from its {IDS}, all of which would be learned: drop that column, or give "
-    "prompts and completions as text"
+# Beside token ids, each of these has a 0 for an id that carries no loss.
+_LOSS_MASKS = (
+    *(f"{x}_mask{s}" for x in ("loss", "label", "assistant", "completion") for s in ("", "s")),
+    *("weights", "loss_weights"),
 )
 # The items of a nested list or object that become columns. One with more is data, such as a vector.
 _MOST_PARTS = 100
@@ -64,16 +66,22 @@ def examples_of(
     def flat(number: int, record: Any) -> dict[str, Any]:
         row = dict(fields(number, record, "", 0))
         if columns.are_ids and isinstance(row.get(IDS), list):
-            row[IDS] = _unpadded(record, refusal(number, _OTHER_LABELS))
+            try:
+                row[IDS] = _as_cell(with_folded_keys(record), columns.ignored or ())
+            except InputError as error:
+                raise refusal(number, str(error)) from None
         return row
 
     first = list(itertools.islice(records := iter(records), HEAD_ROWS))
     records, chat = itertools.chain(first, records), _chat_column(first, columns)
     if chat and not columns.names:
         raise UnnamedColumnError(origin, "conversations", chat)
+    if not columns.names and any(_masks_ids(record, columns.ignored) for _, record in first):
+        raise UnnamedColumnError(origin, "token ids with a mask", IDS)
     if chat:
         for number, record in records:
-            cell = Conversation.of_record(record, chat, f"{origin}, {unit} {number}")
+            location = f"{origin}, {unit} {number}"
+            cell = Conversation.of_record(record, chat, location, columns.ignored or ())
             text(number, chat, cell)
             yield (cell,)
         return
@@ -83,6 +91,8 @@ def examples_of(
     if header and not (chosen and set(chosen) <= set(header)):
         chosen[:] = [header[index] for index in columns.find(header, origin)]
     for number, row in itertools.chain(head, rows) if header else ():
+        others = with_folded_keys({name: row[name] for name in row if name not in chosen})
+        row = row if not others or columns.carries_loss(others, origin) else {}
         yield tuple(text(number, name, row.get(name)) for name in chosen)
 
 
@@ -100,20 +110,40 @@ def _chat_column(records: list[tuple[int, Any]], columns: Columns) -> str | None
     return None
 
 
-def _unpadded(record: dict[str, Any], other_labels: InputError) -> str:
-    """A record's token ids as one cell, without the padding that its `attention_mask` marks.
+def _masks_ids(record: Any, ignored: Collection[str] | None) -> bool:
+    """Whether a record to learn from has token ids and a mask, which its text would not show."""
+    if ignored is None or "*" in ignored:
+        return False
+    lists = {x: y for x, y in with_folded_keys(record).items() if isinstance(y, list)}
+    lists = {x: lists[x] for x in lists if x not in ignored}
+    has_mask = lists.keys() & {*_LOSS_MASKS} or "-100" in map(str, lists.get("labels", ()))
+    return IDS in lists and bool(has_mask)
 
-    It raises `other_labels` if the record has `labels` that differ from the ids. Values are
-    compared as text, because JSON's numbers are read as text.
+
+def _as_cell(record: dict[str, Any], ignored: Collection[str]) -> str:
+    """A record's token ids as text, with a ~ before each that a mask or `labels` gives no loss.
+
+    What `attention_mask` hides is left out. JSON's numbers are read as text, and compared so.
     """
-    ids, mask, labels = (record.get(x) for x in (IDS, "attention_mask", "labels"))
-    cells = [*map(str, ids or ())]
-    mask = mask if isinstance(mask, list) and len(mask) == len(cells) else [1] * len(cells)
-    shown = [str(x) not in ("0", "False") for x in mask]
-    kept = [*itertools.compress(cells, shown)]
-    if isinstance(labels, list) and [*map(str, itertools.compress(labels, shown))] != kept:
-        raise other_labels
-    return " ".join(kept)
+    ids = [*map(str, record.pop(IDS))]
+    lists = {x: y for x, y in record.items() if isinstance(y, list) and x not in ignored}
+
+    def mask(name: str, values: list) -> list[bool | None]:
+        found = [switch("weight", value) for value in values]
+        if len(found) != len(ids) or None in found:
+            raise InputError(f"its {name} must have a 0 or a 1 for each of its {IDS}")
+        return found
+
+    shown = mask("attention_mask", lists.get("attention_mask", [1] * len(ids)))
+    masks = [mask(name, lists[name]) for name in _LOSS_MASKS if name in lists]
+    labels = [*map(str, lists.get("labels", ids))]
+    rows = [*itertools.compress(zip(ids, labels, *masks, strict=False), shown)]
+    if len(labels) != len(ids) or any(label not in (x, "-100") for x, label, *_ in rows):
+        raise InputError(f"its labels differ from its {IDS}: each must be the same id, or -100")
+    read = {"attention_mask", "labels", *_LOSS_MASKS} & lists.keys()
+    if names := unknown_fields(record, [*ignored, *read]):
+        raise unread_error("it", names)
+    return " ".join(x if x == label and all(rest) else f"~{x}" for x, label, *rest in rows)
 
 
 def read_parquet(path: Path, columns: Columns, chosen: list[str]) -> Iterator[Example]:

@@ -4,14 +4,16 @@ import collections
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from tformer.config.experiment import Experiment, with_values
 from tformer.config.objectives import ObjectiveSpec, objective_spec
 from tformer.data.cache import fingerprint
 from tformer.data.columns import Example
-from tformer.data.corpus import Corpus, head, is_complete, open_corpus
-from tformer.data.overlap import find_overlap, folded
+from tformer.data.corpus import Corpus, head, is_complete, is_huge, open_corpus
+from tformer.data.labels import without_unlabelled
+from tformer.data.normalizing import folded
+from tformer.data.overlap import Scored, without
 from tformer.errors import InputError
 
 _SHARE = 0.05  # The share of the training text that is held out by default.
@@ -22,14 +24,15 @@ _SEARCHED_CHARACTERS = 50_000_000  # Rows are held out from this much of the sta
 def open_named(experiment: Experiment, split: str) -> Corpus:
     """All of the text that `data.SPLIT` names, with nothing held out or left out."""
     sides, format_1 = 2 if reads_pairs(experiment) else 1, experiment.origin.format_1
-    labelled = _objective(experiment).labelled
-    return open_corpus(experiment.data, split, sides, format_1, normalizes(experiment), labelled)
+    labelled, normalized = _objective(experiment).labelled, normalizes(experiment)
+    corpus = open_corpus(experiment.data, split, sides, format_1, normalized, labelled)
+    return without_unlabelled(corpus, experiment.model.labels) if labelled else corpus
 
 
 def splits_key(experiment: Experiment) -> tuple:
     """All that the splits depend on: experiments with equal keys read the same examples."""
     data = dataclasses.replace(experiment.data, max_length=2, context=None)
-    return data, _objective(experiment), experiment.origin.format_1
+    return data, _objective(experiment), experiment.model.labels, experiment.origin.format_1
 
 
 def reads_pairs(experiment: Experiment) -> bool:
@@ -49,27 +52,31 @@ def _objective(experiment: Experiment) -> ObjectiveSpec:
     return objective_spec(experiment.model, experiment.train.objective)
 
 
-def split_training_text(experiment: Experiment, others: Mapping[str, Corpus]) -> dict[str, Corpus]:
+def split_training_text(experiment: Experiment, named: Scored) -> dict[str, Corpus]:
     """The corpus to train on as "train" and, without `data.valid`, a held-out part as "valid".
 
-    Training leaves out the examples that the `others` hold. `data.max_rows` limits only "train":
-    below, `whole` is all of the text, and `first` its first `data.max_rows` rows.
+    No document of running text is held out that the `named` splits have. `data.max_rows` limits
+    only "train": below, `whole` is all of the text, and `first` its first `data.max_rows` rows.
     """
     data, format_1 = experiment.data, experiment.origin.format_1
     whole = first = open_named(experiment, "train")
+    if data.valid:
+        return {"train": first}
     if data.max_rows and not format_1:
         whole = open_named(with_values(experiment, {"data.max_rows": None}), "train")
-    keeps = data.keep_overlap or format_1
     if whole.mapped:
-        return {"train": first} if data.valid else _split_array(whole, first, data.held_out)
+        return _split_array(whole, first, data.held_out)
     if whole.running:  # Documents are compared while they are whole, before any is cut.
-        overlap = find_overlap(whole, others, repeats=not (data.valid or keeps))
-        whole, first = map(overlap.left_out_of, (whole, first))
-        return {"train": first} if data.valid else _split_text(whole, first, data.held_out)
-    compared = (lambda text: text.strip().casefold()) if format_1 else folded
-    splits = {"train": first} if data.valid else _split_rows(whole, first, data.held_out, compared)
-    overlap = find_overlap(splits["train"], others, repeats=False)
-    return splits | {"train": overlap.left_out_of(splits["train"])}
+        copies = named.overlap(whole, whole=True, repeats=not (data.keep_overlap or format_1))
+        return _split_text(without(whole, copies), without(first, copies), data.held_out)
+    if format_1:
+        return _split_rows(whole, first, data.held_out, lambda row: row[0].strip().casefold())
+    if whole.holds_chat and data.keep_overlap:  # Its prompts may then be on both sides.
+        whole, first = (
+            dataclasses.replace(x, reading=(*x.reading, "whole")) for x in (whole, first)
+        )
+        return _split_rows(whole, first, data.held_out, lambda row: folded(whole.texts(row)[0]))
+    return _split_rows(whole, first, data.held_out, whole.key)
 
 
 def _split_text(whole: Corpus, first: Corpus, share: float | None) -> dict[str, Corpus]:
@@ -111,27 +118,28 @@ def _border(whole: Corpus, total: int, share: float | None) -> int:
 
 
 def _split_rows(
-    whole: Corpus, first: Corpus, share: float | None, compared: Callable[[str], str]
+    whole: Corpus, first: Corpus, share: float | None, key: Callable[[Example], str]
 ) -> dict[str, Corpus]:
-    """Splits rows by their first text, the source, so that no source is in both splits.
+    """Splits rows by their `key`, here called the source, so that no source is in both splits.
 
     Sources that share no text with another source are held out first, so as a rule no target is in
-    both either.
+    both either. One with a huge row comes as late as those that do.
     """
 
     def held_out() -> list[Example]:
         rows = list(filter(is_complete, head(whole.examples(), _SEARCHED_CHARACTERS)))
-        owners, entangled = dict[str, str](), set[str]()
-        for row in rows:
-            source = compared(row[0])
-            for text in map(compared, whole.texts(row)):
+        owners, entangled, order = dict[str, str](), set[str](), dict[str, int]()
+        for row, source in zip(rows, keys := [*map(key, rows)], strict=True):
+            texts = whole.texts(row)
+            texts = (folded(texts[0]),) if whole.holds_chat else (source, *map(key, zip(texts[1:])))
+            # Sources are drawn by a hash, which for a conversation is that of all its text.
+            order.setdefault(source, zlib.crc32(texts[0].encode()))
+            for text in texts:
                 if (owner := owners.setdefault(text, source)) != source:
                     entangled |= {owner, source}
-        sizes = collections.Counter(compared(row[0]) for row in rows)
-        sources = sorted(
-            sizes,
-            key=lambda source: (source in entangled, zlib.crc32(source.encode()), source),
-        )
+            entangled |= {source} if is_huge(row) else set()
+        sizes = collections.Counter(keys)
+        sources = sorted(sizes, key=lambda source: (source in entangled, order[source], source))
         if len(sources) < 2:
             raise _too_small(whole)
         count = len(sources) * share if share else min(len(sources) * _SHARE, _MOST_SOURCES)
@@ -142,11 +150,11 @@ def _split_rows(
                 chosen.add(source)
                 rows_left -= sizes[source]
         chosen = chosen or {min(sources, key=sizes.__getitem__)}
-        return [row for row in rows if compared(row[0]) in chosen]
+        return [row for row, source in zip(rows, keys, strict=True) if source in chosen]
 
     def rest() -> Iterator[Example]:
-        taken = {compared(row[0]) for row in valid.examples()}
-        return (row for row in first.examples() if compared(row[0]) not in taken)
+        taken = {*map(key, valid.examples())}
+        return (row for row in first.examples() if key(row) not in taken)
 
     valid = _held_out(whole, share, held_out)
     return {"train": _rest(whole, first, share, rest), "valid": valid}

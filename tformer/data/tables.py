@@ -63,13 +63,12 @@ def read_table(
             raise columns.unnamed(header, path)
         columns = Columns(columns.count, columns.names or ("1", "2")[: columns.count])
     hint = f" (read with --data.delimiter={delimiter!r})" if len(header) == 1 else ""
-    indices = columns.find(header, f"{path}{hint}", nested=False)
     # Without quotes and without a header, nothing says how many cells a row should have.
     if quoted or not columns.numbered:
         rows = _no_wider(rows, len(header), delimiter, quoted, path)
     elif not format_1:
         rows = _unmerged(rows, len(header), path)
-    yield from examples_in((cells for _, cells in rows), indices)
+    yield from examples_in((cells for _, cells in rows), header, columns, f"{path}{hint}")
 
 
 def _layout(

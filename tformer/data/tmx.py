@@ -1,5 +1,6 @@
 """Examples from a translation memory in TMX, read as a stream. Its languages are its columns."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,7 +12,10 @@ from tformer.data.records import examples_of
 from tformer.errors import InputError
 
 _LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
-_FORMATTING = {"bpt", "ept", "it", "ph", "ut"}  # These hold the original's markup, and no text.
+# These hold the original's markup, and no text. Paired markup, as for bold, may lie within a word.
+# Any other stands for something between two words, such as a line break, a tab or a picture.
+_MARKUP = {"bpt": "", "ept": "", "it": "", "ph": "\0", "ut": "\0"}
+_BETWEEN_WORDS = re.compile(r"(?<=[^\s\0(\[“‘«])\0+(?=[\"'(\[“‘„«¿¡]*\w)")
 
 
 def read_tmx(path: Path, columns: Columns, chosen: list[str]) -> Iterator[Example]:
@@ -78,9 +82,9 @@ def _elements(path: Path) -> Iterator[ElementTree.Element]:
 
 def _text(segment: ElementTree.Element) -> str:
     for element in segment.iter():
-        if _tag(element) in _FORMATTING:
-            element.text, element[:] = None, []
-    return "".join(segment.itertext())
+        if _tag(element) in _MARKUP:
+            element.text, element[:] = _MARKUP[_tag(element)], []
+    return _BETWEEN_WORDS.sub(" ", "".join(segment.itertext())).replace("\0", "")
 
 
 def _tag(element: ElementTree.Element) -> str:

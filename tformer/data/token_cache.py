@@ -12,9 +12,10 @@ import numpy as np
 from tformer.data.cache import CachedFiles, cached_files, fingerprint
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, head
+from tformer.data.token_ids import has_masks
 from tformer.data.tokenizer import Tokenizer
 
-_LAYOUT_VERSION = 1  # Part of the cache's key: raise it when what is built changes.
+_LAYOUT_VERSION = 2  # Part of the cache's key: raise it when what is built changes.
 _CHARACTERS_AT_ONCE = 2_000_000
 _log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ def token_cache(
     each corpus, tokenizer and `layout`, a JSON value that says how it arranges them.
     """
     dtype = np.min_scalar_type(tokenizer.vocab_size) if tokenizer else np.dtype(np.uint32)
+    dtype = np.dtype(np.int32) if has_masks(corpus) else dtype
 
     def build_files(folder: Path) -> dict:
         _log.info("Tokenizing %s", corpus.name)

@@ -16,7 +16,7 @@ _IDS_PER_DOCUMENT = 2**18
 
 
 def row_ids(corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int]) -> Iterator[list[int]]:
-    """The ids of each row of a column of token ids.
+    """The ids of each row of a column of token ids. One that carries no loss is given as ~id.
 
     With a tokenizer they stand between `opening` and the end token, like a text's. Those replace
     any start or end token that the row has.
@@ -24,10 +24,34 @@ def row_ids(corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int]) -> 
     for (cell,) in corpus.examples():
         ids = _parsed(cell, corpus)
         if tokenizer and ids:
-            roles = tokenizer.roles
-            opens = ids[0] in (*roles.start, *roles.before_source)
-            ids = [*opening, *ids[opens : len(ids) - (ids[-1] in roles.ends)], tokenizer.end_id]
+            roles, (first, last) = tokenizer.roles, unmasked(np.array([ids[0], ids[-1]]))
+            opens = int(first in (*roles.start, *roles.before_source))
+            end = tokenizer.end_id if ids[-1] >= 0 else ~tokenizer.end_id
+            ids = [*opening, *ids[opens : len(ids) - (last in roles.ends)], end]
         yield ids
+
+
+def as_given(cell: str, corpus: Corpus) -> list[int]:
+    """A row of a column that `has_masks`. Nothing opens it, so its first id carries no loss."""
+    ids = _parsed(cell, corpus)
+    return [min(x, ~x) for x in ids[:1]] + ids[1:]
+
+
+def unmasked(ids: np.ndarray) -> np.ndarray:
+    """The ids themselves, where some are given as ~id."""
+    return np.maximum(ids, ~ids)
+
+
+def without_start_tokens(ids: np.ndarray, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """An array's ids with an end token for each start token, and which of those are spare.
+
+    tformer opens each document itself. So a start token only closes the document before it, and is
+    spare if that is closed already.
+    """
+    is_start = (ids == tokenizer.start_id) & (tokenizer.start_id != tokenizer.end_id)
+    ids = np.where(is_start, tokenizer.end_id, ids)
+    is_closed = np.insert(ids[..., :-1] == tokenizer.end_id, 0, True, -1)
+    return ids, is_start & is_closed
 
 
 def id_documents(corpus: Corpus, tokenizer: Tokenizer | None) -> Iterator[list[int]]:
@@ -35,18 +59,34 @@ def id_documents(corpus: Corpus, tokenizer: Tokenizer | None) -> Iterator[list[i
     parts = (
         corpus.mapped.chunks(_IDS_PER_DOCUMENT) if corpus.mapped else row_ids(corpus, tokenizer, [])
     )
-    for ids in map(np.asarray, parts):
-        ends: Any = np.flatnonzero(ids == tokenizer.end_id) + 1 if tokenizer else []
+    for ids in (np.asarray(each, np.int64) for each in parts):
+        ends: Any = []
+        if tokenizer:
+            ids, is_spare = without_start_tokens(ids, tokenizer)
+            ends = np.flatnonzero(unmasked(ids := ids[~is_spare]) == tokenizer.end_id) + 1
         yield from (each.tolist() for each in np.split(ids, ends) if len(each))
 
 
 def largest_id(corpus: Corpus) -> int:
-    """The largest token id in a corpus. A column of ids is read once, and the answer is cached."""
+    """The largest token id in a corpus."""
+    return corpus.mapped.largest if corpus.mapped else int(unmasked(_extremes(corpus)).max())
 
-    def search() -> int:
-        return max((max(ids, default=0) for ids in row_ids(corpus, None, [])), default=0)
 
-    return corpus.mapped.largest if corpus.mapped else cached_json("ids", corpus.cache_key, search)
+def has_masks(corpus: Corpus) -> bool:
+    """Whether a column of token ids has any that carry no loss."""
+    return corpus.holds_ids and bool(_extremes(corpus)[0] < 0)
+
+
+def _extremes(corpus: Corpus) -> np.ndarray:
+    """The least and the largest of `row_ids`. The column is read once, and the answer is cached."""
+
+    def search() -> list[int]:
+        found = [0, 0]
+        for ids in row_ids(corpus, None, []):
+            found = [min([found[0], *ids]), max([found[1], *ids])]
+        return found
+
+    return np.array(cached_json("ids", corpus.cache_key, search))
 
 
 def check_ids(corpus: Corpus, vocab_size: int) -> None:
@@ -61,9 +101,9 @@ def check_ids(corpus: Corpus, vocab_size: int) -> None:
 def _parsed(cell: str, corpus: Corpus) -> list[int]:
     """The ids in a cell. Spaces or commas part them, and brackets may enclose them."""
     words = cell.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
-    if wrong := [word for word in words if not re.fullmatch("[0-9]{1,10}", word)]:
+    if wrong := [word for word in words if not re.fullmatch("~?[0-9]{1,10}", word)]:
         raise InputError(
             f"{corpus.name} has {wrong[0][:40]!r} among its input_ids, which must be whole numbers "
             "of 0 or more"
         )
-    return [*map(int, words)]
+    return [~int(word[1:]) if word[0] == "~" else int(word) for word in words]

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import tokenizers
 from etils import epath
@@ -22,6 +23,8 @@ _START = ("<s>", "<bos>", "[CLS]", "[BOS]", "<|begin_of_text|>", "<|endoftext|>"
 _END = ("</s>", "<eos>", "[SEP]", "[EOS]", "<|end_of_text|>", "<|endoftext|>")
 _MASK = (MASK_TOKEN, "<mask>")
 _PAD = ("<pad>", "[PAD]")
+AS_TEXT = "\ufdd0"  # Inside a special token's spelling, this makes it text to `reading_spellings`.
+_CHARACTERS_PER_TOKEN = 64  # Far more than a token has on average.
 _CHARACTERS_AT_ONCE = 1_000_000  # Encoding takes some hundred bytes of memory for each.
 
 
@@ -42,6 +45,8 @@ class Roles:
     target_scores: list[float] | None = None  # Marian's Unigram splits targets by other scores.
     between_texts: list[int] | None = None  # Between a pair's two texts. Unset: `after_source`.
     marks_pairs: bool = True  # Whether the second text of a pair has token type 1.
+    # The special tokens that a chat template can name, as "sep_token". Unset: bos, eos and pad.
+    named: dict[str, str] | None = None
 
 
 class UnknownTextError(InputError):
@@ -67,6 +72,8 @@ class Tokenizer:
     >>> tokenizer.decode(tokenizer.encode("any text"))
     'any text'
     """
+
+    chat_date = ""  # The day that a chat template takes for today, if it is not the real one.
 
     def __init__(self, path: str | os.PathLike, *, mask: bool = False, lossy: bool = False) -> None:
         file = epath.Path(os.path.expanduser(path))
@@ -101,6 +108,7 @@ class Tokenizer:
         self.mask_id = roles.mask if roles and roles.mask is not None else self.mask_id
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
         added = backend.get_added_tokens_decoder().items()
+        self.added_ids = frozenset(token for token, _ in added)
         self.special_ids = frozenset(token for token, details in added if details.special)
         self.roles = roles = roles or Roles(
             start=[start],
@@ -164,20 +172,48 @@ class Tokenizer:
         whole = json.loads(self.to_json())
         for entry, score in zip(whole["model"]["vocab"], scores, strict=False):
             entry[1] = score
-        return self.with_roles(tokenizers.Tokenizer.from_str(json.dumps(whole)), self.roles)
+        return self._copy(whole, self.roles)
+
+    @functools.cached_property
+    def mid_text(self) -> "Tokenizer":
+        """The tokenizer of a text that goes on from another, and so gets no space put before it."""
+        parts = repr((self._backend.normalizer, self._backend.pre_tokenizer))
+        adds_space = re.search("Prepend|prepend_scheme=(first|always)|add_prefix_space=True", parts)
+        if not adds_space or "WhitespaceSplit" in parts:  # There, each word's space is put so.
+            return self
+        whole = json.loads(self.to_json())
+        edited = {x: _without_prefix(whole[x]) for x in ("normalizer", "pre_tokenizer")}
+        return self._copy(whole | edited, self.roles)
 
     def reading_spellings(self, ends: Sequence[int] = ()) -> "Tokenizer":
-        """A copy that reads a special token's spelling as that token, and has further `ends`."""
+        """A copy with further `ends`, which reads a special token's spelling as that token.
+
+        It looks for those before it normalizes a text, and only then drops each `AS_TEXT`.
+        """
+        whole = json.loads(self.to_json())
+        for token in whole["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        steps = [
+            {"type": "Replace", "pattern": {"String": AS_TEXT}, "content": ""},
+            whole["normalizer"],
+        ]
+        whole["normalizer"] = {"type": "Sequence", "normalizers": [*filter(None, steps)]}
         all_ends = [*dict.fromkeys([*self.roles.ends, *ends])]
-        roles = dataclasses.replace(self.roles, spellings_are_text=False, ends=all_ends)
-        copy = self.with_roles(tokenizers.Tokenizer.from_str(self.to_json()), roles)
+        banned = [x for x in self.roles.banned if x not in ends]
+        changed: dict = {"spellings_are_text": False, "ends": all_ends, "banned": banned}
+        return self._copy(whole, dataclasses.replace(self.roles, **changed))
+
+    def _copy(self, whole: dict, roles: Roles) -> "Tokenizer":
+        """A tokenizer like this one, from an edited `tokenizer.json`."""
+        copy = self.with_roles(tokenizers.Tokenizer.from_str(json.dumps(whole)), roles)
         copy.is_imported = self.is_imported
         return copy
 
-    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
-        """The ids of `text`, and the index of the character after each token."""
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        return encoding.ids, [end for _, end in encoding.offsets]
+    def encode_after(self, token: int, text: str) -> list[int]:
+        """The ids of a text that the model reads or writes after this token."""
+        if token in self.special_ids and not self.roles.spellings_are_text:
+            return self.encode(self.spelling(token) + text)[1:]
+        return self.mid_text.encode(text)
 
     def spelling(self, token: int) -> str:
         """A token as the vocabulary has it."""
@@ -199,6 +235,20 @@ class Tokenizer:
             raise InputError("a text must be a str, without lone surrogates") from None
         except Exception as error:
             raise self._refusal(texts, first, error) from None
+        return found
+
+    def encode_starts(
+        self, texts: Sequence[str], most: int | None, first: int = 0
+    ) -> list[list[int]]:
+        """`encode_batch` for a caller that needs only `most` tokens of a text, or to know of more.
+
+        A huge text takes gigabytes to encode, so of that only a start with more tokens is.
+        """
+        reach = _CHARACTERS_PER_TOKEN * (most + 256) if most else None
+        found = self.encode_batch([text[:reach] for text in texts], first)
+        for at, text in enumerate(texts):
+            if most and reach and len(text) > reach and len(found[at]) <= 2 * most:
+                [found[at]] = self.encode_batch([text], first + at)
         return found
 
     def _refusal(self, texts: list[str], first: int, error: Exception) -> InputError:
@@ -324,6 +374,16 @@ class Tokenizer:
         spelling = next(known, spellings[0])
         self._backend.add_special_tokens([spelling])
         return self._backend.get_vocab()[spelling]
+
+
+def _without_prefix(part: Any) -> Any:
+    """The JSON of a normalizer or a pre-tokenizer, without what puts a space before a text."""
+    if not isinstance(part, dict):
+        return [*map(_without_prefix, part)] if isinstance(part, list) else part
+    if part.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    off = {"prepend_scheme": "never", "add_prefix_space": False}
+    return {key: off[key] if key in off else _without_prefix(x) for key, x in part.items()}
 
 
 def _drops_characters(backend: tokenizers.Tokenizer) -> bool:

@@ -13,7 +13,7 @@ from tokenizers import decoders, pre_tokenizers
 from tformer.config.objectives import ObjectiveSpec
 from tformer.config.sections import TokenizerConfig
 from tformer.data.cache import cached_files, cached_json, fingerprint
-from tformer.data.corpus import Corpus, head
+from tformer.data.corpus import Corpus, head, is_huge
 from tformer.data.documents import in_parts
 from tformer.data.files import read_lines
 from tformer.data.normalizing import normalized
@@ -21,7 +21,7 @@ from tformer.data.token_cache import in_chunks
 from tformer.data.tokenizer import BYTE_TOKENS, MASK_TOKEN, Tokenizer, UnknownTextError
 from tformer.errors import InputError
 
-_RECIPE_VERSION = 2  # Part of the cache's key: raise it when a vocabulary is learned otherwise.
+_RECIPE_VERSION = 3  # Part of the cache's key: raise it when a vocabulary is learned otherwise.
 # BPE merges within these pieces of a text. They are GPT-2's, with two changes. Vowel signs, accents
 # and joiners belong to their word, as Hindi, Thai and Persian need. And a piece has at most 64
 # letters, because learning takes time in the square of its length, and DNA has no spaces.
@@ -42,7 +42,9 @@ def tokenizer_for(
 
     def build(folder: Path) -> dict:
         _log.info("Learning a vocabulary from %s", corpus.name)
-        examples = head(corpus.examples(), config.max_characters or 2**62)
+        examples = head(
+            itertools.filterfalse(is_huge, corpus.examples()), config.max_characters or 2**62
+        )
         texts = (part for example in examples for text in example for part in in_parts([text]))
         if config.kind == "characters":
             learned = _characters(texts, config.vocab_size, special)

@@ -21,22 +21,21 @@ def encode_whole(
     `transformers`, that is an encoder's first token, and a decoder's last that is no padding. An
     encoder-decoder reads the text with both stacks. Errors count lines from `first` + 1.
     """
-    ones = tokenizer.encode_batch([text[0] for text in texts], first)
-    others = tokenizer.encode_batch(["".join(text[1:]) for text in texts], first)
+    ones = tokenizer.encode_starts([text[0] for text in texts], most, first)
+    others = tokenizer.encode_starts(["".join(text[1:]) for text in texts], most, first)
     examples, cut, between = [], [], tokenizer.between_texts
     for index, (text, one, other) in enumerate(zip(texts, ones, others, strict=True)):
         budget = most - len(tokenizer.as_source(between if text[1:] else []))
         if budget < len(text):
             raise InputError(f"{most} tokens leave no room for text: raise data.max_length")
-        if len(one) + len(other) > budget:
+        if is_cut := len(one) + len(other) > budget:
             one, other = _shortened(one, other, budget)
             cut.append(index)
         ids = tokenizer.as_source([*one, *between, *other] if text[1:] else one)
         second = len(other) + len(tokenizer.roles.after_source) if text[1:] else 0
         second *= tokenizer.second_type(config.token_types)
-        examples.append(
-            _marked(ids or [tokenizer.start_id], config, tokenizer)._replace(second=second)
-        )
+        marked = _marked(ids or [tokenizer.start_id], config, tokenizer)
+        examples.append(marked._replace(second=second, is_cut=is_cut))
     return examples, cut
 
 

@@ -1,13 +1,18 @@
 """Examples from the sheets of an Excel or OpenDocument workbook."""
 
+import datetime
 import itertools
+import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tformer.data.columns import HEAD_ROWS, Columns, Example, examples_in, warn_of_title
 from tformer.data.files import seekable, warn_once
 from tformer.errors import InputError
+
+_RANGE = re.compile(rb'<(?:\w+:)?dimension ref="(?:\w+:)?([A-Z]+)(\d+)"')
 
 
 def read_workbook(path: Path, columns: Columns) -> Iterator[Example]:
@@ -24,7 +29,7 @@ def read_workbook(path: Path, columns: Columns) -> Iterator[Example]:
                 "by their header, or save one sheet alone"
             )
         for rows in sheets.values():
-            yield from examples_in(rows, columns.find(rows[0], path, nested=False))
+            yield from examples_in(rows, rows[0], columns, path)
         return
     starts = {name: _header_index(rows, columns) for name, rows in sheets.items()}
     headers = {name: sheets[name][start] for name, start in starts.items()}
@@ -36,9 +41,9 @@ def read_workbook(path: Path, columns: Columns) -> Iterator[Example]:
         if chosen and name not in chosen:
             warn_once(f"Passing over {origin}, which lacks the columns")
             continue
-        indices, start = columns.find(headers[name], origin, nested=False), starts[name]
+        start = starts[name]
         warn_of_title(origin, f"row {start + 1}", itertools.chain(*rows[:start]))
-        yield from examples_in(rows[start + 1 :], indices)
+        yield from examples_in(rows[start + 1 :], headers[name], columns, origin)
 
 
 def _header_index(rows: list[list[str]], columns: Columns) -> int:
@@ -49,19 +54,53 @@ def _header_index(rows: list[list[str]], columns: Columns) -> int:
 
 def _sheets(path: Path) -> dict[str, list[list[str]]]:
     """The rows of each visible sheet that has any, from cell A1 on."""
-    from python_calamine import CalamineWorkbook, SheetVisibleEnum
-
     try:
         with seekable(path) as file:
-            book = CalamineWorkbook.from_filelike(file)
-        shown = (x.name for x in book.sheets_metadata if x.visible == SheetVisibleEnum.Visible)
-        opened = {x: book.get_sheet_by_name(x, load_merged_cells=False) for x in shown}
-        sheets = {name: x.to_python(skip_empty_area=False) for name, x in opened.items()}
-    except Exception as error:  # Calamine and each decompressor have classes of their own.
+            read = _sparse_sheets if _is_sparse(file) else _dense_sheets
+            file.seek(0)
+            sheets = read(file)
+    except Exception as error:  # The readers and each decompressor have classes of their own.
         raise InputError(
             f"cannot read {path} as a workbook: {error}. If it is text, set --data.format"
         ) from None
     return {name: [[*map(_text, row)] for row in rows] for name, rows in sheets.items() if rows}
+
+
+def _is_sparse(file: IO[bytes]) -> bool:
+    """Whether an .xlsx sheet spans far more cells than it has, as with a stray one far down."""
+    if not zipfile.is_zipfile(file):
+        return False
+    archive = zipfile.ZipFile(file)
+    sheets = (x for x in archive.infolist() if x.filename.startswith("xl/worksheets/"))
+    ranges = ((x, _RANGE.search(archive.open(x).read(4096))) for x in sheets)
+    return any(y and 26 ** (len(y[1]) - 1) * int(y[2]) > x.file_size for x, y in ranges)
+
+
+def _dense_sheets(file: IO[bytes]) -> dict[str, list]:
+    """Reads with Calamine, which is quick, but takes memory for each cell up to the last one."""
+    from python_calamine import CalamineWorkbook, SheetVisibleEnum
+
+    book = CalamineWorkbook.from_filelike(file)
+    shown = (x.name for x in book.sheets_metadata if x.visible == SheetVisibleEnum.Visible)
+    opened = {x: book.get_sheet_by_name(x, load_merged_cells=False) for x in shown}
+    return {name: x.to_python(skip_empty_area=False) for name, x in opened.items()}
+
+
+def _sparse_sheets(file: IO[bytes]) -> dict[str, list]:
+    """Reads with openpyxl, which is slow, but takes only the cells that there are."""
+    import openpyxl
+
+    def value(cell: Any) -> Any:
+        if isinstance(x := cell.value, datetime.datetime) and x.time() == datetime.time():
+            return x.date()
+        return "" if x is None or cell.data_type == "e" else x
+
+    sheets = {}
+    for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+        sheet.reset_dimensions()
+        rows = enumerate(sheet.rows if sheet.sheet_state == "visible" else ())
+        sheets[sheet.title] = [[*map(value, row)] for at, row in rows if row or at < HEAD_ROWS]
+    return sheets
 
 
 def _text(value: Any) -> str:

@@ -61,7 +61,7 @@ class Draft:
 def for_reply(model: ModelBundle, messages: Messages) -> tuple[ModelBundle, Prompt]:
     """The model, set to stop at the end of its turn, and the prompt for its reply to `messages`."""
     chat = chat_format(model.tokenizer)
-    prompt = Prompt(chat.prompt(messages) or model.tokenizer.roles.start, [])
+    prompt = Prompt(chat.prompt(messages), [])
     return dataclasses.replace(model, tokenizer=chat.tokenizer), prompt
 
 

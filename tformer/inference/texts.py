@@ -44,4 +44,7 @@ def encode_examples(
     sources = model.tokenizer.encode_batch(
         [model.prefix + "".join(each[:-1]) for each in examples], first
     )
+    if not model.config.encoder_layers and any(sources):  # A completion goes on from its prompt.
+        after = model.tokenizer.mid_text.encode_batch([example[-1] for example in examples], first)
+        texts = [x if source else y for source, x, y in zip(sources, after, texts, strict=True)]
     return list(zip(sources, texts, strict=True))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 
 import numpy as np
 import tokenizers
@@ -190,7 +191,15 @@ def tokenizer_files(
         "clean_up_tokenization_spaces": False,
         "added_tokens_decoder": {},  # Or the mask token would be made a special one again.
         **{name: backend.id_to_token(token) for name, token in named.items() if token is not None},
+        **_as_the_template_reads(tokenizer),
     }
+
+
+def _as_the_template_reads(tokenizer: Tokenizer) -> Values:
+    """The special tokens that an import's chat template names, with None for those it lacks."""
+    names = re.findall(r"\b[a-z]+_token\b", tokenizer.chat_template or "")
+    named = tokenizer.roles.named
+    return {} if named is None else {name: named.get(name) for name in names}
 
 
 def _differs_from_class(backend: tokenizers.Tokenizer, family: Family) -> bool:

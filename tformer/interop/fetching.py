@@ -20,6 +20,7 @@ VOCABULARY_FILES = [
     "spiece.model",
     "tokenizer.model",
 ]
+ADAPTER_FILE = "adapter_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FILES = [
     *("config.json", "generation_config.json", _WEIGHTS, _INDEX, *VOCABULARY_FILES),
@@ -27,7 +28,7 @@ _FILES = [
 ]
 # Few models or commands need these. The last three are those of sentence-transformers.
 _OPTIONAL = [
-    *("special_tokens_map.json", TEMPLATE_FILE),
+    *("special_tokens_map.json", TEMPLATE_FILE, ADAPTER_FILE),
     *("modules.json", "*sentence_*.json", "*_Pooling/config.json"),
 ]
 _IN_OTHER_FOLDERS = "[!0-9]*/*"  # The modules of sentence-transformers start with their number.

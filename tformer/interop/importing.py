@@ -17,7 +17,7 @@ from tformer.config.sections import DataConfig
 from tformer.data.lengths import Lengths
 from tformer.devices.sharding import with_shardings
 from tformer.errors import InputError, TformerError, one_line
-from tformer.interop.fetching import family_of, read_json
+from tformer.interop.fetching import ADAPTER_FILE, family_of, read_json
 from tformer.interop.generation import read_generation
 from tformer.interop.layout import pieces
 from tformer.interop.tensors import Tensors
@@ -42,6 +42,11 @@ class Pretrained:
 
     def __init__(self, folder: Path) -> None:
         try:
+            if (folder / ADAPTER_FILE).exists():
+                raise InputError(
+                    f"its {ADAPTER_FILE} asks for a peft adapter, which tformer does not read: "
+                    "save what merge_and_unload() returns, or for the base model move that file"
+                )
             self._family = family_of(given := read_json(folder / "config.json"))
             keys, config = self._family.with_defaults(given), self._family.read(given)
             self._tensors = Tensors(folder)

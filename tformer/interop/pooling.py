@@ -1,10 +1,11 @@
-"""Reads how a sentence-transformers model pools its token vectors into one embedding."""
+"""Reads and writes how a sentence-transformers model pools its token vectors into one embedding."""
 
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
-from tformer.errors import TformerError, one_line
+from tformer.errors import InputError, TformerError, one_line
 from tformer.interop.fetching import read_json
 
 _OLDER_KEYS = {
@@ -44,6 +45,28 @@ def read_pooling(folder: Path) -> Pooling:
         return _read(folder)
     except (TformerError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         return Pooling(obstacle=f"its sentence-transformers files are malformed: {one_line(error)}")
+
+
+def pooling_files(pooling: Pooling, width: int) -> dict[str, Any]:
+    """The JSON files, by path, from which sentence-transformers and `read_pooling` take this."""
+    if pooling.obstacle:
+        raise InputError(f"an export would embed otherwise than the original: {pooling.obstacle}")
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [
+        {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for at, (kind, path) in enumerate(paths.items())
+    ]
+    prompts = {"prompts": {"default": pooling.prompt}, "default_prompt_name": "default"}
+    return {
+        "modules.json": modules[: 2 + pooling.normalize],
+        "1_Pooling/config.json": {"word_embedding_dimension": width, "pooling_mode": pooling.modes},
+        "sentence_bert_config.json": {
+            "max_seq_length": pooling.max_length,
+            "do_lower_case": pooling.lower_case,
+        },
+        "config_sentence_transformers.json": {"truncate_dim": pooling.width}
+        | (prompts if pooling.prompt else {}),
+    }
 
 
 def _read(folder: Path) -> Pooling:

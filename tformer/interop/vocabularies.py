@@ -59,7 +59,9 @@ def read_tokenizer(
     text = bool(settings.get("split_special_tokens"))
     inputs = settings.get("model_input_names")
     marks_pairs = "token_type_ids" in inputs if inputs else bool(kind and kind.marks_pairs)
-    others = {"target_scores": target_scores, "marks_pairs": marks_pairs}
+    others: Values = {"target_scores": target_scores, "marks_pairs": marks_pairs}
+    tokens = {key: _special(x) for key, x in settings.items() if key.endswith("_token")}
+    others["named"] = {key: str(token) for key, token in tokens.items() if token is not None}
     roles = _roles(config, keys | named, frame, spellings_are_text=text, **others)
     return Tokenizer.with_roles(_resized(backend, config.vocab_size or 0), roles, template)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import unflatten_dict
 from jaxtyping import Array
 
@@ -52,6 +53,13 @@ def init_lora(key: Array, params: Params, rank: int, paths: Sequence[str] = ()) 
     return unflatten_dict(adapters, sep="/")
 
 
+def init_row_adapters(embedding: Params, tokens: Sequence[int]) -> Params:
+    """Adapters for the embedding that start at zero, and are added to these tokens' rows."""
+    tables = {name: embedding[name] for name in ("tokens", "output") if name in embedding}
+    zeros = {x: {str(row): jnp.zeros(tables[x].shape[1]) for row in tokens} for x in tables}
+    return {"lora_rows": zeros}
+
+
 def with_lora(params: Params, adapters: Params, scale: float = 2.0) -> Params:
     """Joins parameters and adapters, so that each adapted kernel W acts as W + scale · A B.
 
@@ -74,6 +82,10 @@ def with_lora(params: Params, adapters: Params, scale: float = 2.0) -> Params:
             if shape != (*a.shape[:-1], b.shape[-1]):
                 raise InputError(f"adapters of {a.shape} and {b.shape} fit no kernel of {shape}")
             joined[name] = LowRank(a, scale * b)
+        elif name == "lora_rows":
+            for table, rows in part.items():
+                changes = (scale * jnp.stack([*rows.values()])).astype(params[table].dtype)
+                joined[table] = jnp.asarray(params[table]).at[np.array([*rows], int)].add(changes)
         elif isinstance(part, Mapping):
             joined[name] = with_lora(params.get(name, {}), dict(part), scale)
         else:

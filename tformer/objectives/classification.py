@@ -69,11 +69,10 @@ class Classification(Objective):
     def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
         """Packs several texts in a row. One that is too long loses its end, which is logged."""
         config, length = experiment.model, experiment.data.max_length
-        index, cut = LabelIndex(config.labels), list[int]()
+        index = LabelIndex(config.labels)
 
         def encode(examples: list[Example]) -> list[Encoded]:
-            read, shortened = encode_whole([x[:-1] for x in examples], config, tokenizer, length)
-            cut.extend(shortened)
+            read, _ = encode_whole([x[:-1] for x in examples], config, tokenizer, length)
             labels = index.numbers([example[-1] for example in examples], corpus.name)
             return [
                 each._replace(targets=[x if x == UNSCORED else label for x in each.targets])
@@ -85,8 +84,8 @@ class Classification(Objective):
         layout = "labelled texts", config.labels, stacks, typed
         packed = PackedExamples(corpus, tokenizer, length, encode, layout, typed)
         _log.info("The %d labels are %s", len(index.labels), listed(index.labels))
-        if cut:
-            _log.warning("%d training texts lose their end to data.max_length=%d", len(cut), length)
+        if cut := packed.cut:
+            _log.warning("%d training texts lose their end to data.max_length=%d", cut, length)
         return packed
 
     def evaluate(
@@ -102,7 +101,9 @@ class Classification(Objective):
         Macro F1 is over the labels that occur or are predicted. `baseline_accuracy` is that of
         always guessing the commonest label of these examples.
         """
-        config, examples = model.config, [*filter(is_complete, examples)]
+        config, rows, examples = model.config, len(examples), [*filter(is_complete, examples)]
+        if not examples:
+            raise InputError("no text to evaluate has a label")
         if config.multi_label or len(config.labels) == 1:
             raise InputError("only a classifier that picks one of several labels can be evaluated")
         right = np.array(LabelIndex(config.labels).numbers([x[-1] for x in examples], "the data"))
@@ -126,7 +127,11 @@ class Classification(Objective):
         labels = {"labels": right, "predictions": chosen}
         named = {name: [config.labels[x] for x in each] for name, each in labels.items()}
         texts = ["\t".join(example[:-1]) for example in examples]
-        return metrics | named | {"cut_texts": len(cut), "texts": texts}
+        return (
+            metrics
+            | named
+            | {"cut_texts": len(cut), "unlabelled": rows - len(examples), "texts": texts}
+        )
 
     def scoring_examples(
         self, model: ModelBundle, source: list[int], text: list[int], end: bool

@@ -5,7 +5,7 @@ import statistics
 
 from tformer.data.chat import check_conversations
 from tformer.data.mixture import Part, Parts
-from tformer.data.token_ids import check_ids, id_documents
+from tformer.data.token_ids import as_given, check_ids, has_masks, id_documents
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 from tformer.objectives.metrics import Metrics, perplexity
@@ -24,7 +24,9 @@ def evaluate_sets(objective: Objective, model: ModelBundle, sets: Parts, *, fina
     first, overall = next(iter(found.values())), Metrics()
     for key in (key for key in first if all(key in each for each in found.values())):
         values = [each[key] for each in found.values()]
-        if isinstance(first[key], str):
+        if None in values:
+            overall[key] = None
+        elif isinstance(first[key], str):
             overall[key] = "; ".join(dict.fromkeys(values))
         elif not isinstance(first[key], list):
             overall[key] = sum(values) if type(first[key]) is int else statistics.fmean(values)
@@ -37,14 +39,17 @@ def _of_set(objective: Objective, model: ModelBundle, part: Part, final: bool) -
     experiment, corpus = part
     if corpus.holds_ids:
         check_ids(corpus, model.config.vocab_size or 0)
-        return objective.evaluate_ids(model, id_documents(corpus, model.tokenizer), experiment)
+        documents = id_documents(corpus, model.tokenizer)
+        if has_masks(corpus) and not objective.spec.masks_tokens:
+            documents = filter(None, (as_given(cell, corpus) for (cell,) in corpus.examples()))
+        return objective.evaluate_ids(model, documents, experiment)
     if model.tokenizer is None:
         raise InputError(
             f"this model has no tokenizer, so it reads token ids, unlike {corpus.name}"
         )
     if corpus.holds_chat:
         check_conversations(corpus, model.tokenizer)
-        cells = [cell for (cell,) in corpus.examples()]
+        cells = [cell for (cell,) in corpus.examples() if cell]
         return objective.evaluate_chat(model, cells, experiment, final=final)
     model = dataclasses.replace(model, prefix=experiment.data.prefix)
     return objective.evaluate(model, list(corpus.examples()), experiment, final=final)

@@ -12,6 +12,7 @@ from tformer.data.batches import Encoded, masked
 from tformer.data.columns import Example
 from tformer.data.corpus import Corpus
 from tformer.data.packed_documents import PackedDocuments
+from tformer.data.token_ids import unmasked
 from tformer.data.tokenizer import Tokenizer
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.predicting import predict_texts
@@ -60,7 +61,9 @@ class MaskedLM(Objective):
         passes, random = max(2, round(1 / share)), np.random.RandomState(0)
 
         def in_passes(text: list[int]) -> Iterator[Encoded]:
-            for window, indices in _windows(model, text):
+            for given, places in _windows(model, text):
+                window = unmasked(np.array(given, int)).tolist()
+                indices = places[np.array(given, int)[places] >= 0]  # The rest carry no loss.
                 count = max(1, min(passes, len(indices)))
                 for chosen in np.array_split(random.permutation(indices), count):
                     yield masked(window, chosen, model.tokenizer)
@@ -90,7 +93,7 @@ class MaskedLM(Objective):
 def _unframed(ids: list[int], tokenizer: Tokenizer) -> list[int]:
     """The ids without the special tokens around them, which are neither masked nor scored."""
     opens = bool(ids) and ids[0] in tokenizer.roles.before_source
-    return ids[opens : len(ids) - (ids[-1:] == [tokenizer.end_id])]
+    return ids[opens : len(ids) - (ids[-1:] in ([tokenizer.end_id], [~tokenizer.end_id]))]
 
 
 def _windows(model: ModelBundle, text: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:

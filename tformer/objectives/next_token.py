@@ -4,16 +4,20 @@ import dataclasses
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from tformer.config.experiment import Experiment
 from tformer.config.objectives import OBJECTIVE_SPECS
-from tformer.data.batches import Encoded, continuation
-from tformer.data.chat import conversation_examples
+from tformer.data.batches import UNSCORED, Encoded, continuation
+from tformer.data.chat import chat_format, conversation_examples
 from tformer.data.columns import Example
+from tformer.data.conversations import Messages, learned_turns
 from tformer.data.corpus import Corpus
 from tformer.data.packed_documents import PackedDocuments
 from tformer.data.packed_examples import PackedExamples
 from tformer.data.packed_pairs import pack_pairs
 from tformer.data.splits import reads_pairs
+from tformer.data.token_ids import as_given, has_masks, unmasked
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
@@ -46,12 +50,19 @@ class NextToken(Objective):
         def encode(examples: list[Example]) -> list[Encoded]:
             return [x for (cell,) in examples for x in conversation_examples(tokenizer, cell)]
 
+        def encode_ids(examples: list[Example]) -> list[Encoded]:
+            rows = (_from_ids(as_given(cell, corpus), tokenizer) for (cell,) in examples)
+            return [part for row in rows for part in row.in_windows(length)]
+
+        length = experiment.data.max_length
+        if has_masks(corpus):  # Such rows are prompts with their replies, which stay together.
+            return PackedExamples(corpus, tokenizer, length, encode_ids, ("rows of ids",))
         if corpus.holds_chat:
-            length = experiment.data.max_length
-            return PackedExamples(corpus, tokenizer, length, encode, ("conversations",))
+            layout = "conversations", chat_format(tokenizer).date
+            return PackedExamples(corpus, tokenizer, length, encode, layout)
         if reads_pairs(experiment):
             return pack_pairs(experiment, corpus, tokenizer, source_rows=False)
-        return PackedDocuments(corpus, tokenizer, experiment.data.max_length)
+        return PackedDocuments(corpus, tokenizer, length)
 
     def evaluate(
         self,
@@ -83,8 +94,7 @@ class NextToken(Objective):
         [found] = predict_texts(
             model, [(x for each in examples for x in each.in_windows(model.context))]
         )
-        messages = (message for cell in cells for message in json.loads(cell)[1:])
-        replies = (message["content"] for message in messages if message["role"] == "assistant")
+        replies = [model.tokenizer.decode(found.targets.tolist())]
         if not final and experiment.train.eval_samples:
             _log_reply(model, json.loads(cells[0]))
         return _losses(found) | {"bits_per_byte": bits_per_byte(found, replies)}
@@ -100,15 +110,10 @@ class NextToken(Objective):
         tokenizer, texts = model.tokenizer, list[str]()
 
         def examples() -> Iterator[Encoded]:
-            for ids in documents:
+            for given in documents:
                 if tokenizer:
-                    texts.append(tokenizer.decode(ids))
-                    is_closed = ids[-1] == tokenizer.end_id
-                    yield from self.scoring_examples(
-                        model, [], ids[: len(ids) - is_closed], is_closed
-                    )
-                else:
-                    yield from Encoded(ids[:-1], ids[1:], []).in_windows(model.context)
+                    texts.append(tokenizer.decode([x for x in given if x >= 0]))
+                yield from _from_ids(given, tokenizer).in_windows(model.context)
 
         [found] = predict_texts(model, [examples()])
         if not len(found.targets):
@@ -143,6 +148,13 @@ class NextToken(Objective):
         return model.tokenizer.as_prompt(model.tokenizer.encode(text))
 
 
+def _from_ids(given: list[int], tokenizer: Tokenizer | None) -> Encoded:
+    """The example of these ids, where ~id carries no loss. If the first does, a start opens it."""
+    opening = tokenizer.as_prompt([]) if tokenizer and given[0] >= 0 else []
+    ids = np.array([*(~x for x in opening), *given])
+    return Encoded(unmasked(ids[:-1]).tolist(), np.maximum(ids[1:], UNSCORED).tolist(), [])
+
+
 def _losses(found: Prediction) -> Metrics:
     return {"loss": (loss := mean_loss(found)), "perplexity": perplexity(loss)}
 
@@ -163,9 +175,9 @@ def _log_continuation(model: ModelBundle, example: Example) -> None:
     log_samples([prompt], [_sample(model, read)], [reference[:60]])
 
 
-def _log_reply(model: ModelBundle, messages: list[dict[str, str]]) -> None:
+def _log_reply(model: ModelBundle, messages: Messages) -> None:
     """Logs how the model answers in the place of the conversation's last reply."""
-    last = max(at for at, message in enumerate(messages) if message["role"] == "assistant")
+    last = learned_turns(messages)[-1]
     asked, reference = (message["content"][:60] for message in messages[last - 1 : last + 1])
     log_samples([asked], [_sample(*for_reply(model, messages[:last]))], [reference])
 

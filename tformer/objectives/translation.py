@@ -79,7 +79,8 @@ class Translation(Objective):
             texts = {"sources": [*sources], "translations": outputs, "references": [*references]}
             return metrics | scores | counts | texts
         log_samples(sources, outputs, references)
-        return metrics | {f"sample_{key}": scores[key] for key in ("bleu", "chrf", "exact_match")}
+        defined = (key for key in ("bleu", "chrf", "exact_match") if scores[key] is not None)
+        return metrics | {f"sample_{key}": scores[key] for key in defined}
 
     def scoring_examples(
         self, model: ModelBundle, source: list[int], text: list[int], end: bool
@@ -120,7 +121,10 @@ class Translation(Objective):
 def translation_scores(
     outputs: Sequence[str], references: Sequence[str], data: DataConfig
 ) -> Metrics:
-    """What `sacrebleu` gives on the raw text, and the share of lines that are exactly right."""
+    """What `sacrebleu` gives on the raw text, and the share of lines that are exactly right.
+
+    BLEU is None if no reference has four words, for even perfect outputs would then score 0.
+    """
     import sacrebleu
 
     asked = data.bleu_tokenizer
@@ -131,6 +135,8 @@ def translation_scores(
     for name, metric in (("bleu", bleu), ("chrf", sacrebleu.CHRF())):
         scores[name] = metric.corpus_score(outputs, [references]).score
         scores[f"{name}_signature"] = str(metric.get_signature())
+    if not (scores["bleu"] or bleu.corpus_score(references, [references]).score):
+        scores["bleu"] = None
     pairs = zip(outputs, references, strict=True)
     return scores | {"exact_match": sum(a.strip() == b.strip() for a, b in pairs) / len(outputs)}
 

@@ -21,6 +21,7 @@ from tformer.inference.generating import NEW_TOKENS
 from tformer.inference.translating import output_limit
 from tformer.interop.exporting import choose_family, convert, token_ids, tokenizer_files
 from tformer.interop.generation import write_generation
+from tformer.interop.pooling import Pooling, pooling_files
 from tformer.layers.linear import merge_lora
 from tformer.models.parameters import by_path
 from tformer.pipelines.model import Model
@@ -72,6 +73,8 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
         with contextlib.suppress(InputError):  # With a chat template, a turn's end stops it too.
             tokenizer = chat_format(tokenizer).tokenizer
         objects["generation_config.json"] = token_ids(tokenizer, config) | search
+    if model.pooling != Pooling():
+        objects |= pooling_files(model.pooling, config.d_model)
     texts |= {name: json.dumps(value, indent=2) + "\n" for name, value in objects.items()}
 
     with writing(path):
@@ -79,6 +82,7 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
     with writing(path), tempfile.TemporaryDirectory(".draft", ".", path.parent) as beside:
         (draft := Path(beside, "model")).mkdir()
         for name, text in texts.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_text(text, "utf-8")
         try:
             safetensors.numpy.save_file(tensors, draft / "model.safetensors", {"format": "pt"})

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from tformer.config.definitions import definitions
 from tformer.config.experiment import Experiment, with_origin, with_values
+from tformer.config.fields import from_json
 from tformer.config.loading import load_experiment
 from tformer.config.record import from_record, require_code
 from tformer.config.sections import MeshConfig
@@ -61,12 +62,14 @@ class Checkpoint:
     def model(self, experiment: Experiment, dtype: DTypeLike | None = None) -> Model:
         """Reads the weights into a `Model` with the mesh and the settings of `experiment`."""
         params = self.read(make_mesh(experiment.mesh), _checked_dtype(dtype))
+        if self.tokenizer:
+            self.tokenizer.chat_date = experiment.data.date
         model = model_of(experiment, params, self.tokenizer, self.lengths)
-        model = dataclasses.replace(model, prefixes=self.experiment.data.prefixes)
+        model = dataclasses.replace(
+            model, prefixes=self.experiment.data.prefixes, pooling=self.pooling
+        )
         if not self.run:
-            return dataclasses.replace(
-                model, rules=self.rules, model_type=self.model_type, pooling=self.pooling
-            )
+            return dataclasses.replace(model, rules=self.rules, model_type=self.model_type)
         on_text = "task" not in self.run.record().get("own_code", ())
         results = self.run.results() if self.run.scored_step() else {}
         return dataclasses.replace(model, results=results, trained_on_text=on_text)
@@ -181,6 +184,7 @@ def open_checkpoint(
         lambda: fingerprint(chosen, notes(run, chosen).get("digests")),
         run.own_files,
         run,
+        pooling=Pooling(**{name: from_json(x) for name, x in record.get("pooling", {}).items()}),
     )
 
 

@@ -9,13 +9,22 @@ from tformer import __version__
 from tformer.config.definitions import as_lines
 from tformer.config.experiment import Experiment, has_role, own_parts
 from tformer.config.objectives import objective_spec
-from tformer.config.record import DEFAULTS, Record, given_values, record_values, to_record
+from tformer.config.record import (
+    DEFAULTS,
+    FORMAT_VERSION,
+    Record,
+    given_values,
+    record_values,
+    to_record,
+)
 from tformer.config.roles import Role
 from tformer.config.sections import budget_among
 from tformer.data.cache import file_fingerprint
+from tformer.data.mixture import text_digests
 from tformer.errors import RunError
 from tformer.runs.folder import RunFolder, saved_steps
 
+FILLED_IN = {"data.commits", "data.date"}  # A launch sets these, if the user has not.
 ACCEPT = "pass --accept_code_change (in Python, accept_code_change=True)"
 _EDITS = {"replace": "{was} is now {now}", "delete": "{was} is gone", "insert": "{now} is new"}
 _SHOWN_CHANGES, _SHOWN_CHARACTERS = 5, 200
@@ -115,6 +124,8 @@ def check_usable(
     if known and (digest := tokenizer_digest(experiment)):  # Its contents count, so it may move.
         changed.pop("tokenizer.file", None)
         changed |= {"tokenizer.file's hash": (known[:8], digest[:8])} if digest != known else {}
+    if record["format_version"] < FORMAT_VERSION and experiment.data.keep_overlap:
+        changed.pop("data.keep_overlap", None)  # Today's rule may find too much of it to go on.
     fixed = [name for name in changed if not has_role(name, Role.FREE_ON_RESUME)]
     if run.is_scored(steps) and not experiment.origin.format_1:  # No step is left to apply them to.
         fixed += [name for name in changed if has_role(name, Role.ARITHMETIC)]
@@ -122,7 +133,7 @@ def check_usable(
     if (before := record.get("own_code", [])) != (now := list(own_parts(experiment))):
         differences.append(f"its own code was {before} and is {now}")
     if fingerprints is not None:
-        differences += data_changes(record, fingerprints)
+        differences += data_changes(record, experiment, fingerprints)
     if differences:
         as_it_was = (
             f". It goes on as it was with --experiment={run.config_file} --workdir={run.path}"
@@ -150,7 +161,7 @@ def state_of(
     if not run.config_file.exists():
         return run.stopped().get("state", "unfinished")
     record = run.record()
-    changed = changes(record, launch).keys() - {"data.commits"} if launch else set()
+    changed = changes(record, launch).keys() - FILLED_IN if launch else set()
     if run.is_scored(steps := given_values(record)["train.steps"], splits):
         saved = saved_steps(run)
         # If a damaged checkpoint was moved away, a launch goes on from another.
@@ -171,12 +182,21 @@ def scores_otherwise(record: Record, experiment: Experiment) -> bool:
     return bool(in_code) or any(has_role(name, Role.SCORING) for name in changed)
 
 
-def data_changes(record: Record, fingerprints: Mapping[str, str]) -> list[str]:
-    """A phrase for each split that the record knows by another fingerprint."""
+def data_changes(
+    record: Record, experiment: Experiment, fingerprints: Mapping[str, str]
+) -> list[str]:
+    """A phrase for each split that the record knows by another fingerprint.
+
+    That of "train" covers what is left out of it, and an earlier format left out less. So there it
+    is enough that all of the text is the same.
+    """
     known = record.get("fingerprints", {})
     changed = [split for split in known if fingerprints.get(split) != known[split]]
     if changed == ["train"] and "test" in fingerprints and "test" not in known:
         return ["the train data is not the same, or the new data.test overlaps it"]
+    text = record.get("inputs", {}).get("data.train")
+    if changed == ["train"] and record["format_version"] < FORMAT_VERSION and text:
+        changed = [] if text == text_digests(experiment).get("data.train") else changed
     return [f"the {split} data is not the same" for split in changed]
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from etils import epath
+from etils.epath import backend
 
 from tformer.data.writing import write_atomically, writing
 from tformer.errors import ConfigError
@@ -17,7 +18,11 @@ def storage_path(name: str | os.PathLike) -> StoragePath:
     scheme, is_url, rest = (text := os.fspath(name)).partition("://")
     if is_url and (scheme != "gs" or not rest.strip("/")):
         raise ConfigError(f"a run folder is a local path or gs://BUCKET/PATH, not {text}")
-    return epath.Path(text) if is_url else Path(text).expanduser().resolve()
+    if not is_url:
+        return Path(text).expanduser().resolve()
+    # fsspec keeps each listing for good, and so would miss what other processes have written since.
+    backend.fsspec_backend.fs(text).invalidate_cache()
+    return epath.Path(text)
 
 
 def write_whole(path: StoragePath, text: str) -> None:

@@ -19,6 +19,7 @@ from tformer.sweeps.reporting import Report, check_report_folder, report
 from tformer.sweeps.spaces import Adaptive, Overrides, checked_sweep
 from tformer.sweeps.trials import SweepFolder, Trial
 from tformer.sweeps.worker import Worker
+from tformer.training.run import build_task
 from tformer.training.text_task import check_metric
 
 Sweep = list[Overrides] | Adaptive
@@ -72,6 +73,7 @@ def run_sweep(
     The report covers all trials in the folder, including those of earlier sweeps.
     """
     check_report_folder(folder.root.path / "report")
+    _check_test_split(folder, chosen, worker)
     folder.pin()
     worker.select = folder.select_by(metric)
     ranking = ranking_for(metric, [folder.experiment.train.select or worker.select])
@@ -105,6 +107,7 @@ def run_one(
     folder: SweepFolder, chosen: Sweep, worker: Worker, metric: str | None, number: int, retry: bool
 ) -> dict[str, Any]:
     """Runs one trial and returns its results. Unlike a whole sweep, it fails if the trial does."""
+    _check_test_split(folder, chosen, worker)
     worker.select = folder.select_by(metric)
     trials = listed_trials(folder, chosen)
     if number >= len(trials):
@@ -149,6 +152,22 @@ def check_baseline(folder: SweepFolder, trials: list[Trial], baseline: str | Non
             f"--baseline={baseline} fits {len(rows)} rows: give a trial's name, such as "
             f"{trials[0].name}, or FIELD=VALUE,… of {', '.join(sorted(varied))}"
         )
+
+
+def _check_test_split(folder: SweepFolder, chosen: Sweep, worker: Worker) -> None:
+    """Refuses `score_test` where there is no test split. Of a user's task, one trial must tell."""
+    listed = [{}] if isinstance(chosen, Adaptive) else chosen
+    for overrides in listed[: 1 if folder.experiment.task else None] if worker.score_test else ():
+        own = (trial := folder.trial(0, overrides)).experiment
+        if not (
+            "test" in build_task(own, trial.run).splits
+            if own.task
+            else any(x.test for x in own.data.mixed)
+        ):
+            raise ConfigError(
+                "--score_test has no test text to score: name some with --data.test=FILE, or give "
+                "your own task a split 'test'"
+            )
 
 
 def _prepare(trials: list[Trial], metric: str | None, retry: bool) -> None:

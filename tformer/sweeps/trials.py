@@ -17,6 +17,7 @@ from tformer.config.record import deciding, given_values
 from tformer.config.sections import budget_among
 from tformer.data.cache import fingerprint
 from tformer.data.locks import locked
+from tformer.data.mixture import text_digests
 from tformer.data.splits import splits_key
 from tformer.errors import ConfigError, RunError, TformerError
 from tformer.runs import resuming
@@ -25,7 +26,7 @@ from tformer.runs.provenance import launched
 from tformer.runs.stages import has_other_rates
 from tformer.training.branching import check_branch
 from tformer.training.preparing import check_launch, pinned, settled
-from tformer.training.repeating import check_repeat, text_digests
+from tformer.training.repeating import check_repeat
 from tformer.training.run import build_task
 from tformer.training.text_task import fingerprints_of
 
@@ -117,9 +118,10 @@ class SweepFolder:
         self._opened: dict[tuple, Any] = {}
 
     def pin(self) -> None:
-        """Pins all trials' hub data sets to the first trial's commits, or the current ones."""
-        commits = pinned(settled(self.experiment, self.root, self._first)).data.commits
-        self.experiment = with_values(self.experiment, {"data.commits": commits})
+        """Gives all trials the first one's hub commits and date, or else the current ones."""
+        data = pinned(settled(self.experiment, self.root, self._first)).data
+        values = {"data.commits": data.commits, "data.date": data.date}
+        self.experiment = with_values(self.experiment, values)
 
     def select_by(self, metric: str | None) -> str:
         """The `train.select` for trials that have none: by the metric, or as in the earlier ones.

@@ -82,13 +82,8 @@ class Worker:
 
     def wants(self, trial: Trial) -> bool:
         """Whether the trial still needs training, or with `score_test` its test scores."""
-        state, experiment = trial.state(), trial.experiment
-        if (
-            state == "finished"
-            and self.score_test
-            and (experiment.task or any(x.test for x in experiment.data.mixed))
-        ):
-            return state_of(trial.run, experiment, ("test",)) != "finished"
+        if (state := trial.state()) == "finished" and self.score_test:
+            return state_of(trial.run, trial.experiment, ("test",)) != "finished"
         return state == "to do"
 
     def _width(self, count: int) -> int:

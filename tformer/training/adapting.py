@@ -8,7 +8,7 @@ from jaxtyping import Array
 from tformer.config.experiment import Experiment
 from tformer.errors import ConfigError, InputError
 from tformer.layers.linear import Params, merge_lora
-from tformer.models.lora import init_lora, with_lora
+from tformer.models.lora import init_lora, init_row_adapters, with_lora
 
 
 @struct.dataclass
@@ -30,11 +30,11 @@ class Base:
 
 
 def split_for_lora(
-    key: Array, params: Params, experiment: Experiment
+    key: Array, params: Params, experiment: Experiment, tokens: tuple[int, ...]
 ) -> tuple[Params, Base | None]:
     """The parameters to train, which are new adapters and any heads, and the frozen base.
 
-    Without LoRA, returns all parameters and None.
+    The embeddings of the `tokens` get adapters too. Without LoRA, returns all parameters and None.
     """
     if not (train := experiment.train).lora_rank:
         return params, None
@@ -43,6 +43,7 @@ def split_for_lora(
         with_lora(params, adapters)  # Refuses containers that cannot hold adapters.
     except InputError as error:
         raise ConfigError(f"train.lora_rank cannot be used: {error}") from None
+    adapters |= {"embedding": init_row_adapters(params["embedding"], tokens)} if tokens else {}
     frozen = {"embedding", "encoder", "decoder", *adapters}
     base = {name: x for name, x in params.items() if name in frozen}
     heads = {name: x for name, x in params.items() if name not in frozen}

@@ -78,7 +78,7 @@ def check_branch(
     ]
     parts = [*filter(_is_fixed, own_parts(experiment))]
     differences += [f"its {x} is new" for x in parts if x not in record.get("own_code", ())]
-    differences += [] if fingerprints is None else data_changes(record, fingerprints)
+    differences += [] if fingerprints is None else data_changes(record, experiment, fingerprints)
     if differences:
         raise ConfigError(
             f"a branch has the model and the data of {parent.path} ({'; '.join(differences)}): "

@@ -19,7 +19,9 @@ def as_plain_text(corpus: Corpus) -> Corpus:
 
     if not corpus.holds_chat:
         return corpus
-    return dataclasses.replace(corpus, examples=lambda: ((words(x),) for (x,) in corpus.examples()))
+    return dataclasses.replace(
+        corpus, examples=lambda: ((x and words(x),) for (x,) in corpus.examples())
+    )
 
 
 def ensure_chat_template(tokenizer: Tokenizer) -> None:

@@ -1,5 +1,6 @@
 """What `train.init_from` brings to a run: the architecture, the tokenizer and the first weights."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -99,6 +100,14 @@ def starting_params(experiment: Experiment, mesh: Mesh) -> Params | None:
 def starting_digest(experiment: Experiment) -> str | None:
     """The fingerprint of the weights of `train.init_from`, or None if that is unset."""
     return _starting_checkpoint(experiment).digest() if experiment.train.init_from else None
+
+
+def starting_pooling(experiment: Experiment, run: RunFolder) -> dict[str, Any]:
+    """For the record, how `train.init_from` pools embeddings. A run that has saved knows that."""
+    if saved_steps(run):
+        return run.record().get("pooling", {})
+    name = experiment.train.init_from
+    return dataclasses.asdict(_starting_checkpoint(experiment).pooling) if name else {}
 
 
 def with_given_params(own: Params, given: Params) -> Params:

@@ -98,18 +98,22 @@ class Inputs(NamedTuple):
 
 
 def first_state(
-    experiment: Experiment, init: Callable, key: jax.Array, given: Params | None = None
+    experiment: Experiment,
+    init: Callable,
+    key: jax.Array,
+    given: Params | None = None,
+    lora_tokens: tuple[int, ...] = (),
 ) -> TrainState:
     """The state before the first step, with the parameters of `init` and those that are `given`."""
     params = init(key) if given is None else with_given_params(init(key), given)
-    params, base = split_for_lora(jax.random.fold_in(key, 1), params, experiment)
+    params, base = split_for_lora(jax.random.fold_in(key, 1), params, experiment, lora_tokens)
     return init_state(params, optimizer_for(experiment), experiment.train, base)
 
 
 def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     """The programs that train this task on this mesh. Each is compiled at its first call."""
     optimizer = optimizer_for(experiment)
-    init = functools.partial(first_state, experiment, task.init)
+    init = functools.partial(first_state, experiment, task.init, lora_tokens=task.lora_tokens)
     shapes = jax.eval_shape(init, jax.random.key(0))
     description, train = _description(experiment, task), experiment.train
     step = compile_step(
@@ -130,7 +134,7 @@ def _description(experiment: Experiment, task: Task) -> str | None:
         return None
     values = [x for x in flatten(experiment).items() if not has_role(x[0], Role.OUTSIDE_STEP)]
     tokenizer = task.tokenizer and task.tokenizer.files()
-    return fingerprint(repr(values), experiment.origin.format_1, tokenizer)
+    return fingerprint(repr(values), experiment.origin.format_1, tokenizer, task.lora_tokens)
 
 
 @contextlib.contextmanager

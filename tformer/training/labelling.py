@@ -22,22 +22,20 @@ def with_labels(experiment: Experiment) -> Experiment:
     if model.multi_label and not experiment.train.init_from:
         raise ConfigError("model.multi_label cannot be trained: each text has one label")
     experiment = with_values(experiment, {"train.objective": objective.name})
-    whole = with_values(experiment, {"data.max_rows": None})
-    found = {
-        part.corpus.name: labels_in(part.corpus)
-        for part in open_unfiltered(whole, "train").values()
-    }
-    index = LabelIndex(model.labels)
-    is_covered = all(label in index for labels in found.values() for label in labels)
+    whole = with_values(experiment, {"data.max_rows": None, "model.labels": ()})
+    found = {x.name: labels_in(x) for _, x in open_unfiltered(whole, "train").values()}
+    index, spellings = LabelIndex(model.labels), [x for each in found.values() for x in each]
     is_chosen = model.labels and "model.labels" in experiment.origin.overridden
-    if not (is_covered or is_chosen):
-        index = LabelIndex.of(label for labels in found.values() for label in labels)
-        index.check_found(" and ".join(found))
+    if not is_chosen:  # What the model knows as a class is one, even if it looks like no label.
+        own = LabelIndex.of(spellings, " and ".join(found), index)
+        if not (model.labels and all(label in index for label in own.labels)):
+            (index := own).check_found(" and ".join(found))
     if len(index.labels) < 2:
         raise ConfigError("training needs at least two --model.labels")
-    for split in ("valid", "test"):
+    experiment = with_values(experiment, {"model.labels": index.labels, "model.multi_label": False})
+    whole = with_values(experiment, {"data.max_rows": None})
+    for split in ("train", "valid", "test"):
         if any(getattr(source.data, split) for source in sources_of(experiment).values()):
-            found |= {x.name: labels_in(x) for _, x in open_unfiltered(experiment, split).values()}
-    for name, labels in found.items():
-        index.numbers(labels, name)
-    return with_values(experiment, {"model.labels": index.labels, "model.multi_label": False})
+            for _, corpus in open_unfiltered(whole, split).values():
+                index.numbers(labels_in(corpus), corpus.name)
+    return experiment

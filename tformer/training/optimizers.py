@@ -43,6 +43,15 @@ def _muon(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransform
     """optax's Muon, with the Newton-Schulz iteration of `kernels/newton_schulz.py`."""
     # Each layer's slice of a stacked kernel is one matrix to Muon, and None sends a leaf to NAdam.
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
+
+    def matrices(params: Params) -> Any:
+        def is_own(path: tuple, is_kernel: bool) -> bool:
+            return (
+                is_kernel and jax.tree_util.keystr(path[:1], simple=True) not in config.adam_parts
+            )
+
+        return jax.tree.map_with_path(is_own, by_name(lambda name: name == "kernel")(params))
+
     normalized = optax.contrib.muon(
         learning_rate=-1.0,
         ns_steps=0,  # That leaves each matrix's momentum with the norm that `finished` expects.
@@ -50,7 +59,9 @@ def _muon(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransform
         adam_b1=config.beta1,
         adam_b2=config.beta2,
         eps=config.epsilon,
-        muon_weight_dimension_numbers=by_name(lambda name: axes if name == "kernel" else None),
+        muon_weight_dimension_numbers=lambda params: jax.tree.map(
+            lambda x: axes if x else None, matrices(params)
+        ),
         consistent_rms=_MUON_RMS,
     )
 
@@ -60,8 +71,7 @@ def _muon(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransform
 
     def update(gradient: Params, state: Any, params: Params) -> tuple[Params, Any]:
         updates, state = normalized.update(gradient, state, params)
-        matrices = by_name(lambda name: name == "kernel")(updates)
-        return jax.tree.map(finished, updates, matrices), state
+        return jax.tree.map(finished, updates, matrices(updates)), state
 
     return optax.GradientTransformation(normalized.init, update)  # type: ignore[arg-type]
 

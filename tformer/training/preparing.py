@@ -3,6 +3,7 @@
 The command, `tformer.train`, each trial of a sweep and `--print_config` all come through here.
 """
 
+import datetime
 import functools
 from collections.abc import Collection
 from typing import Any
@@ -12,9 +13,10 @@ import jax
 from tformer.config.experiment import Experiment, flatten, ignored_fields, with_origin, with_values
 from tformer.config.fields import FieldValues, field_specs
 from tformer.config.format_1 import RECIPES
+from tformer.config.format_2 import FORMER_VALUES
 from tformer.config.loading import inherited_splits, load_experiment
 from tformer.config.objectives import objective_spec
-from tformer.config.record import Record, given_values, record_values, resolve
+from tformer.config.record import DEFAULTS, Record, given_values, record_values, resolve
 from tformer.config.sections import OptimizerConfig
 from tformer.data.hub import commits_of
 from tformer.data.locate import absolute
@@ -56,8 +58,19 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
     if run.config_file.exists() and run.has_begun():
         like = run.record()
         values["train.select"] = experiment.train.select or like["train"].get("select", "")
+        values["model.labels"] = experiment.model.labels or like["model"].get("labels", ())
+    theirs = record_values(like or {})
+    values["data.date"] = (
+        experiment.data.date or theirs.get("data.date") or str(datetime.date.today())
+    )
     if like:
-        theirs = record_values(like)
+        unchosen = (x for x in FORMER_VALUES if x not in experiment.origin.overridden)
+        given = flatten(experiment)
+        values |= {
+            x: theirs[x]
+            for x in unchosen
+            if (given[x], theirs.get(x)) == (DEFAULTS[x], FORMER_VALUES[x])
+        }
         commits = (*theirs.get("data.commits", ()), *experiment.data.commits)
         values["data.commits"] = tuple(dict.fromkeys(commits))
         # A later version's recipe may differ in ignored fields, which must not make it another run.
@@ -179,7 +192,9 @@ def _unread_fields(experiment: Experiment, varied: Collection[str]) -> dict[str,
     if length not in ("train.scaled_epochs", *experiment.origin.overridden):
         unread["train.scaled_epochs"] = f"the experiment sets {length}"
     if not experiment.train.lora_rank and "train.lora_rank" not in varied:
-        of_lora = ["train.lora_scale", "train.lora_paths", "train.base_dtype"]
+        of_lora = [
+            f"train.{x}" for x in "lora_scale lora_paths lora_chat_tokens base_dtype".split()
+        ]
         unread |= dict.fromkeys(of_lora, "it is for LoRA, and train.lora_rank is unset")
     if (
         not experiment.task

@@ -1,6 +1,5 @@
 """Repeats a run from its folder: on the same data, with the same code, and stage by stage."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -9,11 +8,11 @@ from tformer.config.objectives import objective_spec, recorded_objective
 from tformer.config.record import Record, given_values, record_values
 from tformer.config.roles import Role
 from tformer.config.sections import SPLIT_FIELDS
-from tformer.data.mixture import fingerprint_of, open_unfiltered
-from tformer.errors import RunError, TformerError
+from tformer.errors import RunError
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.resuming import (
     ACCEPT,
+    FILLED_IN,
     changes,
     code_changes,
     data_changes,
@@ -35,16 +34,6 @@ def exactly_repeated(experiment: Experiment) -> Record | None:
     return repeated.record
 
 
-def text_digests(experiment: Experiment) -> dict[str, str]:
-    """A fingerprint of all the text that each split names, before any is held out or left out."""
-    whole, found = with_values(experiment, {"data.max_rows": None}), {}
-    for split in ("train", "valid", "test"):
-        # A name may be unset, or one that only a task of the user's own can read.
-        with contextlib.suppress(TformerError):
-            found[f"data.{split}"] = fingerprint_of(open_unfiltered(whole, split))
-    return found
-
-
 def check_repeat(
     experiment: Experiment, fingerprints: Mapping[str, str], inputs: Mapping[str, str | None]
 ) -> None:
@@ -62,9 +51,9 @@ def check_repeat(
     if record.get("began_in_format") == 1 and not experiment.task:  # It has no `inputs`.
         if is_read_alike and not any(has_role(name, Role.SPLITTING) for name in asked):
             known = fingerprints_of(with_origin(experiment, format_1=True))
-            differences = data_changes(record, known)
+            differences = data_changes(record, experiment, known)
     elif exactly_repeated(experiment) and is_read_alike:
-        differences = data_changes(record, fingerprints)
+        differences = data_changes(record, experiment, fingerprints)
     compared = {
         x: f"the weights of {x} are not the same" for x in ("train.init_from", "train.branch_from")
     }
@@ -85,7 +74,7 @@ def check_repeat(
 def _changed_fields(experiment: Experiment) -> set[str]:
     """The fields that the user has set, or that differ from the repeated run's in another way."""
     assert experiment.origin.repeated
-    changed = changes(experiment.origin.repeated.record, experiment).keys() - {"data.commits"}
+    changed = changes(experiment.origin.repeated.record, experiment).keys() - FILLED_IN
     return changed | experiment.origin.overridden.keys()
 
 

@@ -14,8 +14,10 @@ from tformer.config.experiment import Experiment, flatten, has_role, with_origin
 from tformer.config.loading import load_experiment
 from tformer.config.record import Record, to_record
 from tformer.config.roles import Role
+from tformer.config.schedules import learning_rate
 from tformer.data.cache import fingerprint
 from tformer.data.lengths import Lengths
+from tformer.data.mixture import text_digests
 from tformer.devices.allocator import keeping_freed_memory
 from tformer.devices.compilation_cache import compilation_cache
 from tformer.devices.failures import explained_failures
@@ -30,16 +32,16 @@ from tformer.runs.loading import load
 from tformer.runs.log import RunLog, recording_log
 from tformer.runs.provenance import launched
 from tformer.runs.resuming import check_usable, repeated_tokenizer, state_of, tokenizer_digest
-from tformer.runs.stages import write_setup
+from tformer.runs.stages import has_other_rates, write_setup
 from tformer.training.adapting import Base
 from tformer.training.branching import check_branch, parent_digest, settling_run
 from tformer.training.changed_batches import tell_of_changed_batches
-from tformer.training.finetuning import starting_digest
+from tformer.training.finetuning import starting_digest, starting_pooling
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
 from tformer.training.overfitting import tell_of_overfitting
 from tformer.training.preparing import check_patterns, pinned, prepared, with_task_steps
-from tformer.training.repeating import check_repeat, stages_of, text_digests
+from tformer.training.repeating import check_repeat, stages_of
 from tformer.training.starting import saved_base
 from tformer.training.task import Task, evaluate
 from tformer.training.text_task import text_task
@@ -168,6 +170,8 @@ def claim(
             "--optimizer.warmup_steps, now %d, well below --train.steps",
             *(steps, warmup),
         )
+    if saved and has_other_rates(run.record(), start, steps):
+        _tell_of_new_rate(run, experiment, start)
     if saved and not experiment.task:
         tell_of_changed_batches(run, task, start)
     write_setup(
@@ -182,9 +186,22 @@ def claim(
             "rows_per_epoch": task.rows_per_epoch,
         },
         lengths=dataclasses.asdict(task.lengths) if task.lengths != Lengths() else {},
+        pooling=starting_pooling(experiment, settling_run(experiment, run)),
     )
     log.keep_in(run, experiment.origin.launch["command"])
     return start
+
+
+def _tell_of_new_rate(run: RunFolder, experiment: Experiment, start: int) -> None:
+    """Warns that another length moves the learning rate of a run whose decay has begun."""
+    before = with_values(experiment, {"train.steps": run.record()["train"]["steps"]})
+    _log.warning(
+        "the schedule now spans %d steps and not %d, so after step %d the learning rate goes from "
+        "%.3g to %.3g. To avoid that, branch from a step before the decay: "
+        "--train.branch_from=%s@STEP --optimizer.schedule=wsd --train.steps=%d",
+        *(experiment.train.steps, before.train.steps, start, learning_rate(before, start)),
+        *(learning_rate(experiment, start + 1), run.path, experiment.train.steps),
+    )
 
 
 def _check_processes_agree(experiment: Experiment, task: Task, run: RunFolder) -> None:

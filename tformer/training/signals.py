@@ -1,7 +1,10 @@
 """Lets the loop finish its step and save when it is asked to stop."""
 
 import contextlib
+import logging
+import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator
 
@@ -9,6 +12,8 @@ import jax
 from jax.experimental import multihost_utils
 
 from tformer.runs.stopping import stop_signals
+
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -22,7 +27,6 @@ def deferred_signals(start: int) -> Iterator[Callable[[int], bool]]:
     in_cluster = jax.distributed.is_initialized()
 
     def note(number: int, frame: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
         if in_cluster:
             signal.raise_signal(signal.SIGTERM)
         else:
@@ -41,10 +45,39 @@ def deferred_signals(start: int) -> Iterator[Callable[[int], bool]]:
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, note) for number in handled if is_main}
     try:
-        yield should_stop
+        with _answering_ctrl_c() if is_main else contextlib.nullcontext():
+            yield should_stop
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
     if received:
         signal.raise_signal(received[0])
         raise SystemExit(128 + received[0])  # The earlier handler ignored it.
+
+
+@contextlib.contextmanager
+def _answering_ctrl_c() -> Iterator[None]:
+    """Answers a Ctrl-C at once, and ends the process at a second one.
+
+    Python's handlers wait until XLA has finished compiling. But the signal's number is written to
+    the wakeup file right away, and a thread can read it there.
+    """
+
+    def listen() -> None:
+        numbers = (number for (number,) in iter(lambda: ours.recv(1), b""))
+        if signal.SIGINT in numbers:
+            _log.info("Stopping once this step is saved. Another Ctrl-C stops without saving")
+        if signal.SIGINT in numbers:
+            os._exit(128 + signal.SIGINT)
+
+    ours, theirs = socket.socketpair()
+    theirs.setblocking(False)
+    before, listener = signal.set_wakeup_fd(theirs.fileno()), threading.Thread(target=listen)
+    listener.start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        theirs.close()
+        listener.join()
+        ours.close()

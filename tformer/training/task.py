@@ -54,12 +54,14 @@ class Task:
 
     # Only `text_task` sets the rest. A batch has whole rows of `row_length` tokens. `progress` adds
     # to the `train` rows, and `activations` to the diagnostics. An encoder-decoder keeps to the
-    # `lengths`, and `rows_digest` is a hash of the training rows.
+    # `lengths`, and `rows_digest` is a hash of the training rows. LoRA trains the embeddings of
+    # the `lora_tokens`.
     row_length: int = 1
     progress: Callable[[int], dict[str, float]] = lambda step: {}
     activations: Callable[[Params, dict[str, Array]], dict[str, Array]] = lambda params, batch: {}
     lengths: Lengths = Lengths()
     rows_digest: str = ""
+    lora_tokens: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if "valid" not in self.splits or isinstance(self.splits, str):
@@ -67,19 +69,19 @@ class Task:
 
 
 def evaluate(task: Task, params: Params, split: str, *, final: bool) -> Metrics:
-    """The task's metrics on a split, checked, as JSON values. Only final ones may hold text."""
+    """The task's metrics on a split, checked, as JSON. Only final ones may be text or None."""
     metrics = task.evaluate(params, split, final)
     if not isinstance(metrics, dict) or "loss" not in metrics:
         raise ConfigError("a task's evaluate must return a dict with a 'loss'")
     for name, value in metrics.items():
         is_text = isinstance(value, str | list) and all(isinstance(x, str) for x in value)
         is_number = hasattr(value, "__float__") and np.ndim(value) == 0
-        if name in ("split", "step") or not (is_number or (final and is_text)):
+        if name in ("split", "step") or not (is_number or (final and (is_text or value is None))):
             raise ConfigError(
                 f"a task's evaluate must return single numbers, under other names than 'split' and "
                 f"'step', and {name!r} is a {type(value).__name__}"
             )
     return {
-        name: x if type(x) is int or isinstance(x, str | list) else float(x)
+        name: x if type(x) is int or isinstance(x, str | list | None) else float(x)
         for name, x in metrics.items()
     }

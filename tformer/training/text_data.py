@@ -53,6 +53,7 @@ def choose_tokenizer(
     if tokenizer:
         if has_chat := any(corpus.holds_chat for corpus in corpora):
             ensure_chat_template(tokenizer)
+            tokenizer.chat_date = experiment.data.date
         _check_fits(experiment, tokenizer, splits, has_chat)
     elif len(of_ids) < len(corpora) or objective.masks_tokens:
         why = "to mask them" if objective.masks_tokens else "to read the text beside them"
@@ -91,11 +92,8 @@ def log_data(experiment: Experiment, splits: dict[str, Parts], packed: PackedMix
         described = packed.sources[name].describe()
         _log.info("Data%s: %s; %.1f epochs", name and f" of {name}", described, epochs)
         for split, shared in splits["train"][name].corpus.overlap.items():
-            if shared:
-                why = (
-                    "repeat earlier ones" if split == "repeats" else f"are in the {split} text too"
-                )
-                _log.info("Left out of training: %d examples that %s", shared, why)
+            why = "repeat earlier ones" if split == "repeats" else f"are in the {split} text too"
+            _log.info("Left out of training: %d examples or passages that %s", shared, why)
     for name, (_, corpus) in splits["valid"].items():
         for example in itertools.islice(corpus.examples(), 1):
             opening = " -> ".join(repr(text[:60]) for text in example)

@@ -11,6 +11,7 @@ from tformer.config.experiment import Experiment
 from tformer.config.ranking import Ranking
 from tformer.config.record import resolve
 from tformer.data.batches import Batch
+from tformer.data.chat import chat_format
 from tformer.data.lengths import Lengths
 from tformer.data.mixture import fingerprint_of, open_splits, set_names, sources_of
 from tformer.data.packed_mixture import PackedMixture
@@ -71,6 +72,8 @@ def text_task(experiment: Experiment) -> Task:
     flops = flops_per_token(config, data.max_length, scored) if has_flops(experiment) else None
     after = functools.partial(rows_after, experiment, row_length=data.max_length)
 
+    trains_chat_tokens = train.lora_chat_tokens and any(x.holds_chat for _, x in sources.values())
+
     def batch(step: int, rows: slice = slice(None)) -> Batch:
         return packed.batch(train.seed, step, range(after(step - 1), after(step)), rows)
 
@@ -101,6 +104,7 @@ def text_task(experiment: Experiment) -> Task:
         activations=functools.partial(activation_statistics, config=config, dtype=dtype),
         lengths=lengths,
         rows_digest=packed.digest,
+        lora_tokens=tuple(chat_format(tokenizer).special_ids) if trains_chat_tokens else (),
     )
 
 
