@@ -70,7 +70,7 @@ def test_the_examples_of_the_docstrings_run(name, beside_a_run):
 def numbers(tmp_path_factory):
     """The folder in which `python launch.py` has run, and its result.
 
-    It is compiled as it is for a user, with none of the tests' settings.
+    It is compiled as it is for a user, with none of the tests' JAX and XLA flags.
     """
     folder = tmp_path_factory.mktemp("numbers")
     own = {name: x for name, x in os.environ.items() if not name.startswith(("JAX_", "XLA_FLAGS"))}

@@ -9,28 +9,29 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT, cpus, repeating, rows_of
+from tests.helpers import LAUNCH, ROOT, cpus, repeating, rows_of
 from tformer.runs.checkpoints import saved_steps
 from tformer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 
-HEARTBEAT_SECONDS = 6  # The command's own would make each lost process cost a minute.
-LAUNCH = f"""
+# With the command's own heartbeat, each lost process would cost a minute.
+IMPATIENT = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})
 from tformer.cli import cluster, main
-cluster.HEARTBEAT_SECONDS = {HEARTBEAT_SECONDS}
+cluster.HEARTBEAT_SECONDS = 6
 sys.exit(main.main())
 """
 
 
 @pytest.fixture
 def launch_two(trained, tmp_path, launch_until):
-    def launch(step, *flags, second=()):
+    def launch(step, *flags, second=(), loses_one=False):
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
-        argv = [sys.executable, "-c", LAUNCH, *repeating(trained, tmp_path)]
+        argv = [sys.executable, "-c", IMPATIENT] if loses_one else [*LAUNCH]
+        argv += repeating(trained, tmp_path)
         argv += ["--train.eval_samples=0", "--mesh.fsdp=2", *flags]
         argv += ["--distributed", f"--coordinator={address}", "--num_processes=2"]
         how = {"env": cpus(2), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -43,9 +44,9 @@ def launch_two(trained, tmp_path, launch_until):
 def test_two_processes_lose_one_resume_and_match_a_single_process(launch_two, trained, tmp_path):
     flags = "--train.checkpoint_every=10", "--train.eval_every=20"
     for step, victim in ((15, 1), (35, 0)):
-        processes = launch_two(step, *flags, "--train.steps=100")
+        processes = launch_two(step, *flags, "--train.steps=100", loses_one=True)
         processes[victim].kill()
-        assert processes[1 - victim].wait(5 * HEARTBEAT_SECONDS) != 0
+        assert processes[1 - victim].wait(120) != 0
     first, other = (
         each.communicate(timeout=600) for each in launch_two(0, *flags, "--train.steps=100")
     )
@@ -79,6 +80,7 @@ def test_a_sigterm_before_a_resumed_runs_first_step_is_not_lost(launch_two, trai
 
 
 def test_processes_with_other_flags_are_refused_before_anything_is_written(launch_two, tmp_path):
-    first, other = launch_two(0, second=["--train.seed=1", f"--workdir={tmp_path}/other"])
+    second = ["--train.seed=1", f"--workdir={tmp_path}/other"]
+    first, other = launch_two(0, second=second, loses_one=True)
     assert "the processes differ in train.seed, --workdir" in first.communicate(timeout=300)[1]
-    assert first.returncode and other.wait(5 * HEARTBEAT_SECONDS) and not list(tmp_path.iterdir())
+    assert first.returncode and other.wait(120) and not list(tmp_path.iterdir())

@@ -32,7 +32,8 @@ def test_a_mesh_gives_the_losses_of_one_device_with_dropout_on(eight, trained, t
 def test_a_run_goes_on_on_other_meshes_and_decodes_alike_on_all(cli, eight, trained, tmp_path):
     spare = "--train.micro_batches=3", "--train.remat"
     common = *repeating(trained, tmp_path), "--train.eval_samples=0", "--data.test="
-    on_four = run([*LAUNCH, *common, "--train.steps=5", *mesh("122")], env=cpus(4))
+    optimized = cpus(4) | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "false"}
+    on_four = run([*LAUNCH, *common, "--train.steps=5", *mesh("122")], env=optimized)
     assert on_four.returncode == 0, on_four.stderr
     assert "from step 5" in eight.cli(*common, "--train.steps=10", *mesh("142"), *spare).err
     assert "from step 10" in cli(*common, "--train.steps=15").err

@@ -20,16 +20,16 @@ from tformer.layers.norm import NORMS
 from tformer.layers.positions import POSITIONS, rotate
 from tformer.layers.sequence import for_sequence
 
-# Between them, these few have every built-in layer and every trait, which a test below checks.
+# Between them, these few have every built-in layer and activation, which a test below checks.
 VARIANTS = [
     dict(positions="learned", activation="gelu", block="parallel", tie_embeddings=False),
     dict(positions="rotary", activation="silu", feed_forward="gated", norm="rms", num_kv_heads=1)
     | dict(qk_norm=True, bias=False, norm_placement="pre"),
     dict(positions="relative", activation="gelu_tanh", block="canon", window=3),
     dict(positions="alibi", activation="squared_relu", feed_forward="experts"),
-    dict(positions="none", mixer="gated_delta"),
+    dict(mixer="gated_delta"),
     dict(norm_placement="sandwich", block="parallel", positions="rotary", rotary_fraction=0.5),
-    dict(attention_bias="qkv", logit_cap=2.0, zero_init_outputs=True),
+    dict(positions="none", attention_bias="qkv", logit_cap=2.0, zero_init_outputs=True),
 ]
 TABLES = dict(
     zip(SLOTS, [BLOCKS, MIXERS, ATTENTIONS, FEED_FORWARDS, NORMS, POSITIONS], strict=True)
