@@ -10,9 +10,9 @@ import numpy as np
 
 from tformer import DataConfig, Experiment, ModelConfig, TrainConfig, init_model
 from tformer.devices.features import compute_dtype
-from tformer.objectives.loss import token_loss
+from tformer.tasks.kernel_choice import choose_implementation
+from tformer.tasks.loss import token_loss
 from tformer.training.feeding import DeviceBatch
-from tformer.training.kernel_choice import choose_implementation
 from tformer.training.optimizers import optimizer_for
 from tformer.training.step import compile_step, init_state
 

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tformer.data.files import read_lines
+from tformer.data.readers.files import read_lines
 
 
 def launch(run: str, lines: list[str], folder: str) -> tuple[float, float]:

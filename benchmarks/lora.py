@@ -41,10 +41,10 @@ def tformer(overrides: dict[str, Any]) -> Callable[[], None]:
 
     from tformer.devices.allocator import keep_freed_memory
     from tformer.devices.mesh import make_mesh
+    from tformer.tasks.finetuning import starting_params, with_starting_model
+    from tformer.tasks.text_task import text_task
     from tformer.training.feeding import Feeder
-    from tformer.training.finetuning import starting_params, with_starting_model
     from tformer.training.job import make_programs
-    from tformer.training.text_task import text_task
 
     keep_freed_memory()
     experiment, key = with_starting_model(_experiment(overrides)), jax.random.key(0)

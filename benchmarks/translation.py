@@ -18,8 +18,8 @@ from pathlib import Path
 import sacrebleu
 
 from benchmarks.turns import SPAWN, TUNED_MALLOC, Entrant, timed_rounds
-from tformer.data.files import read_lines
 from tformer.data.lengths import Lengths
+from tformer.data.readers.files import read_lines
 
 Translate = Callable[[list[str], int], list[str]]
 _BATCH, _EXTRA_TOKENS = 64, 50

@@ -30,6 +30,7 @@ from .errors import TformerError as TformerError
 from .explain.tapping import ablate as ablate
 from .explain.tapping import capture as capture
 from .explain.tapping import patch as patch
+from .inference.model import Model as Model
 from .interop.attention_fn import attention_fn as attention_fn
 from .interop.nnx_modules import NNXBlock as NNXBlock
 from .interop.nnx_modules import NNXModel as NNXModel
@@ -48,19 +49,18 @@ from .models.lora import init_lora as init_lora
 from .models.lora import with_lora as with_lora
 from .models.stack import init_stack as init_stack
 from .models.transformer import init_model as init_model
-from .pipelines.model import Model as Model
+from .reports.reporting import report as report
 from .runs.exporting import export as export
 from .runs.loading import load as load
-from .sweeps.reporting import report as report
 from .sweeps.running import sweep as sweep
 from .sweeps.spaces import Range as Range
 from .sweeps.spaces import adaptive_sweep as adaptive_sweep
 from .sweeps.spaces import grid_sweep as grid_sweep
 from .sweeps.spaces import random_sweep as random_sweep
+from .tasks.task import Task as Task
+from .tasks.text_task import text_task as text_task
 from .training.optimizers import built_in_optimizer as built_in_optimizer
 from .training.run import train as train
-from .training.task import Task as Task
-from .training.text_task import text_task as text_task
 
 __version__: str
 

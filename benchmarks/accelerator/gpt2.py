@@ -57,9 +57,9 @@ def tformer_step(config: ModelConfig, tokens: np.ndarray, machine: Machine) -> S
     from tformer.devices.allocator import keep_freed_memory
     from tformer.devices.features import compute_dtype
     from tformer.models.transformer import init_model
-    from tformer.objectives.loss import token_loss
+    from tformer.tasks.kernel_choice import choose_implementation
+    from tformer.tasks.loss import token_loss
     from tformer.training.feeding import DeviceBatch
-    from tformer.training.kernel_choice import choose_implementation
     from tformer.training.optimizers import optimizer_for
     from tformer.training.step import compile_step, init_state
 

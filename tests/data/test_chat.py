@@ -161,7 +161,7 @@ def test_smollm2_has_the_ids_and_the_reply_of_transformers(tmp_path):
     (valid := tmp_path / "valid.jsonl").write_text(lines({"messages": MESSAGES[:3]}))
     overrides = {"train.init_from": SMOL, "data.train": str(data), "data.valid": str(valid)}
     overrides["data.keep_overlap"] = True
-    from tformer.training.finetuning import with_starting_model
+    from tformer.tasks.finetuning import with_starting_model
 
     task = tformer.text_task(with_starting_model(tformer.load_experiment("finetune", overrides)))
     row = {name: x[0][task.batch(1)["segment_ids"][0] == 1] for name, x in task.batch(1).items()}

@@ -5,7 +5,7 @@ import lzma
 import pytest
 
 from tformer import InputError
-from tformer.data.files import read_lines, zip_lines
+from tformer.data.readers.files import read_lines, zip_lines
 from tformer.data.writing import write_atomically
 
 LINES = ["één\u2028twee", "", "a\x85b\u2029c\rd\x0c", "\u0a0a 😀"]

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from tests.helpers import write_pairs
 from tformer import DataConfig, ModelConfig, TokenizerConfig
 from tformer.config.objectives import objective_spec
-from tformer.data import cache, packed_pairs
+from tformer.data import cache
 from tformer.data.corpus import Corpus, open_corpus
-from tformer.data.packed_documents import PackedDocuments
-from tformer.data.packed_pairs import PackedPairs
-from tformer.data.packing import pack
+from tformer.data.packing import pairs as packed_pairs
+from tformer.data.packing.bin_packing import pack
+from tformer.data.packing.documents import PackedDocuments
+from tformer.data.packing.pairs import PackedPairs
 from tformer.data.vocabulary import tokenizer_for
 
 

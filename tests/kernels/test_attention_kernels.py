@@ -10,7 +10,7 @@ import pytest
 
 import tformer
 from tests.helpers import assert_trees_close, normal, random_params, small_config
-from tformer.training.kernel_choice import choose_implementation
+from tformer.tasks.kernel_choice import choose_implementation
 
 LENGTH = 301  # Odd, and over two blocks or tiles.
 SEGMENTS = np.array([np.repeat([1, 2, 0], [140, 120, 41]), np.repeat([0, 1], [9, 292])])

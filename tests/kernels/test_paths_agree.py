@@ -7,7 +7,7 @@ import pytest
 import tformer
 from tests.helpers import MODERN, assert_trees_close, pair, random_params, small_config
 from tformer.data.batches import lay_out
-from tformer.objectives.loss import token_loss
+from tformer.tasks.loss import token_loss
 
 # Packed pairs, padding, and a row of nothing but padding.
 ROWS = [[pair([3, 4, 2], [5, 2]), pair([6, 2], [7, 8, 9, 2])], [pair([9, 2], [4, 4, 2])]]

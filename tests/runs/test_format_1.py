@@ -21,15 +21,6 @@ from flax import nnx
 
 import tformer
 from tests.helpers import contents, rows_of
-from tests.interop.samples import sample
-from tformer.config.experiment import flatten, has_role, ignored_fields
-from tformer.config.format_1 import RECIPES
-from tformer.config.record import DEFAULTS, to_record
-from tformer.config.roles import Role
-from tformer.runs.folder import RunFolder
-from tformer.training.finetuning import with_starting_model
-from tformer.training.preparing import settled
-from tformer.training.repeating import exactly_repeated
 
 FOLDER = Path(__file__).with_name("format_1")
 RUN = FOLDER / "run"
@@ -198,30 +189,3 @@ def test_a_run_goes_on_with_todays_reading_and_says_if_that_differs(
     assert "Resuming from step 5" in second and "batches" not in second
     if changed:
         assert "Data: 57 pairs" in first and "dropped 0 with an empty side" in first
-
-
-def test_a_fine_tuning_of_an_import_repeats_under_its_own_rules(cli, copy, letters, tmp_path):
-    tformer.export(sample("marian", letters), tmp_path / "hf")
-    record = json.loads((RUN / "config.json").read_text("utf-8"))
-    imported = tformer.load_experiment(copy / "config.json", {"train.init_from": f"{tmp_path}/hf"})
-    model = to_record(with_starting_model(imported))["model"]
-    record |= {"model": model, "train": record["train"] | {"init_from": f"{tmp_path}/hf"}}
-    record["data"]["context"], record["derived"] = 1024, []
-    (copy / "config.json").write_text(json.dumps(record))
-    experiment = with_starting_model(tformer.load_experiment(copy / "config.json"))
-    again = settled(experiment, RunFolder(tmp_path / "again"), exactly_repeated(experiment))
-    assert again.origin.format_1 and not again.data.verbatim
-
-
-def test_every_recipe_that_has_changed_keeps_its_former_values():
-    for name, values in json.loads((FOLDER / "recipes.json").read_text()).items():
-        experiment = tformer.load_experiment(name, RECIPES.get(name))
-        now, former = flatten(experiment), DEFAULTS | values
-        changed = {
-            field
-            for field in former.keys() - ignored_fields(experiment).keys()
-            if field in values or not field.startswith(("data.", "decode."))
-            if now[field] != former[field]
-            and not has_role(field, Role.BOOKKEEPING | Role.INCIDENTAL)
-        }
-        assert (name, changed) == (name, set())

@@ -15,7 +15,7 @@ from tests.helpers import LAUNCH, ROOT, contents, rows_of, run, tiny_experiment
 from tests.sweeps import line
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.sweeps.trials import SweepFolder
-from tformer.training.text_task import fingerprints_of
+from tformer.tasks.text_task import fingerprints_of
 from tformer.training.together import VmappedStep
 
 LINE = ROOT / "tests" / "sweeps" / "line.py"

@@ -10,7 +10,7 @@ import tformer
 from tests.helpers import rows_of, tiny_experiment
 from tests.training import toy as toy_task
 from tests.training.toy import toy
-from tformer.objectives import activations
+from tformer.tasks import activations
 from tformer.training import job
 
 SMALL = {"model.dropout": 0, "train.steps": 2, "train.eval_samples": 0, "data.test": ""}

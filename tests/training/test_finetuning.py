@@ -11,7 +11,7 @@ from tests.helpers import assert_trees_close, rows_of, tiny_experiment
 from tests.interop.samples import sample
 from tformer.data.batches import UNSCORED, Encoded, continuation, translation
 from tformer.models.parameters import by_path
-from tformer.training.finetuning import with_starting_model
+from tformer.tasks.finetuning import with_starting_model
 
 SHORT = {"train.steps": 2, "train.eval_samples": 0, "data.test": "", "decode.max_new_tokens": 2}
 

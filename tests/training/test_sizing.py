@@ -10,8 +10,8 @@ import tformer
 from tests.helpers import BRIEF_TRANSLATION, record_of, rows_of, write_table
 from tests.training.toy import task, toy
 from tformer import ConfigError
-from tformer.training.budget import with_budget
-from tformer.training.overfitting import tell_of_overfitting
+from tformer.config.schedules import with_budget
+from tformer.tasks.overfitting import tell_of_overfitting
 
 SIZED_TRANSLATION = [x for x in BRIEF_TRANSLATION if not x.startswith("--train.steps")]
 

@@ -12,7 +12,7 @@ from tests.helpers import assert_trees_close, normal, pair, random_params, small
 from tformer import Experiment, OptimizerConfig, TrainConfig
 from tformer.config.schedules import learning_rate_at
 from tformer.data.batches import lay_out
-from tformer.objectives.loss import token_loss
+from tformer.tasks.loss import token_loss
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import optimizer_for
 from tformer.training.step import compile_step, init_state, mean_gradient

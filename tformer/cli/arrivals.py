@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
-from tformer.data.columns import Example
+from tformer.data.readers.columns import Example
 
 _MOST_ROWS, _CHARACTERS_IN_A_PART = 10_000, 2_000_000  # So that memory stays bounded.
 _PAUSE, _LONGEST_WAIT = 0.02, 1.0  # Seconds: for the next row, and for a part to fill.

@@ -9,14 +9,14 @@ from tformer.cli import cluster
 from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import show
-from tformer.config.experiment import Experiment, has_role, with_origin, with_values
+from tformer.config.experiment import Experiment, has_role, with_values
 from tformer.config.record import given_values, require_code
 from tformer.config.roles import Role
 from tformer.errors import ConfigError, RunError, TformerError
 
 if TYPE_CHECKING:
     from tformer.data.mixture import Parts
-    from tformer.pipelines.model import Model
+    from tformer.inference.model import Model
     from tformer.runs.folder import Metrics, RunFolder
 
 OPTIONS = (
@@ -52,13 +52,13 @@ def _on_text(
 ) -> "Metrics":
     """The metrics of the model's built-in objective on the chosen split."""
     from tformer.data.mixture import fingerprint_of, open_split, open_unfiltered
-    from tformer.objectives.evaluation import evaluate_sets
+    from tformer.tasks.evaluation import evaluate_sets
 
     model.require_head("evaluate")
     has_test = any(source.test for source in experiment.data.mixed)
     split = _chosen_split(arguments, experiment, ("test", "valid", "train"), has_test)
     if is_named := split in _named_splits(arguments):
-        sets = open_unfiltered(with_origin(experiment, format_1=False), split)
+        sets = open_unfiltered(with_values(experiment, {"data.reader_version": 2}), split)
     else:
         _check_no_source_is_chosen(arguments, run)
         sets = open_split(experiment, split)
@@ -107,8 +107,8 @@ def _by_own_task(
 ) -> "Metrics":
     """The metrics of a run that has a task of the user's own, which that task computes."""
     from tformer.runs.resuming import check_code
+    from tformer.tasks.task import evaluate
     from tformer.training.run import build_task
-    from tformer.training.task import evaluate
 
     model.require_one("be scored by a task of your own")
     record = run.record()

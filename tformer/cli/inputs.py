@@ -8,9 +8,9 @@ from tformer.cli.flags import Arguments
 from tformer.cli.opening import check_not_read
 from tformer.config.experiment import Experiment, override
 from tformer.config.sections import DataConfig
-from tformer.data.columns import Example
-from tformer.data.files import read_lines
 from tformer.data.normalizing import is_blank
+from tformer.data.readers.columns import Example
+from tformer.data.readers.files import read_lines
 from tformer.errors import ConfigError, InputError
 
 READING_FIELDS = ("data.source", "data.format", "data.delimiter", "data.encoding")
@@ -22,8 +22,8 @@ def input_rows(arguments: Arguments, column: str, second: str | None = None) -> 
     With a `second` column, each row is a pair, and plain text has a tab between the two. Only a TSV
     file can do without the names of its columns.
     """
-    from tformer.data import locate
     from tformer.data.corpus import format_of, open_corpus
+    from tformer.data.readers import locate
 
     # Only the flags count: the training files' format and encoding say nothing about the input's.
     name, typed = arguments.options["input"], override(Experiment(), arguments.overrides).data

@@ -16,7 +16,7 @@ from tformer.config.roles import Role
 from tformer.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
-    from tformer.pipelines.model import Model
+    from tformer.inference.model import Model
     from tformer.runs.loading import Checkpoint
 
 
@@ -24,7 +24,7 @@ def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     """The model of `--checkpoint` and `--step` and its checkpoint, both with the overrides."""
     set_up_jax(arguments)
     options = arguments.options
-    from tformer.pipelines.model import searching_as_asked
+    from tformer.inference.model import searching_as_asked
     from tformer.runs.loading import model_with, open_checkpoint
 
     opened = open_checkpoint(options["checkpoint"], options["step"], arguments.experiment)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from tformer.data.files import COMPRESSIONS
+from tformer.data.readers.files import COMPRESSIONS
 from tformer.data.writing import write_atomically, writing
 from tformer.errors import InputError
 

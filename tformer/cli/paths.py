@@ -19,7 +19,7 @@ def resolve_data_paths(
     typed = [name for name in SPLIT_FIELDS if overrides.get(name)]
     if not typed or "data.dir" in overrides or os.path.abspath(data.dir) == os.getcwd():
         return dict(overrides)
-    from tformer.data.locate import exists, named_sets, names_in
+    from tformer.data.readers.locate import exists, named_sets, names_in
 
     columns = {x: overrides.get(f"data.{x}", getattr(data, x)) for x in ("source", "target")}
     here = dataclasses.replace(data, dir="", **columns)

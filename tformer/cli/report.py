@@ -25,6 +25,6 @@ FIELDS = ()
 
 def run(arguments: Arguments) -> None:
     """Writes the report's files, and prints its table."""
-    from tformer.sweeps.reporting import report
+    from tformer.reports.reporting import report
 
     show(report(**{name: arguments.options[name] for name in OPTIONS}))

@@ -8,7 +8,7 @@ from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.inputs import tabbed_pairs
 from tformer.cli.opening import input_encoding, open_model
 from tformer.cli.output import open_output
-from tformer.data.files import read_lines, zip_lines
+from tformer.data.readers.files import read_lines, zip_lines
 
 OPTIONS = PREDICTING_OPTIONS | {
     "input": Option(
@@ -34,7 +34,7 @@ def run(arguments: Arguments) -> None:
     """Writes one line for each input line. Like `translate`, it answers when the input pauses."""
     options, encoding = arguments.options, input_encoding(arguments)
     model, _ = open_model(arguments)
-    from tformer.pipelines.scoring import score_texts
+    from tformer.inference.scoring import score_texts
 
     needs_sources = model.objective.spec.needs_source
     rows: Iterator[tuple[str, ...]]

@@ -43,8 +43,7 @@ class Origin:
     recipe: str | None = None  # The built-in experiment that it is, or that it builds on.
     repeated: Repeated | None = None
 
-    # Whether its run began in format 1, whose rules it then keeps. `format_1.py` lists them.
-    format_1: bool = False
+    sources: Mapping[str, str] = dataclasses.field(default_factory=dict)
     accepts_code_change: bool = False
     branch: Branch | None = None
     # The definitions of each part of the user's own code, as `definitions.py` gives them.

@@ -17,8 +17,7 @@ from tformer.config.experiment import (
     with_values,
 )
 from tformer.config.fields import Suggested, cleaned_values, from_json
-from tformer.config.format_1 import upgraded
-from tformer.config.format_2 import with_former_values
+from tformer.config.old_formats import upgraded
 from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
@@ -33,6 +32,7 @@ _SECTIONS = (*SECTIONS, "options")
 _KINDS = {
     **dict.fromkeys([*_SECTIONS, "fingerprints", "inputs", "costs", "lengths", "versions"], dict),
     "pooling": dict,
+    "sources": dict,
     **dict.fromkeys(["derived", "suggested", "ignored", "own_code", "stages"], list),
     **{
         "format_version": int,
@@ -65,10 +65,10 @@ def to_record(experiment: Experiment, vocab_size: int | None = None) -> Record:
     given, filled = flatten(experiment), flatten(resolved)
     record: Record = {
         "format_version": FORMAT_VERSION,
-        "began_in_format": 1 if experiment.origin.format_1 else FORMAT_VERSION,
         **{name: cleaned_values(section, name) for name, section in sections(resolved).items()},
         "derived": [name for name in given if given[name] is None and filled[name] is not None],
         "suggested": [name for name in given if isinstance(given[name], Suggested)],
+        "sources": dict(experiment.origin.sources),
         "ignored": sorted(ignored_fields(experiment)),
         "own_code": list(own_parts(experiment)),
     }
@@ -131,8 +131,8 @@ def from_record(
     values = record_values(record | {"options": {}} if blank.options is None else record)
     if again:
         values |= dict.fromkeys(record.get("derived", ()))
-    format_1 = record.get("began_in_format") == 1 and not again
-    return with_origin(with_values(blank, values), overridden={}, format_1=format_1)
+        values |= {x: DEFAULTS[x] for x in record.get("sources", ()) if x != "data.max_length"}
+    return with_origin(with_values(blank, values), overridden={})
 
 
 def require_code(record: Record, code: Experiment | None, parts: list[str]) -> None:
@@ -177,8 +177,7 @@ def read_record(path: "Path | epath.Path") -> Record:
             from_record(record)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
-    record = upgraded(record) if record["format_version"] == 1 else record
-    return with_former_values(record) if record["format_version"] <= 2 else record
+    return upgraded(record)
 
 
 def _is_stage(stage: Any) -> bool:

@@ -191,6 +191,12 @@ class DataConfig(Section):
         "when it first reads them.",
         Role.BOOKKEEPING | Role.READING,
     )
+    reader_version: Literal[1, 2] = field(
+        2,
+        "The rules by which files are read and text is held out. Runs of 0.1.0 have 1, which "
+        "guesses where 2 refuses, and holds out from the first data.max_rows rows.",
+        Role.READING | Role.SPLITTING,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -285,6 +291,9 @@ class TokenizerConfig(Section):
     file: str = field(
         "", "A Hugging Face tokenizer.json to use, in place of learning a tokenizer.", Role.LOCAL
     )
+    lossy: bool = field(
+        False, "Let the tokenizer drop the characters that it lacks, in place of refusing the text."
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -356,6 +365,11 @@ class OptimizerConfig(Section):
         ("embedding", "pooler", "classifier"),
         "The top-level parts of the parameters whose matrices Muon leaves to NAdamW too.",
         only_for={"name": ("muon",)},
+    )
+    literal_names: bool = field(
+        False,
+        "Have Muon and weight decay know a parameter by the last key of its path, even if that is "
+        "a list's index or NNX's value.",
     )
     beta1: float = field(
         0.9,
@@ -485,6 +499,12 @@ class TrainConfig(Section):
     mask_rate: float = field(
         0.15,
         "The share of tokens that a masked language model (MLM) must predict in training.",
+        above=0,
+        below=1,
+    )
+    valid_mask_rate: float = field(
+        0.15,
+        "The share of tokens that validation masks at a time. Losses compare only at one rate.",
         above=0,
         below=1,
     )
@@ -662,14 +682,6 @@ def budget_among(values: Mapping[str, Any]) -> str | None:
     """
     names = [*BUDGETS, "scaled_epochs"] if isinstance(values["train.steps"], Suggested) else BUDGETS
     return next((f"train.{name}" for name in names if values[f"train.{name}"]), None)
-
-
-def masked_share(mask_rate: float, format_1: bool) -> float:
-    """The share of tokens that validation masks.
-
-    It is the same at any `mask_rate`, so that runs compare. Only format 1 uses the run's own rate.
-    """
-    return mask_rate if format_1 else TrainConfig.mask_rate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

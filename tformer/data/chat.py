@@ -15,9 +15,9 @@ import jinja2.sandbox
 
 from tformer.data.batches import UNSCORED, Encoded
 from tformer.data.cache import cached_json, fingerprint
-from tformer.data.conversations import Messages, learned_turns
 from tformer.data.corpus import Corpus
-from tformer.data.fields import unread_error
+from tformer.data.readers.conversations import Messages, learned_turns
+from tformer.data.readers.fields import unread_error
 from tformer.data.tokenizer import AS_TEXT, Tokenizer
 from tformer.errors import InputError, one_line
 

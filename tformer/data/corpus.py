@@ -8,26 +8,26 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tformer.config.sections import DataConfig
-from tformer.data import locate
 from tformer.data.cache import cached_json, file_fingerprint, fingerprint
-from tformer.data.columns import Columns, Example, UnnamedColumnError
-from tformer.data.conversations import (
+from tformer.data.normalizing import folded, normalized
+from tformer.data.number_words import number_pairs
+from tformer.data.readers import locate
+from tformer.data.readers.columns import Columns, Example, UnnamedColumnError
+from tformer.data.readers.conversations import (
     Conversation,
     is_conversation,
     opening,
     without_further_fields,
 )
-from tformer.data.documents import read_documents
-from tformer.data.files import COMPRESSIONS, read_lines, warn_once, zip_lines
-from tformer.data.hub import HubSplit
-from tformer.data.id_files import ID_FORMATS, MappedIds, map_ids
-from tformer.data.json_files import read_json
-from tformer.data.normalizing import folded, normalized
-from tformer.data.number_words import number_pairs
-from tformer.data.records import read_parquet
-from tformer.data.tables import read_table
-from tformer.data.tmx import read_tmx
-from tformer.data.workbooks import read_workbook
+from tformer.data.readers.documents import read_documents
+from tformer.data.readers.files import COMPRESSIONS, read_lines, warn_once, zip_lines
+from tformer.data.readers.hub import HubSplit
+from tformer.data.readers.id_files import ID_FORMATS, MappedIds, map_ids
+from tformer.data.readers.json_files import read_json
+from tformer.data.readers.records import read_parquet
+from tformer.data.readers.tables import read_table
+from tformer.data.readers.tmx import read_tmx
+from tformer.data.readers.workbooks import read_workbook
 from tformer.errors import ConfigError, InputError
 
 _READER_VERSION = 3  # Part of every cache's key: raise it when the same file reads differently.
@@ -153,31 +153,29 @@ def open_corpus(
     config: DataConfig,
     split: str,
     sides: int,
-    format_1: bool = False,
     normalizes: bool = False,
     labelled: bool = False,
     is_input: bool = False,
 ) -> Corpus:
     """Opens what `data.train`, `data.valid` or `data.test` names.
 
-    An example has `sides` texts, one or two, and then a label if `labelled`. With `format_1`, files
-    are read by the rules of a run folder of format 1. Of a model's input, every row is read, even
-    one that would carry no loss.
+    An example has `sides` texts, one or two, and then a label if `labelled`. Of a model's input,
+    every row is read, even one that would carry no loss.
     """
     if not getattr(config, split):
         raise ConfigError(f"data.{split} is empty: name your text with --data.{split}=FILE")
     columns = Columns.of(config, sides, labelled)
     columns = dataclasses.replace(columns, ignored=None) if is_input else columns
-    whole = _open_joined(config, split, columns, format_1)
-    if not (columns.names or format_1) and (name := _implied_column(whole, config)):
+    whole = _open_joined(config, split, columns)
+    if not columns.names and config.reader_version > 1 and (name := _implied_column(whole, config)):
         columns = dataclasses.replace(columns, names=(name,) * sides)
-        whole = _open(config, split, columns, format_1)
+        whole = _open(config, split, columns)
     if (holds_ids := whole.holds_ids or columns.are_ids) and columns.count > 1:
         raise ConfigError(
             f"{whole.name} holds token ids, which train a model with one stack, and without "
             "prompts or labels: give those as text"
         )
-    if columns.conversation and not format_1:
+    if columns.conversation and config.reader_version > 1:
         whole = _as_chat(whole, columns.conversation, columns.ignored or ())
     most = config.max_rows if split == "train" else None
     if whole.mapped:
@@ -206,7 +204,7 @@ def open_corpus(
 
     key, reading = (
         fingerprint(whole.fingerprint, sides, most),
-        (format_1, normalizes, config.format, columns.ignored),
+        (config.reader_version, normalizes, config.format, columns.ignored),
     )
     return dataclasses.replace(
         whole,
@@ -218,21 +216,19 @@ def open_corpus(
     )
 
 
-def _open_joined(config: DataConfig, split: str, columns: Columns, format_1: bool) -> Corpus:
+def _open_joined(config: DataConfig, split: str, columns: Columns) -> Corpus:
     """`_open`, where a name such as A+B joins the columns A and B, unless it is a column's own."""
     groups = [name.split("+") if all(name.split("+")) else [name] for name in columns.names]
     names = tuple(itertools.chain(*groups))
     try:
-        literal = _open(config, split, columns, format_1)
+        literal = _open(config, split, columns)
         if names != columns.names:
             next(iter(literal.examples()), None)
         return literal
     except InputError:
         if names == columns.names:
             raise
-    apart = _open(
-        config, split, dataclasses.replace(columns, count=len(names), names=names), format_1
-    )
+    apart = _open(config, split, dataclasses.replace(columns, count=len(names), names=names))
 
     def examples() -> Iterator[Example]:
         for cells in map(iter, apart.examples()):
@@ -294,7 +290,7 @@ def _first_lines(stretches: Iterable[Example], count: int) -> Iterator[Example]:
         yield (text,)
 
 
-def _open(config: DataConfig, split: str, columns: Columns, format_1: bool) -> Corpus:
+def _open(config: DataConfig, split: str, columns: Columns) -> Corpus:
     """A split's corpus from the generated number words, a Hugging Face data set, or files."""
     name = getattr(config, split)
     if name in _GENERATED:
@@ -303,14 +299,14 @@ def _open(config: DataConfig, split: str, columns: Columns, format_1: bool) -> C
         rows = [tuple(pair[index] for index in indices) for pair in pairs]
         return Corpus(name, fingerprint(rows), lambda: rows)
     if name.startswith("hf:"):
-        hub = HubSplit.parse(name, config, format_1).pinned(config)
+        hub = HubSplit.parse(name, config).pinned(config)
         key = fingerprint(hub.identity(), columns.names, columns.count)
         corpus = Corpus(name, key, lambda: hub.examples(columns), reading=(columns.ignored,))
         return corpus if split == "train" else corpus.cached()
-    return _open_files(config, split, columns, format_1)
+    return _open_files(config, split, columns)
 
 
-def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool) -> Corpus:
+def _open_files(config: DataConfig, split: str, columns: Columns) -> Corpus:
     """A split's corpus from line-aligned files, arrays of token ids, or files of other formats."""
     name = getattr(config, split)
     names = locate.names_in(config, name) or [name]
@@ -335,8 +331,8 @@ def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool
     found = [path for each in names for path in locate.files(config, split, each, columns.names)]
     for path in itertools.filterfalse(locate.holds_text, found):
         warn_once(f"Passing over {path}, which is no text")
-    known = found if format_1 else list(filter(locate.holds_text, found))
-    kinds = {path: format_of(path, config, format_1) for path in known}
+    known = found if config.reader_version == 1 else list(filter(locate.holds_text, found))
+    kinds = {path: format_of(path, config) for path in known}
     contents = [(file_fingerprint(path), kind) for path, kind in kinds.items()]
     key = fingerprint(contents, columns.names, config.encoding, config.delimiter, config.documents)
     formats = {path: kind for path, kind in kinds.items() if locate.holds_text(path)}
@@ -360,7 +356,7 @@ def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool
     def examples() -> Iterator[Example]:
         chosen: list[str] = []
         for path, kind in formats.items():
-            yield from _read(path, kind, columns, config, chosen, format_1)
+            yield from _read(path, kind, columns, config, chosen)
 
     return Corpus(
         str(next(iter(formats))) if len(formats) == 1 and not config.checksums else name,
@@ -371,12 +367,12 @@ def _open_files(config: DataConfig, split: str, columns: Columns, format_1: bool
     )
 
 
-def format_of(path: Path, config: DataConfig, format_1: bool = False) -> str:
+def format_of(path: Path, config: DataConfig) -> str:
     """A file's format: `data.format`, or if that is auto, the one that its extension stands for."""
     if config.format != "auto":
         return config.format
     suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-    if format_1 and (
+    if config.reader_version == 1 and (
         suffix in _UNSUPPORTED or _FORMATS.get(suffix) in ("tmx", "xlsx", *ID_FORMATS)
     ):
         return "text"
@@ -394,7 +390,7 @@ def _read_aligned(paths: list[Path], encoding: str) -> Iterable[Example]:
 
 
 def _read(
-    path: Path, kind: str, columns: Columns, config: DataConfig, chosen: list[str], format_1: bool
+    path: Path, kind: str, columns: Columns, config: DataConfig, chosen: list[str]
 ) -> Iterable[Example]:
     if kind == "parquet":
         return read_parquet(path, columns, chosen)
@@ -405,7 +401,7 @@ def _read(
     if kind == "json":
         return read_json(path, columns, config.encoding, chosen)
     if kind != "text" or columns != Columns(1, ()):
-        return read_table(path, kind, columns, config, format_1)
+        return read_table(path, kind, columns, config)
     if config.documents == "lines":
         return _read_aligned([path], config.encoding)
     return zip(read_documents(path, config.encoding))

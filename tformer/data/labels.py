@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from tformer.data.cache import cached_json
-from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, is_complete
 from tformer.data.normalizing import folded
+from tformer.data.readers.columns import Example
 from tformer.errors import ConfigError, InputError
 
 _MOST_LABELS, _LONGEST_LABEL = 10_000, 1000

@@ -15,8 +15,8 @@ from tformer.config.experiment import Experiment, with_values
 from tformer.config.sections import DataConfig
 from tformer.data.cache import fingerprint
 from tformer.data.corpus import Corpus
-from tformer.data.locate import named_sets, names_in
 from tformer.data.overlap import Scored, without
+from tformer.data.readers.locate import named_sets, names_in
 from tformer.data.splits import open_named, split_training_text
 from tformer.errors import ConfigError, TformerError
 
@@ -61,7 +61,7 @@ def open_splits(experiment: Experiment) -> dict[str, Parts]:
                 f'in data.mixture, {name} has no "train": a set that is only scored goes in '
                 "data.valid, as NAME=FILE"
             )
-    keeps = experiment.data.keep_overlap or experiment.origin.format_1
+    keeps = experiment.data.keep_overlap
     scored = {
         split: [part.corpus for parts in by_source.values() for part in parts.values()]
         for split, by_source in ({} if keeps else named).items()

@@ -17,11 +17,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tformer.data.cache import cached_json, fingerprint
-from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, is_complete
-from tformer.data.id_files import MappedIds
 from tformer.data.normalizing import folded
 from tformer.data.passages import Passages
+from tformer.data.readers.columns import Example
+from tformer.data.readers.id_files import MappedIds
 from tformer.errors import InputError
 
 _LINE = re.compile(r".+\n?")

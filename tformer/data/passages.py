@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tformer.data.id_files import MappedIds
+from tformer.data.readers.id_files import MappedIds
 
 Units = str | MappedIds  # Characters, or token ids.
 

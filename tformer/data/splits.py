@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from tformer.config.experiment import Experiment, with_values
 from tformer.config.objectives import ObjectiveSpec, objective_spec
 from tformer.data.cache import fingerprint
-from tformer.data.columns import Example
 from tformer.data.corpus import Corpus, head, is_complete, is_huge, open_corpus
 from tformer.data.labels import without_unlabelled
 from tformer.data.normalizing import folded
 from tformer.data.overlap import Scored, without
+from tformer.data.readers.columns import Example
 from tformer.errors import InputError
 
 _SHARE = 0.05  # The share of the training text that is held out by default.
@@ -23,16 +23,16 @@ _SEARCHED_CHARACTERS = 50_000_000  # Rows are held out from this much of the sta
 
 def open_named(experiment: Experiment, split: str) -> Corpus:
     """All of the text that `data.SPLIT` names, with nothing held out or left out."""
-    sides, format_1 = 2 if reads_pairs(experiment) else 1, experiment.origin.format_1
+    sides = 2 if reads_pairs(experiment) else 1
     labelled, normalized = _objective(experiment).labelled, normalizes(experiment)
-    corpus = open_corpus(experiment.data, split, sides, format_1, normalized, labelled)
+    corpus = open_corpus(experiment.data, split, sides, normalized, labelled)
     return without_unlabelled(corpus, experiment.model.labels) if labelled else corpus
 
 
 def splits_key(experiment: Experiment) -> tuple:
     """All that the splits depend on: experiments with equal keys read the same examples."""
     data = dataclasses.replace(experiment.data, max_length=2, context=None)
-    return data, _objective(experiment), experiment.model.labels, experiment.origin.format_1
+    return data, _objective(experiment), experiment.model.labels
 
 
 def reads_pairs(experiment: Experiment) -> bool:
@@ -44,8 +44,7 @@ def reads_pairs(experiment: Experiment) -> bool:
 
 def normalizes(experiment: Experiment) -> bool:
     """Whether the model's text is normalised before the tokenizer, in training and in use."""
-    is_verbatim = experiment.data.verbatim or experiment.origin.format_1
-    return _objective(experiment).whole_sentences and not is_verbatim
+    return _objective(experiment).whole_sentences and not experiment.data.verbatim
 
 
 def _objective(experiment: Experiment) -> ObjectiveSpec:
@@ -58,18 +57,18 @@ def split_training_text(experiment: Experiment, named: Scored) -> dict[str, Corp
     No document of running text is held out that the `named` splits have. `data.max_rows` limits
     only "train": below, `whole` is all of the text, and `first` its first `data.max_rows` rows.
     """
-    data, format_1 = experiment.data, experiment.origin.format_1
+    data = experiment.data
     whole = first = open_named(experiment, "train")
     if data.valid:
         return {"train": first}
-    if data.max_rows and not format_1:
+    if data.max_rows and data.reader_version > 1:
         whole = open_named(with_values(experiment, {"data.max_rows": None}), "train")
     if whole.mapped:
         return _split_array(whole, first, data.held_out)
     if whole.running:  # Documents are compared while they are whole, before any is cut.
-        copies = named.overlap(whole, whole=True, repeats=not (data.keep_overlap or format_1))
+        copies = named.overlap(whole, whole=True, repeats=not data.keep_overlap)
         return _split_text(without(whole, copies), without(first, copies), data.held_out)
-    if format_1:
+    if data.reader_version == 1:
         return _split_rows(whole, first, data.held_out, lambda row: row[0].strip().casefold())
     if whole.holds_chat and data.keep_overlap:  # Its prompts may then be on both sides.
         whole, first = (

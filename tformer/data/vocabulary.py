@@ -14,10 +14,10 @@ from tformer.config.objectives import ObjectiveSpec
 from tformer.config.sections import TokenizerConfig
 from tformer.data.cache import cached_files, cached_json, fingerprint
 from tformer.data.corpus import Corpus, head, is_huge
-from tformer.data.documents import in_parts
-from tformer.data.files import read_lines
 from tformer.data.normalizing import normalized
-from tformer.data.token_cache import in_chunks
+from tformer.data.packing.token_cache import in_chunks
+from tformer.data.readers.documents import in_parts
+from tformer.data.readers.files import read_lines
 from tformer.data.tokenizer import BYTE_TOKENS, MASK_TOKEN, Tokenizer, UnknownTextError
 from tformer.errors import InputError
 
@@ -32,12 +32,10 @@ _PIECES = (
 _log = logging.getLogger(__name__)
 
 
-def tokenizer_for(
-    corpus: Corpus, config: TokenizerConfig, objective: ObjectiveSpec, lossy: bool = False
-) -> Tokenizer:
+def tokenizer_for(corpus: Corpus, config: TokenizerConfig, objective: ObjectiveSpec) -> Tokenizer:
     """The tokenizer in `config.file`, or one learned from all sides of the corpus and cached."""
     if config.file:
-        return Tokenizer(config.file, mask=objective.masks_tokens, lossy=lossy)
+        return Tokenizer(config.file, mask=objective.masks_tokens, lossy=config.lossy)
     special = ["<pad>", "<s>", "</s>", *[MASK_TOKEN] * objective.masks_tokens]
 
     def build(folder: Path) -> dict:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from tformer.data.chat import chat_format
-from tformer.data.conversations import Messages
+from tformer.data.readers.conversations import Messages
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle

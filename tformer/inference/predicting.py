@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tformer.data.batches import Encoded, lay_out
-from tformer.data.packing import pack
+from tformer.data.packing.bin_packing import pack
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.bundle import ModelBundle
 from tformer.inference.ensemble import Member, combined

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tformer.data.columns import Example
+from tformer.data.readers.columns import Example
 from tformer.errors import InputError
 from tformer.inference.bundle import ModelBundle
 

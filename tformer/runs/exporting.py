@@ -18,13 +18,13 @@ from tformer.data.tokenizer import TEMPLATE_FILE
 from tformer.data.writing import writing
 from tformer.errors import InputError
 from tformer.inference.generating import NEW_TOKENS
+from tformer.inference.model import Model
 from tformer.inference.translating import output_limit
 from tformer.interop.exporting import choose_family, convert, token_ids, tokenizer_files
 from tformer.interop.generation import write_generation
 from tformer.interop.pooling import Pooling, pooling_files
 from tformer.layers.linear import merge_lora
 from tformer.models.parameters import by_path
-from tformer.pipelines.model import Model
 
 _SEQ2SEQ_POSITIONS = 1024
 _log = logging.getLogger(__name__)

@@ -23,6 +23,8 @@ from tformer.data.lengths import Lengths
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.mesh import make_mesh
 from tformer.errors import ConfigError, RunError, TformerError
+from tformer.inference.ensembling import with_others
+from tformer.inference.model import Model, model_of
 from tformer.interop.fetching import find_pretrained, model_files
 from tformer.interop.generation import Rules
 from tformer.interop.importing import Pretrained
@@ -30,8 +32,6 @@ from tformer.interop.pooling import Pooling, read_pooling
 from tformer.layers.linear import LowRank, Params, merge_lora
 from tformer.models.lora import with_lora
 from tformer.models.parameters import abstract_parameters
-from tformer.pipelines.ensembling import with_others
-from tformer.pipelines.model import Model, model_of
 from tformer.runs.checkpoints import BASE, as_tree, choose_step, notes, restore
 from tformer.runs.folder import RunFolder
 from tformer.runs.naming import refuse_mistyped, split_step
@@ -158,7 +158,7 @@ def open_checkpoint(
     tokenizer = (
         None
         if may_lack_one and not run.tokenizer_file.exists()
-        else Tokenizer(run.tokenizer_file, lossy=ran.origin.format_1)
+        else Tokenizer(run.tokenizer_file, lossy=ran.tokenizer.lossy)
     )
     if tokenizer and tokenizer.vocab_size != (size := ran.model.vocab_size):
         raise RunError(f"{run.tokenizer_file} does not have the model's {size} tokens")

@@ -46,7 +46,6 @@ def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]
     budget = experiment.train.budget
     if budget and budget == budget_among(before) and before[budget] == now[budget]:
         irrelevant.add("train.steps")  # They follow from the budget, once the data is read.
-    irrelevant |= {"data.verbatim"} if record.get("began_in_format") == 1 else set()
     return {
         name: (before.get(name), now.get(name))
         for name in before | now
@@ -127,7 +126,7 @@ def check_usable(
     if record["format_version"] < FORMAT_VERSION and experiment.data.keep_overlap:
         changed.pop("data.keep_overlap", None)  # Today's rule may find too much of it to go on.
     fixed = [name for name in changed if not has_role(name, Role.FREE_ON_RESUME)]
-    if run.is_scored(steps) and not experiment.origin.format_1:  # No step is left to apply them to.
+    if run.is_scored(steps):  # No step is left to apply them to.
         fixed += [name for name in changed if has_role(name, Role.ARITHMETIC)]
     differences = ["{} was {!r} and is {!r}".format(name, *changed[name]) for name in fixed]
     if (before := record.get("own_code", [])) != (now := list(own_parts(experiment))):

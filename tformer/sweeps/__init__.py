@@ -1,1 +1,1 @@
-"""Many runs of one experiment, and the report on them."""
+"""Many runs of one experiment: choosing the trials, and training them."""

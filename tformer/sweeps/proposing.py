@@ -13,12 +13,12 @@ from tformer.config.experiment import spec_named, specs
 from tformer.config.ranking import Ranking
 from tformer.config.record import given_values
 from tformer.errors import ConfigError
+from tformer.reports.comparable import comparability_key, fair_ranking
+from tformer.reports.summaries import Summary, summary_of
 from tformer.runs.folder import Metrics
 from tformer.runs.resuming import changes
 from tformer.runs.stages import write_setup
-from tformer.sweeps.comparable import comparability_key, fair_ranking
 from tformer.sweeps.spaces import Adaptive, Range
-from tformer.sweeps.summaries import Summary, summary_of
 from tformer.sweeps.trials import SweepFolder, Trial
 from tformer.sweeps.worker import Pruned, Worker
 
@@ -94,7 +94,7 @@ class Proposer:
             if len(trials) >= self._search.count:
                 return False
             runs = [summary_of(each.run) for each in trials]
-            self._check_comparable(trials, runs)
+            self._check_comparable(runs)
             study, refusal = self._study(trials, fair_ranking(self._ranking, runs)), None
             known = [self._point(each.values) for each in trials]
             for draw in range(_DRAWS):
@@ -139,9 +139,7 @@ class Proposer:
 
         return {name: value(name, x) for name, x in point.items()}
 
-    def _check_comparable(self, trials: list[Trial], summaries: list[Summary]) -> None:
-        pairs = zip(trials, summaries, strict=True)
-        runs = [run for trial, run in pairs if not trial.experiment.origin.format_1]
+    def _check_comparable(self, runs: list[Summary]) -> None:
         ranking = fair_ranking(self._ranking, runs)
         if len({comparability_key(ranking, run) for run in runs if run.results}) > 1:
             raise ConfigError(

@@ -13,14 +13,14 @@ from tformer.config.ranking import ranking_for
 from tformer.config.record import given_values
 from tformer.data.locks import BusyError
 from tformer.errors import ConfigError, RunError
-from tformer.sweeps.comparison import BaselineError, fits, is_named
-from tformer.sweeps.planned import write_plan
-from tformer.sweeps.reporting import Report, check_report_folder, report
+from tformer.reports.comparison import BaselineError, fits, is_named
+from tformer.reports.planned import write_plan
+from tformer.reports.reporting import Report, check_report_folder, report
 from tformer.sweeps.spaces import Adaptive, Overrides, checked_sweep
 from tformer.sweeps.trials import SweepFolder, Trial
 from tformer.sweeps.worker import Worker
+from tformer.tasks.text_task import check_metric
 from tformer.training.run import build_task
-from tformer.training.text_task import check_metric
 
 Sweep = list[Overrides] | Adaptive
 

@@ -24,11 +24,11 @@ from tformer.runs import resuming
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.provenance import launched
 from tformer.runs.stages import has_other_rates
+from tformer.tasks.text_task import fingerprints_of
 from tformer.training.branching import check_branch
 from tformer.training.preparing import check_launch, pinned, settled
 from tformer.training.repeating import check_repeat
 from tformer.training.run import build_task
-from tformer.training.text_task import fingerprints_of
 
 _LONGEST_NAME = 150
 _log = logging.getLogger(__name__)
@@ -102,8 +102,7 @@ class Trial:
         No launch will then build its own task, so `check` must, to see whether the data has
         changed.
         """
-        is_done = self.run.results() and not self.experiment.origin.format_1
-        return bool(is_done and self.run.record().get("fingerprints"))
+        return bool(self.run.results() and self.run.record().get("fingerprints"))
 
 
 class SweepFolder:
@@ -133,7 +132,7 @@ class SweepFolder:
         record = earlier.record()
         theirs = record["train"].get("select") or "min:loss"
         logged = next(row for row in earlier.metrics() if row["split"] == "valid")
-        if not metric or record["began_in_format"] == 1 or Ranking(metric).name not in logged:
+        if not metric or "select" not in record["train"] or Ranking(metric).name not in logged:
             return theirs
         if (select := str(Ranking(metric))) != theirs and not self.experiment.train.select:
             self.experiment = with_values(self.experiment, {"train.select": select})

@@ -13,8 +13,8 @@ import jax
 from tformer.config.experiment import Experiment, has_role
 from tformer.config.ranking import Ranking
 from tformer.config.roles import Role
-from tformer.data.files import warn_once
 from tformer.data.locks import BusyError
+from tformer.data.readers.files import warn_once
 from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.errors import RunError, TformerError, one_line
@@ -23,12 +23,12 @@ from tformer.runs.log import RunLog, recording_log
 from tformer.runs.resuming import state_of
 from tformer.runs.stages import write_setup
 from tformer.sweeps.trials import Trial
+from tformer.tasks.task import Task
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import loop
 from tformer.training.preparing import pinned, settled, with_task_steps
 from tformer.training.run import TO_SAVE_MEMORY, build_task, claim, report_results, score
 from tformer.training.signals import deferred_signals
-from tformer.training.task import Task
 from tformer.training.together import VmappedStep, loop_together
 
 _log = logging.getLogger(__name__)

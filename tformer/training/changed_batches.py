@@ -3,7 +3,7 @@
 import logging
 
 from tformer.runs.folder import RunFolder
-from tformer.training.task import Task
+from tformer.tasks.task import Task
 
 _REPLAYED_STEPS = 300
 _log = logging.getLogger(__name__)

@@ -21,6 +21,7 @@ from tformer.errors import ConfigError
 from tformer.kernels.mesh import replicated
 from tformer.models.parameters import by_path
 from tformer.models.pattern import Blocks
+from tformer.tasks.task import Task
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import Optimizer
 from tformer.training.parameter_groups import (
@@ -30,7 +31,6 @@ from tformer.training.parameter_groups import (
     with_frozen,
 )
 from tformer.training.step import RESERVED, TrainState, step_gradient
-from tformer.training.task import Task
 
 _FORWARD_ORDER = {"embedding": -2, "encoder": -1}  # Sort keys. All other parts have 0.
 _SUBLAYERS = {"self_attention", "cross_attention", "feed_forward"}

@@ -19,14 +19,14 @@ from tformer.devices.kept import CachedJit
 from tformer.devices.sharding import shardings, with_shardings
 from tformer.layers.linear import Params
 from tformer.runs.folder import RunFolder
+from tformer.tasks.finetuning import with_given_params
+from tformer.tasks.task import Task
 from tformer.training.adapting import split_for_lora
 from tformer.training.diagnostics import diagnose
 from tformer.training.feeding import DeviceBatch, Feeder
-from tformer.training.finetuning import with_given_params
 from tformer.training.optimizers import optimizer_for
 from tformer.training.parameter_groups import rate_scales, trainable
 from tformer.training.step import TrainState, compile_step, init_state
-from tformer.training.task import Task
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -134,7 +134,7 @@ def _description(experiment: Experiment, task: Task) -> str | None:
         return None
     values = [x for x in flatten(experiment).items() if not has_role(x[0], Role.OUTSIDE_STEP)]
     tokenizer = task.tokenizer and task.tokenizer.files()
-    return fingerprint(repr(values), experiment.origin.format_1, tokenizer, task.lora_tokens)
+    return fingerprint(repr(values), tokenizer, task.lora_tokens)
 
 
 @contextlib.contextmanager

@@ -11,13 +11,13 @@ from tformer.devices.processes import in_any
 from tformer.errors import RunError
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics
+from tformer.tasks.task import evaluate
 from tformer.training.adapting import Base
 from tformer.training.divergence import DivergedError, with_layer
 from tformer.training.job import Inputs, Job, StepInputs, loading_step
 from tformer.training.monitor import Monitor
 from tformer.training.signals import deferred_signals
 from tformer.training.starting import checkpoint_items, log_start, state_after
-from tformer.training.task import evaluate
 
 _log = logging.getLogger(__name__)
 

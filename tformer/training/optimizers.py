@@ -102,7 +102,7 @@ def built_in_optimizer(
     >>> state = optimizer.init({"kernel": jnp.ones((2, 2))})
     """
     config, model = experiment.optimizer, experiment.model
-    rule, by_name = _RULES[config.name], functools.partial(_by_name, experiment.origin.format_1)
+    rule, by_name = _RULES[config.name], functools.partial(_by_name, config.literal_names)
     # The matrices inside the blocks, and no table of embeddings.
     matrices = by_name(lambda name: name == "kernel")
     decays = by_name(lambda name: name not in ("bias", "scale"))  # A stack's biases have two axes.
@@ -200,15 +200,16 @@ def _with_current_hyperparams(
     return optax.GradientTransformation(optimizer.init, update)  # type: ignore[arg-type]
 
 
-def _by_name(format_1: bool, choose: Callable[[str], Any]) -> Callable[[Params], Any]:
+def _by_name(literal: bool, choose: Callable[[str], Any]) -> Callable[[Params], Any]:
     """A function that replaces each parameter of a tree by `choose(name)`.
 
-    A parameter's name is the last key of its path, ignoring indices and the `value` that NNX adds.
+    A parameter's name is the last key of its path, ignoring indices and the `value` that NNX adds,
+    unless names are `literal`.
     """
 
     def name(path: tuple) -> str:
         keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
-        if not format_1:
+        if not literal:
             keys = keys[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else keys
             keys = [key for key in keys if not key.isdecimal()]
         return keys[-1] if keys else ""

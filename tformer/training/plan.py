@@ -20,11 +20,11 @@ from tformer.layers.slots import Workload
 from tformer.models.costs import activation_bytes, flops_per_token, inactive_parameters
 from tformer.models.stack import MOST_UNROLLED
 from tformer.models.transformer import init_model
-from tformer.training.finetuning import with_starting_model
+from tformer.tasks.finetuning import with_starting_model
+from tformer.tasks.kernel_choice import choose_implementation
+from tformer.tasks.text_task import check_sections, has_flops
 from tformer.training.job import first_state
-from tformer.training.kernel_choice import choose_implementation
 from tformer.training.step import TrainState
-from tformer.training.text_task import check_sections, has_flops
 
 _CHARACTER_TOKENS = 512  # Bytes, special tokens and an alphabet.
 

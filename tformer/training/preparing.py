@@ -12,28 +12,26 @@ import jax
 
 from tformer.config.experiment import Experiment, flatten, ignored_fields, with_origin, with_values
 from tformer.config.fields import FieldValues, field_specs
-from tformer.config.format_1 import RECIPES
-from tformer.config.format_2 import FORMER_VALUES
-from tformer.config.loading import inherited_splits, load_experiment
+from tformer.config.loading import inherited_splits
 from tformer.config.objectives import objective_spec
-from tformer.config.record import DEFAULTS, Record, given_values, record_values, resolve
+from tformer.config.record import Record, record_values, resolve
+from tformer.config.schedules import check_length, with_budget
 from tformer.config.sections import OptimizerConfig
-from tformer.data.hub import commits_of
-from tformer.data.locate import absolute
+from tformer.data.readers.hub import commits_of
+from tformer.data.readers.locate import absolute
 from tformer.devices.mesh import mesh_shape
 from tformer.errors import ConfigError
 from tformer.layers.linear import Params
 from tformer.models.transformer import init_model
 from tformer.runs.folder import RunFolder
+from tformer.tasks.finetuning import with_starting_model
+from tformer.tasks.labelling import with_labels
+from tformer.tasks.task import Task
+from tformer.tasks.text_task import check_trainable
 from tformer.training.branching import as_branch, check_branch, settling_run
-from tformer.training.budget import check_length, with_budget
-from tformer.training.finetuning import with_starting_model
-from tformer.training.labelling import with_labels
 from tformer.training.parameter_groups import frozen_layers, rate_scales, trainable
 from tformer.training.plan import abstract_state
 from tformer.training.repeating import exactly_repeated
-from tformer.training.task import Task
-from tformer.training.text_task import check_trainable
 
 
 def prepared(experiment: Experiment, run: RunFolder) -> Experiment:
@@ -64,23 +62,16 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
         experiment.data.date or theirs.get("data.date") or str(datetime.date.today())
     )
     if like:
-        unchosen = (x for x in FORMER_VALUES if x not in experiment.origin.overridden)
-        given = flatten(experiment)
-        values |= {
-            x: theirs[x]
-            for x in unchosen
-            if (given[x], theirs.get(x)) == (DEFAULTS[x], FORMER_VALUES[x])
-        }
+        if run.has_begun() or settling is not run:
+            old = [x for x in like.get("sources", ()) if x not in experiment.origin.overridden]
+            values |= {name: theirs[name] for name in old}
+            experiment = with_origin(experiment, sources=like.get("sources", {}))
         commits = (*theirs.get("data.commits", ()), *experiment.data.commits)
         values["data.commits"] = tuple(dict.fromkeys(commits))
         # A later version's recipe may differ in ignored fields, which must not make it another run.
         for name in ignored_fields(experiment).keys() & theirs.keys():
             if name not in (*experiment.origin.overridden, *like.get("derived", ())):
                 values.setdefault(name, theirs[name])
-        experiment = with_origin(experiment, format_1=like.get("began_in_format") == 1)
-        if experiment.origin.format_1:  # It reads verbatim by that format's rules, not by a flag.
-            values["data.verbatim"] = False
-            values |= _recipe_of_format_1(experiment, given_values(like))
     experiment = with_labels(with_starting_model(with_values(experiment, values), settling))
     # Until the task is built, its row length and epoch size are taken from the previous launch.
     costs = (
@@ -90,19 +81,6 @@ def settled(experiment: Experiment, run: RunFolder, like: Record | None = None) 
     )
     row_length = costs.get("row_length", 1) if experiment.task else experiment.data.max_length
     return with_budget(experiment, row_length, costs.get("rows_per_epoch"))
-
-
-def _recipe_of_format_1(experiment: Experiment, theirs: dict[str, Any]) -> dict[str, Any]:
-    """The former values of those fields that the user has left to a built-in experiment."""
-    origin, values = experiment.origin, flatten(experiment)
-    if not origin.recipe or origin.recipe not in RECIPES:
-        return {}
-    shipped = flatten(load_experiment(origin.recipe))
-    return {
-        name: former
-        for name, former in RECIPES[origin.recipe].items()
-        if name not in origin.overridden and shipped[name] == values[name] != theirs[name]
-    }
 
 
 def with_task_steps(experiment: Experiment, task: Task) -> Experiment:
@@ -116,8 +94,6 @@ def with_task_steps(experiment: Experiment, task: Task) -> Experiment:
 
 def pinned(experiment: Experiment) -> Experiment:
     """The experiment with a commit for each hub data set. The hub is asked for missing ones."""
-    if experiment.origin.format_1:
-        return experiment
     return with_values(experiment, {"data.commits": commits_of(experiment.data)})
 
 
@@ -130,7 +106,7 @@ def check_launch(experiment: Experiment, run: RunFolder, varied: Collection[str]
     check_branch(experiment, run)
     if not experiment.train.counts_epochs:
         check_length(experiment)
-    if not experiment.origin.format_1:
+    if not experiment.origin.sources:
         _check_choices(experiment, run, varied)
     if not experiment.task:
         check_trainable(experiment)

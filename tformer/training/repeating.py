@@ -19,7 +19,6 @@ from tformer.runs.resuming import (
     last_stage,
 )
 from tformer.runs.stages import Stage, trained_stages
-from tformer.training.text_task import fingerprints_of
 
 
 def exactly_repeated(experiment: Experiment) -> Record | None:
@@ -48,11 +47,7 @@ def check_repeat(
     is_read_alike = not any(has_role(name, Role.READING) for name in asked)
     is_read_alike &= objective == recorded_objective(given_values(record))
     differences = []
-    if record.get("began_in_format") == 1 and not experiment.task:  # It has no `inputs`.
-        if is_read_alike and not any(has_role(name, Role.SPLITTING) for name in asked):
-            known = fingerprints_of(with_origin(experiment, format_1=True))
-            differences = data_changes(record, experiment, known)
-    elif exactly_repeated(experiment) and is_read_alike:
+    if exactly_repeated(experiment) and is_read_alike:
         differences = data_changes(record, experiment, fingerprints)
     compared = {
         x: f"the weights of {x} are not the same" for x in ("train.init_from", "train.branch_from")

@@ -24,8 +24,8 @@ from tformer.devices.failures import explained_failures
 from tformer.devices.mesh import make_mesh
 from tformer.devices.processes import by_first, in_any, is_first
 from tformer.errors import ConfigError, RunError, one_line
+from tformer.inference.model import Model
 from tformer.models.costs import inactive_parameters
-from tformer.pipelines.model import Model
 from tformer.runs import checkpoints
 from tformer.runs.folder import Metrics, RunFolder, saved_steps
 from tformer.runs.loading import load
@@ -33,18 +33,18 @@ from tformer.runs.log import RunLog, recording_log
 from tformer.runs.provenance import launched
 from tformer.runs.resuming import check_usable, repeated_tokenizer, state_of, tokenizer_digest
 from tformer.runs.stages import has_other_rates, write_setup
+from tformer.tasks.finetuning import starting_digest, starting_pooling
+from tformer.tasks.overfitting import tell_of_overfitting
+from tformer.tasks.task import Task, evaluate
+from tformer.tasks.text_task import text_task
 from tformer.training.adapting import Base
 from tformer.training.branching import check_branch, parent_digest, settling_run
 from tformer.training.changed_batches import tell_of_changed_batches
-from tformer.training.finetuning import starting_digest, starting_pooling
 from tformer.training.job import Job, Programs, make_programs
 from tformer.training.loop import fit
-from tformer.training.overfitting import tell_of_overfitting
 from tformer.training.preparing import check_patterns, pinned, prepared, with_task_steps
 from tformer.training.repeating import check_repeat, stages_of
 from tformer.training.starting import saved_base
-from tformer.training.task import Task, evaluate
-from tformer.training.text_task import text_task
 
 TO_SAVE_MEMORY = (
     "more --train.micro_batches, --train.remat, --train.implementation=blockwise for long rows, "

@@ -15,8 +15,8 @@ from tformer.devices.sharding import shardings
 from tformer.models.parameters import by_path
 from tformer.runs import checkpoints
 from tformer.runs.folder import RunFolder
+from tformer.tasks.finetuning import starting_params
 from tformer.training.adapting import Base
-from tformer.training.finetuning import starting_params
 from tformer.training.job import Job
 from tformer.training.optimizers import for_new_betas, optimizer_for
 from tformer.training.step import TrainState, init_state

@@ -22,6 +22,7 @@ from tformer.kernels.implementation import compiler_options
 from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
 from tformer.kernels.precision import full_precision
 from tformer.layers.linear import Params
+from tformer.tasks.task import Loss
 from tformer.training.adapting import Base
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import Optimizer
@@ -31,7 +32,6 @@ from tformer.training.parameter_groups import (
     trainable,
     with_frozen,
 )
-from tformer.training.task import Loss
 
 # The names in a `train` row that a task or a layer may not give to a metric of its own.
 RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}

@@ -1,0 +1,1 @@
+"""From examples to the rows of training batches, tokenized once and cached."""

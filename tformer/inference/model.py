@@ -1,0 +1,328 @@
+"""A trained model with its tokenizer: text in, text out."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from tformer.api.checks import check_parameters
+from tformer.api.taps import checked_for_model
+from tformer.config.experiment import Experiment, with_values
+from tformer.config.record import resolve
+from tformer.config.sections import DecodeConfig
+from tformer.data.lengths import Lengths
+from tformer.data.readers.conversations import checked_messages
+from tformer.data.splits import normalizes
+from tformer.errors import ConfigError, InputError
+from tformer.explain.rendering import Page
+from tformer.inference import classifying, embedding, explaining, generating, top_tokens
+from tformer.inference.bundle import ModelBundle
+from tformer.inference.scoring import Score, score_texts
+from tformer.inference.searching import Output
+from tformer.inference.texts import check_length, checked_texts
+from tformer.inference.translating import translate_lines, warn_of_cuts
+from tformer.interop.pooling import Pooling
+from tformer.layers.linear import Params
+from tformer.layers.taps import Tap
+from tformer.tasks.objective import Objective
+from tformer.tasks.objectives import objective_for
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model(ModelBundle):
+    """A trained model with its tokenizer, as `load` and `train` return it: text in, text out.
+
+    It has its `params`, `config`, `tokenizer` and `results`, and `context`, the most tokens that a
+    model with one stack reads at once. `Model(params, config, tokenizer)` makes one from weights
+    that your own loop trained. That reads text as it is, unless `normalizes=True` has each text
+    stripped and put in Unicode's NFC, as tformer does for an encoder-decoder that it trains.
+
+    Keywords named `decode` replace fields of `DecodeConfig`, such as `stop=["."]`. With
+    `num_outputs`, each text that a method returns becomes a list of outputs with a `text` and a
+    `score`. A `tap` may replace any intermediate while the model runs, as in `apply_model`. Where a
+    task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
+    """
+
+    _: dataclasses.KW_ONLY
+    trained_on_text: bool = False
+    prefixes: tuple[str, ...] = ()  # One for each direction of translation that it learned.
+    model_type: str = ""  # This and `pooling` come from a Hugging Face folder.
+    pooling: Pooling = dataclasses.field(default=Pooling(), repr=False)
+    results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prefixes and self.prefix not in self.prefixes:
+            known = ", ".join(map(repr, self.prefixes))
+            raise ConfigError(f"this model knows the prefixes {known}, and not {self.prefix!r}")
+
+    @property
+    def objective(self) -> Objective:
+        """The objective of the model's labels or stacks, which decides what it does with text."""
+        return objective_for(self.config)
+
+    @property
+    def has_head(self) -> bool:
+        """False for an encoder that was imported without its head for masked tokens.
+
+        Such a one gets the identity as its head's matrix. That stays diagonal, under weight decay
+        and in an export too, until a loss trains it. A run that was `trained_on_text` has learned
+        to use its head even if that was frozen.
+        """
+        if self.trained_on_text or self.config.labels or not self.config.output_transform:
+            return True
+        head = self.params.get("embedding", {}).get("transform")
+        return not head or int(jnp.count_nonzero(head["kernel"])) != len(head["kernel"])
+
+    def require_head(self, action: str) -> None:
+        """Refuses to turn vectors into tokens with a head that was never trained."""
+        if not self.has_head:
+            raise InputError(
+                f"cannot {action}: this encoder came without its head for masked tokens, so its "
+                "predictions would be noise. Train one with --experiment=finetune --train.init_from"
+            )
+
+    def translate(
+        self,
+        lines: Iterable[str],
+        *,
+        prefix: str | None = None,
+        tap: Tap | None = None,
+        **decode: Any,
+    ) -> list[Any]:
+        """Translates each line with an encoder-decoder, and returns a line for each.
+
+        `lines` may be an open file. `prefix` chooses among the directions that the model learned.
+
+        >>> model = tformer.load("runs/numbers")
+        >>> [dutch] = model.translate(["seventy-three"], beam_size=1)
+        """
+        model, lines = self._to("translate", tap, **decode), checked_texts(lines, "lines")
+        model = model if prefix is None else dataclasses.replace(model, prefix=prefix)
+        found = translate_lines(model, [re.sub(r"\r?\n\Z", "", line) for line in lines])
+        warn_of_cuts(found)
+        return model._as_asked(found.outputs)
+
+    def generate(
+        self, prompts: Iterable[str], *, tap: Tap | None = None, **decode: Any
+    ) -> list[Any]:
+        """Continues each prompt with a decoder-only model, and returns only the new text.
+
+        >>> model = tformer.load("openai-community/gpt2")
+        >>> [text] = model.generate(["Once upon"], temperature=0.8, max_new_tokens=8)
+        """
+        model = self._to("generate", tap, **decode)
+        return model._as_asked(generating.generate(model, self._prompts(prompts)))
+
+    def stream(self, prompt: str, *, tap: Tap | None = None, **decode: Any) -> Iterator[str]:
+        """Continues one prompt, and yields the text piece by piece as its tokens are chosen.
+
+        >>> model = tformer.load("openai-community/gpt2")
+        >>> pieces = list(model.stream("Once upon", max_new_tokens=8))
+        """
+        return generating.stream(self._to("generate", tap, **decode), *self._prompts([prompt]))
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        *,
+        stream: bool = False,
+        tap: Tap | None = None,
+        **decode: Any,
+    ) -> Any:
+        """The assistant's reply to a list of {"role", "content"}, by the model's chat template.
+
+        With `stream`, it is an iterator over the reply's pieces.
+
+        >>> model = tformer.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> reply = model.chat([{"role": "user", "content": "Hi"}], max_new_tokens=8)
+        """
+        model, checked = self._to("generate", tap, **decode), checked_messages(messages)
+        check_length("".join(message["content"] for message in checked), "the conversation")
+        replying, prompt = generating.for_reply(model, checked)
+        if stream:
+            return generating.stream(replying, prompt)
+        return model._as_asked(generating.generate(replying, [prompt]))[0]
+
+    def classify(
+        self, texts: Iterable[str | Sequence[str]], *, top: int | None = None
+    ) -> list[list[classifying.Label]]:
+        """For each text or pair of texts, all labels or the `top` ones, most probable first.
+
+        Each has its `label`, its `probability` and its `logit`.
+
+        >>> model = tformer.load("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+        >>> model.classify(["A wonderful film."])[0][0].label
+        'POSITIVE'
+        """
+        return classifying.classify(self._to("classify"), texts, top)
+
+    def embed(
+        self, texts: Iterable[str], *, pooling: str | None = None, normalize: bool | None = None
+    ) -> np.ndarray:
+        """A vector for each text, as an array of [texts, d_model].
+
+        A sentence-transformers folder says how to pool. Any other model takes the mean of its
+        encoder's vectors, or else its last token's vector. `pooling` chooses "mean", "cls",
+        "lasttoken", "max", "weightedmean" or "mean_sqrt_len_tokens", and `normalize` scales each
+        vector to length one.
+
+        >>> model = tformer.load("runs/numbers")
+        >>> model.embed(["one", "two"]).shape == (2, model.config.d_model)
+        True
+        """
+        how = self.pooling
+        how = dataclasses.replace(how, modes=(pooling,), obstacle="") if pooling else how
+        how = how if normalize is None else dataclasses.replace(how, normalize=normalize)
+        return embedding.embed(self._to("embed"), how, checked_texts(texts, "texts"))
+
+    def next_tokens(
+        self, prompts: Iterable[str], *, top: int = 5
+    ) -> list[list[top_tokens.Candidate]]:
+        """The `top` most probable tokens after each prompt, each a `token` and a `probability`.
+
+        >>> model = tformer.load("openai-community/gpt2")
+        >>> [[first, second]] = model.next_tokens(["Once upon"], top=2)
+        >>> first.probability >= second.probability
+        True
+        """
+        return top_tokens.next_tokens(self._to("generate"), checked_texts(prompts, "prompts"), top)
+
+    def fill(self, texts: Iterable[str], *, top: int = 5) -> list[top_tokens.Fill]:
+        """Fills in each [MASK] of each text with a masked language model.
+
+        A result has the filled `text`, and as `gaps` the `top` candidates for each masked token.
+
+        >>> model = tformer.load("distilbert/distilbert-base-uncased")
+        >>> model.fill(["Paris is the [MASK] of France."])[0].gaps[0][0].token.strip()
+        'capital'
+        """
+        return top_tokens.fill_masks(self._to("fill"), checked_texts(texts, "texts"), top)
+
+    def score(
+        self,
+        texts: Iterable[str],
+        *,
+        sources: Iterable[str] | None = None,
+        end: bool = False,
+        tap: Tap | None = None,
+    ) -> list[Score]:
+        """The `log_prob` of each text, with its `tokens` and their `token_log_probs`, in nats.
+
+        With `sources`, a text is scored as the translation or the completion of its source. A
+        language model scores the text's own tokens, and with `end` the end token too. A translation
+        always includes its end. A masked language model scores each token given all the others.
+
+        >>> model = tformer.load("runs/numbers")
+        >>> [score] = model.score(["drieënzeventig"], sources=["seventy-three"])
+        >>> score.log_prob < 0
+        True
+        """
+        return score_texts(self._to("score", tap), self.objective, texts, sources, end)
+
+    def explain(
+        self,
+        text: str,
+        *,
+        target: str | None = None,
+        compare: str | None = None,
+        layers: Collection[int] | None = None,
+        **decode: Any,
+    ) -> Page:
+        """The attention page for a text. A notebook shows it inline, and `save` writes its `html`.
+
+        An encoder-decoder follows `target`, or else its own output. `compare` is a second sentence,
+        and `layers` narrows the page to the attention of those.
+
+        >>> model = tformer.load("runs/numbers")
+        >>> model.explain("seventy-three").save("page.html")
+        """
+        model = self._to("explain", **decode)
+        predicts = self.has_head and self.objective.predicts_tokens
+        return explaining.explain(
+            model, self.objective, text, target, compare, layers, predicts=predicts
+        )
+
+    def _prompts(self, texts: Iterable[str]) -> list[generating.Prompt]:
+        encoded = self.tokenizer.encode_batch(checked_texts(texts, "prompts"))
+        return [generating.Prompt.of(self.tokenizer, ids) for ids in encoded]
+
+    def _as_asked(self, outputs: list[list[Output]]) -> list[Any]:
+        return outputs if self.decode.num_outputs else [each[0].text for each in outputs]
+
+    def require_one(self, action: str) -> None:
+        """Refuses an ensemble, for what only a single model can do."""
+        if self.others:
+            raise InputError(f"an ensemble cannot {action}: load one of its models")
+
+    def _to(self, action: str, tap: Tap | None = None, /, **decode: Any) -> "Model":
+        """This model with a tap and other `decode` settings, if it can do `action`."""
+        if self.tokenizer is None:
+            raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
+        able, reads_only = self.objective.method, action in ("explain", "embed")
+        can_score = action == "score" and self.objective.predicts_tokens
+        if not (action == able or reads_only or can_score):
+            layers = self.config.encoder_layers, self.config.decoder_layers
+            kind = "a model with {} encoder and {} decoder layers".format(*layers)
+            kind = "a model without labels" if action == "classify" else kind
+            raise InputError(
+                f"{'a classifier' if self.config.labels else kind} cannot {action}: use {able}"
+            )
+        if not isinstance(self.params, dict) or "embedding" not in self.params:
+            raise InputError(f"these parameters are not those of init_model, so cannot {action}")
+        if not reads_only:
+            self.require_head(action)
+        if tap is not None or reads_only:
+            self.require_one(action if tap is None else "take a tap")
+        overrides = {f"decode.{name}": value for name, value in decode.items()}
+        check_parameters(self.params, self.config)
+        tap = checked_for_model(self.tap if tap is None else tap, self.params, self.config)
+        return dataclasses.replace(self, decode=searching_as_asked(self.decode, overrides), tap=tap)
+
+
+def model_of(experiment: Experiment, params: Params, tokenizer: Any, lengths: Lengths) -> Model:
+    """The `Model` of these parameters, with the experiment's settings."""
+    config, data = resolve(experiment, tokenizer and tokenizer.vocab_size).model, experiment.data
+    return Model(
+        params,
+        config,
+        tokenizer,
+        decode=experiment.decode,
+        context=data.context or data.max_length,
+        prefix=data.mixed[0].prefix,
+        lengths=lengths,
+        normalizes=normalizes(experiment),
+    )
+
+
+def searching_as_asked(decode: DecodeConfig, overrides: Mapping[str, Any]) -> DecodeConfig:
+    """The settings with the `decode.*` overrides applied. One that would do nothing is refused.
+
+    A beam size asks for a search, even of a model that draws its tokens by default.
+    """
+    asked = {name: value for name, value in overrides.items() if name.startswith("decode.")}
+    implied = {"decode.temperature": 0} if "decode.beam_size" in asked else {}
+    decode = with_values(Experiment(decode=decode), implied | asked).decode
+    if decode.temperature:
+        idle = {"beam_size": decode.beam_size > 1, "length_penalty": True}
+        cure = "set that to 0 for a search"
+    else:  # Greedy output is the limit of any way to draw, for one who sets 0 among other values.
+        is_default = "decode.temperature" not in asked
+        idle = {
+            "top_k": is_default and (decode.top_k or 1) > 1,
+            "top_p": is_default and decode.top_p < 1,
+        }
+        cure = "set that above 0 to draw tokens"
+    if names := [name for name in idle if idle[name] and f"decode.{name}" in asked]:
+        raise ConfigError(
+            f"decode.{names[0]} does nothing at decode.temperature={decode.temperature:g}: {cure}"
+        )
+    if "decode.seed" in asked and not decode.temperature and "decode.temperature" not in asked:
+        _log.warning("nothing is drawn at decode.temperature=0, so every seed gives the same text")
+    return decode

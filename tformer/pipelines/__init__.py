@@ -1,1 +1,0 @@
-"""`Model`, whose methods take text in and give text, scores or a page out."""

@@ -1,0 +1,1 @@
+"""Compares runs: tables, statistics and the page."""

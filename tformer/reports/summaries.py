@@ -1,0 +1,192 @@
+"""What a report needs to know of each run under a folder."""
+
+import dataclasses
+import hashlib
+import re
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tformer.config.objectives import ObjectiveSpec, recorded_objective
+from tformer.config.ranking import is_number
+from tformer.config.record import Record, deciding, given_values, has_record
+from tformer.config.sections import budget_among
+from tformer.data.cache import fingerprint
+from tformer.errors import RunError, TformerError
+from tformer.reports.planned import waiting_trials
+from tformer.runs.folder import Metrics, RunFolder
+from tformer.runs.resuming import last_stage, state_of
+from tformer.runs.stages import code_versions, history
+from tformer.runs.storage import StoragePath
+
+AXES = ("step", "tokens", "flops", "seconds")  # What a curve may be drawn against.
+Log = dict[str, np.ndarray]  # A split's metrics by column, with `step`. NaN where none was logged.
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """What a report needs to know of one run.
+
+    `state` is "finished", "failed", "pruned" or "unfinished"; only the first has `results`. Results
+    go by names such as "valid.loss", and `logs` by their split. `data`, `validation`, `tokenizer`,
+    `code` and `losses` are fingerprints, each empty if it is unknown.
+    """
+
+    name: str
+    path: StoragePath
+    values: dict[str, Any]
+    data: str
+    state: str
+    cause: str
+    results: dict[str, float]
+    costs: dict[str, float]
+    logs: dict[str, Log]
+    step: int | None  # The step at which the results were scored.
+    history: str
+    code: str
+    commit: str  # The git commits of the user's repository and of tformer, as far as known.
+    losses: str  # It covers every loss that the run logged.
+    objective: ObjectiveSpec
+    validation: str
+    tokenizer: str
+    bleu_tokenizer: str
+
+    def latest(self, split: str, metric: str) -> float | None:
+        """The last logged value of a metric. During training, BLEU and its like are of a sample."""
+        log = self.logs.get(split, {})
+        column = log.get(metric, log.get(f"sample_{metric}", np.zeros(0)))
+        return next((float(x) for x in column[::-1] if not np.isnan(x)), None)
+
+    def along(self, split: str) -> Log:
+        """For each row of a split: its step, and the tokens, FLOPs and seconds up to it."""
+        steps, train = self.logs[split]["step"], self.logs.get("train", {})
+        if not (total := self.costs.get("tokens")) or "tokens" not in train:
+            return {"step": steps}
+        tokens = np.interp(steps, [0, *train["step"]], [0, *train["tokens"]])
+        known = (name for name in AXES[1:] if name in self.costs)
+        return {"step": steps} | {name: tokens * (self.costs[name] / total) for name in known}
+
+
+class Found(NamedTuple):
+    """The `runs`, why others are `unreadable`, and how many of a sweep's trials are `waiting`."""
+
+    runs: list[Summary]
+    unreadable: list[str]
+    waiting: int
+
+
+def summarise(root: StoragePath) -> Found:
+    """Summarises every run in or under a folder."""
+    if not root.is_dir():
+        raise RunError(f"there is no folder {root}")
+    runs, unreadable, waiting = [], [], 0
+    for path, is_run in _folders(root, set()):
+        name = path.relative_to(root).as_posix().removeprefix("trials/")
+        try:
+            if is_run:
+                runs.append(summary_of(RunFolder(path), root.name if path == root else name))
+            else:
+                waiting += waiting_trials(path)
+        except (TformerError, OSError) as error:
+            unreadable.append(str(error))
+        except (TypeError, AttributeError, ValueError, KeyError) as error:
+            unreadable.append(f"{path} is damaged: {error}")
+    if not runs:
+        raise RunError(unreadable[0] if unreadable else f"there is no run in or under {root}")
+    return Found(runs, unreadable, waiting)
+
+
+def _folders(folder: StoragePath, seen: set) -> Iterator[tuple[StoragePath, bool]]:
+    """Yields each folder down to the runs, with whether it is a run, even one without its config.
+
+    A folder that links lead to is visited once.
+    """
+    if (real := folder.resolve()) in seen:
+        return
+    seen.add(real)
+    paths = {path.name: path for path in sorted(folder.iterdir(), key=str)}
+    has_log = "metrics.jsonl" in paths and bool(paths.keys() & {"config.json", "results.json"})
+    is_blank = "config.json" in paths and not paths["config.json"].read_bytes().strip(b"\0 \n")
+    yield folder, (is_run := has_log or is_blank or has_record(folder))
+    for path in () if is_run else paths.values():
+        if not path.name.startswith(".") and path.is_dir():
+            yield from _folders(path, seen)
+
+
+def summary_of(run: RunFolder, name: str = "") -> Summary:
+    """Reads one run's folder into its summary."""
+    record, rows = run.record(), run.metrics()
+    values = deciding(given_values(record))
+    if budget_among(values):
+        values["train.steps"] = None  # They only follow from the budget.
+    values["own_code"] = tuple(each for each in record.get("own_code", []) if " " not in each)
+    hash(frozenset(values.items()))  # A hand-edited value may be a dict.
+    state = state_of(run)
+    results, ending = (run.results(), {}) if state == "finished" else ({}, run.stopped())
+    known, valid = record.get("fingerprints", {}), results.get("valid", {})
+    losses = [(row["split"], row["step"], row.get("loss")) for row in rows]
+    tokens = run.tokenizer_file.read_bytes() if run.tokenizer_file.exists() else b""
+    return Summary(
+        name,
+        run.path,
+        values,
+        fingerprint(known.get("train"), known.get("valid"))[:6] if known else "",
+        state,
+        ending.get("cause", ""),
+        {
+            f"{split}.{metric}": value
+            for split, metrics in results.items()
+            for metric, value in metrics.items()
+            if is_number(value) and metric not in ("step", "trained_steps")
+        },
+        _costs(record.get("costs", {}), [row for row in rows if row["split"] == "train"]),
+        {x: log for x in ("train", "valid") if (log := _log([r for r in rows if r["split"] == x]))},
+        step=valid.get("step"),
+        history=history(record),
+        code=code_versions(record),
+        commit=_commit(record),
+        losses=fingerprint(losses) if losses else "",
+        objective=recorded_objective(values),
+        validation=_validation(record, values),
+        tokenizer=hashlib.sha256(tokens).hexdigest() if tokens else "",
+        bleu_tokenizer="".join(re.findall(r"tok:[^|]*", valid.get("bleu_signature", ""))),
+    )
+
+
+def _validation(record: Record, values: dict[str, Any]) -> str:
+    """A fingerprint of what a run is validated on: its data, or else the code of its own task."""
+    known = record.get("fingerprints", {})
+    if "valid" not in known:
+        return fingerprint(last_stage(record).get("code", {}).get("definitions", {}).get("task"))
+    share = values["train.valid_mask_rate"]
+    return fingerprint(known["valid"], share if recorded_objective(values).masks_tokens else None)
+
+
+def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:
+    """A run's parameters, tokens, FLOPs and seconds.
+
+    The seconds are at the median speed, so that no run counts a compilation that others share.
+    """
+    speeds = [row["tokens_per_second"] for row in rows if row.get("tokens_per_second")]
+    tokens = rows[-1].get("tokens", 0) if rows else 0
+    seconds = tokens / statistics.median_high(speeds) if speeds else 0
+    costs = {
+        "parameters": recorded.get("parameters"),
+        "active_parameters": recorded.get("active_parameters", recorded.get("parameters")),
+        "tokens": tokens,
+        "flops": tokens * (recorded.get("flops_per_token") or 0),
+        "seconds": seconds,
+    }
+    return {name: value for name, value in costs.items() if value}
+
+
+def _commit(record: Record) -> str:
+    own = (last_stage(record).get("repository") or {}).get("commit")
+    return "+".join(dict.fromkeys(x[:7] for x in (own, record.get("git_commit")) if x))
+
+
+def _log(rows: list[Metrics]) -> Log:
+    names = dict.fromkeys(name for row in rows for name in row if name != "split")
+    return {name: np.array([row.get(name) for row in rows], float) for name in names}

@@ -1,0 +1,181 @@
+"""The built-in task: it reads the text, and trains the model on its objective."""
+
+import functools
+import logging
+from typing import Any
+
+import jax
+
+from tformer.api.contract import CAUSALITY, quick_faults
+from tformer.config.experiment import Experiment
+from tformer.config.ranking import Ranking
+from tformer.config.record import resolve
+from tformer.config.schedules import rows_after
+from tformer.data.batches import Batch
+from tformer.data.chat import chat_format
+from tformer.data.lengths import Lengths
+from tformer.data.mixture import fingerprint_of, open_splits, set_names, sources_of
+from tformer.data.packing.mixture import PackedMixture
+from tformer.devices.features import compute_dtype
+from tformer.errors import ConfigError
+from tformer.inference.model import model_of
+from tformer.layers.linear import Params
+from tformer.models.costs import flops_per_token
+from tformer.models.packed import with_totals
+from tformer.models.tokens import within_positions
+from tformer.models.transformer import init_model
+from tformer.runs.folder import Metrics
+from tformer.tasks.activations import activation_statistics
+from tformer.tasks.evaluation import evaluate_sets
+from tformer.tasks.kernel_choice import choose_implementation
+from tformer.tasks.labelling import with_labels
+from tformer.tasks.objectives import objective_for
+from tformer.tasks.task import Task
+from tformer.tasks.text_data import choose_tokenizer, dropped_examples, in_memory, log_data
+from tformer.tasks.token_dropout import with_token_dropout
+
+_log = logging.getLogger(__name__)
+
+
+def text_task(experiment: Experiment) -> Task:
+    """The built-in `Task` for the experiment's text and objective, such as translation.
+
+    A batch has `tokens` and `segment_ids` to read, and `targets` with their `weights`, each of
+    [rows, length]. For translation it also has `source` and `source_segment_ids`. For a masked
+    language model it has `places`, the indices of the masked tokens, to which the targets belong.
+    Every split is read here, so that a fault in any of them shows before training starts.
+
+    >>> tformer.text_task(tformer.load_experiment("numbers")).batch(1)["tokens"].shape
+    (20, 32)
+    """
+    # A launch has found the labels already, but a user may call this with any experiment.
+    check_trainable(experiment := with_labels(experiment))
+    _check_architecture(experiment)
+    data, train, splits = experiment.data, experiment.train, open_splits(experiment)
+    for split in splits.keys() - {"train"}:
+        splits[split] = {name: in_memory(part) for name, part in splits[split].items()}
+    objective, sources = objective_for(experiment.model, train.objective), splits["train"]
+    tokenizer: Any = choose_tokenizer(experiment, objective.spec, splits)
+    each = {name: objective.pack(*part, tokenizer) for name, part in sources.items()}
+    log_data(experiment, splits, packed := PackedMixture(each, data.weights))
+    valid = [example for _, corpus in splits["valid"].values() for example in corpus.examples()]
+    lengths = Lengths.most(objective.lengths(experiment, rows, valid) for rows in each.values())
+
+    config = resolve(experiment, tokenizer and tokenizer.vocab_size).model
+    path, reason = choose_implementation(experiment, jax.default_backend())
+    dtype, scored = (
+        compute_dtype(train.precision),
+        train.mask_rate if objective.spec.masks_tokens else 1,
+    )
+    _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
+    loss = objective.loss(config, train.label_smoothing, dtype, path, train.remat, train.z_loss)
+    flops = flops_per_token(config, data.max_length, scored) if has_flops(experiment) else None
+    after = functools.partial(rows_after, experiment, row_length=data.max_length)
+
+    trains_chat_tokens = train.lora_chat_tokens and any(x.holds_chat for _, x in sources.values())
+
+    def batch(step: int, rows: slice = slice(None)) -> Batch:
+        return packed.batch(train.seed, step, range(after(step - 1), after(step)), rows)
+
+    def evaluate(params: Params, split: str, final: bool) -> Metrics:
+        model = model_of(experiment, params, tokenizer, lengths)
+        metrics = evaluate_sets(objective, model, splits[split], final=final)
+        dropped = (
+            dropped_examples(experiment, sources, packed) if final and split == "valid" else {}
+        )
+        return metrics | {f"dropped_{reason}": count for reason, count in dropped.items()}
+
+    def progress(step: int) -> dict[str, float]:
+        return {f"epochs/{name}".rstrip("/"): x for name, x in packed.epochs(after(step)).items()}
+
+    return Task(
+        init=functools.partial(init_model, config=config),
+        batch=batch,
+        loss=with_token_dropout(loss, train.token_dropout, tokenizer, path),
+        evaluate=evaluate,
+        before_split=with_totals,
+        splits=tuple(splits)[1:],
+        tokenizer=tokenizer,
+        fingerprints={split: fingerprint_of(parts) for split, parts in splits.items()},
+        flops_per_token=flops and flops / scored,
+        row_length=data.max_length,
+        rows_per_epoch=len(packed),
+        progress=progress,
+        activations=functools.partial(activation_statistics, config=config, dtype=dtype),
+        lengths=lengths,
+        rows_digest=packed.digest,
+        lora_tokens=tuple(chat_format(tokenizer).special_ids) if trains_chat_tokens else (),
+    )
+
+
+def has_flops(experiment: Experiment) -> bool:
+    """Whether the estimate of `flops_per_token` holds for this experiment.
+
+    It does not under LoRA, which skips most gradients, or for a classifier, which counts texts.
+    """
+    objective = objective_for(experiment.model, experiment.train.objective)
+    return not (experiment.train.lora_rank or objective.spec.labelled)
+
+
+def fingerprints_of(experiment: Experiment) -> dict[str, str]:
+    """The fingerprint of each split, as `text_task` would give it, without tokenizing."""
+    return {split: fingerprint_of(parts) for split, parts in open_splits(experiment).items()}
+
+
+def check_trainable(experiment: Experiment) -> None:
+    """Refuses an experiment that this machine cannot train, whatever its data."""
+    check_sections(experiment)
+    path, _ = choose_implementation(experiment, jax.default_backend())
+    if path == "cudnn" and jax.default_backend() != "gpu":
+        raise ConfigError("train.implementation=cudnn needs a GPU, and JAX finds none")
+
+
+def check_sections(experiment: Experiment) -> None:
+    """Refuses sections of the config that are each valid, but not together."""
+    model, train, length = experiment.model, experiment.train, experiment.data.max_length
+    objective = objective_for(model, train.objective)
+    objective.check(experiment)
+    if train.select not in ("", "last") and not experiment.task:
+        check_metric(experiment, train.select, "train.select", final=False)
+    if (
+        any(x.data.prefix for x in sources_of(experiment).values())
+        and not objective.spec.needs_source
+    ):
+        raise ConfigError("data.prefix is for translation: a model with one stack has no source")
+    if within_positions(model, length) < length:
+        raise ConfigError(
+            f"data.max_length={length} is more than model.max_positions={model.max_positions}"
+        )
+    if train.batch_tokens < length * train.micro_batches:
+        raise ConfigError(
+            f"train.batch_tokens={train.batch_tokens} must hold a row of data.max_length={length} "
+            f"for each of train.micro_batches={train.micro_batches}"
+        )
+
+
+def check_metric(experiment: Experiment, metric: str, flag: str, *, final: bool) -> None:
+    """Refuses a metric that validation does not report: at the end if `final`, else in training."""
+    *sets, name = Ranking(metric).name.split("/")
+    objective_for(experiment.model, experiment.train.objective).spec.check_metric(
+        name, flag, final=final
+    )
+    if sets and not (known := set_names(experiment)).issuperset(sets):
+        names = ", ".join(sorted(known)) or "none with a name"
+        raise ConfigError(f"{flag}={metric} names no validation set: there are {names}")
+
+
+def _check_architecture(experiment: Experiment) -> None:
+    """Refuses a decoder that sees later tokens, whose loss would look too good to be true.
+
+    A run of format 1 was allowed to start, so it may also resume.
+    """
+    model = experiment.model
+    if len(model.pattern) > (depth := max(model.encoder_layers, model.decoder_layers)):
+        _log.warning("The model has %d layers, so the rest of model.pattern is not used", depth)
+    for fault in quick_faults(model) if model.own_slots else ():
+        if fault.startswith(CAUSALITY) and not experiment.origin.sources:
+            raise ConfigError(
+                f"with your own layers the decoder sees what it should predict: {fault}. "
+                "Keep to call.mask, or where call.causal is True, to earlier positions"
+            )
+        _log.warning("With your own layers, %s: see tformer.check_contract", fault)
