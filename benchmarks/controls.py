@@ -27,16 +27,16 @@ def diagnostics(text: Path, scratch: Path) -> None:
     from tformer.devices.allocator import keep_freed_memory
     from tformer.devices.mesh import make_mesh
     from tformer.runs.folder import RunFolder
-    from tformer.training.job import Job, StepInputs, make_programs
+    from tformer.training.job import Job, make_programs
 
     keep_freed_memory()
     experiment = tformer.load_experiment("architectures", {"data.dir": str(text.parent)})
     task, seconds = tformer.text_task(experiment), []
     with jax.set_mesh(mesh := make_mesh(experiment.mesh)):
         programs = make_programs(experiment, task, mesh)
-        inputs = StepInputs(job := Job(experiment, task, programs, RunFolder(scratch), mesh, 0))
+        job = Job(experiment, task, programs, RunFolder(scratch), mesh)
         state = programs.init(job.keys[0])
-        for arguments in map(inputs, range(1, 31)):
+        for arguments in map(job.inputs, range(1, 31)):
             start = time.perf_counter()
             jax.block_until_ready(programs.diagnose(state, *arguments, by_layer=True))
             between = time.perf_counter()

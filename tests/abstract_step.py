@@ -10,11 +10,11 @@ from tformer import init_model
 from tformer.devices.features import compute_dtype
 from tformer.devices.sharding import with_shardings
 from tformer.kernels.mesh import ROWS
+from tformer.planning import abstract_state, with_vocab_size
 from tformer.tasks.kernel_choice import choose_implementation
 from tformer.tasks.loss import token_loss
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import optimizer_for
-from tformer.training.plan import abstract_state, with_vocab_size
 from tformer.training.step import compile_step
 
 

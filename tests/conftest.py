@@ -24,7 +24,7 @@ from tformer.data.corpus import Corpus
 from tformer.data.number_words import dutch, english
 from tformer.data.vocabulary import tokenizer_for
 from tformer.devices.allocator import keep_freed_memory
-from tformer.training.run import run_experiment
+from tformer.training.launch import launch
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Launches share a GPU with us.
 # The same programs, with less of LLVM's polish on a CPU. That saves a seventh of a short launch.
@@ -124,7 +124,7 @@ def letters(private_cache):
 def trained(corpus_dir, tmp_path_factory):
     """A finished run, for reading only. Its folder's name has a space and an accent."""
     workdir = tmp_path_factory.mktemp("runs") / "één run"
-    run_experiment(tiny_experiment(corpus_dir), workdir)
+    launch(tiny_experiment(corpus_dir), workdir)
     return workdir
 
 

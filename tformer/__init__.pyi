@@ -59,8 +59,8 @@ from .sweeps.spaces import grid_sweep as grid_sweep
 from .sweeps.spaces import random_sweep as random_sweep
 from .tasks.task import Task as Task
 from .tasks.text_task import text_task as text_task
+from .training.launch import train as train
 from .training.optimizers import built_in_optimizer as built_in_optimizer
-from .training.run import train as train
 
 __version__: str
 

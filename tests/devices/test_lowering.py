@@ -14,7 +14,7 @@ import tformer
 from tests.abstract_step import abstract_step
 from tests.helpers import MODERN, ROOT, cpus, random_params, run, small_config
 from tformer.devices.mesh import make_mesh
-from tformer.training.together import _each
+from tformer.sweeps.together import _each
 
 SEVEN_BILLION = tformer.Experiment(
     model=tformer.ModelConfig(

@@ -14,9 +14,9 @@ from tformer.kernels.routing import routed
 from tformer.layers.experts import experts, init_experts
 from tformer.layers.sequence import for_sequence
 from tformer.models.packed import with_totals
+from tformer.planning import plan
 from tformer.tasks.loss import token_loss
-from tformer.training.plan import plan
-from tformer.training.reporter import _shown
+from tformer.training.metrics import _shown
 from tformer.training.step import mean_gradient
 
 MOE = dict(feed_forward="experts", activation="silu", encoder_layers=0)

@@ -129,9 +129,9 @@ def test_a_sweep_keeps_its_trials_replaces_its_report_and_takes_more(commands):
     before, rates = contents("runs/sweep/trials"), {"optimizer.learning_rate": [0.1, 0.2, 0.3]}
     report = tformer.sweep("state.py", "runs/sweep", tformer.grid_sweep(rates), metric="min:size")
     assert before.items() < contents("runs/sweep/trials").items()
-    assert [row["rank"] for row in report.rows] == [1, 2, 3] and "train.select" not in report.rows[
-        0
-    ]
+    # The old trials did not record their task's code, so the new one is ranked apart from them.
+    assert sorted(row["rank"] for row in report.rows) == [1, 1, 2]
+    assert "train.select" not in report.rows[0]
     assert isinstance(tformer.load("runs/state", experiment="state.py").params, nnx.State)
 
 

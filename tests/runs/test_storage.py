@@ -14,7 +14,7 @@ from tformer.runs.log import recording_log
 from tformer.runs.resuming import check_usable
 from tformer.runs.stages import write_setup
 from tformer.training.job import Job
-from tformer.training.reporter import Reporter
+from tformer.training.metrics import open_log
 
 
 class Bucket(MemoryFileSystem):
@@ -46,15 +46,15 @@ def row(step):
 
 
 def test_logs_arrive_at_each_flush_and_a_resume_rewinds_them(run):
-    with run.locked(), Reporter(job(run, 0)) as reporter:
-        reporter.write(row(1))
+    with run.locked(), open_log(job(run, 0), 0) as log:
+        log.write("valid", 1, {"loss": 1 / 1})
         assert RunFolder(run.path).metrics() == [] and run.best_step([1]) == 1
-        reporter.flush()
+        run.upload_logs()
         assert RunFolder(run.path).metrics() == [row(1)]
-        reporter.write(row(2))
+        log.write("valid", 2, {"loss": 1 / 2})
     assert run.metrics() == [row(1), row(2)] and list((run.path / "tensorboard").iterdir())
-    with Reporter(job(run, 1)) as reporter:
-        reporter.write(row(3))
+    with open_log(job(run, 1), 0) as log:
+        log.write("valid", 3, {"loss": 1 / 3})
     assert run.metrics() == [row(1), row(3)]
 
 

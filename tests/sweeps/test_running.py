@@ -14,9 +14,9 @@ import tformer
 from tests.helpers import LAUNCH, ROOT, contents, rows_of, run, tiny_experiment
 from tests.sweeps import line
 from tformer.runs.folder import RunFolder, saved_steps
+from tformer.sweeps.together import VmappedStep
 from tformer.sweeps.trials import SweepFolder
 from tformer.tasks.text_task import fingerprints_of
-from tformer.training.together import VmappedStep
 
 LINE = ROOT / "tests" / "sweeps" / "line.py"
 RATE = "optimizer.learning_rate"

@@ -12,7 +12,7 @@ from tests.helpers import open_corpus_of, random_model, record_of
 from tests.interop.samples import ENCODER, sample
 from tests.interop.theirs import their_label_logits
 from tformer.data.number_words import dutch, english
-from tformer.tasks.labelling import with_labels
+from tformer.tasks.text_data import with_labels
 
 ROWS = [
     (speak(n), label) for n in range(20, 200) for speak, label in ((english, "en"), (dutch, "nl"))

@@ -3,7 +3,7 @@ import struct
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 
-from tformer.training.board import Board
+from tformer.runs.tensorboard import Board
 
 
 def test_another_library_reads_the_events_and_agrees_on_their_checksums(tmp_path):

@@ -10,8 +10,8 @@ from tests.training.toy import toy
 from tformer import ConfigError, RunError
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.naming import split_step
-from tformer.training.preparing import prepared
-from tformer.training.run import build_task
+from tformer.training.launch import build_task
+from tformer.training.resolve import resolve
 
 TRUNK = {"optimizer.name": "muon", "train.average_decay": 0.5, "train.keep_every": 5}
 WSD = {"optimizer.schedule": "wsd", "optimizer.decay_steps": 4}
@@ -161,7 +161,7 @@ def test_a_branch_with_another_batch_size_goes_on_from_its_parents_place(
         "train.batch_tokens": 480,
         "train.tokens": 72_000,
     }
-    experiment = prepared(tiny_experiment(corpus_dir, flags), run := RunFolder(tmp_path))
+    experiment = resolve(tiny_experiment(corpus_dir, flags), run := RunFolder(tmp_path))
     child, parent = build_task(experiment, run), tformer.text_task(tiny_experiment(corpus_dir))
     expected = np.concatenate([parent.batch(step)["targets"] for step in (251, 252)])
     assert np.array_equal(child.batch(251)["targets"], expected)

@@ -40,7 +40,10 @@ def test_a_run_starts_from_another_keeps_frozen_parts_and_resumes_without_it(
     "flag, message",
     [
         ("--model.d_model=8", "model.d_model comes from train.init_from"),
-        ("--tokenizer.vocab_size=999", "tokenizer.vocab_size comes from train.init_from"),
+        (
+            "--tokenizer.vocab_size=999",
+            "vocab_size would do nothing, because the tokenizer comes from train.init_from",
+        ),
         ("--train.freeze=encoder/block", "fits no parameter: did you mean encoder/blocks?"),
         ("--train.freeze=*", "leaves no parameter"),
     ],

@@ -10,7 +10,7 @@ import pytest
 
 import tformer
 from tests.helpers import rows_of
-from tformer.training import monitor
+from tformer.training import metrics
 
 
 def loss(params, batch, keys):
@@ -41,14 +41,14 @@ def test_the_host_fetches_metrics_only_at_the_first_and_logged_steps(tmp_path, m
 @pytest.mark.parametrize("log_every, speeds", [(4, [4, 4, 4]), (1, [4 / 101] + [4] * 11)])
 def test_the_speed_leaves_out_compilation_if_it_can(tmp_path, monkeypatch, log_every, speeds):
     """On this clock a step takes one second, and compiling a hundred."""
-    clock, rows, advance = types.SimpleNamespace(monotonic=lambda: 0), [], monitor.Monitor.advance
+    clock, rows, advance = types.SimpleNamespace(monotonic=lambda: 0), [], metrics.TrainingLog.add
 
     def timed(self, step, metrics):
         clock.monotonic = lambda: 100 + step
         advance(self, step, metrics)
 
-    monkeypatch.setattr(monitor, "time", clock)
-    monkeypatch.setattr(monitor.Monitor, "advance", timed)
+    monkeypatch.setattr(metrics, "time", clock)
+    monkeypatch.setattr(metrics.TrainingLog, "add", timed)
     config = tformer.TrainConfig(steps=12, log_every=log_every)
     experiment = tformer.Experiment(task=lambda _: TASK, train=config)
     tformer.train(experiment, tmp_path, on_metrics=rows.append)
@@ -72,7 +72,7 @@ def test_a_nan_between_logged_steps_is_traced_to_its_step(tmp_path):
 
 
 def test_the_share_of_a_known_peak_is_logged(tmp_path, monkeypatch):
-    monkeypatch.setattr(monitor, "peak_flops", lambda dtype: 1e6)
+    monkeypatch.setattr(metrics, "peak_flops", lambda dtype: 1e6)
     rows = []
     experiment = tformer.Experiment(
         task=lambda _: dataclasses.replace(TASK, flops_per_token=50),

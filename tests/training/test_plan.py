@@ -10,7 +10,7 @@ from tests.abstract_step import abstract_step
 from tests.helpers import MODERN, small_config
 from tformer.devices.mesh import make_mesh
 from tformer.models.costs import flops_per_token
-from tformer.training.plan import plan
+from tformer.planning import plan
 
 
 def test_the_papers_base_model_on_a_mesh_that_is_not_here(cli):

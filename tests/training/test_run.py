@@ -13,7 +13,12 @@ from tformer.config import schedules
 from tformer.devices.mesh import make_mesh
 from tformer.runs import checkpoints
 from tformer.runs.folder import RunFolder
-from tformer.training.run import run_experiment
+from tformer.training.launch import launch
+
+
+def save(run, step, params):
+    with checkpoints.CheckpointWriter(run, tformer.TrainConfig(keep_checkpoints=2)) as writer:
+        writer.save(step, {"params": params})
 
 
 def test_a_run_learns_and_its_folder_holds_what_the_manual_says(trained):
@@ -49,7 +54,7 @@ def test_six_steps_equal_two_two_and_two_bit_for_bit(corpus_dir, tmp_path, overr
     for name, stops in (("whole", [6]), ("parts", [2, 4, 6])):
         for steps in stops:
             settings = overrides | {"train.steps": steps, "decode.max_new_tokens": 2}
-            run_experiment(tiny_experiment(corpus_dir, settings), tmp_path / name)
+            launch(tiny_experiment(corpus_dir, settings), tmp_path / name)
     assert rows_of(tmp_path / "parts") == rows_of(tmp_path / "whole")
     whole, parts = (tformer.load(tmp_path / name, step=6).params for name in ("whole", "parts"))
     assert_trees_close(parts, whole, 0)
@@ -63,7 +68,7 @@ def test_a_resume_passes_over_a_torn_save_and_a_torn_row(corpus_dir, trained, co
     with (copy_of_trained / "metrics.jsonl").open("a") as file:
         file.write('{"split": "tra')
     assert tformer.load(copy_of_trained, step="latest").translate(["sixty"])[0]
-    run_experiment(tiny_experiment(corpus_dir), copy_of_trained)
+    launch(tiny_experiment(corpus_dir), copy_of_trained)
     assert rows_of(copy_of_trained) == rows_of(trained)
     assert rows_of(copy_of_trained, "valid") == rows_of(trained, "valid")
     assert (copy_of_trained / "results.json").read_text() == (trained / "results.json").read_text()
@@ -72,13 +77,13 @@ def test_a_resume_passes_over_a_torn_save_and_a_torn_row(corpus_dir, trained, co
 
 def test_a_finished_run_is_left_alone(corpus_dir, copy_of_trained):
     before = contents(copy_of_trained)
-    assert run_experiment(tiny_experiment(corpus_dir), copy_of_trained)["test"]["chrf"] > 50
+    assert launch(tiny_experiment(corpus_dir), copy_of_trained)["test"]["chrf"] > 50
     assert contents(copy_of_trained) == before
 
 
 def test_a_resume_may_change_how_bleu_splits_words(corpus_dir, copy_of_trained):
     changed = tiny_experiment(corpus_dir, {"train.steps": 301, "data.bleu_tokenizer": "char"})
-    assert "tok:char" in run_experiment(changed, copy_of_trained)["valid"]["bleu_signature"]
+    assert "tok:char" in launch(changed, copy_of_trained)["valid"]["bleu_signature"]
 
 
 @pytest.mark.parametrize(
@@ -97,20 +102,20 @@ def test_another_run_is_refused_with_its_differences(
 ):
     before = contents(copy_of_trained)
     with pytest.raises(RunError, match=message):
-        run_experiment(tiny_experiment(corpus_dir, overrides), copy_of_trained)
+        launch(tiny_experiment(corpus_dir, overrides), copy_of_trained)
     assert contents(copy_of_trained) == before
 
 
 def test_data_may_move_and_a_run_may_go_on(corpus_dir, copy_of_trained, tmp_path):
     moved = shutil.copytree(corpus_dir, tmp_path / "moved")
-    results = run_experiment(tiny_experiment(moved, {"train.steps": 302}), copy_of_trained)
+    results = launch(tiny_experiment(moved, {"train.steps": 302}), copy_of_trained)
     assert results["test"]["trained_steps"] == 302 == len(rows_of(copy_of_trained))
 
 
 def test_a_folder_of_other_files_is_refused(corpus_dir, tmp_path):
     (tmp_path / "results.json").write_text("mine")
     with pytest.raises(RunError, match="holds files but no run"):
-        run_experiment(tiny_experiment(corpus_dir), tmp_path)
+        launch(tiny_experiment(corpus_dir), tmp_path)
     assert list(contents(tmp_path).values()) == [b"mine"]
 
 
@@ -121,7 +126,7 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(corpus_dir, tmp_
     )
     with pytest.raises(RunError, match="diverged at step 4.*checkpoint of step 3 is kept"):
         # Saves after every step, and by the clock alone.
-        run_experiment(tiny_experiment(corpus_dir, {"train.checkpoint_minutes": 1e-9}), tmp_path)
+        launch(tiny_experiment(corpus_dir, {"train.checkpoint_minutes": 1e-9}), tmp_path)
     assert checkpoints.saved_steps(RunFolder(tmp_path)) == [2, 3]
     assert tformer.load(tmp_path).score(["zestig"], sources=["sixty"])[0].log_prob < 0
 
@@ -140,7 +145,7 @@ def test_the_best_and_the_scored_checkpoint_outlive_later_ones(tmp_path):
     run.write_results({"valid": {"step": 1}})
     for step, loss in enumerate([3.0, 2.5, 1.0, 2.0, 2.2, 2.4], 1):
         run.append_metrics({"split": "valid", "step": step, "loss": loss})
-        checkpoints.save(run, step, {"params": {"step": step}}, keep=2)
+        save(run, step, {"step": step})
     assert checkpoints.saved_steps(run) == [1, 3, 5, 6]
     assert [checkpoints.choose_step(run, step) for step in (None, "best", "latest")] == [1, 3, 6]
 
@@ -150,7 +155,7 @@ def test_a_folders_name_is_only_text(tmp_path, name):
     for value, folder in enumerate(("ab", name)):
         run = RunFolder(tmp_path / folder)
         run.path.mkdir()
-        checkpoints.save(run, 1, {"params": {"w": jnp.full(3, value)}}, keep=1)
+        save(run, 1, {"w": jnp.full(3, value)})
     shapes = {"params": {"w": jax.ShapeDtypeStruct((3,), jnp.int32)}}
     assert checkpoints.restore(run, 1, shapes, make_mesh(tformer.MeshConfig()))["params"][
         "w"
@@ -161,7 +166,7 @@ def test_a_finished_run_without_checkpoints_is_not_started_over(corpus_dir, copy
     shutil.rmtree(copy_of_trained / "checkpoints")
     before = contents(copy_of_trained)
     with pytest.raises(RunError, match="results but no checkpoint"):
-        run_experiment(tiny_experiment(corpus_dir, {"train.steps": 5}), copy_of_trained)
+        launch(tiny_experiment(corpus_dir, {"train.steps": 5}), copy_of_trained)
     assert contents(copy_of_trained) == before
 
 
@@ -169,8 +174,5 @@ def test_a_finished_run_without_checkpoints_is_not_started_over(corpus_dir, copy
 def test_a_launch_that_failed_before_logging_anything_may_be_corrected(corpus_dir, tmp_path):
     wild = {"optimizer.learning_rate": 1e38, "train.steps": 2}
     with pytest.raises(RunError, match="step 1.*nothing was saved"):
-        run_experiment(tiny_experiment(corpus_dir, wild), tmp_path)
-    assert (
-        run_experiment(tiny_experiment(corpus_dir, {"train.steps": 2}), tmp_path)["valid"]["step"]
-        == 2
-    )
+        launch(tiny_experiment(corpus_dir, wild), tmp_path)
+    assert launch(tiny_experiment(corpus_dir, {"train.steps": 2}), tmp_path)["valid"]["step"] == 2

@@ -11,7 +11,7 @@ from tests.helpers import BRIEF_TRANSLATION, record_of, rows_of, write_table
 from tests.training.toy import task, toy
 from tformer import ConfigError
 from tformer.config.schedules import with_budget
-from tformer.tasks.overfitting import tell_of_overfitting
+from tformer.tasks.text_task import _warn_of_overfitting
 
 SIZED_TRANSLATION = [x for x in BRIEF_TRANSLATION if not x.startswith("--train.steps")]
 
@@ -153,7 +153,7 @@ def test_only_a_validation_loss_that_rises_alone_is_overfitting(caplog, valid, t
     splits = {"train": train, "valid": valid}
     rows = [{"split": x, "step": n + 1, "loss": splits[x][n]} for n in range(3) for x in splits]
     with caplog.at_level(logging.WARNING):
-        tell_of_overfitting(rows, "")
+        _warn_of_overfitting(rows, "")
     assert ("rose from 2 at step 2 to 2.5 at step 3" in caplog.text) == is_told == bool(caplog.text)
 
 

@@ -171,7 +171,7 @@ def test_trials_with_other_scales_and_schedules_share_a_step(tmp_path, monkeypat
     )
     flags = {"optimizer.decay_steps": 3, "train.steps": 6}
     table = tformer.sweep(toy(flags), tmp_path / "sweep", trials, together=together)
-    assert len(traces) == 1
+    assert len(traces) == (1 if together == 1 else 2)  # The probes take the step without vmap.
     assert len({row["valid.loss"] for row in table.rows}) == 4
     alone = tformer.train(toy(flags | trials[2]), tmp_path / "alone").results["valid"]["loss"]
     assert min(abs(row["valid.loss"] - alone) for row in table.rows) <= 1e-5 * (together > 1)

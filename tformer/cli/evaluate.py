@@ -106,14 +106,23 @@ def _by_own_task(
     arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder"
 ) -> "Metrics":
     """The metrics of a run that has a task of the user's own, which that task computes."""
-    from tformer.runs.resuming import check_code
+    from tformer.runs.code import check_own_code, edited_files, recorded_code
+    from tformer.tasks.selection import build_task
     from tformer.tasks.task import evaluate
-    from tformer.training.run import build_task
+    from tformer.training.code_check import check_code
+    from tformer.training.job import make_job
 
     model.require_one("be scored by a task of your own")
     record = run.record()
     require_code(record, arguments.experiment, ["task"])
-    check_code(run, record, experiment, ["task"])
+    check_own_code(run, record, experiment, ["task"])
+    if edited_files(
+        recorded_code(record), experiment
+    ):  # Only the task knows which of them it runs.
+        of_machine = Role.LOCAL | Role.INCIDENTAL
+        asked = [name for name in arguments.overrides if not has_role(name, of_machine)]
+        ran = with_values(experiment, {name: given_values(record)[name] for name in asked})
+        check_code(run, ran, lambda: make_job(ran, run))
     if {"valid", "test"} & {*_named_splits(arguments)}:
         # Nothing is trained, so nothing need be left out.
         experiment = with_values(experiment, {"data.keep_overlap": True})

@@ -54,7 +54,7 @@ class Arguments:
 
 SHARED_OPTIONS = {
     "accept_code_change": Option(
-        "Use a run's weights even though your own code has changed since it ran.", False
+        "Use a run's weights even though its code has changed since it ran.", False
     ),
     "jax_debug_nans": Option("Stop with a traceback at the operation that makes a NaN.", False),
     "jax_disable_jit": Option(

@@ -27,9 +27,10 @@ def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     from tformer.inference.model import searching_as_asked
     from tformer.runs.loading import model_with, open_checkpoint
 
-    opened = open_checkpoint(options["checkpoint"], options["step"], arguments.experiment)
+    code = arguments.experiment, options["accept_code_change"]
+    opened = open_checkpoint(options["checkpoint"], options["step"], *code)
     names = (x for each in options.get("ensemble", ()) for x in _listed(each))
-    others = {name: open_checkpoint(name, None, arguments.experiment) for name in names}
+    others = {name: open_checkpoint(name, None, *code) for name in names}
     if "output" in options:
         _check_output(arguments, opened, others.values())
     ran = _as_one_source(opened.experiment, arguments.overrides)

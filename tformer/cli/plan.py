@@ -22,7 +22,7 @@ def run(arguments: Arguments) -> None:
     """Prints the plan. The mesh need not exist, and an unset `mesh.data` is this machine's or 1."""
     if (platform := arguments.options["platform"]) not in (None, "cpu", "gpu", "tpu"):
         raise ConfigError(f"--platform must be cpu, gpu or tpu, not {platform!r}")
-    from tformer.training.plan import plan
+    from tformer.planning import plan
 
     assert arguments.experiment, "--experiment has a default"
     show(json.dumps(plan(override(arguments.experiment, arguments.overrides), platform), indent=2))

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from tformer.runs.stopping import stop_signals
+from tformer.training.signals import stop_signals
 
 _log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from tformer.cli.flags import Arguments, Option
 from tformer.cli.output import show
 from tformer.cli.process import set_up_jax
 from tformer.cli.report import BASELINE, METRIC
-from tformer.errors import RunError
+from tformer.errors import ConfigError, RunError
 
 OPTIONS = {
     "experiment": train.OPTIONS["experiment"],
@@ -15,6 +15,7 @@ OPTIONS = {
         "The sweep's folder, which holds trials/ and report/. Unset: sweeps/NAME, after the "
         "experiment."
     ),
+    "restart": Option("Move the sweep that is in the folder aside, and start anew.", False),
     "dtype": train.OPTIONS["dtype"],
     **varying.OPTIONS,
     "metric": METRIC,
@@ -46,7 +47,14 @@ def run(arguments: Arguments) -> None:
     from tformer.sweeps.worker import Worker
 
     workdir = train.chosen_workdir(arguments, "sweeps")
-    folder, link = SweepFolder(experiment, workdir), supervisor.link()
+    link = supervisor.link()
+    if options["restart"] and (options["print_trials"] or options["trial"] is not None):
+        raise ConfigError(
+            "--restart starts a whole sweep anew: leave --trial and --print_trials out"
+        )
+    if options["restart"] and not link.crashes:  # After a crash, the new sweep is in the folder.
+        running.move_aside(experiment, workdir, chosen, options["metric"])
+    folder = SweepFolder(experiment, workdir)
     worker = Worker(options["together"] or 1, options["score_test"], link.pipe.send, link.crashes)
     retry = options["retry"] and not link.crashes  # After a crash, do not retry them again.
     if options["print_trials"]:

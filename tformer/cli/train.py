@@ -22,6 +22,9 @@ OPTIONS = {
         "The run folder. Unset: runs/NAME, after the experiment, or for a repeat or a branch "
         "after the original run, with _again or _branch."
     ),
+    "restart": Option(
+        "Move the run that is in the folder aside, to FOLDER_old_1, and train anew.", False
+    ),
     "dtype": Option(
         "Short for --train.base_dtype: bfloat16 halves the memory of the frozen weights under LoRA."
     ),
@@ -37,10 +40,10 @@ def run(arguments: Arguments) -> None:
     options = arguments.options
     experiment, workdir = chosen_experiment(arguments), chosen_workdir(arguments, "runs")
     set_up_jax(arguments)
-    from tformer.training.run import config_of, run_experiment
+    from tformer.training.launch import config_of, launch
 
-    launch = config_of if options["print_config"] else run_experiment
-    show(json.dumps(launch(experiment, workdir), indent=2))
+    action = config_of if options["print_config"] else launch
+    show(json.dumps(action(experiment, workdir, options["restart"]), indent=2))
 
 
 def chosen_workdir(arguments: Arguments, parent: str) -> str | Path:

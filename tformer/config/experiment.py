@@ -4,11 +4,11 @@ import dataclasses
 import difflib
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from tformer.config.fields import FieldSpec, cleaned_values, field_specs
 from tformer.config.model import ModelConfig
-from tformer.config.origin import Origin
 from tformer.config.roles import Role
 from tformer.config.sections import (
     DataConfig,
@@ -39,6 +39,68 @@ _ROLES = {
     for name, section in SECTIONS.items()
     for spec in field_specs(section, name).values()
 }
+
+
+# Where a field's value came from. `training/resolve.py` says what each one means.
+Source = Literal[
+    "default", "recipe", "repeated run", "file", "override",
+    "parent", "this run", "older format", "starting model", "data", "budget", "launch",
+]  # fmt: skip
+
+
+class Repeated(NamedTuple):
+    """The run that an experiment repeats: its folder, and the contents of its `config.json`."""
+
+    folder: str
+    record: dict[str, Any]
+
+
+class Branch(NamedTuple):
+    """The `parent` run from which a run has branched, and that parent's `values` by dotted name.
+
+    `batches` describes the steps before the branch, as pairs of a number of steps and their
+    `train.batch_tokens`.
+    """
+
+    parent: str
+    batches: list[list[int]]
+    values: Mapping[str, Any]
+
+    @property
+    def step(self) -> int:
+        """The parent's step after which the branch begins."""
+        return sum(count for count, _ in self.batches)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin:
+    """Where an experiment came from. Loading fills in the first six fields, a launch the rest."""
+
+    # The fields that a flag or an override of the user's has set, each with its value before.
+    overridden: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # The values of the built-in experiment that it is, or that it builds on.
+    recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    file: Path | None = None
+    # The text of that file and of the local ones that it reads, by their paths in `code/`.
+    files: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    is_built_in: bool = False
+    repeated: Repeated | None = None
+
+    sources: Mapping[str, Source] = dataclasses.field(default_factory=dict)
+    is_resolved: bool = False  # Whether the values are final: in a launch, or of an opened run.
+    branch: Branch | None = None
+    has_begun: bool = False  # Whether its run has trained before, under these values.
+    accepts_code_change: bool = False
+    # The definitions of each part of the user's own code, and a digest of each file of tformer's.
+    definitions: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
+    package: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The command line, its working directory, and the user's git repository.
+    launch: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def start(self) -> int:
+        """The step after which the run begins, which is 0 unless it is a branch."""
+        return self.branch.step if self.branch else 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -191,6 +253,13 @@ def override(experiment: Experiment, overrides: Mapping[str, Any]) -> Experiment
     changed, before = with_values(experiment, overrides), flatten(experiment)
     replaced = {name: before.get(name) for name in overrides} | dict(experiment.origin.overridden)
     return with_origin(changed, overridden=replaced)
+
+
+def filled(experiment: Experiment, source: Source, values: Mapping[str, Any]) -> Experiment:
+    """A copy with these values, and with `source` noted for each one that is a change."""
+    before, changed = flatten(experiment), with_values(experiment, values)
+    new = [name for name, x in flatten(changed).items() if x != before[name]]
+    return with_origin(changed, sources={**experiment.origin.sources, **dict.fromkeys(new, source)})
 
 
 def with_origin(experiment: Experiment, **notes: Any) -> Experiment:

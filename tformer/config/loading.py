@@ -8,9 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tformer.config.experiment import Experiment, override, with_origin, with_values
+from tformer.config.experiment import (
+    Experiment,
+    Repeated,
+    flatten,
+    override,
+    with_origin,
+    with_values,
+)
 from tformer.config.fields import FieldValues, Suggested
-from tformer.config.origin import Repeated
 from tformer.config.record import Record, from_record, has_record, read_record
 from tformer.config.sections import SPLIT_FIELDS
 from tformer.config.sources import run_file
@@ -73,7 +79,8 @@ def _read(name: str) -> Experiment:
             "data.max_length": Suggested(experiment.data.max_length),
             "train.steps": Suggested(experiment.train.steps),
         }
-        return with_origin(with_values(experiment, lengths), overridden={}, recipe=name)
+        experiment = with_values(experiment, lengths)
+        return with_origin(experiment, overridden={}, recipe=flatten(experiment))
     path = _copy_of(Path(os.path.expanduser(name)))
     if path.suffix.lower() not in (".py", ".json"):
         raise ConfigError(

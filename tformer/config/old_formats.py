@@ -56,4 +56,7 @@ def _from_format_2(record: Record) -> Record:
     for name, value in values.items():
         section, key = name.split(".")
         record[section] = record.get(section, {}) | {key: value}
-    return record | {"sources": dict.fromkeys(values, "older format")}
+    # Its definitions were gathered in another way, so they can only be looked for in today's files.
+    for code in (stage["code"] for stage in record.get("stages", ()) if "code" in stage):
+        code["excerpts"] = code.pop("definitions", {})
+    return record | {"format_version": 3, "sources": dict.fromkeys(values, "older format")}

@@ -68,7 +68,7 @@ def to_record(experiment: Experiment, vocab_size: int | None = None) -> Record:
         **{name: cleaned_values(section, name) for name, section in sections(resolved).items()},
         "derived": [name for name in given if given[name] is None and filled[name] is not None],
         "suggested": [name for name in given if isinstance(given[name], Suggested)],
-        "sources": dict(experiment.origin.sources),
+        "sources": {name: x for name, x in experiment.origin.sources.items() if x != "default"},
         "ignored": sorted(ignored_fields(experiment)),
         "own_code": list(own_parts(experiment)),
     }
@@ -98,6 +98,18 @@ def record_values(record: Record) -> dict[str, Any]:
 def given_values(record: Record) -> dict[str, Any]:
     """A record's values as they were given: derived ones unset, and missing ones at the default."""
     return DEFAULTS | record_values(record) | dict.fromkeys(record.get("derived", ()))
+
+
+def of_older_format(record: Record) -> set[str]:
+    """The fields whose values only stand for what the run did in an older format."""
+    return {name for name in DEFAULTS if record.get("sources", {}).get(name) == "older format"}
+
+
+def values_to_repeat(record: Record) -> dict[str, Any]:
+    """`given_values`, with today's defaults in place of what stands for an older format."""
+    # That format's data.max_length is only marked so that it counts as the user's choice.
+    former = of_older_format(record) - {"data.max_length"}
+    return given_values(record) | {name: DEFAULTS[name] for name in former}
 
 
 def deciding(values: dict[str, Any]) -> dict[str, Any]:
@@ -130,9 +142,10 @@ def from_record(
         )
     values = record_values(record | {"options": {}} if blank.options is None else record)
     if again:
-        values |= dict.fromkeys(record.get("derived", ()))
-        values |= {x: DEFAULTS[x] for x in record.get("sources", ()) if x != "data.max_length"}
-    return with_origin(with_values(blank, values), overridden={})
+        values = {name: x for name, x in values_to_repeat(record).items() if name in values}
+    return with_origin(
+        with_values(blank, values), overridden={}, has_begun=not again, is_resolved=not again
+    )
 
 
 def require_code(record: Record, code: Experiment | None, parts: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 
-from tformer.config.experiment import Experiment, with_values
+from tformer.config.experiment import Experiment, filled
 from tformer.config.fields import Suggested
 from tformer.config.sections import OptimizerConfig
 from tformer.errors import ConfigError
@@ -79,7 +79,7 @@ def with_budget(experiment: Experiment, row_length: int, rows_per_epoch: int | N
         steps = Suggested(max(_LEAST_SIZED_STEPS, steps_for(epochs * rows_per_epoch)))
     else:
         return experiment
-    return with_values(experiment, {"train.steps": steps})
+    return filled(experiment, "budget", {"train.steps": steps})
 
 
 def check_length(experiment: Experiment) -> None:

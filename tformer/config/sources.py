@@ -6,6 +6,7 @@ kept in its module as `__source__`.
 
 import ast
 import contextlib
+import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -16,8 +17,6 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-
-from tformer.config.syntax import imported_names
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
@@ -73,12 +72,24 @@ def run_file(path: Path, *, imports_from: bool, first: bool) -> tuple[dict, dict
         return defined, imported_files(text, {path.name: text})
 
 
-def import_own(name: str) -> Any:
-    """Imports the module of that name if it is the user's own, and else returns None."""
-    if not _own_root(name):
-        return None
-    with _importing(None), contextlib.suppress(ImportError):
-        return importlib.import_module(name)
+@functools.lru_cache(maxsize=64)
+def syntax_tree(source: str) -> ast.Module:
+    """The source's syntax tree without docstrings and annotations. Empty if it does not parse."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:
+        return ast.Module([], [])
+    for node in ast.walk(tree):
+        has_body = isinstance(node, ast.Module | ast.FunctionDef | ast.ClassDef)
+        if has_body and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
+            node.body = node.body[1:] or [ast.copy_location(ast.Pass(), node.body[0])]  # type: ignore[attr-defined]
+        if isinstance(node, ast.FunctionDef):
+            node.returns = None
+        elif isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.AnnAssign):
+            node.annotation = ast.copy_location(ast.Constant(...), node)
+    return tree
 
 
 def imported_files(text: str, found: dict[str, str], package: str = "") -> dict[str, str]:
@@ -86,13 +97,31 @@ def imported_files(text: str, found: dict[str, str], package: str = "") -> dict[
 
     The keys are the modules' paths relative to their entry of `sys.path`.
     """
-    for name in imported_names(ast.parse(text), package):
+    for name in _imported_names(syntax_tree(text), package):
         root, stem = _own_root(name), name.replace(".", "/")
         for file in (f"{stem}.py", f"{stem}/__init__.py"):
             if root and file not in found and (root / file).is_file():
                 found[file] = _read(root / file)
                 imported_files(found[file], found, ".".join(file.split("/")[:-1]))
     return found
+
+
+def _imported_names(tree: ast.AST, package: str) -> Iterator[str]:
+    """The full name of everything that the code imports, each after its parent packages."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(aliases):
+                names = [alias.name for alias in aliases]
+            case ast.ImportFrom(module, aliases, level):
+                above = package.split(".")[: package.count(".") + 2 - level] if level else []
+                names = [".".join([*above, module or "", alias.name]) for alias in aliases]
+            case ast.Call(function, [ast.Constant(str(name)), *_]):
+                names = [name] if ast.unparse(function).endswith("import_module") else []
+            case _:
+                names = []
+        for name in names:
+            parts = list(filter(None, name.split(".")))
+            yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
 
 
 def _own_root(name: str) -> Path | None:

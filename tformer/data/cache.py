@@ -1,6 +1,8 @@
 """The cache folder, and the fingerprints that name what is in it."""
 
+import ast
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -10,12 +12,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import tformer
+from tformer.config.sources import syntax_tree
 from tformer.data.locks import locked
 from tformer.data.writing import write_atomically, writing
 from tformer.errors import WriteError
 
 _REMEMBERED_BYTES = 10_000_000  # The fingerprint of a file of this size or more is cached.
 _INDEX = "index.json"
+_PACKAGE = Path(tformer.__file__).parent
+# The parts of tformer that no number of a run depends on.
+_BYSTANDERS = ("__init__", "cli", "experiments", "explain", "planning", "reports", "runs", "sweeps")
 
 
 class CachedFiles(NamedTuple):
@@ -70,7 +77,36 @@ def file_fingerprint(path: Path) -> str:
     if status.st_size < _REMEMBERED_BYTES or time.time() - status.st_ctime < 2:
         return digest()
     stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return cached_json("digests", fingerprint(str(path.resolve()), stamp), digest)
+    return _remembered("digests", fingerprint(str(path.resolve()), stamp), digest)
+
+
+def package_digests() -> dict[str, str]:
+    """A hash of the syntax of each file of tformer that computes, by its path in the package.
+
+    A file that was saved after `import tformer` may differ from the code that runs, so it gets a
+    hash that no other process has.
+    """
+    digests = {}
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        if not (name := path.relative_to(_PACKAGE).as_posix()).startswith(_BYSTANDERS):
+            is_later = path.stat().st_ctime_ns > tformer._IMPORTED_NS
+            digest = _syntax_digest(path.read_text("utf-8"))
+            digests[name] = fingerprint(digest, tformer._IMPORTED_NS)[:12] if is_later else digest
+    return digests
+
+
+@functools.cache
+def _syntax_digest(source: str) -> str:
+    def digest() -> str:
+        return fingerprint(ast.unparse(syntax_tree(source)))[:12]
+
+    return _remembered("syntax", fingerprint(source), digest)
+
+
+@functools.cache
+def _data_code() -> str:
+    """A hash of the code that reads and tokenizes text. It is part of each cache entry's name."""
+    return fingerprint([x for name, x in package_digests().items() if name.startswith("data/")])
 
 
 def cached_json(name: str, key: str, compute: Callable[[], Any]) -> Any:
@@ -78,6 +114,10 @@ def cached_json(name: str, key: str, compute: Callable[[], Any]) -> Any:
 
     Where the cache cannot be written, it is computed each time.
     """
+    return _remembered(name, fingerprint(key, _data_code()), compute)
+
+
+def _remembered(name: str, key: str, compute: Callable[[], Any]) -> Any:
     if (value := _read_entry(path := _root() / name / f"{key}.checked.json")) is None:
         value = json.loads(json.dumps(compute()))
         with contextlib.suppress(WriteError):
@@ -91,7 +131,7 @@ def cached_files(name: str, key: str, build: Callable[[Path], dict]) -> CachedFi
 
     The folder gets its name only when it is whole, and is built again if a file has changed.
     """
-    folder = cache_folder(name) / key
+    folder = cache_folder(name) / fingerprint(key, _data_code())
     if cached := _if_intact(folder):
         return cached
     with caching(), locked(folder.with_suffix(".lock")):

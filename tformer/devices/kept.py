@@ -5,23 +5,26 @@ JAX's compilation cache is keyed by the traced program, and tracing a model take
 
 import contextlib
 import functools
+import importlib.util
 import os
 import pickle
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
+import tformer
 from tformer.data.cache import cache_folder, fingerprint
 from tformer.data.writing import write_atomically
 from tformer.devices.allocator import return_freed_memory
 from tformer.devices.features import has_native_bfloat16
-from tformer.devices.source_stamp import source_stamp
 
 _MOST_ENTRIES, _MOST_LOADED = 500, 32  # Traces on the disk, and programs that a `CachedJit` holds.
+_PACKAGES = ("tformer", "jax", "jaxlib", "optax", "flax", "numpy")
+_TICK_NS = 2 * 10**9  # Some file systems note a change no more exactly than this.
 _own_files: list[str] | None = None  # None until `keep_traces` turns the cache on.
 
 
@@ -102,12 +105,37 @@ def _entry(name: str, call: tuple) -> Path | None:
 
     The arguments' static fields are in the key too, through the `repr` of their tree.
     """
-    if not (source := source_stamp(_own_files or [])):
+    if not (source := _source_stamp(_own_files or [])):
         return None
     key = fingerprint(re.sub(" at 0x[0-9a-f]+", "", repr(call)), source, has_native_bfloat16())
     with contextlib.suppress(OSError):  # A model can be used where nothing can be written.
         return cache_folder("traced") / f"{name}-{key}"
     return None
+
+
+def _source_stamp(others: list[str]) -> str | None:
+    """A fingerprint of the source files of tformer and its libraries, and of the `others`.
+
+    It covers their sizes and times. None if one changed after the import, since the files may then
+    differ from the code that runs.
+    """
+    specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
+    folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+    try:
+        paths = sorted([*others, *(path for folder in folders for path in _sources(folder))])
+        files = [(path, (x := os.stat(path)).st_size, x.st_ctime_ns) for path in paths]
+    except OSError:  # An editor is replacing one just now.
+        return None
+    is_as_imported = max(changed for *_, changed in files) + _TICK_NS < tformer._IMPORTED_NS
+    return fingerprint(files) if is_as_imported else None
+
+
+def _sources(folder: str) -> Iterator[str]:
+    for entry in os.scandir(folder):
+        if entry.is_dir() and entry.name not in ("__pycache__", "tests"):
+            yield from _sources(entry.path)
+        elif entry.name.endswith((".py", ".so", ".pyd")) and entry.is_file():
+            yield entry.path
 
 
 def _traced(function: Callable, arguments: tuple) -> tuple[bytearray, Any]:

@@ -16,8 +16,9 @@ from tformer.config.sections import budget_among
 from tformer.data.cache import fingerprint
 from tformer.errors import RunError, TformerError
 from tformer.reports.planned import waiting_trials
+from tformer.runs.code import code_digest, recorded_code
 from tformer.runs.folder import Metrics, RunFolder
-from tformer.runs.resuming import last_stage, state_of
+from tformer.runs.resuming import state_of
 from tformer.runs.stages import code_versions, history
 from tformer.runs.storage import StoragePath
 
@@ -159,7 +160,9 @@ def _validation(record: Record, values: dict[str, Any]) -> str:
     """A fingerprint of what a run is validated on: its data, or else the code of its own task."""
     known = record.get("fingerprints", {})
     if "valid" not in known:
-        return fingerprint(last_stage(record).get("code", {}).get("definitions", {}).get("task"))
+        code = recorded_code(record)
+        keys = code.keys() & {"definitions", "excerpts"}
+        return code_digest({key: {"task": code[key].get("task", [])} for key in keys})
     share = values["train.valid_mask_rate"]
     return fingerprint(known["valid"], share if recorded_objective(values).masks_tokens else None)
 
@@ -183,7 +186,7 @@ def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:
 
 
 def _commit(record: Record) -> str:
-    own = (last_stage(record).get("repository") or {}).get("commit")
+    own = (record.get("stages", [{}])[-1].get("repository") or {}).get("commit")
     return "+".join(dict.fromkeys(x[:7] for x in (own, record.get("git_commit")) if x))
 
 

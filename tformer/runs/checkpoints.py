@@ -10,30 +10,150 @@ import contextlib
 import json
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from tformer.config.sections import TrainConfig
 from tformer.data.cache import fingerprint
 from tformer.devices.failures import is_out_of_memory
-from tformer.devices.processes import by_first
+from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.devices.processes import by_first, in_any
 from tformer.devices.sharding import with_shardings
-from tformer.errors import RunError
+from tformer.errors import RunError, TformerError
+from tformer.kernels.mesh import replicated
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.storage import StoragePath
 
 BASE = "base"
 
 
-def is_best(run: RunFolder, step: int) -> bool:
-    """Whether `train.select` prefers this step to every saved step."""
-    return by_first(lambda: run.best_step([*saved_steps(run), step]) == step)
+class _Save(NamedTuple):
+    """A checkpoint that waits to be written: its `items`, and their checksums in a like tree."""
+
+    step: int
+    items: dict[str, Any]
+    sums: dict[str, Any]
+    is_milestone: bool = False
+
+
+class CheckpointWriter:
+    """Saves a run's checkpoints in the background, one at a time and in the order of their steps.
+
+    Use it as a context manager, which waits for the last one. All processes make the same calls.
+    """
+
+    def __init__(self, run: RunFolder, train: TrainConfig) -> None:
+        self._run, self._keep = run, train.keep_checkpoints
+        self._steps: list[int] = by_first(lambda: saved_steps(run))
+        self._has_base = bool(self._steps)
+        self._best: _Save | None = None
+        self._waiting: list[_Save] = []
+        self._writing: tuple[Any, contextlib.ExitStack] | None = None
+
+    def is_best(self, step: int) -> bool:
+        """Whether `train.select` prefers this validated step to each one that is kept so far."""
+        held = [self._best.step] if self._best else []
+        return by_first(lambda: self._run.best_step([*self._steps, *held, step]) == step)
+
+    def keep_best(self, step: int, items: dict[str, Any]) -> None:
+        """Holds a copy of the best step so far in the host's memory, until the next save.
+
+        A run that is killed before then resumes from an earlier step, and finds this one again.
+        """
+        self._best = None  # It is freed before its successor is made.
+        self._best = self._copy(step, items)
+
+    def save(self, step: int, items: dict[str, Any], is_milestone: bool = False) -> None:
+        """Starts to write this step, after any best one. It waits only for an earlier save."""
+        self.wait()
+        best = self._best
+        latest = best if best and best.step == step else self._copy(step, items)
+        self._waiting = [best] if best and best is not latest and not self.is_best(step) else []
+        self._waiting.append(latest._replace(is_milestone=is_milestone))
+        self._best = None
+        self._write_next()
+
+    def poll(self) -> None:
+        """Raises if a write has failed, and starts the next if one has ended. It does not wait."""
+        if self._writing and not in_any(self._writing[0].is_saving_in_progress())[0]:
+            self._write_next()
+
+    def wait(self) -> None:
+        """Returns when each step that was given to `save` is written."""
+        while self._writing:
+            self._write_next()
+
+    def __enter__(self) -> "CheckpointWriter":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Finishes the writes. After an error, the best step that is held is saved too."""
+        if not error:
+            self.wait()
+        # Any other error may be of this process alone, and the others would never join in.
+        elif jax.process_count() == 1 or isinstance(error, TformerError):
+            with contextlib.suppress(RunError):  # It must not hide the first error.
+                self.wait()
+                if self._best:
+                    self.save(self._best.step, self._best.items)
+                    self.wait()
+
+    def _copy(self, step: int, items: dict[str, Any]) -> _Save:
+        """Copies the items to the host, because the next training step overwrites their arrays.
+
+        The item `BASE` never changes, so it is written here, once, and not copied.
+        """
+        if base := items.get(BASE):
+            items = {name: x for name, x in items.items() if name != BASE}
+            if not self._has_base:
+                _save_base(self._run, base)
+                self._has_base = True
+        return _Save(step, jax.tree.map(_on_host, items), jax.tree.map(_checksum, items))
+
+    def _write_next(self) -> None:
+        """Waits for the write in progress, and starts the next one if there is any.
+
+        Orbax deletes old steps only once the new one is whole. The latest `train.keep_checkpoints`
+        stay, with the best, the one in `results.json`, and every milestone. A milestone is marked
+        in its own notes, so that no later launch with other flags can delete it.
+        """
+        from orbax.checkpoint import v1 as ocp
+
+        ended, self._writing = self._writing, None
+        if ended:
+            ended[1].close()
+        if not self._waiting:
+            return
+        run, (step, items, sums, is_milestone) = self._run, self._waiting.pop(0)
+
+        def lasting() -> list[int | None]:
+            run.upload_logs()  # No row up to a saved step may be lost.
+            steps = saved_steps(run)
+            milestones = [each for each in steps if _is_milestone(run, each)]
+            return [*milestones, run.best_step(sorted({*steps, step})), run.scored_step()]
+
+        policies = ocp.training.preservation_policies
+        kept = [policies.LatestN(self._keep), policies.CustomSteps(by_first(lasting))]
+        with contextlib.ExitStack() as writing:
+            checkpointer = ocp.training.Checkpointer(
+                writing.enter_context(_saving(run, f"step {step}")),
+                preservation_policy=policies.AnyPreservationPolicy(kept),
+                cleanup_tmp_directories=True,
+            )
+            writing.callback(checkpointer.close)
+            noted = _notes_on(items, sums) | {"milestone": is_milestone}
+            response = checkpointer.save_checkpointables_async(
+                step, items, force=True, custom_metadata=noted
+            )
+            writing.callback(response.result)  # type: ignore[union-attr]
+            self._writing = checkpointer, writing.pop_all()
+        self._steps.append(step)
 
 
 def choose_step(run: RunFolder, step: int | str | None) -> int:
@@ -77,9 +197,12 @@ def restore(
             if unknown := [name for name, item in shapes.items() if item is None]:
                 saved = ocp.checkpointables_metadata(folder / str(step)).metadata
                 shapes = shapes | {name: saved[name] for name in unknown}
-            items, sums = _load(folder / str(step), with_shardings(shapes, mesh), dtype)
-        for name, digest in notes(run, step).get("digests", {}).items():
-            if name in items and _digest(jax.tree.leaves(sums[name])) != digest:
+            noted, wanted = notes(run, step), with_shardings(shapes, mesh)
+            checksum = _checksum if noted.get("checksum") == "sums" else _crc32
+            items, sums = _load(folder / str(step), wanted, dtype, checksum)
+        for name, digest in noted.get("digests", {}).items():
+            found = jax.tree.leaves(sums.get(name))
+            if found and _digest(found) != digest:
                 raise RunError(f"the arrays of {name} are not those that were saved")
         return items
     except Exception as error:  # Orbax and TensorStore raise many kinds.
@@ -92,7 +215,9 @@ def restore(
         ) from error
 
 
-def _load(path: StoragePath, wanted: dict[str, Any], dtype: jnp.dtype | None) -> tuple[Any, Any]:
+def _load(
+    path: StoragePath, wanted: dict[str, Any], dtype: jnp.dtype | None, checksum: Callable
+) -> tuple[Any, Any]:
     """The items, and the checksum of each array as it was saved.
 
     Arrays that change their dtype are read one at a time, the largest first, so that no copy of
@@ -112,14 +237,14 @@ def _load(path: StoragePath, wanted: dict[str, Any], dtype: jnp.dtype | None) ->
         asked = [x if at in group else ocp.PLACEHOLDER for at, x in enumerate(leaves)]
         loaded = jax.tree.leaves(ocp.load_checkpointables(path, jax.tree.unflatten(tree, asked)))
         for at in group:
-            sums[at] = _checksum(loaded[at])
+            sums[at] = checksum(loaded[at])
             arrays[at] = loaded[at].astype(dtype) if at in changing else loaded[at]
         del loaded
     return jax.tree.unflatten(tree, arrays), jax.tree.unflatten(tree, sums)
 
 
 def notes(run: RunFolder, step: int | str) -> dict[str, Any]:
-    """A checkpoint's custom metadata, which is empty in format 1.
+    """A checkpoint's custom metadata, which the earliest runs lack.
 
     The file is read directly, because Orbax would first open every array.
     """
@@ -130,9 +255,9 @@ def notes(run: RunFolder, step: int | str) -> dict[str, Any]:
         raise RunError(f"{file} is damaged: {error}") from None
 
 
-def as_tree(loaded: Any, literal: str) -> Any:
-    """`restructured`, with the containers that the `tree` in a checkpoint's notes spells out."""
-    return restructured(loaded, ast.literal_eval(literal))
+def in_saved_containers(params: Any, noted: dict[str, Any]) -> Any:
+    """Loaded parameters in the containers that a checkpoint's notes spell out, if they do."""
+    return restructured(params, ast.literal_eval(noted["tree"])) if noted.get("tree") else params
 
 
 def restructured(loaded: Any, like: Any) -> Any:
@@ -145,44 +270,13 @@ def restructured(loaded: Any, like: Any) -> Any:
     return jax.tree.map_with_path(lambda path, _: leaves[keys(path)], like)
 
 
-def save(
-    run: RunFolder, step: int, items: dict[str, Any], keep: int, is_milestone: bool = False
-) -> None:
-    """Writes a checkpoint, and only once it is on the disk deletes those no longer needed.
-
-    The latest `keep` stay, with the best, the one in `results.json`, and every milestone. A
-    milestone is marked in its own notes, so that no later launch with other flags can delete it.
-    """
+def _save_base(run: RunFolder, params: Any) -> None:
     from orbax.checkpoint import v1 as ocp
 
-    def lasting() -> list[int | None]:
-        steps = saved_steps(run)
-        milestones = [each for each in steps if _is_milestone(run, each)]
-        return [*milestones, run.best_step(sorted({*steps, step})), run.scored_step()]
-
-    policies = ocp.training.preservation_policies
-    policy = policies.AnyPreservationPolicy(
-        [policies.LatestN(keep), policies.CustomSteps(by_first(lasting))]
-    )
-    with (
-        _saving(run, f"step {step}") as folder,
-        ocp.training.Checkpointer(
-            folder, preservation_policy=policy, cleanup_tmp_directories=True
-        ) as checkpointer,
-    ):
-        metadata = _notes_on(items) | {"milestone": is_milestone}
-        checkpointer.save_checkpointables(step, items, force=True, custom_metadata=metadata)
-
-
-def save_base(run: RunFolder, params: Any) -> None:
-    """Writes the frozen weights of a LoRA run, unless a saved step already goes with them."""
-    from orbax.checkpoint import v1 as ocp
-
-    if not by_first(lambda: saved_steps(run)):
-        with _saving(run, "the frozen weights") as folder:
-            items = {"params": params}
-            metadata = _notes_on(items)
-            ocp.save_checkpointables(folder / BASE, items, overwrite=True, custom_metadata=metadata)
+    with _saving(run, "the frozen weights") as folder:
+        items = {"params": params}
+        noted = _notes_on(items, jax.tree.map(_checksum, items))
+        ocp.save_checkpointables(folder / BASE, items, overwrite=True, custom_metadata=noted)
 
 
 @contextlib.contextmanager
@@ -198,29 +292,60 @@ def _saving(run: RunFolder, what: str) -> Iterator[StoragePath]:
         ) from error
 
 
-def _notes_on(items: dict[str, Any]) -> dict[str, Any]:
-    digests = {name: _digest(map(_checksum, jax.tree.leaves(x))) for name, x in items.items()}
-    return {"digests": digests, "tree": _tree_literal(items["params"])}
+def _on_host(leaf: Any) -> Any:
+    """A copy of an array in the host's memory, sharded as it was. The transfer is asynchronous."""
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    return jax.device_put(leaf, leaf.sharding.with_memory_kind("pinned_host"), may_alias=False)
 
 
-def _digest(checksums: Iterable[int]) -> str:
+def _notes_on(items: dict[str, Any], sums: dict[str, Any]) -> dict[str, Any]:
+    digests = {name: _digest(jax.tree.leaves(x)) for name, x in sums.items()}
+    return {"checksum": "sums", "digests": digests, "tree": _tree_literal(items["params"])}
+
+
+def _digest(checksums: Iterable[Any]) -> str:
     """The fingerprint of an item's arrays, which does not depend on their order or containers."""
-    return fingerprint(sorted(checksums))
+    return fingerprint(sorted(np.asarray(each).tolist() for each in checksums))
 
 
-def _checksum(leaf: Any) -> int:
-    """The CRC-32 of an array's bytes, on any mesh. No copy of the array stays on the host."""
-    if isinstance(leaf, jax.Array):
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            leaf = jax.random.key_data(leaf)
-        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-            with jax.set_mesh(None):
-                leaf = multihost_utils.process_allgather(leaf, tiled=True)
-        elif leaf.is_fully_addressable:
-            # An array keeps the host's copy of itself alive, and a new view of it does not.
-            shards = [shard.data for shard in leaf.addressable_shards]
-            leaf = jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards)
-    return zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+def _checksum(leaf: Any) -> Any:
+    """For each axis of an array, a sum of its bits that weights each index of that axis otherwise.
+
+    Sums of integers do not depend on their order, so each device adds up its own shard, and any
+    mesh gives the same result. On a single CPU, NumPy does it, which needs no compilation.
+    """
+    leaf = _as_numbers(leaf)
+    if isinstance(leaf, jax.Array) and [each.platform for each in leaf.devices()] != ["cpu"]:
+        return _weighted_sums_on_devices(leaf)
+    return _weighted_sums(np.asarray(leaf), np)
+
+
+def _weighted_sums(x: Any, xp: Any = jnp) -> Any:
+    words = xp.atleast_1d(x).view(f"uint{8 * min(x.dtype.itemsize, 4)}")
+    totals = []
+    for axis, size in enumerate(words.shape):
+        sums = words.sum(tuple({*range(words.ndim)} - {axis}), dtype=xp.uint32)
+        odd = (2 * xp.arange(size, dtype=xp.uint32) + 1) * xp.uint32(2654435761)
+        totals.append((sums * odd).sum(dtype=xp.uint32))
+    return xp.stack(totals)
+
+
+_weighted_sums_on_devices = on_mesh_of_first_argument(
+    jax.jit(lambda x: replicated(_weighted_sums(x)))
+)
+
+
+def _crc32(leaf: Any) -> int | None:
+    """The checksum of checkpoints whose notes name none. A cluster cannot take it by shard."""
+    if jax.process_count() > 1:
+        return None
+    return zlib.crc32(np.ascontiguousarray(_as_numbers(leaf)).reshape(-1).view(np.uint8).data)
+
+
+def _as_numbers(leaf: Any) -> Any:
+    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(leaf) if is_key else leaf
 
 
 def _tree_literal(tree: Any) -> str | None:

@@ -1,7 +1,9 @@
 """Reads and writes the files of a run folder, but not its checkpoints. It needs no JAX."""
 
 import contextlib
+import itertools
 import json
+import logging
 import os
 import re
 import tempfile
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tformer.config.ranking import Ranking
-from tformer.config.record import Record, read_record
+from tformer.config.record import Record, has_record, read_record
 from tformer.data.locks import locked
 from tformer.data.tokenizer import SIDE_FILES, Tokenizer
 from tformer.data.writing import writing
@@ -20,6 +22,7 @@ from tformer.runs.storage import StoragePath, storage_path, write_whole
 Metrics = dict[str, Any]
 
 _COMMITTED = "commit_success.txt"
+_log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -63,6 +66,11 @@ class RunFolder:
             *self.scored_folder.glob("*.*.txt"),
         ]
 
+    def code_files(self, folder: str) -> list[StoragePath]:
+        """The copies of the user's Python files in one of `code/`, `code_2/` and so on."""
+        root = self.path / Path(folder).name
+        return [path for depth in range(8) for path in root.glob("*/" * depth + "*.py")]
+
     def has_begun(self) -> bool:
         """Whether the run has a checkpoint, results or metrics to lose.
 
@@ -86,6 +94,30 @@ class RunFolder:
                 yield
             finally:
                 self._is_locked = False
+
+    def aside(self) -> "RunFolder":
+        """Where `move_aside` would put this folder: the first free one of NAME_old_1, _old_2, …"""
+        names = (f"{self.path}_old_{number}" for number in itertools.count(1))
+        return next(each for each in map(RunFolder, names) if not each.path.exists())
+
+    def move_aside(self) -> None:
+        """Renames the folder of a run or a sweep, so that another can start in its place.
+
+        It refuses while a launch uses the folder, and leaves one that holds neither as it is.
+        """
+        trials = [RunFolder(path.parent) for path in self.path.glob("trials/*/config.json")]
+        if not (trials or has_record(self.path)):
+            return
+        if not isinstance(self.path, Path):
+            raise RunError("object storage cannot move a folder aside: choose another --workdir")
+        if Path.cwd().is_relative_to(self.path):
+            raise RunError(f"--restart would move the current folder: leave {self.path} first")
+        for run in trials or [self]:
+            with run.locked():
+                pass
+        with writing(self.path):
+            aside = self.path.rename(self.aside().path)
+        _log.info("What was in %s is now in %s", self.path, aside)
 
     def write_record(self, record: Record) -> None:
         """Writes `config.json`."""

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from tformer.config.definitions import definitions
 from tformer.config.experiment import Experiment, with_origin, with_values
 from tformer.config.fields import from_json
 from tformer.config.loading import load_experiment
@@ -32,10 +31,12 @@ from tformer.interop.pooling import Pooling, read_pooling
 from tformer.layers.linear import LowRank, Params, merge_lora
 from tformer.models.lora import with_lora
 from tformer.models.parameters import abstract_parameters
-from tformer.runs.checkpoints import BASE, as_tree, choose_step, notes, restore
+from tformer.runs.checkpoints import BASE, choose_step, in_saved_containers, notes, restore
+from tformer.runs.code import check_own_code
 from tformer.runs.folder import RunFolder
 from tformer.runs.naming import refuse_mistyped, split_step
-from tformer.runs.resuming import check_code
+from tformer.runs.probes import check_model_code
+from tformer.runs.provenance import with_code
 from tformer.runs.storage import StoragePath
 
 
@@ -94,17 +95,19 @@ def load(
     the model predicts the mean of all their probabilities.
 
     A run that used layers of its own needs the `experiment` that has them; all values still come
-    from the folder. Layers that were edited since are refused, unless you `accept_code_change`.
+    from the folder. If the model's code was edited since, yours or tformer's, and computes
+    otherwise, the run is refused unless you `accept_code_change`.
 
     >>> model = tformer.load("runs/numbers")
     >>> model.config.is_encoder_decoder
     True
     """
     code = None if experiment is None else load_experiment(experiment)
-    code = code and with_origin(code, accepts_code_change=accept_code_change)
-    opened, mesh = open_checkpoint(checkpoint, step, code), mesh or MeshConfig()
+    opened, mesh = open_checkpoint(checkpoint, step, code, accept_code_change), mesh or MeshConfig()
     names = [ensemble] if isinstance(ensemble, str | Path) else ensemble
-    others = {os.fspath(name): open_checkpoint(name, None, code) for name in names}
+    others = {
+        os.fspath(name): open_checkpoint(name, None, code, accept_code_change) for name in names
+    }
     return model_with(opened, dataclasses.replace(opened.experiment, mesh=mesh), dtype, others)
 
 
@@ -133,7 +136,10 @@ def _checked_dtype(dtype: DTypeLike | None) -> jnp.dtype | None:
 
 
 def open_checkpoint(
-    name: str | os.PathLike, step: int | str | None, code: Experiment | None
+    name: str | os.PathLike,
+    step: int | str | None,
+    code: Experiment | None,
+    accept_code_change: bool,
 ) -> Checkpoint:
     """Opens a run, a Hugging Face folder or a hub id, without reading its weights.
 
@@ -152,8 +158,9 @@ def open_checkpoint(
     run = RunFolder(name)
     ran = dataclasses.replace(from_record(record := run.record(), code), mesh=MeshConfig())
     used = record.get("own_code", ())
-    ran = with_origin(ran, definitions=definitions(ran))
-    check_code(run, record, ran, [part for part in used if part.startswith("layer ")])
+    ran = with_origin(with_code(ran), accepts_code_change=accept_code_change)
+    check_own_code(run, record, ran, [part for part in used if part.startswith("layer ")])
+    check_model_code(run, record, ran)
     may_lack_one = "task" in used or not record.get("has_tokenizer", True)
     tokenizer = (
         None
@@ -220,7 +227,7 @@ def _read_merged(
 
     def read(item: int | str, dtype: jnp.dtype | None) -> Params:
         params = restore(run, item, {"params": None}, mesh, dtype)["params"]
-        return as_tree(params, tree) if (tree := notes(run, item)["tree"]) else params
+        return in_saved_containers(params, notes(run, item))
 
     dtype = dtype or jnp.dtype(jnp.float32)
     params = with_lora(read(BASE, dtype), read(step, None), ran.train.lora_scale)
@@ -263,8 +270,8 @@ def _read_of_task(
 
     if noted and not noted["tree"]:
         shapes = shapes_of_task()
-    elif not noted and not has_tokenizer:  # Format 1 does not say, and must open without its data.
+    elif not noted and not has_tokenizer:  # Without notes, it must open without its data too.
         with contextlib.suppress(TformerError, OSError):
             shapes = shapes_of_task()
     params = restore(run, step, {"params": shapes}, mesh, dtype)["params"]
-    return as_tree(params, noted["tree"]) if noted.get("tree") else params
+    return in_saved_containers(params, noted)

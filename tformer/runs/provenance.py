@@ -10,25 +10,31 @@ from pathlib import Path
 from typing import Any
 
 from tformer import __version__
-from tformer.config.definitions import definitions
 from tformer.config.experiment import Experiment, own_parts, with_origin
 from tformer.config.sources import imported_files, is_own, source_of
+from tformer.data.cache import package_digests
+from tformer.runs.code import definitions
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sacrebleu")
 
 
-def launched(experiment: Experiment) -> Experiment:
-    """The experiment with the user's code, repository and command, as of now, in its origin.
+def with_provenance(experiment: Experiment) -> Experiment:
+    """The experiment with its code, the user's repository and the command noted in its origin.
 
     A sweep calls this once, so that all its trials share them.
     """
-    if modules := _modules_of_own_code(experiment):
-        experiment = _with_files_of(modules, experiment)
-    origin = experiment.origin
+    origin = (experiment := with_code(experiment)).origin
     # Without the command line, it is a script's name alone: its arguments may hold secrets.
     launch = {"command": sys.argv[0], **origin.launch, "directory": str(Path.cwd())}
     launch["repository"] = _repository(None if origin.is_built_in else origin.file, origin.files)
-    return with_origin(experiment, definitions=definitions(experiment), launch=launch)
+    return with_origin(experiment, launch=launch)
+
+
+def with_code(experiment: Experiment) -> Experiment:
+    """The experiment with the user's code and tformer's, as they are now, noted in its origin."""
+    if modules := _modules_of_own_code(experiment):
+        experiment = _with_files_of(modules, experiment)
+    return with_origin(experiment, definitions=definitions(experiment), package=package_digests())
 
 
 @functools.cache
@@ -38,6 +44,11 @@ def installation() -> dict[str, Any]:
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     commit = _git(f"--git-dir={Path(__file__).parents[2] / '.git'}", "rev-parse", "HEAD")
     return {"versions": ours | versions, "git_commit": commit}
+
+
+def is_upgraded(record: dict[str, Any]) -> bool:
+    """Whether the run's last launch had another version of tformer, or of a library."""
+    return record.get("versions") != installation()["versions"]
 
 
 def _modules_of_own_code(experiment: Experiment) -> list[dict[str, Any]]:

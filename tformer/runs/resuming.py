@@ -1,17 +1,13 @@
 """Whether a launch may go on with the run in a folder, and whether anything is left to do."""
 
-import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tformer import __version__
-from tformer.config.definitions import as_lines
 from tformer.config.experiment import Experiment, has_role, own_parts
 from tformer.config.objectives import objective_spec
 from tformer.config.record import (
     DEFAULTS,
-    FORMAT_VERSION,
     Record,
     given_values,
     record_values,
@@ -22,12 +18,11 @@ from tformer.config.sections import budget_among
 from tformer.data.cache import file_fingerprint
 from tformer.data.mixture import text_digests
 from tformer.errors import RunError
+from tformer.runs.code import check_own_code, edited_files, own_edits, recorded_code
 from tformer.runs.folder import RunFolder, saved_steps
+from tformer.runs.provenance import is_upgraded
 
 FILLED_IN = {"data.commits", "data.date"}  # A launch sets these, if the user has not.
-ACCEPT = "pass --accept_code_change (in Python, accept_code_change=True)"
-_EDITS = {"replace": "{was} is now {now}", "delete": "{was} is gone", "insert": "{now} is new"}
-_SHOWN_CHANGES, _SHOWN_CHARACTERS = 5, 200
 
 
 def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]]:
@@ -53,55 +48,10 @@ def changes(record: Record, experiment: Experiment) -> dict[str, tuple[Any, Any]
     }
 
 
-def code_changes(
-    stage: Mapping[str, Any], now: Mapping[str, list[str]], parts: Collection[str] | None = None
-) -> str:
-    """A phrase on how the definitions `now` differ from a stage's, or "" if they do not.
-
-    With `parts`, only those parts of the user's code are compared.
-    """
-
-    def shown(lines: list[str]) -> str:
-        text = "; ".join(map(str.strip, lines))
-        return f"`{text}`" if len(text) <= _SHOWN_CHARACTERS else f"`{text[:_SHOWN_CHARACTERS]}…`"
-
-    found = []
-    for part, texts in stage.get("code", {}).get("definitions", {}).items():
-        if part in now and (parts is None or part in parts):
-            old, new = as_lines(texts), as_lines(now[part])
-            for kind, *span in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
-                was, become = shown(old[span[0] : span[1]]), shown(new[span[2] : span[3]])
-                if kind in _EDITS:
-                    found.append(f"in its {part}, {_EDITS[kind].format(was=was, now=become)}")
-    if len(found) > _SHOWN_CHANGES:
-        found[_SHOWN_CHANGES:] = [f"and {len(found) - _SHOWN_CHANGES} more"]
-    return "; ".join(found)
-
-
-def last_stage(record: Record) -> dict[str, Any]:
-    """The record's latest stage. Empty if the record was only printed, and never launched."""
-    return record.get("stages", [{}])[-1]
-
-
-def check_code(
-    run: RunFolder, record: Record, experiment: Experiment, parts: Collection[str] | None = None
-) -> None:
-    """Refuses to use a run's weights with other code, unless the user has accepted that.
-
-    Another version of tformer may change the code of its own experiments.
-    """
-    stage, origin = last_stage(record), experiment.origin
-    version = stage.get("code", {}).get("built_in")
-    is_upgrade = origin.is_built_in and version not in (None, __version__)
-    if origin.accepts_code_change or is_upgrade:
-        return
-    if difference := code_changes(stage, origin.definitions, parts):
-        kept = stage["code"].get("file")
-        copy = f"; {run.path / kept} is the file as it was" if kept else ""
-        raise RunError(
-            f"{run.path} was trained with other code ({difference}): undo that, start another run, "
-            f"or to use its weights with the new code {ACCEPT}{copy}"
-        )
+def recorded_run(experiment: Experiment, run: RunFolder) -> RunFolder:
+    """The run whose record and tokenizer apply: `run`, or its parent until a branch has saved."""
+    branch = experiment.origin.branch
+    return RunFolder(branch.parent) if branch and not saved_steps(run) else run
 
 
 def check_usable(
@@ -123,8 +73,8 @@ def check_usable(
     if known and (digest := tokenizer_digest(experiment)):  # Its contents count, so it may move.
         changed.pop("tokenizer.file", None)
         changed |= {"tokenizer.file's hash": (known[:8], digest[:8])} if digest != known else {}
-    if record["format_version"] < FORMAT_VERSION and experiment.data.keep_overlap:
-        changed.pop("data.keep_overlap", None)  # Today's rule may find too much of it to go on.
+    if is_upgraded(record) and experiment.data.keep_overlap:
+        changed.pop("data.keep_overlap", None)  # This version may find too much overlap to go on.
     fixed = [name for name in changed if not has_role(name, Role.FREE_ON_RESUME)]
     if run.is_scored(steps):  # No step is left to apply them to.
         fixed += [name for name in changed if has_role(name, Role.ARITHMETIC)]
@@ -134,17 +84,15 @@ def check_usable(
     if fingerprints is not None:
         differences += data_changes(record, experiment, fingerprints)
     if differences:
-        as_it_was = (
-            f". It goes on as it was with --experiment={run.config_file} --workdir={run.path}"
-        )
-        raise RunError(
-            f"{run.path} holds another run ({'; '.join(differences)}): undo that to resume "
-            f"it, or choose another --workdir{as_it_was if fixed and not before else ''}"
-        )
+        cure = "undo that to resume it, pass --restart, or choose another --workdir"
+        if fixed and not before:
+            flags = f"--experiment={run.config_file} --workdir={run.path}"
+            cure += f". It goes on as it was with {flags}"
+        raise RunError(f"{run.path} holds another run ({'; '.join(differences)}): {cure}")
     if saved := saved_steps(run):
         if saved[-1] > steps:
             raise RunError(f"{run.path} is at step {saved[-1]} already, past train.steps={steps}")
-        check_code(run, record, experiment)
+        check_own_code(run, record, experiment)
         if "train.select" in changed:
             _check_selection(run, *changed["train.select"], saved)
 
@@ -166,19 +114,23 @@ def state_of(
         # If a damaged checkpoint was moved away, a launch goes on from another.
         has_lost_steps = saved and not (saved[-1] == steps and run.scored_step())
         if not launch or not (
-            has_lost_steps or "train.steps" in changed or scores_otherwise(record, launch)
+            has_lost_steps or "train.steps" in changed or scores_otherwise(run, record, launch)
         ):
             return "finished"
     state = run.stopped().get("state", "unfinished")
-    is_edited = launch and code_changes(last_stage(record), launch.origin.definitions)
+    is_edited = launch and _is_edited(run, record, launch)
     return "unfinished" if state == "failed" and (changed or is_edited) else state
 
 
-def scores_otherwise(record: Record, experiment: Experiment) -> bool:
+def scores_otherwise(run: RunFolder, record: Record, experiment: Experiment) -> bool:
     """Whether the experiment may score the same weights differently from the recorded run."""
     changed = changes(record, experiment).keys() - {"decode.batch_size"}
-    in_code = code_changes(last_stage(record), experiment.origin.definitions)
-    return bool(in_code) or any(has_role(name, Role.SCORING) for name in changed)
+    return _is_edited(run, record, experiment) or any(has_role(x, Role.SCORING) for x in changed)
+
+
+def _is_edited(run: RunFolder, record: Record, experiment: Experiment) -> bool:
+    code = recorded_code(record)
+    return bool(own_edits(run, code, experiment) or edited_files(code, experiment))
 
 
 def data_changes(
@@ -186,15 +138,15 @@ def data_changes(
 ) -> list[str]:
     """A phrase for each split that the record knows by another fingerprint.
 
-    That of "train" covers what is left out of it, and an earlier format left out less. So there it
-    is enough that all of the text is the same.
+    That of "train" covers what is left out of it, and another version may leave out more. So after
+    an upgrade it is enough that all of the text is the same.
     """
     known = record.get("fingerprints", {})
     changed = [split for split in known if fingerprints.get(split) != known[split]]
     if changed == ["train"] and "test" in fingerprints and "test" not in known:
         return ["the train data is not the same, or the new data.test overlaps it"]
     text = record.get("inputs", {}).get("data.train")
-    if changed == ["train"] and record["format_version"] < FORMAT_VERSION and text:
+    if changed == ["train"] and is_upgraded(record) and text:
         changed = [] if text == text_digests(experiment).get("data.train") else changed
     return [f"the {split} data is not the same" for split in changed]
 

@@ -188,5 +188,5 @@ class Proposer:
                 if pruner.prune(self._study(trials, ranking), self._frozen(trial, ranking)):
                     raise Pruned(f"behind the median of finished trials at step {row['step']}")
 
-        watched = dataclasses.replace(trial.experiment, on_metrics=watch)
-        return dataclasses.replace(trial, experiment=watched)
+        watched = dataclasses.replace(trial.given, on_metrics=watch)
+        return dataclasses.replace(trial, given=watched)

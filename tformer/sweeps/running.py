@@ -16,11 +16,13 @@ from tformer.errors import ConfigError, RunError
 from tformer.reports.comparison import BaselineError, fits, is_named
 from tformer.reports.planned import write_plan
 from tformer.reports.reporting import Report, check_report_folder, report
+from tformer.runs.folder import RunFolder
 from tformer.sweeps.spaces import Adaptive, Overrides, checked_sweep
 from tformer.sweeps.trials import SweepFolder, Trial
 from tformer.sweeps.worker import Worker
+from tformer.tasks.selection import build_task
 from tformer.tasks.text_task import check_metric
-from tformer.training.run import build_task
+from tformer.training.launch import check_restart, tuned_process
 
 Sweep = list[Overrides] | Adaptive
 
@@ -38,6 +40,7 @@ def sweep(
     score_test: bool = False,
     retry: bool = False,
     accept_code_change: bool = False,
+    restart: bool = False,
 ) -> Report:
     """Trains the missing trials of a sweep in this process, and returns its `report`.
 
@@ -55,9 +58,21 @@ def sweep(
         raise ConfigError(f"together must be a whole number of at least 1, not {together!r}")
     experiment = with_origin(load_experiment(experiment), accepts_code_change=accept_code_change)
     chosen = checked_sweep(named_sweep(experiment, trials) if isinstance(trials, str) else trials)
-    worker = Worker(together, score_test)
-    folder, name = SweepFolder(experiment, workdir), None if baseline is None else str(baseline)
-    return run_sweep(folder, chosen, worker, metric, retry, name)[0]
+    worker, name = Worker(together, score_test), None if baseline is None else str(baseline)
+    with tuned_process():
+        if restart:
+            move_aside(experiment, workdir, chosen, metric)
+        return run_sweep(SweepFolder(experiment, workdir), chosen, worker, metric, retry, name)[0]
+
+
+def move_aside(
+    experiment: Experiment, workdir: str | Path, chosen: Sweep, metric: str | None
+) -> None:
+    """Moves an earlier sweep out of `workdir`, unless the new one would be refused."""
+    check_restart(experiment, root := RunFolder(workdir))
+    if not isinstance(chosen, Adaptive):
+        check_trials(listed_trials(SweepFolder(experiment, root.aside().path), chosen), metric)
+    root.move_aside()
 
 
 def run_sweep(
@@ -74,7 +89,7 @@ def run_sweep(
     """
     check_report_folder(folder.root.path / "report")
     _check_test_split(folder, chosen, worker)
-    folder.pin()
+    folder.share_date_and_commits()
     worker.select = folder.select_by(metric)
     ranking = ranking_for(metric, [folder.experiment.train.select or worker.select])
     if isinstance(chosen, Adaptive):
@@ -125,7 +140,7 @@ def listed_trials(folder: SweepFolder, chosen: Sweep) -> list[Trial]:
     """The sweep's trials. Refuses an adaptive search, whose trials are not known in advance."""
     if isinstance(chosen, Adaptive):
         raise ConfigError("an adaptive search has no list of trials: start several workers instead")
-    folder.pin()
+    folder.share_date_and_commits()
     return folder.trials(chosen)
 
 

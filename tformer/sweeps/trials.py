@@ -10,10 +10,24 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tformer.config.experiment import Experiment, flatten, override, spec_named, specs, with_values
+from tformer.config.experiment import (
+    Experiment,
+    flatten,
+    has_role,
+    override,
+    spec_named,
+    specs,
+    with_values,
+)
 from tformer.config.fields import as_text
 from tformer.config.ranking import Ranking
-from tformer.config.record import deciding, given_values
+from tformer.config.record import (
+    Record,
+    deciding,
+    to_record,
+    values_to_repeat,
+)
+from tformer.config.roles import Role
 from tformer.config.sections import budget_among
 from tformer.data.cache import fingerprint
 from tformer.data.locks import locked
@@ -21,14 +35,17 @@ from tformer.data.mixture import text_digests
 from tformer.data.splits import splits_key
 from tformer.errors import ConfigError, RunError, TformerError
 from tformer.runs import resuming
+from tformer.runs.code import edited_files, recorded_code
 from tformer.runs.folder import RunFolder, saved_steps
-from tformer.runs.provenance import launched
+from tformer.runs.provenance import with_provenance
+from tformer.runs.repeating import check_repeat
 from tformer.runs.stages import has_other_rates
+from tformer.tasks.selection import build_task
 from tformer.tasks.text_task import fingerprints_of
-from tformer.training.branching import check_branch
-from tformer.training.preparing import check_launch, pinned, settled
-from tformer.training.repeating import check_repeat
-from tformer.training.run import build_task
+from tformer.training.checks import check_branch, check_config
+from tformer.training.code_check import check_code
+from tformer.training.job import make_job
+from tformer.training.resolve import pin_hub_commits, resolve
 
 _LONGEST_NAME = 150
 _log = logging.getLogger(__name__)
@@ -39,11 +56,14 @@ class Trial:
     """One run of a sweep.
 
     `number` counts from 0, as `--trial` does, and `varied` names the fields that the sweep sets.
-    `opened` is a cache of the data's fingerprints, which the sweep's trials share.
+    `experiment` is `given` as it is resolved beside `sibling`, the record that gives all trials one
+    date and the same hub commits. In `opened`, the trials share what they have checked.
     """
 
     number: int
+    given: Experiment
     experiment: Experiment
+    sibling: Record | None
     run: RunFolder
     varied: Collection[str]
     opened: dict[tuple, Any]
@@ -58,6 +78,11 @@ class Trial:
         """The value of every config field, by its dotted name."""
         return flatten(self.experiment)
 
+    @property
+    def step_signature(self) -> tuple:
+        """The values in which trials must be alike to share a compiled step."""
+        return tuple(x for x in self.values.items() if not has_role(x[0], Role.OUTSIDE_STEP))
+
     def state(self) -> str:
         """One of "finished", "failed", "pruned" and "to do".
 
@@ -69,7 +94,7 @@ class Trial:
         """Refuses a trial that training would refuse, as far as that shows without tokenizing."""
         experiment, found = self.experiment, None
         try:
-            check_launch(experiment, self.run, self.varied)
+            check_config(experiment, self.run, self.varied)
             if not experiment.task:
                 found, inputs = self._opened_data()
                 check_repeat(experiment, found, inputs)
@@ -87,6 +112,18 @@ class Trial:
                 f"{record['train']['steps']}, and would not compare with a new one: choose "
                 "another --workdir"
             )
+        if saved:
+            self._check_code()
+
+    def _check_code(self) -> None:
+        """Refuses a saved trial whose code computes otherwise now.
+
+        Trials that share a step and were trained by the same source stand or fall together.
+        """
+        key = self.step_signature, edited_files(recorded_code(self.run.record()), self.experiment)
+        if key not in self.opened:
+            job = functools.partial(make_job, self.experiment, self.run)
+            self.opened[key] = check_code(self.run, self.experiment, job)
 
     def _opened_data(self) -> tuple[dict[str, str], dict[str, str]]:
         """Each split's fingerprint, and for a repeated run that of each split's whole text."""
@@ -109,18 +146,16 @@ class SweepFolder:
     """A sweep's folder and the trials in it. Creating this object writes nothing to the disk."""
 
     def __init__(self, experiment: Experiment, path: str | os.PathLike) -> None:
-        self.experiment, self.root = launched(experiment), RunFolder(path)
+        self.experiment, self.root = with_provenance(experiment), RunFolder(path)
         self.path, self._specs = self.root.path / "trials", specs(experiment)
         if self.root.config_file.exists():
             raise RunError(f"{self.root.path} holds a single run: choose another --workdir")
         self._first = next((run.record() for run in self.existing()), None)
         self._opened: dict[tuple, Any] = {}
 
-    def pin(self) -> None:
+    def share_date_and_commits(self) -> None:
         """Gives all trials the first one's hub commits and date, or else the current ones."""
-        data = pinned(settled(self.experiment, self.root, self._first)).data
-        values = {"data.commits": data.commits, "data.date": data.date}
-        self.experiment = with_values(self.experiment, values)
+        self._first = to_record(pin_hub_commits(resolve(self.experiment, self.root, self._first)))
 
     def select_by(self, metric: str | None) -> str:
         """The `train.select` for trials that have none: by the metric, or as in the earlier ones.
@@ -153,10 +188,11 @@ class SweepFolder:
         values = {name: spec_named(name, self._specs).clean(x) for name, x in overrides.items()}
         run = RunFolder(self.path / (name := _name(values)))
         try:
-            experiment = settled(override(self.experiment, values), run, self._first)
+            given = override(self.experiment, values)
+            experiment = resolve(given, run, self._first)
         except ConfigError as error:
             raise ConfigError(f"trial {name}: {error}") from None
-        return Trial(number, experiment, run, values.keys(), self._opened)
+        return Trial(number, given, experiment, self._first, run, values.keys(), self._opened)
 
     def trials(self, sweep: Sequence[Mapping[str, Any]]) -> list[Trial]:
         """The sweep's trials, one for each distinct config.
@@ -177,14 +213,14 @@ class SweepFolder:
         names = {trial.name for trial in unique.values()}
         for run in self.existing():
             if run.path.name not in names:
-                same = unique.get(identity := _identity(given_values(run.record()), {}))
+                same = unique.get(identity := _identity(values_to_repeat(run.record()), {}))
                 if same and not same.run.config_file.exists():
                     unique[identity] = self.adopting(same, run)
         return list(unique.values())
 
     def adopting(self, trial: Trial, run: RunFolder) -> Trial:
         """The trial in `run`, its earlier folder of another name, with what that recorded."""
-        experiment = settled(trial.experiment, run, self._first)
+        experiment = resolve(trial.given, run, self._first)
         return dataclasses.replace(trial, experiment=experiment, run=run)
 
 

@@ -1,8 +1,9 @@
-"""Trains a sweep's remaining trials. A worker claims a trial by locking its folder."""
+"""Trains a sweep's remaining trials. A worker takes a trial by locking its folder."""
 
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import traceback
@@ -10,26 +11,24 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from tformer.config.experiment import Experiment, has_role
+from tformer.config.experiment import Experiment
 from tformer.config.ranking import Ranking
-from tformer.config.roles import Role
 from tformer.data.locks import BusyError
 from tformer.data.readers.files import warn_once
 from tformer.devices.failures import explained_failures
-from tformer.devices.mesh import make_mesh
 from tformer.errors import RunError, TformerError, one_line
 from tformer.runs.folder import Metrics, RunFolder
 from tformer.runs.log import RunLog, recording_log
 from tformer.runs.resuming import state_of
 from tformer.runs.stages import write_setup
+from tformer.sweeps.together import VmappedStep, loop_together
 from tformer.sweeps.trials import Trial
+from tformer.tasks.selection import build_task
 from tformer.tasks.task import Task
-from tformer.training.job import Job, Programs, make_programs
-from tformer.training.loop import loop
-from tformer.training.preparing import pinned, settled, with_task_steps
-from tformer.training.run import TO_SAVE_MEMORY, build_task, claim, report_results, score
+from tformer.training.job import Job, Programs, make_job, make_programs
+from tformer.training.launch import TO_SAVE_MEMORY, open_folder, report_results, run_job, score
+from tformer.training.resolve import pin_hub_commits, resolve
 from tformer.training.signals import deferred_signals
-from tformer.training.together import VmappedStep, loop_together
 
 _log = logging.getLogger(__name__)
 
@@ -69,11 +68,11 @@ class Worker:
         A held trial is tried again after the others, in case its worker has died.
         """
         left, before = list(filter(self.wants, trials)), 0
-        sizes = collections.Counter(map(_step_signature, trials))
+        sizes = collections.Counter(trial.step_signature for trial in trials)
         while len(left) != before:
             groups: dict[tuple, list[Trial]] = {}
             for trial in left:
-                groups.setdefault(_step_signature(trial), []).append(trial)
+                groups.setdefault(trial.step_signature, []).append(trial)
             before, left = len(left), []
             for signature, waiting in groups.items():
                 while waiting:
@@ -97,7 +96,6 @@ class Worker:
     def _round(self, waiting: list[Trial], width: int) -> list[Trial]:
         """Takes up to `width` trials out of `waiting` and trains them. Returns the locked ones."""
         jobs, busy, vmapped = list[Job](), [], None
-        mesh = make_mesh(waiting[0].experiment.mesh)
         with recording_log() as log, contextlib.ExitStack() as held:
             held.callback(self.on_hold, [])
             while waiting and len(jobs) < (width if vmapped else 1):
@@ -112,38 +110,32 @@ class Worker:
                 if self.wants(trial):
                     self.on_hold([trial.name, *(job.run.path.name for job in jobs)])
                     with _failing_alone(trial.run):
-                        if job := self._begin(trial, mesh, held, log):
+                        if job := self._begin(trial, held, log):
                             vmapped = vmapped or self._vmapped(job, width)
                             label = f"[{trial.number}] " if vmapped else ""
                             jobs.append(dataclasses.replace(job, label=label))
-            with jax.set_mesh(mesh):
-                for job in _train(jobs, vmapped):
-                    with _failing_alone(job.run):
-                        score(job)
-                        report_results(job)
+            _run(jobs, vmapped)
         return busy
 
-    def _begin(
-        self, trial: Trial, mesh: jax.sharding.Mesh, held: contextlib.ExitStack, log: RunLog
-    ) -> Job | None:
+    def _begin(self, trial: Trial, held: contextlib.ExitStack, log: RunLog) -> Job | None:
         """Builds a locked trial's task and programs, and returns its job if it has work left."""
         run = trial.run  # Another worker may have begun it since the sweep was listed.
-        experiment = pinned(settled(trial.experiment, run))
+        experiment = pin_hub_commits(resolve(trial.given, run, trial.sibling))
         _log.info("Trial %d: %s", trial.number, trial.name)
         if not run.has_begun():
             write_setup(run, experiment, None)  # A report can then say what failed.
             log.keep_in(run, experiment.origin.launch["command"])
         if len(deaths := self.crashes.get(trial.name, [])) > 1:
             raise RunError(f"it ended its process twice: {deaths[-1]}")
-        task = build_task(experiment, run)
-        experiment = with_task_steps(experiment, task)
-        if not self.score_test:
-            splits = tuple(split for split in task.splits if split != "test")
-            task = dataclasses.replace(task, splits=splits)
-        programs = self._programs(trial, task, mesh)
-        if (start := claim(run, experiment, task, programs, held, log)) is None:
-            return None
-        return Job(self._watched(experiment, run), task, programs, run, mesh, start)
+        job = make_job(experiment, run, functools.partial(self._programs, trial))
+        # Results that a harmless edit has made stale keep their test split.
+        has_test = self.score_test or ("test" in run.results() and run.is_scored(job.last_step))
+        splits = tuple(split for split in job.task.splits if has_test or split != "test")
+        watched, task = (
+            self._watched(job.experiment, run),
+            dataclasses.replace(job.task, splits=splits),
+        )
+        return open_folder(dataclasses.replace(job, experiment=watched, task=task), held, log)
 
     def _watched(self, experiment: Experiment, run: RunFolder) -> Experiment:
         """The experiment with a callback that adds the trial's name to each row of metrics.
@@ -165,23 +157,22 @@ class Worker:
 
         return dataclasses.replace(experiment, on_metrics=watch)
 
-    def _programs(self, trial: Trial, task: Task, mesh: jax.sharding.Mesh) -> Programs:
+    def _programs(
+        self, trial: Trial, experiment: Experiment, task: Task, mesh: jax.sharding.Mesh
+    ) -> Programs:
         """The trial's compiled programs, reused from the previous trial where they fit.
 
         The user's own code may have read any field, so it shares them only as the very same
         function.
         """
-        experiment = trial.experiment
         own = (task.init, task.loss) if experiment.task else None
-        key = _step_signature(trial), own, experiment.make_optimizer and trial.name
+        key = trial.step_signature, own, experiment.make_optimizer and trial.name
         if self._shared and self._shared.key == key:
             return self._shared.programs
         if self._shared and self._shared.key[0] != key[0]:
             jax.clear_caches()  # Or a long sweep would keep every model's programs in memory.
-        with jax.set_mesh(mesh):
-            programs = make_programs(experiment, task, mesh)
-        self._shared = _Shared(key, programs)
-        return programs
+        self._shared = _Shared(key, make_programs(experiment, task, mesh))
+        return self._shared.programs
 
     def _vmapped(self, job: Job, width: int) -> VmappedStep | None:
         """The step for `width` trials like the one just begun, or None if it is to train alone."""
@@ -208,26 +199,15 @@ def _obstacle_to_vmap(job: Job) -> str | None:
     return None
 
 
-def _train(jobs: list[Job], vmapped: VmappedStep | None) -> list[Job]:
-    """Trains the jobs, and returns those that did not fail.
-
-    A signal saves them all, and then ends the sweep.
-    """
-    trained = []
-    with deferred_signals(0) as should_stop:
-        if vmapped:
-            trained = loop_together(jobs, vmapped, should_stop, lambda job: _failing_alone(job.run))
-        else:
-            for job in jobs:
-                with _failing_alone(job.run):
-                    loop(job, should_stop)
-                    trained.append(job)
-    return trained
-
-
-def _step_signature(trial: Trial) -> tuple:
-    """The values in which trials must be alike to share a compiled step."""
-    return tuple(item for item in trial.values.items() if not has_role(item[0], Role.OUTSIDE_STEP))
+def _run(jobs: list[Job], vmapped: VmappedStep | None) -> None:
+    """Trains and scores the jobs. A signal saves them all, and then ends the sweep."""
+    if vmapped:
+        with jax.set_mesh(jobs[0].mesh), deferred_signals(0) as should_stop:
+            jobs = loop_together(jobs, vmapped, should_stop, lambda job: _failing_alone(job.run))
+    for job in jobs:
+        with _failing_alone(job.run), jax.set_mesh(job.mesh):
+            (score if vmapped else run_job)(job)
+            report_results(job)
 
 
 @contextlib.contextmanager

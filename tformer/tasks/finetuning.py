@@ -1,22 +1,24 @@
-"""What `train.init_from` brings to a run: the architecture, the tokenizer and the first weights."""
+"""Fine-tuning: what a run takes from the model of `train.init_from`, and what LoRA trains of it."""
 
 import dataclasses
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.sharding import Mesh
+from jaxtyping import Array
 
-from tformer.config.experiment import Experiment, flatten, has_role, with_values
+from tformer.config.experiment import Experiment, filled, flatten, has_role
 from tformer.config.record import DEFAULTS, record_values
 from tformer.config.roles import Role
 from tformer.data.labels import listed
 from tformer.data.readers.locate import absolute
 from tformer.data.tokenizer import Tokenizer
-from tformer.errors import ConfigError
-from tformer.layers.linear import Params
+from tformer.errors import ConfigError, InputError
+from tformer.layers.linear import Params, merge_lora
+from tformer.models.lora import init_lora, init_row_adapters, with_lora
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.loading import Checkpoint, open_checkpoint
 from tformer.runs.naming import absolute_name
@@ -24,10 +26,28 @@ from tformer.runs.naming import absolute_name
 _log = logging.getLogger(__name__)
 
 
+@struct.dataclass
+class Base:
+    """The weights that LoRA freezes, and the scale of its adapters.
+
+    `merges` is set for a task of the user's own, which may read a kernel directly: it gets kernels
+    with the adapters merged in.
+    """
+
+    params: Params
+    scale: float = struct.field(pytree_node=False)
+    merges: bool = struct.field(pytree_node=False)
+
+    def adapted(self, adapters: Params) -> Params:
+        """The whole model's parameters: the base with these adapters attached or merged in."""
+        params = with_lora(self.params, adapters, self.scale)
+        return merge_lora(params) if self.merges else params
+
+
 def with_starting_model(experiment: Experiment, run: RunFolder | None = None) -> Experiment:
     """The experiment with the architecture of `train.init_from`, if that is set.
 
-    A `run` that has a checkpoint has recorded the architecture, and no longer needs the original.
+    A `run` that has a checkpoint has recorded that, and no longer needs the original.
     """
     if not (name := experiment.train.init_from):
         return experiment
@@ -49,21 +69,7 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
         taken.append("data.verbatim")
     if experiment.model.labels:
         taken.remove("model.labels")
-    values = {name: values[name] for name in [*taken, "train.init_from"]}
-    _check_overrides(experiment, values)
-    return with_values(experiment, values)
-
-
-def _check_overrides(experiment: Experiment, taken: Mapping[str, Any]) -> None:
-    """Refuses a user's override of the architecture or tokenizer that `train.init_from` fixes.
-
-    The experiment's own values, which the user did not ask for, are replaced silently.
-    """
-    given = flatten(experiment)
-    for name in given.keys() & experiment.origin.overridden.keys():
-        is_replaced = name.startswith("model.") and taken.get(name, given[name]) != given[name]
-        if is_replaced or (name.startswith("tokenizer.") and given[name]):
-            raise ConfigError(f"{name} comes from train.init_from, and cannot be set beside it")
+    return filled(experiment, "starting model", {x: values[x] for x in [*taken, "train.init_from"]})
 
 
 def starting_tokenizer(experiment: Experiment) -> Tokenizer | None:
@@ -119,5 +125,34 @@ def with_given_params(own: Params, given: Params) -> Params:
     return own | shared
 
 
+def split_for_lora(
+    key: Array, params: Params, experiment: Experiment, tokens: tuple[int, ...]
+) -> tuple[Params, Base | None]:
+    """The parameters to train, which are new adapters and any heads, and the frozen base.
+
+    The embeddings of the `tokens` get adapters too. Without LoRA, returns all parameters and None.
+    """
+    if not (train := experiment.train).lora_rank:
+        return params, None
+    try:
+        adapters = init_lora(key, params, train.lora_rank, train.lora_paths)
+        with_lora(params, adapters)  # Refuses containers that cannot hold adapters.
+    except InputError as error:
+        raise ConfigError(f"train.lora_rank cannot be used: {error}") from None
+    adapters |= {"embedding": init_row_adapters(params["embedding"], tokens)} if tokens else {}
+    frozen = {"embedding", "encoder", "decoder", *adapters}
+    base = {name: x for name, x in params.items() if name in frozen}
+    heads = {name: x for name, x in params.items() if name not in frozen}
+    base, heads = _cast(base, train.base_dtype), _cast(heads, "float32")
+    return adapters | heads, Base(base, train.lora_scale, merges=bool(experiment.task))
+
+
+def _cast(params: Params, dtype: str) -> Params:
+    return jax.tree.map(
+        lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, params
+    )
+
+
 def _starting_checkpoint(experiment: Experiment) -> Checkpoint:
-    return open_checkpoint(experiment.train.init_from, None, experiment)
+    accepts = experiment.origin.accepts_code_change
+    return open_checkpoint(experiment.train.init_from, None, experiment, accepts)

@@ -1,7 +1,7 @@
 """All that the training loop knows of what it trains."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,10 +55,11 @@ class Task:
     # Only `text_task` sets the rest. A batch has whole rows of `row_length` tokens. `progress` adds
     # to the `train` rows, and `activations` to the diagnostics. An encoder-decoder keeps to the
     # `lengths`, and `rows_digest` is a hash of the training rows. LoRA trains the embeddings of
-    # the `lora_tokens`.
+    # the `lora_tokens`. `review` gets a trained run's rows of metrics and its label in the log.
     row_length: int = 1
     progress: Callable[[int], dict[str, float]] = lambda step: {}
     activations: Callable[[Params, dict[str, Array]], dict[str, Array]] = lambda params, batch: {}
+    review: Callable[[Sequence[Metrics], str], None] = lambda rows, label: None
     lengths: Lengths = Lengths()
     rows_digest: str = ""
     lora_tokens: tuple[int, ...] = ()

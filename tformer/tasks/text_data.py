@@ -1,17 +1,20 @@
-"""From the splits of a text task to its tokenizer, and to the rows that it trains on."""
+"""From the splits of a text task to its labels, its tokenizer, and the rows that it trains on."""
 
 import collections
 import dataclasses
 import itertools
+import json
 import logging
 from collections.abc import Iterator
+from typing import Any
 
-from tformer.config.experiment import Experiment
-from tformer.config.objectives import ObjectiveSpec
+from tformer.config.experiment import Experiment, filled, with_values
+from tformer.config.objectives import ObjectiveSpec, objective_spec
 from tformer.config.schedules import rows_after, with_budget
 from tformer.data.cache import fingerprint
-from tformer.data.chat import check_conversations
+from tformer.data.chat import PLAIN_TEMPLATE, check_conversations
 from tformer.data.corpus import Corpus, head, is_complete
+from tformer.data.labels import LabelIndex, labels_in
 from tformer.data.mixture import Part, Parts, open_unfiltered, sources_of
 from tformer.data.packing.mixture import PackedMixture
 from tformer.data.readers.columns import Example
@@ -19,10 +22,44 @@ from tformer.data.token_ids import check_ids, largest_id
 from tformer.data.tokenizer import Tokenizer, UnknownTextError
 from tformer.data.vocabulary import check_encodable, tokenizer_for
 from tformer.errors import ConfigError, InputError
-from tformer.tasks.chat_data import as_plain_text, ensure_chat_template
 from tformer.tasks.finetuning import starting_tokenizer
 
 _log = logging.getLogger(__name__)
+
+
+def with_labels(experiment: Experiment) -> Experiment:
+    """The experiment with the `model.labels` that it trains, or none if it is no classifier.
+
+    Labels that the model has already, and so its head, are kept if they cover the training data.
+    A task of the user's own is left alone, unless it names this objective.
+    """
+    model, named = experiment.model, experiment.train.objective
+    without_labels = filled(experiment, "data", {"model.labels": ()})
+    if experiment.task and not named:
+        return without_labels if experiment.train.init_from else experiment
+    named = named or ("classification" if any(x.label for x in experiment.data.mixed) else None)
+    if not (objective := objective_spec(model, named)).labelled:
+        return without_labels
+    if model.multi_label and not experiment.train.init_from:
+        raise ConfigError("model.multi_label cannot be trained: each text has one label")
+    values: dict[str, Any] = {"train.objective": objective.name}
+    whole = with_values(experiment, values | {"data.max_rows": None, "model.labels": ()})
+    found = {x.name: labels_in(x) for _, x in open_unfiltered(whole, "train").values()}
+    index, spellings = LabelIndex(model.labels), [x for each in found.values() for x in each]
+    is_chosen = model.labels and "model.labels" in experiment.origin.overridden
+    if not is_chosen:  # What the model knows as a class is one, even if it looks like no label.
+        own = LabelIndex.of(spellings, " and ".join(found), index)
+        if not (model.labels and all(label in index for label in own.labels)):
+            (index := own).check_found(" and ".join(found))
+    if len(index.labels) < 2:
+        raise ConfigError("training needs at least two --model.labels")
+    values |= {"model.labels": index.labels, "model.multi_label": False}
+    whole = with_values(whole, values)
+    for split in ("train", "valid", "test"):
+        if any(getattr(source.data, split) for source in sources_of(experiment).values()):
+            for _, corpus in open_unfiltered(whole, split).values():
+                index.numbers(labels_in(corpus), corpus.name)
+    return filled(experiment, "data", values)
 
 
 def in_memory(part: Part) -> Part:
@@ -50,7 +87,11 @@ def choose_tokenizer(
         tokenizer = tokenizer_for(corpus, experiment.tokenizer, objective)
     if tokenizer:
         if has_chat := any(corpus.holds_chat for corpus in corpora):
-            ensure_chat_template(tokenizer)
+            if not tokenizer.chat_template:
+                _log.info(
+                    "The tokenizer has no chat template, so it gets one with User: and Assistant:"
+                )
+                tokenizer.chat_template = PLAIN_TEMPLATE
             tokenizer.chat_date = experiment.data.date
         _check_fits(experiment, tokenizer, splits, has_chat)
     elif len(of_ids) < len(corpora) or objective.masks_tokens:
@@ -104,16 +145,29 @@ def _to_learn_from(sources: Parts, characters: int | None) -> Corpus:
     The mixture's weights are ignored, so that a sweep over them has one tokenizer.
     """
     if len(sources) == 1:
-        return as_plain_text(next(iter(sources.values())).corpus)
+        return _as_plain_text(next(iter(sources.values())).corpus)
     parts, each = sources.values(), (characters or 2**62) // len(sources)
 
     def examples() -> Iterator[Example]:
         for own, corpus in parts:
-            for first, *rest in head(as_plain_text(corpus).examples(), each):
+            for first, *rest in head(_as_plain_text(corpus).examples(), each):
                 yield own.data.prefix + first, *rest
 
     key = fingerprint([(corpus.cache_key, own.data.prefix) for own, corpus in parts])
     return Corpus(" and ".join(sources), key, examples)
+
+
+def _as_plain_text(corpus: Corpus) -> Corpus:
+    """The corpus with its conversations, if any, as plain text for a tokenizer to learn from."""
+
+    def words(cell: str) -> str:
+        return "\n\n".join(f"{x['role'].capitalize()}:\n{x['content']}" for x in json.loads(cell))
+
+    if not corpus.holds_chat:
+        return corpus
+    return dataclasses.replace(
+        corpus, examples=lambda: ((x and words(x),) for (x,) in corpus.examples())
+    )
 
 
 def _check_fits(
@@ -132,7 +186,7 @@ def _check_fits(
                 if corpus.holds_chat:
                     check_conversations(corpus, tokenizer)
                 if tokenizer.can_refuse_text and not corpus.holds_ids:
-                    check_encodable(as_plain_text(corpus), tokenizer, source.data.encoding)
+                    check_encodable(_as_plain_text(corpus), tokenizer, source.data.encoding)
     if experiment.model.vocab_size not in (None, tokenizer.vocab_size):
         raise ConfigError(
             f"model.vocab_size={experiment.model.vocab_size}, but the tokenizer has "

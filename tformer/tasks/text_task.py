@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -27,13 +28,22 @@ from tformer.models.transformer import init_model
 from tformer.runs.folder import Metrics
 from tformer.tasks.activations import activation_statistics
 from tformer.tasks.evaluation import evaluate_sets
+from tformer.tasks.finetuning import with_starting_model
 from tformer.tasks.kernel_choice import choose_implementation
-from tformer.tasks.labelling import with_labels
 from tformer.tasks.objectives import objective_for
 from tformer.tasks.task import Task
-from tformer.tasks.text_data import choose_tokenizer, dropped_examples, in_memory, log_data
+from tformer.tasks.text_data import (
+    choose_tokenizer,
+    dropped_examples,
+    in_memory,
+    log_data,
+    with_labels,
+)
 from tformer.tasks.token_dropout import with_token_dropout
 
+# The least rise of the validation loss, relative and absolute, that is worth a warning.
+# A smaller one is noise, or too little to act on.
+_SHARE, _NATS = 0.01, 0.01
 _log = logging.getLogger(__name__)
 
 
@@ -48,8 +58,9 @@ def text_task(experiment: Experiment) -> Task:
     >>> tformer.text_task(tformer.load_experiment("numbers")).batch(1)["tokens"].shape
     (20, 32)
     """
-    # A launch has found the labels already, but a user may call this with any experiment.
-    check_trainable(experiment := with_labels(experiment))
+    if not experiment.origin.is_resolved:  # A launch has done this already.
+        experiment = with_labels(with_starting_model(experiment))
+    check_trainable(experiment)
     _check_architecture(experiment)
     data, train, splits = experiment.data, experiment.train, open_splits(experiment)
     for split in splits.keys() - {"train"}:
@@ -101,6 +112,7 @@ def text_task(experiment: Experiment) -> Task:
         row_length=data.max_length,
         rows_per_epoch=len(packed),
         progress=progress,
+        review=_warn_of_overfitting,
         activations=functools.partial(activation_statistics, config=config, dtype=dtype),
         lengths=lengths,
         rows_digest=packed.digest,
@@ -167,15 +179,34 @@ def check_metric(experiment: Experiment, metric: str, flag: str, *, final: bool)
 def _check_architecture(experiment: Experiment) -> None:
     """Refuses a decoder that sees later tokens, whose loss would look too good to be true.
 
-    A run of format 1 was allowed to start, so it may also resume.
+    A run that an earlier version allowed to start may also go on, with the code that it had.
     """
-    model = experiment.model
+    model, origin = experiment.model, experiment.origin
+    goes_on = origin.has_begun and not origin.accepts_code_change
     if len(model.pattern) > (depth := max(model.encoder_layers, model.decoder_layers)):
         _log.warning("The model has %d layers, so the rest of model.pattern is not used", depth)
     for fault in quick_faults(model) if model.own_slots else ():
-        if fault.startswith(CAUSALITY) and not experiment.origin.sources:
+        if fault.startswith(CAUSALITY) and not goes_on:
             raise ConfigError(
                 f"with your own layers the decoder sees what it should predict: {fault}. "
                 "Keep to call.mask, or where call.causal is True, to earlier positions"
             )
         _log.warning("With your own layers, %s: see tformer.check_contract", fault)
+
+
+def _warn_of_overfitting(rows: Sequence[Metrics], label: str) -> None:
+    """Warns if the validation loss has risen from its lowest while the training loss fell."""
+    valid = [row for row in rows if row["split"] == "valid"]
+    train = [row for row in rows if row["split"] == "train"]
+    if not valid:
+        return
+    best, last = min(valid, key=lambda row: row["loss"]), valid[-1]
+    until_best = [row for row in train if row["step"] <= best["step"]]
+    has_risen = last["loss"] - best["loss"] > max(_SHARE * best["loss"], _NATS)
+    if has_risen and until_best and train[-1]["loss"] < until_best[-1]["loss"]:
+        _log.warning(
+            "%sthe model overfits: its validation loss rose from %.4g at step %d to %.4g at step "
+            "%d, while its training loss fell. More text helps most; else try a higher "
+            "--model.dropout or --train.token_dropout, or a shorter run",
+            *(label, best["loss"], best["step"], last["loss"], last["step"]),
+        )

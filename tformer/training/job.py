@@ -1,37 +1,39 @@
-"""A run that is ready to train, and its compiled functions, which several runs may share."""
+"""A run that is ready to train: its task, its compiled functions, and what is due at each step."""
 
 import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from tformer.config.experiment import Experiment, flatten, has_role
+from tformer.config.experiment import Experiment, flatten, has_role, own_parts
 from tformer.config.roles import Role
 from tformer.config.schedules import learning_rate
 from tformer.data.cache import fingerprint
 from tformer.devices.kept import CachedJit
+from tformer.devices.mesh import make_mesh
 from tformer.devices.sharding import shardings, with_shardings
 from tformer.layers.linear import Params
-from tformer.runs.folder import RunFolder
-from tformer.tasks.finetuning import with_given_params
-from tformer.tasks.task import Task
-from tformer.training.adapting import split_for_lora
+from tformer.runs.folder import Metrics, RunFolder
+from tformer.tasks.finetuning import split_for_lora, with_given_params
+from tformer.tasks.selection import build_task
+from tformer.tasks.task import Task, evaluate
 from tformer.training.diagnostics import diagnose
 from tformer.training.feeding import DeviceBatch, Feeder
 from tformer.training.optimizers import optimizer_for
 from tformer.training.parameter_groups import rate_scales, trainable
+from tformer.training.resolve import count_steps
 from tformer.training.step import TrainState, compile_step, init_state
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Programs:
-    """A run's compiled functions, and the `shapes` of its training state.
+    """A run's compiled functions, and the `shapes` of its training state. Runs may share them.
 
     `init(key, given)` makes the first state, already sharded, so no device ever holds all of it.
     `given` are parameters to start from, which replace the task's own by top-level name and are
@@ -42,6 +44,17 @@ class Programs:
     init: CachedJit
     step: CachedJit
     diagnose: Callable
+
+
+class Inputs(NamedTuple):
+    """The arguments of a step after the state: all that may differ between two steps or runs."""
+
+    batch: DeviceBatch
+    dropout_key: jax.Array
+    step: int
+    learning_rate: float
+    weight_decay: float
+    rate_scales: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,44 +70,82 @@ class Job:
     programs: Programs
     run: RunFolder
     mesh: Mesh
-    start: int
+    start: int = 0
     label: str = ""
     until: int | None = None
+
+    @property
+    def last_step(self) -> int:
+        """The step after which this launch stops."""
+        return self.until or self.experiment.train.steps
 
     @property
     def is_trained(self) -> bool:
         """Whether it starts from the run's last step, so that only scoring is left."""
         return self.start == self.experiment.train.steps
 
-    @property
-    def keys(self) -> jax.Array:
+    @functools.cached_property
+    def keys(self) -> tuple[jax.Array, ...]:
         """Two random keys from the seed: one for the initial weights, and one for dropout."""
-        return jax.random.split(jax.random.key(self.experiment.train.seed))
+        return tuple(jax.random.split(jax.random.key(self.experiment.train.seed)))
 
+    def inputs(self, step: int) -> Inputs:
+        """The arguments of `programs.step` for this step, with its batch put on the devices."""
+        rate, decay = learning_rate(self.experiment, step), self.experiment.optimizer.weight_decay
+        return Inputs(self.feed(step), self.keys[1], step, rate, decay, self._rate_scales)
 
-class StepInputs:
-    """Called with a step, gives the arguments of `Programs.step` that follow the state."""
+    def is_due(self, chore: Literal["log", "validate", "save", "keep", "agree"], step: int) -> bool:
+        """Whether the loop must do that after this step. To "keep" a step is to never delete it.
 
-    def __init__(self, job: Job) -> None:
-        self._experiment, self._key = job.experiment, job.keys[1]
-        self._feed = Feeder(job.task.batch, job.mesh, job.start + 1)
-        free = trainable(job.programs.shapes.params, job.experiment.train.freeze)
-        self._scales = rate_scales(free, job.experiment.optimizer)
+        The processes of a cluster must wait for each other to "agree" on the time or on a failure,
+        so they do it only at steps that wait anyway.
+        """
+        train = self.experiment.train
+        if chore == "keep":
+            return bool(train.keep_every and step % train.keep_every == 0)
+        if chore == "save":
+            is_regular = step % train.checkpoint_every == 0 or step == self.last_step
+            return is_regular or self.is_due("keep", step)
+        if chore == "agree":
+            waits = self.is_due("log", step) or self.is_due("validate", step)
+            return waits or jax.process_count() == 1
+        every = train.log_every if chore == "log" else train.eval_interval
+        return step % every == 0 or step == train.steps
 
-    def __call__(self, step: int) -> "Inputs":
-        rate, decay = learning_rate(self._experiment, step), self._experiment.optimizer.weight_decay
-        return Inputs(self._feed(step), self._key, step, rate, decay, self._scales)
+    def diagnose(self, state: TrainState, inputs: Inputs) -> Metrics:
+        """The diagnostics that the experiment asks for, of the step that `state` takes next."""
+        by_layer = self.experiment.train.diagnostics
+        if not (by_layer or self.experiment.measure):
+            return {}
+        return self.programs.diagnose(state, *inputs, by_layer=by_layer)
 
+    def validate(self, state: TrainState) -> Metrics:
+        """The task's metrics on the validation split."""
+        return evaluate(self.task, state.whole(state.weights), "valid", final=False)
 
-class Inputs(NamedTuple):
-    """All that may differ between two steps, or between two runs that share their programs."""
+    @contextlib.contextmanager
+    def loading_step(self) -> Iterator[None]:
+        """Compiles or loads the built-in step on a thread, while the block makes a state."""
 
-    batch: DeviceBatch
-    dropout_key: jax.Array
-    step: int
-    learning_rate: float
-    weight_decay: float
-    rate_scales: np.ndarray
+        def load() -> None:
+            with jax.set_mesh(self.mesh):
+                shapes = with_shardings(self.programs.shapes, self.mesh)
+                self.programs.step.load(shapes, *self.inputs(self.start + 1))
+
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            if not own_parts(self.experiment) and jax.device_count() == 1:  # Else no trace is kept.
+                thread.submit(load)  # If it fails, so will the first step, which reports it.
+            yield
+
+    @functools.cached_property
+    def feed(self) -> "functools._lru_cache_wrapper[DeviceBatch]":
+        """Gives a step's batch. If a step comes twice in a row, the task is asked only once."""
+        return functools.lru_cache(1)(Feeder(self.task.batch, self.mesh, self.start + 1))
+
+    @functools.cached_property
+    def _rate_scales(self) -> np.ndarray:
+        free = trainable(self.programs.shapes.params, self.experiment.train.freeze)
+        return rate_scales(free, self.experiment.optimizer)
 
 
 def first_state(
@@ -110,16 +161,21 @@ def first_state(
     return init_state(params, optimizer_for(experiment), experiment.train, base)
 
 
+def abstract_state(experiment: Experiment, init: Callable) -> TrainState:
+    """The shapes of the state whose parameters `init` makes."""
+    return jax.eval_shape(lambda: first_state(experiment, init, jax.random.key(0)))
+
+
 def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     """The programs that train this task on this mesh. Each is compiled at its first call."""
-    optimizer = optimizer_for(experiment)
+    optimizer, description = optimizer_for(experiment), _description(experiment, task)
     init = functools.partial(first_state, experiment, task.init, lora_tokens=task.lora_tokens)
-    shapes = jax.eval_shape(init, jax.random.key(0))
-    description, train = _description(experiment, task), experiment.train
+    with jax.set_mesh(mesh):
+        shapes = jax.eval_shape(init, jax.random.key(0))
     step = compile_step(
-        task.loss, optimizer, train, task.before_split, experiment.model, description
+        task.loss, optimizer, experiment.train, task.before_split, experiment.model, description
     )
-    # `init` runs only once, and with less optimization it compiles in half the time.
+    # `init` runs once or twice, and with less optimization it compiles in half the time.
     level = 0 if jax.config.values["jax_disable_most_optimizations"] else 1
     fast_compile = {"xla_backend_optimization_level": level}
     options = {"out_shardings": shardings(shapes, mesh), "compiler_options": fast_compile}
@@ -128,28 +184,19 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     return Programs(shapes, start, step, jax.jit(diagnosis, static_argnames="by_layer"))
 
 
+def make_job(
+    experiment: Experiment, run: RunFolder, programs_for: Callable[..., Programs] = make_programs
+) -> Job:
+    """Builds a resolved experiment's task, which reads its data, and the programs to train it."""
+    task, mesh = build_task(experiment, run), make_mesh(experiment.mesh)
+    experiment = count_steps(experiment, task)
+    return Job(experiment, task, programs_for(experiment, task, mesh), run, mesh)
+
+
 def _description(experiment: Experiment, task: Task) -> str | None:
     """A fingerprint of what a run's traces depend on, or None if they run the user's code."""
-    if experiment.task or experiment.make_optimizer or experiment.model.own_slots:
+    if own_parts(experiment).keys() - {"schedule"}:
         return None
     values = [x for x in flatten(experiment).items() if not has_role(x[0], Role.OUTSIDE_STEP)]
     tokenizer = task.tokenizer and task.tokenizer.files()
     return fingerprint(repr(values), tokenizer, task.lora_tokens)
-
-
-@contextlib.contextmanager
-def loading_step(job: Job, inputs: StepInputs) -> Iterator[None]:
-    """Compiles or loads the built-in step on a thread, while the caller makes the state."""
-
-    def load() -> None:
-        with jax.set_mesh(job.mesh):
-            job.programs.step.load(
-                with_shardings(job.programs.shapes, job.mesh), *inputs(job.start + 1)
-            )
-
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        # `load` also fetches a batch. A user's task may not expect that extra call, and on several
-        # devices it would be wasted, since no trace is kept there.
-        if not job.experiment.task and jax.device_count() == 1:
-            thread.submit(load)  # If it fails, so will the first step, which reports it.
-        yield

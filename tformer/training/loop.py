@@ -1,134 +1,122 @@
-"""The training loop: next batch, step, log, evaluate, save."""
+"""The training loop: take a step, log it, validate, save."""
 
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Generator
+from typing import Any
 
 import jax
 
 from tformer.devices.processes import in_any
 from tformer.errors import RunError
-from tformer.runs import checkpoints
-from tformer.runs.folder import Metrics
-from tformer.tasks.task import evaluate
-from tformer.training.adapting import Base
-from tformer.training.divergence import DivergedError, with_layer
-from tformer.training.job import Inputs, Job, StepInputs, loading_step
-from tformer.training.monitor import Monitor
-from tformer.training.signals import deferred_signals
-from tformer.training.starting import checkpoint_items, log_start, state_after
+from tformer.runs.checkpoints import CheckpointWriter
+from tformer.runs.folder import saved_steps
+from tformer.training.code_check import record_probes
+from tformer.training.diagnostics import first_broken
+from tformer.training.job import Job
+from tformer.training.metrics import NotFiniteError, open_log
+from tformer.training.state import checkpoint_items, log_start, state_after
+
+# A loop is a generator, which pauses before each step and yields that step's arguments. A sweep
+# can so take the steps of several loops at once, under `vmap`, and send each its result.
+Loop = Generator[tuple, Any, Any]
 
 _log = logging.getLogger(__name__)
 
 
-def fit(job: Job) -> Base | None:
-    """Runs a job's loop. A signal to stop takes effect once the current step is saved."""
-    with deferred_signals(job.start) as should_stop:
-        return loop(job, should_stop)
+def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
+    """Trains from the checkpoint of step `job.start`, or from 0, and returns the last state.
 
-
-def loop(job: Job, should_stop: Callable[[int], bool]) -> Base | None:
-    """Trains from the checkpoint of step `job.start`, or from 0, to `train.steps`.
-
-    The host waits for a device only at the first step, and at those that log, evaluate or save.
-    Under LoRA it returns the frozen weights, so that scoring need not load them again.
+    The host waits for a device only at the first step, and at those that log, validate or save.
     """
+    train, saved_at = job.experiment.train, time.monotonic()
+    state, tokens = state_after(job, job.start)
+    with open_log(job, tokens) as log, CheckpointWriter(job.run, train) as checkpoints:
+        for step in range(job.start + 1, job.last_step + 1):
+            inputs = job.inputs(step)
+            diagnostics = job.diagnose(state, inputs) if job.is_due("log", step) else {}
+            taken_together = yield state, *inputs
+            state, stats = taken_together or job.programs.step(state, *inputs)
+            log.add(step, stats)
+
+            if job.is_due("log", step):
+                log.write_training(step, inputs.learning_rate, diagnostics)
+            if job.is_due("validate", step):
+                log.catch_up()
+                log.write("valid", step, job.validate(state))
+                if checkpoints.is_best(step):  # It is written with the next save.
+                    checkpoints.keep_best(step, checkpoint_items(state, log.tokens))
+
+            is_late = has_failed = False
+            if job.is_due("agree", step):
+                checkpoints.poll()
+                minutes = (time.monotonic() - saved_at) / 60
+                is_late, has_failed = in_any(minutes > train.checkpoint_minutes, bool(log.failure))
+            stops = should_stop(step)
+            if job.is_due("save", step) or is_late or has_failed or stops:
+                log.catch_up()  # It raises if a step has diverged, which must not be saved.
+                items = checkpoint_items(state, log.tokens)
+                checkpoints.save(step, items, job.is_due("keep", step))  # In the background.
+                saved_at = time.monotonic()
+            if has_failed or stops:
+                checkpoints.wait()
+                break
+    if has_failed:
+        raise log.failure or RunError("the first process's on_metrics failed")
+    if stops:
+        _log.info("%sSaved step %d and stopped; the same command resumes", job.label, step)
+    return state
+
+
+def training(job: Job, should_stop: Callable[[int], bool]) -> Loop:
+    """`loop`, after a new run has recorded its probes, and with an explanation if it diverges."""
     if job.is_trained:
         return None
-    with Trainer(job, should_stop) as trainer:
-        while not trainer.is_done:
-            inputs = trainer.next_inputs()
-            trainer.state, metrics = job.programs.step(trainer.state, *inputs)
-            trainer.log(metrics)
-            is_best = trainer.evaluate_if_due()
-            trainer.save_if_due(is_best)
-    return trainer.state.base
+    log_start(job)
+    record_probes(job)
+    try:
+        return (yield from loop(job, should_stop))
+    except NotFiniteError as error:
+        traceback.clear_frames(error.__traceback__)  # Finding the layer needs the state's memory.
+        layer = _diverged_layer(job, error.step, should_stop) if error.split == "train" else ""
+        saved = saved_steps(job.run)
+        kept = f"the checkpoint of step {saved[-1]} is kept" if saved else "nothing was saved yet"
+        raise RunError(
+            f"training diverged at step {error.step} ({error}{layer}); {kept}. Try a lower "
+            "--optimizer.learning_rate with --restart, or --jax_debug_nans to find why"
+        ) from None
 
 
-class Trainer(contextlib.ExitStack):
-    """A job in training: its state, its latest step, and what the loop does around each step.
+def train_alone(job: Job, should_stop: Callable[[int], bool]) -> Any:
+    """Runs `training` to its end, and returns the last state, or None if no step was left."""
+    steps = training(job, should_stop)
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
 
-    It holds the run's logs open until it is closed.
+
+def _diverged_layer(job: Job, diverged: int, should_stop: Callable[[int], bool]) -> str:
+    """A phrase that names the first layer that is not finite at step `diverged`, if one is found.
+
+    By the time that the host sees a NaN, the state before it is gone. But a step depends only on
+    the seed and its number, so the steps since the last checkpoint can be taken again.
     """
-
-    def __init__(self, job: Job, should_stop: Callable[[int], bool]) -> None:
-        super().__init__()
-        self.job, self.step = job, job.start
-        self._train, self._should_stop, self._has_stopped = job.experiment.train, should_stop, False
-        log_start(job)
-        self._inputs, self._rate, self._diagnostics = StepInputs(job), 0.0, Metrics()
-        with loading_step(job, self._inputs):
-            self.state, tokens = state_after(job, job.start)
-        self._saved_at = time.monotonic()
-        self.push(self._name_diverged_layer)
-        self._monitor = self.enter_context(Monitor(job, tokens))
-
-    @property
-    def is_done(self) -> bool:
-        """Whether the job has taken its last step, or was asked to stop and is saved."""
-        return self._has_stopped or self.step >= (self.job.until or self._train.steps)
-
-    def next_inputs(self) -> Inputs:
-        """Advances to the next step, and returns its inputs.
-
-        Diagnostics that are due run here, because the step itself donates the state.
-        """
-        self.step += 1
-        inputs, job, by_layer = self._inputs(self.step), self.job, self._train.diagnostics
-        self._rate = inputs.learning_rate
-        if (by_layer or job.experiment.measure) and self._is_due(self._train.log_every):
-            self._diagnostics = job.programs.diagnose(self.state, *inputs, by_layer=by_layer)
-        return inputs
-
-    def log(self, metrics: Metrics) -> None:
-        """Notes the step's metrics, and writes a row every `train.log_every` steps."""
-        self._monitor.advance(self.step, metrics)
-        if self._is_due(self._train.log_every):
-            self._monitor.log_training(self.step, self._rate, self._diagnostics)
-
-    def evaluate_if_due(self) -> bool:
-        """Validates if a validation is due. Returns whether that found a new best step."""
-        if not self._is_due(self._train.eval_interval):
-            return False
-        self._monitor.catch_up()
-        weights = self.state.whole(self.state.weights)
-        metrics = evaluate(self.job.task, weights, "valid", final=False)
-        self._monitor.log("valid", self.step, metrics)
-        return checkpoints.is_best(self.job.run, self.step)
-
-    def save_if_due(self, is_best: bool) -> None:
-        """Saves on schedule, at a new best step, and before a signal or a callback ends the run."""
-        job, train, monitor, step = self.job, self._train, self._monitor, self.step
-        overdue = failed = False
-        # To agree, processes must wait for each other, so they ask only at steps that wait anyway.
-        has_waited = self._is_due(train.log_every) or self._is_due(train.eval_interval)
-        if has_waited or jax.process_count() == 1:
-            is_late = time.monotonic() - self._saved_at > 60 * train.checkpoint_minutes
-            overdue, failed = in_any(is_late, monitor.failure is not None)
-        self._has_stopped = self._should_stop(step)
-        is_milestone = bool(train.keep_every and step % train.keep_every == 0)
-        is_due = self._is_due(train.checkpoint_every) or is_milestone or overdue
-        if is_due or is_best or failed or self.is_done:
-            monitor.flush()
-            if base := self.state.base:
-                checkpoints.save_base(job.run, base.params)
-            items = checkpoint_items(self.state, monitor.tokens)
-            checkpoints.save(job.run, step, items, train.keep_checkpoints, is_milestone)
-            self._saved_at = time.monotonic()
-        if failed:
-            raise monitor.failure or RunError("the first process's on_metrics failed")
-        if self._has_stopped:
-            _log.info("%sSaved step %d and stopped; the same command resumes", job.label, step)
-
-    def _name_diverged_layer(
-        self, kind: object, error: BaseException | None, trace: object
-    ) -> None:
-        """An exit callback that adds the first non-finite layer to a `DivergedError`."""
-        if isinstance(error, DivergedError) and error.split == "train":
-            del self.state  # Finding the layer needs its memory.
-            raise with_layer(error, self.job, self._should_stop) from None
-
-    def _is_due(self, every: int) -> bool:
-        """Whether this step is a multiple of `every`. At the run's last step everything is due."""
-        return self.step % every == 0 or self.step == self._train.steps
+    start = max(saved_steps(job.run), default=job.experiment.origin.start)
+    _log.info(
+        "%sStep %d is not finite. Finding the layer, from step %d on", job.label, diverged, start
+    )
+    with contextlib.suppress(Exception):  # Whatever goes wrong here must not hide the divergence.
+        state, _ = state_after(job, start)
+        for step in range(start + 1, diverged):
+            if jax.process_count() == 1 and should_stop(step):
+                return ""
+            state, _ = job.programs.step(state, *job.inputs(step))
+        found = jax.device_get(job.programs.diagnose(state, *job.inputs(diverged), by_layer=True))
+        quantity, _, layer = (first_broken(found) or "").partition("/")
+        if layer:
+            return f"; the first layer that is not finite is {layer}, in its {quantity}"
+    return ""

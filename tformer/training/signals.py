@@ -8,12 +8,14 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 
-import jax
-from jax.experimental import multihost_utils
-
-from tformer.runs.stopping import stop_signals
-
 _log = logging.getLogger(__name__)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Ctrl-C, SIGTERM, and a closed terminal's SIGHUP unless that is ignored, as under `nohup`."""
+    hangup = getattr(signal, "SIGHUP", None)  # Windows has none.
+    heeds_hangup = hangup and signal.getsignal(hangup) is not signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([hangup] if hangup and heeds_hangup else [])]
 
 
 @contextlib.contextmanager
@@ -23,6 +25,9 @@ def deferred_signals(start: int) -> Iterator[Callable[[int], bool]]:
     A second Ctrl-C ends the process at once. Only the main thread can handle signals. In a cluster
     JAX handles SIGTERM: whichever process gets it, all are told of the same step.
     """
+    import jax  # A sweep's supervisor imports this module, and must leave the devices alone.
+    from jax.experimental import multihost_utils
+
     received: list[int] = []
     in_cluster = jax.distributed.is_initialized()
 

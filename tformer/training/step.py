@@ -22,8 +22,8 @@ from tformer.kernels.implementation import compiler_options
 from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
 from tformer.kernels.precision import full_precision
 from tformer.layers.linear import Params
+from tformer.tasks.finetuning import Base
 from tformer.tasks.task import Loss
-from tformer.training.adapting import Base
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import Optimizer
 from tformer.training.parameter_groups import (

@@ -27,6 +27,7 @@ class Board:
     """
 
     def __init__(self, folder: Path, first_step: int) -> None:
+        self.folder = folder
         self._file = folder / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
         with writing(folder):
             folder.mkdir(exist_ok=True)

@@ -1,6 +1,7 @@
 """Which edits change a user's own code, and which do not."""
 
 import argparse
+import contextlib
 import functools
 import linecache
 
@@ -10,7 +11,8 @@ import optax
 import pytest
 
 import tformer
-from tformer.config.definitions import definitions
+from tformer.runs.code import code_digest
+from tformer.runs.provenance import with_code
 
 FILES = {
     "mine.py": '''
@@ -98,6 +100,10 @@ sweeps = {"seeds": [{"train.seed": 1}]}
 }
 
 
+def definitions(experiment):
+    return code_digest({"definitions": with_code(experiment).origin.definitions})
+
+
 def described(folder, old="", new=""):
     assert not old or "".join(FILES.values()).count(old) == 1
     for name, text in FILES.items():
@@ -151,10 +157,17 @@ def test_an_edit_that_the_code_can_reach_counts(tmp_path, old, new):
         ('"train.seed": 1', '"train.seed": 2'),
         ('"tracked"', '"logged"'),
         ("UNUSED = 1", "UNUSED = 2"),
+        ("square(x):\n    return x**", "square(side):\n    return side**"),
     ],
 )
 def test_comments_config_values_sweeps_and_the_folder_do_not_count(tmp_path, old, new):
     assert described(tmp_path / "a") == described(tmp_path / "b", old, new)
+
+
+def test_a_function_may_be_renamed(tmp_path):
+    before, file = described(tmp_path), tmp_path / "mine.py"
+    file.write_text(file.read_text().replace("combine", "join"))
+    assert definitions(tformer.load_experiment(file)) == before
 
 
 def test_a_constant_from_the_environment_counts(tmp_path, monkeypatch):
@@ -170,33 +183,63 @@ def test_the_code_is_that_which_was_loaded_and_not_what_the_file_says_later(tmp_
     assert definitions(experiment) == before and experiment.origin.files == FILES
 
 
-@pytest.mark.parametrize("has_source", [True, False], ids=["notebook", "exec"])
-def test_code_without_a_file_counts_by_its_cells_and_its_values(has_source, monkeypatch):
-    def run(cell, **names):
-        if has_source:
-            monkeypatch.setitem(linecache.cache, "<cell>", (0, None, cell.splitlines(True), ""))
-        exec(compile(cell, "<cell>", "exec"), namespace := {"__name__": "__main__", **names})
-        return definitions(tformer.Experiment(task=namespace["task"]))
-
-    cell = "def task(experiment):\n    return weights + 1, args.scale\n"
-    names = {"weights": np.arange(3), "args": argparse.Namespace(scale=1, steps=10)}
-    same = run(cell, **names)
-    assert run(f"# Note\n{cell}", **names | {"args": argparse.Namespace(scale=1, steps=20)}) == same
-    assert run(cell.replace("+", "-"), **names) != same
-    assert run(cell, **names | {"weights": np.arange(3.5)}) != same
-    assert run(cell, **names | {"args": argparse.Namespace(scale=2, steps=10)}) != same
+def in_notebook(monkeypatch, cells, has_source=True, **names):
+    namespace = {"__name__": "__main__", **names}
+    for number, cell in enumerate(cells):
+        lines = cell.splitlines(True) if has_source else []
+        monkeypatch.setitem(linecache.cache, f"<cell {number}>", (0, None, lines, ""))
+        exec(compile(cell, f"<cell {number}>", "exec"), namespace)
+    return namespace
 
 
-def test_a_wrapped_optimizer_counts_though_it_is_updated():
-    def with_decay(b1):
-        inner = optax.scale_by_adam(b1=b1)
+def test_a_notebook_counts_by_its_cells_and_its_numbers(monkeypatch):
+    def run(*cells, scale=1):
+        task = in_notebook(monkeypatch, cells, scale=scale)["task"]
+        return definitions(tformer.Experiment(task=task))
 
-        def make(experiment, rate):
-            return optax.GradientTransformation(inner.init, lambda *each: inner.update(*each))
+    helper, task = "def plus(x):\n    return x + scale\n", "def task(_):\n    return plus(1)\n"
+    same = run(helper, task)
+    assert run(f"# Note\n{helper}", task) == same
+    assert run(helper.replace("+", "-"), task) != same != run(helper, task, scale=2)
 
-        return definitions(tformer.Experiment(make_optimizer=make))
 
-    assert with_decay(0.9) == with_decay(0.9) != with_decay(0.1)
+TYPED = """
+def task(experiment):
+    def loss(params, batch, keys):
+        return ((params * batch["x"] - weights * args.scale + 1) ** 2).sum(), 3, {}
+    batch, evaluate = lambda step: {"x": np.ones(3)}, lambda *_: {"loss": 1.0}
+    return tformer.Task(lambda key: jax.numpy.ones(3), batch, loss, evaluate)
+
+def make_optimizer(experiment, rate):
+    return optax.chain(inner, optax.scale(-rate))
+"""
+
+
+@pytest.mark.parametrize(
+    "change, is_refused",
+    [
+        ({"args": argparse.Namespace(scale=1, steps=20)}, False),
+        ({"args": argparse.Namespace(scale=2, steps=10)}, True),
+        ({"weights": np.arange(3.0) + 0.1}, True),
+        ({"inner": optax.trace(0.1)}, True),
+        ({"cell": TYPED.replace("+ 1", "- 1")}, True),
+    ],
+)
+def test_code_without_any_source_is_known_by_what_it_computes(
+    tmp_path, monkeypatch, change, is_refused
+):
+    def train(cell=TYPED, **names):
+        names = {"weights": np.arange(3.0), "inner": optax.trace(0.9)} | names
+        names = {"args": argparse.Namespace(scale=1, steps=10)} | names
+        found = in_notebook(monkeypatch, [cell], False, **globals() | {"__file__": None} | names)
+        code = {name: found[name] for name in ("task", "make_optimizer")}
+        settings = {"train.steps": 2, "optimizer.learning_rate": 0.1, "train.precision": "float32"}
+        tformer.train(tformer.load_experiment(tformer.Experiment(**code), settings), tmp_path)
+
+    train()
+    refusal = pytest.raises(tformer.RunError, match="first training steps give other numbers")
+    with refusal if is_refused else contextlib.nullcontext():
+        train(**change)
 
 
 def test_what_a_function_closes_over_counts_but_not_its_state_and_no_secret_is_kept():
@@ -213,4 +256,5 @@ def test_what_a_function_closes_over_counts_but_not_its_state_and_no_secret_is_k
     before = of(1, log := [])
     log.append("from the first run")
     assert of(1, log) == before != of(2, [])
-    assert "secret" not in str(of(1, [])) and of(1, []) != of(1, [], "another-long-secret-token")
+    recorded = with_code(tformer.Experiment(task=made(1, []))).origin.definitions
+    assert "secret" not in str(recorded) and of(1, []) != of(1, [], "another-long-secret-token")

@@ -5,32 +5,14 @@ from pathlib import Path
 
 from tformer.config.experiment import Experiment, has_role, with_origin, with_values
 from tformer.config.objectives import objective_spec, recorded_objective
-from tformer.config.record import Record, given_values, record_values
+from tformer.config.record import given_values, of_older_format, record_values
 from tformer.config.roles import Role
 from tformer.config.sections import SPLIT_FIELDS
 from tformer.errors import RunError
+from tformer.runs.code import ACCEPT, own_edits, recorded_code
 from tformer.runs.folder import RunFolder, saved_steps
-from tformer.runs.resuming import (
-    ACCEPT,
-    FILLED_IN,
-    changes,
-    code_changes,
-    data_changes,
-    last_stage,
-)
+from tformer.runs.resuming import FILLED_IN, changes, data_changes
 from tformer.runs.stages import Stage, trained_stages
-
-
-def exactly_repeated(experiment: Experiment) -> Record | None:
-    """The record that the experiment was read from, unless the user has varied it since."""
-    if not (repeated := experiment.origin.repeated):
-        return None
-    is_varied = any(
-        not has_role(x, Role.FREE_ON_RESUME) for x in changes(repeated.record, experiment)
-    )
-    if is_varied or _changed_fields(experiment).intersection(SPLIT_FIELDS):
-        return None
-    return repeated.record
 
 
 def check_repeat(
@@ -47,7 +29,8 @@ def check_repeat(
     is_read_alike = not any(has_role(name, Role.READING) for name in asked)
     is_read_alike &= objective == recorded_objective(given_values(record))
     differences = []
-    if exactly_repeated(experiment) and is_read_alike:
+    is_varied = any(not has_role(x, Role.FREE_ON_RESUME) for x in changes(record, experiment))
+    if is_read_alike and not (is_varied or asked.intersection(SPLIT_FIELDS)):
         differences = data_changes(record, experiment, fingerprints)
     compared = {
         x: f"the weights of {x} are not the same" for x in ("train.init_from", "train.branch_from")
@@ -69,7 +52,9 @@ def check_repeat(
 def _changed_fields(experiment: Experiment) -> set[str]:
     """The fields that the user has set, or that differ from the repeated run's in another way."""
     assert experiment.origin.repeated
-    changed = changes(experiment.origin.repeated.record, experiment).keys() - FILLED_IN
+    record = experiment.origin.repeated.record
+    alike = {name for name in of_older_format(record) if not has_role(name, Role.SPLITTING)}
+    changed = changes(record, experiment).keys() - FILLED_IN - alike
     return changed | experiment.origin.overridden.keys()
 
 
@@ -83,11 +68,10 @@ def stages_of(experiment: Experiment, run: RunFolder) -> Iterator[tuple[Experime
     if not origin.repeated or RunFolder(origin.repeated.folder).path == run.path:
         yield experiment, None
         return
-    record, last = origin.repeated.record, last_stage(origin.repeated.record)
+    record, original = origin.repeated.record, RunFolder(origin.repeated.folder)
+    last = (stages := record.get("stages", [{}]))[-1]
     if any(has_role(name, Role.BUDGET) for name in changes(record, experiment)):
-        known = (
-            each for each in record.get("stages", ()) if not code_changes(each, origin.definitions)
-        )
+        known = (x for x in stages if not own_edits(original, x.get("code", {}), experiment))
         yield _in_stage(experiment, next(known, last), {}, run), None
         return
     followed = {
@@ -112,7 +96,8 @@ def _in_stage(experiment: Experiment, stage: Stage, before: Stage, run: RunFolde
     """
     origin = experiment.origin
     assert origin.repeated
-    if (difference := code_changes(stage, origin.definitions)) and not origin.accepts_code_change:
+    difference = own_edits(RunFolder(origin.repeated.folder), stage.get("code", {}), experiment)
+    if difference and not origin.accepts_code_change:
         file = Path(origin.repeated.folder, stage["code"]["file"] or "FILE")
         cure = f"to follow it, launch again with --experiment={file}"
         if file == origin.file:
@@ -121,6 +106,6 @@ def _in_stage(experiment: Experiment, stage: Stage, before: Stage, run: RunFolde
             f"from step {stage['start']} on, {origin.repeated.folder} ran other code "
             f"({difference}): {cure}, or to use this code {ACCEPT}"
         )
-    so_far = last_stage(run.record()).get("code", {}) if run.config_file.exists() else {}
+    so_far = recorded_code(run.record()) if run.config_file.exists() else {}
     follows = before and so_far.get("definitions") == before.get("code", {}).get("definitions")
     return with_origin(experiment, accepts_code_change=origin.accepts_code_change or bool(follows))

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,7 +22,8 @@ from tformer.models.transformer import init_model
 from tformer.tasks.finetuning import with_starting_model
 from tformer.tasks.kernel_choice import choose_implementation
 from tformer.tasks.text_task import check_sections, has_flops
-from tformer.training.job import first_state
+from tformer.training.checks import check_architecture_is_kept
+from tformer.training.job import abstract_state
 from tformer.training.step import TrainState
 
 _CHARACTER_TOKENS = 512  # Bytes, special tokens and an alphabet.
@@ -33,7 +33,8 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
     """What `tformer plan` prints. Of a user's own task, only the parameters can be known."""
     if experiment.train.branch_from:
         raise ConfigError("a branch has its parent's model: plan that run's config.json")
-    experiment, given = with_starting_model(experiment), experiment.mesh
+    check_architecture_is_kept(experiment := with_starting_model(experiment))
+    given = experiment.mesh
     data = given.data or max(1, jax.device_count() // (given.fsdp * given.tensor))
     mesh = abstract_mesh((data, given.fsdp, given.tensor))
     if platform not in (None, jax.default_backend()) and experiment.train.precision == "auto":
@@ -101,8 +102,3 @@ def with_vocab_size(experiment: Experiment) -> Experiment:
     size = min(tokenizer.vocab_size, _CHARACTER_TOKENS if tokenizer.kind == "characters" else 2**31)
     size = Tokenizer(tokenizer.file, mask=is_masked_lm).vocab_size if tokenizer.file else size
     return resolve(experiment, experiment.model.vocab_size or size)
-
-
-def abstract_state(experiment: Experiment, init: Callable) -> TrainState:
-    """The shapes of the state whose parameters `init` makes."""
-    return jax.eval_shape(lambda: first_state(experiment, init, jax.random.key(0)))

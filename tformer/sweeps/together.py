@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from tformer.errors import one_line
 from tformer.kernels.fused_attention import TRIALS
 from tformer.kernels.implementation import compiler_options
 from tformer.training.job import Job
-from tformer.training.loop import Trainer
+from tformer.training.loop import training
 
 _log = logging.getLogger(__name__)
 
@@ -43,58 +43,34 @@ def loop_together(
     should_stop: Callable[[int], bool],
     guard: Callable[[Job], contextlib.AbstractContextManager],
 ) -> list[Job]:
-    """`loop` for several jobs at once. Returns those that did not fail.
+    """Runs the loops of several jobs in lockstep. Returns the jobs that did not fail.
 
     All that a job does alone runs under its `guard`, which swallows the error if it fails. A job
     with other programs than `vmapped` takes its own step, as all do if the step under `vmap` fails.
     """
-    trainers: list[Trainer] = []
-    succeeded, can_vmap = [job for job in jobs if job.is_trained], True
-    with contextlib.ExitStack() as open_trainers:
-        for job in jobs:
-            if not job.is_trained:
+    loops = {job: training(job, should_stop) for job in jobs}
+    succeeded, results, can_vmap = list[Job](), dict[Job, Any](), True
+    with contextlib.ExitStack() as unfinished:
+        for each in loops.values():
+            unfinished.callback(each.close)
+        while loops:
+            arguments = dict[Job, tuple]()
+            for job, each in loops.items():
                 with guard(job):
-                    trainers.append(open_trainers.enter_context(Trainer(job, should_stop)))
-
-        while trainers:
-            arguments: dict[Trainer, tuple] = {}
-            for trainer in trainers:
-                with guard(trainer.job), _closing_on_error(trainer):
-                    arguments[trainer] = trainer.state, *trainer.next_inputs()
-
-            outputs: dict[Trainer, Any] = {}
-            sharing = [each for each in arguments if each.job.programs is vmapped.programs]
+                    try:
+                        arguments[job] = each.send(results.get(job))
+                    except StopIteration:
+                        succeeded.append(job)
+            loops, results = {job: loops[job] for job in arguments}, {}
+            sharing = [job for job in loops if job.programs is vmapped.programs]
             if sharing and can_vmap:
                 try:
-                    results = vmapped([arguments[trainer] for trainer in sharing])
-                    outputs = dict(zip(sharing, results, strict=True))
+                    stepped = vmapped([arguments[job] for job in sharing])
+                    results = dict(zip(sharing, stepped, strict=True))
                 except Exception as error:  # Separate steps will show which job is at fault.
                     _log.warning("Going on one by one, without vmap, after %s", one_line(error))
                     can_vmap = False
-
-            trainers = []
-            for trainer in arguments:
-                with guard(trainer.job), _closing_on_error(trainer):
-                    own_step = trainer.job.programs.step
-                    trainer.state, metrics = outputs.get(trainer) or own_step(*arguments[trainer])
-                    trainer.log(metrics)
-                    is_best = trainer.evaluate_if_due()
-                    trainer.save_if_due(is_best)
-                    if trainer.is_done:
-                        trainer.close()
-                        succeeded.append(trainer.job)
-                    else:
-                        trainers.append(trainer)
     return succeeded
-
-
-@contextlib.contextmanager
-def _closing_on_error(trainer: Trainer) -> Iterator[None]:
-    """Closes a job's logs as soon as it fails, while the others go on."""
-    with contextlib.ExitStack() as on_error:
-        on_error.push(trainer)
-        yield
-        on_error.pop_all()
 
 
 def _each(step: Callable, arguments: list[tuple]) -> list[Any]:

@@ -8,15 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tformer.config.experiment import flatten
+from tformer.config.experiment import Branch, flatten
 from tformer.config.fields import as_text
-from tformer.config.origin import Branch
 from tformer.devices.sharding import shardings
 from tformer.models.parameters import by_path
 from tformer.runs import checkpoints
 from tformer.runs.folder import RunFolder
-from tformer.tasks.finetuning import starting_params
-from tformer.training.adapting import Base
+from tformer.tasks.finetuning import Base, starting_params
 from tformer.training.job import Job
 from tformer.training.optimizers import for_new_betas, optimizer_for
 from tformer.training.step import TrainState, init_state
@@ -25,17 +23,26 @@ _log = logging.getLogger(__name__)
 
 
 def checkpoint_items(state: TrainState, tokens: int) -> dict[str, Any]:
-    """A checkpoint's items: `params` to use the model, and `training` for what a resume adds."""
+    """A checkpoint's items: `params` to use the model, and `training` for what a resume adds.
+
+    Under LoRA there is also the base, which all checkpoints of the run share.
+    """
     raw = {} if state.average is None else {"params": state.params}
     return {
         "params": state.weights,
         "training": {"optimizer": state.optimizer, "tokens": tokens, **raw},
+        **({checkpoints.BASE: state.base.params} if state.base else {}),
     }
 
 
 def state_after(job: Job, step: int) -> tuple[TrainState, int]:
     """The state after the run's start or a saved step, and the tokens trained on so far."""
-    experiment, shapes = job.experiment, job.programs.shapes
+    with job.loading_step():
+        return _state_after(job, step)
+
+
+def _state_after(job: Job, step: int) -> tuple[TrainState, int]:
+    experiment, shapes = job.experiment, dataclasses.replace(job.programs.shapes, base=None)
     if not step:
         return job.programs.init(job.keys[0], starting_params(experiment, job.mesh)), 0
     if (branch := experiment.origin.branch) and step == branch.step:
@@ -64,7 +71,7 @@ def log_start(job: Job) -> None:
     if job.programs.shapes.base:
         trained = sum(x.size for x in jax.tree.leaves(job.programs.shapes.params))
         _log.info("%sLoRA trains %s of them", job.label, f"{trained:,}")
-        if not (job.experiment.train.init_from or job.experiment.task):
+        if not (job.experiment.train.init_from or job.programs.shapes.base.merges):
             _log.warning("without train.init_from, the weights that LoRA freezes are random")
     if budget := job.experiment.train.budget:
         _log.info("%sBy %s, the run ends at step %d", job.label, budget, job.experiment.train.steps)
