@@ -37,7 +37,7 @@ def test_a_length_that_the_user_did_not_choose_may_not_drop_many_pairs(corpus):
         data=tformer.DataConfig(**corpus), tokenizer=recipe(corpus).tokenizer
     )
     for experiment in (recipe(corpus), by_default):
-        with pytest.raises(tformer.InputError, match="10 of the 100 .*max_length=151 keeps all"):
+        with pytest.raises(tformer.InputError, match="10 of the 100 .*max_length=151 to keep all"):
             tformer.text_task(experiment)
 
 

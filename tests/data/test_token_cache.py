@@ -12,7 +12,7 @@ from tformer import DataConfig, ModelConfig, TokenizerConfig
 from tformer.config.objectives import objective_spec
 from tformer.data import cache
 from tformer.data.corpus import Corpus, open_corpus
-from tformer.data.packing import pairs as packed_pairs
+from tformer.data.packing import examples
 from tformer.data.packing.bin_packing import pack
 from tformer.data.packing.documents import PackedDocuments
 from tformer.data.packing.pairs import PackedPairs
@@ -111,7 +111,7 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path, t
 def test_an_interrupted_build_is_not_taken_for_a_whole_one(tmp_path, tokenizer, monkeypatch):
     corpus = corpus_of(tmp_path, [("interrupted", "gestopt")])
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(packed_pairs, "write_rows", None)
+        patch.setattr(examples, "pack", None)
         PackedPairs(corpus, tokenizer, 16, True)
     batch = batch_of(PackedPairs(corpus, tokenizer, 16, True), 0, 1, 1)
     assert pairs_in(batch, tokenizer) == [("interrupted", "gestopt")]

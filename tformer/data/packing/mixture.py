@@ -9,9 +9,8 @@ from tformer.data.batches import Batch
 from tformer.data.cache import fingerprint
 from tformer.data.packing.documents import PackedDocuments
 from tformer.data.packing.examples import PackedExamples
-from tformer.data.packing.pairs import PackedPairs
 
-Packed = PackedPairs | PackedDocuments | PackedExamples
+Packed = PackedDocuments | PackedExamples
 
 
 class PackedMixture:
