@@ -175,3 +175,25 @@ def test_smollm2_has_the_ids_and_the_reply_of_transformers(tmp_path):
     )
     tformer.export(ours, tmp_path / "hf")
     assert open_theirs(tmp_path / "hf")[1].apply_chat_template(MESSAGES)["input_ids"] == whole
+
+
+def test_a_table_of_conversations_is_read_like_records(tmp_path):
+    spelt = json.dumps(MESSAGES[1:]).replace('"', '""')
+    table = f'system,messages\nbe brief,"{spelt}"\n'
+    [(cell,)] = read_corpus(tmp_path, "a.csv", table, sides=1, target="messages")
+    assert json.loads(cell) == MESSAGES
+    with pytest.raises(tformer.InputError, match="a.csv, row 1: .*--data.ignore=persona"):
+        read_corpus(tmp_path, "a.csv", table.replace("system", "persona"), 1, target="messages")
+
+
+def test_a_prompt_that_is_a_list_of_messages_is_refused_for_being_one(tmp_path):
+    text = 2 * lines({"prompt": MESSAGES[:2], "completion": MESSAGES[2:3]})
+    with pytest.raises(tformer.InputError, match="'prompt' holds a list.*one list.*messages"):
+        read_corpus(tmp_path, "a.jsonl", text, source="prompt", target="completion")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_conversations_that_are_all_switched_off_are_refused_for_that(tmp_path, count):
+    text = count * lines({"messages": MESSAGES, "label": False})
+    with pytest.raises(tformer.InputError, match="label.* turns each row off.*--data.ignore"):
+        read_corpus(tmp_path, "a.jsonl", text, sides=1)

@@ -139,3 +139,8 @@ def test_a_side_joins_columns_and_alpacas_input_is_never_lost(tmp_path, name):
 def test_a_column_may_have_a_plus_in_its_name(tmp_path):
     found = read_corpus(tmp_path, "a.csv", "a,b,a+b,c++\n1,2,3,4", source="a+b", target="c++")
     assert found == [("3", "4")]
+
+
+def test_a_file_of_one_row_of_ids_is_no_object_of_columns(tmp_path):
+    text = json.dumps({"input_ids": [7, 8, 9], "labels": [-100, 8, 9]})
+    assert read_corpus(tmp_path, "a.jsonl", text, sides=1) == [("~7 8 9",)]

@@ -15,7 +15,6 @@ from tformer.data.readers import locate
 from tformer.data.readers.columns import Columns, Example, UnnamedColumnError
 from tformer.data.readers.conversations import (
     Conversation,
-    is_conversation,
     opening,
     without_further_fields,
 )
@@ -175,8 +174,9 @@ def open_corpus(
             f"{whole.name} holds token ids, which train a model with one stack, and without "
             "prompts or labels: give those as text"
         )
-    if columns.conversation and config.reader_version > 1:
-        whole = _as_chat(whole, columns.conversation, columns.ignored or ())
+    holds_chat = bool(columns.conversation) and config.reader_version > 1 and _holds_chat(whole)
+    if split != "train" and whole.name.startswith("hf:"):
+        whole = whole.cached()
     most = config.max_rows if split == "train" else None
     if whole.mapped:
         mapped, key = (
@@ -196,8 +196,8 @@ def open_corpus(
             lack = "no text" if sides == 1 else "no row with text on both sides"
             lack = "no row with both text and a label" if labelled else lack
             raise InputError(
-                f"{whole.name} has {lack}. If a field such as train or weight turns each row off, "
-                "and means something else, name it with --data.ignore"
+                f"{whole.name} has {lack}. If a field such as train, weight or label turns each "
+                "row off, and means something else, name it with --data.ignore"
                 if columns.names and columns.ignored is not None
                 else f"{whole.name} has {lack}"
             )
@@ -212,6 +212,7 @@ def open_corpus(
         examples=examples,
         reading=reading,
         holds_ids=holds_ids,
+        holds_chat=holds_chat,
         labelled=labelled,
     )
 
@@ -254,25 +255,13 @@ def _implied_column(corpus: Corpus, config: DataConfig) -> str:
     return cached_json("columns", key, look) if _has_records(corpus, config) else ""
 
 
-def _as_chat(corpus: Corpus, column: str, ignored: tuple[str, ...]) -> Corpus:
-    """The corpus as conversations if its first cell is one, and otherwise unchanged.
-
-    The readers of records have checked their conversations. A table's cells are JSON text, and are
-    checked here.
-    """
+def _holds_chat(corpus: Corpus) -> bool:
+    """Whether the reader took the corpus's column for conversations."""
 
     def look() -> bool:
-        return is_conversation(next(filter(is_complete, corpus.examples()), [""])[0])
+        return isinstance(next(filter(is_complete, corpus.examples()), [""])[0], Conversation)
 
-    def examples() -> Iterator[Example]:
-        for number, (cell,) in enumerate(corpus.examples(), 1):
-            if is_complete((cell,)) and not isinstance(cell, Conversation):
-                location = f"{corpus.name}, row {number}"
-                cell = Conversation.of_record({column: cell}, column, location, ignored)
-            yield (cell,)
-
-    holds_chat = cached_json("columns", fingerprint(corpus.cache_key, "chat"), look)
-    return dataclasses.replace(corpus, examples=examples, holds_chat=True) if holds_chat else corpus
+    return cached_json("columns", fingerprint(corpus.cache_key, "chat"), look)
 
 
 def _has_records(corpus: Corpus, config: DataConfig) -> bool:
@@ -301,8 +290,7 @@ def _open(config: DataConfig, split: str, columns: Columns) -> Corpus:
     if name.startswith("hf:"):
         hub = HubSplit.parse(name, config).pinned(config)
         key = fingerprint(hub.identity(), columns.names, columns.count)
-        corpus = Corpus(name, key, lambda: hub.examples(columns), reading=(columns.ignored,))
-        return corpus if split == "train" else corpus.cached()
+        return Corpus(name, key, lambda: hub.examples(columns), reading=(columns.ignored,))
     return _open_files(config, split, columns)
 
 

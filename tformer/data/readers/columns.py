@@ -1,12 +1,11 @@
 """Which columns of a table or a record hold the text."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tformer.config.sections import DataConfig
 from tformer.data.readers.fields import (
-    SWITCHES,
     WEIGHTS,
     is_switched_off,
     unknown_fields,
@@ -20,7 +19,7 @@ Example = tuple[str, ...]  # A text alone, or a source and its target; then any 
 IDS = "input_ids"  # A column of this name holds token ids.
 CONVERSATIONS = ("messages", "conversations", "conversation")  # Such columns may hold chat.
 HEAD_ROWS = 100  # The header, or the columns of records, must show within this many rows.
-_OF_INSTRUCTIONS = ("input", "context", "system")  # These belong to the prompt beside them.
+OF_INSTRUCTIONS = ("input", "context", "system")  # These belong to the prompt beside them.
 
 
 class UnnamedColumnError(InputError):
@@ -106,6 +105,13 @@ class Columns:
             raise self.unnamed(header, origin)
         matches = self.matches(header, nested)
         for name, indices in zip(self.names, matches, strict=True):
+            has_parts = any(x.casefold().startswith(f"{name.casefold()}.") for x in header)
+            if nested and has_parts and not indices:
+                raise InputError(
+                    f"in {origin}, {name!r} holds a list or an object, and no text: choose among "
+                    f"{_listed(header)}. For chat, put all of a row's messages in one list, named "
+                    "messages, and name no column"
+                )
             if len(indices) != 1:
                 fault = "several columns named" if indices else "no column"
                 flag = " --data.label" if name == self.names[-1] else " --data.target"
@@ -120,7 +126,7 @@ class Columns:
         if self.ignored is None:
             return True
         if "instruction" in map(str.casefold, self.names):
-            for name in unknown_fields({x: others.get(x) for x in _OF_INSTRUCTIONS}, self.ignored):
+            for name in unknown_fields({x: others.get(x) for x in OF_INSTRUCTIONS}, self.ignored):
                 raise InputError(
                     f"{origin} has {name!r} beside its instruction: read both with "
                     f"--data.source=instruction+{name}, or pass --data.ignore={name}"
@@ -138,23 +144,6 @@ class Columns:
             f"say with {flags} where the text is in {origin}: by name, or by number from 1, among "
             f"{_listed(header)}"
         )
-
-
-def examples_in(
-    rows: Iterable[list[str]], header: Sequence[str], columns: Columns, origin: object
-) -> Iterator[Example]:
-    """The `columns` of each row that is not blank.
-
-    A missing cell is empty text, and so is each cell of a row that carries no loss.
-    """
-    indices = columns.find(header, origin, nested=False)
-    names = enumerate(() if columns.numbered else (x.strip().casefold() for x in header))
-    others = {x: at for at, x in names if x in SWITCHES + _OF_INSTRUCTIONS and at not in indices}
-    for cells in rows:
-        if "".join(cells).strip():
-            fields = {name: cells[at] for name, at in others.items() if at < len(cells)}
-            cells = cells if not fields or columns.carries_loss(fields, origin) else []
-            yield tuple(cells[index] if index < len(cells) else "" for index in indices)
 
 
 def warn_of_title(origin: object, header: str, above: Iterable[str]) -> None:

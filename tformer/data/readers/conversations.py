@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from tformer.data.readers.columns import CONVERSATIONS, IDS, Columns
 from tformer.data.readers.fields import (
     is_switched_off,
     unknown_fields,
@@ -36,12 +37,14 @@ class Conversation(str):
     def of_record(record: Any, column: str, location: str, ignored: Collection[str]) -> str:
         """The checked messages in a record's `column`, after the prompt in any `system` column.
 
-        The cell is blank if no reply carries loss.
+        The result is blank if the column is, or if no reply carries loss.
         """
         try:
             record, column = with_folded_keys(record), column.strip().casefold()
             if record.get(column) is None:
                 raise InputError(f"there is no {column!r}")
+            if isinstance(record[column], str) and not record[column].strip():
+                return ""
             if record.get("tools") not in (None, "", [], "[]") and "tools" not in ignored:
                 raise InputError("it has tools, which tformer does not pass to a template")
             messages = checked_messages(_parsed(record.pop(column)))
@@ -89,21 +92,30 @@ def _to_learn(message: dict[str, Any], ignored: Collection[str]) -> dict[str, An
     return {x: message[x] for x in message if x in kept} | ({"train": False} if is_off else {})
 
 
-def is_conversation(value: Any) -> bool:
-    """Whether a cell is meant as chat messages: any list, or text that opens like their JSON."""
-    return isinstance(value, list) or (isinstance(value, str) and bool(_SPELT_OUT.match(value)))
+def chat_column(record: Any, columns: Columns) -> str | None:
+    """The field of a record that holds the chat messages to read, well-formed or not, if any.
+
+    It is the one of `CONVERSATIONS` that the user named. If they named no column, it is any of
+    those in a record that has neither `text` nor token ids.
+    """
+
+    def holds_messages(name: str) -> bool:
+        if isinstance(value := fields.get(name), list):
+            return any(with_folded_keys(item).keys() & {"role", "from"} for item in value)
+        return isinstance(value, str) and bool(_SPELT_OUT.match(value))
+
+    fields = with_folded_keys(record)
+    if columns.count > 1 or (not columns.names and fields.keys() & {"text", IDS}):
+        return None
+    names = (x for x in CONVERSATIONS if not columns.names or x == columns.conversation)
+    return next(filter(holds_messages, names), None)
 
 
 def _parsed(value: Any) -> Any:
     try:
-        return json.loads(value) if isinstance(value, str) and is_conversation(value) else value
+        return json.loads(value) if isinstance(value, str) and _SPELT_OUT.match(value) else value
     except (ValueError, RecursionError) as error:
         raise InputError(f"its messages are not JSON ({one_line(error)})") from None
-
-
-def is_message(value: Any) -> bool:
-    """Whether a JSON value is meant as a chat message, be it well-formed or not."""
-    return bool(with_folded_keys(value).keys() & {"role", "from"})
 
 
 def checked_messages(messages: Any) -> Messages:

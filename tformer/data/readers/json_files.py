@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tformer.data.readers.columns import CONVERSATIONS, Columns, Example
-from tformer.data.readers.conversations import is_message
+from tformer.data.readers.columns import Columns, Example
+from tformer.data.readers.conversations import chat_column
 from tformer.data.readers.files import MOST_CHARACTERS, read_text
 from tformer.data.readers.records import MOST_NESTING, examples_of
 from tformer.errors import InputError
@@ -43,7 +43,9 @@ def _rows_inside(whole: Any, columns: Columns, path: Path) -> Iterable[Any] | No
     match whole:
         case {"columns": [*names], "data": [list(), *_] as rows}:
             return (dict(zip(names, row, strict=False)) for row in rows)
-        case dict() if any(_holds_messages(*item) for item in whole.items()):
+        case {"input_ids": [str(first_id), *_]} if first_id.isdecimal():
+            return None
+        case dict() if chat_column(whole, columns):
             return None
         case dict():
             parts = {key: x for key, x in whole.items() if isinstance(x, dict | list) and x}
@@ -72,15 +74,6 @@ def _rows_inside(whole: Any, columns: Columns, path: Path) -> Iterable[Any] | No
         index = dict.fromkeys(itertools.chain(*inner))
         return ({name: parts[name].get(key) for name in parts} for key in index)  # type: ignore[union-attr]
     return inner if is_table or are_named(first) else None
-
-
-def _holds_messages(name: str, value: Any) -> bool:
-    """Whether an object's field is a conversation, whose messages must not be taken for rows.
-
-    Unlike `is_conversation` it looks into the list, which under such a name may also hold rows.
-    """
-    is_named = name.strip().casefold() in CONVERSATIONS
-    return is_named and isinstance(value, list) and any(map(is_message, value))
 
 
 def _rows(path: Path, encoding: str, opening: re.Pattern) -> Iterator[tuple[int, Any]]:

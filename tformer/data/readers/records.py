@@ -1,20 +1,26 @@
-"""Examples from records with named fields, as JSON, Parquet and Hugging Face data sets have."""
+"""Examples from the records of JSON, Parquet or a Hugging Face data set, or a table's rows."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tformer.data.readers.columns import (
-    CONVERSATIONS,
     HEAD_ROWS,
     IDS,
+    OF_INSTRUCTIONS,
     Columns,
     Example,
     UnnamedColumnError,
 )
-from tformer.data.readers.conversations import Conversation, is_conversation
-from tformer.data.readers.fields import switch, unknown_fields, unread_error, with_folded_keys
+from tformer.data.readers.conversations import Conversation, chat_column
+from tformer.data.readers.fields import (
+    SWITCHES,
+    switch,
+    unknown_fields,
+    unread_error,
+    with_folded_keys,
+)
 from tformer.data.readers.files import MOST_CHARACTERS, seekable
 from tformer.errors import InputError
 
@@ -80,7 +86,8 @@ def examples_of(
         return row
 
     first = list(itertools.islice(records := iter(records), HEAD_ROWS))
-    records, chat = itertools.chain(first, records), _chat_column(first, columns)
+    records = itertools.chain(first, records)
+    chat = next(filter(None, (chat_column(record, columns) for _, record in first)), None)
     if chat and not columns.names:
         raise UnnamedColumnError(origin, "conversations", chat)
     if not columns.names and any(_masks_ids(record, columns.ignored) for _, record in first):
@@ -103,18 +110,24 @@ def examples_of(
         yield tuple(text(number, name, row.get(name)) for name in chosen)
 
 
-def _chat_column(records: list[tuple[int, Any]], columns: Columns) -> str | None:
-    """The column in which these records hold chat messages, if any.
+def examples_in(
+    rows: Iterable[list[str]], header: Sequence[str], columns: Columns, origin: object
+) -> Iterator[Example]:
+    """The `columns` of each row of a table that is not blank.
 
-    It is the column that the user named, or else one of `CONVERSATIONS` in a record that has
-    neither `text` nor token ids.
+    A missing cell is empty text, and so is each cell of a row that carries no loss.
     """
-    wanted = [columns.conversation] if columns.names else CONVERSATIONS * (columns.count == 1)
-    for cells in (with_folded_keys(record) for _, record in records):
-        if columns.names or not cells.keys() & {"text", IDS}:
-            for name in (name for name in wanted if name and is_conversation(cells.get(name))):
-                return name
-    return None
+    indices = columns.find(header, origin, nested=False)
+    rows = (row + [""] * (len(header) - len(row)) for row in rows if "".join(row).strip())
+    names = {} if columns.numbered else {x.strip().casefold(): at for at, x in enumerate(header)}
+    if columns.conversation:  # Any cell beside a conversation may matter, as a system prompt does.
+        records = ({name: row[at] for name, at in names.items() if name} for row in rows)
+        yield from examples_of(enumerate(records, 1), columns, origin, [])
+        return
+    others = [x for x in SWITCHES + OF_INSTRUCTIONS if x in names and names[x] not in indices]
+    for row in rows:
+        is_learned = not others or columns.carries_loss({x: row[names[x]] for x in others}, origin)
+        yield tuple(row[index] if is_learned else "" for index in indices)
 
 
 def _masks_ids(record: Any, ignored: Collection[str] | None) -> bool:

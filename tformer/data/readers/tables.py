@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tformer.config.sections import DataConfig
-from tformer.data.readers.columns import HEAD_ROWS, Columns, Example, examples_in, warn_of_title
+from tformer.data.readers.columns import HEAD_ROWS, Columns, Example, warn_of_title
 from tformer.data.readers.files import read_lines
 from tformer.data.readers.quoting import Row, plain_rows, quoted_rows, role_of_quotes, split_line
+from tformer.data.readers.records import examples_in
 from tformer.errors import InputError
 
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from tformer.data.readers.columns import HEAD_ROWS, Columns, Example, examples_in, warn_of_title
+from tformer.data.readers.columns import HEAD_ROWS, Columns, Example, warn_of_title
 from tformer.data.readers.files import seekable, warn_once
+from tformer.data.readers.records import examples_in
 from tformer.errors import InputError
 
 _RANGE = re.compile(rb'<(?:\w+:)?dimension ref="(?:\w+:)?([A-Z]+)(\d+)"')
