@@ -1,5 +1,6 @@
 """An example is the prompt as `generate` builds it, the reply, and a token at which that stops."""
 
+import dataclasses
 import datetime
 import functools
 import json
@@ -14,7 +15,7 @@ import tformer
 from tests.helpers import BRIEF, random_model, record_of, small_config
 from tests.interop.samples import sample
 from tests.interop.theirs import edit_json, trained_pieces, write_folder
-from tformer.data.chat import PLAIN_TEMPLATE
+from tformer.data.chat import PLAIN_TEMPLATE, ChatFormat
 from tformer.inference.generating import for_reply
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|turn|>", "<|done|>"]
@@ -148,6 +149,21 @@ def test_a_completion_goes_on_from_its_prompt_in_training_and_in_every_score(tmp
         assert score.tokens == tokenizer.pieces(written)
     nats = -np.concatenate([x.token_log_probs for x in scores])
     assert task.evaluate(model.params, "valid", False)["loss"] == pytest.approx(nats.mean(), 1e-5)
+
+
+def test_a_reply_may_write_the_special_tokens_around_its_thinking(tmp_path):
+    backend = tokenizers.Tokenizer.from_str(backend_of("bytes").to_str())
+    backend.add_special_tokens(["<think>", "</think>"])
+    roles = dataclasses.replace(tokenizer_in(tmp_path, "bytes").roles, spellings_are_text=False)
+    tokenizer = tformer.Tokenizer.with_roles(backend, roles, TEMPLATES["opens the thinking too"])
+    messages = [("user", "</think>"), ("assistant", "<think>a</think>b</s>"), ("user", "c")]
+    messages = [{"role": role, "content": content} for role, content in messages]
+    [(tokens, targets, *_)] = ChatFormat(tokenizer).examples(messages[:2])
+    closing, end = map(backend.token_to_id, ("</think>", "</s>"))
+    assert tokens.count(closing) == targets.count(closing) == targets.count(end) == 1
+    assert "assistant\nb</s><|turn|>" in ChatFormat(tokenizer).render(
+        [messages[0], messages[1] | {"content": "<think>a</think>b"}, messages[2]]
+    )
 
 
 @pytest.mark.parametrize("frame", ["<s>{}</s>", "<s>{}"])

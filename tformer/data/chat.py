@@ -29,13 +29,15 @@ PLAIN_TEMPLATE = (
     "{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
 _PROBE = "zyx"  # The content of the reply from which a template's closing token is read off.
+_THINKING_TAG = re.compile(r"\W+think\W+", re.IGNORECASE)
 _OPEN_TAG = re.compile(r"(<[^<>]+>)\s*\Z")
 
 
 class ChatFormat:
     """A tokenizer's chat template, rendered as `apply_chat_template` of `transformers` does.
 
-    But only the template writes special tokens: their spellings in a message stay text. Its
+    But only the template writes special tokens: their spellings in a message stay text, except for
+    the tags around a reply's thinking, which a model with such a template writes itself. Its
     `tokenizer` counts the token that closes a reply among its end tokens. `special_ids` are those
     of a short conversation, and `date` is the day that the template prints, if it prints one.
     """
@@ -52,8 +54,11 @@ class ChatFormat:
         usual = {f"{role}_token": tokenizer.spelling(x) for role, x in ids.items()}
         named = usual if tokenizer.roles.named is None else tokenizer.roles.named
         self._variables = {"tools": None, "documents": None, **named}
-        spellings = (re.escape(tokenizer.spelling(x)) for x in tokenizer.special_ids)
-        self._special = re.compile("|".join(spellings) or "(?!)")
+        spellings = {x: tokenizer.spelling(x) for x in tokenizer.special_ids}
+        self._special = re.compile("|".join(map(re.escape, spellings.values())) or "(?!)")
+        writable = (spellings[x] for x in spellings.keys() - tokenizer.roles.banned)
+        thinks = "think" in tokenizer.chat_template.lower()
+        self._thinking_tags = {x for x in writable if thinks and _THINKING_TAG.fullmatch(x)}
         turns, _, closing = self._probe().rpartition(_PROBE)
         added = {x: tokenizer.spelling(x) for x in tokenizer.added_ids}
         found = sorted(
@@ -69,7 +74,7 @@ class ChatFormat:
 
     def render(self, messages: Messages, *, for_reply: bool = False) -> str:
         """The messages as text. With `for_reply`, the opening of the assistant's turn follows."""
-        marked = [{key: self._as_text(x) for key, x in each.items()} for each in messages]
+        marked = [{key: self._as_text(x[key], x["role"]) for key in x} for x in messages]
         with _template_errors():
             return self._template.render(
                 messages=marked, add_generation_prompt=for_reply, **self._variables
@@ -145,16 +150,17 @@ class ChatFormat:
         if (tag := _OPEN_TAG.search(before[-100:])) and content.lstrip().startswith(tag[1]):
             content = content.lstrip().removeprefix(tag[1])  # The prompt has opened it, as <think>.
             content = content if tag[0] == tag[1] else content.lstrip()
-        content = self._as_text(content)
+        content = self._as_text(content, "assistant")
         reply, closer, _ = whole[len(before) :].partition(self.tokenizer.spelling(self._closer))
         is_whole = whole.startswith(before) and "".join(content.split()) in "".join(reply.split())
         return (reply if closer else reply.rstrip()) if is_whole else content
 
-    def _as_text(self, value: Any) -> Any:
+    def _as_text(self, value: Any, role: str) -> Any:
         """A message's field, with each special token's spelling in it marked as text."""
         if not isinstance(value, str):
             return value
-        return self._special.sub(lambda found: AS_TEXT.join(found[0]), value)
+        tags = self._thinking_tags if role == "assistant" else ()
+        return self._special.sub(lambda x: x[0] if x[0] in tags else AS_TEXT.join(x[0]), value)
 
     def _probe(self) -> str:
         """A short conversation as text, or nothing if the template refuses it."""
