@@ -3,6 +3,7 @@ import gzip
 import json
 import random
 import re
+import textwrap
 
 import numpy as np
 import pytest
@@ -79,6 +80,11 @@ def around(before, prompt, reply):
     return {"messages": [*before, *chat(prompt, str(reply))["messages"]]}
 
 
+def masked(prompt, reply):
+    ids = [*map(ord, f"{prompt}{reply}")]
+    return {"input_ids": ids, "labels": [-100] * len(prompt) + ids[len(prompt) :]}
+
+
 # For each form of data: its rows about a key, the settings that read them, and the encoder layers.
 FORMS = {
     "pairs": (lambda key, n: [{"q": key, "a": f"{n}"}], {"source": "q", "target": "a"}, 1),
@@ -88,6 +94,7 @@ FORMS = {
     "greeted": (lambda key, n: [around(chat("Hi", "Yes?")["messages"], key, n)], {}, 0),
     "briefed": (lambda key, n: [around([{"role": "system", "content": key}], "Go.", n)], {}, 0),
     "labels": (lambda key, n: [{"text": key, "label": f"{n % 2}"}], {"label": "label"}, 0),
+    "masked ids": (lambda key, n: [masked(key, n), masked(key, n + 1)], {}, 0),
     "texts": (lambda key, n: [{"text": key}], {}, 0),
     "documents": (lambda key, n: [{"text": f"{n}\n{key * 5}\n{n}"}], {}, 0),
     "running text": (lambda key, n: [f"{key * 5}\n"], {}, 0),
@@ -113,6 +120,8 @@ def keys_in(parts):
     """How often the texts or the ids of these parts spell each key."""
     texts = [cell for _, x in parts.values() for example in x.examples() for cell in example]
     arrays = [ids for _, x in parts.values() if x.mapped for ids in x.mapped.arrays]
+    if all(x.holds_ids for _, x in parts.values()):
+        arrays += [map(int, cell.replace("~", "").split()) for cell in texts]
     text = " ".join([*texts, *("".join(map(chr, ids)) for ids in arrays)])
     return collections.Counter(re.findall(r"<key \d+>", text.lower()))
 
@@ -174,8 +183,60 @@ def test_a_list_of_short_lines_is_left_out_if_most_of_it_is_in_the_training_text
     assert text_of(tmp_path, "train", valid="valid.txt") == "".join(names)
 
 
-def test_keep_overlap_holds_out_some_replies_to_a_prompt_that_all_share(tmp_path):
-    name = write_rows(tmp_path / "a", [chat("Tell a joke.", f"Joke {n}") for n in range(40)])
+def prose(seed, words=300):
+    draws = random.Random(seed)
+    return " ".join("".join(draws.choices("abcdefg", k=draws.randint(2, 8))) for _ in range(words))
+
+
+def test_a_passage_is_left_out_however_its_lines_are_broken_and_indented(tmp_path):
+    kept, scored = f"{prose(0)}.", f"X{prose(1, 60)}X"
+    (tmp_path / "books").write_text(f"{kept}{textwrap.fill(scored, 70)}:{kept}\n")
+    (tmp_path / "valid.txt").write_text(textwrap.fill(scored, 50, subsequent_indent="   "))
+    assert text_of(tmp_path, "train", valid="valid.txt") == f"{kept}:{kept}\n"
+
+
+@pytest.mark.parametrize("copies, stays", [(1, False), (10, False), (11, True)])
+def test_a_passage_that_the_scored_text_repeats_stays_only_if_training_has_it_often(
+    tmp_path, copies, stays
+):
+    passage = prose("passage", 40)
+    (tmp_path / "books").write_text("".join(f"{prose(n)}<{passage}>" for n in range(copies)))
+    (tmp_path / "valid.txt").write_text("".join(f"{n}({passage})" for n in range(3)))
+    assert text_of(tmp_path, "train", valid="valid.txt").count(passage) == copies * stays
+
+
+def test_padding_that_both_arrays_have_is_no_overlap(tmp_path):
+    for name, ids in {"a": np.arange(1, 500), "b": np.arange(500, 900)}.items():
+        np.save(tmp_path / f"{name}.npy", np.pad(ids, 150))
+    data = DataConfig(dir=str(tmp_path), train="a.npy", valid="b.npy")
+    corpus = open_corpus_of(Experiment(model=small_config(encoder_layers=0), data=data), "train")
+    assert len(corpus.mapped) == 799
+
+
+def test_a_question_that_opens_a_chat_on_one_side_is_no_later_turn_on_the_other(tmp_path):
+    def asking(*questions):
+        return {"messages": [x for y in questions for x in chat(y, "so")["messages"]]}
+
+    kept = [asking(f"Topic {n}", "Go on.", "Thanks!") for n in range(11)]
+    lost = [asking("Topic", "More?", "who wrote EMMA?"), asking("Who wrote Ulysses?")]
+    scored = [asking("Who wrote Emma?"), asking("Books", "Go on.", "Who wrote Ulysses?")]
+    train = write_rows(tmp_path / "a", kept + lost)
+    valid = write_rows(tmp_path / "b", [*scored, asking("Thanks!")])
+    data = DataConfig(dir=str(tmp_path), train=train, valid=valid)
+    corpus = open_corpus_of(Experiment(model=small_config(encoder_layers=0), data=data), "train")
+    assert [{"messages": json.loads(cell)} for (cell,) in corpus.examples()] == kept
+
+
+def test_rows_of_ids_that_mask_only_their_start_token_share_no_prompt(tmp_path):
+    name = write_rows(tmp_path / "a", [masked("^", f"text {n}") for n in range(40)])
+    data = DataConfig(dir=str(tmp_path), train=name)
+    splits = open_splits(Experiment(model=small_config(encoder_layers=0), data=data))
+    assert [len([*x[""].corpus.examples()]) for x in splits.values()] == [38, 2]
+
+
+@pytest.mark.parametrize("row", [chat, masked])
+def test_keep_overlap_holds_out_some_replies_to_a_prompt_that_all_share(tmp_path, row):
+    name = write_rows(tmp_path / "a", [row("Tell a joke.", f"Joke {n}") for n in range(40)])
     data = DataConfig(dir=str(tmp_path), train=name, keep_overlap=True)
     splits = open_splits(Experiment(model=small_config(encoder_layers=0), data=data))
     assert [len([*x[""].corpus.examples()]) for x in splits.values()] == [38, 2]

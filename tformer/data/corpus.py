@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tformer.data.readers import locate
 from tformer.data.readers.columns import Columns, Example, UnnamedColumnError
 from tformer.data.readers.conversations import (
     Conversation,
-    opening,
+    prompts_in,
     without_further_fields,
 )
 from tformer.data.readers.documents import read_documents
@@ -31,6 +32,8 @@ from tformer.errors import ConfigError, InputError
 
 _READER_VERSION = 3  # Part of every cache's key: raise it when the same file reads differently.
 _MOST_SEQUELS = 10  # A first message that goes on in more ways, like "Hi", tells no chat apart.
+# In a row of ids, a stretch that carries no loss. A single id, such as a start token, is no prompt.
+_MASKED_PROMPT = re.compile(r"~\d+(?: ~\d+)+")
 
 _GENERATED = {f"numbers:{split}": split for split in ("train", "valid", "test")}
 _FORMATS = {
@@ -85,15 +88,28 @@ class Corpus:
             return (without_further_fields(example[0]),)
         return example[:-1] if self.labelled else example
 
-    def keys(self, example: Example) -> list[str]:
-        """What the model is given: the source, the prompt or the only text.
+    def prompts(self, example: Example) -> tuple[list[str], list[str]]:
+        """What the model is given in an example: any system prompts, and each turn's prompt.
 
-        A conversation has two keys, its first message alone and with what stands around that.
+        Only a conversation and a row of ids that opens with a masked prompt have turns. Any other
+        example has one prompt, which is its source or its only text.
         """
-        if not (self.holds_chat and example[0]):
-            return [folded(example[0])]
-        first, around = map(folded, opening(example[0]))
-        return [first, f"{first}\0{around}"]
+        if self.holds_chat and example[0]:
+            return prompts_in(example[0])
+        if self.holds_ids and _MASKED_PROMPT.match(example[0]):
+            return [], _MASKED_PROMPT.findall(example[0])
+        return [], [example[0]]
+
+    def keys(self, example: Example) -> list[str]:
+        """The texts by which an example is known again, as a rule only its first prompt.
+
+        Where there can be turns, a second key has the system prompts and the second prompt too.
+        """
+        systems, (first, *later) = self.prompts(example)
+        if first == example[0]:
+            return [folded(first)]
+        around = folded("\0".join([*systems, *later[:1]]))
+        return [folded(first), f"{folded(first)}\0{around}"]
 
     def key(self, example: Example) -> str:
         """The one of its `keys` by which an example is held out and left out of training."""
@@ -109,9 +125,14 @@ class Corpus:
 
         return set(cached_json("openings", self.cache_key, search))
 
+    @property
+    def has_turns(self) -> bool:
+        """Whether one text may hold both prompts and replies: as messages, or as masked ids."""
+        return self.holds_chat or self.holds_ids
+
     def is_document(self, example: Example) -> bool:
         """Whether the example is a lone text, of which a part can be left out."""
-        return not (len(example) > 1 or self.holds_chat or self.holds_ids)
+        return not (len(example) > 1 or self.has_turns)
 
     @property
     def cache_key(self) -> str:

@@ -3,6 +3,7 @@
 One rule serves every form of data: scored text has keys, and training loses what has one of them.
 
 - An example's key is what the model is given, which `Corpus.key` says. A pair's reverse is one too.
+- A prompt that opens a conversation on one side is a key in any later turn on the other side.
 - Running text and arrays of ids have no such examples. So in any document or array each long
   passage is a key, and so is each line that is no common phrase.
 """
@@ -16,10 +17,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tformer.data.cache import cached_json, fingerprint
 from tformer.data.corpus import Corpus, is_complete
 from tformer.data.normalizing import folded
-from tformer.data.passages import Passages
 from tformer.data.readers.columns import Example
 from tformer.data.readers.id_files import MappedIds
 from tformer.errors import InputError
@@ -28,6 +30,17 @@ _LINE = re.compile(r".+\n?")
 _LONG = 32  # A shorter line may recur by chance, unless it is a whole example.
 _COMMON = 10  # A line that training has more often is a common phrase (Brown et al., 2020).
 _LEAST_SHARE = 0.25  # If less of the training text remains, the overlap is hardly an accident.
+_WIDTH = (
+    100  # The least length of a passage. Chance explains no match of so many characters or ids.
+)
+_MOST_REPEATS = 2  # What the scored text has more often may be a licence, or padding.
+_AT_ONCE = 2**16
+_MARGIN = 20 * _WIDTH  # How far a passage may reach past the part in which it starts.
+_BASE = 0x9E3779B97F4A7C15
+_SIEVE_BITS = 22
+_IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])  # No later character is one.
+
+Units = str | MappedIds  # Characters, or token ids.
 
 
 class Match(NamedTuple):
@@ -84,18 +97,17 @@ class Scored:
         found = [each for corpus in trained for each in self._search(corpus, False, False)[0]]
         keys = {(match.split, key) for match, key in found if match.is_whole}
         lines = {x for match, text in found if not match.is_whole for x in text.splitlines()}
-        examples = sum(self._keys[split].examples[key] for split, key in keys)
+        examples = sum(self._keys[split].examples[key] or 1 for split, key in keys)
         return examples + len({*map(folded, lines)} - {""})
 
     def _search(
         self, train: Corpus, whole: bool, repeats: bool
     ) -> tuple[list[tuple[Match, str]], int]:
         """Each match with its key or its text, and the corpus's size in characters or ids."""
+        passages = {} if whole else {x: y.passages(train) for x, y in self._keys.items()}
         if ids := train.mapped:
-            spans = (
-                (x, split) for split, y in self._keys.items() for x in y.passages.spans_in(ids)
-            )
-            return [(Match(0, *span, split), str(span)) for span, split in spans], len(ids)
+            shares = ((span, split) for split in passages for span in passages[split].spans_in(ids))
+            return [(Match(0, *span, split), str(span)) for span, split in shares], len(ids)
         found, earlier, total = [], set[bytes](), 0
         lines = collections.defaultdict[tuple[str, str], list[tuple[Match, bool]]](list)
         for index, example in enumerate(train.examples()):
@@ -103,23 +115,23 @@ class Scored:
                 continue
             total += (size := sum(map(len, example)))
             keys = _compared(key := train.key(example)), *_whole_pair(train.texts(example))
-            hits = [(x, each) for x, y in self._keys.items() for each in keys if each in y.examples]
+            hits = [(x, each) for x, y in self._keys.items() for each in keys if each in y.asked]
             if repeats:
                 digest = hashlib.blake2b(key.encode(), digest_size=16).digest()
                 hits += [("repeats", "")] * (digest in earlier)
                 earlier.add(digest)
             found += [(Match(index, 0, size, split, True), key) for split, key in hits[:1]]
-            if hits or whole or not train.is_document(example):
-                continue
-            for split, known in self._keys.items():
-                passages = known.passages.spans_in(text := example[0])
-                found += [(Match(index, *x, split), text[slice(*x)]) for x in passages]
-                for span, line, is_telling in known.lines_in(text):
+            for split, known in () if hits or whole else self._keys.items():
+                if is_document := train.is_document(example):
+                    spans = passages[split].spans_in(text := example[0])
+                    found += [(Match(index, *x, split), text[slice(*x)]) for x in spans]
+                for span, line, is_telling in known.lines_in(train, example):
+                    match = Match(index, *span, split, is_whole=not is_document)
                     if len(lines[split, line]) <= _COMMON:
-                        lines[split, line].append((Match(index, *span, split), is_telling))
+                        lines[split, line].append((match, is_telling))
         # Short lines are no chance either, if they make up most of a split, as in a list of names.
-        shared = collections.Counter(split for split, _ in lines)
-        copied = {x for x in shared if 2 * shared[x] > len(self._keys[x].lines)}
+        counts = collections.Counter(split for split, _ in lines)
+        copied = {x for x in counts if 2 * counts[x] > len(self._keys[x].lines)}
         for (split, line), places in lines.items():
             if len(places) <= _COMMON:
                 found += [(x, line) for x, is_telling in places if is_telling or split in copied]
@@ -173,9 +185,22 @@ class _Keys:
         )
         return collections.Counter(itertools.chain.from_iterable(keys))
 
-    def lines_in(self, text: str) -> Iterator[tuple[tuple[int, int], str, bool]]:
-        """The span and the key of each line that these corpora have too, and whether it tells."""
-        for found in _LINE.finditer(text):
+    @functools.cached_property
+    def asked(self) -> set[str]:
+        """The keys of the examples, and those of the prompts in their later turns."""
+        return {*self.examples}.union(*itertools.starmap(_later_prompts, self._rows))
+
+    def lines_in(
+        self, train: Corpus, example: Example
+    ) -> Iterator[tuple[tuple[int, int], str, bool]]:
+        """The lines of a training document, or the later prompts of a chat, that are keys here.
+
+        Each comes as the span to leave out, its key, and whether it is too telling to be chance.
+        """
+        text = example[0]
+        for prompt in filter(self.examples.get, _later_prompts(train, example)):
+            yield (0, len(text)), prompt, True
+        for found in _LINE.finditer(text) if train.is_document(example) else ():
             if (line := _compared(found[0])) in self.examples or line in self.lines:
                 is_whole = line in self.examples or found[0] == text
                 yield found.span(), line, is_whole or len(line) >= _LONG
@@ -186,11 +211,83 @@ class _Keys:
         texts = (text for x, row in self._rows for text in (x.keys(row)[0], *x.texts(row)[1:]))
         return {_compared(line) for text in texts for line in text.split("\n")} - {""}
 
+    def passages(self, train: Corpus) -> "_Passages":
+        """The passages of these corpora, but for those that both they and `train` repeat often."""
+        hashes, counts = self._passage_counts
+        repeated = _Passages(hashes[counts > _MOST_REPEATS])
+        seen = np.zeros(len(repeated.hashes), int)
+        for units in _documents(train) if len(seen) else ():
+            for indices, _, _ in repeated.found_in(units):
+                np.add.at(seen, indices, 1)
+        return _Passages(np.setdiff1d(hashes, repeated.hashes[seen > _COMMON], assume_unique=True))
+
     @functools.cached_property
-    def passages(self) -> Passages:
-        """The passages of the documents and the arrays."""
-        texts = dict.fromkeys(row[0] for x, row in self._rows if x.is_document(row))
-        return Passages([*texts, *(x.mapped for x in self._corpora if x.mapped)])
+    def _passage_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sorted hashes of the passages in the documents and arrays, and the count of each."""
+        different = dict.fromkeys(units for x in self._corpora for units in _documents(x))
+        parts = [hashes for units in different for hashes, _ in _hashes(units)]
+        return np.unique(np.concatenate([np.zeros(0, np.uint64), *parts]), return_counts=True)
+
+
+class _Passages:
+    """Finds passages in texts or in arrays of ids, by their sorted `hashes`."""
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self.hashes = hashes
+        # Nearly every other passage fails this test of its first bits, far quicker than a search.
+        self._sieve = np.zeros(2**_SIEVE_BITS, bool)
+        self._sieve[hashes >> 64 - _SIEVE_BITS] = True
+
+    def found_in(self, units: Units) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """In parts, each passage that is found: its index in `hashes`, its start and its stop."""
+        for hashes, places in _hashes(units) if len(self.hashes) else ():
+            at = np.flatnonzero(self._sieve.take(hashes >> 64 - _SIEVE_BITS))
+            nearest = self.hashes.searchsorted(hashes[at])
+            is_known = self.hashes.take(nearest, mode="clip") == hashes[at]
+            yield nearest[is_known], places[at[is_known]], places[at[is_known] + _WIDTH]
+
+    def spans_in(self, units: Units) -> Iterator[tuple[int, int]]:
+        """The start and the stop of each stretch that consists of these passages."""
+        for _, starts, stops in self.found_in(units):
+            gaps = np.flatnonzero(starts[1:] > stops[:-1])
+            firsts, lasts = [*starts[:1], *starts[gaps + 1]], [*stops[gaps], *stops[-1:]]
+            yield from zip(map(int, firsts), map(int, lasts), strict=True)
+
+
+def _hashes(units: Units) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """In parts, a polynomial hash of the passage at each unit, and the places of the units' bounds.
+
+    In a text, any stretch of white space is one unit, so it does not matter how lines are broken.
+    """
+    for start in range(0, len(units) - _WIDTH + 1, _AT_ONCE):
+        stop = min(len(units), start + _AT_ONCE + _MARGIN)
+        places = np.arange(start, stop + 1)
+        if isinstance(units, str):
+            codes = np.frombuffer(units[start:stop].encode("utf-32-le"), "<u4")
+            is_space = _IS_SPACE.take(codes, mode="clip")
+            is_first = ~(is_space & np.append(False, is_space[:-1]))
+            parts = [np.where(is_space, ord(" "), codes)[is_first]]
+            places = places[np.append(is_first, True)]
+        else:
+            parts = [*units.between(start, stop).arrays]
+        hashes, covered = np.concatenate(parts, dtype=np.uint64, casting="unsafe"), 1
+        while covered < _WIDTH:
+            step = min(covered, _WIDTH - covered)
+            hashes = hashes[:-step] * np.uint64(pow(_BASE, step, 2**64)) + hashes[step:]
+            covered += step
+        yield hashes[: places.searchsorted(start + _AT_ONCE)], places
+
+
+def _documents(corpus: Corpus) -> Iterator[Units]:
+    """What a corpus has that passages can be cut from: its array of ids, or its lone texts."""
+    if corpus.mapped:
+        yield corpus.mapped
+    yield from (x[0] for x in itertools.takewhile(corpus.is_document, corpus.examples()))
+
+
+def _later_prompts(corpus: Corpus, example: Example) -> set[str]:
+    """The keys of an example's prompts after its first turn."""
+    return {*map(_compared, corpus.prompts(example)[1][1:])} - {""}
 
 
 def _compared(text: str) -> str:

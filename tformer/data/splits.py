@@ -70,7 +70,7 @@ def split_training_text(experiment: Experiment, named: Scored) -> dict[str, Corp
         return _split_text(without(whole, copies), without(first, copies), data.held_out)
     if data.reader_version == 1:
         return _split_rows(whole, first, data.held_out, lambda row: row[0].strip().casefold())
-    if whole.holds_chat and data.keep_overlap:  # Its prompts may then be on both sides.
+    if whole.has_turns and data.keep_overlap:  # Its prompts may then be on both sides.
         whole, first = (
             dataclasses.replace(x, reading=(*x.reading, "whole")) for x in (whole, first)
         )
@@ -130,8 +130,8 @@ def _split_rows(
         owners, entangled, order = dict[str, str](), set[str](), dict[str, int]()
         for row, source in zip(rows, keys := [*map(key, rows)], strict=True):
             texts = whole.texts(row)
-            texts = (folded(texts[0]),) if whole.holds_chat else (source, *map(key, zip(texts[1:])))
-            # Sources are drawn by a hash, which for a conversation is that of all its text.
+            texts = (folded(texts[0]),) if whole.has_turns else (source, *map(key, zip(texts[1:])))
+            # Sources are drawn by a hash, which for a row with turns is that of all its text.
             order.setdefault(source, zlib.crc32(texts[0].encode()))
             for text in texts:
                 if (owner := owners.setdefault(text, source)) != source:

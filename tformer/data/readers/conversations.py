@@ -71,12 +71,12 @@ def learned_turns(messages: Messages) -> list[int]:
     return [at for at in replies if messages[at].get("train", True)]
 
 
-def opening(cell: str) -> tuple[str, str]:
-    """The user's first message, and what stands around it: any system prompt, and their second."""
+def prompts_in(cell: str) -> tuple[list[str], list[str]]:
+    """The system prompts and the user's messages in a conversation, which a cell holds as JSON."""
     messages = json.loads(cell)
     asked = [x["content"] for x in messages if x["role"] == "user"] or [messages[0]["content"]]
     systems = [x["content"] for x in messages if x["role"] in ("system", "developer")]
-    return asked[0], "\0".join([*systems, *asked[1:2]])
+    return systems, asked
 
 
 def without_further_fields(cell: str) -> str:
