@@ -305,3 +305,24 @@ def test_two_seeds_are_said_to_give_a_wide_interval(tmp_path, seeds, is_told):
     assert (
         "With two seeds" in tformer.report(tmp_path, baseline="learning_rate=0.1").text
     ) == is_told
+
+
+def test_a_report_replaces_its_files_whatever_they_say(runs, monkeypatch):
+    monkeypatch.setattr("tformer.reports.notes.remarks", lambda *_: ["In other words."])
+    monkeypatch.setattr("tformer.reports.reporting.to_html", lambda *_: "<p>Another page</p>\n")
+    for _ in range(2):
+        tformer.report(runs)
+
+
+def test_a_report_replaces_the_files_of_a_release_that_stamped_none(runs):
+    earlier = {
+        "table.csv": "rank,valid.loss,runs,causes\n1,2.0,a,\n",
+        "table.md": "| rank |\n\n- Metrics are the mean ± standard error\n",
+        "table.tex": "% Needs the package booktabs.\n% Metrics are the mean ± standard error\n",
+        "index.html": '<select aria-label="Colour of the curves">',
+    }
+    (runs / "report").mkdir()
+    for name, text in earlier.items():
+        (runs / "report" / name).write_text(text, "utf-8")
+    tformer.report(runs)
+    assert all("0.2/0" in (runs / "report" / name).read_text("utf-8") for name in earlier)

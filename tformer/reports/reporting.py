@@ -18,8 +18,11 @@ from tformer.reports.significance import bootstrap_p_values
 from tformer.reports.summaries import AXES, summarise
 from tformer.runs.storage import StoragePath, storage_path, write_whole
 
-# Patterns that tell the files of a report, of any version, from the user's own files.
-_MARKS = {
+# A report's files end in this comment, by which they are told from files of the user's own.
+_STAMP = "Written by tformer report"
+_COMMENTS = {"table.md": "\n<!-- {} -->\n", "table.tex": "% {}\n", "index.html": "\n<!-- {} -->\n"}
+# How to know the files that lack it: CSV, which has no comments, and those of tformer 0.1 and 0.2.
+_UNSTAMPED = {
     "table.csv": r"\Arank,.*,runs,causes\n",
     "table.md": r"\n- Metrics are the mean",
     "table.tex": r"\A% Needs the package booktabs\.\n% Metrics are the mean",
@@ -89,7 +92,7 @@ def report(
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        write_whole(folder / name, text)
+        write_whole(folder / name, text + _COMMENTS.get(name, "").format(_STAMP))
     _log.info("Wrote %s in %s", ", ".join(files), folder)
     for record, row in zip(rows, comparison.rows, strict=True):
         record["folders"] = [str(run.path) for run in row.runs]
@@ -98,8 +101,8 @@ def report(
 
 def check_report_folder(folder: StoragePath) -> None:
     """Refuses a folder in which a report would replace a file that is not an earlier report's."""
-    for name, mark in _MARKS.items():
-        check_replaceable(folder / name, mark)
+    for name, pattern in _UNSTAMPED.items():
+        check_replaceable(folder / name, rf"{_STAMP}\W*\Z|{pattern}")
 
 
 def _long_table(rows: list[Row]) -> dict[str, np.ndarray]:
