@@ -4,10 +4,9 @@ import shlex
 from collections.abc import Mapping
 
 from tformer.reports.comparison import Comparison, Row
-from tformer.reports.effects import explained_shares
 from tformer.reports.scaling import Law, Scaling
 from tformer.reports.settings import GROUP
-from tformer.reports.significance import CONFIDENCE, MOST_BOOTSTRAPPED, difference
+from tformer.reports.significance import CONFIDENCE, MOST_BOOTSTRAPPED, difference, explained_shares
 from tformer.reports.summaries import Found
 from tformer.reports.tables import large, shown_path
 

@@ -10,10 +10,10 @@ import numpy as np
 from tformer.config.fields import as_text
 from tformer.config.ranking import is_number
 from tformer.reports.comparison import Comparison, Row
-from tformer.reports.effects import explained_shares
 from tformer.reports.formats import printable
 from tformer.reports.scaling import Scaling
 from tformer.reports.settings import GROUP
+from tformer.reports.significance import explained_shares
 from tformer.reports.summaries import AXES, Summary
 from tformer.reports.tables import Column
 

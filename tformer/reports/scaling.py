@@ -11,7 +11,7 @@ import numpy as np
 from tformer.config.ranking import Ranking
 from tformer.reports.comparable import fair_ranking
 from tformer.reports.comparison import Comparison, Row
-from tformer.reports.significance import margin
+from tformer.reports.significance import CONFIDENCE
 
 _SAME_BUDGET = 1.1  # Rows share a budget if their FLOPs differ by at most this factor.
 _LEAST_SPREAD = 1.5  # A budget's largest size must be at least this many times its smallest.
@@ -120,35 +120,27 @@ def _budget(alike: list[Point]) -> Budget | None:
     if len(points) < 3 or points[-1].parameters < _LEAST_SPREAD * points[0].parameters:
         return None
     best, losses = min(points, key=lambda x: x.loss), [x.loss for x in points]
-    flops, sizes, tokens = np.log([(x.flops, x.parameters, x.tokens) for x in points]).T
+    flops = statistics.geometric_mean(x.flops for x in points)
+    sizes, tokens = np.log([(x.parameters, x.tokens) for x in points]).T
     parabola = np.polyfit(sizes, losses, 2)
     lowest = -parabola[1] / (2 * parabola[0]) if parabola[0] > 0 else math.nan
     if best in (points[0], points[-1]) or not sizes[0] < lowest < sizes[-1]:
         is_small = best is points[0] or (best is not points[-1] and losses[0] < losses[-1])
         edge = "smallest" if is_small else "largest"
-        return Budget(
-            math.exp(flops.mean()), best.parameters, best.tokens, best.loss, edge, points, []
-        )
+        return Budget(flops, best.parameters, best.tokens, best.loss, edge, points, [])
     seen, loss = np.interp(lowest, sizes, tokens), float(np.polyval(parabola, lowest))
-    return Budget(
-        math.exp(flops.mean()),
-        math.exp(lowest),
-        math.exp(seen),
-        loss,
-        None,
-        points,
-        parabola.tolist(),
-    )
+    return Budget(flops, math.exp(lowest), math.exp(seen), loss, None, points, parabola.tolist())
 
 
 def _law(budgets: list[Budget], name: str) -> Law | None:
     """Fits a power law to the budgets' "parameters" or "tokens", by least squares in log space."""
     if len(budgets) < 2:
         return None
-    x, y = np.log([(each.flops, getattr(each, name)) for each in budgets]).T
-    slope, offset = np.polyfit(x, y, 1).tolist()
-    if not (freedom := len(budgets) - 2):
-        return Law(slope, None, None, math.exp(offset))
-    variance = np.sum((y - slope * x - offset) ** 2) / freedom / np.sum((x - x.mean()) ** 2)
-    reach = margin(math.sqrt(variance), freedom)
-    return Law(slope, slope - reach, slope + reach, math.exp(offset))
+    from scipy import stats
+
+    fit = stats.linregress(*np.log([(each.flops, getattr(each, name)) for each in budgets]).T)
+    slope, coefficient = float(fit.slope), math.exp(fit.intercept)
+    if len(budgets) == 2:
+        return Law(slope, None, None, coefficient)
+    reach = float(fit.stderr * stats.t.ppf((1 + CONFIDENCE) / 2, len(budgets) - 2))
+    return Law(slope, slope - reach, slope + reach, coefficient)

@@ -1,10 +1,14 @@
-"""Whether a row's difference from the baseline is real: over seeds, and over the scored lines."""
+"""What in a comparison is more than chance: differences from the baseline, and fields' effects."""
 
 import math
 import statistics
 from typing import NamedTuple
 
+import numpy as np
+
+from tformer.config.ranking import is_number
 from tformer.reports.comparison import Comparison, Row
+from tformer.reports.settings import GROUP
 from tformer.reports.summaries import Summary
 
 CONFIDENCE = 0.95
@@ -12,6 +16,7 @@ MOST_BOOTSTRAPPED = 20  # Rows. Each takes about half a second for a thousand li
 # The tokenizers of `data.bleu_tokenizer`. Any other name in a file could make sacreBLEU download.
 _BLEU_TOKENIZERS = {f"tok:{name}" for name in ("13a", "intl", "zh", "char", "none")}
 _MOST_LINES = 20_000  # sacreBLEU holds all of its resamples at once.
+_MOST_VALUES = 8  # A numeric field with more values, as in a random search, is cut into quartiles.
 
 
 class Difference(NamedTuple):
@@ -44,17 +49,36 @@ def difference(comparison: Comparison, row: Row) -> Difference | None:
         freedom = 1 / sum(((x.error or 0) / error) ** 4 / (x.runs - 1) for x in (own, theirs))
     if error <= 1e-9 * abs(mean):  # With no spread, as a coarse metric may have, t is undefined.
         return Difference(mean, 0.0, paired=paired)
-    from scipy import special
+    from scipy import stats
 
-    reach, p = margin(error, freedom), 2 * float(special.stdtr(freedom, -abs(mean) / error))
-    return Difference(mean, error, mean - reach, mean + reach, p, paired)
+    low, high = map(float, stats.t.interval(CONFIDENCE, freedom, mean, error))
+    p = 2 * float(stats.t.sf(abs(mean) / error, freedom))
+    return Difference(mean, error, low, high, p, paired)
 
 
-def margin(error: float, freedom: float) -> float:
-    """Half the width of a confidence interval, by Student's t."""
-    from scipy import special
+def explained_shares(comparison: Comparison) -> dict[str, float | None]:
+    """For each field, the share of the variance in the rows' ranks that it explains; largest first.
 
-    return error * float(special.stdtrit(freedom, (1 + CONFIDENCE) / 2))
+    The share is Kelley's ε², which subtracts what chance explains. Using ranks keeps a diverged run
+    from dominating it. It is None unless there are two rows for each value, and more rows than
+    fields. It covers only the rows of the first group, which were scored on the same text.
+    """
+    first = comparison.rows[0].group
+    ranked = [row for row in comparison.rows if comparison.rank(row) and row.group == first]
+    rows = ranked + [row for row in comparison.rows if row.has_failed]  # These tie for last.
+    ranks = np.array([comparison.rank(row) or (len(ranked) + 1 + len(rows)) / 2 for row in rows])
+    shares = dict[str, float | None]()
+    for field in (field for field in comparison.fields if field != GROUP):
+        values = [row.values[field] for row in rows]
+        if len({*values}) > _MOST_VALUES and all(map(is_number, values)):
+            values = np.digitize(values, np.quantile(values, [0.25, 0.5, 0.75])).tolist()
+        parts = [ranks[[x == value for x in values]] for value in {*values}]
+        if 1 < len(parts) <= len(rows) / 2 and len(comparison.fields) < len(rows) and ranks.var():
+            within = sum(len(part) * part.var() for part in parts) / (len(rows) - len(parts))
+            shares[field] = max(0.0, float(1 - within / ranks.var(ddof=1)))
+        else:
+            shares[field] = None
+    return dict(sorted(shares.items(), key=lambda item: 1 if item[1] is None else -item[1]))
 
 
 def bootstrapped_metric(comparison: Comparison) -> str:
@@ -102,20 +126,14 @@ def _bootstrap(baseline: Summary, run: Summary, *, metric: str) -> float | None:
         file = summary.path / "scored" / f"valid.{kind}.txt"
         try:
             return file.read_bytes().decode().split("\n")[:-1]
-        except (
-            OSError,
-            ValueError,
-        ):  # A run may lack the files, or only their owner may read them.
+        except (OSError, ValueError):  # A run may lack the files, or keep them private.
             return []
 
-    references, systems = (
-        lines(baseline, "references"),
-        [lines(x, "translations") for x in (baseline, run)],
-    )
+    references = lines(baseline, "references")
+    systems = [lines(x, "translations") for x in (baseline, run)]
     is_whole = all(len(each) == len(references) for each in systems)
-    if not (
-        is_whole and 0 < len(references) <= _MOST_LINES and references == lines(run, "references")
-    ):
+    is_same_text = references == lines(run, "references")
+    if not (is_whole and is_same_text and 0 < len(references) <= _MOST_LINES):
         return None
     if systems[0] == systems[1]:  # sacreBLEU would give these its lowest p-value.
         return 1.0
