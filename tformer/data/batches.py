@@ -18,7 +18,7 @@ class Encoded(NamedTuple):
 
     The encoder of an encoder-decoder reads `source`. The last stack reads `tokens`, and must
     predict each of `targets` that is not `UNSCORED`. The last `second` tokens have token type 1.
-    It `is_cut` if its text has lost its end.
+    The example `is_cut` if its text was too long, and has lost its end.
     """
 
     tokens: list[int]
@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
     is_cut: bool = False
 
     def in_windows(self, length: int) -> Iterator["Encoded"]:
-        """The example in consecutive parts of up to `length` tokens, but those with no target."""
+        """The example in consecutive parts of up to `length` tokens. Each part has a target."""
         for start in range(0, len(self.tokens), length):
             tokens, targets = (ids[start : start + length] for ids in (self.tokens, self.targets))
             if max(targets) != UNSCORED:

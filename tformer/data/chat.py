@@ -129,7 +129,7 @@ class ChatFormat:
                 ids = prompt[: len(prompt) - prompt[::-1].index(self._closer)]
 
     def _shown(self, messages: Messages) -> str:
-        """The text that training has of the messages, when the last of them has just been said."""
+        """The last message as training shows it: a reply's own text, or else the whole prompt."""
         if messages[-1]["role"] != "assistant" or len(messages) == 1:
             return self.render(messages, for_reply=True)
         return self._reply(messages, self.render(messages[:-1], for_reply=True))

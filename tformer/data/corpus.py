@@ -112,7 +112,10 @@ class Corpus:
         return [folded(first), f"{folded(first)}\0{around}"]
 
     def key(self, example: Example) -> str:
-        """The one of its `keys` by which an example is held out and left out of training."""
+        """The text by which an example is held out and left out of training.
+
+        It is the first of its `keys`, or the second if many examples open with the same prompt.
+        """
         first, *longer = self.keys(example)
         return longer[0] if longer and first in self._common_openings else first
 
@@ -157,7 +160,7 @@ def is_complete(example: Example) -> bool:
 
 
 def is_huge(example: Example) -> bool:
-    """Whether a pair is far too long for any row, so that nothing should be spent on it."""
+    """Whether an example is a pair with a side of over a million characters, which fits no row."""
     return len(example) > 1 and max(map(len, example)) > 1_000_000
 
 
@@ -239,7 +242,7 @@ def open_corpus(
 
 
 def _open_joined(config: DataConfig, split: str, columns: Columns) -> Corpus:
-    """`_open`, where a name such as A+B joins the columns A and B, unless it is a column's own."""
+    """Opens a split, and reads a name such as A+B as two joined columns, unless one has it."""
     groups = [name.split("+") if all(name.split("+")) else [name] for name in columns.names]
     names = tuple(itertools.chain(*groups))
     try:

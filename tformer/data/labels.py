@@ -85,7 +85,7 @@ class LabelIndex:
 
 
 def listed(labels: Sequence[str]) -> str:
-    """The first labels, for a message."""
+    """Up to 20 labels, in quotes and with commas between, for a message."""
     return ", ".join([*map(repr, labels[:20]), *["…"] * (len(labels) > 20)])
 
 
@@ -120,7 +120,7 @@ def without_unlabelled(corpus: Corpus, labels: Sequence[str]) -> Corpus:
 
 
 def _is_mark(spelling: str, others: Set[str], origin: str) -> bool:
-    """Whether one of `_NO_LABEL` means that beside the `others`, and is not a class.
+    """Whether a spelling such as -1 or N/A means "no label", given the `others` in the data.
 
     It is refused where both are usual: -1 may be the negative class, and "None" a degree.
     """

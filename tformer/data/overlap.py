@@ -57,7 +57,7 @@ class Match(NamedTuple):
 
 
 class Scored:
-    """The corpora that are scored, by split."""
+    """The validation and test corpora by split, which training text is searched for."""
 
     def __init__(self, splits: Mapping[str, Sequence[Corpus]]) -> None:
         self._keys = {split: _Keys(corpora) for split, corpora in splits.items() if corpora}
@@ -207,7 +207,7 @@ class _Keys:
 
     @functools.cached_property
     def lines(self) -> set[str]:
-        """The key of each line."""
+        """Each line of these corpora's texts, in the form in which it is compared."""
         texts = (text for x, row in self._rows for text in (x.keys(row)[0], *x.texts(row)[1:]))
         return {_compared(line) for text in texts for line in text.split("\n")} - {""}
 
@@ -296,7 +296,7 @@ def _compared(text: str) -> str:
 
 
 def _whole_pair(texts: Example) -> list[str]:
-    """The key of both texts together, if they are a pair."""
+    """For a pair of texts, a list of one key that covers both. For a lone text, no key."""
     return ["\0".join(map(_compared, texts))] if len(texts) > 1 else []
 
 

@@ -97,7 +97,7 @@ def _split_text(whole: Corpus, first: Corpus, share: float | None) -> dict[str, 
 
 
 def _split_array(whole: Corpus, first: Corpus, share: float | None) -> dict[str, Corpus]:
-    """Splits an array of token ids as `_split_text` splits running text."""
+    """Splits an array of ids: "valid" is the end of `whole`, and "train" `first` up to there."""
     assert whole.mapped and first.mapped
     border = _border(whole, total := len(whole.mapped), share)
     valid, key = whole.mapped.between(border, total), fingerprint(whole.fingerprint, "valid", share)

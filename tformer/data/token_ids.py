@@ -32,13 +32,16 @@ def row_ids(corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int]) -> 
 
 
 def as_given(cell: str, corpus: Corpus) -> list[int]:
-    """A row of a column that `has_masks`. Nothing opens it, so its first id carries no loss."""
+    """The ids of a row with a loss mask, with no token added. One without loss is given as ~id.
+
+    No start token comes before the first id, so that one never carries loss.
+    """
     ids = _parsed(cell, corpus)
     return [min(x, ~x) for x in ids[:1]] + ids[1:]
 
 
 def unmasked(ids: np.ndarray) -> np.ndarray:
-    """The ids themselves, where some are given as ~id."""
+    """Plain token ids, from ids of which those without loss are given as ~id."""
     return np.maximum(ids, ~ids)
 
 
@@ -78,7 +81,7 @@ def has_masks(corpus: Corpus) -> bool:
 
 
 def _extremes(corpus: Corpus) -> np.ndarray:
-    """The least and the largest of `row_ids`. The column is read once, and the answer is cached."""
+    """The least and the largest number in a column of ids, where a masked id is negative."""
 
     def search() -> list[int]:
         found = [0, 0]

@@ -93,7 +93,7 @@ class Tokenizer:
     def with_roles(
         cls, backend: tokenizers.Tokenizer, roles: Roles, chat_template: str | None = None
     ) -> "Tokenizer":
-        """For an imported model."""
+        """The tokenizer of an imported model, whose files say what each special token is for."""
         tokenizer = cls.__new__(cls)
         tokenizer._backend, tokenizer.chat_template = backend, chat_template
         tokenizer._set_up(roles, False)
@@ -166,7 +166,7 @@ class Tokenizer:
 
     @functools.cached_property
     def of_targets(self) -> "Tokenizer":
-        """The tokenizer of a translation's targets: as a rule, this one."""
+        """The tokenizer of a translation's targets: this one, unless it has `target_scores`."""
         if not (scores := self.roles.target_scores):
             return self
         whole = json.loads(self.to_json())
@@ -176,7 +176,7 @@ class Tokenizer:
 
     @functools.cached_property
     def mid_text(self) -> "Tokenizer":
-        """The tokenizer of a text that goes on from another, and so gets no space put before it."""
+        """The tokenizer for a text that continues another: it puts no space before the text."""
         parts = repr((self._backend.normalizer, self._backend.pre_tokenizer))
         adds_space = re.search("Prepend|prepend_scheme=(first|always)|add_prefix_space=True", parts)
         if not adds_space or "WhitespaceSplit" in parts:  # There, each word's space is put so.
@@ -186,9 +186,10 @@ class Tokenizer:
         return self._copy(whole | edited, self.roles)
 
     def reading_spellings(self, ends: Sequence[int] = ()) -> "Tokenizer":
-        """A copy with further `ends`, which reads a special token's spelling as that token.
+        """A copy that reads a special token's spelling as that token, and also stops at `ends`.
 
-        It looks for those before it normalizes a text, and only then drops each `AS_TEXT`.
+        A spelling with `AS_TEXT` inside stays text: the copy looks for special tokens before it
+        normalizes a text, and only then drops that mark.
         """
         whole = json.loads(self.to_json())
         for token in whole["added_tokens"]:
@@ -240,9 +241,9 @@ class Tokenizer:
     def encode_starts(
         self, texts: Sequence[str], most: int | None, first: int = 0
     ) -> list[list[int]]:
-        """`encode_batch` for a caller that needs only `most` tokens of a text, or to know of more.
+        """Like `encode_batch`, but a text of far over `most` tokens may lose its end.
 
-        A huge text takes gigabytes to encode, so of that only a start with more tokens is.
+        It keeps more than `most`, so it still shows as too long. Whole, it could take gigabytes.
         """
         reach = _CHARACTERS_PER_TOKEN * (most + 256) if most else None
         found = self.encode_batch([text[:reach] for text in texts], first)
@@ -276,7 +277,7 @@ class Tokenizer:
         return self._backend.decode(self._mended(x for x in ids if x not in self.special_ids))
 
     def decode_after(self, ids: Sequence[int], after: Sequence[int]) -> str:
-        """`decode`, which keeps a first token's space if the text goes on from another."""
+        """The text of `ids` that continue the ids `after`, so that a first space is kept."""
         if not after:
             return self.decode(ids)
         return self._decode_mid_text([token for token in ids if token not in self.special_ids])
@@ -326,7 +327,7 @@ class Tokenizer:
         return self._backend.to_str()
 
     def files(self) -> dict[str, str]:
-        """By name, all that opens it again. Only an import's roles need to be written down."""
+        """The text of each file that saves this tokenizer, by name. An import also has roles."""
         roles = {ROLES_FILE: json.dumps(dataclasses.asdict(self.roles))} if self.is_imported else {}
         template = {TEMPLATE_FILE: self.chat_template} if self.chat_template else {}
         return roles | template | {"tokenizer.json": self.to_json()}

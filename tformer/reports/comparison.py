@@ -82,7 +82,7 @@ class Row:
         return statistics.fmean(found) if found else None
 
     def count(self, state: str) -> int:
-        """How many runs are in that state."""
+        """How many of the row's runs are in a state, such as "finished"."""
         return sum(run.state == state for run in self.runs)
 
     def cost(self, name: str) -> float | None:

@@ -18,7 +18,7 @@ _LEAST_SPREAD = 1.5  # A budget's largest size must be at least this many times 
 
 
 class Point(NamedTuple):
-    """A row's costs and its loss. `row` is its index, and `parameters` are the active ones."""
+    """The costs and the loss of the report's row with the index `row`. `parameters` are active."""
 
     row: int
     flops: float
@@ -73,7 +73,10 @@ class Scaling:
 
 
 def scaling_of(comparison: Comparison) -> Scaling | None:
-    """The IsoFLOP analysis of the first group's rows. None unless they differ in size and FLOPs."""
+    """The IsoFLOP analysis of the rows that were scored on the same text as the first row.
+
+    None unless they differ in size and in FLOPs.
+    """
     ranking = comparison.ranking
     if not ranking.is_lower_better:
         ranking = fair_ranking(

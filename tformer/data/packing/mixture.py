@@ -30,7 +30,7 @@ class PackedMixture:
         self.digest = digests[0] if len(digests) == 1 else fingerprint(digests)
 
     def __len__(self) -> int:
-        """The rows of an epoch: those of all sources that are trained on."""
+        """How many rows an epoch has: all those of the sources whose weight is not 0."""
         pairs = zip(self.sources.values(), self._shares, strict=True)
         return sum(len(each) for each, share in pairs if share)
 

@@ -86,7 +86,7 @@ def without_further_fields(cell: str) -> str:
 
 
 def _to_learn(message: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
-    """A message with its switches as one, and without the fields that make no difference."""
+    """A message without its harmless fields, and with `train` for whatever turns its loss off."""
     kept = {"role", "content", *unknown_fields(message, ignored)}
     is_off = is_switched_off(message, ignored)
     return {x: message[x] for x in message if x in kept} | ({"train": False} if is_off else {})

@@ -28,7 +28,7 @@ def with_folded_keys(value: Any) -> dict[str, Any]:
 
 
 def switch(name: str, value: Any) -> bool | None:
-    """Whether a field turns the loss on or off. None if it is no switch, as a numbered label."""
+    """Whether a field turns the loss on or off. None if it does neither, as a label of 0 or 1."""
     if name not in SWITCHES:
         return None
     spellings = slice(1 if name == "label" else None)

@@ -118,7 +118,7 @@ def _has_index(rows: list[list[str]], needed: int) -> bool:
 
 
 def _unmerged(rows: Iterator[Row], width: int, path: Path) -> Iterator[Row]:
-    """Refuses rows that end in CR alone among others, as when two files were joined."""
+    """Passes rows on, and refuses a line that holds several rows, which each end in CR alone."""
     for line, cells in rows:
         if len(cells) > width and any("\r" in cell for cell in cells):
             raise InputError(f"{path}, line {line}: rows end in CR alone here: save it with LF")
