@@ -15,9 +15,10 @@ from tformer.config.experiment import Experiment, with_values
 from tformer.config.sections import DataConfig
 from tformer.data.cache import fingerprint
 from tformer.data.corpus import Corpus
-from tformer.data.overlap import Scored, without
+from tformer.data.overlap import Scored, without, without_scored_ids
 from tformer.data.readers.locate import named_sets, names_in
 from tformer.data.splits import open_named, split_training_text
+from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError, TformerError
 
 
@@ -78,6 +79,16 @@ def open_splits(experiment: Experiment) -> dict[str, Parts]:
     }
     named["valid"] |= {name: {"": Part(sources[name], corpus)} for name, corpus in held.items()}
     return {"train": train} | {x: parts for x in named if (parts := _by_name(named[x]))}
+
+
+def training_sources(splits: Mapping[str, Parts], tokenizer: Tokenizer | None) -> Parts:
+    """The "train" split of `open_splits`, without the overlap that only a tokenizer can show."""
+    scored = {x: [part.corpus for part in splits[x].values()] for x in splits if x != "train"}
+    sources = dict(splits["train"])
+    for name, (experiment, corpus) in sources.items():
+        if tokenizer and not experiment.data.keep_overlap:
+            sources[name] = Part(experiment, without_scored_ids(corpus, scored, tokenizer))
+    return sources
 
 
 def open_split(experiment: Experiment, split: str) -> Parts:

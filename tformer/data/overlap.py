@@ -24,6 +24,8 @@ from tformer.data.corpus import Corpus, is_complete
 from tformer.data.normalizing import folded
 from tformer.data.readers.columns import Example
 from tformer.data.readers.id_files import MappedIds
+from tformer.data.token_ids import as_array, as_text
+from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
 _LINE = re.compile(r".+\n?")
@@ -57,11 +59,15 @@ class Match(NamedTuple):
 
 
 class Scored:
-    """The validation and test corpora by split, which training text is searched for."""
+    """The validation and test corpora by split, which training text is searched for.
 
-    def __init__(self, splits: Mapping[str, Sequence[Corpus]]) -> None:
+    `borders` are the ids that divide an array into documents, if those are known.
+    """
+
+    def __init__(self, splits: Mapping[str, Sequence[Corpus]], borders: Sequence[int] = ()) -> None:
         self._keys = {split: _Keys(corpora) for split, corpora in splits.items() if corpora}
-        self._cache_key = fingerprint({x: [y.cache_key for y in splits[x]] for x in self._keys})
+        self._borders, keys = borders, {x: [y.cache_key for y in splits[x]] for x in self._keys}
+        self._cache_key = fingerprint(keys, borders)
 
     def overlap(self, train: Corpus, *, whole: bool = False, repeats: bool = False) -> list[Match]:
         """What `train` shares with these corpora, in order. Too much of it is refused.
@@ -106,7 +112,11 @@ class Scored:
         """Each match with its key or its text, and the corpus's size in characters or ids."""
         passages = {} if whole else {x: y.passages(train) for x, y in self._keys.items()}
         if ids := train.mapped:
-            shares = ((span, split) for split in passages for span in passages[split].spans_in(ids))
+            shares = [(span, split) for split in passages for span in passages[split].spans_in(ids)]
+            if self._borders:
+                owners = {x: y for y in self._keys for x in self._keys[y].documents(self._borders)}
+                documents = _short_documents(ids, self._borders)
+                shares += [(span, owners[key]) for span, key in documents if key in owners]
             return [(Match(0, *span, split), str(span)) for span, split in shares], len(ids)
         found, earlier, total = [], set[bytes](), 0
         lines = collections.defaultdict[tuple[str, str], list[tuple[Match, bool]]](list)
@@ -136,6 +146,31 @@ class Scored:
             if len(places) <= _COMMON:
                 found += [(x, line) for x, is_telling in places if is_telling or split in copied]
         return found, total
+
+
+def without_scored_ids(
+    train: Corpus, scored: Mapping[str, Sequence[Corpus]], tokenizer: Tokenizer
+) -> Corpus:
+    """A training corpus without the overlap that takes a tokenizer to find.
+
+    That is what `scored` has in another form, of the three: text, rows of ids and arrays of ids. It
+    is also the short documents of an array.
+    """
+    if train.mapped:  # It may be far too large to decode, so the scored text is encoded instead.
+        arrays = {split: [as_array(x, tokenizer) for x in scored[split]] for split in scored}
+        are_searched = all(x.mapped for corpora in scored.values() for x in corpora)  # By passage.
+        known = Scored(arrays, [tokenizer.start_id, *tokenizer.roles.ends])
+        return without(train, known.overlap(train, whole=are_searched))
+    others = {
+        split: [
+            as_text(x, tokenizer) for x in corpora if x.mapped or x.holds_ids != train.holds_ids
+        ]
+        for split, corpora in scored.items()
+    }
+    matches = Scored(others).overlap(as_text(train, tokenizer))
+    if train.holds_ids:  # A match's characters do not say which ids to cut, so its row goes whole.
+        matches = [*{x.example: x._replace(is_whole=True) for x in matches}.values()]
+    return without(train, matches)
 
 
 def without(corpus: Corpus, matches: Sequence[Match]) -> Corpus:
@@ -211,6 +246,11 @@ class _Keys:
         texts = (text for x, row in self._rows for text in (x.keys(row)[0], *x.texts(row)[1:]))
         return {_compared(line) for text in texts for line in text.split("\n")} - {""}
 
+    def documents(self, borders: Sequence[int]) -> Iterator[bytes]:
+        """The documents in these corpora's arrays that are too short to be found as passages."""
+        arrays = (x.mapped for x in self._corpora if x.mapped)
+        return (key for ids in arrays for _, key in _short_documents(ids, borders))
+
     def passages(self, train: Corpus) -> "_Passages":
         """The passages of these corpora, but for those that both they and `train` repeat often."""
         hashes, counts = self._passage_counts
@@ -276,6 +316,22 @@ def _hashes(units: Units) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             hashes = hashes[:-step] * np.uint64(pow(_BASE, step, 2**64)) + hashes[step:]
             covered += step
         yield hashes[: places.searchsorted(start + _AT_ONCE)], places
+
+
+def _short_documents(
+    ids: MappedIds, borders: Sequence[int]
+) -> Iterator[tuple[tuple[int, int], bytes]]:
+    """The span and the ids of each stretch between two `borders` that is shorter than a passage."""
+    for offset in range(0, len(ids), _AT_ONCE):
+        part = np.concatenate(ids.between(offset, offset + _AT_ONCE + _WIDTH).arrays, dtype=int)
+        starts = [0] * (offset == 0) + (np.flatnonzero(np.isin(part, borders)) + 1).tolist()
+        starts += [len(part) + 1] * (offset + len(part) == len(ids))
+        for start, stop in itertools.pairwise(starts):
+            if 1 < stop - start <= _WIDTH:
+                yield (
+                    (offset + start, offset + min(stop, len(part))),
+                    part[start : stop - 1].tobytes(),
+                )
 
 
 def _documents(corpus: Corpus) -> Iterator[Units]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tformer.data.cache import cached_json
+from tformer.data.cache import cached_json, fingerprint
 from tformer.data.corpus import Corpus
+from tformer.data.readers.id_files import MappedIds
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
@@ -68,6 +69,29 @@ def id_documents(corpus: Corpus, tokenizer: Tokenizer | None) -> Iterator[list[i
             ids, is_spare = without_start_tokens(ids, tokenizer)
             ends = np.flatnonzero(unmasked(ids := ids[~is_spare]) == tokenizer.end_id) + 1
         yield from (each.tolist() for each in np.split(ids, ends) if len(each))
+
+
+def as_text(corpus: Corpus, tokenizer: Tokenizer) -> Corpus:
+    """A corpus of ids as one text for each row, or for each document of an array."""
+
+    def examples() -> Iterator[tuple[str]]:
+        rows = id_documents(corpus, tokenizer) if corpus.mapped else row_ids(corpus, None, [])
+        return ((tokenizer.decode([max(x, ~x) for x in ids]),) for ids in rows)
+
+    if not corpus.holds_ids:
+        return corpus
+    return Corpus(corpus.name, fingerprint(corpus.cache_key, tokenizer.files()), examples)
+
+
+def as_array(corpus: Corpus, tokenizer: Tokenizer) -> Corpus:
+    """A small corpus as an array of ids in memory, with a document for each example's prompt."""
+    if corpus.mapped:
+        return corpus
+    text = as_text(corpus, tokenizer)
+    encoded = tokenizer.encode_batch([text.prompts(x)[1][0] for x in text.examples()])
+    ids = np.array([x for each in encoded for x in (*each, tokenizer.end_id)], int)
+    key, mapped = fingerprint(text.cache_key, tokenizer.files()), MappedIds([ids], ids.max())
+    return Corpus(corpus.name, key, tuple, holds_ids=True, mapped=mapped)
 
 
 def largest_id(corpus: Corpus) -> int:
