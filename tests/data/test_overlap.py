@@ -8,6 +8,7 @@ import textwrap
 import numpy as np
 import pytest
 
+from tests.data.test_as_generated import backend_of, task_on, tokenizer_in
 from tests.helpers import BRIEF, BRIEF_TRANSLATION, open_corpus_of, small_config, write_table
 from tformer import DataConfig, Experiment, InputError, TrainConfig
 from tformer.data.mixture import open_splits
@@ -253,3 +254,21 @@ def test_the_ends_of_a_book_are_counted_as_left_out_and_as_seen(cli, tmp_path):
     assert json.loads(results)["valid"]["dropped_overlap"] == 1
     found = cli("evaluate", f"--checkpoint={tmp_path}/run", f"--data.test={tmp_path}/first.txt")
     assert json.loads(found.out)["seen_in_training"] == 100
+
+
+@pytest.mark.parametrize("scored", ["text", "rows", "array"])
+@pytest.mark.parametrize("trained", ["text", "rows", "array"])
+def test_shuffled_documents_are_left_out_whether_a_side_has_text_or_ids(tmp_path, trained, scored):
+    backend, end = backend_of("bytes"), tokenizer_in(tmp_path, "bytes").end_id
+    texts = [prose(n, 3 if n % 2 else 40) for n in range(40)]
+
+    def file(name, form, chosen):
+        ids = [[*backend.encode(text).ids, end] for text in chosen]
+        records = {"text": [{"text": x} for x in chosen], "rows": [{"input_ids": x} for x in ids]}
+        return write_rows(tmp_path / name, records.get(form, ids))
+
+    files = {"train": file("t", trained, texts), "valid": file("v", scored, texts[::-5])}
+    _, task = task_on(tmp_path, [], **files, keep_overlap=False)
+    rows = [task.batch(step)["targets"][0] for step in range(1, 3 * task.rows_per_epoch)]
+    learned = "".join(backend.decode(row.tolist()) for row in rows)
+    assert [x for x in texts if x[:9] in learned] == [x for x in texts if x not in texts[::-5]]

@@ -14,7 +14,13 @@ from tformer.config.schedules import rows_after
 from tformer.data.batches import Batch
 from tformer.data.chat import chat_format
 from tformer.data.lengths import Lengths
-from tformer.data.mixture import fingerprint_of, open_splits, set_names, sources_of
+from tformer.data.mixture import (
+    fingerprint_of,
+    open_splits,
+    set_names,
+    sources_of,
+    training_sources,
+)
 from tformer.data.packing.mixture import PackedMixture
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError
@@ -54,10 +60,11 @@ def text_task(experiment: Experiment) -> Task:
     data, train, splits = experiment.data, experiment.train, open_splits(experiment)
     for split in splits.keys() - {"train"}:
         splits[split] = {name: in_memory(part) for name, part in splits[split].items()}
-    objective, sources = objective_for(experiment.model, train.objective), splits["train"]
+    objective = objective_for(experiment.model, train.objective)
     tokenizer: Any = choose_tokenizer(experiment, objective.spec, splits)
+    sources = training_sources(splits, tokenizer)
     each = {name: objective.pack(*part, tokenizer) for name, part in sources.items()}
-    log_data(experiment, splits, packed := PackedMixture(each, data.weights))
+    log_data(experiment, splits | {"train": sources}, packed := PackedMixture(each, data.weights))
     valid = [example for _, corpus in splits["valid"].values() for example in corpus.examples()]
     lengths = Lengths.most(objective.lengths(experiment, rows, valid) for rows in each.values())
 
