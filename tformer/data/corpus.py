@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -15,8 +16,7 @@ from tformer.data.readers import locate
 from tformer.data.readers.columns import Columns, Example, UnnamedColumnError
 from tformer.data.readers.conversations import (
     Conversation,
-    is_conversation,
-    opening,
+    prompts_in,
     without_further_fields,
 )
 from tformer.data.readers.documents import read_documents
@@ -32,6 +32,8 @@ from tformer.errors import ConfigError, InputError
 
 _READER_VERSION = 3  # Part of every cache's key: raise it when the same file reads differently.
 _MOST_SEQUELS = 10  # A first message that goes on in more ways, like "Hi", tells no chat apart.
+# In a row of ids, a stretch that carries no loss. A single id, such as a start token, is no prompt.
+_MASKED_PROMPT = re.compile(r"~\d+(?: ~\d+)+")
 
 _GENERATED = {f"numbers:{split}": split for split in ("train", "valid", "test")}
 _FORMATS = {
@@ -86,18 +88,34 @@ class Corpus:
             return (without_further_fields(example[0]),)
         return example[:-1] if self.labelled else example
 
-    def keys(self, example: Example) -> list[str]:
-        """What the model is given: the source, the prompt or the only text.
+    def prompts(self, example: Example) -> tuple[list[str], list[str]]:
+        """What the model is given in an example: any system prompts, and each turn's prompt.
 
-        A conversation has two keys, its first message alone and with what stands around that.
+        Only a conversation and a row of ids that opens with a masked prompt have turns. Any other
+        example has one prompt, which is its source or its only text.
         """
-        if not (self.holds_chat and example[0]):
-            return [folded(example[0])]
-        first, around = map(folded, opening(example[0]))
-        return [first, f"{first}\0{around}"]
+        if self.holds_chat and example[0]:
+            return prompts_in(example[0])
+        if self.holds_ids and _MASKED_PROMPT.match(example[0]):
+            return [], _MASKED_PROMPT.findall(example[0])
+        return [], [example[0]]
+
+    def keys(self, example: Example) -> list[str]:
+        """The texts by which an example is known again, as a rule only its first prompt.
+
+        Where there can be turns, a second key has the system prompts and the second prompt too.
+        """
+        systems, (first, *later) = self.prompts(example)
+        if first == example[0]:
+            return [folded(first)]
+        around = folded("\0".join([*systems, *later[:1]]))
+        return [folded(first), f"{folded(first)}\0{around}"]
 
     def key(self, example: Example) -> str:
-        """The one of its `keys` by which an example is held out and left out of training."""
+        """The text by which an example is held out and left out of training.
+
+        It is the first of its `keys`, or the second if many examples open with the same prompt.
+        """
         first, *longer = self.keys(example)
         return longer[0] if longer and first in self._common_openings else first
 
@@ -110,9 +128,14 @@ class Corpus:
 
         return set(cached_json("openings", self.cache_key, search))
 
+    @property
+    def has_turns(self) -> bool:
+        """Whether one text may hold both prompts and replies: as messages, or as masked ids."""
+        return self.holds_chat or self.holds_ids
+
     def is_document(self, example: Example) -> bool:
         """Whether the example is a lone text, of which a part can be left out."""
-        return not (len(example) > 1 or self.holds_chat or self.holds_ids)
+        return not (len(example) > 1 or self.has_turns)
 
     @property
     def cache_key(self) -> str:
@@ -137,7 +160,7 @@ def is_complete(example: Example) -> bool:
 
 
 def is_huge(example: Example) -> bool:
-    """Whether a pair is far too long for any row, so that nothing should be spent on it."""
+    """Whether an example is a pair with a side of over a million characters, which fits no row."""
     return len(example) > 1 and max(map(len, example)) > 1_000_000
 
 
@@ -175,8 +198,9 @@ def open_corpus(
             f"{whole.name} holds token ids, which train a model with one stack, and without "
             "prompts or labels: give those as text"
         )
-    if columns.conversation and config.reader_version > 1:
-        whole = _as_chat(whole, columns.conversation, columns.ignored or ())
+    holds_chat = bool(columns.conversation) and config.reader_version > 1 and _holds_chat(whole)
+    if split != "train" and whole.name.startswith("hf:"):
+        whole = whole.cached()
     most = config.max_rows if split == "train" else None
     if whole.mapped:
         mapped, key = (
@@ -196,8 +220,8 @@ def open_corpus(
             lack = "no text" if sides == 1 else "no row with text on both sides"
             lack = "no row with both text and a label" if labelled else lack
             raise InputError(
-                f"{whole.name} has {lack}. If a field such as train or weight turns each row off, "
-                "and means something else, name it with --data.ignore"
+                f"{whole.name} has {lack}. If a field such as train, weight or label turns each "
+                "row off, and means something else, name it with --data.ignore"
                 if columns.names and columns.ignored is not None
                 else f"{whole.name} has {lack}"
             )
@@ -212,12 +236,13 @@ def open_corpus(
         examples=examples,
         reading=reading,
         holds_ids=holds_ids,
+        holds_chat=holds_chat,
         labelled=labelled,
     )
 
 
 def _open_joined(config: DataConfig, split: str, columns: Columns) -> Corpus:
-    """`_open`, where a name such as A+B joins the columns A and B, unless it is a column's own."""
+    """Opens a split, and reads a name such as A+B as two joined columns, unless one has it."""
     groups = [name.split("+") if all(name.split("+")) else [name] for name in columns.names]
     names = tuple(itertools.chain(*groups))
     try:
@@ -254,25 +279,13 @@ def _implied_column(corpus: Corpus, config: DataConfig) -> str:
     return cached_json("columns", key, look) if _has_records(corpus, config) else ""
 
 
-def _as_chat(corpus: Corpus, column: str, ignored: tuple[str, ...]) -> Corpus:
-    """The corpus as conversations if its first cell is one, and otherwise unchanged.
-
-    The readers of records have checked their conversations. A table's cells are JSON text, and are
-    checked here.
-    """
+def _holds_chat(corpus: Corpus) -> bool:
+    """Whether the reader took the corpus's column for conversations."""
 
     def look() -> bool:
-        return is_conversation(next(filter(is_complete, corpus.examples()), [""])[0])
+        return isinstance(next(filter(is_complete, corpus.examples()), [""])[0], Conversation)
 
-    def examples() -> Iterator[Example]:
-        for number, (cell,) in enumerate(corpus.examples(), 1):
-            if is_complete((cell,)) and not isinstance(cell, Conversation):
-                location = f"{corpus.name}, row {number}"
-                cell = Conversation.of_record({column: cell}, column, location, ignored)
-            yield (cell,)
-
-    holds_chat = cached_json("columns", fingerprint(corpus.cache_key, "chat"), look)
-    return dataclasses.replace(corpus, examples=examples, holds_chat=True) if holds_chat else corpus
+    return cached_json("columns", fingerprint(corpus.cache_key, "chat"), look)
 
 
 def _has_records(corpus: Corpus, config: DataConfig) -> bool:
@@ -301,8 +314,7 @@ def _open(config: DataConfig, split: str, columns: Columns) -> Corpus:
     if name.startswith("hf:"):
         hub = HubSplit.parse(name, config).pinned(config)
         key = fingerprint(hub.identity(), columns.names, columns.count)
-        corpus = Corpus(name, key, lambda: hub.examples(columns), reading=(columns.ignored,))
-        return corpus if split == "train" else corpus.cached()
+        return Corpus(name, key, lambda: hub.examples(columns), reading=(columns.ignored,))
     return _open_files(config, split, columns)
 
 

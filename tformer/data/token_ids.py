@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tformer.data.cache import cached_json
+from tformer.data.cache import cached_json, fingerprint
 from tformer.data.corpus import Corpus
+from tformer.data.readers.id_files import MappedIds
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 
@@ -32,13 +33,16 @@ def row_ids(corpus: Corpus, tokenizer: Tokenizer | None, opening: list[int]) -> 
 
 
 def as_given(cell: str, corpus: Corpus) -> list[int]:
-    """A row of a column that `has_masks`. Nothing opens it, so its first id carries no loss."""
+    """The ids of a row with a loss mask, with no token added. One without loss is given as ~id.
+
+    No start token comes before the first id, so that one never carries loss.
+    """
     ids = _parsed(cell, corpus)
     return [min(x, ~x) for x in ids[:1]] + ids[1:]
 
 
 def unmasked(ids: np.ndarray) -> np.ndarray:
-    """The ids themselves, where some are given as ~id."""
+    """Plain token ids, from ids of which those without loss are given as ~id."""
     return np.maximum(ids, ~ids)
 
 
@@ -67,6 +71,29 @@ def id_documents(corpus: Corpus, tokenizer: Tokenizer | None) -> Iterator[list[i
         yield from (each.tolist() for each in np.split(ids, ends) if len(each))
 
 
+def as_text(corpus: Corpus, tokenizer: Tokenizer) -> Corpus:
+    """A corpus of ids as one text for each row, or for each document of an array."""
+
+    def examples() -> Iterator[tuple[str]]:
+        rows = id_documents(corpus, tokenizer) if corpus.mapped else row_ids(corpus, None, [])
+        return ((tokenizer.decode([max(x, ~x) for x in ids]),) for ids in rows)
+
+    if not corpus.holds_ids:
+        return corpus
+    return Corpus(corpus.name, fingerprint(corpus.cache_key, tokenizer.files()), examples)
+
+
+def as_array(corpus: Corpus, tokenizer: Tokenizer) -> Corpus:
+    """A small corpus as an array of ids in memory, with a document for each example's prompt."""
+    if corpus.mapped:
+        return corpus
+    text = as_text(corpus, tokenizer)
+    encoded = tokenizer.encode_batch([text.prompts(x)[1][0] for x in text.examples()])
+    ids = np.array([x for each in encoded for x in (*each, tokenizer.end_id)], int)
+    key, mapped = fingerprint(text.cache_key, tokenizer.files()), MappedIds([ids], ids.max())
+    return Corpus(corpus.name, key, tuple, holds_ids=True, mapped=mapped)
+
+
 def largest_id(corpus: Corpus) -> int:
     """The largest token id in a corpus."""
     return corpus.mapped.largest if corpus.mapped else int(unmasked(_extremes(corpus)).max())
@@ -78,7 +105,7 @@ def has_masks(corpus: Corpus) -> bool:
 
 
 def _extremes(corpus: Corpus) -> np.ndarray:
-    """The least and the largest of `row_ids`. The column is read once, and the answer is cached."""
+    """The least and the largest number in a column of ids, where a masked id is negative."""
 
     def search() -> list[int]:
         found = [0, 0]

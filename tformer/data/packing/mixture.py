@@ -9,9 +9,8 @@ from tformer.data.batches import Batch
 from tformer.data.cache import fingerprint
 from tformer.data.packing.documents import PackedDocuments
 from tformer.data.packing.examples import PackedExamples
-from tformer.data.packing.pairs import PackedPairs
 
-Packed = PackedPairs | PackedDocuments | PackedExamples
+Packed = PackedDocuments | PackedExamples
 
 
 class PackedMixture:
@@ -31,7 +30,7 @@ class PackedMixture:
         self.digest = digests[0] if len(digests) == 1 else fingerprint(digests)
 
     def __len__(self) -> int:
-        """The rows of an epoch: those of all sources that are trained on."""
+        """How many rows an epoch has: all those of the sources whose weight is not 0."""
         pairs = zip(self.sources.values(), self._shares, strict=True)
         return sum(len(each) for each, share in pairs if share)
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tformer.config.sections import DataConfig
-from tformer.data.readers.columns import HEAD_ROWS, Columns, Example, examples_in, warn_of_title
+from tformer.data.readers.columns import HEAD_ROWS, Columns, Example, warn_of_title
 from tformer.data.readers.files import read_lines
 from tformer.data.readers.quoting import Row, plain_rows, quoted_rows, role_of_quotes, split_line
+from tformer.data.readers.records import examples_in
 from tformer.errors import InputError
 
 
@@ -117,7 +118,7 @@ def _has_index(rows: list[list[str]], needed: int) -> bool:
 
 
 def _unmerged(rows: Iterator[Row], width: int, path: Path) -> Iterator[Row]:
-    """Refuses rows that end in CR alone among others, as when two files were joined."""
+    """Passes rows on, and refuses a line that holds several rows, which each end in CR alone."""
     for line, cells in rows:
         if len(cells) > width and any("\r" in cell for cell in cells):
             raise InputError(f"{path}, line {line}: rows end in CR alone here: save it with LF")
