@@ -9,6 +9,7 @@ import pytest
 
 import tformer
 from tests.helpers import contents, record_of, rows_of
+from tformer.runs.folder import RunFolder
 
 EXPERIMENT = """
 import jax.numpy as jnp, numpy as np, tformer
@@ -198,3 +199,61 @@ def test_a_later_version_may_change_the_code_of_its_own_experiments(cli, tmp_pat
     assert "other code" in cli(*flags, "--train.steps=2").err
     config.write_text(config.read_text().replace(tformer.__version__, "0.0.1"))
     assert cli(*flags, "--train.steps=2").status == 0
+
+
+def test_a_file_that_a_task_reads_counts_as_its_code(cli, project, tmp_path):
+    (project / "rule.py").write_text(RULE.replace("a + b", "a * float(open('slope.txt').read())"))
+    (tmp_path / "slope.txt").write_text("3")
+    results = cli(MINE).out
+    tformer.sweep(project / "mine.py", "sweep", [{}])
+    assert cli(MINE).out == results
+    (tmp_path / "slope.txt").write_text("3.01")
+    for flags in ([], ["--train.steps=8"]):
+        assert "first batch is another, after a change to a file" in cli(MINE, *flags).err
+    with pytest.raises(tformer.RunError, match="other code"):
+        tformer.sweep(project / "mine.py", "sweep", [{}, {"train.seed": 1}])
+    accepted = cli(MINE, "--accept_code_change").out
+    assert results != accepted == cli(MINE).out != ""
+
+
+@pytest.mark.parametrize(
+    "new", ["np.random.default_rng().normal()", "step / experiment.train.steps", "next(STREAM)"]
+)
+def test_batches_that_are_random_or_follow_the_runs_length_stop_no_resume(cli, project, new):
+    stream = "import itertools\nSTREAM = itertools.count(int(np.random.rand() * 9))\ndef task"
+    text = EXPERIMENT.replace("step % 3", new).replace("def task", stream)
+    (project / "mine.py").write_text(text)
+    assert [cli(MINE, f"--train.steps={steps}").status for steps in (4, 6, 6)] == [0, 0, 0]
+
+
+def test_a_restart_moves_the_old_run_aside_unless_the_new_one_is_refused(cli, project, tmp_path):
+    added = cli(MINE).out
+    before = contents("runs/mine")
+    multiply(project)
+    for flag in ("--mesh.fsdp=99", "--train.init_from=runs/mine"):
+        assert cli(MINE, "--restart", flag).status == 2
+    with RunFolder("runs/mine").locked():
+        assert "another launch is using" in cli(MINE, "--restart").err
+    assert cli(MINE, "--restart", "--print_config").status == 0 and contents("runs/mine") == before
+    assert added != cli(MINE, "--restart").out == cli(MINE, "--restart").out != ""
+    assert contents("runs/mine_old_1") == before and len(rows_of("runs/mine_old_2")) == 4
+    assert "holds files but no run" in cli(MINE, "--restart", "--workdir=project").err
+
+
+def test_a_restart_moves_a_whole_sweep_aside(project):
+    tformer.sweep(project / "mine.py", "sweep", [{}, {"train.seed": 1}])
+    before = contents("sweep")
+    multiply(project)
+    [row] = tformer.sweep(project / "mine.py", "sweep", [{}], restart=True).rows
+    assert row["finished"] == 1 and contents("sweep_old_1") == before
+
+
+def test_the_record_says_where_each_value_came_from(cli):
+    cli(MINE, "--train.seed=3", "--train.tokens=50000")
+    assert record_of("runs/mine")["sources"] == {
+        **dict.fromkeys(["train.seed", "train.tokens"], "override"),
+        **dict.fromkeys(["optimizer.learning_rate", "optimizer.schedule"], "file"),
+        **dict.fromkeys(["optimizer.warmup_steps", "train.log_every"], "file"),
+        **dict.fromkeys(["data.dir", "data.date"], "launch"),
+        "train.steps": "budget",
+    }

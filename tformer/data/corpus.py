@@ -30,7 +30,6 @@ from tformer.data.readers.tmx import read_tmx
 from tformer.data.readers.workbooks import read_workbook
 from tformer.errors import ConfigError, InputError
 
-_READER_VERSION = 3  # Part of every cache's key: raise it when the same file reads differently.
 _MOST_SEQUELS = 10  # A first message that goes on in more ways, like "Hi", tells no chat apart.
 # In a row of ids, a stretch that carries no loss. A single id, such as a start token, is no prompt.
 _MASKED_PROMPT = re.compile(r"~\d+(?: ~\d+)+")
@@ -140,7 +139,7 @@ class Corpus:
     @property
     def cache_key(self) -> str:
         """A fingerprint that changes whenever the examples may have changed."""
-        return fingerprint(_READER_VERSION, self.fingerprint, self.reading)
+        return fingerprint(self.fingerprint, self.reading)
 
     def cached(self) -> "Corpus":
         """This corpus, served from the cache after its first reading.

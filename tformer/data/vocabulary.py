@@ -21,7 +21,6 @@ from tformer.data.readers.files import read_lines
 from tformer.data.tokenizer import BYTE_TOKENS, MASK_TOKEN, Tokenizer, UnknownTextError
 from tformer.errors import InputError
 
-_RECIPE_VERSION = 3  # Part of the cache's key: raise it when a vocabulary is learned otherwise.
 # BPE merges within these pieces of a text. They are GPT-2's, with two changes. Vowel signs, accents
 # and joiners belong to their word, as Hindi, Thai and Persian need. And a piece has at most 64
 # letters, because learning takes time in the square of its length, and DNA has no spaces.
@@ -58,7 +57,7 @@ def tokenizer_for(corpus: Corpus, config: TokenizerConfig, objective: ObjectiveS
         special,
         objective.whole_sentences,
     )
-    key = fingerprint(_RECIPE_VERSION, corpus.cache_key, settings)
+    key = fingerprint(corpus.cache_key, settings)
     tokenizer = Tokenizer(cached_files("tokenizers", key, build).folder / "tokenizer")
     if config.kind == "bpe" and tokenizer.vocab_size < config.vocab_size:
         _log.warning(

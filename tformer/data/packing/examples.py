@@ -12,6 +12,7 @@ import numpy as np
 
 from tformer.config.fields import Suggested
 from tformer.data.batches import UNSCORED, Batch, Encoded, lay_out
+from tformer.data.cache import package_digests
 from tformer.data.corpus import Corpus, is_complete
 from tformer.data.packing.bin_packing import pack
 from tformer.data.packing.token_cache import RowOrder, Write, in_chunks, token_cache
@@ -34,7 +35,7 @@ class PackedExamples:
     Those over `max_length` are dropped. If the user did not choose that length, a corpus that would
     lose too many is refused.
 
-    `layout` is part of the cache's key, so it must change whenever `encode` does. Its first item is
+    `layout` is part of the cache's key, so it must hold all settings of `encode`. Its first item is
     what the log calls the examples. Batches that are `typed` have `token_types`.
     """
 
@@ -55,7 +56,8 @@ class PackedExamples:
         self._name, self._max_length = corpus.name, max_length
         self._unit, self._typed = layout[0], typed
         build = functools.partial(self._build, corpus, encode)
-        self._tokens, cached = token_cache(corpus, tokenizer, (*layout, max_length), build)
+        code = package_digests().get(encode.__module__.partition(".")[2].replace(".", "/") + ".py")
+        self._tokens, cached = token_cache(corpus, tokenizer, (*layout, max_length, code), build)
         folder, self._summary, self.digest = cached
         self._arrays = {x: np.asarray(np.load(folder / f"{x}.npy", "r")) for x in self._ARRAYS}
         self._order = RowOrder(len(self))

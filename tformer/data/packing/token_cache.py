@@ -15,7 +15,6 @@ from tformer.data.readers.columns import Example
 from tformer.data.token_ids import has_masks
 from tformer.data.tokenizer import Tokenizer
 
-_LAYOUT_VERSION = 2  # Part of the cache's key: raise it when what is built changes.
 _CHARACTERS_AT_ONCE = 2_000_000
 _log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ def token_cache(
             os.fsync(file.fileno())
         return summary
 
-    key = fingerprint(_LAYOUT_VERSION, corpus.cache_key, tokenizer and tokenizer.files(), layout)
+    key = fingerprint(corpus.cache_key, tokenizer and tokenizer.files(), layout)
     cached = cached_files("tokens", key, build_files)
     return np.asarray(np.memmap(cached.folder / "tokens.bin", dtype, "r")), cached
 
