@@ -1,24 +1,43 @@
 """`format_2.tar.xz` holds a run folder of that format, and its data. Never write it anew.
 
 The run has a layer of its own and two stages, and has learned `pairs.tsv` by heart. Its paths were
-made neutral. If its own copy of its code is refused, `definitions.py` has changed what it records.
+made neutral.
 """
 
 import shutil
 import tarfile
 from pathlib import Path
 
+import jax
 import pytest
 
 import tformer
 from tests.helpers import rows_of
+from tformer.layers import attention_kernels
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-def test_it_opens_with_its_own_code_and_resumes_as_it_went_on_unbroken(cli, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def extracted(tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name("format_2.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+
+
+def test_an_edit_of_its_layer_or_of_tformers_is_refused(cli, monkeypatch):
+    text, resume = Path("run/code/mine.py").read_text(), ["--workdir=run", "--data.dir=."]
+    Path("mine.py").write_text(text.replace("return ", "return 2 * "))
+    with pytest.raises(tformer.RunError, match="other code .in its layer"):
+        tformer.load("run", experiment="mine.py")
+    monkeypatch.setattr(attention_kernels, "attention", lambda query, *_, **__: 0 * query)
+    jax.clear_caches()
+    result = cli("--experiment=run/code/mine.py", *resume, "--train.steps=160")
+    jax.clear_caches()
+    assert "other code (the validation loss of step 150 was" in result.err
+
+
+def test_it_opens_with_its_own_code_and_resumes_as_it_went_on_unbroken(cli):
     model, unbroken = tformer.load("run", experiment="run/code/mine.py"), rows_of("run")[-1]
     assert model.translate(["one", "two", "six"]) == ["een", "twee", "zes"]
     shutil.rmtree("run/checkpoints/150")

@@ -210,8 +210,9 @@ def test_a_file_that_a_task_reads_counts_as_its_code(cli, project, tmp_path):
     (tmp_path / "slope.txt").write_text("3.01")
     for flags in ([], ["--train.steps=8"]):
         assert "first batch is another, after a change to a file" in cli(MINE, *flags).err
-    with pytest.raises(tformer.RunError, match="other code"):
-        tformer.sweep(project / "mine.py", "sweep", [{}, {"train.seed": 1}])
+    for earlier in ([{}], []):
+        with pytest.raises(tformer.RunError, match="other code"):
+            tformer.sweep(project / "mine.py", "sweep", [*earlier, {"train.seed": 1}])
     accepted = cli(MINE, "--accept_code_change").out
     assert results != accepted == cli(MINE).out != ""
 

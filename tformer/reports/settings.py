@@ -31,7 +31,9 @@ def settings_of(runs: list[Summary], ranking: Ranking) -> list[dict[str, Any]]:
     if _vary_within(runs, ("data.", "options."), [run.data for run in runs]):
         others["data"] = [run.data or None for run in runs]
     if _vary_within(
-        runs, ("own_code", *(f"model.{slot}" for slot in SLOTS)), [run.code for run in runs]
+        runs,
+        ("own_code", "model.pattern", *(f"model.{slot}" for slot in SLOTS)),
+        [run.code for run in runs],
     ):
         others["code"] = [run.code or None for run in runs]
 

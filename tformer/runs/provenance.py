@@ -13,7 +13,7 @@ from tformer import __version__
 from tformer.config.experiment import Experiment, own_parts, with_origin
 from tformer.config.sources import imported_files, is_own, source_of
 from tformer.data.cache import package_digests
-from tformer.runs.code import definitions
+from tformer.runs.definitions import definitions
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sacrebleu")
 

@@ -18,7 +18,7 @@ from tformer.config.sections import budget_among
 from tformer.data.cache import file_fingerprint
 from tformer.data.mixture import text_digests
 from tformer.errors import RunError
-from tformer.runs.code import check_own_code, edited_files, own_edits, recorded_code
+from tformer.runs.code import check_own_code, is_edited, recorded_code
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.provenance import is_upgraded
 
@@ -118,19 +118,15 @@ def state_of(
         ):
             return "finished"
     state = run.stopped().get("state", "unfinished")
-    is_edited = launch and _is_edited(run, record, launch)
-    return "unfinished" if state == "failed" and (changed or is_edited) else state
+    is_mended = changed or (launch and is_edited(run, recorded_code(record), launch))
+    return "unfinished" if state == "failed" and is_mended else state
 
 
 def scores_otherwise(run: RunFolder, record: Record, experiment: Experiment) -> bool:
     """Whether the experiment may score the same weights differently from the recorded run."""
     changed = changes(record, experiment).keys() - {"decode.batch_size"}
-    return _is_edited(run, record, experiment) or any(has_role(x, Role.SCORING) for x in changed)
-
-
-def _is_edited(run: RunFolder, record: Record, experiment: Experiment) -> bool:
-    code = recorded_code(record)
-    return bool(own_edits(run, code, experiment) or edited_files(code, experiment))
+    in_config = any(has_role(name, Role.SCORING) for name in changed)
+    return in_config or is_edited(run, recorded_code(record), experiment)
 
 
 def data_changes(

@@ -145,7 +145,7 @@ def warn_of_new_rate(run: RunFolder, experiment: Experiment, start: int) -> None
 def code_versions(record: Record) -> str:
     """A short hash of each version of the run's code, in order. Empty if none is known."""
     codes = (stage["code"] for stage in record.get("stages", ()) if "code" in stage)
-    return "+".join(filter(None, {code["folder"]: code_digest(code) for code in codes}.values()))
+    return "+".join({code["folder"]: code_digest(code) for code in codes}.values())
 
 
 def _stages(

@@ -104,6 +104,8 @@ def run_sweep(
             write_plan(folder.root.path, [], len(trials))
     else:
         check_baseline(folder, trials := folder.trials(chosen), baseline)
+        for earlier in folder.other_seeds(trials):
+            earlier.check_code()
         _prepare(trials, metric, retry)
         write_plan(folder.root.path, [trial.name for trial in trials], len(trials))
         _log.info("%d of %d trials are left to do", sum(map(worker.wants, trials)), len(trials))

@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ from tformer.data.mixture import text_digests
 from tformer.data.splits import splits_key
 from tformer.errors import ConfigError, RunError, TformerError
 from tformer.runs import resuming
-from tformer.runs.code import edited_files, recorded_code
+from tformer.runs.code import edited_files, is_edited, recorded_code
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.provenance import with_provenance
 from tformer.runs.repeating import check_repeat
@@ -113,9 +113,9 @@ class Trial:
                 "another --workdir"
             )
         if saved:
-            self._check_code()
+            self.check_code()
 
-    def _check_code(self) -> None:
+    def check_code(self) -> None:
         """Refuses a saved trial whose code computes otherwise now.
 
         Trials that share a step and were trained by the same source stand or fall together.
@@ -217,6 +217,20 @@ class SweepFolder:
                 if same and not same.run.config_file.exists():
                     unique[identity] = self.adopting(same, run)
         return list(unique.values())
+
+    def other_seeds(self, trials: Sequence[Trial]) -> Iterator[Trial]:
+        """The folder's saved trials that would share a report's row with one of these."""
+
+        def row(values: dict[str, Any]) -> frozenset:
+            return _identity(values | {"train.seed": 0}, {})
+
+        rows, names = {row(trial.values): trial for trial in trials}, {x.name for x in trials}
+        for run in self.existing():
+            if run.path.name not in names and saved_steps(run):
+                values, code = given_values(record := run.record()), recorded_code(record)
+                if (twin := rows.get(row(values))) and not is_edited(run, code, twin.experiment):
+                    given = override(twin.given, {"train.seed": values["train.seed"]})
+                    yield self.adopting(dataclasses.replace(twin, given=given), run)
 
     def adopting(self, trial: Trial, run: RunFolder) -> Trial:
         """The trial in `run`, its earlier folder of another name, with what that recorded."""

@@ -7,6 +7,7 @@ code of the user's own, which may read anything.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ from tformer.runs.probes import as_probe, blamed, distance, model_change, model_
 from tformer.runs.provenance import installation, is_upgraded
 from tformer.runs.resuming import changes
 from tformer.training.job import Job, make_job
+from tformer.training.state import state_after
 
 Probes = dict[str, Any]
 
@@ -42,15 +44,36 @@ _SYMPTOMS = {
 def check_code(run: RunFolder, experiment: Experiment, job: Callable[[], Job]) -> bool:
     """Refuses to go on with a saved run whose code computes otherwise now.
 
-    If the user accepts such a change, it returns True instead. `job` is called only if training
-    must be probed.
+    Returns whether it does, where that is allowed: if the user accepts it, or if only training has
+    changed in an upgrade, which may change the numbers that a seed gives. `job` is called only if
+    training must be probed.
     """
     record = run.record()
-    change = by_first(lambda: model_change(record, experiment) or _rate_change(run, experiment))
-    change = change or _training_change(record, experiment, job)
-    if change and not experiment.origin.accepts_code_change:
+    in_model = by_first(lambda: model_change(record, experiment))
+    change = in_model or _rate_change(run, experiment) or _training_change(record, experiment, job)
+    is_allowed = experiment.origin.accepts_code_change or (is_upgraded(record) and not in_model)
+    if change and not is_allowed:
         raise other_code_error(run, change)
     return bool(change)
+
+
+def check_by_validation(job: Job) -> None:
+    """Refuses to train on with a run that has no probes, if its weights validate otherwise now.
+
+    That can be told only if the task reads the same rows as it did, and a checkpoint was validated.
+    """
+    run, record = job.run, job.run.record()
+    has_same_rows = job.task.rows_digest == record.get("inputs", {}).get("rows")
+    if recorded_code(record).get("probes") or job.is_trained or not has_same_rows:
+        return
+    saved = by_first(lambda: saved_steps(run))
+    rows = [row for row in run.metrics() if row["split"] == "valid" and row["step"] in saved]
+    if rows and not job.experiment.origin.accepts_code_change:
+        with jax.set_mesh(job.mesh):
+            was, now = rows[-1], job.validate(state_after(job, rows[-1]["step"])[0])
+        if not math.isclose(was["loss"], now["loss"], rel_tol=0.02, abs_tol=0.02):
+            losses = f"{was['loss']:.4g} and is {now['loss']:.4g}"
+            raise other_code_error(run, f"the validation loss of step {was['step']} was {losses}")
 
 
 def take_probes(job: Job) -> Probes:
@@ -82,15 +105,12 @@ def record_probes(job: Job) -> None:
 
 
 def _training_change(record: Record, experiment: Experiment, job: Callable[[], Job]) -> str:
-    """A phrase on how training computes otherwise than it did, or "" if it does not.
-
-    An upgrade may change the numbers that a seed gives, so it passes.
-    """
+    """A phrase on how training computes otherwise than it did, or "" if it does not."""
     code = recorded_code(record)
     known, edited = code.get("probes", {}), edited_files(code, experiment)
     has_own = own_parts(experiment).keys() & {"task", "optimizer"}
     may_differ = edited or (has_own and not experiment.origin.is_built_in)
-    if "steps" not in known or not may_differ or is_upgraded(record):
+    if "steps" not in known or not may_differ:
         return ""
     symptom = _symptom(known, built := job())
     # A task may read a field that a resume is free to change, such as train.steps.
@@ -157,7 +177,7 @@ def _rate_change(run: RunFolder, experiment: Experiment) -> str:
     """A phrase on how the built-in schedule gives other rates than the run logged, or else ""."""
     record = run.record()
     edited = edited_files(recorded_code(record), experiment)
-    if not edited or experiment.schedule or is_upgraded(record):
+    if not edited or experiment.schedule:
         return ""
     before = with_values(experiment, {"train.steps": given_values(record)["train.steps"]})
     start = record["stages"][-1]["start"]

@@ -47,7 +47,7 @@ from tformer.training.checks import (
     check_patterns,
     check_processes_agree,
 )
-from tformer.training.code_check import Probes, check_code, take_probes
+from tformer.training.code_check import Probes, check_by_validation, check_code, take_probes
 from tformer.training.job import Job, make_job
 from tformer.training.loop import train_alone
 from tformer.training.resolve import count_steps, pin_hub_commits, resolve
@@ -173,6 +173,8 @@ def open_folder(job: Job, held: contextlib.ExitStack, log: RunLog) -> Job | None
                 "%s is finished, and these are its results. More --%s go on", run.path, length
             )
             return None
+        if saved:
+            check_by_validation(job)
         probes = _current_probes(job, has_changed) if saved else {}
     by_first(lambda: _record_launch(job, inputs, probes, has_changed, log))
     if in_any(not run.config_file.exists())[0]:
