@@ -10,7 +10,7 @@ import pytest
 import tformer
 from tests.helpers import MODERN, assert_trees_close, random_model, random_params
 from tests.interop.theirs import open_theirs, write_folder
-from tformer.inference.stop_strings import until_stop
+from tformer.inference.generating import until_stop
 
 LINES = ["seventy-three", "two hundred and five"]
 

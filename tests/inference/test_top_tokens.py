@@ -9,6 +9,7 @@ from tests.helpers import random_params, small_config
 from tformer.config.objectives import objective_spec
 from tformer.data.corpus import Corpus
 from tformer.data.vocabulary import tokenizer_for
+from tformer.tasks.objectives import objective_for
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def test_a_score_hides_each_token_in_turn(model):
 
 def test_evaluation_hides_every_token_once_and_the_baseline_guesses_the_commonest(model):
     texts = [("De kat kat kat.",), (" ",), (" kat" * 20,)]
-    metrics = model.objective.evaluate(model, texts, tformer.Experiment(), final=True)
+    metrics = objective_for(model.config).evaluate(model, texts, tformer.Experiment(), final=True)
     assert metrics["baseline_accuracy"] == 23 / 25
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import tformer
 from tests.helpers import random_model
+from tformer.tasks.objectives import objective_for
 from tformer.tasks.translation import translation_scores
 
 
@@ -62,7 +63,7 @@ def test_the_loss_is_per_token_and_the_results_count_what_is_cut_or_left_out(tra
     scores = model.score([text for _, text in pairs], sources=[source for source, _ in pairs])
     values = [value for score in scores for value in score.token_log_probs]
     model = dataclasses.replace(model, decode=tformer.DecodeConfig(max_new_tokens=1))
-    found = model.objective.evaluate(
+    found = objective_for(model.config).evaluate(
         model, [*pairs, ("a", "q" * 3000)], tformer.Experiment(), final=True
     )
     assert found["loss"] == pytest.approx(-np.mean(values))
@@ -74,7 +75,8 @@ def test_masked_tokens_are_validated_alike_at_any_rate_of_training(letters):
     model, text = random_model(letters, decoder_layers=0), [("the quick brown fox jumps over",)]
     rates = (tformer.Experiment(train=tformer.TrainConfig(mask_rate=x)) for x in (0.1, 0.5))
     low, high = (
-        model.objective.evaluate(model, text, experiment, final=True) for experiment in rates
+        objective_for(model.config).evaluate(model, text, experiment, final=True)
+        for experiment in rates
     )
     assert low == high
 

@@ -36,7 +36,7 @@ def run(arguments: Arguments) -> None:
     model, _ = open_model(arguments)
     from tformer.inference.scoring import score_texts
 
-    needs_sources = model.objective.spec.needs_source
+    needs_sources = model.objective.needs_source
     rows: Iterator[tuple[str, ...]]
     if options["sources"]:
         rows = zip_lines(options["sources"], options["input"], encoding)
@@ -51,6 +51,6 @@ def run(arguments: Arguments) -> None:
         for first, part in in_parts(rows, options["input"], options["sources"] or options["input"]):
             sources = [row[0] for row in part] if paired else None
             texts = [row[-1] for row in part]
-            for score in score_texts(model, model.objective, texts, sources, end, first):
+            for score in score_texts(model, texts, sources, end, first):
                 print(json.dumps(vars(score), ensure_ascii=False), file=output)
             output.flush()

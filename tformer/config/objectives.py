@@ -1,6 +1,6 @@
 """The training objectives by name, with what can be known of each without importing JAX.
 
-That is which stacks it trains and how its text is read. Its code is in `tformer/objectives/`.
+That is which stacks it trains and how its text is read. Its code is in `tformer/tasks/`.
 """
 
 import dataclasses

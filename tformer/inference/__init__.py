@@ -1,1 +1,1 @@
-"""Runs a `ModelBundle`: searches for its outputs, and reads its predictions of given tokens."""
+"""`Model` and what it runs: searches for its outputs, and its predictions of given tokens."""

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Array, Float
@@ -10,13 +11,15 @@ from jaxtyping import Array, Float
 from tformer.data.batches import Encoded
 from tformer.data.whole_texts import encode_whole
 from tformer.errors import InputError
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.ensemble import Member
 from tformer.inference.predicting import at_targets
 from tformer.inference.texts import checked_texts
 from tformer.layers.call import Call
 from tformer.layers.taps import Tap
 from tformer.models.classifier import label_logits
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ class Label:
 
 
 def classify(
-    model: ModelBundle, texts: Iterable[str | Sequence[str]], top: int | None, first: int = 0
+    model: "Model", texts: Iterable[str | Sequence[str]], top: int | None, first: int = 0
 ) -> list[list[Label]]:
     """Implements `Model.classify`. `first` is the index of the first text in the whole input."""
     if top is not None and top < 1:
@@ -53,7 +56,7 @@ def classify(
     ]
 
 
-def logits_of(model: ModelBundle, examples: Sequence[Encoded]) -> Float[np.ndarray, "texts labels"]:
+def logits_of(model: "Model", examples: Sequence[Encoded]) -> Float[np.ndarray, "texts labels"]:
     """The label logits of examples from `encode_whole`. An ensemble averages them."""
     logits = np.zeros((len(examples), len(model.config.labels)))
     for index, [[found]] in at_targets(model, examples, _label_head):

@@ -2,23 +2,26 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from tformer.data.tokenizer import Tokenizer
 from tformer.decoding import constraints as c
-from tformer.inference.bundle import ModelBundle
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 
-def translation_constraints(model: ModelBundle) -> list[c.Constraint]:
+def translation_constraints(model: "Model") -> list[c.Constraint]:
     """The constraints on a translation, with any forced first tokens and ban on blank output."""
     roles = model.tokenizer.roles
     return constraints_of(model, forced=roles.start[1:], never_blank=roles.never_blank)
 
 
 def constraints_of(
-    model: ModelBundle, *, forced: Sequence[int] = (), never_blank: bool = False
+    model: "Model", *, forced: Sequence[int] = (), never_blank: bool = False
 ) -> list[c.Constraint]:
     """The constraints that turn logits into a search's scores, in the order of `transformers`.
 

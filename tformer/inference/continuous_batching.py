@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,13 @@ from tformer.data.batches import Encoded, lay_out
 from tformer.decoding.drivers import Batch
 from tformer.decoding.search import unfinished
 from tformer.devices.mesh import on_mesh_of_first_argument
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.constraints import translation_constraints
-from tformer.inference.searching import Hypothesis, Prompts, Searcher, n_best
-from tformer.inference.shapes import continuous_batch, padded_length
-from tformer.inference.stop_strings import has_stop
+from tformer.inference.searching import Hypothesis, Prompts, Searcher, has_stop, n_best
+from tformer.inference.texts import padded_length
 from tformer.models.tokens import Tokens
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 _LEAST_ROWS = 16
 
@@ -47,14 +48,14 @@ class Outcome(NamedTuple):
     found: list[Hypothesis] | None
 
 
-def search_continuously(model: ModelBundle, lines: list[Line], capacity: int) -> list[Outcome]:
+def search_continuously(model: "Model", lines: list[Line], capacity: int) -> list[Outcome]:
     """The outcome of each line, in any order, with a KV cache of `capacity` tokens."""
     at_once, lines = model.decode.lines_at_once, sorted(lines, key=lambda line: -len(line.source))
     # A step's operations are too small for XLA to spread over the cores, so each core gets a batch.
     on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
     cores = (os.cpu_count() or 1) if on_one_cpu else 1
     workers = max(1, min(cores, min(at_once, len(lines)) // _LEAST_ROWS))
-    size = continuous_batch(len(lines) // workers, at_once // workers)
+    size = _batch_size(len(lines) // workers, at_once // workers)
     searcher = Searcher.of(model, translation_constraints(model), capacity)
     width, start_id = padded_length(len(lines[0].source)), model.tokenizer.start_id
     # The longest lines go first, so that only short ones are left while a batch drains.
@@ -73,6 +74,16 @@ def search_continuously(model: ModelBundle, lines: list[Line], capacity: int) ->
             return work() + [outcome for other in others for outcome in other.result()]
         finally:
             waiting.clear()  # After Ctrl-C, the other threads stop too.
+
+
+def _batch_size(count: int, batch_size: int) -> int:
+    """`batch_size`, divided by four as often as needed for `count` lines to nearly fill it.
+
+    Each step reads all the weights, so a batch that is too small costs more than some idle rows.
+    """
+    while batch_size > max(1, count * 4 // 3):
+        batch_size = max(1, batch_size // 4)
+    return batch_size
 
 
 def _work_through(searcher: Searcher, started: Iterator[tuple[Batch, int]]) -> list[Outcome]:
@@ -97,7 +108,7 @@ def _work_through(searcher: Searcher, started: Iterator[tuple[Batch, int]]) -> l
 
 
 def _until_stop_strings(
-    model: ModelBundle, searcher: Searcher, batch: Batch, count: int
+    model: "Model", searcher: Searcher, batch: Batch, count: int
 ) -> list[Outcome]:
     """Runs one batch to its end, step by step, because only the host can find stop strings."""
 

@@ -2,19 +2,22 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Array, Float
 
 from tformer.data.whole_texts import encode_whole
 from tformer.errors import InputError
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.classifying import warn_of_cut_texts
 from tformer.inference.ensemble import Member
 from tformer.inference.predicting import at_targets
 from tformer.interop.pooling import Pooling
 from tformer.layers.norm import widened
 from tformer.layers.taps import Tap
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 # Pooling from [tokens, d_model] to [d_model], by its name in sentence-transformers.
 _MODES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -28,7 +31,7 @@ _MODES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def embed(
-    model: ModelBundle, pooling: Pooling, texts: Sequence[str], first: int = 0
+    model: "Model", pooling: Pooling, texts: Sequence[str], first: int = 0
 ) -> Float[np.ndarray, "texts features"]:
     """Implements `Model.embed`. An encoder-decoder uses its encoder alone."""
     config = model.config

@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -13,14 +13,16 @@ from tformer.data.chat import chat_format
 from tformer.data.readers.conversations import Messages
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.constraints import constraints_of
-from tformer.inference.searching import Output, Prompts, Searcher, n_best
-from tformer.inference.shapes import padded_batch, padded_length
-from tformer.inference.stop_strings import before_stop, has_stop, until_stop
+from tformer.inference.searching import Output, Prompts, Searcher, before_stop, has_stop, n_best
+from tformer.inference.texts import padded_length
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 NEW_TOKENS = 200  # The limit where nothing sets one.
 _TOKENS_IN_ONE_GO = 4096  # A far limit must not size the KV cache of a text that may end at once.
+_SMALL_BATCH = 8
 _log = logging.getLogger(__name__)
 
 
@@ -58,14 +60,14 @@ class Draft:
         return 0 if self.ended else self.limit - len(self.new)
 
 
-def for_reply(model: ModelBundle, messages: Messages) -> tuple[ModelBundle, Prompt]:
+def for_reply(model: "Model", messages: Messages) -> tuple["Model", Prompt]:
     """The model, set to stop at the end of its turn, and the prompt for its reply to `messages`."""
     chat = chat_format(model.tokenizer)
     prompt = Prompt(chat.prompt(messages), [])
     return dataclasses.replace(model, tokenizer=chat.tokenizer), prompt
 
 
-def generate(model: ModelBundle, prompts: Sequence[Prompt]) -> list[list[Output]]:
+def generate(model: "Model", prompts: Sequence[Prompt]) -> list[list[Output]]:
     """The outputs of each prompt: one, its n-best list, or its samples."""
     outputs = [list[Output]() for _ in prompts]
     for draft in continue_prompts(model, prompts):
@@ -74,10 +76,10 @@ def generate(model: ModelBundle, prompts: Sequence[Prompt]) -> list[list[Output]
     return outputs
 
 
-def continue_prompts(model: ModelBundle, prompts: Sequence[Prompt]) -> list[Draft]:
+def continue_prompts(model: "Model", prompts: Sequence[Prompt]) -> list[Draft]:
     """The finished drafts, in the order of their prompts, and then of their samples or scores."""
     drafts = [x for index, prompt in enumerate(prompts) for x in _drafts(model, index, prompt)]
-    size = 1 if len(drafts) == 1 else padded_batch(len(drafts), model.decode.lines_at_once)
+    size = 1 if len(drafts) == 1 else _padded_batch(len(drafts), model.decode.lines_at_once)
     waiting, finished = sorted(drafts, key=lambda draft: len(draft.prompt.reads)), list[Draft]()
     while waiting:
         [longer] = collections.deque(_extend_drafts(model, waiting[:size], size), 1)
@@ -86,7 +88,7 @@ def continue_prompts(model: ModelBundle, prompts: Sequence[Prompt]) -> list[Draf
     return sorted(finished, key=lambda draft: (draft.index, draft.sample, -draft.score))
 
 
-def stream(model: ModelBundle, prompt: Prompt) -> Iterator[str]:
+def stream(model: "Model", prompt: Prompt) -> Iterator[str]:
     """Yields the output's text as its tokens are chosen, which in a beam search is at the end."""
     if model.decode.num_outputs:
         raise InputError("a stream has one output: unset decode.num_outputs, or call generate")
@@ -101,7 +103,7 @@ def stream(model: ModelBundle, prompt: Prompt) -> Iterator[str]:
     return until_stop(model.tokenizer.decode_stream(tokens(first), prompt.text), model.decode.stop)
 
 
-def _drafts(model: ModelBundle, index: int, prompt: Prompt) -> list[Draft]:
+def _drafts(model: "Model", index: int, prompt: Prompt) -> list[Draft]:
     """An empty draft for each sample of a prompt."""
     length = len(prompt.reads)
     warn_of_cut_prompt(model, index, len(_truncated(prompt.reads, model.context)), length)
@@ -109,7 +111,7 @@ def _drafts(model: ModelBundle, index: int, prompt: Prompt) -> list[Draft]:
     return [Draft(index, sample, prompt, limit) for sample in range(model.decode.samples)]
 
 
-def _limit(model: ModelBundle, index: int, prompt_length: int) -> int:
+def _limit(model: "Model", index: int, prompt_length: int) -> int:
     """The most new tokens for a prompt. An imported model's `max_length` counts the prompt too."""
     if model.decode.max_new_tokens or not (most := model.rules.max_length):
         return model.decode.max_new_tokens or NEW_TOKENS
@@ -121,7 +123,7 @@ def _limit(model: ModelBundle, index: int, prompt_length: int) -> int:
     return most - prompt_length
 
 
-def warn_of_cut_prompt(model: ModelBundle, index: int, read: int, length: int) -> None:
+def warn_of_cut_prompt(model: "Model", index: int, read: int, length: int) -> None:
     """Logs how much of a prompt the model reads, if that is not all of it."""
     if read < length:
         _log.warning(
@@ -139,7 +141,7 @@ def _truncated(text: list[int], context: int) -> list[int]:
 
 
 def _extend_drafts(
-    model: ModelBundle, drafts: list[Draft], size: int, streams: bool = False
+    model: "Model", drafts: list[Draft], size: int, streams: bool = False
 ) -> Iterator[list[Draft]]:
     """Extends the drafts, as a batch of `size` rows, until each ends or fills its context.
 
@@ -181,3 +183,22 @@ def _extend_drafts(
             for row, draft in enumerate(drafts)
             for ids, ended, score in n_best(best, row)[: 1 if draft.new else None]
         ]
+
+
+def _padded_batch(count: int, batch_size: int) -> int:
+    """The batch size for `count` rows: a small one if they fit it, and else `batch_size`."""
+    return min(batch_size, _SMALL_BATCH) if count <= _SMALL_BATCH else batch_size
+
+
+def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
+    """`before_stop` for a stream. What may be the start of a stop string waits for more text."""
+    held = ""
+    for piece in pieces:
+        if has_stop(held := held + piece, stops):
+            break
+        may_start = (at for at in range(len(held)) if any(x.startswith(held[at:]) for x in stops))
+        if safe := next(may_start, len(held)):
+            yield held[:safe]
+            held = held[safe:]
+    if rest := before_stop(held, stops):
+        yield rest

@@ -12,30 +12,41 @@ import numpy as np
 from tformer.api.checks import check_parameters
 from tformer.api.taps import checked_for_model
 from tformer.config.experiment import Experiment, with_values
+from tformer.config.model import ModelConfig
+from tformer.config.objectives import ObjectiveSpec, objective_spec
 from tformer.config.record import resolve
 from tformer.config.sections import DecodeConfig
 from tformer.data.lengths import Lengths
+from tformer.data.normalizing import normalized
 from tformer.data.readers.conversations import checked_messages
 from tformer.data.splits import normalizes
+from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError, InputError
 from tformer.explain.rendering import Page
 from tformer.inference import classifying, embedding, explaining, generating, top_tokens
-from tformer.inference.bundle import ModelBundle
+from tformer.inference.ensemble import Member
 from tformer.inference.scoring import Score, score_texts
 from tformer.inference.searching import Output
 from tformer.inference.texts import check_length, checked_texts
 from tformer.inference.translating import translate_lines, warn_of_cuts
+from tformer.interop.generation import Rules
 from tformer.interop.pooling import Pooling
 from tformer.layers.linear import Params
-from tformer.layers.taps import Tap
-from tformer.tasks.objective import Objective
-from tformer.tasks.objectives import objective_for
+from tformer.layers.taps import Tap, no_tap
+from tformer.models.tokens import within_positions
 
+# For each objective, the method of `Model` that uses what it teaches.
+_METHODS = {
+    "translation": "translate",
+    "next_token": "generate",
+    "masked_lm": "fill",
+    "classification": "classify",
+}
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Model(ModelBundle):
+class Model:
     """A trained model with its tokenizer, as `load` and `train` return it: text in, text out.
 
     It has its `params`, `config`, `tokenizer` and `results`, and `context`, the most tokens that a
@@ -49,23 +60,47 @@ class Model(ModelBundle):
     task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
     """
 
+    params: Params = dataclasses.field(repr=False)
+    config: ModelConfig
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
     _: dataclasses.KW_ONLY
-    trained_on_text: bool = False
+    decode: DecodeConfig = DecodeConfig()
+    context: int = 512
+    prefix: str = ""  # The text that is put before each source.
     prefixes: tuple[str, ...] = ()  # One for each direction of translation that it learned.
-    model_type: str = ""  # This and `pooling` come from a Hugging Face folder.
+    lengths: Lengths = Lengths()
+    normalizes: bool = False
+    trained_on_text: bool = False
+    tap: Tap = dataclasses.field(default=no_tap, repr=False)
+    others: tuple[Member, ...] = dataclasses.field(default=(), repr=False)  # Of its ensemble.
+    model_type: str = ""  # This, `rules` and `pooling` come from a Hugging Face folder.
+    rules: Rules = dataclasses.field(default=Rules(), repr=False)
     pooling: Pooling = dataclasses.field(default=Pooling(), repr=False)
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        object.__setattr__(self, "context", self.within_positions(self.context))
         if self.prefixes and self.prefix not in self.prefixes:
             known = ", ".join(map(repr, self.prefixes))
             raise ConfigError(f"this model knows the prefixes {known}, and not {self.prefix!r}")
 
     @property
-    def objective(self) -> Objective:
+    def objective(self) -> ObjectiveSpec:
         """The objective of the model's labels or stacks, which decides what it does with text."""
-        return objective_for(self.config)
+        return objective_spec(self.config)
+
+    @property
+    def members(self) -> list[Member]:
+        """This model, and the `others` of its ensemble."""
+        return [Member(self.params, self.config), *self.others]
+
+    def within_positions(self, length: int) -> int:
+        """`length`, or fewer if a member's table of positions is shorter."""
+        return min(within_positions(member.config, length) for member in self.members)
+
+    def as_read(self, text: str) -> str:
+        """The text as the tokenizer is given it."""
+        return normalized(text) if self.normalizes else text
 
     @property
     def has_head(self) -> bool:
@@ -224,7 +259,7 @@ class Model(ModelBundle):
         >>> score.log_prob < 0
         True
         """
-        return score_texts(self._to("score", tap), self.objective, texts, sources, end)
+        return score_texts(self._to("score", tap), texts, sources, end)
 
     def explain(
         self,
@@ -243,11 +278,7 @@ class Model(ModelBundle):
         >>> model = tformer.load("runs/numbers")
         >>> model.explain("seventy-three").save("page.html")
         """
-        model = self._to("explain", **decode)
-        predicts = self.has_head and self.objective.predicts_tokens
-        return explaining.explain(
-            model, self.objective, text, target, compare, layers, predicts=predicts
-        )
+        return explaining.explain(self._to("explain", **decode), text, target, compare, layers)
 
     def _prompts(self, texts: Iterable[str]) -> list[generating.Prompt]:
         encoded = self.tokenizer.encode_batch(checked_texts(texts, "prompts"))
@@ -265,8 +296,8 @@ class Model(ModelBundle):
         """This model with a tap and other `decode` settings, if it can do `action`."""
         if self.tokenizer is None:
             raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
-        able, reads_only = self.objective.method, action in ("explain", "embed")
-        can_score = action == "score" and self.objective.predicts_tokens
+        able, reads_only = _METHODS[self.objective.name], action in ("explain", "embed")
+        can_score = action == "score" and not self.objective.labelled
         if not (action == able or reads_only or can_score):
             layers = self.config.encoder_layers, self.config.decoder_layers
             kind = "a model with {} encoder and {} decoder layers".format(*layers)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,8 @@ from jaxtyping import Array, Float, Int
 from tformer.data.batches import Encoded, lay_out
 from tformer.data.packing.bin_packing import pack
 from tformer.devices.mesh import on_mesh_of_first_argument
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.ensemble import Member, combined
-from tformer.inference.shapes import padded_length
+from tformer.inference.texts import padded_length
 from tformer.kernels.implementation import for_reading
 from tformer.kernels.mesh import replicated
 from tformer.layers.call import Call
@@ -24,6 +23,9 @@ from tformer.layers.embedding import to_logits
 from tformer.layers.taps import Tap, no_tap
 from tformer.models.packed import predicting_vectors
 from tformer.models.transformer import parameter_dtype
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 _BATCH_TOKENS = 1024  # For each device.
 _EXAMPLES_AT_ONCE = 10_000
@@ -43,14 +45,14 @@ class Prediction(NamedTuple):
 Head = Callable[[list[Member], list[Array], Mapping[str, Array], Tap], tuple[Array, ...]]
 
 
-def predict(model: ModelBundle, examples: Sequence[Encoded], count: int = 0) -> list[Prediction]:
+def predict(model: "Model", examples: Sequence[Encoded], count: int = 0) -> list[Prediction]:
     """A prediction for each example, with the `count` best tokens."""
     found = dict(at_targets(model, examples, _TokenHead(count)))
     return [Prediction(*found[index]) for index in range(len(examples))]
 
 
 def at_targets(
-    model: ModelBundle, examples: Sequence[Encoded], head: Head
+    model: "Model", examples: Sequence[Encoded], head: Head
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
     """Each example's index, in any order, with what `head` gives at the positions of its targets.
 
@@ -75,7 +77,7 @@ def at_targets(
 
 
 def predict_texts(
-    model: ModelBundle, texts: Sequence[Iterable[Encoded]], count: int = 0
+    model: "Model", texts: Sequence[Iterable[Encoded]], count: int = 0
 ) -> list[Prediction]:
     """One prediction for each text, which is given as the examples that score its tokens."""
     stream = ((index, example) for index, examples in enumerate(texts) for example in examples)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from tformer.decoding.sampling import Sampling
 from tformer.decoding.search import Hypotheses, Rows, Search, going, start, unfinished
 from tformer.devices.kept import CachedJit
 from tformer.devices.mesh import on_mesh_of_first_argument
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.ensemble import Member, combined
 from tformer.kernels.mesh import padded, replicated
 from tformer.layers.cache import Cache, KeyValues, Memory
@@ -34,6 +33,9 @@ from tformer.models.decoder import (
     with_all_state,
 )
 from tformer.models.tokens import Tokens
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 
 @struct.dataclass
@@ -79,6 +81,16 @@ def n_best(best: Hypotheses, row: int) -> list[Hypothesis]:
     return found[:1] + [each for each in found[1:] if each.score > -np.inf]
 
 
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    """The text up to the first place at which a stop string begins."""
+    return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
+
+
+def has_stop(text: str, stops: Sequence[str]) -> bool:
+    """Whether any stop string is in the text."""
+    return any(stop in text for stop in stops)
+
+
 def _kept(**options: object) -> Callable[[Callable], CachedJit]:
     """`jit`, with the trace cached on disk unless the searcher has a tap or a user's own layers."""
 
@@ -101,7 +113,7 @@ class Searcher:
     capacity: int = struct.field(pytree_node=False)
 
     @staticmethod
-    def of(model: ModelBundle, constraints: list[Constraint], capacity: int) -> "Searcher":
+    def of(model: "Model", constraints: list[Constraint], capacity: int) -> "Searcher":
         """The searcher for a model, with the kind of search that its settings ask for."""
         members = [Member(for_decoding(x.params, x.config), x.config) for x in model.members]
         search = _search_of(model.decode, tuple(model.tokenizer.roles.ends))

@@ -1,10 +1,13 @@
-"""Checks the texts that a model is given, and tokenizes them."""
+"""Checks the texts that a model is given, tokenizes them, and chooses their padded length."""
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from tformer.data.readers.columns import Example
 from tformer.errors import InputError
-from tformer.inference.bundle import ModelBundle
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 # In characters, or about 170,000 words. Tokenizing takes some hundred bytes for each.
 _LONGEST_TEXT = 1_000_000
@@ -36,7 +39,7 @@ def check_length(text: str, name: str) -> None:
 
 
 def encode_examples(
-    model: ModelBundle, examples: Sequence[Example], first: int = 0
+    model: "Model", examples: Sequence[Example], first: int = 0
 ) -> list[tuple[list[int], list[int]]]:
     """The ids of each source or prompt, if there is one, and of each text."""
     examples = [tuple(map(model.as_read, example)) for example in examples]
@@ -48,3 +51,8 @@ def encode_examples(
         after = model.tokenizer.mid_text.encode_batch([example[-1] for example in examples], first)
         texts = [x if source else y for source, x, y in zip(sources, after, texts, strict=True)]
     return list(zip(sources, texts, strict=True))
+
+
+def padded_length(length: int, least: int = 16) -> int:
+    """`length` rounded up to a power of two, so that a handful of compilations serve any input."""
+    return max(least, 1 << (length - 1).bit_length())

@@ -4,15 +4,18 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tformer.data.batches import UNSCORED, Encoded, masked
 from tformer.data.tokenizer import MASK_TOKEN, Tokenizer
 from tformer.errors import InputError
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.generating import warn_of_cut_prompt
 from tformer.inference.predicting import predict
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Fill:
     gaps: list[list[Candidate]]
 
 
-def next_tokens(model: ModelBundle, prompts: Sequence[str], top: int) -> list[list[Candidate]]:
+def next_tokens(model: "Model", prompts: Sequence[str], top: int) -> list[list[Candidate]]:
     """The `top` candidates after each prompt. A prompt longer than the context loses its start."""
     examples = []
     for index, ids in enumerate(model.tokenizer.encode_batch(prompts)):
@@ -41,7 +44,7 @@ def next_tokens(model: ModelBundle, prompts: Sequence[str], top: int) -> list[li
     return [candidates for (candidates,) in _candidates(model, examples, top)]
 
 
-def fill_masks(model: ModelBundle, texts: Sequence[str], top: int) -> list[Fill]:
+def fill_masks(model: "Model", texts: Sequence[str], top: int) -> list[Fill]:
     """The `top` candidates for each [MASK], which is one token. One pass predicts all in a text."""
     examples = [with_masks(model.tokenizer, text) for text in texts]
     for number, (ids, targets, *_) in enumerate(examples, 1):
@@ -75,9 +78,7 @@ def with_masks(tokenizer: Tokenizer, text: str) -> Encoded:
     return masked(ids, indices[:-1], tokenizer)
 
 
-def _candidates(
-    model: ModelBundle, examples: list[Encoded], top: int
-) -> list[list[list[Candidate]]]:
+def _candidates(model: "Model", examples: list[Encoded], top: int) -> list[list[list[Candidate]]]:
     """For each target of each example, the `top` candidates."""
     if top < 1:
         raise InputError(f"top must be at least 1, not {top}")

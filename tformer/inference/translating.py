@@ -4,17 +4,18 @@ import collections
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tformer.data.lengths import in_pieces
 from tformer.data.normalizing import is_blank
 from tformer.data.scripts import joined
 from tformer.errors import InputError
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.continuous_batching import Line, search_continuously
-from tformer.inference.searching import Hypothesis, Output
-from tformer.inference.shapes import padded_length
-from tformer.inference.stop_strings import before_stop, has_stop
+from tformer.inference.searching import Hypothesis, Output, before_stop, has_stop
+from tformer.inference.texts import padded_length
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 _LEAST_CAPACITY = 32
 _log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Translations(NamedTuple):
         return [each[0].text for each in self.outputs]
 
 
-def translate_lines(model: ModelBundle, lines: Sequence[str], first: int = 0) -> Translations:
+def translate_lines(model: "Model", lines: Sequence[str], first: int = 0) -> Translations:
     """The outputs of each line. `first` is the index of the first of them in the whole input."""
     decode, searched = model.decode, list[Line]()
     sources = list(_sources(model, [*map(model.as_read, lines)], first))
@@ -73,7 +74,7 @@ def _join_pieces(pieces: list[list[Output]]) -> list[Output]:
     return [Output(joined(texts), score) for score, texts in best]
 
 
-def search_lines(model: ModelBundle, lines: Sequence[Line]) -> list[list[Hypothesis]]:
+def search_lines(model: "Model", lines: Sequence[Line]) -> list[list[Hypothesis]]:
     """The n-best list of each of these lines, which are numbered from 0.
 
     A KV cache as long as the limit would stay mostly empty. So a line gets the capacity that it is
@@ -98,7 +99,7 @@ def search_lines(model: ModelBundle, lines: Sequence[Line]) -> list[list[Hypothe
     return [found[line.number] for line in lines]
 
 
-def output_limit(model: ModelBundle, length: int) -> int:
+def output_limit(model: "Model", length: int) -> int:
     """The most tokens in the translation of a source of that length."""
     limit = model.decode.max_new_tokens or model.lengths.output(length)
     return model.within_positions(limit)
@@ -113,7 +114,7 @@ def warn_of_cuts(translations: Translations, first: int = 0) -> None:
         )
 
 
-def _sources(model: ModelBundle, lines: Sequence[str], first: int) -> Iterator[list[list[int]]]:
+def _sources(model: "Model", lines: Sequence[str], first: int) -> Iterator[list[list[int]]]:
     """What the encoder reads of each line: nothing, all of it, or each of its pieces."""
     tokenizer, asked = model.tokenizer, model.decode.max_source_tokens
     most = model.within_positions(asked or model.lengths.source)

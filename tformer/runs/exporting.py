@@ -27,6 +27,13 @@ from tformer.layers.linear import merge_lora
 from tformer.models.parameters import by_path
 
 _SEQ2SEQ_POSITIONS = 1024
+# For each objective, the task's name on the Hugging Face hub and its class in `transformers`.
+_TASKS = {
+    "translation": ("translation", "AutoModelForSeq2SeqLM"),
+    "next_token": ("text-generation", "AutoModelForCausalLM"),
+    "masked_lm": ("fill-mask", "AutoModelForMaskedLM"),
+    "classification": ("text-classification", "AutoModelForSequenceClassification"),
+}
 _log = logging.getLogger(__name__)
 
 
@@ -45,7 +52,7 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
         raise InputError("cannot export into the current folder: name a new one")
     model.require_head("export")
     model.require_one("be exported")
-    decode, has_source = model.decode, model.objective.spec.needs_source
+    decode, has_source = model.decode, model.objective.needs_source
     if has_source:  # In `transformers`, the limit cannot follow each source's length.
         limit = min(output_limit(model, model.lengths.source), MOST_NEW_TOKENS)
         decode = dataclasses.replace(decode, max_new_tokens=limit)
@@ -68,7 +75,7 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
         )
         objects["tokenizer_config.json"] = settings
         texts |= {TEMPLATE_FILE: tokenizer.chat_template} if tokenizer.chat_template else {}
-    if tokenizer and "decoder" in model.objective.spec.stacks:
+    if tokenizer and "decoder" in model.objective.stacks:
         search = write_generation(decode, model.rules, tokenizer.roles, config.is_encoder_decoder)
         with contextlib.suppress(InputError):  # With a chat template, a turn's end stops it too.
             tokenizer = chat_format(tokenizer).tokenizer
@@ -95,7 +102,7 @@ def export(model: Model, output: str | Path, *, model_type: str | None = None) -
 
 def _differences(model: Model, decode: DecodeConfig) -> str:
     """The model card's section on where `transformers` behaves differently with this folder."""
-    objective, roles = model.objective.spec, model.tokenizer and model.tokenizer.roles
+    objective, roles = model.objective, model.tokenizer and model.tokenizer.roles
     has_source, generates = objective.needs_source, "decoder" in objective.stacks
     notes = {
         f"`generate` stops after {decode.max_new_tokens} tokens whatever the source's length, and "
@@ -121,12 +128,12 @@ def _differences(model: Model, decode: DecodeConfig) -> str:
 
 def _card(model: Model, architecture: str, decode: DecodeConfig) -> str:
     """The model card. Whatever a user wrote stands in an indented block, as JSON."""
-    config, objective = model.config, model.objective
+    pipeline_tag, auto_class = _TASKS[model.objective.name]
     size = sum(leaf.size for leaf in by_path(model.params).values())
     sections = {
         "Put this before each source": model.prefix,
         "Results, as measured by tformer": model.results,
-        "Its ModelConfig in tformer": {**vars(config), "own_layers": []},
+        "Its ModelConfig in tformer": {**vars(model.config), "own_layers": []},
     }
     blocks = (
         f"## {title}\n\n{textwrap.indent(json.dumps(value, indent=2), '    ')}\n"
@@ -135,7 +142,7 @@ def _card(model: Model, architecture: str, decode: DecodeConfig) -> str:
     )
     return f"""---
 library_name: transformers
-pipeline_tag: {objective.pipeline_tag}
+pipeline_tag: {pipeline_tag}
 tags: [tformer]
 ---
 
@@ -144,9 +151,9 @@ tags: [tformer]
 A Transformer of {size:,} parameters, exported by tformer {__version__}. Before you publish it,
 add its training data, its licence, and any model that it started from.
 
-    from transformers import {objective.auto_class}, AutoTokenizer
+    from transformers import {auto_class}, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(FOLDER)
-    model = {objective.auto_class}.from_pretrained(FOLDER)
+    model = {auto_class}.from_pretrained(FOLDER)
 
 {_differences(model, decode)}""" + "\n".join(blocks)

@@ -1,7 +1,7 @@
 """Classification: a head on any model predicts the label of a text, or of a pair of texts."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -18,8 +18,8 @@ from tformer.data.readers.columns import Example
 from tformer.data.tokenizer import Tokenizer
 from tformer.data.whole_texts import encode_whole
 from tformer.errors import InputError
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.classifying import logits_of
+from tformer.inference.model import Model
 from tformer.kernels.dropout import split_dropout_key
 from tformer.kernels.implementation import Implementation
 from tformer.kernels.vocabulary_loss import Terms, cross_entropy
@@ -28,8 +28,7 @@ from tformer.layers.linear import Params
 from tformer.models.classifier import label_logits
 from tformer.models.packed import predicting_vectors
 from tformer.tasks.loss import with_added_losses
-from tformer.tasks.metrics import Metrics
-from tformer.tasks.objective import Objective, Packed, PageIds
+from tformer.tasks.objective import Metrics, Objective, Packed
 
 _log = logging.getLogger(__name__)
 
@@ -61,9 +60,6 @@ class Classification(Objective):
     """Sequence classification. A text's one target is its label, at the token that is pooled."""
 
     spec = OBJECTIVE_SPECS["classification"]
-    method = "classify"
-    pipeline_tag, auto_class = "text-classification", "AutoModelForSequenceClassification"
-    predicts_tokens = False
     loss = staticmethod(label_loss)
 
     def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
@@ -90,7 +86,7 @@ class Classification(Objective):
 
     def evaluate(
         self,
-        model: ModelBundle,
+        model: Model,
         examples: Sequence[Example],
         experiment: Experiment,
         *,
@@ -132,22 +128,3 @@ class Classification(Objective):
             | named
             | {"cut_texts": len(cut), "unlabelled": rows - len(examples), "texts": texts}
         )
-
-    def scoring_examples(
-        self, model: ModelBundle, source: list[int], text: list[int], end: bool
-    ) -> Iterator[Encoded]:
-        """Refuses, because a classifier gives tokens no probabilities."""
-        raise InputError("a classifier cannot score text: use classify")
-
-    def input_ids(self, model: ModelBundle, text: str) -> list[int]:
-        """The text between its special tokens."""
-        return model.tokenizer.as_source(model.tokenizer.encode(text))
-
-    def page_ids(
-        self, model: ModelBundle, ids: list[int], target: str | None, limit: int
-    ) -> PageIds:
-        """The ids for the attention page. An encoder-decoder reads the text with both stacks."""
-        page = super().page_ids(model, ids, target, limit)
-        if model.config.is_encoder_decoder:
-            page.stacks["decoder"] = [model.tokenizer.start_id, *ids[:-1]]
-        return page

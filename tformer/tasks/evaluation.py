@@ -7,12 +7,11 @@ from tformer.data.chat import check_conversations
 from tformer.data.mixture import Part, Parts
 from tformer.data.token_ids import as_given, check_ids, has_masks, id_documents
 from tformer.errors import InputError
-from tformer.inference.bundle import ModelBundle
-from tformer.tasks.metrics import Metrics, perplexity
-from tformer.tasks.objective import Objective
+from tformer.inference.model import Model
+from tformer.tasks.objective import Metrics, Objective, perplexity
 
 
-def evaluate_sets(objective: Objective, model: ModelBundle, sets: Parts, *, final: bool) -> Metrics:
+def evaluate_sets(objective: Objective, model: Model, sets: Parts, *, final: bool) -> Metrics:
     """The metrics of all sets together, and as NAME/METRIC those of each set that has a name.
 
     Each set counts the same, whatever its size and its weight in training. So runs with different
@@ -35,7 +34,7 @@ def evaluate_sets(objective: Objective, model: ModelBundle, sets: Parts, *, fina
     return overall | {f"{name}/{key}": x for name in found for key, x in found[name].items()}
 
 
-def _of_set(objective: Objective, model: ModelBundle, part: Part, final: bool) -> Metrics:
+def _of_set(objective: Objective, model: Model, part: Part, final: bool) -> Metrics:
     experiment, corpus = part
     if corpus.holds_ids:
         check_ids(corpus, model.config.vocab_size or 0)

@@ -13,21 +13,17 @@ from tformer.data.packing.documents import PackedDocuments
 from tformer.data.readers.columns import Example
 from tformer.data.token_ids import unmasked
 from tformer.data.tokenizer import Tokenizer
-from tformer.inference.bundle import ModelBundle
+from tformer.inference.model import Model
 from tformer.inference.predicting import predict_texts
+from tformer.inference.scoring import encoder_windows
 from tformer.inference.texts import encode_examples
-from tformer.inference.top_tokens import with_masks
-from tformer.tasks.metrics import Metrics, document_parts, mean_loss
-from tformer.tasks.objective import Objective, Packed, no_chat
+from tformer.tasks.objective import Metrics, Objective, Packed, document_parts, mean_loss, no_chat
 
 
 class MaskedLM(Objective):
     """Masked language modelling. A batch also has `places`, the indices of its targets."""
 
     spec = OBJECTIVE_SPECS["masked_lm"]
-    method = "fill"
-    pipeline_tag, auto_class = "fill-mask", "AutoModelForMaskedLM"
-    scores_end_token = False
 
     def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
         """Documents laid end to end, in which each step masks other tokens."""
@@ -38,7 +34,7 @@ class MaskedLM(Objective):
 
     def evaluate(
         self,
-        model: ModelBundle,
+        model: Model,
         examples: Sequence[Example],
         experiment: Experiment,
         *,
@@ -49,7 +45,7 @@ class MaskedLM(Objective):
         return self.evaluate_ids(model, texts, experiment)
 
     def evaluate_ids(
-        self, model: ModelBundle, documents: Iterable[list[int]], experiment: Experiment
+        self, model: Model, documents: Iterable[list[int]], experiment: Experiment
     ) -> Metrics:
         """The loss and accuracy over several passes that together mask every token once.
 
@@ -62,7 +58,7 @@ class MaskedLM(Objective):
         )
 
         def in_passes(text: list[int]) -> Iterator[Encoded]:
-            for given, places in _windows(model, text):
+            for given, places in encoder_windows(model, text):
                 window = unmasked(np.array(given, int)).tolist()
                 indices = places[np.array(given, int)[places] >= 0]  # The rest carry no loss.
                 count = max(1, min(passes, len(indices)))
@@ -78,28 +74,8 @@ class MaskedLM(Objective):
             "baseline_accuracy": float(np.bincount(found.targets).max() / len(found.targets)),
         }
 
-    def scoring_examples(
-        self, model: ModelBundle, source: list[int], text: list[int], end: bool
-    ) -> Iterator[Encoded]:
-        """The text is read once for each token, with that one masked: a pseudo-log-likelihood."""
-        for window, indices in _windows(model, text):
-            for chosen in np.array_split(indices, max(1, len(indices))):
-                yield masked(window, chosen, model.tokenizer)
-
-    def input_ids(self, model: ModelBundle, text: str) -> list[int]:
-        """The text with the mask token for each [MASK] in it."""
-        return with_masks(model.tokenizer, text).tokens
-
 
 def _unframed(ids: list[int], tokenizer: Tokenizer) -> list[int]:
     """The ids without the special tokens around them, which are neither masked nor scored."""
     opens = bool(ids) and ids[0] in tokenizer.roles.before_source
     return ids[opens : len(ids) - (ids[-1:] in ([tokenizer.end_id], [~tokenizer.end_id]))]
-
-
-def _windows(model: ModelBundle, text: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Consecutive parts of a text that fit the context, each with the indices to be scored."""
-    framed, first = model.tokenizer.as_source(text), len(model.tokenizer.roles.before_source)
-    for start in range(0, max(first + len(text), 1), model.context):
-        stop = min(model.context, first + len(text) - start)
-        yield framed[start : start + model.context], np.arange(max(0, first - start), stop)

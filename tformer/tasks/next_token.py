@@ -8,7 +8,7 @@ import numpy as np
 
 from tformer.config.experiment import Experiment
 from tformer.config.objectives import OBJECTIVE_SPECS
-from tformer.data.batches import UNSCORED, Encoded, continuation
+from tformer.data.batches import UNSCORED, Encoded
 from tformer.data.chat import chat_format, conversation_examples
 from tformer.data.corpus import Corpus
 from tformer.data.packing.documents import PackedDocuments
@@ -20,19 +20,21 @@ from tformer.data.splits import reads_pairs
 from tformer.data.token_ids import as_given, has_masks, unmasked
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.generating import Prompt, for_reply, generate
+from tformer.inference.model import Model
 from tformer.inference.predicting import Prediction, joined, predict_texts
+from tformer.inference.scoring import decoder_windows, fits_context
 from tformer.inference.texts import encode_examples
-from tformer.tasks.metrics import (
+from tformer.tasks.objective import (
     Metrics,
+    Objective,
+    Packed,
     bits_per_byte,
     document_parts,
     log_samples,
     mean_loss,
     perplexity,
 )
-from tformer.tasks.objective import Objective, Packed
 
 _SAMPLE_TOKENS = 40
 
@@ -41,8 +43,6 @@ class NextToken(Objective):
     """Causal language modelling. A text's source is its prompt, which is read but not predicted."""
 
     spec = OBJECTIVE_SPECS["next_token"]
-    method = "generate"
-    pipeline_tag, auto_class = "text-generation", "AutoModelForCausalLM"
 
     def pack(self, experiment: Experiment, corpus: Corpus, tokenizer: Tokenizer) -> Packed:
         """Whole conversations or pairs of a prompt and its completion, or documents end to end."""
@@ -66,7 +66,7 @@ class NextToken(Objective):
 
     def evaluate(
         self,
-        model: ModelBundle,
+        model: Model,
         examples: Sequence[Example],
         experiment: Experiment,
         *,
@@ -75,7 +75,7 @@ class NextToken(Objective):
         """The loss on all of the text: a prompt that does not fit beside it loses its start."""
         examples = document_parts(examples)
         encoded = encode_examples(model, examples)
-        texts = [self.scoring_examples(model, *pair, end=True) for pair in encoded]
+        texts = [decoder_windows(model, *pair, end=True) for pair in encoded]
         found = joined(predict_texts(model, texts))
         metrics = _losses(found) | {
             "bits_per_byte": bits_per_byte(found, (x[-1] for x in examples))
@@ -83,11 +83,11 @@ class NextToken(Objective):
         if not final and experiment.train.eval_samples:
             _log_continuation(model, examples[0])
         if final and len(examples[0]) == 2:
-            metrics["cut_prompts"] = sum(not _fits_context(model, *pair, True) for pair in encoded)
+            metrics["cut_prompts"] = sum(not fits_context(model, *pair, True) for pair in encoded)
         return metrics
 
     def evaluate_chat(
-        self, model: ModelBundle, cells: Sequence[str], experiment: Experiment, *, final: bool
+        self, model: Model, cells: Sequence[str], experiment: Experiment, *, final: bool
     ) -> Metrics:
         """The loss on the assistant's replies. A long conversation is read in consecutive parts."""
         examples = (x for cell in cells for x in conversation_examples(model.tokenizer, cell))
@@ -100,7 +100,7 @@ class NextToken(Objective):
         return _losses(found) | {"bits_per_byte": bits_per_byte(found, replies)}
 
     def evaluate_ids(
-        self, model: ModelBundle, documents: Iterable[list[int]], experiment: Experiment
+        self, model: Model, documents: Iterable[list[int]], experiment: Experiment
     ) -> Metrics:
         """The loss on documents of token ids.
 
@@ -120,33 +120,6 @@ class NextToken(Objective):
             raise InputError("there are too few token ids to score: each document has only one")
         return _losses(found) | ({"bits_per_byte": bits_per_byte(found, texts)} if texts else {})
 
-    def scoring_examples(
-        self, model: ModelBundle, source: list[int], text: list[int], end: bool
-    ) -> Iterator[Encoded]:
-        """Windows of the context's length over a prompt and its text.
-
-        If the two do not fit together, the prompt loses its start.
-        """
-        if not _fits_context(model, source, text, end):
-            source = source[-max(model.context - len(text) - 1, model.context // 2) :]
-        tokens, targets, *_ = continuation(source, text, model.tokenizer)
-        length = len(tokens) - (not end)
-        yield from Encoded(tokens[:length], targets[:length], []).in_windows(model.context)
-
-    def check_scorable(
-        self, model: ModelBundle, source: list[int], text: list[int], end: bool, number: int
-    ) -> None:
-        """Refuses a prompt that the model could not read whole beside its text."""
-        if not _fits_context(model, source, text, end):
-            raise InputError(
-                f"line {number} has a prompt of {len(source)} tokens and a text of "
-                f"{len(text)}, which outgrow the context of {model.context}: shorten one of them"
-            )
-
-    def input_ids(self, model: ModelBundle, text: str) -> list[int]:
-        """The text as a prompt."""
-        return model.tokenizer.as_prompt(model.tokenizer.encode(text))
-
 
 def _from_ids(given: list[int], tokenizer: Tokenizer | None) -> Encoded:
     """The example of these ids, where ~id carries no loss. If the first does, a start opens it."""
@@ -159,14 +132,7 @@ def _losses(found: Prediction) -> Metrics:
     return {"loss": (loss := mean_loss(found)), "perplexity": perplexity(loss)}
 
 
-def _fits_context(model: ModelBundle, prompt: list[int], text: list[int], end: bool) -> bool:
-    """Whether the model reads all of a prompt for each token of the text that it scores."""
-    return (
-        not prompt or len(model.tokenizer.as_prompt(prompt)) + len(text) + end - 1 <= model.context
-    )
-
-
-def _log_continuation(model: ModelBundle, example: Example) -> None:
+def _log_continuation(model: Model, example: Example) -> None:
     """Logs how the model continues the example's prompt, or else the first words of its text."""
     *given, text = example
     prompt = "".join(given) or text[: min(30, len(text) // 2)].rsplit(" ", 1)[0]
@@ -175,13 +141,13 @@ def _log_continuation(model: ModelBundle, example: Example) -> None:
     log_samples([prompt], [_sample(model, read)], [reference[:60]])
 
 
-def _log_reply(model: ModelBundle, messages: Messages) -> None:
+def _log_reply(model: Model, messages: Messages) -> None:
     """Logs how the model answers in the place of the conversation's last reply."""
     last = learned_turns(messages)[-1]
     asked, reference = (message["content"][:60] for message in messages[last - 1 : last + 1])
     log_samples([asked], [_sample(*for_reply(model, messages[:last]))], [reference])
 
 
-def _sample(model: ModelBundle, prompt: Prompt) -> str:
+def _sample(model: Model, prompt: Prompt) -> str:
     decode = dataclasses.replace(model.decode, max_new_tokens=_SAMPLE_TOKENS)
     return generate(dataclasses.replace(model, decode=decode), [prompt])[0][0].text

@@ -1,46 +1,36 @@
-"""What training, `Model` and the command line ask of an objective."""
+"""What training and evaluation ask of an objective, and the metrics that objectives share."""
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from tformer.config.experiment import Experiment
 from tformer.config.objectives import ObjectiveSpec
-from tformer.data.batches import Encoded
-from tformer.data.corpus import Corpus
+from tformer.data.corpus import Corpus, is_complete
 from tformer.data.lengths import Lengths
 from tformer.data.packing.mixture import Packed
 from tformer.data.readers.columns import Example
+from tformer.data.readers.documents import in_parts
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
-from tformer.inference.bundle import ModelBundle
+from tformer.inference.model import Model
+from tformer.inference.predicting import Prediction
 from tformer.tasks.loss import token_loss
-from tformer.tasks.metrics import Metrics
 
+Metrics = dict[str, Any]
 
-class PageIds(NamedTuple):
-    """The ids that each stack reads for the attention page, by the stack's name.
-
-    `output` is the text that the model wrote for it, if any, and `cut` says that it met its limit.
-    """
-
-    stacks: dict[str, list[int]]
-    output: str | None = None
-    cut: bool = False
+_SHOWN_SAMPLES = 3
+_log = logging.getLogger(__name__)
 
 
 class Objective(abc.ABC):
-    """An objective's batches, loss and metrics, and how it lays a text out to score or explain it.
-
-    `method` names the method of `Model` that uses what the objective teaches. `pipeline_tag` and
-    `auto_class` are the task's names in `transformers`, for an export's model card.
-    """
+    """An objective's batches and loss for training, and its metrics on held-out text."""
 
     spec: ObjectiveSpec
-    method: str
-    pipeline_tag: str
-    auto_class: str
-    scores_end_token = predicts_tokens = True
     loss = staticmethod(token_loss)
 
     def check(self, experiment: Experiment) -> None:  # noqa: B027
@@ -57,7 +47,7 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def evaluate(
         self,
-        model: ModelBundle,
+        model: Model,
         examples: Sequence[Example],
         experiment: Experiment,
         *,
@@ -69,45 +59,16 @@ class Objective(abc.ABC):
         """
 
     def evaluate_ids(
-        self, model: ModelBundle, documents: Iterable[list[int]], experiment: Experiment
+        self, model: Model, documents: Iterable[list[int]], experiment: Experiment
     ) -> Metrics:
         """`evaluate` on documents that are tokenized already, each with its end token if any."""
         raise InputError(f"train.objective={self.spec.name} cannot be scored on token ids")
 
     def evaluate_chat(
-        self, model: ModelBundle, cells: Sequence[str], experiment: Experiment, *, final: bool
+        self, model: Model, cells: Sequence[str], experiment: Experiment, *, final: bool
     ) -> Metrics:
         """`evaluate` on conversations, each of which is a list of messages in JSON."""
         raise no_chat(self)
-
-    @abc.abstractmethod
-    def scoring_examples(
-        self, model: ModelBundle, source: list[int], text: list[int], end: bool
-    ) -> Iterator[Encoded]:
-        """The examples that together score each token of a text once, in order."""
-
-    def check_scorable(  # noqa: B027
-        self, model: ModelBundle, source: list[int], text: list[int], end: bool, number: int
-    ) -> None:
-        """Refuses line `number` if it is too long to score. By default any length will do."""
-
-    @abc.abstractmethod
-    def input_ids(self, model: ModelBundle, text: str) -> list[int]:
-        """The ids that the model's first stack reads of a text, with its special tokens."""
-
-    def page_limit(self, model: ModelBundle, most: int) -> int:
-        """How many tokens the model can read for an attention page that shows at most `most`."""
-        return min(most, model.context)
-
-    def page_ids(
-        self, model: ModelBundle, ids: list[int], target: str | None, limit: int
-    ) -> PageIds:
-        """What the stacks read to explain the text with these `input_ids`."""
-        if target is not None:
-            raise InputError(
-                "only an encoder-decoder takes a --target: put all of the text in --text"
-            )
-        return PageIds({"encoder" if model.config.encoder_layers else "decoder": ids})
 
 
 def no_chat(objective: Objective) -> InputError:
@@ -115,3 +76,31 @@ def no_chat(objective: Objective) -> InputError:
     return InputError(
         f"conversations are for a decoder-only model, not for train.objective={objective.spec.name}"
     )
+
+
+def document_parts(examples: Sequence[Example]) -> list[Example]:
+    """The examples that have no blank side, with each long text cut up as it is for training."""
+    complete = filter(is_complete, examples)
+    return [(*each[:-1], part) for each in complete for part in in_parts(each[-1:])]
+
+
+def mean_loss(found: Prediction) -> float:
+    """The cross-entropy in nats per token."""
+    return -float(found.log_probs.mean(dtype=np.float64))
+
+
+def perplexity(loss: float) -> float:
+    """exp(loss), with the loss capped so that the result stays finite."""
+    return math.exp(min(loss, 80))
+
+
+def bits_per_byte(found: Prediction, texts: Iterable[str]) -> float:
+    """The cross-entropy in a unit that no tokenizer changes. End tokens add bits, but no bytes."""
+    size = sum(len(text.encode()) for text in texts)
+    return mean_loss(found) * len(found.targets) / math.log(2) / max(1, size)
+
+
+def log_samples(inputs: Sequence[str], outputs: Sequence[str], references: Sequence[str]) -> None:
+    """Logs the first few of the model's outputs, each beside its input and its reference."""
+    for texts in zip(inputs[:_SHOWN_SAMPLES], outputs, references, strict=False):
+        _log.info("  %r -> %r (reference: %r)", *texts)
