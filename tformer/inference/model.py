@@ -25,6 +25,7 @@ from tformer.errors import ConfigError, InputError
 from tformer.explain.rendering import Page
 from tformer.inference import classifying, embedding, explaining, generating, top_tokens
 from tformer.inference.ensemble import Member
+from tformer.inference.predicting import StepSettings
 from tformer.inference.scoring import Score, score_texts
 from tformer.inference.searching import Output
 from tformer.inference.texts import check_length, checked_texts
@@ -73,6 +74,8 @@ class Model:
     trained_on_text: bool = False
     tap: Tap = dataclasses.field(default=no_tap, repr=False)
     others: tuple[Member, ...] = dataclasses.field(default=(), repr=False)  # Of its ensemble.
+    # With these it reads given texts as a training step does. Without, in the weights' dtype.
+    step_settings: StepSettings | None = dataclasses.field(default=None, repr=False)
     model_type: str = ""  # This, `rules` and `pooling` come from a Hugging Face folder.
     rules: Rules = dataclasses.field(default=Rules(), repr=False)
     pooling: Pooling = dataclasses.field(default=Pooling(), repr=False)

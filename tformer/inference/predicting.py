@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from tformer.data.batches import Encoded, lay_out
@@ -16,8 +18,8 @@ from tformer.data.packing.bin_packing import pack
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.ensemble import Member, combined
 from tformer.inference.texts import padded_length
-from tformer.kernels.implementation import for_reading
-from tformer.kernels.mesh import replicated
+from tformer.kernels.implementation import LONG, Implementation, for_reading
+from tformer.kernels.mesh import ROWS, by_rows, replicated, shards
 from tformer.layers.call import Call
 from tformer.layers.embedding import to_logits
 from tformer.layers.taps import Tap, no_tap
@@ -27,8 +29,23 @@ from tformer.models.transformer import parameter_dtype
 if TYPE_CHECKING:
     from tformer.inference.model import Model
 
-_BATCH_TOKENS = 1024  # For each device.
-_EXAMPLES_AT_ONCE = 10_000
+# For each device: the tokens of a default batch, and those of any batch that get logits at once.
+_BATCH_TOKENS = 1024
+_LEAST_LENGTH = 64
+# These bound the memory for a huge set. The host waits for the devices when it reaches either.
+_EXAMPLES_AT_ONCE, _OUTPUT_BYTES_AT_ONCE = 10_000, 2**27
+
+
+class StepSettings(NamedTuple):
+    """How a training step computes, for validation to do the same.
+
+    One pass of the step, which is a micro-batch, reads `tokens` tokens in rows of `row_length`.
+    """
+
+    dtype: DTypeLike
+    implementation: Implementation
+    tokens: int
+    row_length: int
 
 
 class Prediction(NamedTuple):
@@ -60,20 +77,47 @@ def at_targets(
     can find its positions.
     """
     lengths = np.array([[len(each.source), len(each.tokens)] for each in examples], int)
-    length, tap = padded_length(int(lengths.max(initial=1)), 64), model.tap
+    length, tap = padded_length(int(lengths.max(initial=1)), _LEAST_LENGTH), model.tap
     # The sources have rows of their own only where an encoder reads them for a decoder.
     widths = length if model.config.is_encoder_decoder else 0, length
     rows = list(pack(lengths, widths)) if tap is no_tap else [[at] for at in range(len(examples))]
-    size = 1 if len(rows) == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
-    for start in range(0, len(rows), size):
-        chosen = rows[start : start + size]
+    if not rows:
+        return
+    size, dtype, implementation = _batch_settings(model.step_settings, len(rows), length)
+
+    def start(chosen: list[list[int]]) -> tuple[list[list[int]], np.ndarray, tuple[Array, ...]]:
         in_rows = ([examples[index] for index in row] for row in chosen)
         batch = lay_out(in_rows, size, widths, model.config.token_types > 1)
-        arrays = jax.device_get(_forward(model.members, batch, head, tap))
-        for row, indices in enumerate(chosen):
-            scored = batch["segment_ids"][row] * (batch["weights"][row] > 0)
-            for segment, index in enumerate(indices, 1):
-                yield index, [array[row, scored == segment] for array in arrays]
+        scored = batch["segment_ids"] * (batch["weights"] > 0)
+        return chosen, scored, _forward(model.members, batch, head, tap, dtype, implementation)
+
+    # JAX returns before a batch is computed, so the devices work while the next is laid out.
+    started = (start(rows[at : at + size]) for at in range(0, len(rows), size))
+    for first in started:
+        more = _OUTPUT_BYTES_AT_ONCE // sum(array.nbytes for array in first[-1])
+        *layouts, outputs = zip(first, *itertools.islice(started, more), strict=True)
+        for chosen, scored, arrays in zip(*layouts, jax.device_get(outputs), strict=True):
+            for row, indices in enumerate(chosen):
+                for segment, index in enumerate(indices, 1):
+                    yield index, [array[row, scored[row] == segment] for array in arrays]
+
+
+def _batch_settings(
+    step: StepSettings | None, rows: int, length: int
+) -> tuple[int, DTypeLike | None, Implementation]:
+    """The rows of a batch, its dtype or None for the weights' own, and its implementation."""
+    if step is None:  # Two sizes serve every input, so that few programs are compiled.
+        size = 1 if rows == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
+        return size, None, for_reading(length)
+    batches = math.ceil(rows / max(1, step.tokens // length))
+    # The step's kernel may need memory for every pair of tokens, and was chosen for its own rows.
+    is_too_long = length >= LONG and length > padded_length(step.row_length)
+    # The batches share the rows evenly, so that the last is not mostly padding.
+    return (
+        math.ceil(rows / batches),
+        step.dtype,
+        "blockwise" if is_too_long else step.implementation,
+    )
 
 
 def predict_texts(
@@ -98,16 +142,22 @@ def joined(predictions: Sequence[Prediction]) -> Prediction:
 
 
 @on_mesh_of_first_argument
-@functools.partial(jax.jit, static_argnames=("head", "tap"))
+@functools.partial(jax.jit, static_argnames=("head", "tap", "dtype", "implementation"))
 def _forward(
-    members: list[Member], batch: Mapping[str, Array], head: Head, tap: Tap
+    members: list[Member],
+    batch: Mapping[str, Array],
+    head: Head,
+    tap: Tap,
+    dtype: DTypeLike | None,
+    implementation: Implementation,
 ) -> tuple[Array, ...]:
     """The compiled forward pass of every member, followed by `head`."""
+    batch = jax.tree.map(by_rows, batch)
 
     def vectors(member: Member) -> Array:
-        call = Call(implementation=for_reading(batch["tokens"].shape[-1]), tap=tap)
-        dtype = parameter_dtype(member.params)
-        return predicting_vectors(member.params, member.config, batch, call, dtype)
+        call = Call(implementation=implementation, tap=tap)
+        own = parameter_dtype(member.params) if dtype is None else dtype
+        return predicting_vectors(member.params, member.config, batch, call, own)
 
     return replicated(head(members, [*map(vectors, members)], batch, tap))
 
@@ -121,10 +171,34 @@ class _TokenHead:
     def __call__(
         self, members: list[Member], vectors: list[Array], batch: Mapping[str, Array], tap: Tap
     ) -> tuple[Array, ...]:
-        pairs, targets = zip(members, vectors, strict=True), batch["targets"]
-        logits = combined(
-            [to_logits(each.params["embedding"], each.config, x) for each, x in pairs]
-        )
-        log_probs = jax.nn.log_softmax(tap("logits", logits))
-        of_targets = jnp.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
-        return targets, of_targets, *jax.lax.top_k(log_probs, min(self.count, logits.shape[-1]))
+        def of_part(vectors: list[Array], targets: Array) -> tuple[Array, ...]:
+            pairs = zip(members, vectors, strict=True)
+            logits = combined(
+                [to_logits(each.params["embedding"], each.config, x) for each, x in pairs]
+            )
+            log_probs = jax.nn.log_softmax(tap("logits", logits))
+            of_targets = jnp.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
+            return targets, of_targets, *jax.lax.top_k(log_probs, min(self.count, logits.shape[-1]))
+
+        if tap is not no_tap:  # A tap is shown the logits of whole rows.
+            return of_part(vectors, batch["targets"])
+        return _in_chunks(of_part, vectors, batch["targets"])
+
+
+def _in_chunks(function: Callable, vectors: list[Array], targets: Array) -> tuple[Array, ...]:
+    """`function(vectors, targets)` for a few positions at a time, so that few logits exist at once.
+
+    A chunk has those positions of every row, so that the rows stay spread over the devices.
+    """
+    rows, length = targets.shape
+    tokens = math.ceil(rows / shards(*ROWS)) * length
+    count = min(length, padded_length(math.ceil(tokens / _BATCH_TOKENS), 1))  # It divides `length`.
+    if count == 1:
+        return function(vectors, targets)
+
+    def split(x: Array) -> Array:
+        return x.reshape(rows, count, length // count, *x.shape[2:]).swapaxes(0, 1)
+
+    chunks = jax.tree.map(split, (vectors, targets))
+    outputs = jax.lax.map(lambda chunk: function(*jax.tree.map(by_rows, chunk)), chunks)
+    return tuple(x.swapaxes(0, 1).reshape(rows, length, *x.shape[3:]) for x in outputs)

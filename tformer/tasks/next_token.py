@@ -24,6 +24,7 @@ from tformer.inference.generating import Prompt, for_reply, generate
 from tformer.inference.model import Model
 from tformer.inference.predicting import Prediction, joined, predict_texts
 from tformer.inference.scoring import decoder_windows, fits_context
+from tformer.inference.searching import before_stop
 from tformer.inference.texts import encode_examples
 from tformer.tasks.objective import (
     Metrics,
@@ -149,5 +150,9 @@ def _log_reply(model: Model, messages: Messages) -> None:
 
 
 def _sample(model: Model, prompt: Prompt) -> str:
-    decode = dataclasses.replace(model.decode, max_new_tokens=_SAMPLE_TOKENS)
-    return generate(dataclasses.replace(model, decode=decode), [prompt])[0][0].text
+    """One short output, cut at a stop string afterwards, which saves a wait for each token."""
+    decode = dataclasses.replace(
+        model.decode, max_new_tokens=_SAMPLE_TOKENS, num_outputs=None, stop=()
+    )
+    [[output]] = generate(dataclasses.replace(model, decode=decode), [prompt])
+    return before_stop(output.text, model.decode.stop)
