@@ -181,7 +181,31 @@ def test_fine_tuning_gives_an_encoder_its_head(headless, corpus_dir, tmp_path, f
     overrides = {"train.init_from": str(headless), "data.train": f"{corpus_dir}/train.en"}
     overrides |= {"train.steps": 2, "train.freeze": freeze}
     model = tformer.train(tformer.load_experiment("finetune", overrides), tmp_path / "run")
-    assert len(model.fill(["a [MASK]"])[0].gaps[0]) == 5
+    tformer.export(model, tmp_path / "again")
+    for each in (model, tformer.load(tmp_path / "again")):
+        assert len(each.fill(["a [MASK]"])[0].gaps[0]) == 5
+
+
+@pytest.mark.slow
+def test_a_task_of_ones_own_leaves_an_encoder_without_its_head(headless, tmp_path):
+    def task(experiment):
+        def loss(params, batch, keys):
+            return (params["embedding"]["tokens"][batch["ids"]] ** 2).sum(), 1.0, {}
+
+        return tformer.Task(
+            lambda key: tformer.init_model(key, experiment.model),
+            lambda step: {"ids": np.arange(4)},
+            loss,
+            lambda params, split, final: {"loss": 0.0},
+            tokenizer=tformer.load(headless).tokenizer,
+        )
+
+    train = tformer.TrainConfig(init_from=str(headless), steps=1)
+    model = tformer.train(tformer.Experiment(train=train, task=task), tmp_path / "run")
+    for each in (model, tformer.load(tmp_path / "run")):
+        with pytest.raises(tformer.InputError, match="without its head"):
+            tformer.export(each, tmp_path / "again")
+    assert dataclasses.replace(model, has_head=True).fill(["a [MASK]"])
 
 
 @pytest.mark.browser

@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from tformer.api.checks import check_parameters
@@ -71,7 +70,7 @@ class Model:
     prefixes: tuple[str, ...] = ()  # One for each direction of translation that it learned.
     lengths: Lengths = Lengths()
     normalizes: bool = False
-    trained_on_text: bool = False
+    has_head: bool = True  # False for an encoder that came without its head for masked tokens.
     tap: Tap = dataclasses.field(default=no_tap, repr=False)
     others: tuple[Member, ...] = dataclasses.field(default=(), repr=False)  # Of its ensemble.
     # With these it reads given texts as a training step does. Without, in the weights' dtype.
@@ -105,22 +104,9 @@ class Model:
         """The text as the tokenizer is given it."""
         return normalized(text) if self.normalizes else text
 
-    @property
-    def has_head(self) -> bool:
-        """False for an encoder that was imported without its head for masked tokens.
-
-        Such a one gets the identity as its head's matrix. That stays diagonal, under weight decay
-        and in an export too, until a loss trains it. A run that was `trained_on_text` has learned
-        to use its head even if that was frozen.
-        """
-        if self.trained_on_text or self.config.labels or not self.config.output_transform:
-            return True
-        head = self.params.get("embedding", {}).get("transform")
-        return not head or int(jnp.count_nonzero(head["kernel"])) != len(head["kernel"])
-
     def require_head(self, action: str) -> None:
         """Refuses to turn vectors into tokens with a head that was never trained."""
-        if not self.has_head:
+        if not (self.has_head or self.config.labels):
             raise InputError(
                 f"cannot {action}: this encoder came without its head for masked tokens, so its "
                 "predictions would be noise. Train one with --experiment=finetune --train.init_from"

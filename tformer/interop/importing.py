@@ -51,7 +51,7 @@ class Pretrained:
             keys, config = self._family.with_defaults(given), self._family.read(given)
             self._tensors = Tensors(folder)
             self._stored = {self._family.bare(name): name for name in self._tensors.shapes}
-            self._headless = self._lacks_head(keys)
+            self.has_head = self._has_head(keys)
             self._config = config = self._as_stored(config, keys)
             self._pieces = pieces(self._family, config, keys)
             self._check_tensors()
@@ -97,8 +97,8 @@ class Pretrained:
         for piece in self._pieces[path]:
             for name in self._names(piece.name)[:1]:
                 array[piece.index] = piece.ours(self._tensors.read_as(name, dtype))
-        if self._headless and path.startswith("embedding/transform") and "bias" not in path:
-            # A missing head starts as the identity, by which `Model.has_head` recognises it.
+        if not self.has_head and path.startswith("embedding/transform") and "bias" not in path:
+            # A missing head starts as the identity, from which fine-tuning trains it.
             array[...] = np.eye(len(array), dtype=dtype) if array.ndim > 1 else 1
         return array
 
@@ -117,14 +117,14 @@ class Pretrained:
         if config.tie_embeddings and all(tables):
             tied = self._tensors.are_equal(tables[0][0], tables[1][0])
             return dataclasses.replace(config, tie_embeddings=tied)
-        lacks_output = self._headless or (config.labels and not tables[1])
+        lacks_output = not self.has_head or (config.labels and not tables[1])
         return dataclasses.replace(config, tie_embeddings=True) if lacks_output else config
 
-    def _lacks_head(self, keys: dict) -> bool:
-        """Whether this is an encoder that was saved without its head for masked tokens."""
+    def _has_head(self, keys: dict) -> bool:
+        """False for an encoder that was saved without its head for masked tokens."""
         head = self._family.head
         promised = re.search(self._family.with_head, str(keys.get("architectures")))
-        return bool(head) and not (promised or any(re.fullmatch(head, x) for x in self._stored))
+        return not head or bool(promised) or any(re.fullmatch(head, x) for x in self._stored)
 
     def _check_tensors(self) -> None:
         family, stored = self._family, self._tensors.shapes
@@ -132,7 +132,7 @@ class Pretrained:
         faults, used = [], set()
         for name, shape in expected.items():
             used.update(names := self._names(name))
-            is_new = self._headless and re.fullmatch(family.head, name)
+            is_new = not self.has_head and re.fullmatch(family.head, name)
             if not names and name not in family.optional_rows and not is_new:
                 faults.append(f"the tensor {name} is missing")
             elif names and stored[names[0]] != shape:
