@@ -135,6 +135,10 @@ def test_pickled_weights_are_refused_with_the_way_to_convert_them(folder):
         ({"pattern": [{}, {"activation": "silu"}]}, "marian needs model.activation=relu;"),
         (LLAMA | {"pattern": [{"num_kv_heads": 2}, {}]}, "llama needs model.num_kv_heads=1;"),
         (LLAMA | {"feed_forward": "experts"}, "model: mixtral needs model.normalize_routing=true;"),
+        (
+            {"num_heads": 3, "d_k": 4, "d_v": 4},
+            "marian needs model.num_heads to divide model.d_model;",
+        ),
         ({"d_v": 4}, "marian needs model.d_v=8"),
         (
             {"decoder_layers": 0},

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
@@ -20,6 +21,14 @@ from tformer.interop.tokenizer_classes import CLASSES, Vocabulary
 from tformer.models.parameters import parameter_shapes
 
 _NEAREST = 4  # How many of the nearest families an error lists.
+_FAR = 100  # The distance of a change that makes another kind of model, as adding experts does.
+
+
+class _Misfit(NamedTuple):
+    """Why a family cannot express a model. The `distance` counts the fields to change."""
+
+    reason: str
+    distance: int
 
 
 def choose_family(
@@ -46,31 +55,40 @@ def choose_family(
             f"for this model's stacks and tokenizer, model_type must be one of "
             f"{', '.join(suited)}, not {model_type!r}"
         )
-    targets, refusals = {}, {}
+    targets, misfits = {}, list[_Misfit]()
     for name in [model_type] if model_type else suited:
-        try:
-            target = suited[name].read(suited[name].write(config, {}))
-        except ConfigError as error:
-            refusals[name] = [str(error).partition(":")[0]]
-            continue
-        if needs := obstacles(config, target):
-            refusals[name] = [f"model.{x}={as_text(value)}" for x, value in needs.items()]
+        found = _config_in(suited[name], config)
+        if isinstance(found, _Misfit):
+            misfits.append(found)
         else:
-            targets[name] = target
+            targets[name] = found
     if targets:
         name = preferred if preferred in targets else min(targets, key=lambda x: _size(targets[x]))
         return suited[name], targets[name]
-    # A switch between experts and a dense network is the largest change, so it is listed last.
-    nearest = sorted(refusals.items(), key=lambda x: (_changes_experts(config, x[1]), len(x[1])))
-    listed = "; ".join(f"{name} needs {', '.join(needs)}" for name, needs in nearest[:_NEAREST])
+    nearest = sorted(misfits, key=lambda misfit: misfit.distance)[:_NEAREST]
     fault = f"{model_type} cannot" if model_type else "no family of transformers can"
-    raise ConfigError(f"{fault} express this model: {listed}")
+    raise ConfigError(f"{fault} express this model: {'; '.join(x.reason for x in nearest)}")
 
 
-def _changes_experts(config: ModelConfig, needs: list[str]) -> bool:
-    """Whether a family's `needs` would give a dense model experts, or take a model's away."""
-    has_experts = any(block.feed_forward == "experts" for block in config.block_configs)
-    return any(x.startswith("model.feed_forward=" + "experts" * (not has_experts)) for x in needs)
+def _config_in(family: Family, config: ModelConfig) -> ModelConfig | _Misfit:
+    """The config that the model would have in this family, or why it can have none."""
+    name = family.model_type
+    if config.d_model % config.num_heads and not family.any_head_count:
+        return _Misfit(f"{name} needs model.num_heads to divide model.d_model", 1)
+    try:
+        target = family.read(family.write(config, {}))
+    except ConfigError as error:  # With the family's traits, the model's sizes are not valid.
+        return _Misfit(f"as {name}, {error}", _FAR)
+    if not (needs := obstacles(config, target)):
+        return target
+    fields = ", ".join(f"model.{field}={as_text(value)}" for field, value in needs.items())
+    return _Misfit(
+        f"{name} needs {fields}", len(needs) + _FAR * (_has_experts(config) != _has_experts(target))
+    )
+
+
+def _has_experts(config: ModelConfig) -> bool:
+    return any(block.feed_forward == "experts" for block in config.block_configs)
 
 
 def _size(config: ModelConfig) -> int:

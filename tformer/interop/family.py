@@ -76,9 +76,8 @@ class Family:
     # For a tensor's name, the names of its tied copies.
     copies: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     skipped: str  # A pattern for the tensors that play no part in the logits.
-    head: str = (
-        ""  # A pattern for the tensors of an encoder's head, which may be absent as a whole.
-    )
+    # A pattern for the tensors of an encoder's head, which may be absent as a whole.
+    head: str = ""
     with_head: str = ""  # A pattern for the `architectures` that must have that head.
     optional_rows: tuple[str, ...] = ()  # Vectors that are stored as [1, n], and zero if absent.
     classifier: Classifier | None = None
@@ -93,6 +92,7 @@ class Family:
 
     # Only an export reads the rest.
     pad_id: int | None = None  # The family suits only a tokenizer that pads with this token.
+    any_head_count: bool = False  # Whether `num_heads` need not divide `d_model`.
     pads_with_start: bool = False  # Whether converters take the padding token for the start token.
     # Rewrites the parameters as the family needs them, given the start token.
     adapt: Callable[[Flat, ModelConfig, int], tuple[Flat, ModelConfig]] | None = None

@@ -5,7 +5,6 @@ import dataclasses
 from tformer.config.model import ModelConfig
 from tformer.interop.families.llama import (
     LLAMA,
-    check_heads,
     read_biases,
     with_defaults,
     write_biases,
@@ -43,7 +42,6 @@ def _read_block(keys: Values, layer: int) -> Values:
 
 
 def _write_rest(config: ModelConfig) -> Values:
-    check_heads(config)
     kinds, windows = (
         {bool(each.window): each for each in decoder_blocks(config)},
         write_windows(config),

@@ -3,7 +3,6 @@
 from typing import Any
 
 from tformer.config.model import ModelConfig
-from tformer.errors import ConfigError
 from tformer.interop.families.rotary import read_rotary, write_scaling
 from tformer.interop.family import Classifier, Family, Values, attention, blocks
 
@@ -41,17 +40,7 @@ def write_biases(config: ModelConfig) -> Values:
     return {"attention_bias": bool(config.biased_projections)}
 
 
-def check_heads(config: ModelConfig) -> None:
-    """Refuses a head count that does not divide `d_model`.
-
-    Some config classes of `transformers` insist on that, even given a `head_dim`.
-    """
-    if config.d_model % config.num_heads:
-        raise ConfigError("model.num_heads to divide model.d_model")  # Follows "llama needs".
-
-
 def _write_rest(config: ModelConfig) -> Values:
-    check_heads(config)
     return write_attention(config) | write_biases(config) | {"mlp_bias": config.bias}
 
 

@@ -38,6 +38,7 @@ MISTRAL = dataclasses.replace(
     read_rest=read_attention,
     read_block=lambda keys, layer: {"window": keys.get("sliding_window", 4096)},
     write_rest=_write_rest,
+    any_head_count=True,
 )
 MIXTRAL = dataclasses.replace(
     MISTRAL,

@@ -106,6 +106,7 @@ QWEN2 = dataclasses.replace(
     read_rest=read_attention,
     read_block=_read_block,
     write_rest=_write_rest,
+    any_head_count=True,
 )
 QWEN3 = dataclasses.replace(
     QWEN2,

@@ -59,6 +59,7 @@ def _stack(stack: str, last: int) -> dict[str, str]:
 T5 = Family(
     model_type="t5",
     architecture="T5ForConditionalGeneration",
+    any_head_count=True,
     classifier=Classifier(
         "T5", "classification_head.out_proj", "classification_head.dense", "tanh", "transformer."
     ),
