@@ -24,7 +24,11 @@ _CONVOLVED = ("self_attention", "feed_forward")
 
 
 def init_canon(key: Array, config: ModelConfig) -> Params:
-    """A convolution for two sub-layers. Under the name `scale`, weight decay spares it."""
+    """A convolution for self-attention, and one for the feed-forward network.
+
+    Each multiplies every feature on its own, by a factor for each neighbour. So its weights are a
+    `scale`, as a norm's are, and like every `scale` they have no weight decay.
+    """
     keys = zip(_CONVOLVED, jax.random.split(key), strict=True)
     return {name: {"scale": init_convolution(own, _TOKENS, config.d_model)} for name, own in keys}
 

@@ -19,6 +19,9 @@ from tformer.training.parameter_groups import rate_scales
 Optimizer = Callable[..., optax.GradientTransformation]
 
 _MUON_RMS = 0.2  # Updates as large as Adam's, so both share one learning rate.
+# Weight decay spares the parameters with these names, which shift or multiply each feature on its
+# own. The count of axes cannot tell: a stack's biases have two.
+_NOT_DECAYED = ("bias", "scale")
 
 
 class _Rule(NamedTuple):
@@ -105,7 +108,7 @@ def built_in_optimizer(
     rule, by_name = _RULES[config.name], functools.partial(_by_name, config.literal_names)
     # The matrices inside the blocks, and no table of embeddings.
     matrices = by_name(lambda name: name == "kernel")
-    decays = by_name(lambda name: name not in ("bias", "scale"))  # A stack's biases have two axes.
+    decays = by_name(lambda name: name not in _NOT_DECAYED)
     decay: Any = config.weight_decay if weight_decay is None else weight_decay
 
     def vectors(params: Params) -> Any:
