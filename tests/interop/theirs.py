@@ -206,7 +206,9 @@ def our_text(ours, text, **decode):
     if ours.config.is_encoder_decoder:
         return ours.translate([text], **decode)[0]
     ids = ours.tokenizer.encode(text)
-    [draft] = continue_prompts(ours._to("generate", **decode), [Prompt.of(ours.tokenizer, ids)])
+    [draft] = continue_prompts(
+        ours._ready_to("generate", **decode), [Prompt.of(ours.tokenizer, ids)]
+    )
     return ours.tokenizer.decode(ids + draft.new)
 
 

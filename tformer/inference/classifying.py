@@ -36,7 +36,7 @@ class Label:
 def classify(
     model: "Model", texts: Iterable[str | Sequence[str]], top: int | None, first: int = 0
 ) -> list[list[Label]]:
-    """Implements `Model.classify`. `first` is the index of the first text in the whole input."""
+    """Each text's labels, best first. `first` is the first text's index in the whole input."""
     if top is not None and top < 1:
         raise InputError(f"top must be at least 1, not {top}")
     config, rows = model.config, _checked(texts, first)

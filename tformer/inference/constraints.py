@@ -1,4 +1,4 @@
-"""The list of constraints that a model's settings and its tokenizer ask for."""
+"""The constraints on a search's next token that a model's settings and tokenizer ask for."""
 
 import functools
 from collections.abc import Iterable, Sequence

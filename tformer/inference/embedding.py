@@ -33,7 +33,7 @@ _MODES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 def embed(
     model: "Model", pooling: Pooling, texts: Sequence[str], first: int = 0
 ) -> Float[np.ndarray, "texts features"]:
-    """Implements `Model.embed`. An encoder-decoder uses its encoder alone."""
+    """A vector for each text, by `pooling`. An encoder-decoder uses its encoder alone."""
     config = model.config
     if pooling.obstacle:
         raise InputError(f"this model cannot embed as its folder asks: {pooling.obstacle}")

@@ -65,6 +65,7 @@ def with_others(model: "Model", others: Iterable[tuple[str, "Model"]]) -> "Model
 
 
 def _vocabulary(model: "Model") -> tuple:
+    """What must be equal for the token ids of two models to mean the same."""
     tokenizer = model.tokenizer
     if tokenizer is None:
         return (model.config.vocab_size,)

@@ -127,7 +127,7 @@ class Model:
         >>> model = tformer.load("runs/numbers")
         >>> [dutch] = model.translate(["seventy-three"], beam_size=1)
         """
-        model, lines = self._to("translate", tap, **decode), checked_texts(lines, "lines")
+        model, lines = self._ready_to("translate", tap, **decode), checked_texts(lines, "lines")
         model = model if prefix is None else dataclasses.replace(model, prefix=prefix)
         found = translate_lines(model, [re.sub(r"\r?\n\Z", "", line) for line in lines])
         warn_of_cuts(found)
@@ -141,7 +141,7 @@ class Model:
         >>> model = tformer.load("openai-community/gpt2")
         >>> [text] = model.generate(["Once upon"], temperature=0.8, max_new_tokens=8)
         """
-        model = self._to("generate", tap, **decode)
+        model = self._ready_to("generate", tap, **decode)
         return model._as_asked(generating.generate(model, self._prompts(prompts)))
 
     def stream(self, prompt: str, *, tap: Tap | None = None, **decode: Any) -> Iterator[str]:
@@ -150,7 +150,9 @@ class Model:
         >>> model = tformer.load("openai-community/gpt2")
         >>> pieces = list(model.stream("Once upon", max_new_tokens=8))
         """
-        return generating.stream(self._to("generate", tap, **decode), *self._prompts([prompt]))
+        return generating.stream(
+            self._ready_to("generate", tap, **decode), *self._prompts([prompt])
+        )
 
     def chat(
         self,
@@ -167,7 +169,7 @@ class Model:
         >>> model = tformer.load("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> reply = model.chat([{"role": "user", "content": "Hi"}], max_new_tokens=8)
         """
-        model, checked = self._to("generate", tap, **decode), checked_messages(messages)
+        model, checked = self._ready_to("generate", tap, **decode), checked_messages(messages)
         check_length("".join(message["content"] for message in checked), "the conversation")
         replying, prompt = generating.for_reply(model, checked)
         if stream:
@@ -185,7 +187,7 @@ class Model:
         >>> model.classify(["A wonderful film."])[0][0].label
         'POSITIVE'
         """
-        return classifying.classify(self._to("classify"), texts, top)
+        return classifying.classify(self._ready_to("classify"), texts, top)
 
     def embed(
         self, texts: Iterable[str], *, pooling: str | None = None, normalize: bool | None = None
@@ -204,7 +206,7 @@ class Model:
         how = self.pooling
         how = dataclasses.replace(how, modes=(pooling,), obstacle="") if pooling else how
         how = how if normalize is None else dataclasses.replace(how, normalize=normalize)
-        return embedding.embed(self._to("embed"), how, checked_texts(texts, "texts"))
+        return embedding.embed(self._ready_to("embed"), how, checked_texts(texts, "texts"))
 
     def next_tokens(
         self, prompts: Iterable[str], *, top: int = 5
@@ -216,7 +218,9 @@ class Model:
         >>> first.probability >= second.probability
         True
         """
-        return top_tokens.next_tokens(self._to("generate"), checked_texts(prompts, "prompts"), top)
+        return top_tokens.next_tokens(
+            self._ready_to("generate"), checked_texts(prompts, "prompts"), top
+        )
 
     def fill(self, texts: Iterable[str], *, top: int = 5) -> list[top_tokens.Fill]:
         """Fills in each [MASK] of each text with a masked language model.
@@ -227,7 +231,7 @@ class Model:
         >>> model.fill(["Paris is the [MASK] of France."])[0].gaps[0][0].token.strip()
         'capital'
         """
-        return top_tokens.fill_masks(self._to("fill"), checked_texts(texts, "texts"), top)
+        return top_tokens.fill_masks(self._ready_to("fill"), checked_texts(texts, "texts"), top)
 
     def score(
         self,
@@ -248,7 +252,7 @@ class Model:
         >>> score.log_prob < 0
         True
         """
-        return score_texts(self._to("score", tap), texts, sources, end)
+        return score_texts(self._ready_to("score", tap), texts, sources, end)
 
     def explain(
         self,
@@ -267,13 +271,16 @@ class Model:
         >>> model = tformer.load("runs/numbers")
         >>> model.explain("seventy-three").save("page.html")
         """
-        return explaining.explain(self._to("explain", **decode), text, target, compare, layers)
+        return explaining.explain(
+            self._ready_to("explain", **decode), text, target, compare, layers
+        )
 
     def _prompts(self, texts: Iterable[str]) -> list[generating.Prompt]:
         encoded = self.tokenizer.encode_batch(checked_texts(texts, "prompts"))
         return [generating.Prompt.of(self.tokenizer, ids) for ids in encoded]
 
     def _as_asked(self, outputs: list[list[Output]]) -> list[Any]:
+        """Each input's best text, or under `decode.num_outputs` its list of outputs."""
         return outputs if self.decode.num_outputs else [each[0].text for each in outputs]
 
     def require_one(self, action: str) -> None:
@@ -281,8 +288,8 @@ class Model:
         if self.others:
             raise InputError(f"an ensemble cannot {action}: load one of its models")
 
-    def _to(self, action: str, tap: Tap | None = None, /, **decode: Any) -> "Model":
-        """This model with a tap and other `decode` settings, if it can do `action`."""
+    def _ready_to(self, action: str, tap: Tap | None = None, /, **decode: Any) -> "Model":
+        """This model with a tap and other `decode` settings. Refuses an `action` it cannot do."""
         if self.tokenizer is None:
             raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
         able, reads_only = _METHODS[self.objective.name], action in ("explain", "embed")
@@ -332,7 +339,9 @@ def searching_as_asked(decode: DecodeConfig, overrides: Mapping[str, Any]) -> De
     if decode.temperature:
         idle = {"beam_size": decode.beam_size > 1, "length_penalty": True}
         cure = "set that to 0 for a search"
-    else:  # Greedy output is the limit of any way to draw, for one who sets 0 among other values.
+    else:
+        # A temperature of 0 that the user set may stand beside top_k and top_p, as when it is one
+        # of several temperatures to try.
         is_default = "decode.temperature" not in asked
         idle = {
             "top_k": is_default and (decode.top_k or 1) > 1,

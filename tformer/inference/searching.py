@@ -91,7 +91,7 @@ def has_stop(text: str, stops: Sequence[str]) -> bool:
     return any(stop in text for stop in stops)
 
 
-def _kept(**options: object) -> Callable[[Callable], CachedJit]:
+def _cached_jit(**options: object) -> Callable[[Callable], CachedJit]:
     """`jit`, with the trace cached on disk unless the searcher has a tap or a user's own layers."""
 
     def describe(searcher: "Searcher", *_: object) -> str | None:
@@ -120,7 +120,7 @@ class Searcher:
         return Searcher(members, constraints, model.decode.seed, search, model.tap, capacity)
 
     @on_mesh_of_first_argument
-    @_kept(static_argnames="width")
+    @_cached_jit(static_argnames="width")
     def start(
         self,
         prompts: Prompts,
@@ -148,7 +148,7 @@ class Searcher:
         return Batch(start(self.search, first, limits, self.capacity, keys), numbers, prompts)
 
     @on_mesh_of_first_argument
-    @_kept()
+    @_cached_jit()
     def prefill(self, prompts: Prompts) -> list[Cache]:
         """For each member, a KV cache that has read each prompt but for its last token."""
         rows, width = (tokens := prompts.tokens[:, :-1]).shape
@@ -165,7 +165,7 @@ class Searcher:
         return [for_beams(cache, self.search.beams, self.tap) for cache in caches]
 
     @on_mesh_of_first_argument
-    @_kept(donate_argnums=(1, 2))
+    @_cached_jit(donate_argnums=(1, 2))
     def run(
         self, batch: Batch, caches: list[Cache], waiting: Batch | None = None, count: int = 0
     ) -> tuple[Batch, list[Cache], tuple[Array, Hypotheses, Array]]:

@@ -209,11 +209,11 @@ def tokenizer_files(
         "clean_up_tokenization_spaces": False,
         "added_tokens_decoder": {},  # Or the mask token would be made a special one again.
         **{name: backend.id_to_token(token) for name, token in named.items() if token is not None},
-        **_as_the_template_reads(tokenizer),
+        **_tokens_of_chat_template(tokenizer),
     }
 
 
-def _as_the_template_reads(tokenizer: Tokenizer) -> Values:
+def _tokens_of_chat_template(tokenizer: Tokenizer) -> Values:
     """The special tokens that an import's chat template names, with None for those it lacks."""
     names = re.findall(r"\b[a-z]+_token\b", tokenizer.chat_template or "")
     named = tokenizer.roles.named

@@ -1,7 +1,8 @@
 """The tokenizer classes of `transformers` whose ids tformer matches.
 
 A class takes only the vocabulary from `tokenizer.json`, and puts its own pipeline around it. The
-settings are those of `tokenizer_config.json`, over the class's defaults.
+settings are those of `tokenizer_config.json`, over the class's defaults. The file's own pipeline
+can give other ids, as that of Flan-T5 does for repeated spaces.
 """
 
 import dataclasses

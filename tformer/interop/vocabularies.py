@@ -151,12 +151,14 @@ def _add_tokens(
 
 
 def _special(value: Any) -> AddedToken | None:
+    """The special token that a setting's value spells or describes, or None if it is no token."""
     if isinstance(value, str | dict):
         return _added({"content": value} if isinstance(value, str) else value, special=True)
     return value if isinstance(value, AddedToken) else None
 
 
 def _added(traits: Values, **fixed: bool) -> AddedToken:
+    """The added token that a JSON object describes, with the `fixed` traits overruled."""
     known: Values = {key: traits[key] for key in _TRAITS_OF_ADDED if key in traits} | fixed
     return AddedToken(**known)
 
@@ -174,6 +176,7 @@ def _frame(
     if not whole:
         before, after = ([x] * bool(settings.get(f"add_{x}")) for x in ("bos_token", "eos_token"))
         return ids(before), ids(after + before), ids(after)
+    # The file's post-processor frames a text of one impossible id, to show what it puts around it.
     template: Values = {
         "model": {"vocab": {}, "merges": []},
         "post_processor": whole.get("post_processor"),

@@ -53,7 +53,7 @@ class Memory:
 
 @struct.dataclass
 class Cache:
-    """A pytree whose arrays all have rows on their first axis. Its dicts go by the layers' paths.
+    """A decoder's state between steps. Arrays have rows first, and dicts go by the layers' paths.
 
     `position` counts the tokens that each row has read, padding apart. The token at position p
     has index p in a KV cache, but that of a sliding window is a ring buffer of the window's size.

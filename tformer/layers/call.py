@@ -21,7 +21,8 @@ from tformer.layers.taps import Tap, no_tap, under
 class Aux:
     """The `losses` and the `metrics` that layers have added, by name, each summed over the layers.
 
-    `shares` go by their name and number: their sums over the layers, and under those a count.
+    `shares` holds what `Call.add_shares` logs. For each name and count n it has an array of [2, n]:
+    the sums over the layers, and how many layers have added to them.
     """
 
     losses: dict[str, Float[Array, ""]] = dataclasses.field(default_factory=dict)

@@ -87,7 +87,7 @@ def total_cost(*costs: Cost) -> Cost:
 def _checked(layer: Layer, slot: str) -> Layer:
     """The layer, refusing an output of another shape, which might broadcast in silence.
 
-    It gets plain kernels, so that it need not know of LoRA.
+    It gets its weights with any LoRA adapters merged in, so that it need not know of LoRA.
     """
 
     def apply(params: Params, config: ModelConfig, x: Array, *rest: Any) -> Any:

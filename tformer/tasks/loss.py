@@ -42,7 +42,7 @@ def token_loss(
 def with_added_losses(
     total: Array, batch: dict[str, Array], call: Call
 ) -> tuple[Array, Array, dict]:
-    """A task's result: `total` plus the layers' auxiliary losses, the weight, and the metrics.
+    """What a `Task.loss` returns: `total` plus the layers' added losses, its weight, and metrics.
 
     A layer's loss is a mean, and counts as if each target had it.
     """

@@ -60,7 +60,7 @@ class MaskedLM(Objective):
         def in_passes(text: list[int]) -> Iterator[Encoded]:
             for given, places in encoder_windows(model, text):
                 window = unmasked(np.array(given, int)).tolist()
-                indices = places[np.array(given, int)[places] >= 0]  # The rest carry no loss.
+                indices = places[np.array(given, int)[places] >= 0]  # A ~id is only read.
                 count = max(1, min(passes, len(indices)))
                 for chosen in np.array_split(random.permutation(indices), count):
                     yield masked(window, chosen, model.tokenizer)

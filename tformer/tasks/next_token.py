@@ -123,7 +123,10 @@ class NextToken(Objective):
 
 
 def _from_ids(given: list[int], tokenizer: Tokenizer | None) -> Encoded:
-    """The example of these ids, where ~id carries no loss. If the first does, a start opens it."""
+    """An example that predicts these ids, except those given as ~id, which are only read.
+
+    If the first id is to be predicted, the tokenizer's start token is put before it.
+    """
     opening = tokenizer.as_prompt([]) if tokenizer and given[0] >= 0 else []
     ids = np.array([*(~x for x in opening), *given])
     return Encoded(unmasked(ids[:-1]).tolist(), np.maximum(ids[1:], UNSCORED).tolist(), [])

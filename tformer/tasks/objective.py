@@ -55,7 +55,8 @@ class Objective(abc.ABC):
     ) -> Metrics:
         """The metrics on held-out text. `loss` is in nats per token, without label smoothing.
 
-        The `final` metrics count what was cut or left out. Before that, samples are logged.
+        The `final` metrics also count what was cut or left out. During training, a few of the
+        model's outputs are logged instead.
         """
 
     def evaluate_ids(

@@ -21,14 +21,14 @@ def with_token_dropout(
         return loss
     special = sorted(tokenizer.special_ids)
 
-    def hidden(ids: Array, key: Array | None) -> Array:
+    def with_gaps(ids: Array, key: Array | None) -> Array:
         kept = dropout(jnp.ones(ids.shape), rate, key, implementation) > 0
         return jnp.where(kept | jnp.isin(ids, jnp.array(special)), ids, tokenizer.pad_id)
 
     def noisy_loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple:
         *own, rest = split_dropout_key(keys, 3)
         sides = zip(("source", "tokens"), own, strict=True)
-        read = {name: hidden(batch[name], key) for name, key in sides if name in batch}
+        read = {name: with_gaps(batch[name], key) for name, key in sides if name in batch}
         return loss(params, batch | read, rest)  # type: ignore[arg-type]
 
     return noisy_loss
