@@ -21,9 +21,11 @@ from tformer.tasks.objectives import OBJECTIVES, objective_for
         ({"decoder_layers": 0}, "masked_lm", "fill"),
     ],
 )
-def test_the_objective_follows_from_the_stacks_unless_it_is_named(stacks, name, method):
+def test_the_objective_follows_from_the_stacks_unless_it_is_named(letters, stacks, name, method):
     objective = objective_for(small_config(**stacks))
-    assert (objective.spec.name, objective.method) == (name, method)
+    assert objective.spec.name == name
+    with pytest.raises(tformer.InputError, match=f"cannot classify: use {method}"):
+        tformer.Model({}, small_config(**stacks), letters).classify(["a"])
     assert objective_for(small_config(**stacks), name) is objective
 
 
