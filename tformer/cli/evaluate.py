@@ -53,6 +53,7 @@ def _on_text(
     """The metrics of the model's built-in objective on the chosen split."""
     from tformer.data.mixture import fingerprint_of, open_split, open_unfiltered
     from tformer.tasks.evaluation import evaluate_sets
+    from tformer.tasks.objectives import objective_for
 
     model.require_head("evaluate")
     has_test = any(source.test for source in experiment.data.mixed)
@@ -63,7 +64,7 @@ def _on_text(
         _check_no_source_is_chosen(arguments, run)
         sets = open_split(experiment, split)
         _check_unchanged(arguments, experiment, run, split, fingerprint_of(sets))
-    metrics = evaluate_sets(model.objective, model, sets, final=True)
+    metrics = evaluate_sets(objective_for(model.config), model, sets, final=True)
     if run and is_named:
         metrics |= _seen_in_training(sets, experiment, run)
     if _named_splits(arguments):

@@ -39,6 +39,7 @@ _KINDS = {
         "began_in_format": int,
         "given": dict,
         "branch": dict,
+        "has_head": bool,
         "has_tokenizer": bool,
         "git_commit": object,
     },

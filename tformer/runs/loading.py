@@ -23,7 +23,7 @@ from tformer.data.lengths import Lengths
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.mesh import make_mesh
 from tformer.errors import ConfigError, RunError, TformerError
-from tformer.inference.ensembling import with_others
+from tformer.inference.ensemble import with_others
 from tformer.inference.model import Model, model_of
 from tformer.interop.fetching import find_pretrained, model_files
 from tformer.interop.generation import Rules
@@ -58,6 +58,7 @@ class Checkpoint:
     rules: Rules = Rules()
     model_type: str = ""
     pooling: Pooling = Pooling()
+    has_head: bool = True
 
     def model(self, experiment: Experiment, dtype: DTypeLike | None = None) -> Model:
         """Reads the weights into a `Model` with the mesh and the settings of `experiment`."""
@@ -66,13 +67,15 @@ class Checkpoint:
             self.tokenizer.chat_date = experiment.data.date
         model = model_of(experiment, params, self.tokenizer, self.lengths)
         model = dataclasses.replace(
-            model, prefixes=self.experiment.data.prefixes, pooling=self.pooling
+            model,
+            prefixes=self.experiment.data.prefixes,
+            pooling=self.pooling,
+            has_head=self.has_head,
         )
         if not self.run:
             return dataclasses.replace(model, rules=self.rules, model_type=self.model_type)
-        on_text = "task" not in self.run.record().get("own_code", ())
         results = self.run.results() if self.run.scored_step() else {}
-        return dataclasses.replace(model, results=results, trained_on_text=on_text)
+        return dataclasses.replace(model, results=results)
 
 
 def load(
@@ -185,6 +188,7 @@ def open_checkpoint(
         run.own_files,
         run,
         pooling=Pooling(**{name: from_json(x) for name, x in record.get("pooling", {}).items()}),
+        has_head=record.get("has_head", True),
     )
 
 
@@ -204,6 +208,7 @@ def _imported(folder: Path) -> Checkpoint:
         rules=found.rules,
         model_type=found.model_type,
         pooling=read_pooling(folder),
+        has_head=found.has_head,
     )
 
 

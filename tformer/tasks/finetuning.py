@@ -108,6 +108,17 @@ def starting_pooling(experiment: Experiment, run: RunFolder) -> dict[str, Any]:
     return dataclasses.asdict(_starting_checkpoint(experiment).pooling) if name else {}
 
 
+def will_have_head(experiment: Experiment, run: RunFolder) -> bool:
+    """For the record: False if `train.init_from` has no head for tokens, and may not get one.
+
+    A classifier does not train that head, and a task of the user's own need not.
+    """
+    if saved_steps(run):
+        return run.record().get("has_head", True)
+    trains_it = not (experiment.task or experiment.model.labels)
+    return trains_it or not experiment.train.init_from or _starting_checkpoint(experiment).has_head
+
+
 def with_given_params(own: Params, given: Params) -> Params:
     """A task's `own` parameters, with top-level parts such as `encoder` taken from `given`."""
     shared = {name: given[name] for name in given if isinstance(own, dict) and name in own}

@@ -33,7 +33,7 @@ from tformer.runs.log import RunLog, recording_log
 from tformer.runs.provenance import launched
 from tformer.runs.resuming import check_usable, repeated_tokenizer, state_of, tokenizer_digest
 from tformer.runs.stages import has_other_rates, write_setup
-from tformer.tasks.finetuning import starting_digest, starting_pooling
+from tformer.tasks.finetuning import starting_digest, starting_pooling, will_have_head
 from tformer.tasks.overfitting import tell_of_overfitting
 from tformer.tasks.task import Task, evaluate
 from tformer.tasks.text_task import text_task
@@ -187,6 +187,7 @@ def claim(
         },
         lengths=dataclasses.asdict(task.lengths) if task.lengths != Lengths() else {},
         pooling=starting_pooling(experiment, settling_run(experiment, run)),
+        has_head=will_have_head(experiment, settling_run(experiment, run)),
     )
     log.keep_in(run, experiment.origin.launch["command"])
     return start
