@@ -1,5 +1,6 @@
 """The built-in task: it reads the text, and trains the model on its objective."""
 
+import dataclasses
 import functools
 import logging
 from typing import Any
@@ -19,6 +20,7 @@ from tformer.data.packing.mixture import PackedMixture
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError
 from tformer.inference.model import model_of
+from tformer.inference.predicting import StepSettings
 from tformer.layers.linear import Params
 from tformer.models.costs import flops_per_token
 from tformer.models.packed import with_totals
@@ -74,11 +76,14 @@ def text_task(experiment: Experiment) -> Task:
 
     trains_chat_tokens = train.lora_chat_tokens and any(x.holds_chat for _, x in sources.values())
 
+    step = StepSettings(dtype, path, train.batch_tokens // train.micro_batches, data.max_length)
+
     def batch(step: int, rows: slice = slice(None)) -> Batch:
         return packed.batch(train.seed, step, range(after(step - 1), after(step)), rows)
 
     def evaluate(params: Params, split: str, final: bool) -> Metrics:
         model = model_of(experiment, params, tokenizer, lengths)
+        model = model if final else dataclasses.replace(model, step_settings=step)
         metrics = evaluate_sets(objective, model, splits[split], final=final)
         dropped = (
             dropped_examples(experiment, sources, packed) if final and split == "valid" else {}
