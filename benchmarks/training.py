@@ -29,7 +29,7 @@ from benchmarks.examples import examples_of, trained_tokenizer
 from benchmarks.turns import SPAWN, TUNED_MALLOC, taking_turns
 from tformer.config.experiment import Experiment
 from tformer.config.loading import load_experiment
-from tformer.config.record import resolve
+from tformer.config.record import with_derived_fields
 from tformer.data.batches import Encoded
 
 _TINY = {"model.dropout": 0.1, "train.batch_tokens": 4096}
@@ -101,7 +101,7 @@ def measure(size: str, given: argparse.Namespace, is_cpu: bool) -> None:
     flags = flags | {"train.precision": precision} | ({"data.dir": folder} if folder else {})
     experiment, steps = load_experiment(name, flags), steps if is_cpu else 20 * steps
     train = examples_of(experiment, tokenizer := trained_tokenizer(experiment))
-    peer = functools.partial(pytorch, resolve(experiment, tokenizer.vocab_size), train)
+    peer = functools.partial(pytorch, with_derived_fields(experiment, tokenizer.vocab_size), train)
     ways = ["", ", compiled"] if size in given.compiled else [""]
     peers = {
         f"PyTorch{how}": (functools.partial(peer, precision + how, steps), TUNED_MALLOC)

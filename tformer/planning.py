@@ -8,7 +8,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from tformer.config.experiment import Experiment, with_values
-from tformer.config.record import resolve
+from tformer.config.record import with_derived_fields
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.features import compute_dtype
 from tformer.devices.mesh import abstract_mesh
@@ -101,4 +101,4 @@ def with_vocab_size(experiment: Experiment) -> Experiment:
     tokenizer, is_masked_lm = experiment.tokenizer, not experiment.model.decoder_layers
     size = min(tokenizer.vocab_size, _CHARACTER_TOKENS if tokenizer.kind == "characters" else 2**31)
     size = Tokenizer(tokenizer.file, mask=is_masked_lm).vocab_size if tokenizer.file else size
-    return resolve(experiment, experiment.model.vocab_size or size)
+    return with_derived_fields(experiment, experiment.model.vocab_size or size)

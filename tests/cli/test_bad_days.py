@@ -138,9 +138,9 @@ logging.basicConfig(level="INFO", stream=sys.stdout)
 cached_files("slow", "key", lambda folder: print("building", flush=True) or time.sleep(200))
 """
     where = {"stdout": subprocess.PIPE, "env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}}
-    marker = tmp_path / "tformer" / "slow" / "key.lock"
     holder = launch_until([sys.executable, "-c", script], None, 0, **where)
     assert line_from(holder.stdout) == "building\n"
+    [marker] = tmp_path.glob("tformer/slow/*.lock")
     waiter = launch_until([sys.executable, "-c", script], None, 0, **where)
     assert f"delete {marker}" in line_from(waiter.stdout)
     holder.send_signal(number)

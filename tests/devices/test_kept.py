@@ -12,7 +12,6 @@ import pytest
 import tformer
 from tests.helpers import BRIEF_TRANSLATION, rows_of, tiny_experiment
 from tformer.devices import kept
-from tformer.devices import source_stamp as stamps
 from tformer.devices.kept import CachedJit
 from tformer.training import job
 
@@ -23,7 +22,7 @@ X = np.arange(3, dtype=np.float32)
 @pytest.fixture
 def entries(monkeypatch, tmp_path):
     monkeypatch.setattr(kept, "_own_files", [])
-    monkeypatch.setattr(kept, "source_stamp", lambda _: "however new")
+    monkeypatch.setattr(kept, "_source_stamp", lambda _: "however new")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return lambda: sorted((tmp_path / "tformer" / "traced").glob("*"))
 
@@ -85,15 +84,15 @@ def test_the_stamp_follows_the_files_and_is_void_after_an_edit(monkeypatch, tmp_
     (source := package / "__init__.py").write_text("a = 1")
     (package / ".#unsaved.py").symlink_to("an editor's lock")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(stamps, "_PACKAGES", ("some_package",))
+    monkeypatch.setattr(kept, "_PACKAGES", ("some_package",))
 
     def imported(seconds_after_the_edit):
         when = source.stat().st_ctime_ns + seconds_after_the_edit * 10**9
         monkeypatch.setattr(tformer, "_IMPORTED_NS", when)
-        return stamps.source_stamp([])
+        return kept._source_stamp([])
 
     before = imported(5)
-    assert before and imported(9) == before != stamps.source_stamp([__file__])
+    assert before and imported(9) == before != kept._source_stamp([__file__])
     source.write_text("a = 22")
     assert imported(5) not in (None, before)
     assert imported(-1) is None

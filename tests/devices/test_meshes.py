@@ -109,7 +109,8 @@ def test_a_mixture_and_its_diagnostics_hold_across_a_kill_and_in_a_branch_on_a_m
         "--optimizer.name=adafactor --optimizer.rate_scales=embedding=3 --model.d_model=128".split()
     )
     assert run([*argv, f"--workdir={tmp_path}/whole"]).returncode == 0
-    (killed := launch_until([*argv, f"--workdir={tmp_path}/parts"], tmp_path / "parts", 7)).kill()
+    # The save of step 10 has waited for that of step 5.
+    (killed := launch_until([*argv, f"--workdir={tmp_path}/parts"], tmp_path / "parts", 12)).kill()
     assert killed.wait() < 0 and "Resuming" in run([*argv, f"--workdir={tmp_path}/parts"]).stderr
     assert rows_of(tmp_path / "parts") == (rows := rows_of(tmp_path / "whole"))
     flags = f"--train.branch_from={tmp_path}/whole@35", f"--workdir={tmp_path}/branch"

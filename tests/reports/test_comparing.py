@@ -87,6 +87,7 @@ def test_the_sweeps_metric_chooses_each_trials_step_and_the_table_shows_it(tmp_p
 def test_another_metric_scores_earlier_trials_anew_or_is_refused(tmp_path):
     for kept in (12, 2):
         overrides = {"train.eval_every": 1, "train.steps": 12, "train.keep_checkpoints": kept}
+        overrides["train.checkpoint_every"] = 1
         sweep = tformer.load_experiment(LINE, overrides), tmp_path / str(kept), [{RATE: 0.5}]
         tformer.sweep(*sweep)
         best = max(rows_of(next(sweep[1].glob("trials/*")), "valid"), key=lambda x: x["nearness"])

@@ -7,7 +7,6 @@ It has learned `format_1/pairs.tsv` by heart, with Muon and averaged weights.
 sweep. `unquoted.tar.xz` has one of those again, on a table without the cell that now reads
 differently. `readings.tar.xz` holds three runs on tables from pandas, and `bert.tar.xz` a run from
 a tiny random BERT, whose token type 0 is folded into its positions. All paths were made neutral.
-`recipes.json` has the values in which that version's experiments differed from the defaults.
 """
 
 import json
@@ -41,7 +40,9 @@ def commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     listed = json.loads((tmp_path / "commands.json").read_text())
-    listed["unquoted"] = listed["pairs"].replace("pairs", "unquoted")
+    # The built-in recipes have changed since, so such a run resumes through its config.json.
+    for name in ("unquoted", "pairs", "books", "saved"):
+        listed[name] = f"--experiment=runs/{name}/config.json --workdir=runs/{name} --data.dir=."
     return {name: line.split() for name, line in listed.items()}
 
 
@@ -86,7 +87,7 @@ def test_finished_it_is_left_as_it_is(cli, copy):
     "name",
     ["state", *(pytest.param(x, marks=pytest.mark.slow) for x in ("unquoted", "books", "saved"))],
 )
-def test_a_run_resumes_by_its_own_command_on_its_own_rows(cli, commands, name):
+def test_a_run_resumes_on_its_own_rows(cli, commands, name):
     run = Path("runs", name)
     unbroken = [rows_of(run, split)[-1] for split in ("train", "valid")]
     shutil.rmtree(run / "checkpoints" / "4")
@@ -100,21 +101,16 @@ def test_a_run_resumes_by_its_own_command_on_its_own_rows(cli, commands, name):
 
 
 @pytest.mark.slow
-def test_a_run_whose_table_reads_differently_now_resumes_by_its_own_command(cli, commands):
+def test_a_run_whose_table_reads_differently_now_resumes_and_says_so(cli, commands):
     """One cell of pairs.tsv is quoted as pandas does it."""
     result = cli(*commands["pairs"], "--train.steps=5")
     assert result.status == 0 and "Resuming from step 4" in result.err
     assert "batches changed" in result.err
 
 
-@pytest.mark.slow
-def test_a_run_repeats_on_its_own_rows(cli, commands):
-    assert cli("--experiment=runs/books/config.json", "--data.dir=.").status == 0
-    for split in ("train", "valid"):
-        first, again = (
-            [x["loss"] for x in rows_of(f"runs/{name}", split)] for name in ("books", "books_again")
-        )
-        assert again == pytest.approx(first, rel=1e-4)
+def test_its_own_command_names_the_one_that_resumes_it_if_the_recipe_has_changed(cli, commands):
+    refusal = cli(*json.loads(Path("commands.json").read_text())["books"].split()).err
+    assert "model.block was 'sequential'" in refusal and "books/config.json --workdir=" in refusal
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import threading
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from orbax.checkpoint._src.path import atomicity
 import tformer
 from tests.helpers import assert_trees_close, rows_of
 from tests.training.toy import task, toy
-from tformer.runs import checkpoints
+from tformer.runs.checksums import checksum
 from tformer.runs.folder import RunFolder, saved_steps
 
 
@@ -101,11 +100,10 @@ def test_a_failed_write_stops_the_run_and_the_same_command_loses_nothing(tmp_pat
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "bool"])
 def test_a_checksum_shows_any_flipped_bit_and_swapped_rows(dtype):
     x = np.asarray(jnp.asarray(np.random.default_rng(0).normal(size=(4, 6)) > 0).astype(dtype))
-    found = {tuple(checkpoints._checksum(each)) for each in (x, x[::-1], x[:, ::-1])}
+    found = {tuple(checksum(each)) for each in (x, x[::-1], x[:, ::-1])}
     for at in range(x.nbytes):
         for bit in range(1 if dtype == "bool" else 8):
             (flipped := x.copy()).view(np.uint8).flat[at] ^= 1 << bit
-            assert tuple(checkpoints._checksum(flipped)) not in found
+            assert tuple(checksum(flipped)) not in found
     assert len(found) == 3
-    on_device = jax.jit(checkpoints._weighted_sums)(x)
-    np.testing.assert_array_equal(on_device, checkpoints._checksum(x))
+    np.testing.assert_array_equal(checksum(jnp.asarray(x)), checksum(x))

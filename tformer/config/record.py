@@ -33,19 +33,21 @@ _KINDS = {
     **dict.fromkeys([*_SECTIONS, "fingerprints", "inputs", "costs", "lengths", "versions"], dict),
     "pooling": dict,
     "sources": dict,
+    "package": dict,
     **dict.fromkeys(["derived", "suggested", "ignored", "own_code", "stages"], list),
     **{
         "format_version": int,
         "began_in_format": int,
         "given": dict,
         "branch": dict,
+        "has_head": bool,
         "has_tokenizer": bool,
         "git_commit": object,
     },
 }
 
 
-def resolve(experiment: Experiment, vocab_size: int | None) -> Experiment:
+def with_derived_fields(experiment: Experiment, vocab_size: int | None) -> Experiment:
     """Fills in the model's derived fields, once all overrides are in."""
     model = experiment.model
     model = dataclasses.replace(model, vocab_size=vocab_size or model.vocab_size)
@@ -61,7 +63,7 @@ def to_record(experiment: Experiment, vocab_size: int | None = None) -> Record:
 
     docs/run_folder.md lists the keys.
     """
-    resolved = resolve(experiment, vocab_size)
+    resolved = with_derived_fields(experiment, vocab_size)
     given, filled = flatten(experiment), flatten(resolved)
     record: Record = {
         "format_version": FORMAT_VERSION,

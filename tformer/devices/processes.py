@@ -27,6 +27,14 @@ def in_any(*conditions: bool) -> list[bool]:
         return multihost_utils.process_allgather(np.array(conditions)).any(0).tolist()
 
 
+def summed(numbers: np.ndarray) -> np.ndarray:
+    """The sum of this small array over all processes."""
+    if jax.process_count() == 1:
+        return numbers
+    with jax.set_mesh(None):
+        return multihost_utils.process_allgather(numbers).sum(0, numbers.dtype)
+
+
 def by_first(function: Callable[[], Any]) -> Any:
     """Calls `function` in the first process only, and gives all processes its JSON result.
 

@@ -6,36 +6,47 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from tformer.api.checks import check_parameters
 from tformer.api.taps import checked_for_model
 from tformer.config.experiment import Experiment, with_values
-from tformer.config.record import resolve
+from tformer.config.model import ModelConfig
+from tformer.config.objectives import ObjectiveSpec, objective_spec
+from tformer.config.record import with_derived_fields
 from tformer.config.sections import DecodeConfig
 from tformer.data.lengths import Lengths
+from tformer.data.normalizing import normalized
 from tformer.data.readers.conversations import checked_messages
 from tformer.data.splits import normalizes
+from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError, InputError
 from tformer.explain.rendering import Page
 from tformer.inference import classifying, embedding, explaining, generating, top_tokens
-from tformer.inference.bundle import ModelBundle
+from tformer.inference.ensemble import Member
+from tformer.inference.predicting import StepSettings
 from tformer.inference.scoring import Score, score_texts
 from tformer.inference.searching import Output
 from tformer.inference.texts import check_length, checked_texts
 from tformer.inference.translating import translate_lines, warn_of_cuts
+from tformer.interop.generation import Rules
 from tformer.interop.pooling import Pooling
 from tformer.layers.linear import Params
-from tformer.layers.taps import Tap
-from tformer.tasks.objective import Objective
-from tformer.tasks.objectives import objective_for
+from tformer.layers.taps import Tap, no_tap
+from tformer.models.tokens import within_positions
 
+# For each objective, the method of `Model` that uses what it teaches.
+_METHODS = {
+    "translation": "translate",
+    "next_token": "generate",
+    "masked_lm": "fill",
+    "classification": "classify",
+}
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Model(ModelBundle):
+class Model:
     """A trained model with its tokenizer, as `load` and `train` return it: text in, text out.
 
     It has its `params`, `config`, `tokenizer` and `results`, and `context`, the most tokens that a
@@ -49,40 +60,53 @@ class Model(ModelBundle):
     task or a folder has no tokenizer, `tokenizer` is None, and the methods are of no use.
     """
 
+    params: Params = dataclasses.field(repr=False)
+    config: ModelConfig
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
     _: dataclasses.KW_ONLY
-    trained_on_text: bool = False
+    decode: DecodeConfig = DecodeConfig()
+    context: int = 512
+    prefix: str = ""  # The text that is put before each source.
     prefixes: tuple[str, ...] = ()  # One for each direction of translation that it learned.
-    model_type: str = ""  # This and `pooling` come from a Hugging Face folder.
+    lengths: Lengths = Lengths()
+    normalizes: bool = False
+    has_head: bool = True  # False for an encoder that came without its head for masked tokens.
+    tap: Tap = dataclasses.field(default=no_tap, repr=False)
+    others: tuple[Member, ...] = dataclasses.field(default=(), repr=False)  # Of its ensemble.
+    # With these it reads given texts as a training step does. Without, in the weights' dtype.
+    step_settings: StepSettings | None = dataclasses.field(default=None, repr=False)
+    model_type: str = ""  # This, `rules` and `pooling` come from a Hugging Face folder.
+    rules: Rules = dataclasses.field(default=Rules(), repr=False)
     pooling: Pooling = dataclasses.field(default=Pooling(), repr=False)
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        object.__setattr__(self, "context", self.within_positions(self.context))
         if self.prefixes and self.prefix not in self.prefixes:
             known = ", ".join(map(repr, self.prefixes))
             raise ConfigError(f"this model knows the prefixes {known}, and not {self.prefix!r}")
 
     @property
-    def objective(self) -> Objective:
+    def objective(self) -> ObjectiveSpec:
         """The objective of the model's labels or stacks, which decides what it does with text."""
-        return objective_for(self.config)
+        return objective_spec(self.config)
 
     @property
-    def has_head(self) -> bool:
-        """False for an encoder that was imported without its head for masked tokens.
+    def members(self) -> list[Member]:
+        """This model, and the `others` of its ensemble."""
+        return [Member(self.params, self.config), *self.others]
 
-        Such a one gets the identity as its head's matrix. That stays diagonal, under weight decay
-        and in an export too, until a loss trains it. A run that was `trained_on_text` has learned
-        to use its head even if that was frozen.
-        """
-        if self.trained_on_text or self.config.labels or not self.config.output_transform:
-            return True
-        head = self.params.get("embedding", {}).get("transform")
-        return not head or int(jnp.count_nonzero(head["kernel"])) != len(head["kernel"])
+    def within_positions(self, length: int) -> int:
+        """`length`, or fewer if a member's table of positions is shorter."""
+        return min(within_positions(member.config, length) for member in self.members)
+
+    def as_read(self, text: str) -> str:
+        """The text as the tokenizer is given it."""
+        return normalized(text) if self.normalizes else text
 
     def require_head(self, action: str) -> None:
         """Refuses to turn vectors into tokens with a head that was never trained."""
-        if not self.has_head:
+        if not (self.has_head or self.config.labels):
             raise InputError(
                 f"cannot {action}: this encoder came without its head for masked tokens, so its "
                 "predictions would be noise. Train one with --experiment=finetune --train.init_from"
@@ -103,7 +127,7 @@ class Model(ModelBundle):
         >>> model = tformer.load("runs/numbers")
         >>> [dutch] = model.translate(["seventy-three"], beam_size=1)
         """
-        model, lines = self._to("translate", tap, **decode), checked_texts(lines, "lines")
+        model, lines = self._ready_to("translate", tap, **decode), checked_texts(lines, "lines")
         model = model if prefix is None else dataclasses.replace(model, prefix=prefix)
         found = translate_lines(model, [re.sub(r"\r?\n\Z", "", line) for line in lines])
         warn_of_cuts(found)
@@ -117,7 +141,7 @@ class Model(ModelBundle):
         >>> model = tformer.load("openai-community/gpt2")
         >>> [text] = model.generate(["Once upon"], temperature=0.8, max_new_tokens=8)
         """
-        model = self._to("generate", tap, **decode)
+        model = self._ready_to("generate", tap, **decode)
         return model._as_asked(generating.generate(model, self._prompts(prompts)))
 
     def stream(self, prompt: str, *, tap: Tap | None = None, **decode: Any) -> Iterator[str]:
@@ -126,7 +150,9 @@ class Model(ModelBundle):
         >>> model = tformer.load("openai-community/gpt2")
         >>> pieces = list(model.stream("Once upon", max_new_tokens=8))
         """
-        return generating.stream(self._to("generate", tap, **decode), *self._prompts([prompt]))
+        return generating.stream(
+            self._ready_to("generate", tap, **decode), *self._prompts([prompt])
+        )
 
     def chat(
         self,
@@ -143,7 +169,7 @@ class Model(ModelBundle):
         >>> model = tformer.load("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> reply = model.chat([{"role": "user", "content": "Hi"}], max_new_tokens=8)
         """
-        model, checked = self._to("generate", tap, **decode), checked_messages(messages)
+        model, checked = self._ready_to("generate", tap, **decode), checked_messages(messages)
         check_length("".join(message["content"] for message in checked), "the conversation")
         replying, prompt = generating.for_reply(model, checked)
         if stream:
@@ -161,7 +187,7 @@ class Model(ModelBundle):
         >>> model.classify(["A wonderful film."])[0][0].label
         'POSITIVE'
         """
-        return classifying.classify(self._to("classify"), texts, top)
+        return classifying.classify(self._ready_to("classify"), texts, top)
 
     def embed(
         self, texts: Iterable[str], *, pooling: str | None = None, normalize: bool | None = None
@@ -180,7 +206,7 @@ class Model(ModelBundle):
         how = self.pooling
         how = dataclasses.replace(how, modes=(pooling,), obstacle="") if pooling else how
         how = how if normalize is None else dataclasses.replace(how, normalize=normalize)
-        return embedding.embed(self._to("embed"), how, checked_texts(texts, "texts"))
+        return embedding.embed(self._ready_to("embed"), how, checked_texts(texts, "texts"))
 
     def next_tokens(
         self, prompts: Iterable[str], *, top: int = 5
@@ -192,7 +218,9 @@ class Model(ModelBundle):
         >>> first.probability >= second.probability
         True
         """
-        return top_tokens.next_tokens(self._to("generate"), checked_texts(prompts, "prompts"), top)
+        return top_tokens.next_tokens(
+            self._ready_to("generate"), checked_texts(prompts, "prompts"), top
+        )
 
     def fill(self, texts: Iterable[str], *, top: int = 5) -> list[top_tokens.Fill]:
         """Fills in each [MASK] of each text with a masked language model.
@@ -203,7 +231,7 @@ class Model(ModelBundle):
         >>> model.fill(["Paris is the [MASK] of France."])[0].gaps[0][0].token.strip()
         'capital'
         """
-        return top_tokens.fill_masks(self._to("fill"), checked_texts(texts, "texts"), top)
+        return top_tokens.fill_masks(self._ready_to("fill"), checked_texts(texts, "texts"), top)
 
     def score(
         self,
@@ -224,7 +252,7 @@ class Model(ModelBundle):
         >>> score.log_prob < 0
         True
         """
-        return score_texts(self._to("score", tap), self.objective, texts, sources, end)
+        return score_texts(self._ready_to("score", tap), texts, sources, end)
 
     def explain(
         self,
@@ -243,10 +271,8 @@ class Model(ModelBundle):
         >>> model = tformer.load("runs/numbers")
         >>> model.explain("seventy-three").save("page.html")
         """
-        model = self._to("explain", **decode)
-        predicts = self.has_head and self.objective.predicts_tokens
         return explaining.explain(
-            model, self.objective, text, target, compare, layers, predicts=predicts
+            self._ready_to("explain", **decode), text, target, compare, layers
         )
 
     def _prompts(self, texts: Iterable[str]) -> list[generating.Prompt]:
@@ -254,6 +280,7 @@ class Model(ModelBundle):
         return [generating.Prompt.of(self.tokenizer, ids) for ids in encoded]
 
     def _as_asked(self, outputs: list[list[Output]]) -> list[Any]:
+        """Each input's best text, or under `decode.num_outputs` its list of outputs."""
         return outputs if self.decode.num_outputs else [each[0].text for each in outputs]
 
     def require_one(self, action: str) -> None:
@@ -261,12 +288,12 @@ class Model(ModelBundle):
         if self.others:
             raise InputError(f"an ensemble cannot {action}: load one of its models")
 
-    def _to(self, action: str, tap: Tap | None = None, /, **decode: Any) -> "Model":
-        """This model with a tap and other `decode` settings, if it can do `action`."""
+    def _ready_to(self, action: str, tap: Tap | None = None, /, **decode: Any) -> "Model":
+        """This model with a tap and other `decode` settings. Refuses an `action` it cannot do."""
         if self.tokenizer is None:
             raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
-        able, reads_only = self.objective.method, action in ("explain", "embed")
-        can_score = action == "score" and self.objective.predicts_tokens
+        able, reads_only = _METHODS[self.objective.name], action in ("explain", "embed")
+        can_score = action == "score" and not self.objective.labelled
         if not (action == able or reads_only or can_score):
             layers = self.config.encoder_layers, self.config.decoder_layers
             kind = "a model with {} encoder and {} decoder layers".format(*layers)
@@ -288,7 +315,10 @@ class Model(ModelBundle):
 
 def model_of(experiment: Experiment, params: Params, tokenizer: Any, lengths: Lengths) -> Model:
     """The `Model` of these parameters, with the experiment's settings."""
-    config, data = resolve(experiment, tokenizer and tokenizer.vocab_size).model, experiment.data
+    config, data = (
+        with_derived_fields(experiment, tokenizer and tokenizer.vocab_size).model,
+        experiment.data,
+    )
     return Model(
         params,
         config,
@@ -312,7 +342,9 @@ def searching_as_asked(decode: DecodeConfig, overrides: Mapping[str, Any]) -> De
     if decode.temperature:
         idle = {"beam_size": decode.beam_size > 1, "length_penalty": True}
         cure = "set that to 0 for a search"
-    else:  # Greedy output is the limit of any way to draw, for one who sets 0 among other values.
+    else:
+        # A temperature of 0 that the user set may stand beside top_k and top_p, as when it is one
+        # of several temperatures to try.
         is_default = "decode.temperature" not in asked
         idle = {
             "top_k": is_default and (decode.top_k or 1) > 1,

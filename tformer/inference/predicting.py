@@ -3,30 +3,49 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from tformer.data.batches import Encoded, lay_out
 from tformer.data.packing.bin_packing import pack
 from tformer.devices.mesh import on_mesh_of_first_argument
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.ensemble import Member, combined
-from tformer.inference.shapes import padded_length
-from tformer.kernels.implementation import for_reading
-from tformer.kernels.mesh import replicated
+from tformer.inference.texts import padded_length
+from tformer.kernels.implementation import LONG, Implementation, for_reading
+from tformer.kernels.mesh import ROWS, by_rows, replicated, shards
 from tformer.layers.call import Call
 from tformer.layers.embedding import to_logits
 from tformer.layers.taps import Tap, no_tap
 from tformer.models.packed import predicting_vectors
 from tformer.models.transformer import parameter_dtype
 
-_BATCH_TOKENS = 1024  # For each device.
-_EXAMPLES_AT_ONCE = 10_000
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
+
+# For each device: the tokens of a default batch, and those of any batch that get logits at once.
+_BATCH_TOKENS = 1024
+_LEAST_LENGTH = 64
+# These bound the memory for a huge set. The host waits for the devices when it reaches either.
+_EXAMPLES_AT_ONCE, _OUTPUT_BYTES_AT_ONCE = 10_000, 2**27
+
+
+class StepSettings(NamedTuple):
+    """How a training step computes, for validation to do the same.
+
+    One pass of the step, which is a micro-batch, reads `tokens` tokens in rows of `row_length`.
+    """
+
+    dtype: DTypeLike
+    implementation: Implementation
+    tokens: int
+    row_length: int
 
 
 class Prediction(NamedTuple):
@@ -43,14 +62,14 @@ class Prediction(NamedTuple):
 Head = Callable[[list[Member], list[Array], Mapping[str, Array], Tap], tuple[Array, ...]]
 
 
-def predict(model: ModelBundle, examples: Sequence[Encoded], count: int = 0) -> list[Prediction]:
+def predict(model: "Model", examples: Sequence[Encoded], count: int = 0) -> list[Prediction]:
     """A prediction for each example, with the `count` best tokens."""
     found = dict(at_targets(model, examples, _TokenHead(count)))
     return [Prediction(*found[index]) for index in range(len(examples))]
 
 
 def at_targets(
-    model: ModelBundle, examples: Sequence[Encoded], head: Head
+    model: "Model", examples: Sequence[Encoded], head: Head
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
     """Each example's index, in any order, with what `head` gives at the positions of its targets.
 
@@ -58,24 +77,51 @@ def at_targets(
     can find its positions.
     """
     lengths = np.array([[len(each.source), len(each.tokens)] for each in examples], int)
-    length, tap = padded_length(int(lengths.max(initial=1)), 64), model.tap
+    length, tap = padded_length(int(lengths.max(initial=1)), _LEAST_LENGTH), model.tap
     # The sources have rows of their own only where an encoder reads them for a decoder.
     widths = length if model.config.is_encoder_decoder else 0, length
     rows = list(pack(lengths, widths)) if tap is no_tap else [[at] for at in range(len(examples))]
-    size = 1 if len(rows) == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
-    for start in range(0, len(rows), size):
-        chosen = rows[start : start + size]
+    if not rows:
+        return
+    size, dtype, implementation = _batch_settings(model.step_settings, len(rows), length)
+
+    def start(chosen: list[list[int]]) -> tuple[list[list[int]], np.ndarray, tuple[Array, ...]]:
         in_rows = ([examples[index] for index in row] for row in chosen)
         batch = lay_out(in_rows, size, widths, model.config.token_types > 1)
-        arrays = jax.device_get(_forward(model.members, batch, head, tap))
-        for row, indices in enumerate(chosen):
-            scored = batch["segment_ids"][row] * (batch["weights"][row] > 0)
-            for segment, index in enumerate(indices, 1):
-                yield index, [array[row, scored == segment] for array in arrays]
+        scored = batch["segment_ids"] * (batch["weights"] > 0)
+        return chosen, scored, _forward(model.members, batch, head, tap, dtype, implementation)
+
+    # JAX returns before a batch is computed, so the devices work while the next is laid out.
+    started = (start(rows[at : at + size]) for at in range(0, len(rows), size))
+    for first in started:
+        more = _OUTPUT_BYTES_AT_ONCE // sum(array.nbytes for array in first[-1])
+        *layouts, outputs = zip(first, *itertools.islice(started, more), strict=True)
+        for chosen, scored, arrays in zip(*layouts, jax.device_get(outputs), strict=True):
+            for row, indices in enumerate(chosen):
+                for segment, index in enumerate(indices, 1):
+                    yield index, [array[row, scored[row] == segment] for array in arrays]
+
+
+def _batch_settings(
+    step: StepSettings | None, rows: int, length: int
+) -> tuple[int, DTypeLike | None, Implementation]:
+    """The rows of a batch, its dtype or None for the weights' own, and its implementation."""
+    if step is None:  # Two sizes serve every input, so that few programs are compiled.
+        size = 1 if rows == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
+        return size, None, for_reading(length)
+    batches = math.ceil(rows / max(1, step.tokens // length))
+    # The step's kernel may need memory for every pair of tokens, and was chosen for its own rows.
+    is_too_long = length >= LONG and length > padded_length(step.row_length)
+    # The batches share the rows evenly, so that the last is not mostly padding.
+    return (
+        math.ceil(rows / batches),
+        step.dtype,
+        "blockwise" if is_too_long else step.implementation,
+    )
 
 
 def predict_texts(
-    model: ModelBundle, texts: Sequence[Iterable[Encoded]], count: int = 0
+    model: "Model", texts: Sequence[Iterable[Encoded]], count: int = 0
 ) -> list[Prediction]:
     """One prediction for each text, which is given as the examples that score its tokens."""
     stream = ((index, example) for index, examples in enumerate(texts) for example in examples)
@@ -96,16 +142,22 @@ def joined(predictions: Sequence[Prediction]) -> Prediction:
 
 
 @on_mesh_of_first_argument
-@functools.partial(jax.jit, static_argnames=("head", "tap"))
+@functools.partial(jax.jit, static_argnames=("head", "tap", "dtype", "implementation"))
 def _forward(
-    members: list[Member], batch: Mapping[str, Array], head: Head, tap: Tap
+    members: list[Member],
+    batch: Mapping[str, Array],
+    head: Head,
+    tap: Tap,
+    dtype: DTypeLike | None,
+    implementation: Implementation,
 ) -> tuple[Array, ...]:
     """The compiled forward pass of every member, followed by `head`."""
+    batch = jax.tree.map(by_rows, batch)
 
     def vectors(member: Member) -> Array:
-        call = Call(implementation=for_reading(batch["tokens"].shape[-1]), tap=tap)
-        dtype = parameter_dtype(member.params)
-        return predicting_vectors(member.params, member.config, batch, call, dtype)
+        call = Call(implementation=implementation, tap=tap)
+        own = parameter_dtype(member.params) if dtype is None else dtype
+        return predicting_vectors(member.params, member.config, batch, call, own)
 
     return replicated(head(members, [*map(vectors, members)], batch, tap))
 
@@ -119,10 +171,34 @@ class _TokenHead:
     def __call__(
         self, members: list[Member], vectors: list[Array], batch: Mapping[str, Array], tap: Tap
     ) -> tuple[Array, ...]:
-        pairs, targets = zip(members, vectors, strict=True), batch["targets"]
-        logits = combined(
-            [to_logits(each.params["embedding"], each.config, x) for each, x in pairs]
-        )
-        log_probs = jax.nn.log_softmax(tap("logits", logits))
-        of_targets = jnp.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
-        return targets, of_targets, *jax.lax.top_k(log_probs, min(self.count, logits.shape[-1]))
+        def of_part(vectors: list[Array], targets: Array) -> tuple[Array, ...]:
+            pairs = zip(members, vectors, strict=True)
+            logits = combined(
+                [to_logits(each.params["embedding"], each.config, x) for each, x in pairs]
+            )
+            log_probs = jax.nn.log_softmax(tap("logits", logits))
+            of_targets = jnp.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
+            return targets, of_targets, *jax.lax.top_k(log_probs, min(self.count, logits.shape[-1]))
+
+        if tap is not no_tap:  # A tap is shown the logits of whole rows.
+            return of_part(vectors, batch["targets"])
+        return _in_chunks(of_part, vectors, batch["targets"])
+
+
+def _in_chunks(function: Callable, vectors: list[Array], targets: Array) -> tuple[Array, ...]:
+    """`function(vectors, targets)` for a few positions at a time, so that few logits exist at once.
+
+    A chunk has those positions of every row, so that the rows stay spread over the devices.
+    """
+    rows, length = targets.shape
+    tokens = math.ceil(rows / shards(*ROWS)) * length
+    count = min(length, padded_length(math.ceil(tokens / _BATCH_TOKENS), 1))  # It divides `length`.
+    if count == 1:
+        return function(vectors, targets)
+
+    def split(x: Array) -> Array:
+        return x.reshape(rows, count, length // count, *x.shape[2:]).swapaxes(0, 1)
+
+    chunks = jax.tree.map(split, (vectors, targets))
+    outputs = jax.lax.map(lambda chunk: function(*jax.tree.map(by_rows, chunk)), chunks)
+    return tuple(x.swapaxes(0, 1).reshape(rows, length, *x.shape[3:]) for x in outputs)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from tformer.decoding.sampling import Sampling
 from tformer.decoding.search import Hypotheses, Rows, Search, going, start, unfinished
 from tformer.devices.kept import CachedJit
 from tformer.devices.mesh import on_mesh_of_first_argument
-from tformer.inference.bundle import ModelBundle
 from tformer.inference.ensemble import Member, combined
 from tformer.kernels.mesh import padded, replicated
 from tformer.layers.cache import Cache, KeyValues, Memory
@@ -34,6 +33,9 @@ from tformer.models.decoder import (
     with_all_state,
 )
 from tformer.models.tokens import Tokens
+
+if TYPE_CHECKING:
+    from tformer.inference.model import Model
 
 
 @struct.dataclass
@@ -79,7 +81,17 @@ def n_best(best: Hypotheses, row: int) -> list[Hypothesis]:
     return found[:1] + [each for each in found[1:] if each.score > -np.inf]
 
 
-def _kept(**options: object) -> Callable[[Callable], CachedJit]:
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    """The text up to the first place at which a stop string begins."""
+    return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
+
+
+def has_stop(text: str, stops: Sequence[str]) -> bool:
+    """Whether any stop string is in the text."""
+    return any(stop in text for stop in stops)
+
+
+def _cached_jit(**options: object) -> Callable[[Callable], CachedJit]:
     """`jit`, with the trace cached on disk unless the searcher has a tap or a user's own layers."""
 
     def describe(searcher: "Searcher", *_: object) -> str | None:
@@ -101,14 +113,14 @@ class Searcher:
     capacity: int = struct.field(pytree_node=False)
 
     @staticmethod
-    def of(model: ModelBundle, constraints: list[Constraint], capacity: int) -> "Searcher":
+    def of(model: "Model", constraints: list[Constraint], capacity: int) -> "Searcher":
         """The searcher for a model, with the kind of search that its settings ask for."""
         members = [Member(for_decoding(x.params, x.config), x.config) for x in model.members]
         search = _search_of(model.decode, tuple(model.tokenizer.roles.ends))
         return Searcher(members, constraints, model.decode.seed, search, model.tap, capacity)
 
     @on_mesh_of_first_argument
-    @_kept(static_argnames="width")
+    @_cached_jit(static_argnames="width")
     def start(
         self,
         prompts: Prompts,
@@ -136,7 +148,7 @@ class Searcher:
         return Batch(start(self.search, first, limits, self.capacity, keys), numbers, prompts)
 
     @on_mesh_of_first_argument
-    @_kept()
+    @_cached_jit()
     def prefill(self, prompts: Prompts) -> list[Cache]:
         """For each member, a KV cache that has read each prompt but for its last token."""
         rows, width = (tokens := prompts.tokens[:, :-1]).shape
@@ -153,7 +165,7 @@ class Searcher:
         return [for_beams(cache, self.search.beams, self.tap) for cache in caches]
 
     @on_mesh_of_first_argument
-    @_kept(donate_argnums=(1, 2))
+    @_cached_jit(donate_argnums=(1, 2))
     def run(
         self, batch: Batch, caches: list[Cache], waiting: Batch | None = None, count: int = 0
     ) -> tuple[Batch, list[Cache], tuple[Array, Hypotheses, Array]]:

@@ -6,40 +6,38 @@ it is a `milestone`. Under LoRA a step holds only what is trained, and `checkpoi
 """
 
 import ast
+import concurrent.futures
 import contextlib
 import json
 import tempfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
 from tformer.config.sections import TrainConfig
-from tformer.data.cache import fingerprint
 from tformer.devices.failures import is_out_of_memory
-from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.devices.processes import by_first, in_any
 from tformer.devices.sharding import with_shardings
 from tformer.errors import RunError, TformerError
-from tformer.kernels.mesh import replicated
+from tformer.runs import checksums
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.storage import StoragePath
 
 BASE = "base"
+_PATIENCE_SECONDS = 0.05  # A save that is summed within this time starts before the next step.
 
 
 class _Save(NamedTuple):
-    """A checkpoint that waits to be written: its `items`, and their checksums in a like tree."""
+    """A checkpoint that waits to be written. A thread works out the `sums` of its items."""
 
     step: int
     items: dict[str, Any]
-    sums: dict[str, Any]
-    is_milestone: bool = False
+    sums: concurrent.futures.Future
+    is_milestone: bool
 
 
 class CheckpointWriter:
@@ -52,41 +50,47 @@ class CheckpointWriter:
         self._run, self._keep = run, train.keep_checkpoints
         self._steps: list[int] = by_first(lambda: saved_steps(run))
         self._has_base = bool(self._steps)
-        self._best: _Save | None = None
+        self._best: dict[int, dict[str, Any]] = {}  # At most one step, with its items.
         self._waiting: list[_Save] = []
-        self._writing: tuple[Any, contextlib.ExitStack] | None = None
+        self._checkpointer: Any = None  # Orbax's, while it writes.
+        self._ending = contextlib.ExitStack()  # Closing it waits for that write.
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
 
     def is_best(self, step: int) -> bool:
         """Whether `train.select` prefers this validated step to each one that is kept so far."""
-        held = [self._best.step] if self._best else []
-        return by_first(lambda: self._run.best_step([*self._steps, *held, step]) == step)
+        return by_first(lambda: self._run.best_step([*self._steps, *self._best, step]) == step)
 
     def keep_best(self, step: int, items: dict[str, Any]) -> None:
         """Holds a copy of the best step so far in the host's memory, until the next save.
 
         A run that is killed before then resumes from an earlier step, and finds this one again.
         """
-        self._best = None  # It is freed before its successor is made.
-        self._best = self._copy(step, items)
+        self._best.clear()  # It is freed before its successor is made.
+        self._best[step] = self._copy(items)
 
     def save(self, step: int, items: dict[str, Any], is_milestone: bool = False) -> None:
         """Starts to write this step, after any best one. It waits only for an earlier save."""
         self.wait()
-        best = self._best
-        latest = best if best and best.step == step else self._copy(step, items)
-        self._waiting = [best] if best and best is not latest and not self.is_best(step) else []
-        self._waiting.append(latest._replace(is_milestone=is_milestone))
-        self._best = None
-        self._write_next()
+        if step not in self._best and self._best and self.is_best(step):
+            self._best.clear()
+        copies, self._best = self._best | {step: self._best.get(step) or self._copy(items)}, {}
+        for number, copy in copies.items():
+            sums = self._thread.submit(jax.tree.map, checksums.checksum, copy)
+            self._waiting.append(_Save(number, copy, sums, is_milestone and number == step))
+            self._steps.append(number)
+        concurrent.futures.wait([self._waiting[0].sums], _PATIENCE_SECONDS)
+        self.poll()
 
     def poll(self) -> None:
-        """Raises if a write has failed, and starts the next if one has ended. It does not wait."""
-        if self._writing and not in_any(self._writing[0].is_saving_in_progress())[0]:
-            self._write_next()
+        """Raises if a write has failed, and starts the next if it is ready. It does not wait."""
+        if self._checkpointer or self._waiting:
+            is_writing = bool(self._checkpointer) and self._checkpointer.is_saving_in_progress()
+            if not any(in_any(is_writing, not all(x.sums.done() for x in self._waiting[:1]))):
+                self._write_next()
 
     def wait(self) -> None:
         """Returns when each step that was given to `save` is written."""
-        while self._writing:
+        while self._checkpointer or self._waiting:
             self._write_next()
 
     def __enter__(self) -> "CheckpointWriter":
@@ -94,43 +98,47 @@ class CheckpointWriter:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Finishes the writes. After an error, the best step that is held is saved too."""
-        if not error:
-            self.wait()
-        # Any other error may be of this process alone, and the others would never join in.
-        elif jax.process_count() == 1 or isinstance(error, TformerError):
-            with contextlib.suppress(RunError):  # It must not hide the first error.
+        with self._thread:
+            if not error:
                 self.wait()
-                if self._best:
-                    self.save(self._best.step, self._best.items)
+            # Any other error may be of this process alone, and the others would never join in.
+            elif jax.process_count() == 1 or isinstance(error, TformerError):
+                with contextlib.suppress(RunError):  # It must not hide the first error.
+                    for step, items in list(self._best.items()):
+                        self.save(step, items)
                     self.wait()
 
-    def _copy(self, step: int, items: dict[str, Any]) -> _Save:
+    def _copy(self, items: dict[str, Any]) -> dict[str, Any]:
         """Copies the items to the host, because the next training step overwrites their arrays.
 
         The item `BASE` never changes, so it is written here, once, and not copied.
         """
-        if base := items.get(BASE):
-            items = {name: x for name, x in items.items() if name != BASE}
-            if not self._has_base:
-                _save_base(self._run, base)
-                self._has_base = True
-        return _Save(step, jax.tree.map(_on_host, items), jax.tree.map(_checksum, items))
+        if BASE in items and not self._has_base:
+            _save_base(self._run, items[BASE])
+            self._has_base = True
+        return {name: jax.tree.map(_on_host, x) for name, x in items.items() if name != BASE}
 
     def _write_next(self) -> None:
         """Waits for the write in progress, and starts the next one if there is any.
 
-        Orbax deletes old steps only once the new one is whole. The latest `train.keep_checkpoints`
-        stay, with the best, the one in `results.json`, and every milestone. A milestone is marked
-        in its own notes, so that no later launch with other flags can delete it.
+        After a failure nothing more is written, as a later step would hide that the best is lost.
+        """
+        waiting, best = self._waiting, self._best
+        self._waiting, self._best, self._checkpointer = [], {}, None
+        self._ending.close()
+        if waiting:
+            self._start(waiting[0])
+        self._waiting, self._best = waiting[1:], best
+
+    def _start(self, save: _Save) -> None:
+        """Hands a step to Orbax, which deletes old steps only once the new one is whole.
+
+        The latest `train.keep_checkpoints` stay, with the best, the one in `results.json`, and every
+        milestone. A milestone is marked in its own notes, so that no later launch can delete it.
         """
         from orbax.checkpoint import v1 as ocp
 
-        ended, self._writing = self._writing, None
-        if ended:
-            ended[1].close()
-        if not self._waiting:
-            return
-        run, (step, items, sums, is_milestone) = self._run, self._waiting.pop(0)
+        run, step = self._run, save.step
 
         def lasting() -> list[int | None]:
             run.upload_logs()  # No row up to a saved step may be lost.
@@ -140,20 +148,19 @@ class CheckpointWriter:
 
         policies = ocp.training.preservation_policies
         kept = [policies.LatestN(self._keep), policies.CustomSteps(by_first(lasting))]
-        with contextlib.ExitStack() as writing:
+        noted = _notes_on(save.items, save.sums.result()) | {"milestone": save.is_milestone}
+        with contextlib.ExitStack() as ending:
             checkpointer = ocp.training.Checkpointer(
-                writing.enter_context(_saving(run, f"step {step}")),
+                ending.enter_context(_saving(run, f"step {step}")),
                 preservation_policy=policies.AnyPreservationPolicy(kept),
                 cleanup_tmp_directories=True,
             )
-            writing.callback(checkpointer.close)
-            noted = _notes_on(items, sums) | {"milestone": is_milestone}
+            ending.callback(checkpointer.close)
             response = checkpointer.save_checkpointables_async(
-                step, items, force=True, custom_metadata=noted
+                step, save.items, force=True, custom_metadata=noted
             )
-            writing.callback(response.result)  # type: ignore[union-attr]
-            self._writing = checkpointer, writing.pop_all()
-        self._steps.append(step)
+            ending.callback(response.result)  # type: ignore[union-attr]
+            self._checkpointer, self._ending = checkpointer, ending.pop_all()
 
 
 def choose_step(run: RunFolder, step: int | str | None) -> int:
@@ -198,11 +205,11 @@ def restore(
                 saved = ocp.checkpointables_metadata(folder / str(step)).metadata
                 shapes = shapes | {name: saved[name] for name in unknown}
             noted, wanted = notes(run, step), with_shardings(shapes, mesh)
-            checksum = _checksum if noted.get("checksum") == "sums" else _crc32
+            checksum, digest_of = checksums.CHECKSUMS[noted.get("checksum", "crc32")]
             items, sums = _load(folder / str(step), wanted, dtype, checksum)
         for name, digest in noted.get("digests", {}).items():
             found = jax.tree.leaves(sums.get(name))
-            if found and _digest(found) != digest:
+            if found and digest_of(found) != digest:
                 raise RunError(f"the arrays of {name} are not those that were saved")
         return items
     except Exception as error:  # Orbax and TensorStore raise many kinds.
@@ -275,7 +282,7 @@ def _save_base(run: RunFolder, params: Any) -> None:
 
     with _saving(run, "the frozen weights") as folder:
         items = {"params": params}
-        noted = _notes_on(items, jax.tree.map(_checksum, items))
+        noted = _notes_on(items, jax.tree.map(checksums.checksum, items))
         ocp.save_checkpointables(folder / BASE, items, overwrite=True, custom_metadata=noted)
 
 
@@ -300,52 +307,8 @@ def _on_host(leaf: Any) -> Any:
 
 
 def _notes_on(items: dict[str, Any], sums: dict[str, Any]) -> dict[str, Any]:
-    digests = {name: _digest(jax.tree.leaves(x)) for name, x in sums.items()}
+    digests = {name: checksums.digest(jax.tree.leaves(x)) for name, x in sums.items()}
     return {"checksum": "sums", "digests": digests, "tree": _tree_literal(items["params"])}
-
-
-def _digest(checksums: Iterable[Any]) -> str:
-    """The fingerprint of an item's arrays, which does not depend on their order or containers."""
-    return fingerprint(sorted(np.asarray(each).tolist() for each in checksums))
-
-
-def _checksum(leaf: Any) -> Any:
-    """For each axis of an array, a sum of its bits that weights each index of that axis otherwise.
-
-    Sums of integers do not depend on their order, so each device adds up its own shard, and any
-    mesh gives the same result. On a single CPU, NumPy does it, which needs no compilation.
-    """
-    leaf = _as_numbers(leaf)
-    if isinstance(leaf, jax.Array) and [each.platform for each in leaf.devices()] != ["cpu"]:
-        return _weighted_sums_on_devices(leaf)
-    return _weighted_sums(np.asarray(leaf), np)
-
-
-def _weighted_sums(x: Any, xp: Any = jnp) -> Any:
-    words = xp.atleast_1d(x).view(f"uint{8 * min(x.dtype.itemsize, 4)}")
-    totals = []
-    for axis, size in enumerate(words.shape):
-        sums = words.sum(tuple({*range(words.ndim)} - {axis}), dtype=xp.uint32)
-        odd = (2 * xp.arange(size, dtype=xp.uint32) + 1) * xp.uint32(2654435761)
-        totals.append((sums * odd).sum(dtype=xp.uint32))
-    return xp.stack(totals)
-
-
-_weighted_sums_on_devices = on_mesh_of_first_argument(
-    jax.jit(lambda x: replicated(_weighted_sums(x)))
-)
-
-
-def _crc32(leaf: Any) -> int | None:
-    """The checksum of checkpoints whose notes name none. A cluster cannot take it by shard."""
-    if jax.process_count() > 1:
-        return None
-    return zlib.crc32(np.ascontiguousarray(_as_numbers(leaf)).reshape(-1).view(np.uint8).data)
-
-
-def _as_numbers(leaf: Any) -> Any:
-    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(leaf) if is_key else leaf
 
 
 def _tree_literal(tree: Any) -> str | None:

@@ -51,16 +51,17 @@ def own_edits(
     return _first_few(found)
 
 
-def edited_files(code: Code, experiment: Experiment) -> str:
-    """The files of tformer that differ from those behind `code`, or "" if none is known to."""
-    was, now = code.get("package", {}), experiment.origin.package
+def edited_files(record: Record, experiment: Experiment) -> str:
+    """The files of tformer that differ from the run's, or "" if none is known to."""
+    was, now = record.get("package", {}), experiment.origin.package
     names = sorted(was.keys() | now.keys()) if was and now else []
     return _first_few([f"tformer/{name}" for name in names if was.get(name) != now.get(name)])
 
 
-def is_edited(run: RunFolder, code: Code, experiment: Experiment) -> bool:
-    """Whether the user's own code or a file of tformer differs from `code`."""
-    return bool(edited_files(code, experiment) or own_edits(run, code, experiment))
+def is_edited(run: RunFolder, record: Record, experiment: Experiment) -> bool:
+    """Whether the user's own code or a file of tformer differs from the run's."""
+    in_own = own_edits(run, recorded_code(record), experiment)
+    return bool(in_own or edited_files(record, experiment))
 
 
 def code_digest(code: Code) -> str:

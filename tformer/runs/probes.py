@@ -60,7 +60,7 @@ def model_probe(experiment: Experiment) -> Probe:
 def model_change(record: Record, experiment: Experiment) -> str:
     """A phrase on how the model's code computes other outputs than it did, or "" if it does not."""
     code, origin = recorded_code(record), experiment.origin
-    known, edited = code.get("probes", {}).get("model"), edited_files(code, experiment)
+    known, edited = code.get("probes", {}).get("model"), edited_files(record, experiment)
     may_differ = edited or (experiment.model.own_slots and not origin.is_built_in)
     if known and may_differ and distance(known, model_probe(experiment)) > _MODEL_TOLERANCE:
         return blamed("the model gives other outputs", edited)

@@ -8,6 +8,7 @@ from tformer.config.objectives import objective_spec, recorded_objective
 from tformer.config.record import given_values, of_older_format, record_values
 from tformer.config.roles import Role
 from tformer.config.sections import SPLIT_FIELDS
+from tformer.data.mixture import fingerprint_of, open_splits
 from tformer.errors import RunError
 from tformer.runs.code import ACCEPT, own_edits, recorded_code
 from tformer.runs.folder import RunFolder, saved_steps
@@ -32,6 +33,12 @@ def check_repeat(
     is_varied = any(not has_role(x, Role.FREE_ON_RESUME) for x in changes(record, experiment))
     if is_read_alike and not (is_varied or asked.intersection(SPLIT_FIELDS)):
         differences = data_changes(record, experiment, fingerprints)
+    elif "inputs" not in record and not experiment.task:  # Its text must be split as it was.
+        former = {name: given_values(record)[name] for name in of_older_format(record)}
+        if not any(has_role(x, Role.READING | Role.SPLITTING) for x in asked - former.keys()):
+            splits = open_splits(with_values(experiment, former))
+            known = {split: fingerprint_of(parts) for split, parts in splits.items()}
+            differences = data_changes(record, experiment, known)
     compared = {
         x: f"the weights of {x} are not the same" for x in ("train.init_from", "train.branch_from")
     }

@@ -16,6 +16,7 @@ from tformer.config.fields import as_text
 from tformer.config.record import Record, given_values, record_values, to_record
 from tformer.config.roles import Role
 from tformer.config.schedules import learning_rate, learning_rate_at
+from tformer.data.cache import fingerprint
 from tformer.data.tokenizer import Tokenizer
 from tformer.runs.code import Code, code_digest, own_edits
 from tformer.runs.folder import RunFolder
@@ -54,9 +55,8 @@ def write_setup(
     if is_stale or (before and not run.scored_step()):
         run.results_file.unlink(missing_ok=True)  # First: old scores must not outlive the record.
     run.stopped_file.unlink(missing_ok=True)
-    run.write_record(
-        record | facts | installation() | {"has_tokenizer": bool(tokenizer), "stages": stages}
-    )
+    record |= facts | installation() | {"has_tokenizer": bool(tokenizer), "stages": stages}
+    run.write_record(record | {"package": experiment.origin.package})
     run.write_tokenizer(tokenizer)
     folder = run.path / Path(latest).name
     for name, text in experiment.origin.files.items():
@@ -145,7 +145,7 @@ def warn_of_new_rate(run: RunFolder, experiment: Experiment, start: int) -> None
 def code_versions(record: Record) -> str:
     """A short hash of each version of the run's code, in order. Empty if none is known."""
     codes = (stage["code"] for stage in record.get("stages", ()) if "code" in stage)
-    return "+".join({code["folder"]: code_digest(code) for code in codes}.values())
+    return "+".join({code.get("folder"): code_digest(code) for code in codes}.values())
 
 
 def _stages(
@@ -183,6 +183,6 @@ def _code(experiment: Experiment, folder: str, probes: dict[str, Any]) -> Code:
         "file": f"{folder}/{origin.file.name}" if origin.file else None,
         "built_in": __version__ if origin.is_built_in else None,
         "definitions": {part: origin.definitions[part] for part in own_parts(experiment)},
-        "package": dict(origin.package),
+        "package": fingerprint(origin.package)[:12],
         "probes": probes,
     }

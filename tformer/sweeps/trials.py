@@ -35,7 +35,7 @@ from tformer.data.mixture import text_digests
 from tformer.data.splits import splits_key
 from tformer.errors import ConfigError, RunError, TformerError
 from tformer.runs import resuming
-from tformer.runs.code import edited_files, is_edited, recorded_code
+from tformer.runs.code import edited_files, is_edited
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.provenance import with_provenance
 from tformer.runs.repeating import check_repeat
@@ -120,7 +120,7 @@ class Trial:
 
         Trials that share a step and were trained by the same source stand or fall together.
         """
-        key = self.step_signature, edited_files(recorded_code(self.run.record()), self.experiment)
+        key = self.step_signature, edited_files(self.run.record(), self.experiment)
         if key not in self.opened:
             job = functools.partial(make_job, self.experiment, self.run)
             self.opened[key] = check_code(self.run, self.experiment, job)
@@ -227,8 +227,8 @@ class SweepFolder:
         rows, names = {row(trial.values): trial for trial in trials}, {x.name for x in trials}
         for run in self.existing():
             if run.path.name not in names and saved_steps(run):
-                values, code = given_values(record := run.record()), recorded_code(record)
-                if (twin := rows.get(row(values))) and not is_edited(run, code, twin.experiment):
+                values = given_values(record := run.record())
+                if (twin := rows.get(row(values))) and not is_edited(run, record, twin.experiment):
                     given = override(twin.given, {"train.seed": values["train.seed"]})
                     yield self.adopting(dataclasses.replace(twin, given=given), run)
 

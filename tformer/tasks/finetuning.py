@@ -22,6 +22,7 @@ from tformer.models.lora import init_lora, init_row_adapters, with_lora
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.loading import Checkpoint, open_checkpoint
 from tformer.runs.naming import absolute_name
+from tformer.tasks.task import Task
 
 _log = logging.getLogger(__name__)
 
@@ -112,6 +113,17 @@ def starting_pooling(experiment: Experiment, run: RunFolder) -> dict[str, Any]:
         return run.record().get("pooling", {})
     name = experiment.train.init_from
     return dataclasses.asdict(_starting_checkpoint(experiment).pooling) if name else {}
+
+
+def will_have_head(experiment: Experiment, task: Task, run: RunFolder) -> bool:
+    """For the record: False if `train.init_from` has no head for tokens, and may not get one.
+
+    A classifier does not train that head, and a task that is not built on `text_task` need not.
+    """
+    if saved_steps(run):
+        return run.record().get("has_head", True)
+    trains_it = bool(task.rows_digest) and not experiment.model.labels
+    return trains_it or not experiment.train.init_from or _starting_checkpoint(experiment).has_head
 
 
 def with_given_params(own: Params, given: Params) -> Params:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from tformer.config.experiment import Experiment, with_values
 from tformer.config.objectives import objective_spec
-from tformer.config.record import resolve
+from tformer.config.record import with_derived_fields
 from tformer.errors import ConfigError
 from tformer.models.transformer import init_model
 from tformer.runs.folder import RunFolder
@@ -41,7 +41,7 @@ def init_without_data(experiment: Experiment) -> Callable | None:
     """An `init` whose parameters have the task's paths, or None if only building it can tell."""
     if experiment.task:
         return None
-    return functools.partial(init_model, config=resolve(experiment, 1).model)
+    return functools.partial(init_model, config=with_derived_fields(experiment, 1).model)
 
 
 def check_task(experiment: Experiment) -> None:

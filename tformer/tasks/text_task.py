@@ -1,5 +1,6 @@
 """The built-in task: it reads the text, and trains the model on its objective."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import jax
 from tformer.api.contract import CAUSALITY, quick_faults
 from tformer.config.experiment import Experiment
 from tformer.config.ranking import Ranking
-from tformer.config.record import resolve
+from tformer.config.record import with_derived_fields
 from tformer.config.schedules import rows_after
 from tformer.data.batches import Batch
 from tformer.data.chat import chat_format
@@ -26,6 +27,7 @@ from tformer.data.packing.mixture import PackedMixture
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError
 from tformer.inference.model import model_of
+from tformer.inference.predicting import StepSettings
 from tformer.layers.linear import Params
 from tformer.models.costs import flops_per_token
 from tformer.models.packed import with_totals
@@ -79,7 +81,7 @@ def text_task(experiment: Experiment) -> Task:
     valid = [example for _, corpus in splits["valid"].values() for example in corpus.examples()]
     lengths = Lengths.most(objective.lengths(experiment, rows, valid) for rows in each.values())
 
-    config = resolve(experiment, tokenizer and tokenizer.vocab_size).model
+    config = with_derived_fields(experiment, tokenizer and tokenizer.vocab_size).model
     path, reason = choose_implementation(experiment, jax.default_backend())
     dtype, scored = (
         compute_dtype(train.precision),
@@ -92,11 +94,14 @@ def text_task(experiment: Experiment) -> Task:
 
     trains_chat_tokens = train.lora_chat_tokens and any(x.holds_chat for _, x in sources.values())
 
+    step = StepSettings(dtype, path, train.batch_tokens // train.micro_batches, data.max_length)
+
     def batch(step: int, rows: slice = slice(None)) -> Batch:
         return packed.batch(train.seed, step, range(after(step - 1), after(step)), rows)
 
     def evaluate(params: Params, split: str, final: bool) -> Metrics:
         model = model_of(experiment, params, tokenizer, lengths)
+        model = model if final else dataclasses.replace(model, step_settings=step)
         metrics = evaluate_sets(objective, model, splits[split], final=final)
         dropped = (
             dropped_examples(experiment, sources, packed) if final and split == "valid" else {}

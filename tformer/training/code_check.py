@@ -107,7 +107,7 @@ def record_probes(job: Job) -> None:
 def _training_change(record: Record, experiment: Experiment, job: Callable[[], Job]) -> str:
     """A phrase on how training computes otherwise than it did, or "" if it does not."""
     code = recorded_code(record)
-    known, edited = code.get("probes", {}), edited_files(code, experiment)
+    known, edited = code.get("probes", {}), edited_files(record, experiment)
     has_own = own_parts(experiment).keys() & {"task", "optimizer"}
     may_differ = edited or (has_own and not experiment.origin.is_built_in)
     if "steps" not in known or not may_differ:
@@ -176,7 +176,7 @@ def _arithmetic(job: Job) -> list[str]:
 def _rate_change(run: RunFolder, experiment: Experiment) -> str:
     """A phrase on how the built-in schedule gives other rates than the run logged, or else ""."""
     record = run.record()
-    edited = edited_files(recorded_code(record), experiment)
+    edited = edited_files(record, experiment)
     if not edited or experiment.schedule:
         return ""
     before = with_values(experiment, {"train.steps": given_values(record)["train.steps"]})

@@ -38,7 +38,7 @@ from tformer.runs.stages import (
     warn_of_new_rate,
     write_setup,
 )
-from tformer.tasks.finetuning import Base, starting_digest, starting_pooling
+from tformer.tasks.finetuning import Base, starting_digest, starting_pooling, will_have_head
 from tformer.tasks.selection import build_task
 from tformer.tasks.task import evaluate
 from tformer.training.checks import (
@@ -243,7 +243,7 @@ def _lock_and_check(job: Job, held: contextlib.ExitStack) -> dict[str, str | Non
 def _current_probes(job: Job, has_changed: bool) -> Probes:
     """The probes for a saved run's record. One that is only scored again needs no training step."""
     code = recorded_code(record := job.run.record())
-    is_stale = has_changed or edited_files(code, job.experiment) or is_upgraded(record)
+    is_stale = has_changed or edited_files(record, job.experiment) or is_upgraded(record)
     return take_probes(job) if is_stale or not job.is_trained else code.get("probes", {})
 
 
@@ -275,6 +275,7 @@ def _record_launch(
             "rows_per_epoch": task.rows_per_epoch,
         },
         lengths=dataclasses.asdict(task.lengths) if task.lengths != Lengths() else {},
+        has_head=will_have_head(experiment, task, recorded_run(experiment, run)),
         pooling=starting_pooling(experiment, recorded_run(experiment, run)),
     )
     log.keep_in(run, experiment.origin.launch["command"])
