@@ -4,6 +4,7 @@ The run has a layer of its own and two stages, and has learned `pairs.tsv` by he
 made neutral.
 """
 
+import json
 import shutil
 import tarfile
 from pathlib import Path
@@ -12,7 +13,7 @@ import jax
 import pytest
 
 import tformer
-from tests.helpers import rows_of
+from tests.helpers import record_of, rows_of
 from tformer.layers import attention_kernels
 
 pytestmark = pytest.mark.slow
@@ -30,6 +31,10 @@ def test_an_edit_of_its_layer_or_of_tformers_is_refused(cli, monkeypatch):
     Path("mine.py").write_text(text.replace("return ", "return 2 * "))
     with pytest.raises(tformer.RunError, match="other code .in its layer"):
         tformer.load("run", experiment="mine.py")
+    # This folder is older than the digest of the rows, which the release recorded.
+    rows = tformer.text_task(tformer.load_experiment("run/code/mine.py", {"data.dir": "."}))
+    (record := record_of("run"))["inputs"]["rows"] = rows.rows_digest
+    Path("run/config.json").write_text(json.dumps(record))
     monkeypatch.setattr(attention_kernels, "attention", lambda query, *_, **__: 0 * query)
     jax.clear_caches()
     result = cli("--experiment=run/code/mine.py", *resume, "--train.steps=160")

@@ -107,7 +107,7 @@ def _by_own_task(
     arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder"
 ) -> "Metrics":
     """The metrics of a run that has a task of the user's own, which that task computes."""
-    from tformer.runs.code import check_own_code, edited_files, recorded_code
+    from tformer.runs.code import check_own_code, edited_files
     from tformer.tasks.selection import build_task
     from tformer.tasks.task import evaluate
     from tformer.training.code_check import check_code
@@ -117,9 +117,7 @@ def _by_own_task(
     record = run.record()
     require_code(record, arguments.experiment, ["task"])
     check_own_code(run, record, experiment, ["task"])
-    if edited_files(
-        recorded_code(record), experiment
-    ):  # Only the task knows which of them it runs.
+    if edited_files(record, experiment):  # Only the task knows which of those files it runs.
         of_machine = Role.LOCAL | Role.INCIDENTAL
         asked = [name for name in arguments.overrides if not has_role(name, of_machine)]
         ran = with_values(experiment, {name: given_values(record)[name] for name in asked})

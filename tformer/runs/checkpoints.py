@@ -133,8 +133,8 @@ class CheckpointWriter:
     def _start(self, save: _Save) -> None:
         """Hands a step to Orbax, which deletes old steps only once the new one is whole.
 
-        The latest `train.keep_checkpoints` stay, with the best, the one in `results.json`, and every
-        milestone. A milestone is marked in its own notes, so that no later launch can delete it.
+        The latest `train.keep_checkpoints` stay, with the best, the one in `results.json`, and
+        each milestone. A milestone is marked in its own notes, so that no later launch deletes it.
         """
         from orbax.checkpoint import v1 as ocp
 

@@ -154,7 +154,8 @@ def _stages(
     """The stages in the record `before`, and a new one if this launch begins one."""
     stages, origin = before.get("stages", []), experiment.origin
     code = stages[-1].get("code") if stages else None
-    if code and (computes_otherwise or own_edits(run, code, experiment)):
+    # Without probes, nothing shows that the code is the same.
+    if code and (computes_otherwise or "probes" not in code or own_edits(run, code, experiment)):
         code = None
     changed = {
         name: values

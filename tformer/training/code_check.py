@@ -79,11 +79,11 @@ def check_by_validation(job: Job) -> None:
 def take_probes(job: Job) -> Probes:
     """What the job's code computes, for its record. For built-in code, that is cached."""
     experiment, found = job.experiment, Probes()
+    if jax.config.values["jax_disable_jit"] or jax.config.values["jax_debug_nans"]:
+        return found  # Whoever is debugging must see the run's own steps only.
     if job.task.tokenizer or not own_parts(experiment):  # Else `Model` cannot run its parameters.
         with contextlib.suppress(Exception):  # A layer may need an input that only its task gives.
             found["model"] = model_probe(experiment)
-    if jax.config.values["jax_disable_jit"] or jax.config.values["jax_debug_nans"]:
-        return found  # Whoever is debugging must see the run's own steps only.
     if own_parts(experiment) or jax.process_count() > 1:
         return found | _training_probes(job)
     values = [x for x in deciding(flatten(experiment)).items() if not has_role(x[0], Role.BUDGET)]
