@@ -24,6 +24,7 @@ from tformer.config.ranking import Ranking
 from tformer.config.record import (
     Record,
     deciding,
+    given_values,
     to_record,
     values_to_repeat,
 )
