@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import tformer
-from tformer.tasks.token_dropout import with_token_dropout
+from tformer.tasks.loss import with_token_dropout
 
 
 @pytest.mark.parametrize("implementation", ["plain", "tuned"])

@@ -15,7 +15,7 @@ from jaxtyping import Array
 from tformer.api.model import apply_model, init_cache
 from tformer.config.model import Layer, ModelConfig
 from tformer.errors import ConfigError, one_line
-from tformer.kernels.precision import full_precision
+from tformer.kernels.implementation import full_precision
 from tformer.layers.cache import Cache
 from tformer.layers.call import Aux
 from tformer.layers.linear import Params

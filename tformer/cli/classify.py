@@ -3,11 +3,10 @@
 from typing import TYPE_CHECKING
 
 from tformer.cli.arrivals import in_parts
-from tformer.cli.candidates import json_line
 from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.inputs import READING_FIELDS, input_rows
 from tformer.cli.opening import open_model
-from tformer.cli.output import open_output
+from tformer.cli.output import json_line, open_output
 
 if TYPE_CHECKING:
     from tformer.runs.loading import Checkpoint

@@ -10,8 +10,8 @@ from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import show
 from tformer.config.experiment import Experiment, has_role, with_values
+from tformer.config.fields import Role
 from tformer.config.record import given_values, require_code
-from tformer.config.roles import Role
 from tformer.errors import ConfigError, RunError, TformerError
 
 if TYPE_CHECKING:

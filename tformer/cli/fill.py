@@ -1,9 +1,8 @@
 """Prints a masked language model's most probable tokens for each [MASK] in a text."""
 
-from tformer.cli.candidates import candidate_table
 from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
-from tformer.cli.output import open_output
+from tformer.cli.output import candidate_table, open_output
 
 OPTIONS = PREDICTING_OPTIONS | {
     "text": Option("A text with [MASK] for each missing token.", required=True, once=True),

@@ -3,10 +3,9 @@
 import re
 import sys
 
-from tformer.cli.candidates import candidate_table, json_line
 from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
-from tformer.cli.output import open_output
+from tformer.cli.output import candidate_table, json_line, open_output
 from tformer.errors import ConfigError
 
 OPTIONS = PREDICTING_OPTIONS | {

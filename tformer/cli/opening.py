@@ -12,7 +12,7 @@ from tformer.cli.flags import Arguments
 from tformer.cli.paths import resolve_data_paths
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, has_role, override
-from tformer.config.roles import Role
+from tformer.config.fields import Role
 from tformer.errors import ConfigError, InputError
 
 if TYPE_CHECKING:

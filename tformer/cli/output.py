@@ -1,14 +1,18 @@
-"""Where a command's results go: stdout, or the file of `--output`."""
+"""Where a command's results go, to stdout or `--output`, and how alternatives are printed."""
 
 import contextlib
+import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from tformer.data.readers.files import COMPRESSIONS
 from tformer.data.writing import write_atomically, writing
 from tformer.errors import InputError
+
+if TYPE_CHECKING:
+    from tformer.inference.top_tokens import Candidate
 
 
 def show(result: object) -> None:
@@ -41,3 +45,16 @@ def open_output(name: str) -> Iterator[TextIO]:
     else:
         with write_atomically(path) as file:
             yield file
+
+
+def candidate_table(candidates: Iterable["Candidate"]) -> str:
+    """A table of probabilities and tokens. Quotes show a token's spaces and line breaks."""
+    return "\n".join(
+        f"{each.probability:.4f}\t{json.dumps(each.token, ensure_ascii=False)}"
+        for each in candidates
+    )
+
+
+def json_line(alternatives: Iterable[Any]) -> str:
+    """Dataclasses, such as outputs with their scores, as a JSON list on one line."""
+    return json.dumps([*map(vars, alternatives)], ensure_ascii=False)

@@ -1,11 +1,10 @@
 """Translates with an encoder-decoder, and writes one line for each line that it reads."""
 
 from tformer.cli.arrivals import in_parts
-from tformer.cli.candidates import json_line
 from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.inputs import READING_FIELDS, input_rows
 from tformer.cli.opening import open_model
-from tformer.cli.output import open_output
+from tformer.cli.output import json_line, open_output
 
 OPTIONS = PREDICTING_OPTIONS | {
     "input": Option(

@@ -7,9 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from tformer.config.fields import FieldSpec, cleaned_values, field_specs
+from tformer.config.fields import FieldSpec, Role, cleaned_values, field_specs
 from tformer.config.model import ModelConfig
-from tformer.config.roles import Role
 from tformer.config.sections import (
     DataConfig,
     DecodeConfig,

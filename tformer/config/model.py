@@ -5,8 +5,15 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from tformer.config.fields import FieldValues, Section, as_text, code_field, field, field_specs
-from tformer.config.roles import Role
+from tformer.config.fields import (
+    FieldValues,
+    Role,
+    Section,
+    as_text,
+    code_field,
+    field,
+    field_specs,
+)
 from tformer.errors import ConfigError
 
 # The fields that name a `Layer`, and the names of the built-in ones, which are in `layers/`.

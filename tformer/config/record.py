@@ -16,9 +16,8 @@ from tformer.config.experiment import (
     with_origin,
     with_values,
 )
-from tformer.config.fields import Suggested, cleaned_values, from_json
+from tformer.config.fields import Role, Suggested, cleaned_values, from_json
 from tformer.config.old_formats import upgraded
-from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
 if TYPE_CHECKING:

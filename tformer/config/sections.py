@@ -7,10 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from tformer.config.fields import FieldValues, Section, Suggested, field, field_specs
+from tformer.config.fields import FieldValues, Role, Section, Suggested, field, field_specs
 from tformer.config.objectives import OBJECTIVE_SPECS
 from tformer.config.ranking import Ranking
-from tformer.config.roles import Role
 from tformer.errors import ConfigError
 
 MOST_NEW_TOKENS = 65536

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from tformer.api.layers import attention_weights
 from tformer.errors import InputError
 from tformer.kernels.dropout import dropout
-from tformer.kernels.precision import full_precision
+from tformer.kernels.implementation import full_precision
 from tformer.layers.masks import causal_mask
 
 

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tformer.kernels.implementation import Implementation, is_tuned
+from tformer.kernels.implementation import Implementation, full_precision, is_tuned
 from tformer.kernels.mesh import AXES, shards
-from tformer.kernels.precision import full_precision
 
 
 def for_each_token(

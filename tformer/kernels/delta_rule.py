@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from tformer.kernels.implementation import full_precision
 from tformer.kernels.mesh import padded
-from tformer.kernels.precision import full_precision
 
 CHUNK = 32
 

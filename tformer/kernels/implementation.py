@@ -1,9 +1,13 @@
-"""The static choice between the kernels and their plain twins."""
+"""The choice between the kernels and their plain twins, and what each asks of XLA."""
 
+import contextlib
 import typing
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jaxtyping import Array
 
 from tformer.errors import InputError
 
@@ -35,3 +39,24 @@ def compiler_options(implementation: str) -> dict[str, str]:
     if implementation == "plain" or jax.default_backend() != "cpu":
         return {}
     return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+
+def unfused(compute: Callable[..., Array], *arguments: Array) -> Array:
+    """Calls `compute` so that its result is stored whole.
+
+    On a CPU, XLA would otherwise repeat a costly computation in each place that reads its result.
+    An `optimization_barrier` would not do, for it is gone by the time that XLA fuses.
+    """
+    if jax.default_backend() != "cpu":
+        return compute(*arguments)
+    return set_xla_metadata(jax.jit(compute)(*arguments), inlineable="false")
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Asks for full float32 in the matmuls traced inside, unless the user set JAX's own default.
+
+    By default a GPU rounds them to TF32, and a TPU to bfloat16.
+    """
+    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):  # type: ignore[attr-defined]
+        yield

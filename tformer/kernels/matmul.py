@@ -5,10 +5,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from tformer.kernels.implementation import Implementation, is_tuned
+from tformer.kernels.implementation import Implementation, full_precision, is_tuned, unfused
 from tformer.kernels.mesh import AXES, shards
-from tformer.kernels.precision import full_precision
-from tformer.kernels.unfused import unfused
 
 PRODUCT = "product"  # A tuned product's name for `jax.checkpoint`, which cannot look inside it.
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
+from tformer.kernels.implementation import full_precision
 from tformer.kernels.mesh import ROWS, on_each_device, padded, shards
-from tformer.kernels.precision import full_precision
 
 Weights = dict[str, Float[Array, "experts inputs outputs"]]
 Linear = Callable[[str, Array], Array]  # x W, for the expert's matrix of this name.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from tformer.kernels.precision import full_precision
+from tformer.kernels.implementation import full_precision
 from tformer.layers.taps import Tap, no_tap
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Real
 
 from tformer.config.model import Layer, ModelConfig
-from tformer.kernels.unfused import unfused
+from tformer.kernels.implementation import unfused
 from tformer.layers.call import Call
 from tformer.layers.embedding import init_table, look_up
 from tformer.layers.linear import Params

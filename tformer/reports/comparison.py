@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 from tformer.config.fields import as_text
 from tformer.config.ranking import Ranking
 from tformer.errors import ConfigError
-from tformer.reports.comparable import fair_ranking
 from tformer.reports.settings import GROUP, settings_of
-from tformer.reports.summaries import Summary
-from tformer.runs.storage import StoragePath
+from tformer.reports.summaries import Summary, fair_ranking
+from tformer.runs.folder import StoragePath
 
 COSTS = ("parameters", "active_parameters", "tokens", "flops", "seconds")
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from tformer.data.writing import writing
-from tformer.runs.storage import StoragePath, write_whole
+from tformer.runs.folder import StoragePath, write_whole
 
 _FILE = ".planned.json"
 

@@ -16,7 +16,7 @@ from tformer.reports.page import to_html
 from tformer.reports.scaling import Scaling, scaling_of
 from tformer.reports.significance import bootstrap_p_values
 from tformer.reports.summaries import AXES, summarise
-from tformer.runs.storage import StoragePath, storage_path, write_whole
+from tformer.runs.folder import StoragePath, storage_path, write_whole
 
 # A report's files end in this comment, by which they are told from files of the user's own.
 _STAMP = "Written by tformer report"

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tformer.config.ranking import Ranking
-from tformer.reports.comparable import fair_ranking
 from tformer.reports.comparison import Comparison, Row
 from tformer.reports.significance import CONFIDENCE
+from tformer.reports.summaries import fair_ranking
 
 _SAME_BUDGET = 1.1  # Rows share a budget if their FLOPs differ by at most this factor.
 _LEAST_SPREAD = 1.5  # A budget's largest size must be at least this many times its smallest.

@@ -4,11 +4,10 @@ import dataclasses
 from typing import Any
 
 from tformer.config.experiment import has_role
+from tformer.config.fields import Role
 from tformer.config.model import SLOTS
 from tformer.config.ranking import Ranking
-from tformer.config.roles import Role
-from tformer.reports.comparable import comparability_key
-from tformer.reports.summaries import Summary
+from tformer.reports.summaries import Summary, comparability_key
 
 GROUP = "group"  # The column that tells apart rows which cannot be ranked together.
 

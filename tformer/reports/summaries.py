@@ -1,29 +1,29 @@
-"""What a report needs to know of each run under a folder."""
+"""What a report needs to know of each run under a folder, and which runs can be ranked together."""
 
 import dataclasses
 import hashlib
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tformer.config.objectives import ObjectiveSpec, recorded_objective
-from tformer.config.ranking import is_number
+from tformer.config.ranking import Ranking, is_number
 from tformer.config.record import Record, deciding, given_values, has_record
 from tformer.config.sections import budget_among
 from tformer.data.cache import fingerprint
 from tformer.errors import RunError, TformerError
 from tformer.reports.planned import waiting_trials
 from tformer.runs.code import code_digest, recorded_code
-from tformer.runs.folder import Metrics, RunFolder
+from tformer.runs.folder import Metrics, RunFolder, StoragePath
 from tformer.runs.resuming import state_of
 from tformer.runs.stages import code_versions, history
-from tformer.runs.storage import StoragePath
 
 AXES = ("step", "tokens", "flops", "seconds")  # What a curve may be drawn against.
 Log = dict[str, np.ndarray]  # A split's metrics by column, with `step`. NaN where none was logged.
+_ACROSS_TOKENIZERS = ("bits_per_byte", "chrf")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,3 +193,34 @@ def _commit(record: Record) -> str:
 def _log(rows: list[Metrics]) -> Log:
     names = dict.fromkeys(name for row in rows for name in row if name != "split")
     return {name: np.array([row.get(name) for row in rows], float) for name in names}
+
+
+def fair_ranking(ranking: Ranking, runs: Sequence[Summary]) -> Ranking:
+    """The ranking that was asked for, or one that compares across tokenizers if it must.
+
+    If the metric is per token and runs on the same text have different tokenizers, bits per byte or
+    chrF takes its place, provided that every finished run has it.
+    """
+    tokenizers: dict[str, set[str]] = {}
+    for run in runs:
+        if run.tokenizer and _is_per_token(ranking, run):
+            tokenizers.setdefault(run.validation, set()).add(run.tokenizer)
+    if any(len(each) > 1 for each in tokenizers.values()):
+        for name in _ACROSS_TOKENIZERS:
+            if all(f"valid.{name}" in run.results for run in runs if run.results):
+                return Ranking(name)
+    return ranking
+
+
+def comparability_key(ranking: Ranking, run: Summary) -> tuple[str, ...]:
+    """What finished runs must share to compare: the validation text, and how it is tokenized."""
+    tokenizer = run.tokenizer if _is_per_token(ranking, run) else ""
+    return run.validation, tokenizer, run.bleu_tokenizer if ranking.name == "bleu" else ""
+
+
+def _is_per_token(ranking: Ranking, run: Summary) -> bool:
+    """Whether the metric depends on the tokenizer, as loss and masked-token accuracy do."""
+    if run.objective.labelled:  # A classifier's metrics are per text.
+        return False
+    is_of_masks = run.objective.masks_tokens and "accuracy" in ranking.name
+    return ranking.name in ("loss", "perplexity") or is_of_masks

@@ -12,7 +12,7 @@ from tformer.config.ranking import is_number
 from tformer.reports.comparison import COSTS, Comparison, Row
 from tformer.reports.formats import printable
 from tformer.reports.significance import CONFIDENCE, Difference, bootstrapped_metric, difference
-from tformer.runs.storage import StoragePath
+from tformer.runs.folder import StoragePath
 
 STATES = ("finished", "failed", "pruned", "unfinished")
 

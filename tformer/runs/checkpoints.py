@@ -24,8 +24,7 @@ from tformer.devices.processes import by_first, in_any
 from tformer.devices.sharding import with_shardings
 from tformer.errors import RunError, TformerError
 from tformer.runs import checksums
-from tformer.runs.folder import RunFolder, saved_steps
-from tformer.runs.storage import StoragePath
+from tformer.runs.folder import RunFolder, StoragePath, saved_steps
 
 BASE = "base"
 _PATIENCE_SECONDS = 0.05  # A save that is summed within this time starts before the next step.

@@ -1,4 +1,7 @@
-"""Reads and writes the files of a run folder, but not its checkpoints. It needs no JAX."""
+"""The files of a run folder, on a disk or in object storage, but not its checkpoints.
+
+It needs no JAX.
+"""
 
 import contextlib
 import itertools
@@ -9,20 +12,23 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+from etils import epath
+from etils.epath import backend
 
 from tformer.config.ranking import Ranking
 from tformer.config.record import Record, has_record, read_record
 from tformer.data.locks import locked
 from tformer.data.tokenizer import SIDE_FILES, Tokenizer
-from tformer.data.writing import writing
-from tformer.errors import RunError
-from tformer.runs.storage import StoragePath, storage_path, write_whole
+from tformer.data.writing import write_atomically, writing
+from tformer.errors import ConfigError, RunError
 
 Metrics = dict[str, Any]
 
 _COMMITTED = "commit_success.txt"
 _log = logging.getLogger(__name__)
+StoragePath: TypeAlias = Path | epath.Path  # A path on a disk, or in object storage.
 
 
 class RunFolder:
@@ -276,3 +282,28 @@ def _parse(text: bytes, path: StoragePath, *keys: str) -> dict[str, Any]:
 
 def _write_json(path: StoragePath, value: Any) -> None:
     write_whole(path, json.dumps(value, indent=2) + "\n")
+
+
+def storage_path(name: str | os.PathLike) -> StoragePath:
+    """The absolute local path, or the gs:// address, that `name` means."""
+    scheme, is_url, rest = (text := os.fspath(name)).partition("://")
+    if is_url and (scheme != "gs" or not rest.strip("/")):
+        raise ConfigError(f"a run folder is a local path or gs://BUCKET/PATH, not {text}")
+    if not is_url:
+        return Path(text).expanduser().resolve()
+    # fsspec keeps each listing for good, and so would miss what other processes have written since.
+    backend.fsspec_backend.fs(text).invalidate_cache()
+    return epath.Path(text)
+
+
+def write_whole(path: StoragePath, text: str) -> None:
+    """Writes a file atomically: a reader sees the old contents or the new.
+
+    In object storage, every write is atomic already.
+    """
+    if not isinstance(path, Path):
+        with writing(path):
+            path.write_bytes(text.encode())
+        return
+    with write_atomically(path) as file:
+        file.write(text)

@@ -33,11 +33,10 @@ from tformer.models.lora import with_lora
 from tformer.models.parameters import abstract_parameters
 from tformer.runs.checkpoints import BASE, choose_step, in_saved_containers, notes, restore
 from tformer.runs.code import check_own_code
-from tformer.runs.folder import RunFolder
+from tformer.runs.folder import RunFolder, StoragePath
 from tformer.runs.naming import refuse_mistyped, split_step
 from tformer.runs.probes import check_model_code
 from tformer.runs.provenance import with_code
-from tformer.runs.storage import StoragePath
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tformer.errors import one_line
-from tformer.runs.folder import RunFolder
-from tformer.runs.storage import StoragePath
+from tformer.runs.folder import RunFolder, StoragePath
 
 _UPLOAD_SECONDS = 60
 

@@ -8,7 +8,7 @@ import re
 
 from tformer.config.record import has_record
 from tformer.errors import RunError
-from tformer.runs.storage import storage_path
+from tformer.runs.folder import storage_path
 
 # The similarity from which a name counts as a typo. That of "numbres" to "numbers" is 0.86, and of
 # "gpt2" to "gpt2-nl" 0.73.

@@ -17,7 +17,7 @@ from tformer.config.experiment import Experiment
 from tformer.config.model import ModelConfig
 from tformer.config.record import Record
 from tformer.data.cache import cached_json, fingerprint
-from tformer.kernels.precision import full_precision
+from tformer.kernels.implementation import full_precision
 from tformer.layers.call import Call
 from tformer.models.classifier import label_logits
 from tformer.models.parameters import abstract_parameters

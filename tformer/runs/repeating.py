@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tformer.config.experiment import Experiment, has_role, with_origin, with_values
+from tformer.config.fields import Role
 from tformer.config.objectives import objective_spec, recorded_objective
 from tformer.config.record import given_values, of_older_format, record_values
-from tformer.config.roles import Role
 from tformer.config.sections import SPLIT_FIELDS
 from tformer.data.mixture import fingerprint_of, open_splits
 from tformer.errors import RunError

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tformer.config.experiment import Experiment, has_role, own_parts
+from tformer.config.fields import Role
 from tformer.config.objectives import objective_spec
 from tformer.config.record import (
     DEFAULTS,
@@ -13,7 +14,6 @@ from tformer.config.record import (
     record_values,
     to_record,
 )
-from tformer.config.roles import Role
 from tformer.config.sections import budget_among
 from tformer.data.cache import file_fingerprint
 from tformer.data.mixture import text_digests

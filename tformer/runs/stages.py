@@ -12,17 +12,15 @@ from typing import Any
 
 from tformer import __version__
 from tformer.config.experiment import Experiment, has_role, own_parts, with_values
-from tformer.config.fields import as_text
+from tformer.config.fields import Role, as_text
 from tformer.config.record import Record, given_values, record_values, to_record
-from tformer.config.roles import Role
 from tformer.config.schedules import learning_rate, learning_rate_at
 from tformer.data.cache import fingerprint
 from tformer.data.tokenizer import Tokenizer
 from tformer.runs.code import Code, code_digest, own_edits
-from tformer.runs.folder import RunFolder
+from tformer.runs.folder import RunFolder, write_whole
 from tformer.runs.provenance import installation
 from tformer.runs.resuming import changes, scores_otherwise
-from tformer.runs.storage import write_whole
 
 Stage = dict[str, Any]
 

@@ -13,8 +13,7 @@ from tformer.config.experiment import spec_named, specs
 from tformer.config.ranking import Ranking
 from tformer.config.record import given_values
 from tformer.errors import ConfigError
-from tformer.reports.comparable import comparability_key, fair_ranking
-from tformer.reports.summaries import Summary, summary_of
+from tformer.reports.summaries import Summary, comparability_key, fair_ranking, summary_of
 from tformer.runs.folder import Metrics
 from tformer.runs.resuming import changes
 from tformer.runs.stages import write_setup

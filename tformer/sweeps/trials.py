@@ -19,7 +19,7 @@ from tformer.config.experiment import (
     specs,
     with_values,
 )
-from tformer.config.fields import as_text
+from tformer.config.fields import Role, as_text
 from tformer.config.ranking import Ranking
 from tformer.config.record import (
     Record,
@@ -28,7 +28,6 @@ from tformer.config.record import (
     to_record,
     values_to_repeat,
 )
-from tformer.config.roles import Role
 from tformer.config.sections import budget_among
 from tformer.data.cache import fingerprint
 from tformer.data.locks import locked

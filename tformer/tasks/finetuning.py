@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from tformer.config.experiment import Experiment, filled, flatten, has_role
+from tformer.config.fields import Role
 from tformer.config.record import DEFAULTS, record_values
-from tformer.config.roles import Role
 from tformer.data.labels import listed
 from tformer.data.readers.locate import absolute
 from tformer.data.tokenizer import Tokenizer

@@ -1,18 +1,22 @@
-"""The cross-entropy of a batch's target tokens, which is the loss of every language model."""
+"""The loss of every language model: the cross-entropy of a batch's targets, with token dropout."""
 
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from tformer.config.model import ModelConfig
+from tformer.data.tokenizer import Tokenizer
+from tformer.kernels.dropout import dropout, split_dropout_key
 from tformer.kernels.implementation import Implementation
 from tformer.kernels.vocabulary_loss import vocabulary_loss
 from tformer.layers.call import Call
 from tformer.layers.embedding import logit_factors
 from tformer.layers.linear import Params
 from tformer.models.packed import predicting_vectors, with_totals
+from tformer.tasks.task import Loss
 
 
 def token_loss(
@@ -49,3 +53,27 @@ def with_added_losses(
     weight = with_totals(batch)["total_weight"][0]
     losses, metrics = jax.tree.map(lambda mean: mean * weight, (call.aux.losses, call.aux.metrics))
     return total + sum(losses.values()), batch["weights"].sum(), metrics | losses
+
+
+def with_token_dropout(
+    loss: Loss, rate: float, tokenizer: Tokenizer, implementation: Implementation
+) -> Loss:
+    """`loss`, with a share `rate` of the ordinary input tokens replaced by padding's id.
+
+    Special tokens and the targets are left as they are.
+    """
+    if not rate:
+        return loss
+    special = sorted(tokenizer.special_ids)
+
+    def with_gaps(ids: Array, key: Array | None) -> Array:
+        kept = dropout(jnp.ones(ids.shape), rate, key, implementation) > 0
+        return jnp.where(kept | jnp.isin(ids, jnp.array(special)), ids, tokenizer.pad_id)
+
+    def noisy_loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple:
+        *own, rest = split_dropout_key(keys, 3)
+        sides = zip(("source", "tokens"), own, strict=True)
+        read = {name: with_gaps(batch[name], key) for name, key in sides if name in batch}
+        return loss(params, batch | read, rest)  # type: ignore[arg-type]
+
+    return noisy_loss

@@ -38,6 +38,7 @@ from tformer.tasks.activations import activation_statistics
 from tformer.tasks.evaluation import evaluate_sets
 from tformer.tasks.finetuning import with_starting_model
 from tformer.tasks.kernel_choice import choose_implementation
+from tformer.tasks.loss import with_token_dropout
 from tformer.tasks.objectives import objective_for
 from tformer.tasks.task import Task
 from tformer.tasks.text_data import (
@@ -47,7 +48,6 @@ from tformer.tasks.text_data import (
     log_data,
     with_labels,
 )
-from tformer.tasks.token_dropout import with_token_dropout
 
 # The least rise of the validation loss, relative and absolute, that is worth a warning.
 # A smaller one is noise, or too little to act on.

@@ -5,10 +5,9 @@ from collections.abc import Collection, Mapping
 import jax
 
 from tformer.config.experiment import Experiment, flatten, has_role, ignored_fields, own_parts
-from tformer.config.fields import FieldValues, field_specs
+from tformer.config.fields import FieldValues, Role, field_specs
 from tformer.config.loading import inherited_splits
 from tformer.config.record import record_values, require_code
-from tformer.config.roles import Role
 from tformer.config.schedules import check_length
 from tformer.config.sections import OptimizerConfig
 from tformer.data.cache import fingerprint

@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 from tformer.config.experiment import Experiment, flatten, has_role, own_parts, with_values
+from tformer.config.fields import Role
 from tformer.config.record import Record, deciding, given_values
-from tformer.config.roles import Role
 from tformer.config.schedules import learning_rate
 from tformer.data.cache import cached_json, fingerprint
 from tformer.devices.features import compute_dtype

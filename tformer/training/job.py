@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tformer.config.experiment import Experiment, flatten, has_role, own_parts
-from tformer.config.roles import Role
+from tformer.config.fields import Role
 from tformer.config.schedules import learning_rate
 from tformer.data.cache import fingerprint
 from tformer.devices.kept import CachedJit

@@ -33,7 +33,7 @@ from tformer.config.experiment import (
     ignored_fields,
     with_origin,
 )
-from tformer.config.fields import Suggested, from_json
+from tformer.config.fields import Role, Suggested, from_json
 from tformer.config.record import (
     DEFAULTS,
     Record,
@@ -43,7 +43,6 @@ from tformer.config.record import (
     record_values,
     values_to_repeat,
 )
-from tformer.config.roles import Role
 from tformer.config.schedules import check_length, with_budget
 from tformer.config.sections import BUDGETS
 from tformer.data.readers.hub import commits_of

@@ -18,9 +18,8 @@ from tformer.devices.features import compute_dtype
 from tformer.devices.kept import CachedJit
 from tformer.devices.sharding import shardings
 from tformer.errors import ConfigError
-from tformer.kernels.implementation import compiler_options
+from tformer.kernels.implementation import compiler_options, full_precision
 from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
-from tformer.kernels.precision import full_precision
 from tformer.layers.linear import Params
 from tformer.tasks.finetuning import Base
 from tformer.tasks.task import Loss
