@@ -26,7 +26,8 @@ from tformer.sweeps.trials import Trial
 from tformer.tasks.selection import build_task
 from tformer.tasks.task import Task
 from tformer.training.job import Job, Programs, make_job, make_programs
-from tformer.training.launch import TO_SAVE_MEMORY, open_folder, report_results, run_job, score
+from tformer.training.launch import TO_SAVE_MEMORY, open_folder, report_results, score
+from tformer.training.loop import train_alone
 from tformer.training.resolve import pin_hub_commits, resolve
 from tformer.training.signals import deferred_signals
 
@@ -114,7 +115,9 @@ class Worker:
                             vmapped = vmapped or self._vmapped(job, width)
                             label = f"[{trial.number}] " if vmapped else ""
                             jobs.append(dataclasses.replace(job, label=label))
-            _run(jobs, vmapped)
+            if jobs:
+                with jax.set_mesh(jobs[0].mesh):
+                    _run(jobs, vmapped)
         return busy
 
     def _begin(self, trial: Trial, held: contextlib.ExitStack, log: RunLog) -> Job | None:
@@ -131,11 +134,9 @@ class Worker:
         # Results that a harmless edit has made stale keep their test split.
         has_test = self.score_test or ("test" in run.results() and run.is_scored(job.last_step))
         splits = tuple(split for split in job.task.splits if has_test or split != "test")
-        watched, task = (
-            self._watched(job.experiment, run),
-            dataclasses.replace(job.task, splits=splits),
-        )
-        return open_folder(dataclasses.replace(job, experiment=watched, task=task), held, log)
+        job = dataclasses.replace(job, task=dataclasses.replace(job.task, splits=splits))
+        job = dataclasses.replace(job, experiment=self._watched(job.experiment, run))
+        return open_folder(job, held, log)
 
     def _watched(self, experiment: Experiment, run: RunFolder) -> Experiment:
         """The experiment with a callback that adds the trial's name to each row of metrics.
@@ -201,12 +202,17 @@ def _obstacle_to_vmap(job: Job) -> str | None:
 
 def _run(jobs: list[Job], vmapped: VmappedStep | None) -> None:
     """Trains and scores the jobs. A signal saves them all, and then ends the sweep."""
-    if vmapped:
-        with jax.set_mesh(jobs[0].mesh), deferred_signals(0) as should_stop:
-            jobs = loop_together(jobs, vmapped, should_stop, lambda job: _failing_alone(job.run))
-    for job in jobs:
-        with _failing_alone(job.run), jax.set_mesh(job.mesh):
-            (score if vmapped else run_job)(job)
+    trained = []
+    with deferred_signals(0) as should_stop:
+        if vmapped:
+            trained = loop_together(jobs, vmapped, should_stop, lambda job: _failing_alone(job.run))
+        else:
+            with _failing_alone(jobs[0].run):
+                train_alone(jobs[0], should_stop)
+                trained = jobs
+    for job in trained:
+        with _failing_alone(job.run):
+            score(job)
             report_results(job)
 
 

@@ -105,8 +105,7 @@ def launch(
             job = dataclasses.replace(make_job(stage, run), until=until)
             with contextlib.ExitStack() as held:
                 if opened := open_folder(job, held, log):
-                    with _recording_failure(run):
-                        run_job(opened)
+                    _train_and_score(opened)
         if opened:
             _log.info("The run is in %s", run.path)
             report_results(opened)
@@ -127,11 +126,8 @@ def check_restart(experiment: Experiment, folder: RunFolder) -> None:
     """Refuses to move a folder aside if the new run starts from weights that are in it."""
     for key in ("init_from", "branch_from"):
         name = getattr(experiment.train, key)
-        if (
-            name
-            and "://" not in name
-            and RunFolder(split_step(name)[0]).path.is_relative_to(folder.path)
-        ):
+        is_local = name and "://" not in name
+        if is_local and RunFolder(split_step(name)[0]).path.is_relative_to(folder.path):
             raise ConfigError(f"--restart would move train.{key} away: choose another --workdir")
 
 
@@ -140,9 +136,8 @@ def config_of(experiment: Experiment, workdir: str | Path, restart: bool = False
     run = RunFolder(workdir)
     experiment = checked_config(with_provenance(experiment), run, restart)
     if experiment.train.epochs:  # Only the data can tell how many steps those are.
-        experiment = count_steps(
-            experiment, build_task(experiment, run.aside() if restart else run)
-        )
+        task = build_task(experiment, run.aside() if restart else run)
+        experiment = count_steps(experiment, task)
     return to_record(experiment)
 
 
@@ -182,13 +177,19 @@ def open_folder(job: Job, held: contextlib.ExitStack, log: RunLog) -> Job | None
     return job
 
 
-def run_job(job: Job) -> None:
+def _train_and_score(job: Job) -> None:
     """Trains a job, and scores it at the run's end. A signal stops it once its step is saved."""
-    with explained_failures(TO_SAVE_MEMORY), jax.set_mesh(job.mesh):
-        with deferred_signals(job.start) as should_stop:
-            base = getattr(train_alone(job, should_stop), "base", None)
-        if job.until is None:
-            score(job, base)
+    try:
+        with explained_failures(TO_SAVE_MEMORY), jax.set_mesh(job.mesh):
+            with deferred_signals(job.start) as should_stop:
+                base = train_alone(job, should_stop)
+            if job.until is None:
+                score(job, base)
+    except Exception as error:
+        if is_first():
+            with contextlib.suppress(OSError):  # The disk may be what failed.
+                job.run.write_stopped("failed", one_line(error))
+        raise
 
 
 def score(job: Job, base: Base | None = None) -> None:
@@ -279,15 +280,3 @@ def _record_launch(
         pooling=starting_pooling(experiment, recorded_run(experiment, run)),
     )
     log.keep_in(run, experiment.origin.launch["command"])
-
-
-@contextlib.contextmanager
-def _recording_failure(run: RunFolder) -> Iterator[None]:
-    """Notes an error inside it in the run's `stopped.json`, and lets it pass."""
-    try:
-        yield
-    except Exception as error:
-        if is_first():
-            with contextlib.suppress(OSError):  # The disk may be what failed.
-                run.write_stopped("failed", one_line(error))
-        raise

@@ -13,6 +13,7 @@ from tformer.devices.processes import in_any
 from tformer.errors import RunError
 from tformer.runs.checkpoints import CheckpointWriter
 from tformer.runs.folder import saved_steps
+from tformer.tasks.finetuning import Base
 from tformer.training.code_check import record_probes
 from tformer.training.diagnostics import first_broken
 from tformer.training.job import Job
@@ -21,15 +22,16 @@ from tformer.training.state import checkpoint_items, log_start, state_after
 
 # A loop is a generator, which pauses before each step and yields that step's arguments. A sweep
 # can so take the steps of several loops at once, under `vmap`, and send each its result.
-Loop = Generator[tuple, Any, Any]
+Loop = Generator[tuple, Any, Base | None]
 
 _log = logging.getLogger(__name__)
 
 
 def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
-    """Trains from the checkpoint of step `job.start`, or from 0, and returns the last state.
+    """Trains from the checkpoint of step `job.start`, or from 0, to the job's last step.
 
     The host waits for a device only at the first step, and at those that log, validate or save.
+    Under LoRA it returns the frozen weights, so that scoring need not load them again.
     """
     train, saved_at = job.experiment.train, time.monotonic()
     state, tokens = state_after(job, job.start)
@@ -67,7 +69,7 @@ def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
         raise log.failure or RunError("the first process's on_metrics failed")
     if stops:
         _log.info("%sSaved step %d and stopped; the same command resumes", job.label, step)
-    return state
+    return state.base
 
 
 def training(job: Job, should_stop: Callable[[int], bool]) -> Loop:
@@ -89,8 +91,8 @@ def training(job: Job, should_stop: Callable[[int], bool]) -> Loop:
         ) from None
 
 
-def train_alone(job: Job, should_stop: Callable[[int], bool]) -> Any:
-    """Runs `training` to its end, and returns the last state, or None if no step was left."""
+def train_alone(job: Job, should_stop: Callable[[int], bool]) -> Base | None:
+    """Runs `training` to its end, and returns what that does."""
     steps = training(job, should_stop)
     try:
         while True:
