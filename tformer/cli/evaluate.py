@@ -9,7 +9,7 @@ from tformer.cli import cluster
 from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import show
-from tformer.config.experiment import Experiment, has_role, with_values
+from tformer.config.experiment import Experiment, has_role, with_origin, with_values
 from tformer.config.fields import Role
 from tformer.config.record import given_values, require_code
 from tformer.errors import ConfigError, RunError, TformerError
@@ -107,16 +107,18 @@ def _by_own_task(
     arguments: Arguments, model: "Model", experiment: Experiment, run: "RunFolder"
 ) -> "Metrics":
     """The metrics of a run that has a task of the user's own, which that task computes."""
+    from tformer.devices.processes import by_first
     from tformer.runs.code import check_own_code, edited_files
     from tformer.tasks.selection import build_task
     from tformer.tasks.task import evaluate
-    from tformer.training.code_check import check_code
     from tformer.training.job import make_job
+    from tformer.training.probing import check_code
 
     model.require_one("be scored by a task of your own")
     record = run.record()
     require_code(record, arguments.experiment, ["task"])
     check_own_code(run, record, experiment, ["task"])
+    experiment = with_origin(experiment, package=by_first(lambda: experiment.origin.package))
     if edited_files(record, experiment):  # Only the task knows which of those files it runs.
         of_machine = Role.LOCAL | Role.INCIDENTAL
         asked = [name for name in arguments.overrides if not has_role(name, of_machine)]

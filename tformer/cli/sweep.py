@@ -48,14 +48,16 @@ def run(arguments: Arguments) -> None:
 
     workdir = train.chosen_workdir(arguments, "sweeps")
     link = supervisor.link()
+    worker = Worker(options["together"] or 1, options["score_test"], link.pipe.send, link.crashes)
     if options["restart"] and (options["print_trials"] or options["trial"] is not None):
         raise ConfigError(
             "--restart starts a whole sweep anew: leave --trial and --print_trials out"
         )
     if options["restart"] and not link.crashes:  # After a crash, the new sweep is in the folder.
-        running.move_aside(experiment, workdir, chosen, options["metric"])
+        running.move_aside(
+            experiment, workdir, chosen, worker, options["metric"], options["baseline"]
+        )
     folder = SweepFolder(experiment, workdir)
-    worker = Worker(options["together"] or 1, options["score_test"], link.pipe.send, link.crashes)
     retry = options["retry"] and not link.crashes  # After a crash, do not retry them again.
     if options["print_trials"]:
         folder.select_by(options["metric"])

@@ -37,7 +37,7 @@ def headlines(comparison: Comparison, found: Found) -> list[str]:
         path = shlex.quote(shown_path(best.path))
         ties = sum(x.group == group and comparison.rank(x) == 1 for x in comparison.rows)
         among += f", of {ties} rows that tie" if ties > 1 else ""
-        code = ", with its --experiment" if best.code else ""
+        code = ", with its --experiment" if best.has_own_code else ""
         lines.append(f"Best{so_far}{among}{code}: --checkpoint={path}")
     return lines
 

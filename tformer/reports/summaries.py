@@ -47,6 +47,8 @@ class Summary:
     step: int | None  # The step at which the results were scored.
     history: str
     code: str
+    package: str  # That part of `code` which is tformer's own files.
+    has_own_code: bool
     commit: str  # The git commits of the user's repository and of tformer, as far as known.
     losses: str  # It covers every loss that the run logged.
     objective: ObjectiveSpec
@@ -147,6 +149,8 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
         step=valid.get("step"),
         history=history(record),
         code=code_versions(record),
+        package=recorded_code(record).get("package", ""),
+        has_own_code=bool(record.get("own_code")),
         commit=_commit(record),
         losses=fingerprint(losses) if losses else "",
         objective=recorded_objective(values),

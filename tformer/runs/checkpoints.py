@@ -9,6 +9,7 @@ import ast
 import concurrent.futures
 import contextlib
 import json
+import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,6 +29,7 @@ from tformer.runs.folder import RunFolder, StoragePath, saved_steps
 
 BASE = "base"
 _PATIENCE_SECONDS = 0.05  # A save that is summed within this time starts before the next step.
+_log = logging.getLogger(__name__)
 
 
 class _Save(NamedTuple):
@@ -102,10 +104,12 @@ class CheckpointWriter:
                 self.wait()
             # Any other error may be of this process alone, and the others would never join in.
             elif jax.process_count() == 1 or isinstance(error, TformerError):
-                with contextlib.suppress(RunError):  # It must not hide the first error.
+                try:
                     for step, items in list(self._best.items()):
                         self.save(step, items)
                     self.wait()
+                except RunError as failure:  # It must not hide the first error.
+                    _log.warning("%s", failure)
 
     def _copy(self, items: dict[str, Any]) -> dict[str, Any]:
         """Copies the items to the host, because the next training step overwrites their arrays.
@@ -146,11 +150,12 @@ class CheckpointWriter:
             return [*milestones, run.best_step(sorted({*steps, step})), run.scored_step()]
 
         policies = ocp.training.preservation_policies
-        kept = [policies.LatestN(self._keep), policies.CustomSteps(by_first(lasting))]
         noted = _notes_on(save.items, save.sums.result()) | {"milestone": save.is_milestone}
         with contextlib.ExitStack() as ending:
+            folder = ending.enter_context(_saving(run, f"step {step}"))
+            kept = [policies.LatestN(self._keep), policies.CustomSteps(by_first(lasting))]
             checkpointer = ocp.training.Checkpointer(
-                ending.enter_context(_saving(run, f"step {step}")),
+                folder,
                 preservation_policy=policies.AnyPreservationPolicy(kept),
                 cleanup_tmp_directories=True,
             )

@@ -97,7 +97,8 @@ def other_code_error(run: RunFolder, difference: str) -> RunError:
 def _lost(excerpts: list[str], run: RunFolder, code: Code, experiment: Experiment) -> list[str]:
     """The statements of `excerpts` that the run's copies have and today's files lack.
 
-    The shortest comes first, as it shows the edit best.
+    An older format has excerpts in place of definitions. The shortest statement comes first, as it
+    shows the edit best.
     """
 
     def pieces(texts: Iterable[str]) -> set[str]:

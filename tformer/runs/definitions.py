@@ -37,7 +37,8 @@ def definitions(experiment: Experiment) -> dict[str, list[str]]:
         if name[:2] != "__" and name not in getattr(experiment.options, "__dataclass_fields__", ())
     }
     parts = own_parts(experiment, unused_too=True).items()
-    return {part: _reached(members | functions, files) for part, functions in parts}
+    main = experiment.origin.files.get(getattr(experiment.origin.file, "name", ""), "")
+    return {part: _reached(members | functions, files, main) for part, functions in parts}
 
 
 def without_names(texts: list[str]) -> str:
@@ -55,15 +56,15 @@ def without_names(texts: list[str]) -> str:
     return ast.unparse(tree)
 
 
-def _reached(roots: dict[str, Any], files: list[str]) -> list[str]:
+def _reached(roots: dict[str, Any], files: list[str], main: str) -> list[str]:
     """The source of these functions and of the statements that they depend on, then constants.
 
     Names are followed across all `files` and a notebook's cells. So two modules that define one
-    name both count, which errs on the side of a refusal.
+    name both count, which errs on the side of a refusal. `main` is the experiment file.
     """
     held = list(_held_by(roots.items(), set()))
     functions = [x for _, x in held if callable(x)]
-    nodes, at_home = list[ast.AST](), set[ast.stmt]()
+    nodes, at_home = list[ast.AST](), set(syntax_tree(main).body)
     for function in functions:
         tree = syntax_tree(source_of(function.__globals__, function.__code__.co_filename))
         nodes += [*_nodes_of(function.__code__, tree), *filter(_is_setting, tree.body)]
@@ -76,7 +77,7 @@ def _reached(roots: dict[str, Any], files: list[str]) -> list[str]:
         names, attributes = _names_read(node)
         if node in statements.get(own_name := getattr(node, "name", ""), ()):
             names.append(own_name)  # What it decorates counts too.
-        # An attribute may be a global of another module, but never one of the function's own.
+        # An attribute may be a global of an imported module, but of no other file.
         names += [x for x in attributes if not at_home.issuperset(statements.get(x, ()))]
         for name in dict.fromkeys(names):
             making = statements.get(name, [])

@@ -1,13 +1,13 @@
 """Probes: a few numbers that a run's code computes, by which a later launch knows that code.
 
 A run records them when it starts. An edit or an upgrade that leaves them as they were passes, in
-whichever file it is. The probe of the model is here, and `training/code_check.py` has the others.
+whichever file it is. The probe of the model is here, and `training/probing.py` has the others.
 """
 
 import dataclasses
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,7 +29,7 @@ from tformer.runs.folder import RunFolder
 Probe = list[float | None]  # None stands for a number that is not finite, which JSON cannot hold.
 
 _MODEL_TOLERANCE = 1e-4
-_WIDTH, _VOCAB_SIZE, _LENGTH, _KEPT_LOGITS = 16, 29, 12, 16
+_WIDTH, _VOCAB_SIZE, _LENGTH, _WINDOW, _KEPT_LOGITS = 16, 29, 12, 4, 16
 
 
 def as_probe(numbers: Any) -> Probe:
@@ -57,20 +57,19 @@ def model_probe(experiment: Experiment) -> Probe:
     return cached_json("probes", key, functools.partial(_probabilities, config))
 
 
-def model_change(record: Record, experiment: Experiment) -> str:
-    """A phrase on how the model's code computes other outputs than it did, or "" if it does not."""
-    code, origin = recorded_code(record), experiment.origin
-    known, edited = code.get("probes", {}).get("model"), edited_files(record, experiment)
-    may_differ = edited or (experiment.model.own_slots and not origin.is_built_in)
-    if known and may_differ and distance(known, model_probe(experiment)) > _MODEL_TOLERANCE:
-        return blamed("the model gives other outputs", edited)
-    return ""
+def model_symptom(record: Record, experiment: Experiment) -> str:
+    """A phrase if the model's code computes other outputs than the run recorded, or else ""."""
+    known = recorded_code(record).get("probes", {}).get("model")
+    has_own = experiment.model.own_slots and not experiment.origin.is_built_in
+    may_differ = known and (has_own or edited_files(record, experiment))
+    differs = may_differ and distance(known, model_probe(experiment)) > _MODEL_TOLERANCE
+    return "the model gives other outputs" if differs else ""
 
 
 def check_model_code(run: RunFolder, record: Record, experiment: Experiment) -> None:
     """Refuses to use a run's weights in a model that computes otherwise, unless accepted."""
-    if not experiment.origin.accepts_code_change and (change := model_change(record, experiment)):
-        raise other_code_error(run, change)
+    if not experiment.origin.accepts_code_change and (symptom := model_symptom(record, experiment)):
+        raise other_code_error(run, blamed(symptom, edited_files(record, experiment)))
 
 
 def blamed(symptom: str, edited: str) -> str:
@@ -86,7 +85,12 @@ def _miniature(config: ModelConfig) -> ModelConfig:
 
     The user's own layers may rely on the real widths, so with those the stacks are cut instead.
     """
-    sizes: dict[str, Any] = {"vocab_size": _VOCAB_SIZE, "dropout": 0.0}
+
+    def narrowed(fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {"window": min(fields["window"], _WINDOW)} if fields.get("window") else {}
+
+    sizes: dict[str, Any] = {"vocab_size": _VOCAB_SIZE, "dropout": 0.0} | narrowed(vars(config))
+    sizes["pattern"] = [each | narrowed(each) for each in config.pattern]
     if config.own_slots:
         for name in ("encoder_layers", "decoder_layers"):
             sizes[name] = min(getattr(config, name), max(2, len(config.pattern)))

@@ -15,7 +15,8 @@ from tformer.config.sources import imported_files, is_own, source_of
 from tformer.data.cache import package_digests
 from tformer.runs.definitions import definitions
 
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sacrebleu")
+_TRAINING_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "tokenizers")
+_LIBRARIES = (*_TRAINING_LIBRARIES, "orbax-checkpoint", "sacrebleu")
 
 
 def with_provenance(experiment: Experiment) -> Experiment:
@@ -47,8 +48,9 @@ def installation() -> dict[str, Any]:
 
 
 def is_upgraded(record: dict[str, Any]) -> bool:
-    """Whether the run's last launch had another version of tformer, or of a library."""
-    return record.get("versions") != installation()["versions"]
+    """Whether the run's last launch had another version of tformer or of a library for training."""
+    was, now = record.get("versions", {}), installation()["versions"]
+    return any(was.get(name) != now[name] for name in ("tformer", *_TRAINING_LIBRARIES))
 
 
 def _modules_of_own_code(experiment: Experiment) -> list[dict[str, Any]]:

@@ -123,10 +123,10 @@ def state_of(
 
 
 def scores_otherwise(run: RunFolder, record: Record, experiment: Experiment) -> bool:
-    """Whether the experiment may score the same weights differently from the recorded run."""
+    """Whether the experiment may score the run's saved weights differently than the run did."""
     changed = changes(record, experiment).keys() - {"decode.batch_size"}
     in_config = any(has_role(name, Role.SCORING) for name in changed)
-    return in_config or is_edited(run, record, experiment)
+    return in_config or bool(saved_steps(run)) and is_edited(run, record, experiment)
 
 
 def data_changes(

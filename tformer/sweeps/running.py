@@ -61,17 +61,24 @@ def sweep(
     worker, name = Worker(together, score_test), None if baseline is None else str(baseline)
     with tuned_process():
         if restart:
-            move_aside(experiment, workdir, chosen, metric)
+            move_aside(experiment, workdir, chosen, worker, metric, name)
         return run_sweep(SweepFolder(experiment, workdir), chosen, worker, metric, retry, name)[0]
 
 
 def move_aside(
-    experiment: Experiment, workdir: str | Path, chosen: Sweep, metric: str | None
+    experiment: Experiment,
+    workdir: str | Path,
+    chosen: Sweep,
+    worker: Worker,
+    metric: str | None,
+    baseline: str | None,
 ) -> None:
     """Moves an earlier sweep out of `workdir`, unless the new one would be refused."""
     check_restart(experiment, root := RunFolder(workdir))
+    _check_test_split(empty := SweepFolder(experiment, root.aside().path), chosen, worker)
     if not isinstance(chosen, Adaptive):
-        check_trials(listed_trials(SweepFolder(experiment, root.aside().path), chosen), metric)
+        check_trials(trials := listed_trials(empty, chosen), metric)
+        check_baseline(empty, trials, baseline)
     root.move_aside()
 
 
@@ -104,12 +111,11 @@ def run_sweep(
             write_plan(folder.root.path, [], len(trials))
     else:
         check_baseline(folder, trials := folder.trials(chosen), baseline)
-        for earlier in folder.other_seeds(trials):
-            earlier.check_code()
         _prepare(trials, metric, retry)
+        others = list(folder.other_seeds(trials))
         write_plan(folder.root.path, [trial.name for trial in trials], len(trials))
         _log.info("%d of %d trials are left to do", sum(map(worker.wants, trials)), len(trials))
-        busy = worker.work(trials)
+        busy = worker.work([*trials, *others])
     if busy:
         _log.info("Other workers hold the last %d; the last to finish reports on all", len(busy))
     with folder.in_turn():
@@ -167,7 +173,7 @@ def check_baseline(folder: SweepFolder, trials: list[Trial], baseline: str | Non
     if len(rows) != 1:
         raise ConfigError(
             f"--baseline={baseline} fits {len(rows)} rows: give a trial's name, such as "
-            f"{trials[0].name}, or FIELD=VALUE,… of {', '.join(sorted(varied))}"
+            f"{trials[0].name}, or FIELD=VALUE,… of {', '.join(sorted(varied)) or 'any fields'}"
         )
 
 

@@ -35,7 +35,7 @@ from tformer.data.mixture import text_digests
 from tformer.data.splits import splits_key
 from tformer.errors import ConfigError, RunError, TformerError
 from tformer.runs import resuming
-from tformer.runs.code import edited_files, is_edited
+from tformer.runs.code import edited_files, own_edits, recorded_code
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.provenance import with_provenance
 from tformer.runs.repeating import check_repeat
@@ -43,12 +43,21 @@ from tformer.runs.stages import has_other_rates
 from tformer.tasks.selection import build_task
 from tformer.tasks.text_task import fingerprints_of
 from tformer.training.checks import check_branch, check_config
-from tformer.training.code_check import check_code
 from tformer.training.job import make_job
+from tformer.training.probing import check_code
 from tformer.training.resolve import pin_hub_commits, resolve
 
 _LONGEST_NAME = 150
 _log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Findings:
+    """What the checks of a sweep's trials have found, so that each is made once for all."""
+
+    data: dict[tuple, Any] = dataclasses.field(default_factory=dict)  # Fingerprints, by splits.
+    code: dict[tuple, bool] = dataclasses.field(default_factory=dict)  # Whether it is other code.
+    outdated: set[str] = dataclasses.field(default_factory=set)  # Trials to score with that code.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,7 +66,7 @@ class Trial:
 
     `number` counts from 0, as `--trial` does, and `varied` names the fields that the sweep sets.
     `experiment` is `given` as it is resolved beside `sibling`, the record that gives all trials one
-    date and the same hub commits. In `opened`, the trials share what they have checked.
+    date and the same hub commits.
     """
 
     number: int
@@ -66,7 +75,7 @@ class Trial:
     sibling: Record | None
     run: RunFolder
     varied: Collection[str]
-    opened: dict[tuple, Any]
+    findings: Findings
 
     @property
     def name(self) -> str:
@@ -88,7 +97,9 @@ class Trial:
 
         A failure counts until the settings or the code change.
         """
-        return resuming.state_of(self.run, self.experiment).replace("unfinished", "to do")
+        state = resuming.state_of(self.run, self.experiment)
+        is_outdated = state == "finished" and self.name in self.findings.outdated
+        return "to do" if is_outdated or state == "unfinished" else state
 
     def check(self) -> None:
         """Refuses a trial that training would refuse, as far as that shows without tokenizing."""
@@ -112,26 +123,30 @@ class Trial:
                 f"{record['train']['steps']}, and would not compare with a new one: choose "
                 "another --workdir"
             )
-        if saved:
+        if saved or self.run.results():
             self.check_code()
 
-    def check_code(self) -> None:
-        """Refuses a saved trial whose code computes otherwise now.
+    def check_code(self) -> bool:
+        """Whether the trial's code computes otherwise now. That is refused, unless it is allowed.
 
         Trials that share a step and were trained by the same source stand or fall together.
         """
+        found = self.findings
         key = self.step_signature, edited_files(self.run.record(), self.experiment)
-        if key not in self.opened:
+        if key not in found.code:
             job = functools.partial(make_job, self.experiment, self.run)
-            self.opened[key] = check_code(self.run, self.experiment, job)
+            found.code[key] = check_code(self.run, self.experiment, job)
+        if found.code[key] and saved_steps(self.run):
+            found.outdated.add(self.name)
+        return found.code[key]
 
     def _opened_data(self) -> tuple[dict[str, str], dict[str, str]]:
         """Each split's fingerprint, and for a repeated run that of each split's whole text."""
-        experiment, key = self.experiment, splits_key(self.experiment)
-        if key not in self.opened:
-            found = fingerprints_of(experiment)
-            self.opened[key] = found, text_digests(experiment) if experiment.origin.repeated else {}
-        return self.opened[key]
+        experiment, key, known = self.experiment, splits_key(self.experiment), self.findings.data
+        if key not in known:
+            whole = text_digests(experiment) if experiment.origin.repeated else {}
+            known[key] = fingerprints_of(experiment), whole
+        return known[key]
 
     def _reuses_scores_on_data(self) -> bool:
         """Whether the trial has results and recorded fingerprints of its data.
@@ -151,7 +166,7 @@ class SweepFolder:
         if self.root.config_file.exists():
             raise RunError(f"{self.root.path} holds a single run: choose another --workdir")
         self._first = next((run.record() for run in self.existing()), None)
-        self._opened: dict[tuple, Any] = {}
+        self._findings = Findings()
 
     def share_date_and_commits(self) -> None:
         """Gives all trials the first one's hub commits and date, or else the current ones."""
@@ -192,7 +207,7 @@ class SweepFolder:
             experiment = resolve(given, run, self._first)
         except ConfigError as error:
             raise ConfigError(f"trial {name}: {error}") from None
-        return Trial(number, given, experiment, self._first, run, values.keys(), self._opened)
+        return Trial(number, given, experiment, self._first, run, values.keys(), self._findings)
 
     def trials(self, sweep: Sequence[Mapping[str, Any]]) -> list[Trial]:
         """The sweep's trials, one for each distinct config.
@@ -219,18 +234,29 @@ class SweepFolder:
         return list(unique.values())
 
     def other_seeds(self, trials: Sequence[Trial]) -> Iterator[Trial]:
-        """The folder's saved trials that would share a report's row with one of these."""
+        """The folder's other finished seeds of these trials whose record of code is out of date.
+
+        A report goes by that record. So scoring them again lets them share a row with the new seeds
+        exactly if their code computes the same.
+        """
 
         def row(values: dict[str, Any]) -> frozenset:
             return _identity(values | {"train.seed": 0}, {})
 
         rows, names = {row(trial.values): trial for trial in trials}, {x.name for x in trials}
         for run in self.existing():
-            if run.path.name not in names and saved_steps(run):
-                values = given_values(record := run.record())
-                if (twin := rows.get(row(values))) and not is_edited(run, record, twin.experiment):
-                    given = override(twin.given, {"train.seed": values["train.seed"]})
-                    yield self.adopting(dataclasses.replace(twin, given=given), run)
+            if run.path.name in names or resuming.state_of(run) != "finished":
+                continue
+            twin = rows.get(row(values := given_values(record := run.record())))
+            if not twin or own_edits(run, recorded_code(record), twin.experiment):
+                continue
+            given = override(twin.given, {"train.seed": values["train.seed"]})
+            other = self.adopting(dataclasses.replace(twin, given=given), run)
+            if edited_files(record, twin.experiment):
+                with contextlib.suppress(RunError):  # Its record sets it apart, and rightly so.
+                    yield from () if other.check_code() else [other]
+            elif other.check_code():
+                yield other
 
     def adopting(self, trial: Trial, run: RunFolder) -> Trial:
         """The trial in `run`, its earlier folder of another name, with what that recorded."""

@@ -136,6 +136,7 @@ class Worker:
         splits = tuple(split for split in job.task.splits if has_test or split != "test")
         job = dataclasses.replace(job, task=dataclasses.replace(job.task, splits=splits))
         job = dataclasses.replace(job, experiment=self._watched(job.experiment, run))
+        trial.findings.outdated.discard(trial.name)
         return open_folder(job, held, log)
 
     def _watched(self, experiment: Experiment, run: RunFolder) -> Experiment:

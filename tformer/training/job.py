@@ -94,11 +94,11 @@ class Job:
         rate, decay = learning_rate(self.experiment, step), self.experiment.optimizer.weight_decay
         return Inputs(self.feed(step), self.keys[1], step, rate, decay, self._rate_scales)
 
-    def is_due(self, chore: Literal["log", "validate", "save", "keep", "agree"], step: int) -> bool:
+    def is_due(self, chore: Literal["log", "validate", "save", "keep", "poll"], step: int) -> bool:
         """Whether the loop must do that after this step. To "keep" a step is to never delete it.
 
-        The processes of a cluster must wait for each other to "agree" on the time or on a failure,
-        so they do it only at steps that wait anyway.
+        To "poll" is to look at the clock and for failures. The processes of a cluster must agree on
+        what they find, so they poll only at steps that make them wait anyway.
         """
         train = self.experiment.train
         if chore == "keep":
@@ -106,7 +106,7 @@ class Job:
         if chore == "save":
             is_regular = step % train.checkpoint_every == 0 or step == self.last_step
             return is_regular or self.is_due("keep", step)
-        if chore == "agree":
+        if chore == "poll":
             waits = self.is_due("log", step) or self.is_due("validate", step)
             return waits or jax.process_count() == 1
         every = train.log_every if chore == "log" else train.eval_interval

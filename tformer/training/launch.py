@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from tformer.config.experiment import Experiment, with_origin
+from tformer.config.experiment import Experiment, flatten, with_origin
 from tformer.config.loading import load_experiment
 from tformer.config.record import Record, to_record
 from tformer.data.cache import fingerprint
@@ -47,12 +47,12 @@ from tformer.training.checks import (
     check_patterns,
     check_processes_agree,
 )
-from tformer.training.code_check import Probes, check_by_validation, check_code, take_probes
 from tformer.training.job import Job, make_job
 from tformer.training.loop import train_alone
+from tformer.training.probing import Probes, check_by_validation, check_code, take_probes
 from tformer.training.resolve import count_steps, pin_hub_commits, resolve
 from tformer.training.signals import deferred_signals
-from tformer.training.state import saved_base
+from tformer.training.state import saved_weights
 
 TO_SAVE_MEMORY = (
     "more --train.micro_batches, --train.remat, --train.implementation=blockwise for long rows, "
@@ -97,7 +97,9 @@ def launch(
     run = RunFolder(workdir)
     with recording_log() as log:
         experiment = pin_hub_commits(checked_config(with_provenance(experiment), run, restart))
+        experiment = with_origin(experiment, package=by_first(lambda: experiment.origin.package))
         if restart:
+            build_task(experiment, run.aside())  # Bad data is refused before anything is moved.
             by_first(run.move_aside)
         # There is one stage, unless this repeats a run that had several.
         for stage, until in stages_of(experiment, run):
@@ -123,12 +125,12 @@ def checked_config(experiment: Experiment, run: RunFolder, restart: bool) -> Exp
 
 
 def check_restart(experiment: Experiment, folder: RunFolder) -> None:
-    """Refuses to move a folder aside if the new run starts from weights that are in it."""
-    for key in ("init_from", "branch_from"):
-        name = getattr(experiment.train, key)
-        is_local = name and "://" not in name
+    """Refuses to move a folder aside if the new run reads its weights or tokenizer from there."""
+    values = flatten(experiment)
+    for field in ("train.init_from", "train.branch_from", "tokenizer.file"):
+        is_local = (name := values[field]) and "://" not in name
         if is_local and RunFolder(split_step(name)[0]).path.is_relative_to(folder.path):
-            raise ConfigError(f"--restart would move train.{key} away: choose another --workdir")
+            raise ConfigError(f"--restart would move {field} away: choose another --workdir")
 
 
 def config_of(experiment: Experiment, workdir: str | Path, restart: bool = False) -> Record:
@@ -160,9 +162,9 @@ def open_folder(job: Job, held: contextlib.ExitStack, log: RunLog) -> Job | None
     saved = by_first(lambda: saved_steps(run))
     job = dataclasses.replace(job, start=max(saved, default=experiment.origin.start))
     with deferred_signals(0), explained_failures(TO_SAVE_MEMORY):  # Checking code may compile.
-        has_changed = bool(saved) and check_code(run, experiment, lambda: job)
+        computes_otherwise = bool(saved) and check_code(run, experiment, lambda: job)
         state = by_first(lambda: state_of(run, experiment, job.task.splits))
-        if state == "finished" and not has_changed:
+        if state == "finished" and not computes_otherwise:
             length = experiment.train.budget or "train.steps"
             _log.info(
                 "%s is finished, and these are its results. More --%s go on", run.path, length
@@ -170,8 +172,8 @@ def open_folder(job: Job, held: contextlib.ExitStack, log: RunLog) -> Job | None
             return None
         if saved:
             check_by_validation(job)
-        probes = _current_probes(job, has_changed) if saved else {}
-    by_first(lambda: _record_launch(job, inputs, probes, has_changed, log))
+        probes = _current_probes(job, computes_otherwise) if saved else {}
+    by_first(lambda: _record_launch(job, inputs, probes, computes_otherwise, log))
     if in_any(not run.config_file.exists())[0]:
         raise RunError(f"not every process sees {run.path}: give a --workdir on shared storage")
     return job
@@ -202,10 +204,7 @@ def score(job: Job, base: Base | None = None) -> None:
         task.review(run.metrics(), job.label)
     step = by_first(lambda: checkpoints.choose_step(run, "best"))
     _log.info("%sScoring the weights of step %d", job.label, step)
-    shapes = {"params": job.programs.shapes.params}
-    params = checkpoints.restore(run, step, shapes, job.mesh)["params"]
-    base = base or saved_base(job, run)
-    params = dataclasses.replace(job.programs.shapes, base=base).whole(params)
+    params = saved_weights(job, step, base)
     origin = {"step": step, "trained_steps": job.experiment.train.steps}
     results = {split: evaluate(task, params, split, final=True) | origin for split in task.splits}
     by_first(lambda: run.write_results(results))
@@ -241,15 +240,15 @@ def _lock_and_check(job: Job, held: contextlib.ExitStack) -> dict[str, str | Non
     return inputs
 
 
-def _current_probes(job: Job, has_changed: bool) -> Probes:
+def _current_probes(job: Job, computes_otherwise: bool) -> Probes:
     """The probes for a saved run's record. One that is only scored again needs no training step."""
     code = recorded_code(record := job.run.record())
-    is_stale = has_changed or edited_files(record, job.experiment) or is_upgraded(record)
+    is_stale = computes_otherwise or edited_files(record, job.experiment) or is_upgraded(record)
     return take_probes(job) if is_stale or not job.is_trained else code.get("probes", {})
 
 
 def _record_launch(
-    job: Job, inputs: dict[str, Any], probes: Probes, has_changed: bool, log: RunLog
+    job: Job, inputs: dict[str, Any], probes: Probes, computes_otherwise: bool, log: RunLog
 ) -> None:
     """Writes the run's record and starts its log, after a warning of anything unexpected."""
     experiment, task, run, start = job.experiment, job.task, job.run, job.start
@@ -265,7 +264,7 @@ def _record_launch(
     if saved_steps(run) and task.rows_digest:
         warn_of_changed_batches(run, task.rows_digest, task.batch, start)
     write_setup(
-        *(run, experiment, task.tokenizer, start, probes, has_changed),
+        *(run, experiment, task.tokenizer, start, probes, computes_otherwise),
         fingerprints=task.fingerprints,
         inputs=inputs | {"rows": task.rows_digest or None},
         costs={

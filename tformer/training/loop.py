@@ -14,10 +14,10 @@ from tformer.errors import RunError
 from tformer.runs.checkpoints import CheckpointWriter
 from tformer.runs.folder import saved_steps
 from tformer.tasks.finetuning import Base
-from tformer.training.code_check import record_probes
 from tformer.training.diagnostics import first_broken
 from tformer.training.job import Job
 from tformer.training.metrics import NotFiniteError, open_log
+from tformer.training.probing import record_probes
 from tformer.training.state import checkpoint_items, log_start, state_after
 
 # A loop is a generator, which pauses before each step and yields that step's arguments. A sweep
@@ -39,7 +39,7 @@ def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
         for step in range(job.start + 1, job.last_step + 1):
             inputs = job.inputs(step)
             diagnostics = job.diagnose(state, inputs) if job.is_due("log", step) else {}
-            taken_together = yield state, *inputs
+            taken_together = yield state, *inputs  # None, except in a sweep under `vmap`.
             state, stats = taken_together or job.programs.step(state, *inputs)
             log.add(step, stats)
 
@@ -52,7 +52,7 @@ def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
                     checkpoints.keep_best(step, checkpoint_items(state, log.tokens))
 
             is_late = has_failed = False
-            if job.is_due("agree", step):
+            if job.is_due("poll", step):
                 checkpoints.poll()
                 minutes = (time.monotonic() - saved_at) / 60
                 is_late, has_failed = in_any(minutes > train.checkpoint_minutes, bool(log.failure))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from tformer.config.experiment import Branch, flatten
 from tformer.config.fields import as_text
 from tformer.devices.sharding import shardings
+from tformer.layers.linear import Params
 from tformer.models.parameters import by_path
 from tformer.runs import checkpoints
 from tformer.runs.folder import RunFolder
@@ -50,11 +51,18 @@ def _state_after(job: Job, step: int) -> tuple[TrainState, int]:
     items = checkpoints.restore(job.run, step, checkpoint_items(shapes, 0), job.mesh)
     weights, rest = items["params"], items["training"]
     average = None if shapes.average is None else weights
-    params, base = rest.get("params", weights), saved_base(job, job.run)
+    params, base = rest.get("params", weights), _saved_base(job, job.run)
     return TrainState(params, rest["optimizer"], average, base), rest["tokens"]
 
 
-def saved_base(job: Job, run: RunFolder) -> Base | None:
+def saved_weights(job: Job, step: int, base: Base | None = None) -> Params:
+    """The parameters to evaluate at a saved step. LoRA's `base` is loaded unless it is given."""
+    shapes = job.programs.shapes
+    params = checkpoints.restore(job.run, step, {"params": shapes.params}, job.mesh)["params"]
+    return dataclasses.replace(shapes, base=base or _saved_base(job, job.run)).whole(params)
+
+
+def _saved_base(job: Job, run: RunFolder) -> Base | None:
     """The frozen LoRA base that is saved in `run`, or None if the job does not train LoRA."""
     if not (base := job.programs.shapes.base):
         return None
@@ -121,5 +129,5 @@ def _parent_state(job: Job, branch: Branch) -> tuple[TrainState, int]:
             init_state, optimizer=optimizer_for(experiment), train=experiment.train
         )
         optimizer = jax.jit(init, out_shardings=shardings(shapes, job.mesh))(params).optimizer
-    base = saved_base(job, RunFolder(branch.parent))
+    base = _saved_base(job, RunFolder(branch.parent))
     return TrainState(params, optimizer, average, base), int(saved["tokens"])
