@@ -294,9 +294,18 @@ def test_a_baseline_may_hold_a_comma_and_odd_results_are_shown_or_explained(tmp_
 
 
 def test_the_best_line_asks_for_the_file_of_a_users_own_code(tmp_path):
-    stage = {"start": 0, "values": {}, "code": {"definitions": {"layer mine": {"apply": "…"}}}}
+    stage = {"start": 0, "values": {}, "code": {"definitions": {"layer mine": ["x = 1"]}}}
     write_run(tmp_path / "run", {}, 1.0, own_code=["layer mine"], stages=[stage])
     assert "Best, with its --experiment: --checkpoint=" in tformer.report(tmp_path).text
+
+
+@pytest.mark.parametrize("packages, is_shown", [("aa", False), ("ab", True)])
+def test_other_files_of_tformer_show_even_beside_another_layer(tmp_path, packages, is_shown):
+    for norm, package in zip(("layer", "rms"), packages, strict=True):
+        stage = {"start": 0, "values": {}, "code": {"package": package}}
+        write_run(tmp_path / norm, {"model.norm": norm}, 1.0, stages=[stage])
+    report = tformer.report(tmp_path)
+    assert ("code" in report.rows[0]) == is_shown and "--experiment" not in report.text
 
 
 @pytest.mark.parametrize("seeds, is_told", [(1, False), (2, True), (3, False)])

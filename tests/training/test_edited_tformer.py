@@ -1,6 +1,7 @@
 """A researcher edits a clone of tformer itself, after it has trained a run and a sweep."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -12,6 +13,7 @@ pytestmark = pytest.mark.slow
 
 TRAIN = ["--experiment=language_model", *BRIEF, "--data.train=book.txt", "--data.max_length=16"]
 TRAIN += ["--train.batch_tokens=64", "--model.zero_init_outputs", "--workdir=run"]
+TRAIN += ["--train.average_decay=0.9", "--optimizer.weight_decay=0.01", "--model.window=14"]
 EVALUATE = ["evaluate", "--checkpoint=run"]
 GROKKING = ["--experiment=grokking", "--options.modulus=5", "--train.steps=1", "--workdir=own"]
 # Runs command lines in one process. A list of seeds stands for a sweep over them.
@@ -81,17 +83,24 @@ def test_an_edited_layer_is_refused_by_name_and_never_shares_a_row(clone):
     assert sorted(json.loads(widened["out"])) == [1, 2]
 
 
-def test_an_edited_optimizer_stops_training_but_not_the_use_of_the_weights(clone):
-    edit(clone, "training/optimizers.py", "config.epsilon)", "1e-3)")
+@pytest.mark.parametrize(
+    "name, old, new, symptom, is_usable",
+    [
+        ("training/optimizers.py", "beta2, config.eps", "beta2 - 0.01, config.eps", "steps", True),
+        ("training/optimizers.py", "else decay, decays", "else 0.0, decays", "steps", True),
+        ("training/step.py", " / (1 - train.average_decay**step)", "", "steps", True),
+        ("config/schedules.py", "steps + 1 - start", "steps + 2 - start", "other rates", True),
+        ("tasks/objective.py", "return -float(", "return -1.01 * float(", "validation", True),
+        ("layers/masks.py", "< self.window", "<= self.window", "other outputs", False),
+    ],
+)
+def test_a_slight_edit_stops_training_and_if_it_is_to_the_model_its_use(
+    clone, name, old, new, symptom, is_usable
+):
+    edit(clone, name, old, new)
     again, scored = commands(clone, TRAIN, EVALUATE)
-    assert again["status"] == 1 and "to tformer/training/optimizers.py)" in again["err"]
-    assert scored["status"] == 0
-
-
-def test_an_edited_schedule_is_refused(clone):
-    edit(clone, "config/schedules.py", "(steps + 1 - start)", "(steps + 2 - start)")
-    [again] = commands(clone, TRAIN)
-    assert "other rates, after a change to tformer/config/schedules.py" in again["err"]
+    assert re.search(f"other code .*{symptom}.*to tformer/{name}", again["err"])
+    assert (again["status"], scored["status"] == 0) == (1, is_usable)
 
 
 def test_an_edited_vocabulary_is_not_taken_from_the_cache(clone):
@@ -108,10 +117,11 @@ def test_a_comment_and_then_an_upgrade_that_computes_the_same_stop_nothing(clone
     assert "is finished" in again["err"] and contents(clone / "run") == before
 
     edit(clone, "layers/attention.py", "(weights), value", "(weights), value + 0")
-    again, widened = commands(clone, TRAIN, [0, 1, 2])
+    again, widened = commands(clone, TRAIN, [2])
     assert json.loads(again["out"]) == results and widened["out"] == "[3]"
 
     edit(clone, "__init__.py", '__version__ = "', '__version__ = "1')
     edit(clone, "training/job.py", "train.seed)", "train.seed + 1)")  # A release may do that.
     scored, resumed = commands(clone, EVALUATE, [*TRAIN, "--train.steps=3"])
     assert scored["status"] == resumed["status"] == 0 and "from step 2" in resumed["err"]
+    assert "goes on with other code: the first training steps" in resumed["err"]

@@ -213,6 +213,10 @@ def test_a_file_that_a_task_reads_counts_as_its_code(cli, project, tmp_path):
     for earlier in ([{}], []):
         with pytest.raises(tformer.RunError, match="other code"):
             tformer.sweep(project / "mine.py", "sweep", [*earlier, {"train.seed": 1}])
+    for accepts in (True, False):
+        seeds = [{"train.seed": 1}, {"train.seed": 2}]
+        report = tformer.sweep(project / "mine.py", "sweep", seeds, accept_code_change=accepts)
+        assert sorted(row["finished"] for row in report.rows) == [1, 2]
     accepted = cli(MINE, "--accept_code_change").out
     assert results != accepted == cli(MINE).out != ""
 
@@ -221,7 +225,7 @@ def test_a_file_that_a_task_reads_counts_as_its_code(cli, project, tmp_path):
     "new", ["np.random.default_rng().normal()", "step / experiment.train.steps", "next(STREAM)"]
 )
 def test_batches_that_are_random_or_follow_the_runs_length_stop_no_resume(cli, project, new):
-    stream = "import itertools\nSTREAM = itertools.count(int(np.random.rand() * 9))\ndef task"
+    stream = "import itertools, os\nSTREAM = itertools.count(len(os.listdir()))\ndef task"
     text = EXPERIMENT.replace("step % 3", new).replace("def task", stream)
     (project / "mine.py").write_text(text)
     assert [cli(MINE, f"--train.steps={steps}").status for steps in (4, 6, 6)] == [0, 0, 0]
@@ -231,7 +235,7 @@ def test_a_restart_moves_the_old_run_aside_unless_the_new_one_is_refused(cli, pr
     added = cli(MINE).out
     before = contents("runs/mine")
     multiply(project)
-    for flag in ("--mesh.fsdp=99", "--train.init_from=runs/mine"):
+    for flag in ("--mesh.fsdp=99", "--train.init_from=runs/mine", "--tokenizer.file=runs/mine/a"):
         assert cli(MINE, "--restart", flag).status == 2
     with RunFolder("runs/mine").locked():
         assert "another launch is using" in cli(MINE, "--restart").err
@@ -239,6 +243,31 @@ def test_a_restart_moves_the_old_run_aside_unless_the_new_one_is_refused(cli, pr
     assert added != cli(MINE, "--restart").out == cli(MINE, "--restart").out != ""
     assert contents("runs/mine_old_1") == before and len(rows_of("runs/mine_old_2")) == 4
     assert "holds files but no run" in cli(MINE, "--restart", "--workdir=project").err
+
+
+def test_a_restart_on_missing_data_moves_nothing(cli, trained, copy_of_trained):
+    flags = f"--experiment={trained}/config.json", f"--workdir={copy_of_trained}", "--restart"
+    assert cli(*flags, "--data.dir=nowhere").status == 1
+    assert contents(copy_of_trained) == contents(trained)
+
+
+def test_a_changed_file_that_only_validation_reads_is_refused(cli, project, tmp_path):
+    reading = EXPERIMENT.replace("batch(0)", "batch(int(open('valid.txt').read()))")
+    (project / "mine.py").write_text(reading)
+    for number, status in (("0", 0), ("0", 0), ("1", 1)):
+        (tmp_path / "valid.txt").write_text(number)
+        assert (result := cli(MINE)).status == status
+    assert "the validation loss of step 4 was" in result.err
+
+
+def test_a_config_value_may_change_under_a_name_that_a_tasks_module_uses(cli, project):
+    (project / "lib.py").write_text(EXPERIMENT.replace("step % 3", "experiment.train.seed"))
+    for steps in (4, 6):
+        (project / "mine.py").write_text(
+            f"import lib, tformer\ntrain = tformer.TrainConfig(steps={steps})\n"
+            "experiment = tformer.Experiment(task=lib.task, train=train)\n"
+        )
+        assert cli(MINE).status == 0
 
 
 def test_a_restart_moves_a_whole_sweep_aside(project):

@@ -29,11 +29,9 @@ def settings_of(runs: list[Summary], ranking: Ranking) -> list[dict[str, Any]]:
     # Other data or code needs a column of its own only if no field gives it away.
     if _vary_within(runs, ("data.", "options."), [run.data for run in runs]):
         others["data"] = [run.data or None for run in runs]
-    if _vary_within(
-        runs,
-        ("own_code", "model.pattern", *(f"model.{slot}" for slot in SLOTS)),
-        [run.code for run in runs],
-    ):
+    slots = ("own_code", "model.pattern", *(f"model.{slot}" for slot in SLOTS))
+    has_two_tformers = len({run.package for run in runs if run.code}) > 1
+    if has_two_tformers or _vary_within(runs, slots, [run.code for run in runs]):
         others["code"] = [run.code or None for run in runs]
 
     # What is not known of a run that has not finished is taken from another seed of its config.

@@ -241,7 +241,8 @@ class SweepFolder:
         """
 
         def row(values: dict[str, Any]) -> frozenset:
-            return _identity(values | {"train.seed": 0}, {})
+            incidental = (name for name in values if has_role(name, Role.INCIDENTAL))
+            return _identity(values | dict.fromkeys(["train.seed", *incidental]), {})
 
         rows, names = {row(trial.values): trial for trial in trials}, {x.name for x in trials}
         for run in self.existing():

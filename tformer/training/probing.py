@@ -219,9 +219,9 @@ def _validation_symptom(job: Job, tolerance: float) -> str:
         now = validate(final=False)["loss"]
         if math.isclose(was, now, rel_tol=2 * tolerance, abs_tol=tolerance):
             return ""
-        noise = abs(now - validate(final=False)["loss"])
-    is_noise = 10 * noise > abs(now - was)
-    return "" if is_noise else f"the validation loss of step {step} was {was:.5g} and is {now:.5g}"
+        if not math.isclose(now, validate(final=False)["loss"], rel_tol=1e-6):
+            return ""
+    return f"the validation loss of step {step} was {was:.5g} and is {now:.5g}"
 
 
 def _rows_of_last_stage(run: RunFolder, split: str) -> list[Metrics]:
