@@ -254,7 +254,8 @@ class SweepFolder:
             given = override(twin.given, {"train.seed": values["train.seed"]})
             other = self.adopting(dataclasses.replace(twin, given=given), run)
             if edited_files(record, twin.experiment):
-                with contextlib.suppress(RunError):  # Its record sets it apart, and rightly so.
+                with contextlib.suppress(TformerError):  # Its record sets it apart, and rightly so.
+                    other.check()
                     yield from () if other.check_code() else [other]
             elif other.check_code():
                 yield other
