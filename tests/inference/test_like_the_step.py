@@ -23,7 +23,7 @@ from tformer.tasks.objectives import objective_for
 
 IDS = np.random.default_rng(0).integers(0, 3000, (100, 65))
 ROWS = [Encoded(ids[:-1], ids[1:], []) for ids in IDS.tolist()]  # Each fills a row of 64.
-FORWARD = predicting._forward.__wrapped__
+FORWARD = predicting._outputs.jitted
 
 
 def language_model(*step):

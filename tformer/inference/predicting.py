@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from tformer.data.batches import Encoded, lay_out
 from tformer.data.packing.bin_packing import pack
+from tformer.devices.kept import CachedJit
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.ensemble import Member, combined
 from tformer.inference.texts import padded_length
@@ -142,7 +143,6 @@ def joined(predictions: Sequence[Prediction]) -> Prediction:
 
 
 @on_mesh_of_first_argument
-@functools.partial(jax.jit, static_argnames=("head", "tap", "dtype", "implementation"))
 def _forward(
     members: list[Member],
     batch: Mapping[str, Array],
@@ -151,7 +151,24 @@ def _forward(
     dtype: DTypeLike | None,
     implementation: Implementation,
 ) -> tuple[Array, ...]:
-    """The compiled forward pass of every member, followed by `head`."""
+    """`_outputs`, compiled. Its trace is cached on disk, unless code of the user's has a part."""
+    has_own = tap is not no_tap or any(member.config.own_slots for member in members)
+    compiled = _outputs.jitted if has_own else _outputs
+    return compiled(members, batch, head=head, tap=tap, dtype=dtype, implementation=implementation)
+
+
+@functools.partial(
+    CachedJit, describe=lambda *_: "", static_argnames=("head", "tap", "dtype", "implementation")
+)
+def _outputs(
+    members: list[Member],
+    batch: Mapping[str, Array],
+    head: Head,
+    tap: Tap,
+    dtype: DTypeLike | None,
+    implementation: Implementation,
+) -> tuple[Array, ...]:
+    """The forward pass of every member, followed by `head`."""
     batch = jax.tree.map(by_rows, batch)
 
     def vectors(member: Member) -> Array:
