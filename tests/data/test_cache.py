@@ -1,6 +1,7 @@
 import pytest
 
 from tformer import TformerError
+from tformer.data import cache
 from tformer.data.cache import cache_folder, cached_files, cached_json
 
 DAMAGE = {
@@ -62,3 +63,12 @@ def test_a_cache_that_is_full_names_it_too_and_keeps_no_remains(tmp_path):
     with pytest.raises(TformerError, match=f"{tmp_path}.*No space left.*XDG_CACHE_HOME"):
         cached_files("folders", "key", build)
     assert not any(path.is_dir() for path in cache_folder("folders").iterdir())
+
+
+def test_what_an_editor_leaves_beside_a_module_is_not_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_PACKAGE", package := tmp_path / "package")
+    (package / "layers" / ".ipynb_checkpoints").mkdir(parents=True)
+    for name in ["norm.py", "norm copy.py", ".ipynb_checkpoints/norm-checkpoint.py"]:
+        (package / "layers" / name).write_text("x = 1\n")
+    (package / "layers" / ".#norm.py").symlink_to("a lock that points nowhere")
+    assert list(cache.package_digests()) == ["layers/norm.py"]

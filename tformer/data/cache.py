@@ -88,7 +88,9 @@ def package_digests() -> dict[str, str]:
     """
     digests = {}
     for path in sorted(_PACKAGE.rglob("*.py")):
-        if not (name := path.relative_to(_PACKAGE).as_posix()).startswith(_BYSTANDERS):
+        name = path.relative_to(_PACKAGE).as_posix()
+        # An editor's locks and backups have names that cannot be imported.
+        if path.stem.isidentifier() and not name.startswith(_BYSTANDERS):
             is_later = path.stat().st_ctime_ns > tformer._IMPORTED_NS
             digest = _syntax_digest(path.read_text("utf-8"))
             digests[name] = fingerprint(digest, tformer._IMPORTED_NS)[:12] if is_later else digest
