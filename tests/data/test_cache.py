@@ -21,7 +21,7 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_value_is_computed_again(damage):
     cached_json("values", "key", lambda: [777])
-    path = cache_folder("values") / "key.checked.json"
+    [path] = cache_folder("values").iterdir()
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     assert cached_json("values", "key", lambda: [777]) == [777]
     assert cached_json("values", "key", pytest.fail) == [777]
