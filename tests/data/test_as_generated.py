@@ -76,7 +76,7 @@ def task_on(folder, records, **data):
             model=small_config(vocab_size=None, encoder_layers=0, decoder_layers=1),
             data=tformer.DataConfig(dir=str(folder), **names | data),
             tokenizer=tformer.TokenizerConfig(file=str(folder / "tokenizer.json")),
-            train=tformer.TrainConfig(batch_tokens=400, eval_samples=0),
+            train=tformer.TrainConfig(batch_tokens=400, eval_samples=0, precision="float32"),
         )
     )
     examples = []

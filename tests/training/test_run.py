@@ -28,7 +28,10 @@ def test_a_run_learns_and_its_folder_holds_what_the_manual_says(trained):
     assert train[29]["learning_rate"] == pytest.approx(0.01)
     assert 0.9 * 72_000 < train[-1]["tokens"] <= 72_000
     assert {"gradient_norm", "parameter_norm"} < set(train[0])
-    assert results["valid"]["loss"] == min(row["loss"] for row in rows_of(trained, "valid"))
+    best = min(rows_of(trained, "valid"), key=lambda row: row["loss"])
+    assert results["valid"]["step"] == best["step"]
+    # Validation during training has batches of another size, so float32 rounds otherwise.
+    assert results["valid"]["loss"] == pytest.approx(best["loss"], rel=1e-6)
     config = json.loads((trained / "config.json").read_text())
     assert (config["model"]["vocab_size"], config["model"]["d_k"]) == (330, 16)
     assert set(config["fingerprints"]) == {"train", "valid", "test"} and config["versions"]["jax"]
