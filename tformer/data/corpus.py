@@ -311,7 +311,7 @@ def _open(config: DataConfig, split: str, columns: Columns) -> Corpus:
         rows = [tuple(pair[index] for index in indices) for pair in pairs]
         return Corpus(name, fingerprint(rows), lambda: rows)
     if name.startswith("hf:"):
-        hub = HubSplit.parse(name, config).pinned(config)
+        hub = HubSplit.parse(name, config).at_commit(config)
         key = fingerprint(hub.identity(), columns.names, columns.count)
         return Corpus(name, key, lambda: hub.examples(columns), reading=(columns.ignored,))
     return _open_files(config, split, columns)

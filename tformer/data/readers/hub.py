@@ -56,7 +56,7 @@ class HubSplit:
         """NAME[@REVISION], as `data.commits` lists it."""
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
-    def pinned(self, data: DataConfig) -> "HubSplit":
+    def at_commit(self, data: DataConfig) -> "HubSplit":
         """This split at its commit in `data.commits`, or else at the hub's present one."""
         if self.folder or self.is_plain:
             return self
@@ -166,7 +166,7 @@ def commits_of(data: DataConfig) -> tuple[str, ...]:
     names = (name for each in sets for name in names_in(data, each) if name.startswith("hf:"))
     splits = {each.reference: each for each in (HubSplit.parse(name, data) for name in names)}
     return tuple(
-        f"{reference}={split.pinned(data).revision}"
+        f"{reference}={split.at_commit(data).revision}"
         for reference, split in splits.items()
         if not (split.folder or split.is_plain)
     )
