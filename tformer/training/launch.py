@@ -259,9 +259,10 @@ def _record_launch(
             "--optimizer.warmup_steps, now %d, well below --train.steps",
             *(steps, warmup),
         )
-    if saved_steps(run) and has_other_rates(run.record(), start, steps):
+    saved, recorded = saved_steps(run), recorded_run(experiment, run)
+    if saved and has_other_rates(run.record(), start, steps):
         warn_of_new_rate(run, experiment, start)
-    if saved_steps(run) and task.rows_digest:
+    if saved and task.rows_digest:
         warn_of_changed_batches(run, task.rows_digest, task.batch, start)
     write_setup(
         *(run, experiment, task.tokenizer, start, probes, computes_otherwise),
@@ -275,7 +276,7 @@ def _record_launch(
             "rows_per_epoch": task.rows_per_epoch,
         },
         lengths=dataclasses.asdict(task.lengths) if task.lengths != Lengths() else {},
-        has_head=will_have_head(experiment, task, recorded_run(experiment, run)),
-        pooling=starting_pooling(experiment, recorded_run(experiment, run)),
+        has_head=will_have_head(experiment, task, recorded),
+        pooling=starting_pooling(experiment, recorded),
     )
     log.keep_in(run, experiment.origin.launch["command"])

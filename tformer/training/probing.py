@@ -61,9 +61,7 @@ def check_code(run: RunFolder, experiment: Experiment, job: Callable[[], Job]) -
     symptom = in_model = by_first(lambda: model_symptom(record, experiment))
     if "steps" in known and (edited or (has_own and not experiment.origin.is_built_in)):
         symptom = symptom or _schedule_symptom(run, experiment) or _training_symptom(known, job())
-        is_alike = not symptom and known["arithmetic"] == _arithmetic(job())
-        tolerance = _TOLERANCES[known["arithmetic"][0]] if is_alike else _TOLERANCE_ELSEWHERE
-        symptom = symptom or _validation_symptom(job(), tolerance)
+        symptom = symptom or _validation_symptom(job(), _tolerance(known, job()))
     if not symptom:
         if known and edited:
             _log.info("%s has changed, and computes the same for %s", edited, run.path)
@@ -134,10 +132,8 @@ def _unreproduced(known: Probes, job: Job) -> str:
     A task that draws unseeded numbers reproduces none. So a difference counts only if it is far
     larger than that between two tries.
     """
-    found, arithmetic = _training_probes(job), _arithmetic(job)
-    is_alike = known["arithmetic"] == arithmetic
-    of_steps = _TOLERANCES[arithmetic[0]] if is_alike else _TOLERANCE_ELSEWHERE
-    tolerances = {"batch": _TOLERANCES["float32"], "steps": of_steps}
+    found = _training_probes(job)
+    tolerances = {"batch": _TOLERANCES["float32"], "steps": _tolerance(known, job)}
     apart = {name: distance(known[name], found[name]) for name in _SYMPTOMS}
     if differing := [name for name in _SYMPTOMS if apart[name] > tolerances[name]]:
         job.feed.cache_clear()
@@ -194,6 +190,12 @@ def _arithmetic(job: Job) -> list[str]:
     train, device = job.experiment.train, job.mesh.devices.flat[0].device_kind
     others = train.implementation, train.micro_batches, train.remat, job.mesh.axis_sizes, device
     return [compute_dtype(train.precision).name, *map(str, others)]
+
+
+def _tolerance(known: Probes, job: Job) -> float:
+    """How far rounding may move what the job computes from the `known` probes' numbers."""
+    arithmetic = _arithmetic(job)
+    return _TOLERANCES[arithmetic[0]] if known["arithmetic"] == arithmetic else _TOLERANCE_ELSEWHERE
 
 
 def _schedule_symptom(run: RunFolder, experiment: Experiment) -> str:
