@@ -28,6 +28,7 @@ def diagnostics(text: Path, scratch: Path) -> None:
     from tformer.devices.mesh import make_mesh
     from tformer.runs.folder import RunFolder
     from tformer.training.job import Job, make_programs
+    from tformer.training.step import Frozen
 
     keep_freed_memory()
     experiment = tformer.load_experiment("architectures", {"data.dir": str(text.parent)})
@@ -35,12 +36,12 @@ def diagnostics(text: Path, scratch: Path) -> None:
     with jax.set_mesh(mesh := make_mesh(experiment.mesh)):
         programs = make_programs(experiment, task, mesh)
         job = Job(experiment, task, programs, RunFolder(scratch), mesh)
-        state = programs.init(job.keys[0])
+        state, _ = programs.init(job.keys[0])
         for arguments in map(job.inputs, range(1, 31)):
             start = time.perf_counter()
-            jax.block_until_ready(programs.diagnose(state, *arguments, by_layer=True))
+            jax.block_until_ready(programs.diagnose(state, Frozen(), *arguments, by_layer=True))
             between = time.perf_counter()
-            state, _ = jax.block_until_ready(programs.step(state, *arguments))
+            state, _ = jax.block_until_ready(programs.step(state, Frozen(), *arguments))
             seconds.append((between - start, time.perf_counter() - between))
     diagnosis, step = map(statistics.median, zip(*seconds[1:], strict=True))
     print(f"A step takes {step:.3f} s, and its diagnosis {diagnosis / step:.2f} times as long")

@@ -14,7 +14,7 @@ from tformer.tasks.kernel_choice import choose_implementation
 from tformer.tasks.loss import token_loss
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import optimizer_for
-from tformer.training.step import compile_step, init_state
+from tformer.training.step import Frozen, compile_step, init_state
 
 BASE: dict[str, Any] = dict(
     vocab_size=2000,
@@ -53,7 +53,7 @@ class Step:
             "weights": 1.0 * ones,
         }
         self._state = jax.jit(lambda: init_state(init_model(key, config), optimizer, train))()
-        self._inputs = DeviceBatch(jax.device_put(batch), rows), key, 1, 1e-4
+        self._inputs = Frozen(), DeviceBatch(jax.device_put(batch), rows), key, 1, 1e-4
         step: Any = compile_step(loss, optimizer, train).jitted
         self._step = step.lower(self._state, *self._inputs).compile()
         self.megabytes = self._step.memory_analysis().temp_size_in_bytes / 1e6

@@ -45,17 +45,21 @@ def tformer(overrides: dict[str, Any]) -> Callable[[], None]:
     from tformer.tasks.text_task import text_task
     from tformer.training.feeding import Feeder
     from tformer.training.job import make_programs
+    from tformer.training.step import Frozen
 
     keep_freed_memory()
     experiment, key = with_starting_model(_experiment(overrides)), jax.random.key(0)
     task, mesh = text_task(experiment), make_mesh(experiment.mesh)
     programs, feed = make_programs(experiment, task, mesh), Feeder(task.batch, mesh, 1)
-    state, numbers = programs.init(key, starting_params(experiment, mesh)), itertools.count(1)
+    state, base = programs.init(key, starting_params(experiment, mesh))
+    frozen, numbers = Frozen(base=base), itertools.count(1)
 
     def step() -> None:
         nonlocal state
         with jax.set_mesh(mesh):
-            state, _ = programs.step(state, feed(number := next(numbers)), key, number, 1e-4)
+            state, _ = programs.step(
+                state, frozen, feed(number := next(numbers)), key, number, 1e-4
+            )
         jax.block_until_ready(state)
 
     step()

@@ -47,7 +47,7 @@ def launch(name: str, path: Path, with_steps: bool) -> tuple[float, int, float |
     from tformer.devices.mesh import make_mesh
     from tformer.training.feeding import Feeder
     from tformer.training.optimizers import optimizer_for
-    from tformer.training.step import compile_step, init_state
+    from tformer.training.step import Frozen, compile_step, init_state
 
     keep_freed_memory()
     logging.disable()
@@ -70,7 +70,7 @@ def launch(name: str, path: Path, with_steps: bool) -> tuple[float, int, float |
         start = time.perf_counter()
         batch = jax.block_until_ready(feed(number))
         ready = time.perf_counter()
-        state, _ = jax.block_until_ready(step(state, batch, key, number, 1e-4))
+        state, _ = jax.block_until_ready(step(state, Frozen(), batch, key, number, 1e-4))
         shares.append((ready - start) / (time.perf_counter() - ready))
     return seconds, peak, statistics.median(shares)
 

@@ -15,7 +15,7 @@ from tformer.tasks.kernel_choice import choose_implementation
 from tformer.tasks.loss import token_loss
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import optimizer_for
-from tformer.training.step import compile_step
+from tformer.training.step import Frozen, compile_step
 
 
 def abstract_step(experiment, mesh, platform):
@@ -39,9 +39,9 @@ def abstract_step(experiment, mesh, platform):
     batch = dict.fromkeys(names, array(length))
     batch |= {"targets": array(scored), "weights": array(scored, jnp.float32)}
     batch |= {} if config.decoder_layers else {"places": array(scored)}
-    state = with_shardings(
+    state, base = with_shardings(
         abstract_state(experiment, functools.partial(init_model, config=config)), mesh
     )
     key = jax.eval_shape(jax.random.key, 0)
     step = compile_step(loss, optimizer_for(experiment), train).jitted
-    return step, (state, DeviceBatch(batch, rows), key, 1, 0.0)
+    return step, (state, Frozen(base=base), DeviceBatch(batch, rows), key, 1, 0.0)

@@ -5,9 +5,11 @@ from .api.layers import block as block
 from .api.layers import multi_head_attention as multi_head_attention
 from .api.layers import stack as stack
 from .api.model import apply_model as apply_model
+from .api.model import cross_entropy as cross_entropy
 from .api.model import decode_step as decode_step
 from .api.model import hidden_states as hidden_states
 from .api.model import init_cache as init_cache
+from .api.model import logits as logits
 from .config.experiment import Experiment as Experiment
 from .config.experiment import ignores as ignores
 from .config.loading import load_experiment as load_experiment
@@ -38,6 +40,7 @@ from .interop.nnx_modules import NNXMultiHeadAttention as NNXMultiHeadAttention
 from .interop.nnx_modules import NNXStack as NNXStack
 from .layers.block import init_block as init_block
 from .layers.call import Call as Call
+from .layers.experts import apply_experts as apply_experts
 from .layers.linear import merge_lora as merge_lora
 from .layers.masks import causal_mask as causal_mask
 from .layers.masks import segment_mask as segment_mask

@@ -17,12 +17,14 @@ from tformer.errors import ConfigError
 from tformer.kernels.implementation import Implementation
 from tformer.layers.slots import Workload
 from tformer.models.costs import activation_bytes, flops_per_token, inactive_parameters
-from tformer.models.stack import MOST_UNROLLED
+from tformer.models.parameters import count_parameters
+from tformer.models.scanning import MOST_UNROLLED
 from tformer.models.transformer import init_model
 from tformer.tasks.finetuning import with_starting_model
 from tformer.tasks.kernel_choice import choose_implementation
+from tformer.tasks.selection import task_of
+from tformer.tasks.text_data import with_tokenizer_file
 from tformer.tasks.text_task import check_sections, has_flops
-from tformer.training.checks import check_architecture_is_kept
 from tformer.training.job import abstract_state
 from tformer.training.step import TrainState
 
@@ -30,25 +32,32 @@ _CHARACTER_TOKENS = 512  # Bytes, special tokens and an alphabet.
 
 
 def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
-    """What `tformer plan` prints. Of a user's own task, only the parameters can be known."""
+    """What `tformer plan` prints. Of a user's own task, only the weights and FLOPs can be known."""
     if experiment.train.branch_from:
         raise ConfigError("a branch has its parent's model: plan that run's config.json")
-    check_architecture_is_kept(experiment := with_starting_model(experiment))
+    experiment = with_starting_model(with_tokenizer_file(experiment))
     given = experiment.mesh
     data = given.data or max(1, jax.device_count() // (given.fsdp * given.tensor))
     mesh = abstract_mesh((data, given.fsdp, given.tensor))
     if platform not in (None, jax.default_backend()) and experiment.train.precision == "auto":
         precision = "float32" if platform == "cpu" else "bfloat16"
         experiment = with_values(experiment, {"train.precision": precision})
-    if experiment.task:
-        state = abstract_state(experiment, experiment.task(experiment).init)
-    else:
+    task = task_of(experiment) if experiment.task else None
+    if task and task.tokenizer:
+        experiment = with_derived_fields(experiment, task.tokenizer.vocab_size)
+    elif not task:
         experiment = with_vocab_size(experiment)
-        state = abstract_state(experiment, functools.partial(init_model, config=experiment.model))
-    weights = bytes_per_device((state.params, state.base), mesh)
-    memory = {"weights": weights, "optimizer": bytes_per_device(state, mesh) - weights}
-    active = state.size - inactive_parameters(experiment.model)
-    found: dict[str, Any] = {"parameters": state.size, "active_parameters": active}
+    init = task.init if task else functools.partial(init_model, config=experiment.model)
+    state, base = abstract_state(experiment, init)
+    memory = {"weights": bytes_per_device((state.params, base), mesh)}
+    memory["optimizer"] = bytes_per_device((state.optimizer, state.average), mesh)
+    if task and task.frozen is not None:
+        memory["frozen"] = bytes_per_device(task.frozen, mesh)
+    size = count_parameters((state.params, base))
+    active = size - inactive_parameters(experiment.model)
+    found: dict[str, Any] = {"parameters": size, "active_parameters": active}
+    if task and task.flops_per_token:
+        found["flops_per_token"] = task.flops_per_token
     found |= {"devices": mesh.size, "mesh": dict(mesh.shape)}
     if not experiment.task:
         config, train = experiment.model, experiment.train
@@ -84,7 +93,7 @@ def _step_memory(
         return {"gradients": gradients}
     # Where the tuned path's blocks are unrolled, XLA recomputes a quarter of the activations. With
     # bfloat16 it keeps others in float32, which cancels that saving. Both conditions below follow
-    # those by which `models/stack.py` unrolls or scans.
+    # those by which `models/scanning.py` unrolls or scans.
     is_shallow = max(config.encoder_layers, config.decoder_layers) <= MOST_UNROLLED
     if path != "plain" and is_shallow and not train.remat and fsdp == 1 and width == 4:
         kept *= 0.75

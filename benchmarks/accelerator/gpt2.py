@@ -61,7 +61,7 @@ def tformer_step(config: ModelConfig, tokens: np.ndarray, machine: Machine) -> S
     from tformer.tasks.loss import token_loss
     from tformer.training.feeding import DeviceBatch
     from tformer.training.optimizers import optimizer_for
-    from tformer.training.step import compile_step, init_state
+    from tformer.training.step import Frozen, compile_step, init_state
 
     keep_freed_memory()
     experiment = Experiment(model=config, data=DataConfig(max_length=tokens.shape[1]))
@@ -77,7 +77,7 @@ def tformer_step(config: ModelConfig, tokens: np.ndarray, machine: Machine) -> S
     def repeat(count: int) -> None:
         nonlocal state
         for _ in range(count):
-            state, _ = step(state, fed, key, next(numbers), 1e-4)
+            state, _ = step(state, Frozen(), fed, key, next(numbers), 1e-4)
         jax.block_until_ready(state)
 
     return Step(seconds_each(repeat, 2), peak_bytes(), f"{dtype}, {path}")

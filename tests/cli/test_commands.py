@@ -33,7 +33,7 @@ from tformer.config.experiment import specs
         ("--checkpoint=./nowhere translate", "not a run folder"),
         ("--train.steps", "Missing value"),
         ("--workdir=", "--workdir needs a value"),
-        ("--experiment=numbres", "multi30k_tokenized, numbers"),
+        ("--experiment=numbres", "multi_token, numbers"),
         ("--experiment=missing.py", "missing.py does not exist"),
         ("--experiment=multi30k --data.dir=nowhere", "nowhere/raw/train.en"),
         ("--mesh.fsdp=7", "use --mesh.data="),
@@ -55,7 +55,7 @@ from tformer.config.experiment import specs
         ("trnaslate", "did you mean translate"),
         ("translate", "--checkpoint needs a value"),
         ("translate --checkpoint=./nowhere", "not a run folder"),
-        ("translate --checkpoint=x --model.d_ff=8", "Unknown command line flag 'model.d_ff'"),
+        ("translate --checkpoint=x --train.seed=8", "Unknown command line flag 'train.seed'"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(cli, tmp_path, monkeypatch, argv, message):

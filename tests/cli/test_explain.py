@@ -37,7 +37,7 @@ def test_a_long_sentence_is_refused_until_the_layers_are_few(letters):
     with pytest.raises(tformer.InputError, match="129 tokens.* 128, or 256 if --layers"):
         model.explain("a" * 128)
     shown = data_of(model.explain("a" * 128, layers=[4, 0]).html)["attentions"]
-    assert [each["layer"] for each in shown] == [0, 4]
+    assert [each["layer"] for each in shown] == ["0", "4"]
     with pytest.raises(tformer.InputError, match="only an encoder-decoder"):
         sample("gpt2", letters).explain("a", target="b")
 

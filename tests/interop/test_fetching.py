@@ -6,7 +6,8 @@ import shutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.helpers import LAUNCH, assert_trees_close, run
+import tformer
+from tests.helpers import LAUNCH, assert_trees_close, run, tiny_experiment
 from tests.servers import COMMIT, HubHandler, serving
 
 
@@ -83,3 +84,9 @@ def test_offline_a_cached_model_opens_and_another_gets_one_line(folder, tmp_path
     assert (tmp_path / "tiny" / "model.safetensors").exists(), found.stderr
     assert absent.returncode == 1 and absent.stderr.count("\n") == 1
     assert "someone/huge is no folder here, is not in the Hugging Face cache" in absent.stderr
+
+
+@pytest.mark.hub
+def test_a_hub_id_names_a_tokenizer(corpus_dir):
+    experiment = tiny_experiment(corpus_dir, {"tokenizer.file": "openai-community/gpt2"})
+    assert tformer.text_task(experiment).tokenizer.encode("Hello world") == [15496, 995]

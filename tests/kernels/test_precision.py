@@ -10,7 +10,7 @@ import tformer
 from tformer.config.sections import TrainConfig
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import optimizer_for
-from tformer.training.step import compile_step, init_state
+from tformer.training.step import Frozen, compile_step, init_state
 
 SIZE = {"vocab_size": 11, "d_model": 8, "d_ff": 8, "num_heads": 2, "decoder_layers": 1}
 TOKENS = jnp.ones((2, 4), jnp.int32)
@@ -56,5 +56,5 @@ def test_a_step_in_float32_covers_a_users_own_products_and_the_optimizer(precisi
     train, muon = TrainConfig(precision=precision), tformer.OptimizerConfig(name="muon")
     optimizer = optimizer_for(tformer.Experiment(optimizer=muon))
     state = init_state({"kernel": jnp.ones((4, 4))}, optimizer, train)
-    arguments = state, DeviceBatch({"x": jnp.ones((2, 4))}, 2), jax.random.key(0), 1, 0.1
+    arguments = state, Frozen(), DeviceBatch({"x": jnp.ones((2, 4))}, 2), jax.random.key(0), 1, 0.1
     assert precisions(compile_step(loss, optimizer, train).jitted, *arguments) == {wanted}

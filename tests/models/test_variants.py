@@ -19,6 +19,7 @@ from tformer.layers.feed_forward import ACTIVATIONS, dense, init_dense
 from tformer.layers.norm import NORMS
 from tformer.layers.positions import POSITIONS, rotate
 from tformer.layers.sequence import for_sequence
+from tformer.models.stack import STACKS
 
 # Between them, these few have every built-in layer and activation, which a test below checks.
 VARIANTS = [
@@ -32,7 +33,7 @@ VARIANTS = [
     dict(positions="none", attention_bias="qkv", logit_cap=2.0, zero_init_outputs=True),
 ]
 TABLES = dict(
-    zip(SLOTS, [BLOCKS, MIXERS, ATTENTIONS, FEED_FORWARDS, NORMS, POSITIONS], strict=True)
+    zip(SLOTS, [STACKS, BLOCKS, MIXERS, ATTENTIONS, FEED_FORWARDS, NORMS, POSITIONS], strict=True)
 )
 ONE_LAYER = dict(encoder_layers=1, decoder_layers=1)
 

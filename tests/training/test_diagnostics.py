@@ -72,7 +72,7 @@ def test_they_are_computed_only_at_steps_that_log_and_never_when_off(tmp_path, m
     steps, real = [], job.diagnose
 
     def counted(*arguments, by_layer):
-        jax.debug.callback(lambda step: steps.append(int(step)), arguments[6])
+        jax.debug.callback(lambda step: steps.append(int(step)), arguments[7])
         return real(*arguments, by_layer=by_layer)
 
     monkeypatch.setattr(job, "diagnose", counted)

@@ -39,7 +39,7 @@ def test_a_run_starts_from_another_keeps_frozen_parts_and_resumes_without_it(
 @pytest.mark.parametrize(
     "flag, message",
     [
-        ("--model.d_model=8", "model.d_model comes from train.init_from"),
+        ("--model.d_model=8", "weights do not fit this model.d_model"),
         (
             "--tokenizer.vocab_size=999",
             "vocab_size would do nothing, because the tokenizer comes from train.init_from",
@@ -56,7 +56,7 @@ def test_what_cannot_hold_is_refused_before_a_folder_exists(cli, trained, tmp_pa
 
 def test_python_refuses_an_override_that_the_starting_model_would_replace(trained, tmp_path):
     changes = {"train.init_from": str(trained), "model.d_model": 8, "train.steps": 1}
-    with pytest.raises(tformer.ConfigError, match="model.d_model comes from train.init_from"):
+    with pytest.raises(tformer.ConfigError, match="weights do not fit this model.d_model"):
         tformer.train(tformer.load_experiment(trained / "config.json", changes), tmp_path)
 
 

@@ -15,7 +15,7 @@ from tformer.data.batches import lay_out
 from tformer.tasks.loss import token_loss
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import optimizer_for
-from tformer.training.step import compile_step, init_state, mean_gradient
+from tformer.training.step import Frozen, compile_step, init_state, mean_gradient
 
 CONFIG = small_config(encoder_layers=1, decoder_layers=1, attention_dropout=0.1)
 PARAMS = random_params(tformer.init_model, CONFIG)
@@ -71,13 +71,15 @@ def test_the_average_is_the_decay_weighted_mean_and_the_norms_are_right():
     step = compile_step(quadratic, optimizer, train)
     for number in range(1, 6):
         before, old = np.array(state.params["kernel"]), state
-        state, metrics = step(state, DeviceBatch({"weight": np.ones(2)}, 2), KEY, number, 0.1)
+        state, metrics = step(
+            state, Frozen(), DeviceBatch({"weight": np.ones(2)}, 2), KEY, number, 0.1
+        )
         history.append(np.array(state.params["kernel"]))
         assert old.params["kernel"].is_deleted()
         assert float(metrics["gradient_norm"]) == pytest.approx(np.linalg.norm(before))
         assert float(metrics["parameter_norm"]) == pytest.approx(np.linalg.norm(history[-1]))
     expected = np.average(history, 0, 0.8 ** np.arange(5)[::-1])
-    assert_trees_close(state.weights["kernel"], expected, 1e-6)
+    assert_trees_close(state.average["kernel"], expected, 1e-6)
 
 
 def test_the_default_schedule_is_the_papers_formula():

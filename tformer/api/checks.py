@@ -6,14 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from tformer.config.model import ModelConfig
 from tformer.errors import InputError
+from tformer.layers.buffers import Tally
 from tformer.layers.linear import LowRank, Params
 from tformer.layers.sequence import count_positions
 from tformer.models.parameters import block_shapes, by_path, parameter_shapes
-from tformer.models.pattern import Blocks
+from tformer.models.pattern import BlockParams
 from tformer.models.tokens import Tokens
 
 
@@ -44,6 +46,14 @@ def checked_vectors(config: ModelConfig, name: str, x: Array, dtype: Any = None)
     if x.ndim < 2 or x.shape[-1] != config.d_model:
         raise InputError(f"{name} must be [..., length, {config.d_model}], not {x.shape}")
     return x.astype(dtype or jnp.result_type(x, float))
+
+
+def checked_hidden(config: ModelConfig, hidden: Array) -> Array:
+    """`hidden` as floats of shape [..., d_model]."""
+    hidden = jnp.asarray(hidden)
+    if hidden.shape[-1:] != (config.d_model,):
+        raise InputError(f"hidden must be [..., {config.d_model}], not {hidden.shape}")
+    return hidden.astype(jnp.result_type(hidden, float))
 
 
 def checked_segment_ids(name: str, vectors: Array, ids: Array | None) -> Array | None:
@@ -171,7 +181,7 @@ def check_table_of_positions(config: ModelConfig, name: str, tokens: Tokens) -> 
     check_range(positions, config.max_positions, f"{name} has position", "model.max_positions")
 
 
-def check_range(values: Array, limit: int, subject: str, field: str) -> None:
+def check_range(values: ArrayLike, limit: int, subject: str, field: str) -> None:
     """Refuses a value below 0, or from `limit` on, unless the values are traced."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
         return
@@ -190,15 +200,15 @@ def check_parameters(params: Params, config: ModelConfig) -> None:
 
 def check_blocks(blocks: Params, config: ModelConfig) -> None:
     """`check_parameters` for the blocks of a lone stack, which may have any depth."""
-    depth = max(1, Blocks.of(blocks, config).depth)
+    depth = max(1, BlockParams.of(blocks, config).depth)
     _check_shapes(blocks, block_shapes(config, depth, "cross_attention" in blocks))
 
 
 def _check_shapes(params: Params, expected: dict[str, tuple[int, ...]]) -> None:
-    def is_adapter(node: Any) -> bool:
-        return isinstance(node, LowRank)
+    def is_added(node: Any) -> bool:
+        return isinstance(node, LowRank | Tally)
 
-    plain = jax.tree.map(lambda x: None if is_adapter(x) else x, params, is_leaf=is_adapter)
+    plain = jax.tree.map(lambda x: None if is_added(x) else x, params, is_leaf=is_added)
     found = {path: leaf.shape for path, leaf in by_path(plain).items()}
     for path in sorted(expected.keys() | found.keys()):
         if expected.get(path) != found.get(path):

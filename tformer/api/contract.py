@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from tformer.api.model import apply_model, init_cache
 from tformer.config.model import Layer, ModelConfig
-from tformer.errors import ConfigError, one_line
+from tformer.errors import ConfigError, InputError, one_line
 from tformer.kernels.implementation import full_precision
 from tformer.layers.cache import Cache
 from tformer.layers.call import Aux
@@ -25,7 +25,7 @@ from tformer.models.transformer import init_model
 
 CAUSALITY = "a later token (causality)"
 
-_VOCAB_SIZE, _LENGTH, _LONG = 29, 8, 256
+_VOCAB_SIZE, _LENGTH, _DECODED, _LONG = 29, 8, 140, 256
 _EXTRA = 4  # Places of padding, or of other sequences.
 _STARTS = {"padding before": _EXTRA, "padding after": 0, "packing": _EXTRA // 2}
 _TOLERANCE = 1e-4  # Of the largest value.
@@ -42,8 +42,8 @@ def check_contract(config: ModelConfig, *, side_input: Any = None) -> None:
     - Gradients are finite, even beside a row of nothing but padding, and the same under `remat`,
       added losses included. Forward mode agrees with them, and second derivatives are finite.
 
-    The stacks are cut or lengthened to hold each block of `model.pattern`. `side_input` is that
-    of one example, for layers that read one.
+    The stacks are cut or lengthened to hold each block of `model.pattern`, unless `model.stack` is
+    your own. `side_input` is that of one example, for layers that read one.
 
     >>> sizes = dict(d_model=16, d_ff=32, num_heads=2, encoder_layers=0, decoder_layers=1)
     >>> tformer.check_contract(tformer.ModelConfig(**sizes, window=4))
@@ -56,9 +56,21 @@ def check_contract(config: ModelConfig, *, side_input: Any = None) -> None:
 
 
 def quick_faults(config: ModelConfig) -> list[str]:
-    """The cheap part of the contract, which needs no derivative and no beams."""
+    """The cheap part of the contract, which needs no derivative and no decoding."""
+    return _quick_faults(dataclasses.replace(config, vocab_size=None))
+
+
+@functools.lru_cache(maxsize=16)
+def _quick_faults(config: ModelConfig) -> list[str]:
     with jax.default_matmul_precision("highest"):
         return _Probe.of(config, None).logit_faults(whole=False)
+
+
+@functools.lru_cache(maxsize=16)
+def decoding_fault(config: ModelConfig) -> str:
+    """A phrase on how decoding with the cache differs from the full pass, or "" if it does not."""
+    with jax.default_matmul_precision("highest"), jax.set_mesh(None):
+        return _Probe.of(config, None).decoding_fault()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +89,8 @@ class _Probe:
         """The probe for a config: two blocks deep where the model has several, or one period."""
 
         def depth(layers: int) -> int:
+            if config.own_layer("stack"):  # It may name any block.
+                return layers
             return layers and max(min(layers, 2), len(config.pattern))
 
         depths = {
@@ -110,6 +124,21 @@ class _Probe:
             if not error <= _TOLERANCE * np.abs(alone).max()
         ]
 
+    def decoding_fault(self) -> str:
+        """What is wrong with decoding a long sequence, beside another beam."""
+        random = np.random.RandomState(0)
+        tokens = random.randint(1, _VOCAB_SIZE, within_positions(self.config, _DECODED))
+        long = dataclasses.replace(self, tokens=tokens)
+        [alone], _ = _compiled(
+            lambda x: long._apply(x, tokens[None], self._sources(1)), self.params
+        )
+        try:
+            error = np.abs(_compiled(lambda x: long._decoded(x, 2), self.params) - alone).max()
+        except (TypeError, ValueError) as failure:
+            return f"cached decoding fails ({one_line(failure)})"
+        is_same = error <= _TOLERANCE * np.abs(alone).max()
+        return "" if is_same else f"cached decoding changes a logit by {error:.2g}"
+
     def derivative_faults(self) -> list[str]:
         """What is wrong with the derivatives of all the rows' logits and added losses."""
         gradient = _compiled(jax.grad(self._total), self.params)
@@ -128,7 +157,7 @@ class _Probe:
             slope, second = _compiled(
                 along_gradient, self.params, optax.tree.scale(1 / size, gradient)
             )
-        except (TypeError, NotImplementedError) as error:
+        except (TypeError, InputError, NotImplementedError) as error:
             return [*faults, f"forward mode fails ({one_line(error)})"]
         if not abs(slope - size) <= 10 * _TOLERANCE * size:
             faults.append("forward mode disagrees with the gradients")
@@ -145,8 +174,8 @@ class _Probe:
             is_kept = np.tri(length - 1, length, dtype=bool)  # Each row has another ending.
             logits, _ = self._apply(params, self.tokens * is_kept, self._sources(length - 1))
             found[CAUSALITY] = jnp.where(is_kept[..., None], logits, alone)
-            found["cached decoding"] = self._decoded(params, 1)
         if self.config.decoder_layers and whole:
+            found["cached decoding"] = self._decoded(params, 1)
             found["another beam"] = self._decoded(params, 2)
             found["padding between decoding steps"] = self._decoded(params, 1, padding=1)
         return alone, found

@@ -17,6 +17,7 @@ from tformer.layers import block as paper_block
 from tformer.layers import multi_head as paper_multi_head
 from tformer.layers.call import Call
 from tformer.layers.linear import Params
+from tformer.layers.masks import MASK_SHAPES
 from tformer.layers.positions import init_positions
 from tformer.layers.sequence import encode_positions, for_sequence, position_parts
 from tformer.layers.taps import Tap, no_tap
@@ -221,6 +222,12 @@ def _checked_scores(query: Any, key: Any, mask: Any, scale: Any, bias: Any) -> t
             f"query and key must be [..., length, d_k] with one d_k, not {query.shape}, {key.shape}"
         )
     mask = None if mask is None else checks.checked_mask(mask, query.shape[-2], key.shape[-2])
+    if mask is not None:
+        pairs = zip(mask.shape[-3::-1], query.shape[-3::-1], strict=False)
+        if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+            raise InputError(
+                f"a mask of {mask.shape} fits no queries of {query.shape}. {MASK_SHAPES}"
+            )
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     return query, key, mask, scale, None if bias is None else jnp.asarray(bias)
 
@@ -254,7 +261,9 @@ def _checked_call(
         memory_segment_ids = checks.checked_segment_ids("memory", memory, memory_segment_ids)
     lengths = x.shape[-2], (memory if cross and memory is not None else x).shape[-2]
     if mask is not None and (shape := jnp.asarray(mask).shape)[: -x.ndim]:
-        raise InputError(f"mask must be [..., queries, keys] with no axis for heads, not {shape}")
+        raise InputError(
+            f"mask must be [..., queries, keys] with no axis for heads, not {shape}. {MASK_SHAPES}"
+        )
     mask = None if mask is None else checks.checked_mask(mask, *lengths)
     bias = None if bias is None else checks.checked_bias(config, bias, *lengths)
     own_axes = (x, 2), (memory, 2), (segment_ids, 1), (memory_segment_ids, 1), (mask, 2), (bias, 3)

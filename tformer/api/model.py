@@ -14,6 +14,7 @@ from tformer.errors import InputError
 from tformer.kernels.implementation import Implementation
 from tformer.layers.cache import Cache
 from tformer.layers.call import Call
+from tformer.layers.embedding import summed_cross_entropy, to_logits
 from tformer.layers.linear import Params
 from tformer.layers.taps import Tap, no_tap
 from tformer.models import decoder, transformer
@@ -119,6 +120,55 @@ def hidden_states(
     dtype = transformer.parameter_dtype(params)
     x = transformer.hidden_states(params, config, inputs, checked_source, call, dtype)
     return (x, call.aux) if return_aux else x
+
+
+def logits(
+    params: Params, config: ModelConfig, hidden: Float[Array, "... d_model"]
+) -> Float[Array, "... vocab_size"]:
+    """The model's output layer on any vectors, with µP's scale, the bias and the cap, in float32.
+
+    `apply_model` is `logits` of `hidden_states`.
+
+    >>> config = tformer.ModelConfig(vocab_size=100, d_model=16, d_ff=32, num_heads=2)
+    >>> params = tformer.init_model(jax.random.key(0), config)
+    >>> tformer.logits(params, config, jnp.ones((3, 16))).shape
+    (3, 100)
+    """
+    return to_logits(params["embedding"], config, checks.checked_hidden(config, hidden))
+
+
+def cross_entropy(
+    params: Params,
+    config: ModelConfig,
+    hidden: Float[Array, "... d_model"],
+    targets: Int[Array, "..."],
+    weights: Float[Array, "..."],
+    *,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    implementation: Implementation = "plain",
+) -> Float[Array, ""]:
+    """The sum over tokens of weight · cross-entropy, between `hidden`'s logits and `targets`.
+
+    With `implementation="tuned"` it goes in chunks, as in training, so that the logits never exist
+    whole. That has first derivatives in reverse mode only. No gradient flows into the `weights`.
+
+    >>> config = tformer.ModelConfig(vocab_size=100, d_model=16, d_ff=32, num_heads=2)
+    >>> params = tformer.init_model(jax.random.key(0), config)
+    >>> total = tformer.cross_entropy(params, config, jnp.zeros((1, 16)), [7], [1.0])
+    >>> round(float(jnp.exp(total)))  # It is the perplexity of a guess.
+    100
+    """
+    hidden, table = checks.checked_hidden(config, hidden), params["embedding"]["tokens"]
+    checks.check_range(targets, len(table), "targets has id", "model.vocab_size")
+    targets, weights = jnp.asarray(targets), jnp.asarray(weights, float)
+    if not targets.shape == weights.shape == hidden.shape[:-1]:
+        raise InputError(
+            f"targets and weights must both be {hidden.shape[:-1]}, one for each vector, "
+            f"not {targets.shape} and {weights.shape}"
+        )
+    scored = hidden, targets, weights, label_smoothing, z_loss, implementation
+    return summed_cross_entropy(params["embedding"], config, *scored)
 
 
 def init_cache(

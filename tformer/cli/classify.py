@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tformer.cli.arrivals import in_parts
-from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
+from tformer.cli.flags import MODEL_FIELDS, PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.inputs import READING_FIELDS, input_rows
 from tformer.cli.opening import open_model
 from tformer.cli.output import json_line, open_output
@@ -25,7 +25,7 @@ OPTIONS = PREDICTING_OPTIONS | {
     ),
     "output": Option("The file to write; - is stdout.", "-"),
 }
-FIELDS = (*READING_FIELDS, "data.target", "model.labels", "mesh.")
+FIELDS = (*READING_FIELDS, "data.target", "mesh.", *MODEL_FIELDS)
 
 
 def run(arguments: Arguments) -> None:

@@ -1,7 +1,7 @@
 """Prints an embedding vector for each text, as JSON Lines."""
 
 from tformer.cli.arrivals import in_parts
-from tformer.cli.flags import DTYPE_OPTION, MODEL_OPTIONS, Arguments, Option
+from tformer.cli.flags import DTYPE_OPTION, MODEL_FIELDS, MODEL_OPTIONS, Arguments, Option
 from tformer.cli.inputs import READING_FIELDS, input_rows
 from tformer.cli.opening import open_model
 from tformer.cli.output import open_output
@@ -16,7 +16,7 @@ OPTIONS = (
         "output": Option("The file to write; - is stdout.", "-"),
     }
 )
-FIELDS = (*READING_FIELDS, "mesh.")
+FIELDS = (*READING_FIELDS, "mesh.", *MODEL_FIELDS)
 
 
 def run(arguments: Arguments) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from tformer.cli import cluster
-from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
+from tformer.cli.flags import MODEL_FIELDS, PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import show
 from tformer.config.experiment import Experiment, has_role, with_origin, with_values
@@ -29,7 +29,7 @@ OPTIONS = (
     }
     | cluster.OPTIONS
 )
-FIELDS = ("data.", "decode.", "mesh.", "options.", "model.labels")
+FIELDS = ("data.", "decode.", "mesh.", *MODEL_FIELDS)
 
 
 def run(arguments: Arguments) -> None:
@@ -44,7 +44,8 @@ def run(arguments: Arguments) -> None:
         metrics = _on_text(arguments, model, experiment, run)
     from tformer.runs.folder import without_texts
 
-    show(json.dumps(without_texts(metrics), indent=2))
+    changes = {x: y for x, y in arguments.overrides.items() if x.startswith(MODEL_FIELDS)}
+    show(json.dumps(({"overrides": changes} if changes else {}) | without_texts(metrics), indent=2))
 
 
 def _on_text(

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tformer.cli.flags import MODEL_OPTIONS, Arguments, Option
+from tformer.cli.flags import MODEL_FIELDS, MODEL_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import is_stream, open_output, show
 from tformer.data.writing import check_replaceable
@@ -25,7 +25,7 @@ OPTIONS = MODEL_OPTIONS | {
     "layers": Option("The layers whose attention to show, such as 0,5,11. Unset: all."),
     "output": Option("The HTML file to write; - is stdout.", "page.html"),
 }
-FIELDS = ("decode.", "data.prefix")
+FIELDS = ("decode.", "data.prefix", *MODEL_FIELDS)
 
 
 def run(arguments: Arguments) -> None:

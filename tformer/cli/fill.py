@@ -1,6 +1,6 @@
 """Prints a masked language model's most probable tokens for each [MASK] in a text."""
 
-from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
+from tformer.cli.flags import MODEL_FIELDS, PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import candidate_table, open_output
 
@@ -8,7 +8,7 @@ OPTIONS = PREDICTING_OPTIONS | {
     "text": Option("A text with [MASK] for each missing token.", required=True, once=True),
     "top": Option("Candidates to show for each [MASK].", 5, at_least=1),
 }
-FIELDS = ("mesh.",)
+FIELDS = ("mesh.", *MODEL_FIELDS)
 
 
 def run(arguments: Arguments) -> None:

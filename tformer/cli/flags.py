@@ -75,6 +75,7 @@ MODEL_OPTIONS = {
     ),
     "experiment": Option("The experiment's name or file, if the run used its own layer or task."),
 }
+MODEL_FIELDS = ("model.", "options.", "data.context")  # Trained weights can run under others.
 DTYPE_OPTION = {
     "dtype": Option(
         "The dtype of the weights: float32, or bfloat16 for half the memory. Unset: float32."

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
+from tformer.cli.flags import MODEL_FIELDS, PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.opening import open_model
 from tformer.cli.output import candidate_table, json_line, open_output
 from tformer.errors import ConfigError
@@ -19,7 +19,7 @@ OPTIONS = PREDICTING_OPTIONS | {
         at_least=1,
     ),
 }
-FIELDS = ("decode.", "mesh.")
+FIELDS = ("decode.", "mesh.", *MODEL_FIELDS)
 
 _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
 

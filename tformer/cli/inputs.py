@@ -5,8 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from tformer.cli.flags import Arguments
-from tformer.cli.opening import check_not_read
-from tformer.config.experiment import Experiment, override
+from tformer.cli.opening import check_not_read, typed_data
 from tformer.config.sections import DataConfig
 from tformer.data.normalizing import is_blank
 from tformer.data.readers.columns import Example
@@ -26,7 +25,7 @@ def input_rows(arguments: Arguments, column: str, second: str | None = None) -> 
     from tformer.data.readers import locate
 
     # Only the flags count: the training files' format and encoding say nothing about the input's.
-    name, typed = arguments.options["input"], override(Experiment(), arguments.overrides).data
+    name, typed = arguments.options["input"], typed_data(arguments)
     data: DataConfig = dataclasses.replace(
         typed, test=name, source=column, target=second or "", documents="lines"
     )

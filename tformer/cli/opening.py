@@ -13,7 +13,8 @@ from tformer.cli.paths import resolve_data_paths
 from tformer.cli.process import set_up_jax
 from tformer.config.experiment import Experiment, has_role, override
 from tformer.config.fields import Role
-from tformer.errors import ConfigError, InputError
+from tformer.config.sections import DataConfig
+from tformer.errors import InputError
 
 if TYPE_CHECKING:
     from tformer.inference.model import Model
@@ -35,14 +36,10 @@ def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
         _check_output(arguments, opened, others.values())
     ran = _as_one_source(opened.experiment, arguments.overrides)
     overrides = resolve_data_paths(arguments.overrides, ran.data, always=True)
-    if len(labels := overrides.get("model.labels", ran.model.labels)) != len(ran.model.labels):
-        count = len(ran.model.labels)
-        raise ConfigError(
-            f"--model.labels renames the model's {count} labels, and has {len(labels)}"
-        )
     decode = searching_as_asked(ran.decode, overrides)
-    experiment = dataclasses.replace(override(ran, overrides), decode=decode)
-    model = model_with(opened, experiment, options.get("dtype"), others)
+    changed = dataclasses.replace(opened, experiment=ran).changed(overrides, arguments.experiment)
+    experiment = dataclasses.replace(changed, decode=decode)
+    model = model_with(opened, experiment, arguments.experiment, options.get("dtype"), others)
     return model, dataclasses.replace(opened, experiment=experiment)
 
 
@@ -95,4 +92,10 @@ def _identity(name: str, stream: TextIO) -> tuple[int, int] | None:
 
 def input_encoding(arguments: Arguments) -> str:
     """The input's encoding: `--data.encoding` or UTF-8, whatever the training files had."""
-    return override(Experiment(), arguments.overrides).data.encoding
+    return typed_data(arguments).encoding
+
+
+def typed_data(arguments: Arguments) -> DataConfig:
+    """The defaults with the command line's `--data.*`, and nothing of the run's own values."""
+    flags = {name: x for name, x in arguments.overrides.items() if name.startswith("data.")}
+    return override(Experiment(), flags).data

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from tformer.cli.arrivals import in_parts
-from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
+from tformer.cli.flags import MODEL_FIELDS, PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.inputs import tabbed_pairs
 from tformer.cli.opening import input_encoding, open_model
 from tformer.cli.output import open_output
@@ -27,7 +27,7 @@ OPTIONS = PREDICTING_OPTIONS | {
     ),
     "output": Option("The file to write; - is stdout.", "-"),
 }
-FIELDS = ("data.encoding", "data.prefix", "mesh.")
+FIELDS = ("data.encoding", "data.prefix", "mesh.", *MODEL_FIELDS)
 
 
 def run(arguments: Arguments) -> None:

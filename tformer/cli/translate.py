@@ -1,7 +1,7 @@
 """Translates with an encoder-decoder, and writes one line for each line that it reads."""
 
 from tformer.cli.arrivals import in_parts
-from tformer.cli.flags import PREDICTING_OPTIONS, Arguments, Option
+from tformer.cli.flags import MODEL_FIELDS, PREDICTING_OPTIONS, Arguments, Option
 from tformer.cli.inputs import READING_FIELDS, input_rows
 from tformer.cli.opening import open_model
 from tformer.cli.output import json_line, open_output
@@ -14,7 +14,7 @@ OPTIONS = PREDICTING_OPTIONS | {
     ),
     "output": Option("The file to write; - is stdout.", "-"),
 }
-FIELDS = ("decode.", "mesh.", "data.prefix", *READING_FIELDS)
+FIELDS = ("decode.", "mesh.", "data.prefix", *READING_FIELDS, *MODEL_FIELDS)
 
 
 def run(arguments: Arguments) -> None:

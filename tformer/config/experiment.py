@@ -31,6 +31,13 @@ SECTIONS: dict[str, Any] = {
         MeshConfig,
     )
 }
+# The parts of a user's own code that a run records beside its layers, each with its field.
+OWN_FUNCTIONS = {
+    "task": "task",
+    "optimizer": "make_optimizer",
+    "eval_params": "eval_params",
+    "schedule": "schedule",
+}
 Function = TypeVar("Function", bound=Callable)
 
 _ROLES = {
@@ -107,10 +114,13 @@ class Experiment:
     """All that decides a run. Each field of each section is a flag, `--section.field`.
 
     The rest is optional code of your own:
-    - `options`: an instance of a dataclass, whose fields become the flags `--options.field`.
+    - `options`: an instance of a dataclass, whose fields become the flags `--options.field`. Layers
+      read them as `config.options`.
     - `task(experiment)` returns a `Task`, in place of `text_task`.
     - `make_optimizer(experiment, learning_rate)` returns an optax transformation. The rate is the
       schedule's at each step, and is traced. It may wrap `built_in_optimizer`.
+    - `eval_params(params, optimizer_state)` returns the weights to score and to load, if those are
+      not the ones that are trained. Schedule-free optimizers from optax need none.
     - `schedule(experiment, step)` returns the learning rate of a step, counted from 1.
     - `measure(params, gradient, update, batch)` returns a dict of scalars for the `train` rows. It
       is traced, and runs only at steps that log.
@@ -130,6 +140,7 @@ class Experiment:
     options: Any = None
     task: Callable[["Experiment"], Any] | None = None
     make_optimizer: Callable[["Experiment", Any], Any] | None = None
+    eval_params: Callable[[Any, Any], Any] | None = None
     schedule: Callable[["Experiment", int], Any] | None = None
     measure: Callable[[Any, Any, Any, Any], Mapping[str, Any]] | None = None
     on_metrics: Callable[[dict[str, Any]], object] | None = None
@@ -140,7 +151,9 @@ class Experiment:
         for name, section in SECTIONS.items():
             if not isinstance(getattr(self, name), section):
                 raise ConfigError(f"an experiment's {name} must be a {section.__name__}")
-        for name in ("task", "make_optimizer", "schedule", "measure", "on_metrics"):
+        if self.options is None:  # They may have been given to the model.
+            object.__setattr__(self, "options", self.model.options)
+        for name in ("task", "make_optimizer", "eval_params", "schedule", "measure", "on_metrics"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise ConfigError(f"an experiment's {name} must be a function")
         if not isinstance(self.sweeps, Mapping):
@@ -151,6 +164,7 @@ class Experiment:
             options: Any = self.options
             cleaned = dataclasses.replace(options, **cleaned_values(options, "options"))
             object.__setattr__(self, "options", cleaned)
+            object.__setattr__(self, "model", dataclasses.replace(self.model, options=cleaned))
 
 
 def ignores(*patterns: str) -> Callable[[Function], Function]:
@@ -172,18 +186,19 @@ def ignores(*patterns: str) -> Callable[[Function], Function]:
 
 
 def own_parts(experiment: Experiment, *, unused_too: bool = False) -> dict[str, dict[str, Any]]:
-    """The user's own functions, by part: "layer NAME", "task", "optimizer" and "schedule"."""
+    """The user's own functions, by part: "layer NAME", "task", "optimizer" and so on."""
     model = experiment.model
     used = set[str]().union(*model.own_slots.values())
     parts: dict[str, dict[str, Any]] = {
         f"layer {layer.name}": {"init": layer.init, "apply": layer.apply}
+        | ({"update": layer.update} if layer.update else {})
         for layer in model.own_layers
         if unused_too or layer.name in used
     }
-    parts |= {"task": {"task": experiment.task}} if experiment.task else {}
-    make = experiment.make_optimizer
-    parts |= {"optimizer": {"make_optimizer": make}} if make else {}
-    return parts | ({"schedule": {"schedule": experiment.schedule}} if experiment.schedule else {})
+    for part, field in OWN_FUNCTIONS.items():
+        if function := getattr(experiment, field):
+            parts[part] = {field: function}
+    return parts
 
 
 def ignored_fields(experiment: Experiment) -> dict[str, str]:

@@ -159,5 +159,6 @@ def _run(path: Path, is_built_in: bool) -> Experiment:
         kept = files | read
         kept[_name_of_copy(path)] = kept.pop(path.name)
         _running[-1][1].update(kept)
-    experiment = dataclasses.replace(experiment, sweeps=defined.get("sweeps", experiment.sweeps))
+    inherited = {} if is_built_in else experiment.sweeps  # `tformer list` shows only a file's own.
+    experiment = dataclasses.replace(experiment, sweeps=defined.get("sweeps", inherited))
     return with_origin(experiment, file=path.resolve(), files=files | read, is_built_in=is_built_in)

@@ -14,10 +14,12 @@ from tformer.config.fields import (
     field,
     field_specs,
 )
+from tformer.config.options import frozen_copy
 from tformer.errors import ConfigError
 
 # The fields that name a `Layer`, and the names of the built-in ones, which are in `layers/`.
 SLOTS = {
+    "stack": ("sequential",),
     "block": ("sequential", "parallel", "canon"),
     "mixer": ("attention", "gated_delta"),
     "attention": ("softmax",),
@@ -34,7 +36,8 @@ class Layer:
 
     | Slot               | `apply(params, config, …, call)` takes | and returns                |
     |--------------------|----------------------------------------|----------------------------|
-    | block              | `x, sublayers`                         | an array like `x`          |
+    | stack              | `x, blocks`                            | an array like `x`          |
+    | block              | `x, sublayers`                         | arrays like `x`            |
     | mixer              | `x`                                    | an array like `x`          |
     | attention          | `query, key, value`, with all heads    | [..., heads, queries, d_v] |
     | feed_forward, norm | `x`                                    | an array like `x`          |
@@ -45,6 +48,10 @@ class Layer:
     does not declare is left out for the whole model. `inactive(config)` counts the parameters of a
     feed-forward network or a mixer that one token does not use, as with experts.
 
+    Parameters under the key `buffers` are not trained by gradients. After each training step,
+    `update(params, config, statistics)` returns their new values. `statistics` has the mean of
+    each value that `apply` gave to `call.add_statistic`.
+
     >>> tanh = tformer.Layer("tanh", lambda key, config: {}, lambda _, config, x, call: jnp.tanh(x))
     >>> config = tformer.ModelConfig(own_layers=[tanh], norm="tanh")
     """
@@ -54,6 +61,8 @@ class Layer:
     apply: Callable[..., Any]
     cost: Callable[..., tuple[float | None, float | None]] | None = None
     inactive: Callable[..., int] = lambda config: 0
+    _: dataclasses.KW_ONLY
+    update: Callable[..., Any] | None = None
 
 
 def _slot(name: str, doc: str, **roles: Any) -> Any:
@@ -67,7 +76,8 @@ class ModelConfig(Section):
     """A Transformer's sizes and traits. The defaults are the paper's base model.
 
     `own_layers` lists further layers that the slots may name, and one with a built-in layer's name
-    takes its place. A run stores only the names.
+    takes its place. A run stores only the names. `options` are hyperparameters for those layers: a
+    dataclass or a dict, of which the config holds a frozen copy. An experiment puts its own here.
     """
 
     section = "model"
@@ -98,6 +108,7 @@ class ModelConfig(Section):
         at_least=0,
         at_most=2**12,
     )
+    stack: str = _slot("stack", "How the encoder or the decoder joins its blocks.")
     block: str = _slot(
         "block",
         "How a block joins its sub-layers: in turn, side by side as in GPT-NeoX, or each after a "
@@ -348,9 +359,11 @@ class ModelConfig(Section):
     )
 
     own_layers: Sequence[Layer] = code_field(())
+    options: Any = code_field(None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "options", frozen_copy(self.options))
         self._check_layers()
         if self.encoder_layers == self.decoder_layers == 0:
             raise ConfigError("model.encoder_layers and model.decoder_layers cannot both be 0")
@@ -410,7 +423,7 @@ class ModelConfig(Section):
     def _unread(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """The fields that no layer reads after these changes, with their defaults.
 
-        A layer of the user's own is taken to read every field.
+        A layer of the user's own may read any field. Only tracing it can tell: `models/reading.py`.
         """
         own = [layer.name for layer in self.own_layers]
         return {

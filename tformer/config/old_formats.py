@@ -39,6 +39,8 @@ def _from_format_2(record: Record) -> Record:
     values: dict[str, Any] = {"data.ignore": ["*"]}
     if model.get("labels") or model.get("output_transform") or own:
         values["optimizer.adam_parts"] = []
+    if "task" in (own or ()):
+        values["train.valid_loss"] = "cross_entropy"
     if train.get("lora_rank"):
         values["train.lora_chat_tokens"] = False
     if record.get("began_in_format") == 1:  # Format 2 kept that format's rules under this key.

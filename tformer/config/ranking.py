@@ -7,7 +7,10 @@ from typing import Any
 
 from tformer.errors import ConfigError
 
-_BETTER = {"min": "loss|perplexity|bits|error", "max": "bleu|chrf|accuracy|match|macro_f1"}
+_BETTER = {
+    "min": "loss|cross_entropy|perplexity|bits|error",
+    "max": "bleu|chrf|accuracy|match|macro_f1",
+}
 
 
 class Ranking:
@@ -37,7 +40,10 @@ class Ranking:
         `or_sampled` falls back on `sample_NAME`, because during training translation is scored on a
         sample of lines.
         """
-        value = metrics.get(self.name, metrics.get(f"sample_{self.name}") if or_sampled else None)
+        metrics = with_cross_entropy(metrics)
+        value: Any = metrics.get(
+            self.name, metrics.get(f"sample_{self.name}") if or_sampled else None
+        )
         return (value if self.is_lower_better else -value) if is_number(value) else None
 
     def check_among(self, names: Iterable[str]) -> None:
@@ -54,6 +60,14 @@ def ranking_for(metric: str | None, selections: Iterable[str]) -> Ranking:
     return Ranking(
         metric or (shared.pop() if len(shared) == 1 and "last" not in shared else "") or "loss"
     )
+
+
+def with_cross_entropy(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The metrics with a `cross_entropy`, which is their `loss` unless a task has its own loss."""
+    loss = (
+        {f"{prefix}cross_entropy": metrics[f"{prefix}loss"]} if f"{prefix}loss" in metrics else {}
+    )
+    return {**metrics, **loss, **metrics}
 
 
 def is_number(value: Any) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tformer.config.experiment import (
+    OWN_FUNCTIONS,
     SECTIONS,
     Experiment,
     flatten,
@@ -40,6 +41,7 @@ _KINDS = {
         "given": dict,
         "branch": dict,
         "has_head": bool,
+        "has_sampler": bool,
         "has_tokenizer": bool,
         "git_commit": object,
     },
@@ -133,9 +135,7 @@ def from_record(
         blank = Experiment(
             model=dataclasses.replace(Experiment.model, own_layers=code.model.own_layers),
             options=code.options,
-            task=code.task if "task" in used else None,
-            make_optimizer=code.make_optimizer if "optimizer" in used else None,
-            schedule=code.schedule if "schedule" in used else None,
+            **{name: getattr(code, name) for part, name in OWN_FUNCTIONS.items() if part in used},
             measure=code.measure,
             on_metrics=code.on_metrics,
             sweeps=code.sweeps,

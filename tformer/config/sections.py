@@ -288,7 +288,10 @@ class TokenizerConfig(Section):
         at_least=1,
     )
     file: str = field(
-        "", "A Hugging Face tokenizer.json to use, in place of learning a tokenizer.", Role.LOCAL
+        "",
+        "A Hugging Face tokenizer to use, in place of learning one: a tokenizer.json, its folder, "
+        "or a model's hub id.",
+        Role.LOCAL,
     )
     lossy: bool = field(
         False, "Let the tokenizer drop the characters that it lacks, in place of refusing the text."
@@ -506,6 +509,12 @@ class TrainConfig(Section):
         "The share of tokens that validation masks at a time. Losses compare only at one rate.",
         above=0,
         below=1,
+    )
+    valid_loss: Literal["own", "cross_entropy"] = field(
+        "own",
+        "The validation loss of a text task whose loss you have replaced: that loss on the "
+        "held-out text, or the model's cross-entropy.",
+        Role.RECIPE,
     )
     average_decay: float = field(
         0.0,

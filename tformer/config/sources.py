@@ -14,9 +14,12 @@ import linecache
 import runpy
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from tformer.errors import InputError, TformerError, one_line
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
@@ -187,3 +190,22 @@ def _forget_stale_modules(first: str | None) -> None:
 
 def _read(path: Path) -> str:
     return importlib.util.decode_source(path.read_bytes()) if path.is_file() else ""
+
+
+@contextlib.contextmanager
+def blaming(subject: str, *arguments: Any) -> Iterator[None]:
+    """Turns a slip in the user's code, such as a wrong shape, into one line that says where it is.
+
+    The traceback would be mostly JAX's and tformer's. It stays the `__cause__` of the new error.
+    """
+    try:
+        yield
+    except TformerError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [x for x in frames if x.line and is_own_path(x.filename)]
+        where = "".join(f" in {x.filename}, line {x.lineno}, `{x.line}`" for x in own[-1:])
+        shapes = ", ".join(str(x.shape) for x in arguments if hasattr(x, "shape"))
+        given = shapes and f" (it was given arrays of {shapes})"
+        raise InputError(f"{subject} failed{where}: {one_line(error)}{given}") from error

@@ -88,3 +88,12 @@ def lay_out(
     batch["weights"] = (targets != UNSCORED).astype(np.float32)
     batch |= {"token_types": types} if typed else {}
     return batch | {"source": source, "source_segment_ids": source_ids} if widths[0] else batch
+
+
+def with_places(batch: Batch) -> Batch:
+    """A batch of `masked` examples as training has it: with targets only at their `places`."""
+    is_scored = batch["weights"] > 0
+    places = np.argsort(~is_scored, 1, stable=True)[:, : is_scored.sum(1).max(initial=1)]
+    scored = {name: np.take_along_axis(batch[name], places, 1) for name in ("targets", "weights")}
+    unmasked = np.where(is_scored, batch["targets"], batch["tokens"])
+    return batch | scored | {"places": places.astype(np.int32), "unmasked": unmasked}

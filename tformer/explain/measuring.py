@@ -1,6 +1,7 @@
 """Runs a model on a sentence, and gathers the numbers that the attention page shows."""
 
 import dataclasses
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -48,20 +49,21 @@ def measure(
     first, last = list(reading)[0], list(reading)[-1]
     no_positions = config.with_layers(positions="none")
     seen, without = (_run(params, each, reading) for each in (config, no_positions))
-    stacks = {name: _stack(params, config, name, tokenizer, ids) for name, ids in reading.items()}
+    stacks = {x: _stack(params, config, x, tokenizer, ids, seen) for x, ids in reading.items()}
     attentions = [
-        _attention(config, seen, name, stacks[name]["settings"], layer, kind)
+        _attention(config, seen, name, stacks[name]["settings"], block, kind)
         for name in reading
-        for layer in sorted(layers)
+        for block in stacks[name]["applied"]
         for kind in ("self", "cross")
-        if all(f"{name}/{layer}/{kind}_attention/{part}" in seen for part in _PARTS)
+        if block["layer"] in layers
+        if all(f"{name}/{block['name']}/{kind}_attention/{part}" in seen for part in _PARTS)
     ]
     if not attentions:
         mixers = ", ".join(sorted({config.block_config(layer).mixer for layer in layers}))
         raise InputError(f"there is no attention to show: these layers have model.mixer={mixers}")
 
     def residual_stream(run: Activations, stack: str) -> Float[np.ndarray, "stages length d_model"]:
-        outputs = (f"{stack}/{layer}/output" for layer in range(stacks[stack]["layers"]))
+        outputs = (f"{stack}/{name}/output" for name in stacks[stack]["stages"])
         return np.stack([run[name] for name in (f"{stack}/input", *outputs)])
 
     own, own_without = residual_stream(seen, first), residual_stream(without, first)
@@ -99,16 +101,33 @@ def _run(params: Params, config: ModelConfig, reading: StackIds) -> Activations:
         inputs = tokens, source[0] if source else None
         return hidden_states(params, config, *inputs, Call(tap=tap), jnp.float32)
 
-    return jax.device_get(capture(forward)()[1])
+    seen = capture(forward)()[1]  # As a dict, JAX would sort it.
+    return dict(zip(seen, jax.device_get([*seen.values()]), strict=True))
 
 
 def _stack(
-    params: Params, config: ModelConfig, name: str, tokenizer: Tokenizer, ids: list[int]
+    params: Params,
+    config: ModelConfig,
+    name: str,
+    tokenizer: Tokenizer,
+    ids: list[int],
+    seen: Activations,
 ) -> dict[str, Any]:
+    """The page's data for a stack. `applied` has its blocks in the order in which they ran.
+
+    `stages` names those after which each token has one vector, and not several residual streams.
+    A stack of the user's own is the last stage itself.
+    """
+    paths = (re.match(rf"{name}/((\d+)[.\d]*)/output", path) for path in seen)
+    applied = {path[1]: int(path[2]) for path in paths if path}
+    shape = seen[f"{name}/input"].shape
+    outputs = {x: seen.get(f"{name}/{x}/output", ()) for x in [*applied, "stack"]}
+    stages = [x for x, output in outputs.items() if np.shape(output) == shape]
     return {
         "words": tokenizer.labels(ids),
         "special": [token in tokenizer.special_ids for token in ids],
-        "layers": getattr(config, f"{name}_layers"),
+        "applied": [{"name": x, "layer": layer} for x, layer in applied.items()],
+        "stages": stages,
         "settings": _settings(params, config, name, len(ids)),
     }
 
@@ -137,14 +156,11 @@ def _settings(params: Params, config: ModelConfig, stack: str, length: int) -> l
 
 
 def _attention(
-    config: ModelConfig, seen: Activations, stack: str, settings: list[dict], layer: int, kind: str
+    config: ModelConfig, seen: Activations, stack: str, settings: list[dict], block: dict, kind: str
 ) -> dict[str, Any]:
     """The page's data for one self- or cross-attention: its input, Q, K, V and weights."""
-    name, cross, setting = (
-        f"{stack}/{layer}/{kind}_attention",
-        kind == "cross",
-        layer % len(settings),
-    )
+    name, cross = f"{stack}/{block['name']}/{kind}_attention", kind == "cross"
+    setting = block["layer"] % len(settings)
     config, found = config.block_configs[setting], {part: seen[f"{name}/{part}"] for part in _PARTS}
     queries, keys = found["queries"], found["keys"]
     weights = seen.get(f"{name}/weights", ())
@@ -153,7 +169,13 @@ def _attention(
         mask, bias = (None if cross else settings[setting][part] for part in ("mask", "bias"))
         keys = keys.repeat(len(queries) // len(keys), 0)
         weights = attention_weights(queries, keys, mask, config.score_scale, bias)
-    where = {"name": name, "stack": stack, "layer": layer, "cross": cross, "setting": setting}
+    where = {
+        "name": name,
+        "stack": stack,
+        "layer": block["name"],
+        "cross": cross,
+        "setting": setting,
+    }
     own = config.own_layer("attention") or (None if cross else config.own_layer("mixer"))
     how = {"scale": config.score_scale, "qkNorm": config.qk_norm, "own": own and own.name}
     return found | where | how | {"weights": weights, "tapped": tapped}
@@ -171,9 +193,8 @@ def _predictions(
 ) -> dict[str, Any]:
     """The logit lens: the best tokens if each stage's vectors went straight to the output head."""
     vectors = jnp.stack(stages)
-    call = Call(
-        layer=jnp.int32(len(stages) - 2), stack_input=jnp.broadcast_to(stages[0], vectors.shape)
-    )
+    depth = jnp.int32(getattr(config, f"{stack}_layers"))
+    call = Call(layer=depth, stack_input=jnp.broadcast_to(stages[0], vectors.shape))
     call = for_sequence(call, vectors.shape[:-1], causal=stack == "decoder")
     vectors = final_norm(params[stack], config, vectors, call)
 

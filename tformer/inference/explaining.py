@@ -74,7 +74,7 @@ def explain(
     if config.labels or not model.has_head:
         numbers["predictions"] = None
     numbers |= {
-        "config": {**vars(config), "own_layers": None},
+        "config": {**vars(config), "own_layers": None, "options": None},
         "gaps": [index for index, token in enumerate(ids) if token == tokenizer.mask_id],
         "ending": "…" if cut else tokenizer.labels([tokenizer.end_id])[0],
     }

@@ -2,13 +2,18 @@
 
 import collections
 import dataclasses
+import functools
+import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
+from tformer.api.checks import check_range
+from tformer.config.sections import DecodeConfig
+from tformer.config.sources import blaming
 from tformer.data.chat import chat_format
 from tformer.data.readers.conversations import Messages
 from tformer.data.tokenizer import Tokenizer
@@ -16,6 +21,7 @@ from tformer.errors import InputError
 from tformer.inference.constraints import constraints_of
 from tformer.inference.searching import Output, Prompts, Searcher, before_stop, has_stop, n_best
 from tformer.inference.texts import padded_length
+from tformer.layers.linear import Params
 
 if TYPE_CHECKING:
     from tformer.inference.model import Model
@@ -24,6 +30,9 @@ NEW_TOKENS = 200  # The limit where nothing sets one.
 _TOKENS_IN_ONE_GO = 4096  # A far limit must not size the KV cache of a text that may end at once.
 _SMALL_BATCH = 8
 _log = logging.getLogger(__name__)
+
+# A task's own way to continue a prompt: from the parameters, its ids, a key and the settings.
+Sampler = Callable[[Params, np.ndarray, jax.Array, DecodeConfig], Any]
 
 
 class Prompt(NamedTuple):
@@ -72,7 +81,8 @@ def generate(model: "Model", prompts: Sequence[Prompt]) -> list[list[Output]]:
     outputs = [list[Output]() for _ in prompts]
     for draft in continue_prompts(model, prompts):
         text = "".join(model.tokenizer.decode_stream(draft.new, draft.prompt.text))
-        outputs[draft.index].append(Output(before_stop(text, model.decode.stop), draft.score))
+        score = None if model.sampler else draft.score
+        outputs[draft.index].append(Output(before_stop(text, model.decode.stop), score))
     return outputs
 
 
@@ -148,6 +158,9 @@ def _extend_drafts(
     It yields them once, or after each token if it `streams`. No draft depends on another in the
     batch. An empty draft becomes its n-best list, of which each entry later goes on alone.
     """
+    if model.sampler:
+        yield [_sampled(model, model.sampler, draft) for draft in drafts]
+        return
     read = [_truncated(draft.prompt.reads + draft.new, model.context) for draft in drafts]
     tokens = np.full((size, padded_length(max(map(len, read)) - 1) + 1), -1, np.int32)
     numbers, limits, written, allowed = np.zeros((4, size), np.int32)
@@ -183,6 +196,33 @@ def _extend_drafts(
             for row, draft in enumerate(drafts)
             for ids, ended, score in n_best(best, row)[: 1 if draft.new else None]
         ]
+
+
+def _sampled(model: "Model", sampler: Sampler, draft: Draft) -> Draft:
+    """An empty draft with all that a task's own sampler writes, up to its first end token."""
+    decode, roles = (
+        dataclasses.replace(model.decode, max_new_tokens=draft.limit),
+        model.tokenizer.roles,
+    )
+    read = (
+        draft.prompt.reads
+        if model.config.decoder_layers
+        else roles.before_source + draft.prompt.text
+    )
+    key = functools.reduce(
+        jax.random.fold_in, (draft.index, draft.sample), jax.random.key(decode.seed)
+    )
+    with blaming("the task's generate"):
+        ids = np.asarray(
+            sampler(model.params, np.array(_truncated(read, model.context), np.int32), key, decode)
+        )
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InputError(
+            f"a task's generate must return one row of ids, not {ids.dtype} of {ids.shape}"
+        )
+    check_range(ids, model.tokenizer.vocab_size, "the task's generate wrote id", "model.vocab_size")
+    new = itertools.takewhile(lambda token: token not in roles.ends, ids[: draft.limit].tolist())
+    return dataclasses.replace(draft, new=[*new], ended=True)
 
 
 def _padded_batch(count: int, batch_size: int) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from tformer.config.model import ModelConfig
 from tformer.config.objectives import ObjectiveSpec, objective_spec
 from tformer.config.record import with_derived_fields
 from tformer.config.sections import DecodeConfig
+from tformer.data.batches import Encoded
 from tformer.data.lengths import Lengths
 from tformer.data.normalizing import normalized
 from tformer.data.readers.conversations import checked_messages
@@ -75,6 +76,13 @@ class Model:
     others: tuple[Member, ...] = dataclasses.field(default=(), repr=False)  # Of its ensemble.
     # With these it reads given texts as a training step does. Without, in the weights' dtype.
     step_settings: StepSettings | None = dataclasses.field(default=None, repr=False)
+    # Validation sets this, to run a task's own loss on the examples that it scores.
+    on_scored: Callable[[Sequence[Encoded]], None] = dataclasses.field(
+        default=lambda examples: None, repr=False
+    )
+    sampler: generating.Sampler | None = dataclasses.field(
+        default=None, repr=False
+    )  # A task's own.
     model_type: str = ""  # This, `rules` and `pooling` come from a Hugging Face folder.
     rules: Rules = dataclasses.field(default=Rules(), repr=False)
     pooling: Pooling = dataclasses.field(default=Pooling(), repr=False)
@@ -218,9 +226,8 @@ class Model:
         >>> first.probability >= second.probability
         True
         """
-        return top_tokens.next_tokens(
-            self._ready_to("generate"), checked_texts(prompts, "prompts"), top
-        )
+        model = dataclasses.replace(self, sampler=None)._ready_to("generate")
+        return top_tokens.next_tokens(model, checked_texts(prompts, "prompts"), top)
 
     def fill(self, texts: Iterable[str], *, top: int = 5) -> list[top_tokens.Fill]:
         """Fills in each [MASK] of each text with a masked language model.
@@ -294,7 +301,10 @@ class Model:
             raise InputError(f"this model came with no tokenizer.json, so it cannot {action} text")
         able, reads_only = _METHODS[self.objective.name], action in ("explain", "embed")
         can_score = action == "score" and not self.objective.labelled
-        if not (action == able or reads_only or can_score):
+        can_sample = action == "generate" and self.sampler is not None
+        if can_sample and (tap is not None or self.others):
+            raise InputError("a task's own generate takes neither a tap nor an ensemble")
+        if not (action == able or reads_only or can_score or can_sample):
             layers = self.config.encoder_layers, self.config.decoder_layers
             kind = "a model with {} encoder and {} decoder layers".format(*layers)
             kind = "a model without labels" if action == "classify" else kind

@@ -20,7 +20,7 @@ from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.ensemble import Member, combined
 from tformer.inference.texts import padded_length
 from tformer.kernels.implementation import LONG, Implementation, for_reading
-from tformer.kernels.mesh import ROWS, by_rows, replicated, shards
+from tformer.kernels.mesh import ROWS, by_rows, from_host, replicated, shards
 from tformer.layers.call import Call
 from tformer.layers.embedding import to_logits
 from tformer.layers.taps import Tap, no_tap
@@ -65,6 +65,7 @@ Head = Callable[[list[Member], list[Array], Mapping[str, Array], Tap], tuple[Arr
 
 def predict(model: "Model", examples: Sequence[Encoded], count: int = 0) -> list[Prediction]:
     """A prediction for each example, with the `count` best tokens."""
+    model.on_scored(examples)
     found = dict(at_targets(model, examples, _TokenHead(count)))
     return [Prediction(*found[index]) for index in range(len(examples))]
 
@@ -169,7 +170,7 @@ def _outputs(
     implementation: Implementation,
 ) -> tuple[Array, ...]:
     """The forward pass of every member, followed by `head`."""
-    batch = jax.tree.map(by_rows, batch)
+    batch = from_host(batch)
 
     def vectors(member: Member) -> Array:
         call = Call(implementation=implementation, tap=tap)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tformer.data.batches import Encoded, continuation, masked, translation
+from tformer.data.readers.files import warn_once
 from tformer.errors import InputError
 from tformer.inference.predicting import predict_texts
 from tformer.inference.texts import checked_texts, encode_examples
@@ -57,6 +58,11 @@ def _examples(
         if (length := max(len(source), len(text)) + 1) > (most := longest_side(model)):
             raise InputError(f"line {number} has {length} tokens; at most {most} can be scored")
         return [translation(source, text, model.tokenizer)]
+    if len(text) + end > model.context and not source:
+        warn_once(
+            f"a text outgrows the context of {model.context} tokens, so it is scored in windows of "
+            "that length, each of which starts anew. To read more at once, raise data.context"
+        )
     if model.config.encoder_layers:
         return _masked_in_turn(model, text)
     if not fits_context(model, source, text, end):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from tformer.api.contract import decoding_fault
+from tformer.config.model import ModelConfig
 from tformer.config.sections import DecodeConfig
+from tformer.data.readers.files import warn_once
 from tformer.decoding.beam import Beam
 from tformer.decoding.constraints import Constraint, History, constrained
 from tformer.decoding.drivers import Batch, Queue, run_compiled, run_on_host, step_on_host
@@ -30,6 +33,7 @@ from tformer.models.decoder import (
     encode_memory,
     for_beams,
     for_decoding,
+    reread_step,
     with_all_state,
 )
 from tformer.models.tokens import Tokens
@@ -66,10 +70,13 @@ class Hypothesis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """One generated text. `score` is its log-probability, divided by any length penalty."""
+    """One generated text. `score` is its log-probability, divided by any length penalty.
+
+    A task's own sampler gives no score, so it is None.
+    """
 
     text: str
-    score: float
+    score: Any
 
 
 def n_best(best: Hypotheses, row: int) -> list[Hypothesis]:
@@ -89,6 +96,18 @@ def before_stop(text: str, stops: Sequence[str]) -> str:
 def has_stop(text: str, stops: Sequence[str]) -> bool:
     """Whether any stop string is in the text."""
     return any(stop in text for stop in stops)
+
+
+def decodes_with_cache(config: ModelConfig) -> bool:
+    """Whether decoding with the cache gives the model's own logits. If not, the log says why."""
+    if not (fault := config.own_slots and decoding_fault(config)):
+        return True
+    warn_once(
+        f"With your own layers, {fault}. So the model is decoded without a cache, by a full pass "
+        "for each token, which is right but slow. To make it fast, have each layer that mixes "
+        "tokens keep what it needs by call.read_state and write_state, or by call.with_past"
+    )
+    return False
 
 
 def _cached_jit(**options: object) -> Callable[[Callable], CachedJit]:
@@ -111,13 +130,21 @@ class Searcher:
     search: Search = struct.field(pytree_node=False)
     tap: Tap = struct.field(pytree_node=False)
     capacity: int = struct.field(pytree_node=False)
+    uses_cache: bool = struct.field(pytree_node=False)
 
     @staticmethod
     def of(model: "Model", constraints: list[Constraint], capacity: int) -> "Searcher":
         """The searcher for a model, with the kind of search that its settings ask for."""
         members = [Member(for_decoding(x.params, x.config), x.config) for x in model.members]
         search = _search_of(model.decode, tuple(model.tokenizer.roles.ends))
-        return Searcher(members, constraints, model.decode.seed, search, model.tap, capacity)
+        uses_cache = all(decodes_with_cache(member.config) for member in members)
+        seed, tap = model.decode.seed, model.tap
+        return Searcher(members, constraints, seed, search, tap, capacity, uses_cache)
+
+    @property
+    def _read(self) -> Callable:
+        """The function by which a member reads its next tokens."""
+        return decode_step if self.uses_cache else reread_step
 
     @on_mesh_of_first_argument
     @_cached_jit(static_argnames="width")
@@ -158,9 +185,9 @@ class Searcher:
             cache = Cache(position, width + self.capacity, memory=memory)
             if width:
                 read = jnp.maximum(tokens, 0), tokens >= 0
-                _, cache = decode_step(member.params, member.config, cache, *read, self.tap)
+                _, cache = self._read(member.params, member.config, cache, *read, self.tap)
             else:
-                cache = with_all_state(member.params, member.config, cache)
+                cache = with_all_state(member.params, member.config, cache, self._read)
             caches.append(dataclasses.replace(cache, memory=None))
         return [for_beams(cache, self.search.beams, self.tap) for cache in caches]
 
@@ -199,13 +226,15 @@ class Searcher:
         return batch, caches, replicated((batch.rows, going(self.search, batch.rows)))
 
     def _encode(self, member: Member, source: Tokens, width: int) -> Memory:
-        memory = encode_memory(member.params, member.config, source, Call(tap=self.tap))
+        call = Call(tap=self.tap)
+        memory = encode_memory(member.params, member.config, source, call, project=self.uses_cache)
         keys_values = {
             path: KeyValues(padded(each.key, width, -1), padded(each.value, width, -2))
             for path, each in memory.keys_values.items()
         }
         assert source.segment_ids is not None
-        return Memory(keys_values, padded(source.segment_ids, width, -1))
+        output = None if memory.output is None else padded(memory.output, width, -2)
+        return Memory(keys_values, padded(source.segment_ids, width, -1), output)
 
     def _log_probs(
         self, batch: Batch, caches: list[Cache]
@@ -223,7 +252,7 @@ class Searcher:
         logits, stepped = [], []
         for at, (member, cache) in enumerate(zip(self.members, caches, strict=True)):
             cache = dataclasses.replace(cache, position=position, memory=prompts.memory(at))
-            own, cache = decode_step(member.params, member.config, cache, last, tap=self.tap)
+            own, cache = self._read(member.params, member.config, cache, last, tap=self.tap)
             logits.append(own.reshape(*rows.last.shape, -1))
             stepped.append(dataclasses.replace(cache, memory=None))
         return constrained(self.constraints, combined(logits), _history(batch)), stepped

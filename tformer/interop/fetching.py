@@ -1,9 +1,11 @@
 """Finds a Hugging Face model by its folder or its hub id, and downloads it if need be."""
 
+import contextlib
 import functools
 import glob
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +44,31 @@ def find_pretrained(name: str) -> Path | None:
     path = Path(name).expanduser()
     if (config := path / "config.json").is_file():
         return path if b'"model_type"' in config.read_bytes() and not _is_run(config) else None
-    bare = name.removeprefix("https://huggingface.co/").rstrip("/")
+    return _download(name, *found) if (found := _hub_id(name)) else None
+
+
+def find_tokenizer(name: str) -> str:
+    """The `tokenizer.json` that a file's name, a folder or a hub id means. That is downloaded."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return str(folder / "tokenizer.json")
+    if name.lower().endswith(".json") or not (found := _hub_id(name)):
+        return name
+    import huggingface_hub
+
+    with _hub_errors(name):
+        file = Path(huggingface_hub.hf_hub_download(found[0], "tokenizer.json", revision=found[1]))
+        with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+            huggingface_hub.hf_hub_download(found[0], TEMPLATE_FILE, revision=file.parent.name)
+    return str(file)
+
+
+def _hub_id(name: str) -> tuple[str, str | None] | None:
+    """The repository and any revision that a name means on the hub, or None if it is a path."""
+    path, bare = Path(name).expanduser(), name.removeprefix("https://huggingface.co/").rstrip("/")
     parts = re.fullmatch(r"((\w[\w.-]*)(?:/\w[\w.-]*)?)(?:@(.+))?", bare, re.ASCII)
     if not parts or path.exists() or (Path(parts[2]).exists() and not parts[3]):
         return None
-    return _download(name, parts[1], parts[3])
+    return parts[1], parts[3]
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -105,7 +127,7 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords | {"delay": 2})
 
-    try:
+    with _hub_errors(name):
         config = Path(
             huggingface_hub.hf_hub_download(
                 repository, "config.json", revision=revision, tqdm_class=DelayedBar
@@ -126,6 +148,15 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
         if not weight_files(folder):  # `snapshot_download` hides a failed listing; this raises it.
             huggingface_hub.list_repo_files(repository, revision=commit)
         return folder
+
+
+@contextlib.contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    """Turns a failure to download `name` into an error that says why."""
+    import huggingface_hub
+
+    try:
+        yield
     except huggingface_hub.errors.RemoteEntryNotFoundError as error:
         absent = Path(error.response.url.path).name
         raise InputError(f"{name} has no {absent}: tformer reads what transformers saves") from None

@@ -14,6 +14,10 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from tformer.kernels.implementation import Implementation, is_tuned
 
+# Under `is_off(True)` every key counts as None. A task's own loss is validated so: it draws its own
+# noise from the keys, but drops nothing. `jit` knows of this context, and traces anew in it.
+is_off = jax.make_user_context(default_value=False)
+
 
 def dropout(
     x: Float[Array, "*shape"],
@@ -22,7 +26,7 @@ def dropout(
     implementation: Implementation = "plain",
 ) -> Float[Array, "*shape"]:
     """Zeroes each element with probability `rate` and scales up the rest. No key, no dropout."""
-    if key is None or rate == 0:
+    if key is None or rate == 0 or is_off.value:
         return x
     draw = _hashed_bernoulli if is_tuned(implementation) else jax.random.bernoulli
     shape = x.shape[_key_axes(key) :]
@@ -32,14 +36,16 @@ def dropout(
 
 def split_dropout_key(key: Array | None, count: int) -> list[Array | None]:
     """Splits a key, or each key of a batch, into `count`. No key gives `count` times None."""
-    if key is None:
+    if key is None or is_off.value:
         return [None] * count
     return _for_each_key(lambda key: list(jax.random.split(key, count)), key)
 
 
-def fold_into_dropout_key(key: Array | None, number: Array) -> Array | None:
+def fold_into_dropout_key(key: Array | None, number: Array | int) -> Array | None:
     """Another key, or batch of keys, for each number."""
-    return None if key is None else _for_each_key(lambda key: jax.random.fold_in(key, number), key)
+    if key is None or is_off.value:
+        return None
+    return _for_each_key(lambda key: jax.random.fold_in(key, number), key)
 
 
 def _key_axes(key: Array) -> int:

@@ -29,9 +29,17 @@ def by_rows(x: Array) -> Array:
     return jax.lax.with_sharding_constraint(x, P(ROWS))
 
 
-def spread(vectors: Array) -> Array:
-    """`by_rows` for [..., length, features], if that is a batch."""
-    return by_rows(vectors) if vectors.ndim > 2 else vectors
+def from_host(batch: Any) -> Any:
+    """`by_rows` for the arrays of a batch that `jit` was given from the host.
+
+    XLA would otherwise shard the arguments themselves, which fails if the rows do not divide.
+    """
+    return jax.tree.map(by_rows, replicated(batch))
+
+
+def spread(vectors: Any) -> Any:
+    """`by_rows` for each array of [..., length, features] that is a batch."""
+    return jax.tree.map(lambda x: by_rows(x) if x.ndim > 2 else x, vectors)
 
 
 def replicated(tree: Any) -> Any:

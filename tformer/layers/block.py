@@ -18,6 +18,7 @@ from tformer.layers.linear import Params
 from tformer.layers.multi_head import ATTENTION, init_multi_head_attention, multi_head_attention
 from tformer.layers.norm import init_norm, norm
 from tformer.layers.slots import by_name, choose_layer, no_cost, no_parameters
+from tformer.layers.taps import tap_each
 
 Vectors = Float[Array, "... length d_model"]
 
@@ -58,7 +59,8 @@ def block(params: Params, config: ModelConfig, x: Vectors, call: Call) -> Vector
 
     wiring, named = choose_layer(config, "block", BLOCKS).apply, {s.name: s for s in sublayers}
     own_call = dataclasses.replace(call, dropout_key=keys[6])
-    return call.tap("output", wiring(params.get("variant", {}), config, spread(x), named, own_call))
+    x = wiring(params.get("variant", {}), config, spread(x), named, own_call)
+    return tap_each(call.tap, "output", x)  # A user's block may have several residual streams.
 
 
 def sequential(

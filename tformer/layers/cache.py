@@ -45,10 +45,14 @@ class KeyValues:
 
 @struct.dataclass
 class Memory:
-    """The encoder's output, as the keys and values of each cross-attention, by its path."""
+    """The encoder's output, as the keys and values of each cross-attention, by its block's path.
+
+    A decoder that keeps no cache gets the `output` itself instead.
+    """
 
     keys_values: dict[str, KeyValues]
     segment_ids: Int[Array, "batch source_length"] | None
+    output: Float[Array, "batch source_length d_model"] | None = None
 
 
 @struct.dataclass

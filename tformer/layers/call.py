@@ -52,6 +52,7 @@ class Call:
 
     - `layer` is the block's index in its stack, from 0. It is an array, so that a stack can scan.
     - `stack_input` is what the first block read, and `side_input` whatever the caller passed.
+    - `input` is for an attention: the vectors from which its queries were made.
     - `bias` is for the scores. It and `mask` concern cross-attention where `cross` is True.
     - `key_positions` are those of the keys, which while decoding need not be in order.
     - `angles` are RoPE's, for `rotate`, or None if the model has no RoPE.
@@ -64,6 +65,7 @@ class Call:
     layer: Int[Array, ""] = dataclasses.field(default_factory=lambda: jnp.int32(0))
     stack_input: Float[Array, "... length d_model"] | None = None
     side_input: Any = None
+    input: Float[Array, "... length d_model"] | None = None
     cross: bool = False
     key_positions: Array | None = None
     bias: Float[Array, "... heads q k"] | None = None
@@ -80,8 +82,11 @@ class Call:
     memory_mask_rule: MaskRule = MaskRule()
     remat: bool = False
     path: str = ""
+    block_path: str = ""  # That of the block's first application, whichever this one is.
     cache: Cache | None = None
     aux: Aux = dataclasses.field(default_factory=Aux)
+    shared: dict[str, Any] = dataclasses.field(default_factory=dict)
+    statistics: dict[str, Array] | None = None  # Only a layer that has an `update` gathers any.
     token_count: Array | None = None  # Of the whole batch, where this call has a part of it.
 
     @property
@@ -144,6 +149,31 @@ class Call:
         new = KeyValues(key=x[:, None, :, :0].mT, value=x[:, None])
         return self.cache.extend(f"{self.path}/past", new, self.mask_rule, False).value[:, 0]
 
+    def write_shared(self, name: str, value: Any) -> None:
+        """Leaves a tree of arrays for the layers that come later in this pass through the stack."""
+        self.shared[name] = value
+
+    def read_shared(self, name: str, initial: Any) -> Any:
+        """What an earlier layer last wrote under this name in this pass, or else `initial`."""
+        return self.shared.get(name, initial)
+
+    def add_statistic(self, name: str, values: ArrayLike) -> None:
+        """Gives this layer's `update` the mean of `values` over the training step's real tokens.
+
+        `values` are [..., length], followed by any further axes, which the mean keeps.
+        """
+        values, axes = jnp.asarray(values, jnp.float32), len(self.shape)
+        if self.statistics is None:
+            raise InputError(f"nothing reads the statistic {name!r}: give the Layer an update=")
+        if values.shape[:axes] != self.shape:
+            raise InputError(
+                f"the statistic {name!r} must have values for each token, in a shape that starts "
+                f"with {self.shape}, and not {values.shape}"
+            )
+        is_real = jnp.expand_dims(self.segment_ids != 0, range(axes, values.ndim))
+        total = jnp.where(is_real, values, 0).sum(range(axes))
+        self.statistics[name] = self.statistics.get(name, 0) + total
+
     def add_loss(self, name: str, values: ArrayLike) -> None:
         """Adds the mean of `values` over the real tokens to the training loss, and logs it.
 
@@ -174,6 +204,10 @@ class Call:
         """The call of a part of this layer, whose taps and state lie under the part's name."""
         path = f"{self.path}/{part}".lstrip("/")
         return dataclasses.replace(self, path=path, tap=under(part, self.tap), **changes)
+
+    def reading(self, x: Float[Array, "... length d_model"]) -> "Call":
+        """The call for an attention whose queries are made from `x`."""
+        return dataclasses.replace(self, input=x)
 
     def across(self) -> "Call":
         """The call for cross-attention, which has the memory's mask, and no RoPE or bias."""

@@ -6,8 +6,9 @@ from jaxtyping import Array, Float, Int
 
 from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
+from tformer.kernels.implementation import Implementation
 from tformer.kernels.matmul import stored_dot
-from tformer.kernels.vocabulary_loss import soft_capped
+from tformer.kernels.vocabulary_loss import soft_capped, vocabulary_loss
 from tformer.layers.call import Call
 from tformer.layers.feed_forward import ACTIVATIONS
 from tformer.layers.linear import Params, init_linear, linear
@@ -18,7 +19,10 @@ from tformer.layers.taps import Tap, no_tap
 def init_embedding(key: Array, config: ModelConfig) -> Params:
     """The embedding table `tokens`, and any parameters that the output layer has beside it."""
     if config.vocab_size is None:
-        raise ConfigError("model.vocab_size is not set: use ModelConfig(vocab_size=...)")
+        raise ConfigError(
+            "model.vocab_size is not set: use ModelConfig(vocab_size=...). A task that has a "
+            "tokenizer may leave it unset, if it calls init_model only inside its init"
+        )
     keys, width = [jax.random.fold_in(key, index) for index in range(4)], config.d_model
     params: Params = {"tokens": init_table(keys[0], config.vocab_size, config)}
     if not config.tie_embeddings:
@@ -61,7 +65,23 @@ def to_logits(
     return soft_capped(logits, config.logit_cap)
 
 
-def logit_factors(
+def summed_cross_entropy(
+    params: Params,
+    config: ModelConfig,
+    x: Float[Array, "... d_model"],
+    targets: Int[Array, "..."],
+    weights: Float[Array, "..."],
+    label_smoothing: float,
+    z_loss: float,
+    implementation: Implementation,
+) -> Float[Array, ""]:
+    """The weighted sum of the cross-entropies between `to_logits` and the targets."""
+    scored = targets, weights, label_smoothing, implementation
+    x, table = _logit_factors(params, config, x)
+    return vocabulary_loss(x, table, *scored, z_loss=z_loss, cap=config.logit_cap)
+
+
+def _logit_factors(
     params: Params, config: ModelConfig, x: Float[Array, "... d_model"]
 ) -> tuple[Float[Array, "... d"], Float[Array, "vocab d"]]:
     """Two matrices whose product is `to_logits` before any cap, for a loss that goes in chunks."""

@@ -4,9 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from tformer.config.model import Layer, ModelConfig
+from tformer.errors import InputError
 from tformer.kernels.routing import Linear, routed
 from tformer.layers.call import Call
 from tformer.layers.feed_forward import ACTIVATIONS, init_gated, network_cost
@@ -34,14 +35,42 @@ def experts(
     if config.normalize_routing:
         gates /= gates.sum(-1, keepdims=True)
     _balance(config, probabilities, jax.nn.one_hot(chosen, config.expert_count).mean(-2), call)
+    return apply_experts(params, config, x, chosen, gates)
+
+
+def apply_experts(
+    params: Params,
+    config: ModelConfig,
+    x: Float[Array, "... d_model"],
+    indices: Int[Array, "... k"],
+    weights: Float[Array, "... k"],
+) -> Float[Array, "... d_model"]:
+    """Σ weight · expert(x) over the k experts that each token has chosen. No other expert runs.
+
+    An expert is (activation(x Wg) ⊙ x W1) W2. `params` has those matrices as the `kernel` of
+    `gate`, `expand` and `contract`, each with a leading [experts] axis.
+
+    >>> config = tformer.ModelConfig(d_model=16, d_ff=32, num_heads=2, feed_forward="experts")
+    >>> params = tformer.init_block(jax.random.key(0), config)["feed_forward"]
+    >>> chosen, weights = jnp.array([[0, 7], [3, 1]]), jnp.full((2, 2), 0.5)
+    >>> tformer.apply_experts(params, config, jnp.ones((2, 16)), chosen, weights).shape
+    (2, 16)
+    """
+    if not indices.shape == weights.shape == (*x.shape[:-1], *indices.shape[-1:]):
+        raise InputError(
+            f"indices and weights must both be [..., k] for vectors of {x.shape}, "
+            f"not {indices.shape} and {weights.shape}"
+        )
 
     def expert(linear: Linear, x: Array) -> Array:
         gate = ACTIVATIONS[config.activation](linear("gate", x))
         return linear("contract", gate * linear("expand", x))
 
-    weights = {name: merge_lora(params[name])["kernel"] for name in ("gate", "expand", "contract")}
-    tokens = (each.reshape(-1, each.shape[-1]) for each in (x, chosen, gates))
-    return routed(expert, weights, *tokens).reshape(x.shape)
+    kernels = {name: merge_lora(params[name])["kernel"] for name in ("gate", "expand", "contract")}
+    # Traced indices cannot be checked, so one that is out of range gives NaN.
+    weights = jnp.where((indices >= 0) & (indices < len(kernels["gate"])), weights, jnp.nan)
+    tokens = (each.reshape(-1, each.shape[-1]) for each in (x, indices, weights))
+    return routed(expert, kernels, *tokens).reshape(x.shape)
 
 
 def _balance(

@@ -6,6 +6,10 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+MASK_SHAPES = (
+    "call.mask has an axis for heads, [..., 1, queries, keys], and other masks have none: drop it "
+    "by call.mask[..., 0, :, :], or add it by mask[..., None, :, :]"
+)
 _ALL = slice(None)
 
 

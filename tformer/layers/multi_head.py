@@ -53,7 +53,7 @@ def multi_head_attention(
         kv = keys_and_values(params, config, call.memory if call.cross else x, call)
     else:
         kv = _cached_keys_and_values(params, config, x, call)
-    attention = attention_layer(config).apply
+    attention, call = attention_layer(config).apply, call.reading(x)
     context = attention(params.get("variant", {}), config, query, kv.key.mT, kv.value, call)
     return linear(params["output"], join_heads(call.tap("context", context)), call.implementation)
 
@@ -74,7 +74,7 @@ def _cached_keys_and_values(params: Params, config: ModelConfig, x: Array, call:
     assert cache is not None
     if call.cross:
         assert cache.memory is not None
-        return cache.memory.keys_values[call.path]
+        return cache.memory.keys_values[call.block_path]
     new, shareable = keys_and_values(params, config, x, call), not config.own_layer("attention")
     return cache.extend(f"{call.path}/keys_values", new, call.mask_rule, shareable)
 

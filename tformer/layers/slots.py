@@ -7,15 +7,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
 from tformer.config.model import Layer, ModelConfig
+from tformer.config.sources import blaming
 from tformer.errors import InputError
 from tformer.kernels.implementation import Implementation
+from tformer.layers.buffers import BUFFERS, TALLY, Counts, Tally
 from tformer.layers.linear import Params, merge_lora
+from tformer.layers.masks import MASK_SHAPES
 
 Cost = tuple[float | None, float | None]  # A token's forward FLOPs, and its bytes of activations.
+
+_NEEDS_A_VALUE = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,36 +91,72 @@ def total_cost(*costs: Cost) -> Cost:
 
 
 def _checked(layer: Layer, slot: str) -> Layer:
-    """The layer, refusing an output of another shape, which might broadcast in silence.
+    """A layer of the user's own, with its errors and its output checked, and its buffers counted.
 
     It gets its weights with any LoRA adapters merged in, so that it need not know of LoRA.
     """
+    subject = f"the layer {layer.name!r}"
 
-    def apply(params: Params, config: ModelConfig, x: Array, *rest: Any) -> Any:
-        params = merge_lora(params)
+    def init(key: Array, config: ModelConfig) -> Params:
+        with blaming(f"the init of {subject}"):
+            params = layer.init(key, config)
+        if layer.update and not jax.tree.leaves(params.get(BUFFERS)):
+            raise InputError(f"{subject} has an update, so its init must return some {BUFFERS!r}")
+        return params
+
+    def apply(params: Params, config: ModelConfig, x: Any, *rest: Any) -> Any:
+        *inputs, call = rest
+        params, tally = _as_given(params)
+        call = dataclasses.replace(call, statistics={} if layer.update else None)
         try:
             inspect.signature(layer.apply).bind(params, config, x, *rest)
         except TypeError:
             raise InputError(
-                f"model.{slot} names the layer {layer.name!r}, whose apply does not take that "
+                f"model.{slot} names {subject}, whose apply does not take that "
                 f"slot's {3 + len(rest)} arguments: see tformer.Layer, or rename the layer"
             ) from None
-        try:
-            output = layer.apply(params, config, x, *rest)
-        except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as e:
-            raise InputError(
-                f"the layer {layer.name!r} uses an array as a Python value. call.layer is an array "
-                "too: write jnp.exp for math.exp and jnp.where for `if`, or use model.pattern"
-            ) from e
-        if slot == "positions":
-            if not isinstance(output, Positions):
+        with blaming(subject, x, *inputs):
+            try:
+                output = layer.apply(params, config, x, *inputs, call)
+            except _NEEDS_A_VALUE as error:
                 raise InputError(
-                    f"the position layer {layer.name!r} must return a tformer.Positions"
-                )
+                    f"{subject} uses an array as a Python value. call.layer is an array too: "
+                    "write jnp.exp for math.exp and jnp.where for `if`, or use model.pattern"
+                ) from error
+        output = _checked_output(subject, slot, config, x, output)
+        output = call.tap("output", output) if slot == "stack" else output
+        if not (tally and layer.update):
             return output
-        expected = (*x.shape[:-1], config.value_width) if slot == "attention" else x.shape
-        if (found := getattr(output, "shape", type(output).__name__)) != expected:
-            raise InputError(f"the layer {layer.name!r} must return shape {expected}, not {found}")
-        return output.astype(x.dtype)
+        counts = Counts(jnp.ones(()), (call.segment_ids != 0).sum(dtype=float), call.statistics)
+        return tally.note(layer, config, params[BUFFERS], counts, output)
 
-    return dataclasses.replace(layer, apply=apply)
+    return dataclasses.replace(layer, init=init, apply=apply)
+
+
+def _as_given(params: Params) -> tuple[Params, Tally | None]:
+    """The parameters that a user's layer gets, and the tally that a training step has added."""
+    params = merge_lora(params)
+    if not isinstance(params, dict) or BUFFERS not in params:
+        return params, None
+    params = params | {BUFFERS: jax.lax.stop_gradient(params[BUFFERS])}
+    return params, params.pop(TALLY, None)
+
+
+def _checked_output(subject: str, slot: str, config: ModelConfig, x: Any, output: Any) -> Any:
+    """The output in the input's dtype. Another shape is refused: it might broadcast in silence."""
+    if slot == "positions":
+        if not isinstance(output, Positions):
+            raise InputError(f"{subject} encodes positions, so it must return a tformer.Positions")
+        return output
+    found, expected = (jax.tree.map(_shape_of, each) for each in (output, x))
+    if slot == "attention":
+        expected = (*x.shape[:-1], config.value_width)
+    if found != expected:
+        has_extra_axis = slot == "mixer" and getattr(output, "ndim", 0) == x.ndim + 1
+        hint = f". {MASK_SHAPES}" if has_extra_axis else ""
+        raise InputError(f"{subject} must return shape {expected}, not {found}{hint}")
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), output, x)
+
+
+def _shape_of(x: Any) -> Any:
+    return getattr(x, "shape", type(x).__name__)

@@ -1,14 +1,25 @@
 """What a training step costs: the sum of what each layer declares, or None if one does not."""
 
+import collections
 import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 from tformer.config.model import ModelConfig
+from tformer.errors import InputError
 from tformer.kernels.blockwise import BLOCK
 from tformer.layers.block import BLOCKS, FEED_FORWARDS, MIXERS
+from tformer.layers.call import Call
 from tformer.layers.multi_head import multi_head_cost
 from tformer.layers.norm import NORMS
 from tformer.layers.positions import POSITIONS
+from tformer.layers.sequence import for_sequence
 from tformer.layers.slots import Cost, Workload, choose_layer, declared_cost, total_cost
+from tformer.models.blocks import Blocks
+from tformer.models.stack import STACKS
 
 _TABLES = dict(
     block=BLOCKS, mixer=MIXERS, feed_forward=FEED_FORWARDS, norm=NORMS, positions=POSITIONS
@@ -31,11 +42,11 @@ def flops_per_token(config: ModelConfig, length: int, scored_share: float = 1) -
 
 def activation_bytes(config: ModelConfig, workload: Workload, remat: bool) -> float | None:
     """The bytes of activations that a device keeps for the backward pass, for each position."""
-    blocks = _block_costs(config, workload)
+    blocks = _block_costs(config, workload)  # One for each application.
     _, in_all = total_cost(*_stack_costs(config, workload), *blocks)
     if in_all is None:
         return None
-    largest = max(kept or 0 for _, kept in blocks)
+    largest = max((kept or 0 for _, kept in blocks), default=0)
     at_work = 8 * BLOCK * workload.heads(config) * 4 * (workload.implementation == "blockwise")
     if remat:
         return len(blocks) * config.d_model * workload.itemsize + 1.1 * largest + at_work
@@ -57,9 +68,48 @@ def _block_costs(config: ModelConfig, workload: Workload) -> list[Cost]:
     period, cross = config.block_configs, config.is_encoder_decoder
     return [
         _block_cost(period[layer % len(period)], workload, causal, causal and cross)
-        for causal, layers in ((False, config.encoder_layers), (True, config.decoder_layers))
-        for layer in range(layers)
+        for causal in _stacks(config)
+        for layer in _wiring(config, workload, causal)[0]
     ]
+
+
+def _stacks(config: ModelConfig) -> dict[bool, int]:
+    """The depth of each stack that the model has, by whether it is causal."""
+    depths = {False: config.encoder_layers, True: config.decoder_layers}
+    return {causal: depth for causal, depth in depths.items() if depth}
+
+
+class _CountedBlocks(Blocks):
+    """Blocks that compute nothing, and only count their applications."""
+
+    def __call__(self, x: Any) -> Any:
+        self.applied.update(self.layers)
+        return x
+
+
+@functools.lru_cache(maxsize=16)
+def _wiring(config: ModelConfig, workload: Workload, causal: bool) -> tuple[list[int], Cost]:
+    """The index of each block that a stack applies in training, and the stack layer's own cost.
+
+    A stack of the user's own is traced to find out. Without a matmul, it need declare no cost.
+    """
+    depth, applied = _stacks(config)[causal], collections.Counter[int]()
+    if not config.own_layer("stack"):
+        return [*range(depth)], (0, 0)
+    layer = choose_layer(config, "stack", STACKS)
+
+    def run(key: jax.Array) -> Any:
+        x = jnp.zeros((1, workload.length, config.d_model))
+        call = for_sequence(Call(stack_input=x, dropout_key=key[None]), x.shape[:-1], causal=causal)
+        blocks = _CountedBlocks(range(depth), (), None, list, lambda _: [], applied=applied)
+        return layer.apply(layer.init(key, config), config, x, blocks, call)
+
+    try:
+        program = str(jax.make_jaxpr(run)(jax.random.key(0)))
+    except InputError:  # It may need a side input, or a value that a block shares.
+        return [], (None, None)
+    is_free = not (layer.cost or "dot_general" in program or "conv_general" in program)
+    return [*applied.elements()], (0, 0) if is_free else declared_cost(layer, config, workload)
 
 
 def _block_cost(config: ModelConfig, workload: Workload, causal: bool, cross: bool) -> Cost:
@@ -74,10 +124,11 @@ def _block_cost(config: ModelConfig, workload: Workload, causal: bool, cross: bo
 
 
 def _stack_costs(config: ModelConfig, workload: Workload) -> list[Cost]:
-    """The costs of the layers that a stack has only once: its positions and its outer norms."""
+    """The costs of the layers that a stack has only once: its wiring, positions and outer norms."""
     norms = (config.norm_placement != "post") + config.embedding_norm
     once = [_cost(slot, config, workload) for slot in ["positions", *["norm"] * norms]]
-    return once * (1 + config.is_encoder_decoder)
+    stacks = _stacks(config)
+    return once * len(stacks) + [_wiring(config, workload, causal)[1] for causal in stacks]
 
 
 def _cost(slot: str, config: ModelConfig, workload: Workload) -> Cost:

@@ -1,6 +1,7 @@
 """Incremental decoding: the decoder reads a few tokens at a time, with a KV cache."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,22 +19,26 @@ from tformer.layers.linear import Params
 from tformer.layers.masks import MaskRule
 from tformer.layers.multi_head import keys_and_values
 from tformer.layers.taps import Tap, no_tap
-from tformer.models.pattern import Blocks
+from tformer.models.pattern import BlockParams
 from tformer.models.tokens import Tokens
-from tformer.models.transformer import encode, parameter_dtype, run_stack
+from tformer.models.transformer import decode, encode, parameter_dtype, run_stack
 
 _MOST_SHARING_BEAMS = 16  # Attention over a shared KV cache costs the square of their number.
 
 
-def encode_memory(params: Params, config: ModelConfig, source: Tokens, call: Call) -> Memory:
+def encode_memory(
+    params: Params, config: ModelConfig, source: Tokens, call: Call, *, project: bool = True
+) -> Memory:
     """Runs the encoder, and projects its output for the cross-attention of each decoder block."""
     reading = dataclasses.replace(call, implementation=for_reading(source.shape[-1]))
     memory = encode(params, config, source, reading, None, parameter_dtype(params))
+    if not project:
+        return Memory({}, source.segment_ids, memory)
     projected = {}
     for layer, own in enumerate(_decoder_blocks(params, config)):
-        inner = call.within(f"decoder/{layer}/cross_attention")
-        block_config = config.block_config(layer)
-        projected[inner.path] = keys_and_values(own["cross_attention"], block_config, memory, inner)
+        path, block_config = f"decoder/{layer}", config.block_config(layer)
+        inner = call.within(f"{path}/cross_attention")
+        projected[path] = keys_and_values(own["cross_attention"], block_config, memory, inner)
     return Memory(projected, source.segment_ids)
 
 
@@ -71,10 +76,41 @@ def decode_step(
     return logits, dataclasses.replace(cache, position=cache.position + is_real.sum(-1, jnp.int32))
 
 
-def with_all_state(params: Params, config: ModelConfig, cache: Cache) -> Cache:
-    """A new cache with the arrays that its layers will make, so that a loop can carry it."""
+def reread_step(
+    params: Params,
+    config: ModelConfig,
+    cache: Cache,
+    tokens: Int[Array, "rows n"],
+    segment_ids: Int[Array, "rows n"] | None = None,
+    tap: Tap = no_tap,
+) -> tuple[Float[Array, "rows n vocab_size"], Cache]:
+    """`decode_step` for any model, by a full pass over all the tokens so far.
+
+    The cache keeps only those tokens, and its memory must be the encoder's output itself.
+    """
+    is_real = jnp.ones(tokens.shape, bool) if segment_ids is None else segment_ids != 0
+    rows, end = jnp.arange(len(tokens))[:, None], cache.position + is_real.sum(-1, jnp.int32)
+    places = jnp.where(is_real, cache.position[:, None] + is_real.cumsum(-1) - 1, cache.capacity)
+    read = cache.states.get("tokens", jnp.zeros((len(tokens), cache.capacity), jnp.int32))
+    read = read.at[rows, places].set(tokens, mode="drop")
+    text = Tokens(read, (jnp.arange(cache.capacity)[None] < end[:, None]) * 1)
+
+    memory = memory_ids = None
+    if given := cache.memory:  # The beams of one input share it.
+        pair = given.output, given.segment_ids
+        memory, memory_ids = jax.tree.map(lambda x: x.repeat(len(tokens) // len(x), 0), pair)
+    call = Call(implementation=for_reading(cache.capacity), tap=tap)
+    x = decode(params, config, text, memory, memory_ids, call, None, parameter_dtype(params))
+    logits = to_logits(params["embedding"], config, x.at[rows, places].get(mode="clip"))
+    return tap("logits", logits), dataclasses.replace(cache, position=end, states={"tokens": read})
+
+
+def with_all_state(
+    params: Params, config: ModelConfig, cache: Cache, step: Callable = decode_step
+) -> Cache:
+    """A new cache with the arrays that `step` will make, so that a loop can carry it."""
     tokens = jnp.zeros((len(cache.position), 1), jnp.int32)
-    _, shapes = jax.eval_shape(lambda: decode_step(params, config, cache, tokens))
+    _, shapes = jax.eval_shape(lambda: step(params, config, cache, tokens))
     keys_values, states = jax.tree.map(jnp.zeros_like, (shapes.keys_values, shapes.states))
     return dataclasses.replace(cache, keys_values=keys_values, states=states)
 
@@ -99,13 +135,13 @@ def for_decoding(params: Params, config: ModelConfig) -> Params:
     def views(stacked: Array) -> list[Array]:
         return jax.device_put(list(np.asarray(stacked)), whole, may_alias=True)
 
-    blocks = Blocks.of(params["decoder"]["blocks"], config).unstack(views)
+    blocks = BlockParams.of(params["decoder"]["blocks"], config).unstack(views)
     return params | {"decoder": params["decoder"] | {"blocks": blocks}}
 
 
 def _decoder_blocks(params: Params, config: ModelConfig) -> list[Params]:
     blocks = params["decoder"]["blocks"]
-    return blocks if isinstance(blocks, list) else Blocks.of(blocks, config).unstack()
+    return blocks if isinstance(blocks, list) else BlockParams.of(blocks, config).unstack()
 
 
 def _memory_mask_rule(rule: MaskRule, cache: Cache) -> MaskRule:

@@ -13,6 +13,7 @@ from tformer.models.tokens import Tokens
 from tformer.models.transformer import hidden_states
 
 Batch = Mapping[str, Array]
+MODEL_INPUTS = {"tokens", "segment_ids", "weights"}  # The least that a batch needs.
 
 
 def predicting_vectors(
@@ -36,6 +37,8 @@ def with_totals(batch: Batch) -> dict[str, Array]:
     A loss that a layer adds is a mean over all real tokens, and the cross-entropy over the scored
     ones. With both totals, neither depends on how the batch is cut.
     """
+    if not batch.keys() >= MODEL_INPUTS:  # A task has replaced the batch.
+        return {**batch}
     totals = {"total_tokens": (batch["segment_ids"] != 0).sum()}
     totals["total_weight"] = batch["weights"].sum()
     if "source" in batch:

@@ -78,3 +78,28 @@ def fitting(paths: Collection[str], pattern: str, refusal: str) -> list[str]:
             known.add("/".join(["*"] * bool(start) + parts[start:end]))
     [nearest] = difflib.get_close_matches(pattern, known, n=1, cutoff=0)
     raise ConfigError(f"{refusal}: did you mean {nearest}?")
+
+
+def added_parameters(trained: ModelConfig, config: ModelConfig) -> list[str]:
+    """The paths that `config` adds to a trained model's. It is refused if it changes any of those.
+
+    A classifier's head does not count.
+    """
+    old, new = (
+        parameter_shapes(dataclasses.replace(each, labels=()), each.vocab_size or 1)
+        for each in (trained, config)
+    )
+    for path, shape in old.items():
+        if new.get(path) != shape:
+            names = (x.name for x in dataclasses.fields(config) if x.metadata.get("doc"))
+            changed = [f"model.{x}" for x in names if getattr(trained, x) != getattr(config, x)]
+            raise ConfigError(
+                f"the trained weights do not fit this {' and '.join(changed) or 'set of options'}: "
+                f"{path} is {shape}, and would be {new.get(path, 'dropped')}"
+            )
+    return [path for path in new if path not in old]
+
+
+def count_parameters(tree: Any) -> int:
+    """How many numbers a tree holds. Its shapes are enough."""
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))

@@ -47,22 +47,22 @@ def init_blocks(keys: Array, config: ModelConfig, cross_attention: bool) -> Para
 
 
 @struct.dataclass
-class Blocks:
+class BlockParams:
     """The parameters of consecutive blocks that start a period, as a pytree that can be scanned."""
 
     trees: dict[Path, Params]
     period: Period = struct.field(pytree_node=False)
 
     @staticmethod
-    def of(blocks: Params, config: ModelConfig) -> "Blocks":
+    def of(blocks: Params, config: ModelConfig) -> "BlockParams":
         """Wraps the `blocks` of a stack's parameters."""
         if not config.pattern:
             trees: dict[Path, Params] = {(part,): tree for part, tree in blocks.items()}
-            return Blocks(trees, (tuple(trees),))
+            return BlockParams(trees, (tuple(trees),))
         period = _period(config, "cross_attention" in blocks)
         paths = {path for paths in period for path in paths}
         found = {p: functools.reduce(lambda tree, key: tree.get(key, {}), p, blocks) for p in paths}
-        return Blocks(found, period)
+        return BlockParams(found, period)
 
     @property
     def depth(self) -> int:
@@ -89,7 +89,7 @@ class Blocks:
         paths = itertools.islice(itertools.cycle(self.period), depth)
         return [{path[0]: next(parts[path], {}) for path in own} for own in paths]
 
-    def split_periods(self) -> tuple["Blocks", "Blocks"]:
+    def split_periods(self) -> tuple["BlockParams", "BlockParams"]:
         """The whole periods, along the leading axis, and the blocks that are left after them.
 
         A part that one block of the period uses keeps its shape: XLA would copy it to add an axis.

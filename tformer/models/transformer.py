@@ -69,16 +69,8 @@ def hidden_states(
     if not config.decoder_layers:
         return encode(params, config, tokens, call, key, dtype)
     memory = None if source is None else encode(params, config, source, call, source_key, dtype)
-    call = for_sequence(
-        call.within("decoder", dropout_key=key, token_count=tokens.count),
-        tokens.shape,
-        causal=True,
-        segment_ids=tokens.segment_ids,
-        positions=tokens.positions,
-        memory=memory,
-        memory_segment_ids=None if source is None else source.segment_ids,
-    )
-    return run_stack(params, config, "decoder", tokens, call, dtype)
+    memory_ids = None if source is None else source.segment_ids
+    return decode(params, config, tokens, memory, memory_ids, call, key, dtype)
 
 
 def encode(
@@ -98,6 +90,29 @@ def encode(
         positions=tokens.positions,
     )
     return run_stack(params, config, "encoder", tokens, call, dtype)
+
+
+def decode(
+    params: Params,
+    config: ModelConfig,
+    tokens: Tokens,
+    memory: Vectors | None,
+    memory_segment_ids: Array | None,
+    call: Call,
+    dropout_key: Array | None,
+    dtype: DTypeLike,
+) -> Vectors:
+    """The decoder's output, in which each token has seen the earlier ones and any `memory`."""
+    call = for_sequence(
+        call.within("decoder", dropout_key=dropout_key, token_count=tokens.count),
+        tokens.shape,
+        causal=True,
+        segment_ids=tokens.segment_ids,
+        positions=tokens.positions,
+        memory=memory,
+        memory_segment_ids=memory_segment_ids,
+    )
+    return run_stack(params, config, "decoder", tokens, call, dtype)
 
 
 def run_stack(

@@ -60,8 +60,15 @@ def remarks(comparison: Comparison, p_values: Mapping[Row, float]) -> list[str]:
         )
     if GROUP in comparison.fields:
         notes.append(
-            "Each group was scored on other text, or in other tokens, so rows are ranked only "
-            "within their group. What mattered, and scaling, are those of the first."
+            "Each group was scored on other text, in other tokens or by another loss, so rows are "
+            "ranked only within their group. What mattered, and scaling, are those of the first."
+        )
+    if comparison.ranking.name == "loss" and any(
+        x.own_loss for y in comparison.rows for x in y.runs
+    ):
+        notes.append(
+            "Where a task has a loss of its own, that is the loss here. To rank by the model's "
+            "plain loss, pass --metric=cross_entropy."
         )
     for fields in map(" and ".join, comparison.idle_fields()):
         notes.append(f"{fields} did nothing: runs that differ only there logged identical losses.")

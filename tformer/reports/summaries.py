@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tformer.config.objectives import ObjectiveSpec, recorded_objective
-from tformer.config.ranking import Ranking, is_number
+from tformer.config.ranking import Ranking, is_number, with_cross_entropy
 from tformer.config.record import Record, deciding, given_values, has_record
 from tformer.config.sections import budget_among
 from tformer.data.cache import fingerprint
@@ -49,6 +49,7 @@ class Summary:
     code: str
     package: str  # That part of `code` which is tformer's own files.
     has_own_code: bool
+    own_loss: str  # A fingerprint of its task's code, if its validation loss is that task's own.
     commit: str  # The git commits of the user's repository and of tformer, as far as known.
     losses: str  # It covers every loss that the run logged.
     objective: ObjectiveSpec
@@ -98,7 +99,18 @@ def summarise(root: StoragePath) -> Found:
             unreadable.append(f"{path} is damaged: {error}")
     if not runs:
         raise RunError(unreadable[0] if unreadable else f"there is no run in or under {root}")
-    return Found(runs, unreadable, waiting)
+    return Found(
+        [*map(_with_cross_entropy, runs)] if any(x.own_loss for x in runs) else runs,
+        unreadable,
+        waiting,
+    )
+
+
+def _with_cross_entropy(run: Summary) -> Summary:
+    """The run with the metric by which it compares with one that has a loss of its own."""
+    results = with_cross_entropy(with_cross_entropy(run.results, "valid."), "test.")
+    logs = {x: with_cross_entropy(log) if x == "valid" else log for x, log in run.logs.items()}
+    return dataclasses.replace(run, results=results, logs=logs)
 
 
 def _folders(folder: StoragePath, seen: set) -> Iterator[tuple[StoragePath, bool]]:
@@ -151,6 +163,9 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
         code=code_versions(record),
         package=recorded_code(record).get("package", ""),
         has_own_code=bool(record.get("own_code")),
+        own_loss=_task_digest(record)
+        if any("cross_entropy" in x for x in (valid, *rows) if x.get("split") != "train")
+        else "",
         commit=_commit(record),
         losses=fingerprint(losses) if losses else "",
         objective=recorded_objective(values),
@@ -164,11 +179,15 @@ def _validation(record: Record, values: dict[str, Any]) -> str:
     """A fingerprint of what a run is validated on: its data, or else the code of its own task."""
     known = record.get("fingerprints", {})
     if "valid" not in known:
-        code = recorded_code(record)
-        keys = code.keys() & {"definitions", "excerpts"}
-        return code_digest({key: {"task": code[key].get("task", [])} for key in keys})
+        return _task_digest(record)
     share = values["train.valid_mask_rate"]
     return fingerprint(known["valid"], share if recorded_objective(values).masks_tokens else None)
+
+
+def _task_digest(record: Record) -> str:
+    code = recorded_code(record)
+    keys = code.keys() & {"definitions", "excerpts"}
+    return code_digest({key: {"task": code[key].get("task", [])} for key in keys})
 
 
 def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:
@@ -209,7 +228,8 @@ def fair_ranking(ranking: Ranking, runs: Sequence[Summary]) -> Ranking:
     for run in runs:
         if run.tokenizer and _is_per_token(ranking, run):
             tokenizers.setdefault(run.validation, set()).add(run.tokenizer)
-    if any(len(each) > 1 for each in tokenizers.values()):
+    is_of_own_loss = ranking.name == "loss" and any(run.own_loss for run in runs)
+    if any(len(each) > 1 for each in tokenizers.values()) and not is_of_own_loss:
         for name in _ACROSS_TOKENIZERS:
             if all(f"valid.{name}" in run.results for run in runs if run.results):
                 return Ranking(name)
@@ -217,9 +237,12 @@ def fair_ranking(ranking: Ranking, runs: Sequence[Summary]) -> Ranking:
 
 
 def comparability_key(ranking: Ranking, run: Summary) -> tuple[str, ...]:
-    """What finished runs must share to compare: the validation text, and how it is tokenized."""
+    """What finished runs must share to compare: the validation text, its tokens, and the loss."""
     tokenizer = run.tokenizer if _is_per_token(ranking, run) else ""
-    return run.validation, tokenizer, run.bleu_tokenizer if ranking.name == "bleu" else ""
+    measure = {"bleu": run.bleu_tokenizer, "loss": run.own_loss}.get(
+        ranking.name.split("/")[-1], ""
+    )
+    return run.validation, tokenizer, measure
 
 
 def _is_per_token(ranking: Ranking, run: Summary) -> bool:
@@ -227,4 +250,4 @@ def _is_per_token(ranking: Ranking, run: Summary) -> bool:
     if run.objective.labelled:  # A classifier's metrics are per text.
         return False
     is_of_masks = run.objective.masks_tokens and "accuracy" in ranking.name
-    return ranking.name in ("loss", "perplexity") or is_of_masks
+    return ranking.name in ("loss", "cross_entropy", "perplexity") or is_of_masks

@@ -133,7 +133,7 @@ def _card(model: Model, architecture: str, decode: DecodeConfig) -> str:
     sections = {
         "Put this before each source": model.prefix,
         "Results, as measured by tformer": model.results,
-        "Its ModelConfig in tformer": {**vars(model.config), "own_layers": []},
+        "Its ModelConfig in tformer": {**vars(model.config), "own_layers": [], "options": None},
     }
     blocks = (
         f"## {title}\n\n{textwrap.indent(json.dumps(value, indent=2), '    ')}\n"

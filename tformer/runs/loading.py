@@ -6,15 +6,24 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from tformer.config.experiment import Experiment, with_origin, with_values
-from tformer.config.fields import from_json
+from tformer.config.experiment import (
+    Experiment,
+    flatten,
+    has_role,
+    override,
+    with_origin,
+    with_values,
+)
+from tformer.config.fields import Role, from_json
 from tformer.config.loading import load_experiment
+from tformer.config.model import SLOTS
 from tformer.config.record import from_record, require_code
 from tformer.config.sections import MeshConfig
 from tformer.data.cache import file_fingerprint, fingerprint
@@ -23,6 +32,7 @@ from tformer.data.tokenizer import Tokenizer
 from tformer.devices.mesh import make_mesh
 from tformer.errors import ConfigError, RunError, TformerError
 from tformer.inference.ensemble import with_others
+from tformer.inference.generating import Sampler
 from tformer.inference.model import Model, model_of
 from tformer.interop.fetching import find_pretrained, model_files
 from tformer.interop.generation import Rules
@@ -30,7 +40,8 @@ from tformer.interop.importing import Pretrained
 from tformer.interop.pooling import Pooling, read_pooling
 from tformer.layers.linear import LowRank, Params, merge_lora
 from tformer.models.lora import with_lora
-from tformer.models.parameters import abstract_parameters
+from tformer.models.parameters import abstract_parameters, added_parameters
+from tformer.models.reading import is_unread
 from tformer.runs.checkpoints import BASE, choose_step, in_saved_containers, notes, restore
 from tformer.runs.code import check_own_code
 from tformer.runs.folder import RunFolder, StoragePath
@@ -59,6 +70,38 @@ class Checkpoint:
     model_type: str = ""
     pooling: Pooling = Pooling()
     has_head: bool = True
+    has_sampler: bool = False
+
+    def changed(self, overrides: Mapping[str, Any], code: Experiment | None) -> Experiment:
+        """Its experiment with these overrides, which may name the layers and options of `code`.
+
+        One of the model is refused if the weights do not fit it, or if it would do nothing.
+        """
+        ran = self.experiment
+        names = [name for name in overrides if name.startswith(("model.", "options."))]
+        if code and names:
+            taken = {getattr(each, slot) for each in ran.model.block_configs for slot in SLOTS}
+            layers = [
+                x for x in code.model.own_layers if x.name not in taken or x in ran.model.own_layers
+            ]
+            model = dataclasses.replace(ran.model, own_layers=layers)
+            ran = dataclasses.replace(ran, model=model, options=ran.options or code.options)
+        changed = override(ran, overrides)
+        if (count := len(changed.model.labels)) != (had := len(ran.model.labels)):
+            raise ConfigError(f"--model.labels renames the model's {had} labels, and has {count}")
+        if names and (added := added_parameters(ran.model, changed.model)):
+            raise ConfigError(
+                f"this model adds {added[0]}, which is untrained: train it by --train.init_from"
+            )
+        before, now, length = flatten(ran), flatten(changed), changed.data.max_length
+        for name in (x for x in names if before.get(x) != now.get(x) and not ran.task):
+            if has_role(name, Role.RECIPE) or is_unread(
+                changed.model, name, before[name], length, trains=False
+            ):
+                raise ConfigError(
+                    f"{name} would do nothing, because no layer of the trained model reads it"
+                )
+        return changed
 
     def model(self, experiment: Experiment, dtype: DTypeLike | None = None) -> Model:
         """Reads the weights into a `Model` with the mesh and the settings of `experiment`."""
@@ -71,10 +114,12 @@ class Checkpoint:
             prefixes=self.experiment.data.prefixes,
             pooling=self.pooling,
             has_head=self.has_head,
+            sampler=_own_sampler(self.run, experiment) if self.run and self.has_sampler else None,
         )
         if not self.run:
             return dataclasses.replace(model, rules=self.rules, model_type=self.model_type)
-        results = self.run.results() if self.run.scored_step() else {}
+        is_as_scored = self.run.scored_step() and not _changes_of_model(experiment)
+        results = self.run.results() if is_as_scored else {}
         return dataclasses.replace(model, results=results)
 
 
@@ -83,6 +128,7 @@ def load(
     *,
     step: int | str | None = None,
     experiment: str | Path | Experiment | None = None,
+    overrides: Mapping[str, Any] | None = None,
     mesh: MeshConfig | None = None,
     dtype: DTypeLike | None = None,
     ensemble: Sequence[str | Path] = (),
@@ -100,6 +146,9 @@ def load(
     from the folder. If the model's code was edited since, yours or tformer's, and computes
     otherwise, the run is refused unless you `accept_code_change`.
 
+    `overrides` run the same weights under other values, by the flags' names. They may set any
+    `model.*` or `options.*` that keeps the parameters' shapes, and `data.context`.
+
     >>> model = tformer.load("runs/numbers")
     >>> model.config.is_encoder_decoder
     True
@@ -110,24 +159,58 @@ def load(
     others = {
         os.fspath(name): open_checkpoint(name, None, code, accept_code_change) for name in names
     }
-    return model_with(opened, dataclasses.replace(opened.experiment, mesh=mesh), dtype, others)
+    changed = dataclasses.replace(opened.changed(overrides or {}, code), mesh=mesh)
+    return model_with(opened, changed, code, dtype, others)
 
 
 def model_with(
     first: Checkpoint,
     experiment: Experiment,
+    code: Experiment | None,
     dtype: DTypeLike | None,
     others: Mapping[str, Checkpoint],
 ) -> Model:
     """The model of `first` under a changed `experiment`, in an ensemble with any `others`."""
 
-    def alike(other: Experiment) -> Experiment:
-        is_renamed = other.model.labels == first.experiment.model.labels
-        labels = {"model.labels": experiment.model.labels} if is_renamed else {}
-        return dataclasses.replace(with_values(other, labels), mesh=experiment.mesh)
+    def alike(other: Checkpoint) -> Experiment:
+        is_renamed = other.experiment.model.labels == first.experiment.model.labels
+        changes = {"model.labels": experiment.model.labels} if is_renamed else {}
+        changes |= _changes_of_model(experiment)
+        return dataclasses.replace(other.changed(changes, code), mesh=experiment.mesh)
 
-    models = ((name, each.model(alike(each.experiment), dtype)) for name, each in others.items())
+    models = ((name, each.model(alike(each), dtype)) for name, each in others.items())
     return with_others(first.model(experiment, dtype), models)
+
+
+def _changes_of_model(experiment: Experiment) -> dict[str, Any]:
+    """The overrides under which trained weights compute something else, with their values."""
+    values, changing = flatten(experiment), ("model.", "options.", "data.context")
+    return {
+        name: values[name]
+        for name, before in experiment.origin.overridden.items()
+        if name.startswith(changing) and name != "model.labels" and values.get(name) != before
+    }
+
+
+def _own_task(run: RunFolder, ran: Experiment) -> Any:
+    """Builds the task of the user's own that the run had. That may need its training data."""
+    require_code(run.record(), ran if ran.task else None, ["task"])
+    assert ran.task
+    kept = {"tokenizer.file": str(run.tokenizer_file)} if run.tokenizer_file.exists() else {}
+    return ran.task(with_values(ran, kept))
+
+
+def _own_sampler(run: RunFolder, ran: Experiment) -> Sampler:
+    """The `generate` of the run's own task, which is built only once it is needed."""
+
+    @functools.cache
+    def built() -> Sampler:
+        check_own_code(run, run.record(), ran, ["task"])
+        if not (sampler := _own_task(run, ran).generate):
+            raise ConfigError(f"the task of {run.path} had a generate, which this one lacks")
+        return sampler
+
+    return lambda *arguments: built()(*arguments)
 
 
 def _checked_dtype(dtype: DTypeLike | None) -> jnp.dtype | None:
@@ -195,6 +278,7 @@ def open_checkpoint(
         run,
         pooling=Pooling(**{name: from_json(x) for name, x in record.get("pooling", {}).items()}),
         has_head=record.get("has_head", True),
+        has_sampler=record.get("has_sampler", False),
     )
 
 
@@ -267,10 +351,7 @@ def _read_of_task(
     noted, shapes, has_tokenizer = notes(run, step), None, run.tokenizer_file.exists()
 
     def shapes_of_task() -> Params:
-        require_code(run.record(), ran if ran.task else None, ["task"])
-        kept = {"tokenizer.file": str(run.tokenizer_file)} if has_tokenizer else {}
-        task = ran.task(with_values(ran, kept))  # type: ignore[misc]
-        return jax.eval_shape(task.init, jax.random.key(0))
+        return jax.eval_shape(_own_task(run, ran).init, jax.random.key(0))
 
     if noted and not noted["tree"]:
         shapes = shapes_of_task()

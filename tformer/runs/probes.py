@@ -53,7 +53,9 @@ def model_probe(experiment: Experiment) -> Probe:
     config = _miniature(experiment.model)
     if config.own_slots:
         return _probabilities(config)
-    key = fingerprint(repr(dataclasses.replace(config, own_layers=())), experiment.origin.package)
+    key = fingerprint(
+        repr(dataclasses.replace(config, own_layers=(), options=None)), experiment.origin.package
+    )
     return cached_json("probes", key, functools.partial(_probabilities, config))
 
 
@@ -91,8 +93,8 @@ def _miniature(config: ModelConfig) -> ModelConfig:
 
     sizes: dict[str, Any] = {"vocab_size": _VOCAB_SIZE, "dropout": 0.0} | narrowed(vars(config))
     sizes["pattern"] = [each | narrowed(each) for each in config.pattern]
-    if config.own_slots:
-        for name in ("encoder_layers", "decoder_layers"):
+    if config.own_slots:  # A stack of the user's own may name any block, so it keeps them all.
+        for name in () if config.own_layer("stack") else ("encoder_layers", "decoder_layers"):
             sizes[name] = min(getattr(config, name), max(2, len(config.pattern)))
     else:
         sizes |= {"d_model": _WIDTH, "d_ff": _WIDTH}

@@ -12,7 +12,7 @@ from tformer.config.model import ModelConfig
 from tformer.kernels.mesh import ROWS, by_rows, padded, replicated, shards
 from tformer.layers.call import Call
 from tformer.layers.linear import Params
-from tformer.models.packed import Batch, predicting_vectors
+from tformer.models.packed import MODEL_INPUTS, Batch, predicting_vectors
 
 # The most attention weights for each head and device. A tap materialises them, whatever the kernel.
 _WEIGHTS_AT_ONCE = 2**20
@@ -25,6 +25,8 @@ def activation_statistics(
 
     They are taken without padding and without dropout, and come in the order of the forward pass.
     """
+    if not batch.keys() >= MODEL_INPUTS:  # A task has replaced the batch.
+        return {}
     rows, length = batch["tokens"].shape
     size = min(-(-rows // shards(*ROWS)), max(1, _WEIGHTS_AT_ONCE // length**2)) * shards(*ROWS)
 
@@ -54,7 +56,10 @@ def _sums(params: Params, batch: Batch, config: ModelConfig, dtype: DTypeLike) -
         def mean(values: Array) -> Array:
             return jnp.stack([jnp.where(is_real, values, 0).sum(), is_real.sum()])
 
-        if re.fullmatch(r"\w+/(input|output|\d+/output)", name):
+        if (
+            re.fullmatch(r"\w+/(input|output|[\d.]+/output)", name)
+            and x.shape[:-1] == is_real.shape
+        ):
             found[f"activation_rms/{layer if '/' in layer else name}"] = mean(
                 jnp.square(x).mean(-1)
             )

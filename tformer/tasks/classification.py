@@ -70,10 +70,7 @@ class Classification(Objective):
         def encode(examples: list[Example]) -> list[Encoded]:
             read, _ = encode_whole([x[:-1] for x in examples], config, tokenizer, length)
             labels = index.numbers([example[-1] for example in examples], corpus.name)
-            return [
-                each._replace(targets=[x if x == UNSCORED else label for x in each.targets])
-                for each, label in zip(read, labels, strict=True)
-            ]
+            return _labelled(read, labels)
 
         stacks = config.encoder_layers > 0, config.decoder_layers > 0
         typed = config.token_types > 1
@@ -104,6 +101,7 @@ class Classification(Objective):
             raise InputError("only a classifier that picks one of several labels can be evaluated")
         right = np.array(LabelIndex(config.labels).numbers([x[-1] for x in examples], "the data"))
         read, cut = encode_whole([x[:-1] for x in examples], config, model.tokenizer, model.context)
+        model.on_scored(_labelled(read, right.tolist()))
         from scipy.special import log_softmax  # Slow to import.
 
         log_probs = log_softmax(logits_of(model, read), -1)
@@ -128,3 +126,11 @@ class Classification(Objective):
             | named
             | {"cut_texts": len(cut), "unlabelled": rows - len(examples), "texts": texts}
         )
+
+
+def _labelled(read: Sequence[Encoded], labels: Sequence[int]) -> list[Encoded]:
+    """The texts, each with its label as the target of the token that is pooled."""
+    return [
+        each._replace(targets=[x if x == UNSCORED else label for x in each.targets])
+        for each, label in zip(read, labels, strict=True)
+    ]

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from tformer.config.experiment import Experiment, filled, flatten, has_role
 from tformer.config.fields import Role
+from tformer.config.model import SLOTS
 from tformer.config.record import DEFAULTS, record_values
 from tformer.data.labels import listed
 from tformer.data.readers.locate import absolute
@@ -19,6 +20,8 @@ from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError, InputError
 from tformer.layers.linear import Params, merge_lora
 from tformer.models.lora import init_lora, init_row_adapters, with_lora
+from tformer.models.parameters import added_parameters, by_path
+from tformer.models.reading import is_unread
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.runs.loading import Checkpoint, open_checkpoint
 from tformer.runs.naming import absolute_name
@@ -48,10 +51,12 @@ class Base:
 def with_starting_model(experiment: Experiment, run: RunFolder | None = None) -> Experiment:
     """The experiment with the architecture of `train.init_from`, if that is set.
 
-    A `run` that has a checkpoint has recorded that, and no longer needs the original.
+    What the user has chosen of the model stays, if the trained weights fit it. A `run` that has a
+    checkpoint has recorded the architecture, and no longer needs the original.
     """
     if not (name := experiment.train.init_from):
         return experiment
+    original = None
     resumes = run and run.config_file.exists() and saved_steps(run)
     values = DEFAULTS | record_values(run.record()) if run and resumes else {}
     if values.get("train.init_from") not in (name, absolute(name)):
@@ -70,7 +75,39 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
         taken.append("data.verbatim")
     if experiment.model.labels:
         taken.remove("model.labels")
-    return filled(experiment, "starting model", {x: values[x] for x in [*taken, "train.init_from"]})
+    if original:  # The options that its layers read are a part of it.
+        taken += _options_of_layers(original, experiment)
+    elif run:
+        sources = run.record().get("sources", {}).items()
+        taken += [x for x, y in sources if y == "starting model" and x.startswith("options.")]
+    taken = [x for x in taken if x.startswith("data.") or x not in _chosen(experiment)]
+    found = filled(
+        experiment, "starting model", {x: values[x] for x in [*taken, "train.init_from"]}
+    )
+    if original:
+        added_parameters(original.model, found.model)
+    return found
+
+
+def _chosen(experiment: Experiment) -> set[str]:
+    """The fields that the user set: by an override, to a layer of theirs, or in a repeated run."""
+    origin = experiment.origin
+    chosen = {*origin.overridden, *(f"model.{x}" for x in SLOTS if experiment.model.own_layer(x))}
+    if origin.repeated and "train.init_from" not in chosen:
+        sources = origin.repeated.record.get("sources", {}).items()
+        chosen |= {name for name, x in sources if x in ("override", "file", "repeated run")}
+    return chosen
+
+
+def _options_of_layers(original: Experiment, experiment: Experiment) -> list[str]:
+    """The options that differ between the two experiments, and that the original's layers read."""
+    now, length = flatten(experiment), original.data.max_length
+    return [
+        name
+        for name, value in flatten(original).items()
+        if name.startswith("options.") and now.get(name, value) != value
+        if not is_unread(original.model, name, now[name], length, trains=False)
+    ]
 
 
 def starting_tokenizer(experiment: Experiment) -> Tokenizer | None:
@@ -93,6 +130,9 @@ def starting_params(experiment: Experiment, mesh: Mesh) -> Params | None:
     original, labels = _starting_checkpoint(experiment), experiment.model.labels
     params = original.read(mesh, jnp.dtype(train.base_dtype) if train.lora_rank else None)
     had = original.experiment.model.labels
+    if added := added_parameters(original.experiment.model, experiment.model):
+        lora = ". LoRA trains only adapters, on their kernels too" if train.lora_rank else ""
+        _log.info("New parameters, which start from their init: %s%s", ", ".join(added), lora)
     if labels:
         kept = f"is the original's, for {listed(had)}"
         _log.info("The classifier's head %s", kept if len(had) == len(labels) else "is new")
@@ -127,14 +167,17 @@ def will_have_head(experiment: Experiment, task: Task, run: RunFolder) -> bool:
 
 
 def with_given_params(own: Params, given: Params) -> Params:
-    """A task's `own` parameters, with top-level parts such as `encoder` taken from `given`."""
-    shared = {name: given[name] for name in given if isinstance(own, dict) and name in own}
-    if not shared or jax.tree.map(jnp.shape, own | shared) != jax.tree.map(jnp.shape, own):
+    """A task's `own` parameters, with those of parts such as `encoder` taken from `given`."""
+    shared = by_path({x: given[x] for x in given if isinstance(own, dict) and x in own})
+    leaves = by_path(own)
+    if not shared or any(
+        getattr(leaves.get(path), "shape", None) != x.shape for path, x in shared.items()
+    ):
         raise ConfigError(
             f"the task's init must return {', '.join(given)} as init_model(key, experiment.model) "
             "does, for train.init_from to replace them"
         )
-    return own | shared
+    return jax.tree.unflatten(jax.tree.structure(own), (leaves | shared).values())
 
 
 def split_for_lora(

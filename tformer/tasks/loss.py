@@ -11,9 +11,8 @@ from tformer.config.model import ModelConfig
 from tformer.data.tokenizer import Tokenizer
 from tformer.kernels.dropout import dropout, split_dropout_key
 from tformer.kernels.implementation import Implementation
-from tformer.kernels.vocabulary_loss import vocabulary_loss
 from tformer.layers.call import Call
-from tformer.layers.embedding import logit_factors
+from tformer.layers.embedding import summed_cross_entropy
 from tformer.layers.linear import Params
 from tformer.models.packed import predicting_vectors, with_totals
 from tformer.tasks.task import Loss
@@ -35,12 +34,25 @@ def token_loss(
     def loss(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array, dict]:
         call = Call(dropout_key=keys, implementation=implementation, remat=remat)
         x = predicting_vectors(params, config, batch, call, dtype)
-        (x, table), weights = logit_factors(params["embedding"], config, x), batch["weights"]
-        scored = batch["targets"], weights, label_smoothing, implementation
-        total = vocabulary_loss(x, table, *scored, z_loss=z_loss, cap=config.logit_cap)
+        scored = batch["targets"], batch["weights"], label_smoothing, z_loss, implementation
+        total = summed_cross_entropy(params["embedding"], config, x, *scored)
         return with_added_losses(total, batch, call)
 
     return loss
+
+
+def batch_hidden_states(
+    config: ModelConfig, dtype: DTypeLike, implementation: Implementation, remat: bool
+) -> Callable[[Params, dict[str, Array], Array], tuple[Array, Array]]:
+    """The function for `Task.hidden_states`: a vector for each token, and the added losses."""
+
+    def hidden_states(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array]:
+        call = Call(dropout_key=keys, implementation=implementation, remat=remat)
+        everywhere = {name: x for name, x in batch.items() if name != "places"}
+        x = predicting_vectors(params, config, everywhere, call, dtype)
+        return x, with_added_losses(jnp.zeros(()), batch, call)[0]
+
+    return hidden_states
 
 
 def with_added_losses(

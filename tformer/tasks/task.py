@@ -1,19 +1,52 @@
 """All that the training loop knows of what it trains."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from tformer.config.sources import blaming
 from tformer.data.lengths import Lengths
 from tformer.data.tokenizer import Tokenizer
 from tformer.errors import ConfigError
+from tformer.kernels import dropout
+from tformer.kernels.implementation import full_precision
+from tformer.kernels.mesh import from_host, replicated
 from tformer.layers.linear import Params
 from tformer.runs.folder import Metrics
 
-Loss = Callable[[Params, dict[str, Array], Array], tuple[Array, Array | float, dict[str, Array]]]
+Loss = Callable[..., tuple[Array, Array | float, dict[str, Array]]]
+
+# The names in a `train` row that a task or a layer may not give to a metric of its own.
+RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}
+RESERVED |= {"gradient_norm", "parameter_norm"}
+
+
+class OfTextLoss(float):
+    """A figure that holds for `text_task`'s own loss, and not for one that replaces it.
+
+    The mark travels with the number, through `dataclasses.replace` and a wrapped `evaluate`.
+    """
+
+
+class TextParts(NamedTuple):
+    """What `text_task` made, so that a task can tell which parts have been replaced.
+
+    `evaluate(params, split, final, own_loss=, sampler=)` validates with any that are.
+    """
+
+    loss: Loss
+    batch: Callable
+    evaluate: Callable[..., Metrics]
+
+
+def _no_text(params: Params, batch: dict[str, Array], keys: Array | None) -> tuple[Array, Array]:
+    raise ConfigError("only a task from text_task has hidden_states: use tformer.hidden_states")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +64,15 @@ class Task:
     - `evaluate(params, split, final)` returns a dict of numbers; those on "valid" choose the
       best checkpoint. `final` is True once for each of `splits`, at the end. Lists of
       strings, such as translations, may then be among them, and the run folder keeps those.
+
+    `frozen` is a tree of arrays that are not trained, such as a teacher's weights. If it is set,
+    the loss gets it as the keyword `frozen`, sharded as parameters are.
+    `generate(params, prompt_ids, key, decode_config)` returns the ids that follow a prompt, and
+    takes the place of the built-in searches in `Model.generate`.
+
+    A task from `text_task` has `hidden_states(params, batch, dropout_keys)`, for a loss of your
+    own. It runs the model on a batch as `train.precision`, `implementation` and `remat` say. It
+    returns the vector at each token, and the losses that layers added, to add to your summed loss.
 
     A `tokenizer` is saved with the run. A resume is refused if `fingerprints`, which may name the
     data of each split in any way, have changed. With `flops_per_token`, the FLOPs of a step for
@@ -51,6 +93,9 @@ class Task:
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
     flops_per_token: float | None = None
     rows_per_epoch: int | None = None
+    frozen: Any = dataclasses.field(default=None, repr=False)
+    generate: Callable[..., Any] | None = None
+    hidden_states: Callable[[Params, dict[str, Array], Array], tuple[Array, Array]] = _no_text
 
     # Only `text_task` sets the rest. A batch has whole rows of `row_length` tokens. `progress` adds
     # to the `train` rows, and `activations` to the diagnostics. An encoder-decoder keeps to the
@@ -63,15 +108,81 @@ class Task:
     lengths: Lengths = Lengths()
     rows_digest: str = ""
     lora_tokens: tuple[int, ...] = ()
+    text: TextParts | None = None
 
     def __post_init__(self) -> None:
         if "valid" not in self.splits or isinstance(self.splits, str):
             raise ConfigError(f"a task's splits must be a tuple with 'valid', not {self.splits!r}")
+        if self.has_replaced_loss and isinstance(self.flops_per_token, OfTextLoss):
+            object.__setattr__(self, "flops_per_token", None)
+        if self.has_text_evaluation:
+            object.__setattr__(self, "evaluate", self.text_evaluation)
+
+    @property
+    def has_replaced_loss(self) -> bool:
+        """Whether it comes from `text_task`, but has another loss."""
+        return self.text is not None and self.loss is not self.text.loss
+
+    @property
+    def has_text_evaluation(self) -> bool:
+        """Whether it comes from `text_task`, and its `evaluate` has not been replaced."""
+        function = getattr(self.evaluate, "func", self.evaluate)
+        return self.text is not None and function is self.text.evaluate
+
+    @functools.cached_property
+    def text_evaluation(self) -> Callable[[Params, str, bool], Metrics]:
+        """The `evaluate` of `text_task`, for this task's own loss and sampler."""
+        assert self.text
+        own_loss = None
+        if self.has_replaced_loss:
+            sums = _compiled_validation(self.loss, self.before_split)
+            own_loss = functools.partial(sums, self.frozen)
+        return functools.partial(self.text.evaluate, own_loss=own_loss, sampler=self.generate)
+
+
+def given_frozen(loss: Loss, frozen: Any) -> Loss:
+    """The loss with its keyword `frozen`, which a task that has no such weights need not take."""
+    return loss if frozen is None else functools.partial(loss, frozen=frozen)
+
+
+def loss_sums(
+    loss: Loss, params: Any, batch: dict[str, Array], keys: Array
+) -> tuple[Array, dict[str, Array]]:
+    """Calls a task's loss. Returns its total, and all of its sums with `loss` and `weight`."""
+    with blaming("the task's loss"):
+        found = loss(params, batch, keys)
+    match found:
+        case total, weight, dict(metrics) if not metrics.keys() & RESERVED:
+            sums = metrics | {"loss": total, "weight": weight}
+            if not any(jnp.ndim(value) for value in sums.values()):
+                return total, {name: jnp.float32(value) for name, value in sums.items()}
+    raise ConfigError(
+        "a task's loss must return (the summed loss, its weight, a dict of summed metrics), "
+        "all of them scalars, and neither it nor a layer may name a metric "
+        f"{', '.join(sorted(RESERVED))}"
+    )
+
+
+def _compiled_validation(loss: Loss, before_split: Callable) -> Callable:
+    """A loss's sums on a held-out batch, without dropout. A row's key goes by its number."""
+
+    def sums(frozen: Any, params: Params, batch: dict[str, Array], first_row: int) -> Any:
+        numbers = first_row + jnp.arange(len(batch["tokens"]))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), numbers)
+        with dropout.is_off(True), full_precision():
+            inputs = from_host((before_split(batch), keys))
+            return replicated(loss_sums(given_frozen(loss, frozen), params, *inputs)[1])
+
+    return jax.jit(sums)
 
 
 def evaluate(task: Task, params: Params, split: str, *, final: bool) -> Metrics:
     """The task's metrics on a split, checked, as JSON. Only final ones may be text or None."""
     metrics = task.evaluate(params, split, final)
+    is_plain = isinstance(metrics, dict) and isinstance(metrics.get("loss"), OfTextLoss)
+    if is_plain and task.text and task.has_replaced_loss and task.batch is task.text.batch:
+        # Its `evaluate` passes on that of a task which still had the built-in loss.
+        metrics |= task.text_evaluation(params, split, final)
     if not isinstance(metrics, dict) or "loss" not in metrics:
         raise ConfigError("a task's evaluate must return a dict with a 'loss'")
     for name, value in metrics.items():

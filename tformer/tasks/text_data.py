@@ -18,10 +18,12 @@ from tformer.data.labels import LabelIndex, labels_in
 from tformer.data.mixture import Part, Parts, open_unfiltered, sources_of
 from tformer.data.packing.mixture import PackedMixture
 from tformer.data.readers.columns import Example
+from tformer.data.readers.locate import absolute
 from tformer.data.token_ids import check_ids, largest_id
 from tformer.data.tokenizer import Tokenizer, UnknownTextError
 from tformer.data.vocabulary import check_encodable, tokenizer_for
 from tformer.errors import ConfigError, InputError
+from tformer.interop.fetching import find_tokenizer
 from tformer.tasks.finetuning import starting_tokenizer
 
 _log = logging.getLogger(__name__)
@@ -60,6 +62,12 @@ def with_labels(experiment: Experiment) -> Experiment:
             for _, corpus in open_unfiltered(whole, split).values():
                 index.numbers(labels_in(corpus), corpus.name)
     return filled(experiment, "data", values)
+
+
+def with_tokenizer_file(experiment: Experiment) -> Experiment:
+    """The experiment with the absolute path of the file that its `tokenizer.file` means."""
+    name = experiment.tokenizer.file
+    return filled(experiment, "launch", {"tokenizer.file": name and absolute(find_tokenizer(name))})
 
 
 def in_memory(part: Part) -> Part:

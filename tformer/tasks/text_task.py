@@ -26,8 +26,10 @@ from tformer.data.mixture import (
 from tformer.data.packing.mixture import PackedMixture
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError
+from tformer.inference.generating import Sampler
 from tformer.inference.model import model_of
 from tformer.inference.predicting import StepSettings
+from tformer.inference.searching import decodes_with_cache
 from tformer.layers.linear import Params
 from tformer.models.costs import flops_per_token
 from tformer.models.packed import with_totals
@@ -35,18 +37,19 @@ from tformer.models.tokens import within_positions
 from tformer.models.transformer import init_model
 from tformer.runs.folder import Metrics
 from tformer.tasks.activations import activation_statistics
-from tformer.tasks.evaluation import evaluate_sets
+from tformer.tasks.evaluation import OwnLoss, evaluate_sets
 from tformer.tasks.finetuning import with_starting_model
 from tformer.tasks.kernel_choice import choose_implementation
-from tformer.tasks.loss import with_token_dropout
+from tformer.tasks.loss import batch_hidden_states, with_token_dropout
 from tformer.tasks.objectives import objective_for
-from tformer.tasks.task import Task
+from tformer.tasks.task import Loss, OfTextLoss, Task, TextParts
 from tformer.tasks.text_data import (
     choose_tokenizer,
     dropped_examples,
     in_memory,
     log_data,
     with_labels,
+    with_tokenizer_file,
 )
 
 # The least rise of the validation loss, relative and absolute, that is worth a warning.
@@ -55,17 +58,24 @@ _SHARE, _NATS = 0.01, 0.01
 _log = logging.getLogger(__name__)
 
 
-def text_task(experiment: Experiment) -> Task:
+def text_task(experiment: Experiment, loss: Loss | None = None) -> Task:
     """The built-in `Task` for the experiment's text and objective, such as translation.
 
     A batch has `tokens` and `segment_ids` to read, and `targets` with their `weights`, each of
     [rows, length]. For translation it also has `source` and `source_segment_ids`. For a masked
-    language model it has `places`, the indices of the masked tokens, to which the targets belong.
-    Every split is read here, so that a fault in any of them shows before training starts.
+    language model it has `places`, the indices of the masked tokens, to which the targets belong,
+    and the `unmasked` tokens. Every split is read here, so that a fault in any of them shows before
+    training starts.
+
+    A `loss` of your own, given here or by `dataclasses.replace`, is validated too: on batches of
+    the held-out text, in which segment 0 is padding. Its keys are then fixed, and tformer's dropout
+    is off under them. The model's plain loss is reported as `cross_entropy`. The task's FLOPs are
+    unknown, unless you give it a `flops_per_token`.
 
     >>> tformer.text_task(tformer.load_experiment("numbers")).batch(1)["tokens"].shape
     (20, 32)
     """
+    experiment = with_tokenizer_file(experiment)
     if not experiment.origin.is_resolved:  # A launch has done this already.
         experiment = with_labels(with_starting_model(experiment))
     check_trainable(experiment)
@@ -88,7 +98,10 @@ def text_task(experiment: Experiment) -> Task:
         train.mask_rate if objective.spec.masks_tokens else 1,
     )
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
-    loss = objective.loss(config, train.label_smoothing, dtype, path, train.remat, train.z_loss)
+    whole = objective.loss(config, train.label_smoothing, dtype, path, train.remat, train.z_loss)
+    plain = with_token_dropout(whole, train.token_dropout, tokenizer, path)
+    if config.decoder_layers and not config.labels:
+        decodes_with_cache(config)  # If it does not, the log says so before training starts.
     flops = flops_per_token(config, data.max_length, scored) if has_flops(experiment) else None
     after = functools.partial(rows_after, experiment, row_length=data.max_length)
 
@@ -99,10 +112,15 @@ def text_task(experiment: Experiment) -> Task:
     def batch(step: int, rows: slice = slice(None)) -> Batch:
         return packed.batch(train.seed, step, range(after(step - 1), after(step)), rows)
 
-    def evaluate(params: Params, split: str, final: bool) -> Metrics:
+    def evaluate(
+        params: Params, split: str, final: bool, own_loss: OwnLoss | None, sampler: Sampler | None
+    ) -> Metrics:
         model = model_of(experiment, params, tokenizer, lengths)
-        model = model if final else dataclasses.replace(model, step_settings=step)
-        metrics = evaluate_sets(objective, model, splits[split], final=final)
+        model = dataclasses.replace(model, sampler=sampler, step_settings=None if final else step)
+        own_loss = own_loss if train.valid_loss == "own" else None
+        metrics = evaluate_sets(objective, model, splits[split], final=final, own_loss=own_loss)
+        if not own_loss and train.valid_loss == "own":
+            metrics["loss"] = OfTextLoss(metrics["loss"])
         dropped = (
             dropped_examples(experiment, sources, packed) if final and split == "valid" else {}
         )
@@ -114,13 +132,15 @@ def text_task(experiment: Experiment) -> Task:
     return Task(
         init=functools.partial(init_model, config=config),
         batch=batch,
-        loss=with_token_dropout(loss, train.token_dropout, tokenizer, path),
-        evaluate=evaluate,
+        loss=loss or plain,
+        evaluate=evaluate,  # type: ignore[arg-type]
+        text=TextParts(plain, batch, evaluate),
+        hidden_states=batch_hidden_states(config, dtype, path, train.remat),
         before_split=with_totals,
         splits=tuple(splits)[1:],
         tokenizer=tokenizer,
         fingerprints={split: fingerprint_of(parts) for split, parts in splits.items()},
-        flops_per_token=flops and flops / scored,
+        flops_per_token=flops and OfTextLoss(flops / scored),
         row_length=data.max_length,
         rows_per_epoch=len(packed),
         progress=progress,

@@ -7,6 +7,7 @@ import jax
 from tformer.config.experiment import Experiment, flatten, has_role, ignored_fields, own_parts
 from tformer.config.fields import FieldValues, Role, field_specs
 from tformer.config.loading import inherited_splits
+from tformer.config.model import SLOTS
 from tformer.config.record import record_values, require_code
 from tformer.config.schedules import check_length
 from tformer.config.sections import OptimizerConfig
@@ -15,6 +16,7 @@ from tformer.devices.mesh import mesh_shape
 from tformer.devices.processes import by_first, in_any
 from tformer.errors import ConfigError, RunError
 from tformer.layers.linear import Params
+from tformer.models.reading import is_unread
 from tformer.runs.code import check_own_code
 from tformer.runs.folder import RunFolder
 from tformer.runs.probes import check_model_code
@@ -33,20 +35,12 @@ def check_config(experiment: Experiment, run: RunFolder, varied: Collection[str]
     check_branch(experiment, run)
     if not (train := experiment.train).counts_epochs:
         check_length(experiment)
-    check_architecture_is_kept(experiment)
     _check_overrides(experiment, run, varied)
     _check_splits(experiment)
     check_task(experiment)
     has_patterns = train.freeze or train.lora_rank or experiment.optimizer.rate_scales
     if has_patterns and (init := init_without_data(experiment)):
-        check_patterns(experiment, abstract_state(experiment, init).params)
-
-
-def check_architecture_is_kept(experiment: Experiment) -> None:
-    """Refuses an override of the model that `train.init_from` has replaced with its own value."""
-    for name in experiment.origin.overridden:
-        if name.startswith("model.") and experiment.origin.sources.get(name) == "starting model":
-            raise ConfigError(f"{name} comes from train.init_from, and cannot be set beside it")
+        check_patterns(experiment, abstract_state(experiment, init)[0].params)
 
 
 def check_patterns(experiment: Experiment, params: Params) -> None:
@@ -117,7 +111,7 @@ def check_processes_agree(job: Job) -> None:
 
 def _is_fixed(part: str) -> bool:
     """Whether a branch must keep this part of the user's code as its parent had it."""
-    return part not in ("optimizer", "schedule")
+    return part not in ("optimizer", "eval_params", "schedule")
 
 
 def _check_overrides(experiment: Experiment, run: RunFolder, varied: Collection[str]) -> None:
@@ -131,6 +125,25 @@ def _check_overrides(experiment: Experiment, run: RunFolder, varied: Collection[
         is_new = source == "override" and value not in (before, None, recorded.get(name))
         if name in unread and (is_new or source == "budget"):
             raise ConfigError(f"{name} would do nothing, because {unread[name]}")
+        if (
+            is_new
+            and _is_for_layers_alone(experiment, name, varied)
+            and is_unread(experiment.model, name, before, experiment.data.max_length, trains=True)
+        ):
+            raise ConfigError(
+                f"{name} would do nothing, because no layer of the model reads it: leave it out"
+            )
+
+
+def _is_for_layers_alone(experiment: Experiment, name: str, varied: Collection[str]) -> bool:
+    """Whether only the layers of this model can read the field.
+
+    The user's other functions may read any, and so may the layers of a sweep's other trials.
+    """
+    own = own_parts(experiment).keys()
+    readers = {"task"} if name.startswith("model.") else {"task", "optimizer", "schedule"}
+    choosing = {"model.pattern", *(f"model.{slot}" for slot in SLOTS)} - {name}
+    return name.startswith(("model.", "options.")) and not (own & readers or choosing & {*varied})
 
 
 def _check_splits(experiment: Experiment) -> None:

@@ -20,8 +20,8 @@ from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
 from tformer.kernels.mesh import replicated
 from tformer.models.parameters import by_path
-from tformer.models.pattern import Blocks
-from tformer.tasks.task import Task
+from tformer.models.pattern import BlockParams
+from tformer.tasks.task import RESERVED, Task
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import Optimizer
 from tformer.training.parameter_groups import (
@@ -30,7 +30,7 @@ from tformer.training.parameter_groups import (
     trainable,
     with_frozen,
 )
-from tformer.training.step import RESERVED, TrainState, step_gradient
+from tformer.training.step import Frozen, TrainState, step_gradient
 
 _FORWARD_ORDER = {"embedding": -2, "encoder": -1}  # Sort keys. All other parts have 0.
 _SUBLAYERS = {"self_attention", "cross_attention", "feed_forward"}
@@ -41,6 +41,7 @@ def diagnose(
     task: Task,
     optimizer: Optimizer,
     state: TrainState,
+    frozen: Frozen,
     fed: DeviceBatch,
     key: Array,
     step: Array,
@@ -53,7 +54,8 @@ def diagnose(
     order of the forward pass.
     """
     train, params, batch = experiment.train, state.params, task.before_split(fed.batch)
-    metrics, gradient = step_gradient(task.loss, train, state, batch, key, step)
+    inputs = state, frozen, batch, key, step
+    metrics, gradient, _ = step_gradient(task.loss, train, experiment.model, *inputs)
     layers = frozen_layers(params, train.freeze, experiment.model)
     gradient = keep_frozen_layers(layers, gradient)
     update, _ = optimizer(*rates).update(gradient, state.optimizer, trainable(params, train.freeze))
@@ -63,7 +65,7 @@ def diagnose(
     )
     found = collections.OrderedDict[str, Array]()  # `jit` would sort a plain dict.
     if by_layer:
-        found |= task.activations(state.whole(params), batch)
+        found |= task.activations(frozen.whole(params), batch)
         for name, tree in (("gradient_norm", gradient), ("update_norm", update)):
             found |= {
                 f"{name}/{layer}": jnp.sqrt(x) for layer, x in _squares(tree, experiment.model)
@@ -89,7 +91,7 @@ def _squares(tree: Any, config: ModelConfig, path: str = "") -> Iterator[tuple[s
     """The sum of squares of each block of a stack, and of each other part of the parameters."""
     if path.endswith("/blocks") and isinstance(tree, dict) and tree.keys() & _SUBLAYERS:
         sums = jax.tree.map(lambda x: _square(x).sum(range(1, x.ndim)), tree)
-        for layer, own in enumerate(Blocks.of(sums, config).unstack()):
+        for layer, own in enumerate(BlockParams.of(sums, config).unstack()):
             yield (
                 f"{path.removesuffix('blocks')}{layer}".lstrip("/"),
                 jnp.float32(sum(jax.tree.leaves(own))),

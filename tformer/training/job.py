@@ -14,13 +14,15 @@ from jax.sharding import Mesh
 from tformer.config.experiment import Experiment, flatten, has_role, own_parts
 from tformer.config.fields import Role
 from tformer.config.schedules import learning_rate
+from tformer.config.sources import blaming
 from tformer.data.cache import fingerprint
 from tformer.devices.kept import CachedJit
 from tformer.devices.mesh import make_mesh
 from tformer.devices.sharding import shardings, with_shardings
 from tformer.layers.linear import Params
+from tformer.models.parameters import count_parameters
 from tformer.runs.folder import Metrics, RunFolder
-from tformer.tasks.finetuning import split_for_lora, with_given_params
+from tformer.tasks.finetuning import Base, split_for_lora, with_given_params
 from tformer.tasks.selection import build_task
 from tformer.tasks.task import Task, evaluate
 from tformer.training.diagnostics import diagnose
@@ -28,26 +30,35 @@ from tformer.training.feeding import DeviceBatch, Feeder
 from tformer.training.optimizers import optimizer_for
 from tformer.training.parameter_groups import rate_scales, trainable
 from tformer.training.resolve import count_steps
-from tformer.training.step import TrainState, compile_step, init_state
+from tformer.training.scored_weights import scored_weights
+from tformer.training.step import Frozen, TrainState, compile_step, init_state
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Programs:
-    """A run's compiled functions, and the `shapes` of its training state. Runs may share them.
+    """A run's compiled functions, and the shapes of its state and LoRA's base. Runs may share them.
 
-    `init(key, given)` makes the first state, already sharded, so no device ever holds all of it.
-    `given` are parameters to start from, which replace the task's own by top-level name and are
+    `init(key, given)` makes those two, already sharded, so no device ever holds all of them.
+    `given` are parameters to start from, which replace the task's own by their paths and are
     donated. `step` is the training step. `diagnose` takes the same arguments, and changes nothing.
+    `weights` gives those of a state that are scored.
     """
 
     shapes: TrainState
+    base: Base | None
     init: CachedJit
     step: CachedJit
     diagnose: Callable
+    weights: Callable[[TrainState], Params]
+
+    @property
+    def size(self) -> int:
+        """How many parameters the model has."""
+        return count_parameters((self.shapes.params, self.base))
 
 
 class Inputs(NamedTuple):
-    """The arguments of a step after the state: all that may differ between two steps or runs."""
+    """The arguments of a step after the weights: all that may differ between two steps or runs."""
 
     batch: DeviceBatch
     dropout_key: jax.Array
@@ -112,16 +123,16 @@ class Job:
         every = train.log_every if chore == "log" else train.eval_interval
         return step % every == 0 or step == train.steps
 
-    def diagnose(self, state: TrainState, inputs: Inputs) -> Metrics:
+    def diagnose(self, state: TrainState, frozen: Frozen, inputs: Inputs) -> Metrics:
         """The diagnostics that the experiment asks for, of the step that `state` takes next."""
         by_layer = self.experiment.train.diagnostics
         if not (by_layer or self.experiment.measure):
             return {}
-        return self.programs.diagnose(state, *inputs, by_layer=by_layer)
+        return self.programs.diagnose(state, frozen, *inputs, by_layer=by_layer)
 
-    def validate(self, state: TrainState) -> Metrics:
+    def validate(self, state: TrainState, frozen: Frozen) -> Metrics:
         """The task's metrics on the validation split."""
-        return evaluate(self.task, state.whole(state.weights), "valid", final=False)
+        return evaluate(self.task, frozen.whole(self.programs.weights(state)), "valid", final=False)
 
     @contextlib.contextmanager
     def loading_step(self) -> Iterator[None]:
@@ -129,8 +140,10 @@ class Job:
 
         def load() -> None:
             with jax.set_mesh(self.mesh):
-                shapes = with_shardings(self.programs.shapes, self.mesh)
-                self.programs.step.load(shapes, *self.inputs(self.start + 1))
+                shapes = self.programs.shapes, Frozen(base=self.programs.base)
+                self.programs.step.load(
+                    *with_shardings(shapes, self.mesh), *self.inputs(self.start + 1)
+                )
 
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             if not own_parts(self.experiment) and jax.device_count() == 1:  # Else no trace is kept.
@@ -154,15 +167,15 @@ def first_state(
     key: jax.Array,
     given: Params | None = None,
     lora_tokens: tuple[int, ...] = (),
-) -> TrainState:
-    """The state before the first step, with the parameters of `init` and those that are `given`."""
+) -> tuple[TrainState, Base | None]:
+    """The state before the first step and LoRA's base, from `init` and the `given` parameters."""
     params = init(key) if given is None else with_given_params(init(key), given)
     params, base = split_for_lora(jax.random.fold_in(key, 1), params, experiment, lora_tokens)
-    return init_state(params, optimizer_for(experiment), experiment.train, base)
+    return init_state(params, optimizer_for(experiment), experiment.train), base
 
 
-def abstract_state(experiment: Experiment, init: Callable) -> TrainState:
-    """The shapes of the state whose parameters `init` makes."""
+def abstract_state(experiment: Experiment, init: Callable) -> tuple[TrainState, Base | None]:
+    """The shapes of `first_state`."""
     return jax.eval_shape(lambda: first_state(experiment, init, jax.random.key(0)))
 
 
@@ -171,17 +184,19 @@ def make_programs(experiment: Experiment, task: Task, mesh: Mesh) -> Programs:
     optimizer, description = optimizer_for(experiment), _description(experiment, task)
     init = functools.partial(first_state, experiment, task.init, lora_tokens=task.lora_tokens)
     with jax.set_mesh(mesh):
-        shapes = jax.eval_shape(init, jax.random.key(0))
+        shapes, base = jax.eval_shape(init, jax.random.key(0))
+        weights = scored_weights(experiment, shapes)
     step = compile_step(
         task.loss, optimizer, experiment.train, task.before_split, experiment.model, description
     )
     # `init` runs once or twice, and with less optimization it compiles in half the time.
     level = 0 if jax.config.values["jax_disable_most_optimizations"] else 1
     fast_compile = {"xla_backend_optimization_level": level}
-    options = {"out_shardings": shardings(shapes, mesh), "compiler_options": fast_compile}
+    options = {"out_shardings": shardings((shapes, base), mesh), "compiler_options": fast_compile}
     start = CachedJit(init, lambda *_: description, donate_argnums=1, **options)
     diagnosis = functools.partial(diagnose, experiment, task, optimizer)
-    return Programs(shapes, start, step, jax.jit(diagnosis, static_argnames="by_layer"))
+    by_layer_or_not = jax.jit(diagnosis, static_argnames="by_layer")
+    return Programs(shapes, base, start, step, by_layer_or_not, weights)
 
 
 def make_job(
@@ -190,6 +205,10 @@ def make_job(
     """Builds a resolved experiment's task, which reads its data, and the programs to train it."""
     task, mesh = build_task(experiment, run), make_mesh(experiment.mesh)
     experiment = count_steps(experiment, task)
+    if task.frozen is not None:
+        with blaming("putting the task's frozen arrays on the devices"):
+            placed = jax.device_put(task.frozen, shardings(task.frozen, mesh))
+        task = dataclasses.replace(task, frozen=placed)
     return Job(experiment, task, programs_for(experiment, task, mesh), run, mesh)
 
 

@@ -252,7 +252,7 @@ def _record_launch(
 ) -> None:
     """Writes the run's record and starts its log, after a warning of anything unexpected."""
     experiment, task, run, start = job.experiment, job.task, job.run, job.start
-    steps, size = experiment.train.steps, job.programs.shapes.size
+    steps, size = experiment.train.steps, job.programs.size
     if start < steps <= (warmup := experiment.optimizer.warmup_steps):
         _log.warning(
             "all %d steps are warm-up, in which the learning rate only rises: set "
@@ -276,6 +276,7 @@ def _record_launch(
             "rows_per_epoch": task.rows_per_epoch,
         },
         lengths=dataclasses.asdict(task.lengths) if task.lengths != Lengths() else {},
+        has_sampler=task.generate is not None,
         has_head=will_have_head(experiment, task, recorded),
         pooling=starting_pooling(experiment, recorded),
     )

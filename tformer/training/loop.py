@@ -34,22 +34,22 @@ def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
     Under LoRA it returns the frozen weights, so that scoring need not load them again.
     """
     train, saved_at = job.experiment.train, time.monotonic()
-    state, tokens = state_after(job, job.start)
+    state, frozen, tokens = state_after(job, job.start)
     with open_log(job, tokens) as log, CheckpointWriter(job.run, train) as checkpoints:
         for step in range(job.start + 1, job.last_step + 1):
             inputs = job.inputs(step)
-            diagnostics = job.diagnose(state, inputs) if job.is_due("log", step) else {}
-            taken_together = yield state, *inputs  # None, except in a sweep under `vmap`.
-            state, stats = taken_together or job.programs.step(state, *inputs)
+            diagnostics = job.diagnose(state, frozen, inputs) if job.is_due("log", step) else {}
+            taken_together = yield state, frozen, *inputs  # None, except in a sweep under `vmap`.
+            state, stats = taken_together or job.programs.step(state, frozen, *inputs)
             log.add(step, stats)
 
             if job.is_due("log", step):
                 log.write_training(step, inputs.learning_rate, diagnostics)
             if job.is_due("validate", step):
                 log.catch_up()
-                log.write("valid", step, job.validate(state))
+                log.write("valid", step, job.validate(state, frozen))
                 if checkpoints.is_best(step):  # It is written with the next save.
-                    checkpoints.keep_best(step, checkpoint_items(state, log.tokens))
+                    checkpoints.keep_best(step, checkpoint_items(job, state, frozen, log.tokens))
 
             is_late = has_failed = False
             if job.is_due("poll", step):
@@ -59,7 +59,7 @@ def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
             stops = should_stop(step)
             if job.is_due("save", step) or is_late or has_failed or stops:
                 log.catch_up()  # It raises if a step has diverged, which must not be saved.
-                items = checkpoint_items(state, log.tokens)
+                items = checkpoint_items(job, state, frozen, log.tokens)
                 checkpoints.save(step, items, job.is_due("keep", step))  # In the background.
                 saved_at = time.monotonic()
             if has_failed or stops:
@@ -69,7 +69,7 @@ def loop(job: Job, should_stop: Callable[[int], bool]) -> Loop:
         raise log.failure or RunError("the first process's on_metrics failed")
     if stops:
         _log.info("%sSaved step %d and stopped; the same command resumes", job.label, step)
-    return state.base
+    return frozen.base
 
 
 def training(job: Job, should_stop: Callable[[int], bool]) -> Loop:
@@ -112,13 +112,13 @@ def _diverged_layer(job: Job, diverged: int, should_stop: Callable[[int], bool])
         "%sStep %d is not finite. Finding the layer, from step %d on", job.label, diverged, start
     )
     with contextlib.suppress(Exception):  # Whatever goes wrong here must not hide the divergence.
-        state, _ = state_after(job, start)
+        state, frozen, _ = state_after(job, start)
         for step in range(start + 1, diverged):
             if jax.process_count() == 1 and should_stop(step):
                 return ""
-            state, _ = job.programs.step(state, *job.inputs(step))
-        found = jax.device_get(job.programs.diagnose(state, *job.inputs(diverged), by_layer=True))
-        quantity, _, layer = (first_broken(found) or "").partition("/")
+            state, _ = job.programs.step(state, frozen, *job.inputs(step))
+        found = job.programs.diagnose(state, frozen, *job.inputs(diverged), by_layer=True)
+        quantity, _, layer = (first_broken(jax.device_get(found)) or "").partition("/")
         if layer:
             return f"; the first layer that is not finite is {layer}, in its {quantity}"
     return ""

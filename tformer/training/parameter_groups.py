@@ -11,6 +11,7 @@ import numpy as np
 from tformer.config.model import ModelConfig
 from tformer.config.sections import OptimizerConfig
 from tformer.errors import ConfigError
+from tformer.layers.buffers import BUFFERS
 from tformer.layers.linear import Params
 from tformer.models.parameters import by_path, fits, fitting
 from tformer.models.pattern import layers_by_path
@@ -19,10 +20,17 @@ _NO_PARAMETER = "train.freeze={} fits no parameter"
 
 
 def trainable(params: Params, patterns: tuple[str, ...]) -> Params:
-    """`params` with None for each array that is frozen whole by `train.freeze`'s `patterns`.
+    """`params` with None for each array that is frozen whole, or is among a layer's `buffers`.
 
     Such an array gets no gradient, weight decay or optimizer state.
     """
+    buffers = jax.tree_util.DictKey(BUFFERS)
+    unfrozen = without_frozen(params, patterns)
+    return jax.tree.map_with_path(lambda path, x: None if buffers in path else x, unfrozen)
+
+
+def without_frozen(params: Params, patterns: tuple[str, ...]) -> Params:
+    """`params` with None for each array that is frozen whole by `train.freeze`'s `patterns`."""
     leaves = by_path(params)
     for pattern in patterns:
         if not _names_layers(pattern, leaves):

@@ -34,7 +34,7 @@ from tformer.runs.resuming import changes
 from tformer.tasks.task import evaluate
 from tformer.training.job import Job, make_job
 from tformer.training.state import saved_weights
-from tformer.training.step import TrainState
+from tformer.training.step import Frozen, TrainState
 
 Probes = dict[str, Any]
 
@@ -57,7 +57,7 @@ def check_code(run: RunFolder, experiment: Experiment, job: Callable[[], Job]) -
     """
     record, job = run.record(), functools.cache(job)
     known, edited = recorded_code(record).get("probes", {}), edited_files(record, experiment)
-    has_own = own_parts(experiment).keys() & {"task", "optimizer"}
+    has_own = own_parts(experiment).keys() & {"task", "optimizer", "eval_params"}
     symptom = in_model = by_first(lambda: model_symptom(record, experiment))
     if "steps" in known and (edited or (has_own and not experiment.origin.is_built_in)):
         symptom = symptom or _schedule_symptom(run, experiment) or _training_symptom(known, job())
@@ -153,12 +153,13 @@ def _training_probes(job: Job) -> Probes:
     rate, metrics = job.experiment.optimizer.learning_rate, list[Any]()
     with jax.set_mesh(job.mesh):
         with job.loading_step():
-            state = job.programs.init(job.keys[0], None)
+            state, base = job.programs.init(job.keys[0], None)
+        frozen = Frozen(job.task.frozen, base)
         inputs = job.inputs(1)._replace(learning_rate=rate)
         if inputs.weight_decay and rate:
             inputs = inputs._replace(weight_decay=_DECAY_PER_STEP / rate)
         for step in (1, 2):
-            state, stats = job.programs.step(state, *inputs._replace(step=step))
+            state, stats = job.programs.step(state, frozen, *inputs._replace(step=step))
             metrics += [stats[name] for name in ("loss", "gradient_norm", "parameter_norm")]
         metrics += _state_norms(state)
         arrays = jax.tree.leaves(inputs.batch.arrays)

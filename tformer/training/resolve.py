@@ -55,7 +55,7 @@ from tformer.runs.resuming import recorded_run
 from tformer.tasks.finetuning import with_starting_model
 from tformer.tasks.selection import row_length_of
 from tformer.tasks.task import Task
-from tformer.tasks.text_data import with_labels
+from tformer.tasks.text_data import with_labels, with_tokenizer_file
 
 
 def resolve(experiment: Experiment, run: RunFolder, sibling: Record | None = None) -> Experiment:
@@ -67,7 +67,7 @@ def resolve(experiment: Experiment, run: RunFolder, sibling: Record | None = Non
     experiment = with_origin(experiment, sources=_given_sources(experiment), is_resolved=True)
     experiment = _inherit_from_parent(experiment, run)
     experiment = _keep_recorded_values(experiment, run, sibling)
-    experiment = filled(experiment, "launch", _paths_and_date(experiment))
+    experiment = with_tokenizer_file(filled(experiment, "launch", _folder_and_date(experiment)))
     experiment = with_starting_model(experiment, recorded_run(experiment, run))
     experiment = with_labels(experiment)
     # Until the task is built, the size of its rows and epochs is known from the last launch only.
@@ -170,11 +170,9 @@ def _keep_recorded_values(
     return with_origin(filled(experiment, "older format", former), sources=sources)
 
 
-def _paths_and_date(experiment: Experiment) -> dict[str, Any]:
-    file = experiment.tokenizer.file
+def _folder_and_date(experiment: Experiment) -> dict[str, Any]:
     return {
         "data.dir": absolute(experiment.data.dir),
-        "tokenizer.file": file and absolute(file),
         "data.date": experiment.data.date or str(datetime.date.today()),
     }
 

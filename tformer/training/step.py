@@ -1,6 +1,5 @@
 """One update of the parameters."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +16,12 @@ from tformer.config.sections import TrainConfig
 from tformer.devices.features import compute_dtype
 from tformer.devices.kept import CachedJit
 from tformer.devices.sharding import shardings
-from tformer.errors import ConfigError
 from tformer.kernels.implementation import compiler_options, full_precision
 from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
+from tformer.layers.buffers import Tallies, empty_tallies, updated_buffers, with_tallies
 from tformer.layers.linear import Params
 from tformer.tasks.finetuning import Base
-from tformer.tasks.task import Loss
+from tformer.tasks.task import Loss, given_frozen, loss_sums
 from tformer.training.feeding import DeviceBatch
 from tformer.training.optimizers import Optimizer
 from tformer.training.parameter_groups import (
@@ -30,46 +29,39 @@ from tformer.training.parameter_groups import (
     keep_frozen_layers,
     trainable,
     with_frozen,
+    without_frozen,
 )
-
-# The names in a `train` row that a task or a layer may not give to a metric of its own.
-RESERVED = {"loss", "weight", "split", "step", "tokens", "tokens_per_second", "learning_rate"}
-RESERVED |= {"gradient_norm", "parameter_norm"}
 
 
 @struct.dataclass
 class TrainState:
-    """All that a training step updates. `average` is the EMA of `params`, or None without one.
-
-    Under LoRA, `params` are only the adapters and any heads, and the rest is the `base`.
-    """
+    """All that a training step updates. `average` is the EMA of `params`, or None without one."""
 
     params: Params
     optimizer: Any
     average: Params | None
-    base: Base | None = None
 
-    @property
-    def weights(self) -> Params:
-        """The parameters to evaluate and to use: the EMA, if there is one."""
-        return self.params if self.average is None else self.average
+
+@struct.dataclass
+class Frozen:
+    """The weights that a step reads and never changes: a task's own, and LoRA's `base`.
+
+    They are an argument of the step, and not constants in it, so they are sharded and not copied.
+    Under LoRA, the state's `params` are only the adapters and any heads.
+    """
+
+    of_task: Any = None
+    base: Base | None = None
 
     def whole(self, trained: Params) -> Params:
         """The parameters that the task takes: `trained`, joined under LoRA with the base."""
         return self.base.adapted(trained) if self.base else trained
 
-    @property
-    def size(self) -> int:
-        """How many parameters there are. Their shapes are enough."""
-        return sum(leaf.size for leaf in jax.tree.leaves((self.params, self.base)))
 
-
-def init_state(
-    params: Params, optimizer: Optimizer, train: TrainConfig, base: Base | None = None
-) -> TrainState:
+def init_state(params: Params, optimizer: Optimizer, train: TrainConfig) -> TrainState:
     """The state before the first step."""
     average = jax.tree.map(jnp.zeros_like, params) if train.average_decay else None
-    return TrainState(params, optimizer().init(trainable(params, train.freeze)), average, base)
+    return TrainState(params, optimizer().init(trainable(params, train.freeze)), average)
 
 
 def compile_step(
@@ -103,6 +95,7 @@ def train_step(
     train: TrainConfig,
     model: ModelConfig,
     state: TrainState,
+    frozen: Frozen,
     fed: DeviceBatch,
     key: Array,
     step: Array,
@@ -113,12 +106,14 @@ def train_step(
     Its randomness comes from `key` and `step` alone. `rates` are the arguments of `optimizer`.
     """
     batch, free = before_split(fed.batch), trainable(state.params, train.freeze)
-    metrics, gradient = step_gradient(loss, train, state, batch, key, step)
+    metrics, gradient, tallies = step_gradient(loss, train, model, state, frozen, batch, key, step)
     layers = frozen_layers(state.params, train.freeze, model)
     gradient = keep_frozen_layers(layers, gradient)
     updates, optimizer_state = optimizer(*rates).update(gradient, state.optimizer, free)
     updates = keep_frozen_layers(layers, updates)
     params = with_frozen(optax.apply_updates(free, updates), state.params)
+    if tallies:
+        params = keep_frozen_layers(layers, updated_buffers(params, tallies), params)
     average: Any = state.average
     if average is not None:
         # This share corrects the bias of the EMA: after step 1 it is that step's parameters.
@@ -130,42 +125,54 @@ def train_step(
         "gradient_norm": optax.tree.norm(gradient),
         "parameter_norm": optax.tree.norm(params),
     }
-    state = dataclasses.replace(state, params=params, optimizer=optimizer_state, average=average)
-    return _sharded_like_params(state), replicated(metrics)
+    return sharded_like_params(TrainState(params, optimizer_state, average)), replicated(metrics)
 
 
 def step_gradient(
     loss: Loss,
     train: TrainConfig,
+    model: ModelConfig,
     state: TrainState,
+    frozen: Frozen,
     batch: dict[str, Array],
     key: Array,
     step: Array,
-) -> tuple[dict[str, Array], Params]:
-    """A step's metrics and its gradient, which has None for each frozen parameter."""
+) -> tuple[dict[str, Array], Params, Tallies]:
+    """A step's metrics, its gradient, and the statistics for the layers that update buffers.
 
-    def loss_of(free: Params, batch: dict[str, Array], keys: Array) -> tuple:
-        return loss(state.whole(with_frozen(free, state.params)), batch, keys)
+    The gradient has None for each parameter that is frozen or a buffer.
+    """
+
+    def loss_of(variables: tuple[Params, Tallies], batch: dict[str, Array], keys: Array) -> tuple:
+        free, tallies = variables
+        params = with_tallies(with_frozen(free, state.params), tallies)
+        return given_frozen(loss, frozen.of_task)(frozen.whole(params), batch, keys)
 
     free, step_key = trainable(state.params, train.freeze), jax.random.fold_in(key, step)
-    return mean_gradient(loss_of, free, batch, step_key, train.micro_batches)
+    tallies = Tallies()
+    if any(layer.update for layer in model.own_layers):
+        unfrozen, keys = without_frozen(state.params, train.freeze), _row_keys(step_key, batch)
+        tallies = empty_tallies(unfrozen, lambda x: loss_sums(loss_of, (free, x), batch, keys))
+    metrics, found = mean_gradient(loss_of, (free, tallies), batch, step_key, train.micro_batches)
+    gradient, tallies = found
+    return metrics, gradient, tallies
 
 
 def mean_gradient(
-    loss: Loss, params: Params, batch: dict[str, Array], key: Array, parts: int
-) -> tuple[dict[str, Array], Params]:
+    loss: Loss, params: Any, batch: dict[str, Array], key: Array, parts: int
+) -> tuple[dict[str, Array], Any]:
     """Gradient accumulation over `parts` micro-batches: the mean metrics and the gradient.
 
     The metrics include the batch's `weight`. Each row has its own dropout key, and sums are divided
     only at the end, so the result does not depend on `parts`. The parts run in turn: on a CPU, a
     thread for each gains a tiny model a fifth at most, and slows a large one.
     """
-    rows = len(jax.tree.leaves(batch)[0])
-    inputs = batch, jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(rows))
+    rows, inputs = len(jax.tree.leaves(batch)[0]), (batch, _row_keys(key, batch))
 
     def of_part(part: tuple) -> tuple[Params, dict[str, Array]]:
-        gradient, sums = jax.grad(_summed(loss), has_aux=True)(params, *jax.tree.map(by_rows, part))
-        return _sharded_like_params(gradient), sums
+        gradient_of = jax.grad(functools.partial(loss_sums, loss), has_aux=True)
+        gradient, sums = gradient_of(params, *jax.tree.map(by_rows, part))
+        return sharded_like_params(gradient), sums
 
     if parts == 1:
         sums = of_part(inputs)
@@ -187,25 +194,11 @@ def mean_gradient(
     return means | {"weight": weight}, gradient
 
 
-def _summed(loss: Loss) -> Callable[..., tuple[Array, dict[str, Array]]]:
-    """Adapts a task's loss to `jax.grad`: it returns the total, and a dict of all the sums."""
-
-    def summed(*arguments: Any) -> tuple[Array, dict[str, Array]]:
-        match loss(*arguments):
-            case total, weight, dict(metrics) if not metrics.keys() & RESERVED:
-                sums = metrics | {"loss": total, "weight": weight}
-                if not any(jnp.ndim(value) for value in sums.values()):
-                    return total, {name: jnp.float32(value) for name, value in sums.items()}
-        raise ConfigError(
-            "a task's loss must return (the summed loss, its weight, a dict of summed metrics), "
-            "all of them scalars, and neither it nor a layer may name a metric "
-            f"{', '.join(sorted(RESERVED))}"
-        )
-
-    return summed
+def _row_keys(key: Array, batch: dict[str, Array]) -> Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(jax.tree.leaves(batch)[0])))
 
 
-def _sharded_like_params(tree: Any) -> Any:
+def sharded_like_params(tree: Any) -> Any:
     """Constrains a tree to the parameters' sharding, whatever XLA would find convenient."""
     if shards(*AXES) == 1:
         return tree

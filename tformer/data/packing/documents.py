@@ -107,7 +107,8 @@ class PackedDocuments:
         tokens, scored = text.copy(), ~is_special[rows, indices]
         tokens[rows, indices] = np.where(scored, shown, targets)
         weights = scored.astype(np.float32)
-        return {"tokens": tokens, "places": indices, "targets": targets, "weights": weights}
+        at_places = {"places": indices, "targets": targets, "weights": weights}
+        return {"tokens": tokens, "unmasked": text} | at_places
 
 
 @functools.lru_cache(maxsize=64)

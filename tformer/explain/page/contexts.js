@@ -55,7 +55,7 @@ function showContexts() {
     );
     series.push(["Any two words, on average", along(between).map((pairs) => mean(pairs.flat())), "var(--quiet)", "12 3 2 3"]);
   }
-  const names = stages.map((stage) => (stage ? String(stage - 1) : "Input"));
+  const names = ["Input", ...data.stacks[data.contexts.stack].stages.map(capital)];
   const low = Math.min(0.75, Math.floor(4 * Math.min(...series.flatMap(([, values]) => values))) / 4);
   const width = Math.min(600, $("chart").clientWidth);
   const x = (stage) => 50 + ((width - 70) * stage) / (stages.length - 1);

@@ -7,27 +7,27 @@ function showDiagram(first) {
   const added = { rotary: "; rotary positions in each block", relative: "; position biases in each block", alibi: "; ALiBi in each block", none: "" };
   const narrow = data.memory !== null;
 
-  function block(stack, layer) {
+  function block(stack, { name: application, layer }) {
     const { mixer, experts } = data.blocks[layer % data.blocks.length];
     const button = (kind) => {
-      const name = `${stack}/${layer}/${kind}_attention`;
+      const name = `${stack}/${application}/${kind}_attention`;
       const disabled = !data.attentions.some((each) => each.name === name);
       if (disabled && mixer && kind === "self") return h("span", { class: "mixer" }, mixer);
-      const label = `${capital(stack)}, layer ${layer}, ${kind}-attention`;
+      const label = `${capital(stack)}, layer ${application}, ${kind}-attention`;
       return radio("attention", name, name === first.name, narrow ? kind : `${kind}-attention`, { disabled, "aria-label": label });
     };
     const kinds = narrow && stack === "decoder" ? ["self", "cross"] : ["self"];
     const network = h("span", {}, narrow ? h("abbr", { title: experts ?? "feed-forward network" }, experts ? "MoE" : "FF") : (experts ?? "feed-forward"));
-    return h("div", { class: "block" }, h("span", {}, String(layer)), kinds.map(button), network);
+    return h("div", { class: "block" }, h("span", {}, application), kinds.map(button), network);
   }
 
   const column = (stack) =>
     h(
       "div",
       { class: "stack" },
-      h("h3", {}, `${capital(stack)} × ${data.stacks[stack].layers}`),
+      h("h3", {}, `${capital(stack)} × ${data.stacks[stack].applied.length}`),
       h("div", {}, `Embeddings${added[positions] ?? " + positions"}`),
-      range(data.stacks[stack].layers).map((layer) => block(stack, layer)),
+      data.stacks[stack].applied.map((each) => block(stack, each)),
       narrow && stack === "encoder"
         ? h("div", { class: "memory" }, "To cross-attention\u00a0↗")
         : [h("div", {}, "Linear"), h("div", {}, "Softmax")],

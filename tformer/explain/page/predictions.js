@@ -19,13 +19,13 @@ function showPredictions() {
     last.map((each) => [each.token.cloneNode(true), fixed(each.logit), meter(each.probability, percent(each.probability))]),
     ["All others", "", meter(rest, percent(rest))],
   );
-  const name = (stage) => (stage === 0 ? "Input" : stage < stages.length - 1 ? `Layer ${stage - 1}` : "Without positions");
+  const names = ["Input", ...lastStack.stages.map((each) => (each === "stack" ? "The whole stack" : `Layer ${each}`)), "Without positions"];
   table(
     "lens",
     ["", "First", "Second", "Third"],
     stages.map((candidates, stage) => ({
       kind: candidates === last && "marked",
-      cells: [name(stage), ...candidates.slice(0, 3).map((each) => [each.token, " ", h("small", {}, percent(each.probability))])],
+      cells: [names[stage], ...candidates.slice(0, 3).map((each) => [each.token, " ", h("small", {}, percent(each.probability))])],
     })),
   );
 }
