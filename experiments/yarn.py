@@ -33,7 +33,7 @@ def sharper(params: dict, config: ModelConfig, query: Any, key: Any, value: Any,
 
 
 layers = [Layer("yarn", lambda *_: {}, positions), Layer("sharper", lambda *_: {}, sharper)]
-changes = {"model.own_layers": layers, "model.positions": "yarn", "model.attention": "sharper"}
-changes |= {"train.init_from": "runs/shakespeare", "data.max_length": 512, "train.steps": 100}
+changes: dict = {"model.positions": "yarn", "model.attention": "sharper", "data.max_length": 512}
+changes |= {"model.own_layers": layers, "train.init_from": "runs/shakespeare", "train.steps": 100}
 changes |= {"optimizer.learning_rate": 0.001, "optimizer.warmup_steps": 10}
 experiment = dataclasses.replace(load_experiment("shakespeare", changes), options=Options())

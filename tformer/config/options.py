@@ -14,7 +14,7 @@ def frozen_copy(options: Any) -> Any:
         return None
     if dataclasses.is_dataclass(options) and not isinstance(options, type):
         kind: type = type(options)
-        fields = tuple((field.name, field.type) for field in dataclasses.fields(options))
+        fields: tuple = tuple((field.name, field.type) for field in dataclasses.fields(options))
         values = {name: getattr(options, name) for name, _ in fields}
     elif isinstance(options, Mapping) and all(str(name).isidentifier() for name in options):
         kind, values = object, dict(options)
