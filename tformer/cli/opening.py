@@ -27,6 +27,7 @@ def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     options = arguments.options
     from tformer.inference.model import searching_as_asked
     from tformer.runs.loading import model_with, open_checkpoint
+    from tformer.runs.reconfiguring import reconfigured
 
     code = arguments.experiment, options["accept_code_change"]
     opened = open_checkpoint(options["checkpoint"], options["step"], *code)
@@ -37,7 +38,7 @@ def open_model(arguments: Arguments) -> tuple["Model", "Checkpoint"]:
     ran = _as_one_source(opened.experiment, arguments.overrides)
     overrides = resolve_data_paths(arguments.overrides, ran.data, always=True)
     decode = searching_as_asked(ran.decode, overrides)
-    changed = dataclasses.replace(opened, experiment=ran).changed(overrides, arguments.experiment)
+    changed = reconfigured(ran, overrides, arguments.experiment)
     experiment = dataclasses.replace(changed, decode=decode)
     model = model_with(opened, experiment, arguments.experiment, options.get("dtype"), others)
     return model, dataclasses.replace(opened, experiment=experiment)

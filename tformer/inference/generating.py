@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -200,22 +199,14 @@ def _extend_drafts(
 
 def _sampled(model: "Model", sampler: Sampler, draft: Draft) -> Draft:
     """An empty draft with all that a task's own sampler writes, up to its first end token."""
-    decode, roles = (
-        dataclasses.replace(model.decode, max_new_tokens=draft.limit),
-        model.tokenizer.roles,
-    )
-    read = (
-        draft.prompt.reads
-        if model.config.decoder_layers
-        else roles.before_source + draft.prompt.text
-    )
-    key = functools.reduce(
-        jax.random.fold_in, (draft.index, draft.sample), jax.random.key(decode.seed)
-    )
+    roles, prompt = model.tokenizer.roles, draft.prompt
+    read = prompt.reads if model.config.decoder_layers else roles.before_source + prompt.text
+    prompt_ids = np.array(_truncated(read, model.context), np.int32)
+    decode = dataclasses.replace(model.decode, max_new_tokens=draft.limit)
+    key = jax.random.fold_in(jax.random.key(decode.seed), draft.index)
+    key = jax.random.fold_in(key, draft.sample)
     with blaming("the task's generate"):
-        ids = np.asarray(
-            sampler(model.params, np.array(_truncated(read, model.context), np.int32), key, decode)
-        )
+        ids = np.asarray(sampler(model.params, prompt_ids, key, decode))
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InputError(
             f"a task's generate must return one row of ids, not {ids.dtype} of {ids.shape}"

@@ -146,7 +146,7 @@ def _checked_output(subject: str, slot: str, config: ModelConfig, x: Any, output
     """The output in the input's dtype. Another shape is refused: it might broadcast in silence."""
     if slot == "positions":
         if not isinstance(output, Positions):
-            raise InputError(f"{subject} encodes positions, so it must return a tformer.Positions")
+            raise InputError(f"{subject} must return a tformer.Positions")
         return output
     found, expected = (jax.tree.map(_shape_of, each) for each in (output, x))
     if slot == "attention":

@@ -6,6 +6,7 @@ layers of the user's own too, which declare nothing of what they read.
 
 import dataclasses
 import functools
+import re
 from typing import Any
 
 import jax
@@ -42,7 +43,8 @@ def is_unread(config: ModelConfig, name: str, before: Any, length: int, *, train
             and _program(other, length, trains) == _program(config, length, trains)
             for other in others
         )
-    except TformerError:  # The model's own errors are reported where it runs.
+    except (TformerError, NotImplementedError, ValueError):
+        # The model's own errors show where it runs, and `jax.export` refuses `jax.debug.print`.
         return False
 
 
@@ -87,10 +89,8 @@ def _program(config: ModelConfig, length: int, trains: bool) -> str:
     def forward(params: Any, ids: jax.Array, key: jax.Array | None) -> Any:
         # Under `remat` the blocks are scanned, so a deep stack is traced as fast as a shallow one.
         call, text = Call(dropout_key=key, remat=True), Tokens(ids, ids)
-        logits = apply_model(
-            params, config, text, text if config.is_encoder_decoder else None, call
-        )
-        return logits, call.aux if trains else None
+        source = text if config.is_encoder_decoder else None
+        return apply_model(params, config, text, source, call), call.aux if trains else None
 
     def computed(params: Any, ids: jax.Array, key: jax.Array) -> Any:
         if not trains:
@@ -111,4 +111,8 @@ def _program(config: ModelConfig, length: int, trains: bool) -> str:
 
     with jax.set_mesh(None):
         arguments = abstract_parameters(config), tokens, jax.random.key(0)
-        return jax.jit(computed).lower(*arguments).as_text()
+        # Unlike a program that is only lowered, an exported one holds its constants' values.
+        text = jax.export.export(jax.jit(computed))(*arguments).mlir_module()
+    return re.sub(
+        r"loc\((#loc\d*|unknown|\"[^\"]*\")\)|(?m:^#loc.*\n)", "", text
+    )  # Its source lines.

@@ -51,10 +51,8 @@ def stack(params: Params, config: ModelConfig, x: Vectors, call: Call) -> Vector
     blocks = Blocks.of(params, config, call)
 
     wiring = choose_layer(config, "stack", STACKS).apply
-    own_call = call.within(
-        "stack", dropout_key=fold_into_dropout_key(call.dropout_key, len(blocks))
-    )
-    x = wiring(params.get("variant", {}), config, x, blocks, own_call)
+    key = fold_into_dropout_key(call.dropout_key, len(blocks))
+    x = wiring(params.get("variant", {}), config, x, blocks, call.within("stack", dropout_key=key))
 
     last = dataclasses.replace(call, layer=jnp.int32(len(blocks)))
     return call.tap("output", final_norm(params, config, x, last))

@@ -63,9 +63,8 @@ def remarks(comparison: Comparison, p_values: Mapping[Row, float]) -> list[str]:
             "Each group was scored on other text, in other tokens or by another loss, so rows are "
             "ranked only within their group. What mattered, and scaling, are those of the first."
         )
-    if comparison.ranking.name == "loss" and any(
-        x.own_loss for y in comparison.rows for x in y.runs
-    ):
+    has_own_loss = any(run.own_loss for row in comparison.rows for run in row.runs)
+    if has_own_loss and comparison.ranking.name == "loss":
         notes.append(
             "Where a task has a loss of its own, that is the loss here. To rank by the model's "
             "plain loss, pass --metric=cross_entropy."

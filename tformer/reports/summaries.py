@@ -99,11 +99,9 @@ def summarise(root: StoragePath) -> Found:
             unreadable.append(f"{path} is damaged: {error}")
     if not runs:
         raise RunError(unreadable[0] if unreadable else f"there is no run in or under {root}")
-    return Found(
-        [*map(_with_cross_entropy, runs)] if any(x.own_loss for x in runs) else runs,
-        unreadable,
-        waiting,
-    )
+    if any(run.own_loss for run in runs):
+        runs = [*map(_with_cross_entropy, runs)]
+    return Found(runs, unreadable, waiting)
 
 
 def _with_cross_entropy(run: Summary) -> Summary:
@@ -142,6 +140,7 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
     results, ending = (run.results(), {}) if state == "finished" else ({}, run.stopped())
     known, valid = record.get("fingerprints", {}), results.get("valid", {})
     losses = [(row["split"], row["step"], row.get("loss")) for row in rows]
+    has_own_loss = any(row["split"] == "valid" and "cross_entropy" in row for row in rows)
     tokens = run.tokenizer_file.read_bytes() if run.tokenizer_file.exists() else b""
     return Summary(
         name,
@@ -163,9 +162,7 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
         code=code_versions(record),
         package=recorded_code(record).get("package", ""),
         has_own_code=bool(record.get("own_code")),
-        own_loss=_task_digest(record)
-        if any("cross_entropy" in x for x in (valid, *rows) if x.get("split") != "train")
-        else "",
+        own_loss=_task_digest(record) if has_own_loss else "",
         commit=_commit(record),
         losses=fingerprint(losses) if losses else "",
         objective=recorded_objective(values),
@@ -239,10 +236,8 @@ def fair_ranking(ranking: Ranking, runs: Sequence[Summary]) -> Ranking:
 def comparability_key(ranking: Ranking, run: Summary) -> tuple[str, ...]:
     """What finished runs must share to compare: the validation text, its tokens, and the loss."""
     tokenizer = run.tokenizer if _is_per_token(ranking, run) else ""
-    measure = {"bleu": run.bleu_tokenizer, "loss": run.own_loss}.get(
-        ranking.name.split("/")[-1], ""
-    )
-    return run.validation, tokenizer, measure
+    measures = {"bleu": run.bleu_tokenizer, "loss": run.own_loss}
+    return run.validation, tokenizer, measures.get(ranking.name.rpartition("/")[2], "")
 
 
 def _is_per_token(ranking: Ranking, run: Summary) -> bool:

@@ -15,15 +15,11 @@ from jax.typing import DTypeLike
 
 from tformer.config.experiment import (
     Experiment,
-    flatten,
-    has_role,
-    override,
     with_origin,
     with_values,
 )
-from tformer.config.fields import Role, from_json
+from tformer.config.fields import from_json
 from tformer.config.loading import load_experiment
-from tformer.config.model import SLOTS
 from tformer.config.record import from_record, require_code
 from tformer.config.sections import MeshConfig
 from tformer.data.cache import file_fingerprint, fingerprint
@@ -40,14 +36,14 @@ from tformer.interop.importing import Pretrained
 from tformer.interop.pooling import Pooling, read_pooling
 from tformer.layers.linear import LowRank, Params, merge_lora
 from tformer.models.lora import with_lora
-from tformer.models.parameters import abstract_parameters, added_parameters
-from tformer.models.reading import is_unread
+from tformer.models.parameters import abstract_parameters
 from tformer.runs.checkpoints import BASE, choose_step, in_saved_containers, notes, restore
 from tformer.runs.code import check_own_code
 from tformer.runs.folder import RunFolder, StoragePath
 from tformer.runs.naming import refuse_mistyped, split_step
 from tformer.runs.probes import check_model_code
 from tformer.runs.provenance import with_code
+from tformer.runs.reconfiguring import changes_of_model, reconfigured
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,37 +68,6 @@ class Checkpoint:
     has_head: bool = True
     has_sampler: bool = False
 
-    def changed(self, overrides: Mapping[str, Any], code: Experiment | None) -> Experiment:
-        """Its experiment with these overrides, which may name the layers and options of `code`.
-
-        One of the model is refused if the weights do not fit it, or if it would do nothing.
-        """
-        ran = self.experiment
-        names = [name for name in overrides if name.startswith(("model.", "options."))]
-        if code and names:
-            taken = {getattr(each, slot) for each in ran.model.block_configs for slot in SLOTS}
-            layers = [
-                x for x in code.model.own_layers if x.name not in taken or x in ran.model.own_layers
-            ]
-            model = dataclasses.replace(ran.model, own_layers=layers)
-            ran = dataclasses.replace(ran, model=model, options=ran.options or code.options)
-        changed = override(ran, overrides)
-        if (count := len(changed.model.labels)) != (had := len(ran.model.labels)):
-            raise ConfigError(f"--model.labels renames the model's {had} labels, and has {count}")
-        if names and (added := added_parameters(ran.model, changed.model)):
-            raise ConfigError(
-                f"this model adds {added[0]}, which is untrained: train it by --train.init_from"
-            )
-        before, now, length = flatten(ran), flatten(changed), changed.data.max_length
-        for name in (x for x in names if before.get(x) != now.get(x) and not ran.task):
-            if has_role(name, Role.RECIPE) or is_unread(
-                changed.model, name, before[name], length, trains=False
-            ):
-                raise ConfigError(
-                    f"{name} would do nothing, because no layer of the trained model reads it"
-                )
-        return changed
-
     def model(self, experiment: Experiment, dtype: DTypeLike | None = None) -> Model:
         """Reads the weights into a `Model` with the mesh and the settings of `experiment`."""
         params = self.read(make_mesh(experiment.mesh), _checked_dtype(dtype))
@@ -118,7 +83,7 @@ class Checkpoint:
         )
         if not self.run:
             return dataclasses.replace(model, rules=self.rules, model_type=self.model_type)
-        is_as_scored = self.run.scored_step() and not _changes_of_model(experiment)
+        is_as_scored = self.run.scored_step() and not changes_of_model(experiment)
         results = self.run.results() if is_as_scored else {}
         return dataclasses.replace(model, results=results)
 
@@ -159,7 +124,7 @@ def load(
     others = {
         os.fspath(name): open_checkpoint(name, None, code, accept_code_change) for name in names
     }
-    changed = dataclasses.replace(opened.changed(overrides or {}, code), mesh=mesh)
+    changed = dataclasses.replace(reconfigured(opened.experiment, overrides or {}, code), mesh=mesh)
     return model_with(opened, changed, code, dtype, others)
 
 
@@ -175,21 +140,13 @@ def model_with(
     def alike(other: Checkpoint) -> Experiment:
         is_renamed = other.experiment.model.labels == first.experiment.model.labels
         changes = {"model.labels": experiment.model.labels} if is_renamed else {}
-        changes |= _changes_of_model(experiment)
-        return dataclasses.replace(other.changed(changes, code), mesh=experiment.mesh)
+        changes |= changes_of_model(experiment)
+        return dataclasses.replace(
+            reconfigured(other.experiment, changes, code), mesh=experiment.mesh
+        )
 
     models = ((name, each.model(alike(each), dtype)) for name, each in others.items())
     return with_others(first.model(experiment, dtype), models)
-
-
-def _changes_of_model(experiment: Experiment) -> dict[str, Any]:
-    """The overrides under which trained weights compute something else, with their values."""
-    values, changing = flatten(experiment), ("model.", "options.", "data.context")
-    return {
-        name: values[name]
-        for name, before in experiment.origin.overridden.items()
-        if name.startswith(changing) and name != "model.labels" and values.get(name) != before
-    }
 
 
 def _own_task(run: RunFolder, ran: Experiment) -> Any:

@@ -80,10 +80,9 @@ def with_starting_model(experiment: Experiment, run: RunFolder | None = None) ->
     elif run:
         sources = run.record().get("sources", {}).items()
         taken += [x for x, y in sources if y == "starting model" and x.startswith("options.")]
-    taken = [x for x in taken if x.startswith("data.") or x not in _chosen(experiment)]
-    found = filled(
-        experiment, "starting model", {x: values[x] for x in [*taken, "train.init_from"]}
-    )
+    chosen = _chosen(experiment)
+    taken = [x for x in taken if x.startswith("data.") or x not in chosen] + ["train.init_from"]
+    found = filled(experiment, "starting model", {x: values[x] for x in taken})
     if original:
         added_parameters(original.model, found.model)
     return found
@@ -170,9 +169,8 @@ def with_given_params(own: Params, given: Params) -> Params:
     """A task's `own` parameters, with those of parts such as `encoder` taken from `given`."""
     shared = by_path({x: given[x] for x in given if isinstance(own, dict) and x in own})
     leaves = by_path(own)
-    if not shared or any(
-        getattr(leaves.get(path), "shape", None) != x.shape for path, x in shared.items()
-    ):
+    shapes = {path: jnp.shape(x) for path, x in leaves.items()}
+    if not shared or any(shapes.get(path) != x.shape for path, x in shared.items()):
         raise ConfigError(
             f"the task's init must return {', '.join(given)} as init_model(key, experiment.model) "
             "does, for train.init_from to replace them"

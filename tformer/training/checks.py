@@ -125,11 +125,9 @@ def _check_overrides(experiment: Experiment, run: RunFolder, varied: Collection[
         is_new = source == "override" and value not in (before, None, recorded.get(name))
         if name in unread and (is_new or source == "budget"):
             raise ConfigError(f"{name} would do nothing, because {unread[name]}")
-        if (
-            is_new
-            and _is_for_layers_alone(experiment, name, varied)
-            and is_unread(experiment.model, name, before, experiment.data.max_length, trains=True)
-        ):
+        is_for_layers = is_new and _is_for_layers_alone(experiment, name, varied)
+        length = experiment.data.max_length
+        if is_for_layers and is_unread(experiment.model, name, before, length, trains=True):
             raise ConfigError(
                 f"{name} would do nothing, because no layer of the model reads it: leave it out"
             )
