@@ -75,6 +75,8 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
             found["flops_per_token"] = flops
         if not flops or "total" not in memory:
             found["left_out"] = "the figures that a layer of your own does not declare as its cost="
+    else:
+        found["left_out"] = "a step's memory, and any FLOPs that your task does not declare"
     return found | {"gigabytes_per_device": {name: round(x / 1e9, 4) for name, x in memory.items()}}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import random_model
+from tests.helpers import random_model, small_config
 from tformer.data.readers.files import warn_once
 from tformer.inference.searching import decodes_with_cache
 
@@ -43,6 +43,14 @@ def test_greedy_text_is_that_of_full_passes_and_the_log_says_how_to_make_it_fast
         )
     assert model.generate(prompts, max_new_tokens=6, beam_size=1) == expected
     assert "decoded without a cache" in caplog.text and "call.read_state" in caplog.text
+
+
+def test_a_layer_that_mixes_tokens_only_high_in_the_stack_is_found():
+    def late(params, config, x, call):
+        return jnp.where(call.layer == 5, running_mean(params, config, x, call), x)
+
+    own = {"own_layers": [tformer.Layer("own", lambda *_: {}, late)], "mixer": "own"}
+    assert not decodes_with_cache(small_config(**own, encoder_layers=0, decoder_layers=6))
 
 
 @pytest.mark.slow

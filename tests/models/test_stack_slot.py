@@ -1,6 +1,7 @@
 """A stack of the user's own, the values that blocks share, and the options that layers read."""
 
 import dataclasses
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -127,15 +128,20 @@ def test_shared_values_pass_through_scan_and_remat(shared):
     assert ("scan" in str(jax.make_jaxpr(total)(x))) == (shared is the_first)
 
 
+@dataclasses.dataclass
+class Options:
+    sizes: tuple[int, ...] = (1, 2)
+    by_place: dict = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.by_place, self.first = dict(enumerate(self.sizes)), self.sizes[0]
+
+    @property
+    def total(self):
+        return sum(self.sizes)
+
+
 def test_a_config_holds_a_frozen_copy_of_the_options_with_their_methods():
-    @dataclasses.dataclass
-    class Options:
-        sizes: tuple[int, ...] = (1, 2)
-
-        @property
-        def total(self):
-            return sum(self.sizes)
-
     config = tformer.ModelConfig(options=(given := Options()))
     given.sizes = (5,)
     assert config.options.total == 3 and hash(config) == hash(
@@ -145,6 +151,24 @@ def test_a_config_holds_a_frozen_copy_of_the_options_with_their_methods():
     assert experiment.model.options.total == 4
     with pytest.raises(tformer.ConfigError, match="hashable"):
         tformer.ModelConfig(options={"table": np.ones(2)})
+
+
+def test_frozen_options_derive_their_values_anew_and_can_be_pickled():
+    config = tformer.ModelConfig(options=Options())
+    other = dataclasses.replace(config.options, sizes=[7])
+    assert (other.by_place, other.first, config.options.first) == ({0: 7}, 7, 1)
+    for each in (config, tformer.ModelConfig(options={"loops": 2})):
+        assert pickle.loads(pickle.dumps(each)) == each
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        other.first = 2
+
+
+def test_an_experiment_does_not_undo_options_that_were_given_to_its_model():
+    experiment = tformer.Experiment(options=Options())
+    assert dataclasses.replace(experiment, options=Options((3,))).model.options.first == 3
+    model = dataclasses.replace(experiment.model, options=Options((3,)))
+    with pytest.raises(tformer.ConfigError, match="different options"):
+        dataclasses.replace(experiment, model=model)
 
 
 def test_the_output_layer_and_its_loss_have_the_scale_the_bias_and_the_cap():

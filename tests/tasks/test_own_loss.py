@@ -10,6 +10,7 @@ import pytest
 
 import tformer
 from tests.helpers import random_params, record_of, rows_of, tiny_experiment
+from tformer.reports.summaries import _loss_digest
 from tformer.tasks.selection import task_of
 from tformer.tasks.task import evaluate
 
@@ -54,6 +55,35 @@ def test_its_noise_is_the_same_in_every_validation_even_behind_a_wrapped_evaluat
     assert found[0] == pytest.approx(found[1]) and 0.2 < found[0]["loss"] < 0.8 < found[0]["mine"]
 
 
+def test_an_evaluate_that_scores_other_weights_or_renames_a_metric_is_left_as_it_is(corpus_dir):
+    text = tformer.text_task(brief(corpus_dir, DECODER))
+    params, zeros = (x := random_params(text.init)), jax.tree.map(jnp.zeros_like, x)
+    task = dataclasses.replace(text, loss=lambda *_: (3.0, 1, {}))
+    others = dataclasses.replace(task, evaluate=lambda _, *rest: text.evaluate(zeros, *rest))
+    expected = np.log(text.tokenizer.vocab_size)
+    assert evaluate(others, params, "valid", final=False)["loss"] == pytest.approx(expected)
+    own = dataclasses.replace(task, evaluate=lambda *x: text.evaluate(*x) | {"perplexity": 7})
+    found = evaluate(own, params, "valid", final=False)
+    assert (found["loss"], found["perplexity"]) == (3, 7)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_it_gets_what_layers_have_shared_such_as_each_blocks_normed_output(remat, corpus_dir):
+    def exits(params, config, x, blocks, call):
+        call.write_shared("early", blocks.final_norm(x := blocks[0](x)))
+        return blocks[1:](x)
+
+    layer = tformer.Layer("exits", lambda *_: {}, exits)
+    changes = DECODER | {"model.norm_placement": "pre", "model.dropout": 0.0, "train.remat": remat}
+    deep = {"model.decoder_layers": 2, "model.own_layers": [layer], "model.stack": "exits"}
+    text, shallow = (tformer.text_task(brief(corpus_dir, changes | x)) for x in (deep, {}))
+    params, batch = random_params(text.init), text.batch(1)
+    first = jax.tree.map_with_path(lambda at, x: x[:1] if at[1].key == "blocks" else x, params)
+    shared = jax.jit(lambda: text.hidden_states(params, batch, None, return_shared=True)[2])()
+    expected, _ = jax.jit(shallow.hidden_states)(first, batch, None)
+    np.testing.assert_allclose(shared["early"], expected, atol=1e-5)
+
+
 def test_a_loss_for_other_batches_is_refused_unless_something_else_is_validated(corpus_dir):
     def task(experiment):
         text = tformer.text_task(experiment, lambda params, batch, keys: (0.0, 1, {}))
@@ -90,6 +120,16 @@ def test_a_report_ranks_it_against_a_baseline_by_cross_entropy_alone(corpus_dir,
     rows = tformer.report(tmp_path, metric="cross_entropy").rows
     assert [row["valid.cross_entropy"] for row in rows] == sorted([plain, valid["cross_entropy"]])
     assert "group" not in rows[0]
+
+
+def test_a_report_does_not_rank_losses_that_an_option_of_the_task_changes():
+    definitions = {"task": ["x = options.weight"], "layer own": ["x = config.options.loops"]}
+    record = {"stages": [{"code": {"definitions": definitions}}]}
+    digests = [
+        _loss_digest(record, {"options.weight": weight, "options.loops": loops})
+        for weight, loops in [(0.1, 1), (0.1, 2), (0.3, 1)]
+    ]
+    assert digests[0] == digests[1] != digests[2]
 
 
 def test_a_tasks_sampler_writes_for_the_loaded_model_which_needs_its_code(trained, tmp_path):

@@ -1,6 +1,7 @@
 """Trained weights under another config, and flags that no layer reads."""
 
 import dataclasses
+import functools
 import json
 
 import jax
@@ -76,6 +77,11 @@ def test_a_config_that_the_weights_cannot_take_is_refused(flag, message, trained
     assert result.status == 2 and message in result.err
 
 
+def test_load_refuses_an_override_that_concerns_training(trained):
+    with pytest.raises(tformer.ConfigError, match="train.steps would do nothing"):
+        tformer.load(trained, overrides={"train.steps": 5})
+
+
 @pytest.mark.slow
 def test_beside_init_from_new_parameters_start_from_their_init(trained, own, cli, tmp_path):
     flags = [f"--experiment={own}", f"--train.init_from={trained}", "--train.steps=1"]
@@ -98,7 +104,16 @@ def mixing(params, config, x, call):
     return x * (config.options.gain if call.dropout_key is None else 1)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=[1])
+def with_scaled_gradient(x, scale):
+    return x
+
+
+with_scaled_gradient.defvjp(lambda x, scale: (x, None), lambda scale, _, x: (scale * x,))
+
+
 def attending(params, config, query, key, value, call):
+    query = with_scaled_gradient(query, config.options.slope)
     return tformer.attention(query, key, value, call.mask)
 
 
@@ -112,6 +127,7 @@ def attending(params, config, query, key, value, call):
         ("mixer", "model.attention", "attending", False),
         ("mixer", "options.gain", 2.0, True),
         ("attention", "options.gain", 2.0, False),
+        ("attention", "options.slope", 2.0, True),
         ("attention", "model.attention_dropout", 0.1, False),
         ("attention", "model.num_kv_heads", 4, True),
         ("attention", "model.window", 4, True),
@@ -124,7 +140,9 @@ def test_a_flag_is_refused_unless_a_layer_reads_it(slot, name, value, is_read, t
     base = tformer.load_experiment("language_model", {"model.block": "sequential"})
     layers = [tformer.Layer(each.__name__, lambda *_: {}, each) for each in (mixing, attending)]
     chosen = {slot: "mixing" if slot == "mixer" else "attending"} if slot else {}
-    model = dataclasses.replace(base.model, own_layers=layers, options={"gain": 1.0}, **chosen)
+    model = dataclasses.replace(
+        base.model, own_layers=layers, options={"gain": 1.0, "slope": 1.0}, **chosen
+    )
     experiment = tformer.load_experiment(dataclasses.replace(base, model=model), {name: value})
     if is_read:
         section, key = name.split(".")

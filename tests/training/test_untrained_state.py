@@ -9,10 +9,11 @@ import optax
 import pytest
 
 import tformer
-from tests.helpers import assert_trees_close, random_params, rows_of, small_config
+from tests.helpers import assert_trees_close, random_params, rows_of, small_config, tiny_experiment
 from tests.variants import by_numpy
 from tformer.models.parameters import by_path
 from tformer.runs.folder import RunFolder
+from tformer.runs.probes import model_probe
 from tformer.training.feeding import DeviceBatch
 from tformer.training.job import make_job
 from tformer.training.optimizers import optimizer_for
@@ -127,3 +128,20 @@ def test_eval_params_get_the_state_of_the_users_optimizer_and_change_no_step(tmp
     wrong = dataclasses.replace(fitting(), eval_params=lambda params, state: params["w"])
     with pytest.raises(tformer.ConfigError, match="must return a tree like its params"):
         tformer.train(wrong, tmp_path / "wrong")
+
+
+@pytest.mark.slow
+def test_buffers_may_be_indices_which_no_check_or_norm_takes_for_weights(corpus_dir, tmp_path):
+    def init(key, config):
+        return {"buffers": 1000 + jax.random.permutation(key, config.d_model)}
+
+    def shuffled(params, config, x, call):
+        return x.at[..., params["buffers"] - 1000].get(mode="fill")
+
+    own = {"model.own_layers": [tformer.Layer("own", init, shuffled)], "model.feed_forward": "own"}
+    changes = own | {"model.encoder_layers": 0, "train.steps": 1, "train.eval_samples": 0}
+    run = tformer.train(experiment := tiny_experiment(corpus_dir, changes), tmp_path)
+    tformer.check_contract(experiment.model)
+    assert rows_of(tmp_path, "train")[0]["parameter_norm"] < 1000
+    assert np.isfinite(run.results["valid"]["loss"])
+    assert None not in model_probe(experiment)

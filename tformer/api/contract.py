@@ -16,6 +16,7 @@ from tformer.api.model import apply_model, init_cache
 from tformer.config.model import Layer, ModelConfig
 from tformer.errors import ConfigError, InputError, one_line
 from tformer.kernels.implementation import full_precision
+from tformer.layers.buffers import is_buffer
 from tformer.layers.cache import Cache
 from tformer.layers.call import Aux
 from tformer.layers.linear import Params
@@ -100,12 +101,14 @@ class _Probe:
         config = dataclasses.replace(config, vocab_size=_VOCAB_SIZE, **depths)  # type: ignore[arg-type]
         random = np.random.RandomState(0)
 
-        def moved(leaf: Array) -> np.ndarray:
+        def moved(path: tuple, leaf: Array) -> Any:
             """Moves a parameter from its start, where a one or a zero might hide a fault."""
             spread = min(0.1, config.d_model**-0.5)
-            return np.asarray(leaf) + np.float32(spread * random.standard_normal(leaf.shape))
+            noise = np.float32(spread * random.standard_normal(leaf.shape))
+            return leaf if is_buffer(path) else np.asarray(leaf) + noise
 
-        params = jax.tree.map(moved, _compiled(lambda: init_model(jax.random.key(0), config)))
+        first = _compiled(lambda: init_model(jax.random.key(0), config))
+        params = jax.tree.map_with_path(moved, first)
         tokens = 1 + random.permutation(_VOCAB_SIZE - 1)[: within_positions(config, _LENGTH)]
         source = 1 + random.permutation(_VOCAB_SIZE - 1)[: len(tokens) // 2 + 1]
         read = source if config.is_encoder_decoder else None
@@ -116,7 +119,7 @@ class _Probe:
         alone, found = _compiled(functools.partial(self._logits, whole), self.params)
         errors = {name: np.abs(logits - alone).max() for name, logits in found.items()}
         if self.config.decoder_layers and self.config.own_slots:
-            far = _compiled(self._far_leak, self.params)
+            far = self._at_each_depth(_Probe._far_leak).max()
             errors[CAUSALITY] = np.maximum(errors[CAUSALITY], far)
         return [
             f"{name} changes a logit by {error:.2g}"
@@ -125,15 +128,17 @@ class _Probe:
         ]
 
     def decoding_fault(self) -> str:
-        """What is wrong with decoding a long sequence, beside another beam."""
+        """What is wrong with decoding a long sequence, beside another beam, at any depth."""
         random = np.random.RandomState(0)
         tokens = random.randint(1, _VOCAB_SIZE, within_positions(self.config, _DECODED))
         long = dataclasses.replace(self, tokens=tokens)
-        [alone], _ = _compiled(
-            lambda x: long._apply(x, tokens[None], self._sources(1)), self.params
-        )
+
+        def whole(probe: _Probe, params: Params) -> Array:
+            return probe._apply(params, tokens[None], self._sources(1))[0][0]
+
+        alone = long._at_each_depth(whole)
         try:
-            error = np.abs(_compiled(lambda x: long._decoded(x, 2), self.params) - alone).max()
+            error = np.abs(long._at_each_depth(lambda x, y: x._decoded(y, 2)) - alone).max()
         except (TypeError, ValueError) as failure:
             return f"cached decoding fails ({one_line(failure)})"
         is_same = error <= _TOLERANCE * np.abs(alone).max()
@@ -141,11 +146,12 @@ class _Probe:
 
     def derivative_faults(self) -> list[str]:
         """What is wrong with the derivatives of all the rows' logits and added losses."""
-        gradient = _compiled(jax.grad(self._total), self.params)
+        params = jax.tree.map_with_path(lambda at, x: None if is_buffer(at) else x, self.params)
+        gradient = _compiled(jax.grad(self._total), params)
         if not _is_finite(gradient):
             return ["the gradients are NaN or infinite, in a batch that has a row of padding"]
         faults, size = [], optax.tree.norm(gradient)
-        again = _compiled(jax.grad(functools.partial(self._total, remat=True)), self.params)
+        again = _compiled(jax.grad(functools.partial(self._total, remat=True)), params)
         if not optax.tree.norm(optax.tree.sub(again, gradient)) <= 10 * _TOLERANCE * size:
             faults.append("remat changes the gradients")
 
@@ -154,9 +160,7 @@ class _Probe:
             return [jax.jvp(each, (params,), (direction,))[1] for each in functions]
 
         try:
-            slope, second = _compiled(
-                along_gradient, self.params, optax.tree.scale(1 / size, gradient)
-            )
+            slope, second = _compiled(along_gradient, params, optax.tree.scale(1 / size, gradient))
         except (TypeError, InputError, NotImplementedError) as error:
             return [*faults, f"forward mode fails ({one_line(error)})"]
         if not abs(slope - size) <= 10 * _TOLERANCE * size:
@@ -181,20 +185,25 @@ class _Probe:
         return alone, found
 
     def _far_leak(self, params: Params) -> Array:
-        """How far the second half of a long row moves the logits of the first, at any depth."""
-        length, layers = within_positions(self.config, _LONG), self.config.own_layers
-        config = dataclasses.replace(self.config, own_layers=[*map(_deeper, layers)])
+        """How far the second half of a long row moves the logits of the first."""
+        length = within_positions(self.config, _LONG)
         kept, rows = length // 2 | 1, np.resize(self.tokens, (2, length))  # Odd, to cut any chunk.
         rows[1, kept:] = 0
+        logits, _ = self._apply(params, rows, self._sources(2))
+        return jnp.abs(logits[0, :kept] - logits[1, :kept]).max()
 
-        def leak(first_layer: Array) -> Array:
-            side_input = first_layer, self._side_input(2)
-            logits = apply_model(
-                params, config, jnp.array(rows), self._sources(2), side_input=side_input
-            )
-            return jnp.abs(logits[0, :kept] - logits[1, :kept]).max()
+    def _at_each_depth(self, function: Callable[["_Probe", Params], Array]) -> np.ndarray:
+        """`function(probe, params)`, as its blocks stand for each part of the real stack."""
 
-        return jax.lax.map(leak, jnp.arange(0, self.real_depth, config.decoder_layers)).max()
+        def from_layer(params: Params, first: Array) -> Array:
+            layers = [_deeper(layer, first) for layer in self.config.own_layers]
+            config = dataclasses.replace(self.config, own_layers=layers)
+            return function(dataclasses.replace(self, config=config), params)
+
+        firsts = np.arange(0, self.real_depth, self.config.decoder_layers)
+        return _compiled(
+            lambda params: jax.lax.map(functools.partial(from_layer, params), firsts), self.params
+        )
 
     def _among_others(self, params: Params, remat: bool = False) -> tuple[Array, Aux]:
         """The logits of the sequence beside padding or other sequences, and of an empty row."""
@@ -212,7 +221,8 @@ class _Probe:
         logits, aux = self._apply(params, ids, source, **keywords)
         return jnp.where(segment_ids[..., None] > 0, logits, 0), aux
 
-    def _total(self, params: Params, remat: bool = False) -> Array:
+    def _total(self, trained: Params, remat: bool = False) -> Array:
+        params = jax.tree.map(lambda x, new: x if new is None else new, self.params, trained)
         logits, aux = self._among_others(params, remat)
         return jnp.sin(logits).mean() + sum(aux.losses.values())
 
@@ -247,14 +257,12 @@ class _Probe:
         return None if self.source is None else np.tile(self.source, (rows, 1))
 
 
-def _deeper(layer: Layer) -> Layer:
-    """The layer as it acts further up in a stack: by as many blocks as its side input says."""
+def _deeper(layer: Layer, first: Array) -> Layer:
+    """The layer as it acts `first` blocks further up in a stack."""
 
     def apply(*arguments: Any) -> Any:
         *inputs, call = arguments
-        first, side_input = call.side_input or (0, None)
-        moved = dataclasses.replace(call, layer=first + call.layer, side_input=side_input)
-        return layer.apply(*inputs, moved)
+        return layer.apply(*inputs, dataclasses.replace(call, layer=first + call.layer))
 
     return dataclasses.replace(layer, apply=apply)
 

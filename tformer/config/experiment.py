@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from tformer.config.fields import FieldSpec, Role, cleaned_values, field_specs
 from tformer.config.model import ModelConfig
+from tformer.config.options import frozen_copy, options_of_experiment
 from tformer.config.sections import (
     DataConfig,
     DecodeConfig,
@@ -151,20 +152,18 @@ class Experiment:
         for name, section in SECTIONS.items():
             if not isinstance(getattr(self, name), section):
                 raise ConfigError(f"an experiment's {name} must be a {section.__name__}")
-        if self.options is None:  # They may have been given to the model.
-            object.__setattr__(self, "options", self.model.options)
         for name in ("task", "make_optimizer", "eval_params", "schedule", "measure", "on_metrics"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise ConfigError(f"an experiment's {name} must be a function")
         if not isinstance(self.sweeps, Mapping):
             raise ConfigError("an experiment's sweeps must be a dict from names to sweeps")
-        if self.options is not None:
-            if isinstance(self.options, type) or not dataclasses.is_dataclass(self.options):
-                raise ConfigError("an experiment's options must be an instance of a dataclass")
-            options: Any = self.options
+        if (options := options_of_experiment(self.options, self.model.options)) is not None:
             cleaned = dataclasses.replace(options, **cleaned_values(options, "options"))
+            model = dataclasses.replace(
+                self.model, options=frozen_copy(cleaned, of_experiment=True)
+            )
             object.__setattr__(self, "options", cleaned)
-            object.__setattr__(self, "model", dataclasses.replace(self.model, options=cleaned))
+            object.__setattr__(self, "model", model)
 
 
 def ignores(*patterns: str) -> Callable[[Function], Function]:

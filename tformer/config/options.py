@@ -8,21 +8,55 @@ from typing import Any
 from tformer.errors import ConfigError
 
 
-def frozen_copy(options: Any) -> Any:
-    """A dataclass or a dict as a frozen dataclass, which `jit` can take as a static argument."""
-    if options is None:
-        return None
+class FrozenOptions:
+    """Makes a subclass of a user's dataclass immutable and hashable, so that `jit` can take it.
+
+    `_thawed` is the user's own instance. `_is_of_experiment` marks the copy that an experiment has
+    given its model.
+    """
+
+    _kind: type
+    _is_of_experiment = False
+
+    def __init__(self, **values: Any) -> None:
+        thawed = self._kind(
+            **{name: tuple(x) if type(x) is list else x for name, x in values.items()}
+        )
+        fields = {
+            field.name: getattr(thawed, field.name, None) for field in dataclasses.fields(thawed)
+        }
+        for name, value in (fields | getattr(thawed, "__dict__", {}) | {"_thawed": thawed}).items():
+            object.__setattr__(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"config.options.{name} cannot be assigned to")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and _arguments(other) == _arguments(self)
+
+    def __hash__(self) -> int:
+        return hash((*_arguments(self).values(),))
+
+    def __reduce__(self) -> tuple:
+        is_dict = self._kind.__module__ == __name__
+        return frozen_copy, (_arguments(self) if is_dict else thawed(self), self._is_of_experiment)
+
+
+def frozen_copy(options: Any, of_experiment: bool = False) -> Any:
+    """A dataclass or a dict as `FrozenOptions`, with any methods and derived values that it has."""
+    if options is None or (isinstance(options, FrozenOptions) and not of_experiment):
+        return options
+    kind: Any
     if dataclasses.is_dataclass(options) and not isinstance(options, type):
-        kind: type = type(options)
-        fields: tuple = tuple((field.name, field.type) for field in dataclasses.fields(options))
-        values = {name: getattr(options, name) for name, _ in fields}
+        kind, values = type(thawed(options)), _arguments(options)
     elif isinstance(options, Mapping) and all(str(name).isidentifier() for name in options):
-        kind, values = object, dict(options)
-        fields = tuple((name, type(x)) for name, x in sorted(values.items()))
+        values = dict(options)
+        fields: Any = tuple((name, type(x)) for name, x in sorted(values.items()))
+        kind = _dataclass_of(fields)
     else:
         raise ConfigError("options must be an instance of a dataclass, or a dict from names")
-    kind = kind if hasattr(kind, "_is_frozen_copy") else _frozen_class(kind, fields)
-    copy = kind(**{name: tuple(x) if type(x) is list else x for name, x in values.items()})
+    copy = _frozen_class(kind)(**values)
+    object.__setattr__(copy, "_is_of_experiment", of_experiment)
     try:
         hash(copy)
     except TypeError as error:
@@ -30,15 +64,37 @@ def frozen_copy(options: Any) -> Any:
     return copy
 
 
+def thawed(options: Any) -> Any:
+    """Options as an instance of the class that they were given in."""
+    return getattr(options, "_thawed", options)
+
+
+def options_of_experiment(given: Any, of_model: Any) -> Any:
+    """An experiment's options: those `given` to it, or else those that were given to its model."""
+    if given is None:
+        return thawed(of_model)
+    if isinstance(given, type) or not dataclasses.is_dataclass(given):
+        raise ConfigError("an experiment's options must be an instance of a dataclass")
+    is_models_own = of_model is not None and not of_model._is_of_experiment
+    if is_models_own and _arguments(of_model) != _arguments(given):
+        raise ConfigError(
+            "the experiment and its model have different options: set the experiment's"
+        )
+    return thawed(given)
+
+
+def _arguments(options: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(options)
+    return {field.name: getattr(options, field.name) for field in fields if field.init}
+
+
 @functools.cache
-def _frozen_class(kind: type, fields: tuple[tuple[str, Any], ...]) -> type:
-    """A frozen dataclass with these fields, and with the methods and constants of `kind`."""
-    members = {
-        name: member
-        for base in kind.__mro__[::-1]
-        for name, member in vars(base).items()
-        if not name.startswith("__") and name not in dict(fields)
-    }
-    return dataclasses.make_dataclass(
-        "Options", fields, namespace=members | {"_is_frozen_copy": True}, frozen=True
-    )
+def _dataclass_of(fields: tuple[tuple[str, type], ...]) -> type:
+    kind = dataclasses.make_dataclass("Options", fields, frozen=True)
+    kind.__module__ = __name__
+    return kind
+
+
+@functools.cache
+def _frozen_class(kind: type) -> type:
+    return type(kind.__name__, (FrozenOptions, kind), {"_kind": kind})

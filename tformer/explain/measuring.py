@@ -21,7 +21,7 @@ from tformer.layers.embedding import to_logits
 from tformer.layers.linear import Params
 from tformer.layers.sequence import encode_positions, for_sequence
 from tformer.layers.taps import Tap
-from tformer.models.stack import final_norm
+from tformer.models.blocks import final_norm
 from tformer.models.tokens import Tokens
 from tformer.models.transformer import hidden_states
 

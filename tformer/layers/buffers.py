@@ -67,6 +67,11 @@ class Tally:
 Tallies = dict[str, Tally]  # By the path of the layer's parameters.
 
 
+def is_buffer(path: tuple) -> bool:
+    """Whether the array at this path of a tree of parameters is among a layer's `buffers`."""
+    return jax.tree_util.DictKey(BUFFERS) in path
+
+
 def empty_tallies(params: Any, loss: Callable[[Tallies], Any]) -> Tallies:
     """A tally of zeros for the buffers of each layer that has an `update`, and that `loss` runs.
 

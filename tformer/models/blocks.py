@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from tformer.errors import InputError
 from tformer.kernels.dropout import fold_into_dropout_key, split_dropout_key
 from tformer.layers.call import Aux, Call
 from tformer.layers.linear import Params
+from tformer.layers.norm import norm
 from tformer.layers.sequence import encode_positions
 from tformer.models.pattern import BlockParams
 from tformer.models.scanning import Period, apply_block, scan_periods, scans
@@ -33,6 +35,7 @@ class Blocks:
     stacked: BlockParams | None  # For decoding they may have been unstacked once and for all.
     unstacked: Callable[[], list[Params]]
     keys: Callable[[int], list[Array | None]]  # Each block's key for its n-th application.
+    final_norm: Callable[[Array], Array]  # For a stack that predicts from its inner vectors too.
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
     applied: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
@@ -48,9 +51,14 @@ class Blocks:
             key = key if count == 1 else fold_into_dropout_key(key, depth + count)
             return split_dropout_key(key, depth)
 
+        last, counts = dataclasses.replace(call, layer=jnp.int32(depth)), itertools.count(2)
+
+        def normed(x: Array) -> Array:
+            return final_norm(params, config, x, last, next(counts))
+
         unstacked = functools.cache(stacked.unstack if stacked else lambda: given)
         period = _calls_of_one_period(params, config, call)
-        return Blocks(range(depth), period, stacked, unstacked, functools.cache(keys))
+        return Blocks(range(depth), period, stacked, unstacked, functools.cache(keys), normed)
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -99,8 +107,16 @@ class Blocks:
                 )
 
 
-def application_name(layer: int, count: int) -> str:
-    """The part of a path that names a block's application number `count`, from 1."""
+def final_norm(params: Params, config: ModelConfig, x: Array, call: Call, count: int = 1) -> Array:
+    """The norm after a pre-norm stack. Post-norm blocks end in a norm already, and need none."""
+    if config.norm_placement == "post":
+        return x
+    call = call.within(application_name("final_norm", count), dropout_key=None)
+    return norm(params["final_norm"], config, x, call)
+
+
+def application_name(layer: int | str, count: int) -> str:
+    """The part of a path that names a layer's application number `count`, from 1."""
     return str(layer) if count == 1 else f"{layer}.{count}"
 
 

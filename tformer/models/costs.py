@@ -101,7 +101,9 @@ def _wiring(config: ModelConfig, workload: Workload, causal: bool) -> tuple[list
     def run(key: jax.Array) -> Any:
         x = jnp.zeros((1, workload.length, config.d_model))
         call = for_sequence(Call(stack_input=x, dropout_key=key[None]), x.shape[:-1], causal=causal)
-        blocks = _CountedBlocks(range(depth), (), None, list, lambda _: [], applied=applied)
+        blocks = _CountedBlocks(
+            range(depth), (), None, list, lambda _: [], jnp.asarray, applied=applied
+        )
         return layer.apply(layer.init(key, config), config, x, blocks, call)
 
     try:

@@ -7,13 +7,14 @@ layers of the user's own too, which declare nothing of what they read.
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from tformer.config.model import SLOTS, ModelConfig
-from tformer.errors import ConfigError, TformerError
+from tformer.errors import ConfigError
 from tformer.layers.buffers import Tallies, empty_tallies, updated_buffers, with_tallies
 from tformer.layers.call import Call
 from tformer.models.parameters import abstract_parameters, parameter_shapes
@@ -21,6 +22,7 @@ from tformer.models.tokens import Tokens
 from tformer.models.transformer import apply_model, init_model
 
 _VOCAB_SIZE = 29
+_SOURCE_LINES = re.compile(r'loc\((#loc\d*|unknown|"[^"]*")\)|^#loc.*\n', re.MULTILINE)
 _OUTSIDE_LAYERS = ("vocab_size", "labels", "pooler", "multi_label", "own_layers")
 # Of the built-in layers only some read these, so the others need not be traced.
 _OF_POSITIONS = ("rotary_", "relative_", "max_positions")
@@ -37,14 +39,14 @@ def is_unread(config: ModelConfig, name: str, before: Any, length: int, *, train
         return False
     config = dataclasses.replace(config, vocab_size=_VOCAB_SIZE, labels=())
     others = _with_other_values(config, section, key, before)
+    parts = (_forward, _training, _backward) if trains else (_forward,)
     try:
         return bool(others) and all(
             parameter_shapes(other, _VOCAB_SIZE) == parameter_shapes(config, _VOCAB_SIZE)
-            and _program(other, length, trains) == _program(config, length, trains)
+            and all(_program(x, other, length) == _program(x, config, length) for x in parts)
             for other in others
         )
-    except (TformerError, NotImplementedError, ValueError):
-        # The model's own errors show where it runs, and `jax.export` refuses `jax.debug.print`.
+    except Exception:  # The model's own errors show where it runs, and then say more.
         return False
 
 
@@ -81,38 +83,43 @@ def _with_other_values(
     return found
 
 
-@functools.lru_cache(maxsize=4)
-def _program(config: ModelConfig, length: int, trains: bool) -> str:
-    """The text of all that the model computes, without any code whose result is not used."""
+def _forward(config: ModelConfig, params: Any, ids: jax.Array, key: jax.Array) -> Any:
+    return _outputs(config, params, ids, None)[0]
+
+
+def _training(config: ModelConfig, params: Any, ids: jax.Array, key: jax.Array) -> Any:
+    added_in_validation = _outputs(config, params, ids, None)[1]
+    return init_model(key, config), added_in_validation, _outputs(config, params, ids, key)
+
+
+def _backward(config: ModelConfig, params: Any, ids: jax.Array, key: jax.Array) -> Any:
+    """The gradient and the new buffers, for which alone a user's layer may read a field."""
+    if not config.own_slots:
+        return None
+
+    def total(params: Any, tallies: Tallies) -> jax.Array:
+        logits, aux = _outputs(config, with_tallies(params, tallies), ids, key)
+        return logits.sum() + sum(aux.losses.values())
+
+    tallies = empty_tallies(params, functools.partial(total, params))
+    gradient, tallies = jax.grad(total, (0, 1), allow_int=True)(params, tallies)
+    floats = [x for x in jax.tree.leaves(gradient) if x.dtype != jax.dtypes.float0]
+    return floats, updated_buffers(params, tallies)
+
+
+def _outputs(config: ModelConfig, params: Any, ids: jax.Array, key: jax.Array | None) -> Any:
+    # Under `remat` the blocks are scanned, so a deep stack is traced as fast as a shallow one.
+    call, text = Call(dropout_key=None if key is None else key[None], remat=True), Tokens(ids, ids)
+    source = text if config.is_encoder_decoder else None
+    return apply_model(params, config, text, source, call), call.aux
+
+
+@functools.lru_cache(maxsize=8)
+def _program(part: Callable, config: ModelConfig, length: int) -> str:
+    """The text of all that a part computes, without any code whose result is not used."""
     tokens = jax.ShapeDtypeStruct((1, length), jnp.int32)
-
-    def forward(params: Any, ids: jax.Array, key: jax.Array | None) -> Any:
-        # Under `remat` the blocks are scanned, so a deep stack is traced as fast as a shallow one.
-        call, text = Call(dropout_key=key, remat=True), Tokens(ids, ids)
-        source = text if config.is_encoder_decoder else None
-        return apply_model(params, config, text, source, call), call.aux if trains else None
-
-    def computed(params: Any, ids: jax.Array, key: jax.Array) -> Any:
-        if not trains:
-            return forward(params, ids, None)
-        outputs = (
-            init_model(key, config),
-            forward(params, ids, None),
-            forward(params, ids, key[None]),
-        )
-        if not any(layer.update for layer in config.own_layers):
-            return outputs
-
-        def total(tallies: Tallies) -> jax.Array:
-            return forward(with_tallies(params, tallies), ids, key[None])[0].sum()
-
-        tallies = jax.grad(total)(empty_tallies(params, total))
-        return outputs, updated_buffers(params, tallies)
-
     with jax.set_mesh(None):
         arguments = abstract_parameters(config), tokens, jax.random.key(0)
         # Unlike a program that is only lowered, an exported one holds its constants' values.
-        text = jax.export.export(jax.jit(computed))(*arguments).mlir_module()
-    return re.sub(
-        r"loc\((#loc\d*|unknown|\"[^\"]*\")\)|(?m:^#loc.*\n)", "", text
-    )  # Its source lines.
+        text = jax.export.export(jax.jit(functools.partial(part, config)))(*arguments).mlir_module()
+    return _SOURCE_LINES.sub("", text)

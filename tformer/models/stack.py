@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from tformer.config.model import Layer, ModelConfig
 from tformer.errors import InputError
@@ -12,11 +12,11 @@ from tformer.kernels.dropout import fold_into_dropout_key
 from tformer.layers.block import Vectors
 from tformer.layers.call import Call
 from tformer.layers.linear import Params
-from tformer.layers.norm import init_norm, norm
+from tformer.layers.norm import init_norm
 from tformer.layers.positions import init_positions
 from tformer.layers.slots import by_name, choose_layer, no_cost, no_parameters
 from tformer.layers.taps import no_tap
-from tformer.models.blocks import Blocks
+from tformer.models.blocks import Blocks, final_norm
 from tformer.models.pattern import init_blocks
 
 
@@ -47,12 +47,13 @@ def stack(params: Params, config: ModelConfig, x: Vectors, call: Call) -> Vector
     """Applies the blocks as the stack slot's layer joins them, and with pre-norm a final norm."""
     x = call.tap("input", jnp.broadcast_to(x, (*call.shape, config.d_model)))
     remat = call.remat and call.tap is no_tap  # What a tap reads could not leave a checkpoint.
-    call = dataclasses.replace(call, stack_input=x, shared={}, remat=remat)
+    left, call = call.shared, dataclasses.replace(call, stack_input=x, shared={}, remat=remat)
     blocks = Blocks.of(params, config, call)
 
     wiring = choose_layer(config, "stack", STACKS).apply
     key = fold_into_dropout_key(call.dropout_key, len(blocks))
     x = wiring(params.get("variant", {}), config, x, blocks, call.within("stack", dropout_key=key))
+    left.update(call.shared)
 
     last = dataclasses.replace(call, layer=jnp.int32(len(blocks)))
     return call.tap("output", final_norm(params, config, x, last))
@@ -66,12 +67,3 @@ def sequential(
 
 
 STACKS = by_name(Layer("sequential", no_parameters, sequential, no_cost))
-
-
-def final_norm(
-    params: Params, config: ModelConfig, x: Float[Array, "... d_model"], call: Call
-) -> Float[Array, "... d_model"]:
-    """The norm after a pre-norm stack. Post-norm blocks end in a norm already, and need none."""
-    if config.norm_placement == "post":
-        return x
-    return norm(params["final_norm"], config, x, call.within("final_norm", dropout_key=None))

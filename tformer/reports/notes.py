@@ -66,8 +66,8 @@ def remarks(comparison: Comparison, p_values: Mapping[Row, float]) -> list[str]:
     has_own_loss = any(run.own_loss for row in comparison.rows for run in row.runs)
     if has_own_loss and comparison.ranking.name == "loss":
         notes.append(
-            "Where a task has a loss of its own, that is the loss here. To rank by the model's "
-            "plain loss, pass --metric=cross_entropy."
+            "Where a task has a loss of its own, that is the loss here, and its options may change "
+            "it. To rank by the model's plain loss, pass --metric=cross_entropy."
         )
     for fields in map(" and ".join, comparison.idle_fields()):
         notes.append(f"{fields} did nothing: runs that differ only there logged identical losses.")

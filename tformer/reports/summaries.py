@@ -49,7 +49,7 @@ class Summary:
     code: str
     package: str  # That part of `code` which is tformer's own files.
     has_own_code: bool
-    own_loss: str  # A fingerprint of its task's code, if its validation loss is that task's own.
+    own_loss: str  # A fingerprint of the task, if the validation loss is that task's own.
     commit: str  # The git commits of the user's repository and of tformer, as far as known.
     losses: str  # It covers every loss that the run logged.
     objective: ObjectiveSpec
@@ -162,7 +162,7 @@ def summary_of(run: RunFolder, name: str = "") -> Summary:
         code=code_versions(record),
         package=recorded_code(record).get("package", ""),
         has_own_code=bool(record.get("own_code")),
-        own_loss=_task_digest(record) if has_own_loss else "",
+        own_loss=_loss_digest(record, values) if has_own_loss else "",
         commit=_commit(record),
         losses=fingerprint(losses) if losses else "",
         objective=recorded_objective(values),
@@ -185,6 +185,16 @@ def _task_digest(record: Record) -> str:
     code = recorded_code(record)
     keys = code.keys() & {"definitions", "excerpts"}
     return code_digest({key: {"task": code[key].get("task", [])} for key in keys})
+
+
+def _loss_digest(record: Record, values: dict[str, Any]) -> str:
+    """A fingerprint of a task's code, and of every option but those that only layers name."""
+    named = {"task": set[str](), "layer": set[str]()}
+    for part, texts in recorded_code(record).get("definitions", {}).items():
+        named.get(part.split()[0], set()).update(re.findall(r"\.(\w+)", "\n".join(texts)))
+    of_layers = {f"options.{name}" for name in named["layer"] - named["task"]}
+    options = {x: y for x, y in values.items() if x.startswith("options.") and x not in of_layers}
+    return fingerprint(_task_digest(record), sorted(options.items()))
 
 
 def _costs(recorded: dict[str, Any], rows: list[Metrics]) -> dict[str, float]:

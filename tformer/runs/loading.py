@@ -112,12 +112,15 @@ def load(
     otherwise, the run is refused unless you `accept_code_change`.
 
     `overrides` run the same weights under other values, by the flags' names. They may set any
-    `model.*` or `options.*` that keeps the parameters' shapes, and `data.context`.
+    `model.*` or `options.*` that keeps the parameters' shapes, `data.context`, and `decode.*`.
 
     >>> model = tformer.load("runs/numbers")
     >>> model.config.is_encoder_decoder
     True
     """
+    for name in overrides or {}:
+        if not name.startswith(("model.", "options.", "decode.", "data.context")):
+            raise ConfigError(f"{name} would do nothing to a model that is already trained")
     code = None if experiment is None else load_experiment(experiment)
     opened, mesh = open_checkpoint(checkpoint, step, code, accept_code_change), mesh or MeshConfig()
     names = [ensemble] if isinstance(ensemble, str | Path) else ensemble

@@ -18,11 +18,12 @@ from tformer.config.model import ModelConfig
 from tformer.config.record import Record
 from tformer.data.cache import cached_json, fingerprint
 from tformer.kernels.implementation import full_precision
+from tformer.layers.buffers import is_buffer
 from tformer.layers.call import Call
 from tformer.models.classifier import label_logits
 from tformer.models.parameters import abstract_parameters
 from tformer.models.tokens import Tokens, within_positions
-from tformer.models.transformer import apply_model, hidden_states
+from tformer.models.transformer import apply_model, hidden_states, init_model
 from tformer.runs.code import edited_files, other_code_error, recorded_code
 from tformer.runs.folder import RunFolder
 
@@ -114,6 +115,8 @@ def _probabilities(config: ModelConfig) -> Probe:
 
     @full_precision()
     def probabilities(params: Any, ids: jax.Array) -> jax.Array:
+        first = init_model(jax.random.key(0), config) if config.own_slots else params
+        params = jax.tree.map_with_path(lambda at, x, y: y if is_buffer(at) else x, params, first)
         source = Tokens(ids[:, ::-1]) if config.is_encoder_decoder else None
         # Under `remat` the blocks are scanned, so a deep stack compiles as fast as a shallow one.
         inputs = params, config, Tokens(ids), source, Call(remat=True)

@@ -33,10 +33,10 @@ def reconfigured(
         )
     before, length = flatten(ran), changed.data.context or changed.data.max_length
     for name in changes_of_model(changed):
-        if name.startswith(_OF_MODEL) and not ran.task:  # A task of the user's may read any field.
-            is_idle = is_unread(changed.model, name, before[name], length, trains=False)
-            if is_idle or has_role(name, Role.RECIPE):
-                raise ConfigError(f"{name} would do nothing: no layer reads it outside training")
+        may_be_idle = name.startswith(_OF_MODEL) and not ran.task  # A task may read any field.
+        is_idle = may_be_idle and is_unread(changed.model, name, before[name], length, trains=False)
+        if is_idle or (name.startswith("model.") and has_role(name, Role.RECIPE)):
+            raise ConfigError(f"{name} would do nothing: no layer reads it outside training")
     return changed
 
 

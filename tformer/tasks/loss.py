@@ -43,14 +43,17 @@ def token_loss(
 
 def batch_hidden_states(
     config: ModelConfig, dtype: DTypeLike, implementation: Implementation, remat: bool
-) -> Callable[[Params, dict[str, Array], Array], tuple[Array, Array]]:
+) -> Callable[..., tuple]:
     """The function for `Task.hidden_states`: a vector for each token, and the added losses."""
 
-    def hidden_states(params: Params, batch: dict[str, Array], keys: Array) -> tuple[Array, Array]:
+    def hidden_states(
+        params: Params, batch: dict[str, Array], keys: Array, *, return_shared: bool = False
+    ) -> tuple:
         call = Call(dropout_key=keys, implementation=implementation, remat=remat)
         everywhere = {name: x for name, x in batch.items() if name != "places"}
         x = predicting_vectors(params, config, everywhere, call, dtype)
-        return x, with_added_losses(jnp.zeros(()), batch, call)[0]
+        added = with_added_losses(jnp.zeros(()), batch, call)[0]
+        return (x, added, call.shared) if return_shared else (x, added)
 
     return hidden_states
 

@@ -30,8 +30,11 @@ RESERVED |= {"gradient_norm", "parameter_norm"}
 class OfTextLoss(float):
     """A figure that holds for `text_task`'s own loss, and not for one that replaces it.
 
-    The mark travels with the number, through `dataclasses.replace` and a wrapped `evaluate`.
+    The mark travels with the number, through `dataclasses.replace` and a wrapped `evaluate`. A
+    validation loss also knows the `params` that it is of.
     """
+
+    params: Params | None = None
 
 
 class TextParts(NamedTuple):
@@ -45,7 +48,7 @@ class TextParts(NamedTuple):
     evaluate: Callable[..., Metrics]
 
 
-def _no_text(params: Params, batch: dict[str, Array], keys: Array | None) -> tuple[Array, Array]:
+def _no_text(*_: Any, **__: Any) -> tuple:
     raise ConfigError("only a task from text_task has hidden_states: use tformer.hidden_states")
 
 
@@ -73,6 +76,7 @@ class Task:
     A task from `text_task` has `hidden_states(params, batch, dropout_keys)`, for a loss of your
     own. It runs the model on a batch as `train.precision`, `implementation` and `remat` say. It
     returns the vector at each token, and the losses that layers added, to add to your summed loss.
+    With `return_shared=True` it also returns a dict of what layers left by `call.write_shared`.
 
     A `tokenizer` is saved with the run. A resume is refused if `fingerprints`, which may name the
     data of each split in any way, have changed. With `flops_per_token`, the FLOPs of a step for
@@ -95,7 +99,7 @@ class Task:
     rows_per_epoch: int | None = None
     frozen: Any = dataclasses.field(default=None, repr=False)
     generate: Callable[..., Any] | None = None
-    hidden_states: Callable[[Params, dict[str, Array], Array], tuple[Array, Array]] = _no_text
+    hidden_states: Callable[..., tuple] = _no_text
 
     # Only `text_task` sets the rest. A batch has whole rows of `row_length` tokens. `progress` adds
     # to the `train` rows, and `activations` to the diagnostics. An encoder-decoder keeps to the
@@ -179,10 +183,11 @@ def _compiled_validation(loss: Loss, before_split: Callable) -> Callable:
 def evaluate(task: Task, params: Params, split: str, *, final: bool) -> Metrics:
     """The task's metrics on a split, checked, as JSON. Only final ones may be text or None."""
     metrics = task.evaluate(params, split, final)
-    is_plain = isinstance(metrics, dict) and isinstance(metrics.get("loss"), OfTextLoss)
+    is_plain = isinstance(metrics, dict) and getattr(metrics.get("loss"), "params", None) is params
     if is_plain and task.text and task.has_replaced_loss and task.batch is task.text.batch:
         # Its `evaluate` passes on that of a task which still had the built-in loss.
-        metrics |= task.text_evaluation(params, split, final)
+        own = task.text_evaluation(params, split, final)
+        metrics = own | metrics | {"loss": own["loss"]}
     if not isinstance(metrics, dict) or "loss" not in metrics:
         raise ConfigError("a task's evaluate must return a dict with a 'loss'")
     for name, value in metrics.items():

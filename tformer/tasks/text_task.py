@@ -121,6 +121,7 @@ def text_task(experiment: Experiment, loss: Loss | None = None) -> Task:
         metrics = evaluate_sets(objective, model, splits[split], final=final, own_loss=own_loss)
         if not own_loss and train.valid_loss == "own":
             metrics["loss"] = OfTextLoss(metrics["loss"])
+            metrics["loss"].params = params
         dropped = (
             dropped_examples(experiment, sources, packed) if final and split == "valid" else {}
         )

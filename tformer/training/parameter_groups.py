@@ -11,7 +11,7 @@ import numpy as np
 from tformer.config.model import ModelConfig
 from tformer.config.sections import OptimizerConfig
 from tformer.errors import ConfigError
-from tformer.layers.buffers import BUFFERS
+from tformer.layers.buffers import is_buffer
 from tformer.layers.linear import Params
 from tformer.models.parameters import by_path, fits, fitting
 from tformer.models.pattern import layers_by_path
@@ -24,9 +24,8 @@ def trainable(params: Params, patterns: tuple[str, ...]) -> Params:
 
     Such an array gets no gradient, weight decay or optimizer state.
     """
-    buffers = jax.tree_util.DictKey(BUFFERS)
     unfrozen = without_frozen(params, patterns)
-    return jax.tree.map_with_path(lambda path, x: None if buffers in path else x, unfrozen)
+    return jax.tree.map_with_path(lambda path, x: None if is_buffer(path) else x, unfrozen)
 
 
 def without_frozen(params: Params, patterns: tuple[str, ...]) -> Params:

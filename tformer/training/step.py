@@ -123,7 +123,7 @@ def train_step(
         average = keep_frozen_layers(layers, average, params)
     metrics |= {
         "gradient_norm": optax.tree.norm(gradient),
-        "parameter_norm": optax.tree.norm(params),
+        "parameter_norm": optax.tree.norm(trainable(params, ())),
     }
     return sharded_like_params(TrainState(params, optimizer_state, average)), replicated(metrics)
 
