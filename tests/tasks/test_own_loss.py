@@ -55,16 +55,18 @@ def test_its_noise_is_the_same_in_every_validation_even_behind_a_wrapped_evaluat
     assert found[0] == pytest.approx(found[1]) and 0.2 < found[0]["loss"] < 0.8 < found[0]["mine"]
 
 
-def test_an_evaluate_that_scores_other_weights_or_renames_a_metric_is_left_as_it_is(corpus_dir):
+def test_a_wrapped_evaluate_gets_it_for_the_weights_that_it_scores_and_keeps_its_own(corpus_dir):
+    def loss(params, batch, keys):
+        return 3 + params["embedding"]["tokens"].sum(), 1, {}
+
+    def of_zeros(params, *rest):
+        return text.evaluate(jax.tree.map(jnp.zeros_like, params), *rest) | {"perplexity": 7}
+
     text = tformer.text_task(brief(corpus_dir, DECODER))
-    params, zeros = (x := random_params(text.init)), jax.tree.map(jnp.zeros_like, x)
-    task = dataclasses.replace(text, loss=lambda *_: (3.0, 1, {}))
-    others = dataclasses.replace(task, evaluate=lambda _, *rest: text.evaluate(zeros, *rest))
-    expected = np.log(text.tokenizer.vocab_size)
-    assert evaluate(others, params, "valid", final=False)["loss"] == pytest.approx(expected)
-    own = dataclasses.replace(task, evaluate=lambda *x: text.evaluate(*x) | {"perplexity": 7})
-    found = evaluate(own, params, "valid", final=False)
+    task = dataclasses.replace(text, loss=loss, evaluate=of_zeros)
+    found = evaluate(task, random_params(text.init), "valid", final=False)
     assert (found["loss"], found["perplexity"]) == (3, 7)
+    assert found["cross_entropy"] == pytest.approx(np.log(text.tokenizer.vocab_size))
 
 
 @pytest.mark.parametrize("remat", [False, True])
@@ -122,14 +124,16 @@ def test_a_report_ranks_it_against_a_baseline_by_cross_entropy_alone(corpus_dir,
     assert "group" not in rows[0]
 
 
-def test_a_report_does_not_rank_losses_that_an_option_of_the_task_changes():
-    definitions = {"task": ["x = options.weight"], "layer own": ["x = config.options.loops"]}
+@pytest.mark.parametrize("reads_shared", [False, True])
+def test_a_report_does_not_rank_losses_that_an_option_changes(reads_shared):
+    task = ["x = options.weight", *["f(return_shared=True)"] * reads_shared]
+    definitions = {"task": task, "layer own": ["x = config.options.loops"]}
     record = {"stages": [{"code": {"definitions": definitions}}]}
     digests = [
         _loss_digest(record, {"options.weight": weight, "options.loops": loops})
         for weight, loops in [(0.1, 1), (0.1, 2), (0.3, 1)]
     ]
-    assert digests[0] == digests[1] != digests[2]
+    assert digests[0] != digests[2] and (digests[0] != digests[1]) == reads_shared
 
 
 def test_a_tasks_sampler_writes_for_the_loaded_model_which_needs_its_code(trained, tmp_path):

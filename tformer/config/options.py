@@ -1,5 +1,6 @@
 """The user's own hyperparameters, as a model's config holds them."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -18,15 +19,13 @@ class FrozenOptions:
     _kind: type
     _is_of_experiment = False
 
-    def __init__(self, **values: Any) -> None:
-        thawed = self._kind(
-            **{name: tuple(x) if type(x) is list else x for name, x in values.items()}
-        )
-        fields = {
-            field.name: getattr(thawed, field.name, None) for field in dataclasses.fields(thawed)
-        }
-        for name, value in (fields | getattr(thawed, "__dict__", {}) | {"_thawed": thawed}).items():
-            object.__setattr__(self, name, value)
+    def __init__(self, **values: Any) -> None:  # For `dataclasses.replace`.
+        self._take(self._kind(**values))
+
+    def _take(self, thawed: Any) -> None:
+        fields = {x.name: getattr(thawed, x.name, None) for x in dataclasses.fields(thawed)}
+        for name, x in (fields | getattr(thawed, "__dict__", {}) | {"_thawed": thawed}).items():
+            object.__setattr__(self, name, tuple(x) if type(x) is list else x)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(f"config.options.{name} cannot be assigned to")
@@ -46,22 +45,20 @@ def frozen_copy(options: Any, of_experiment: bool = False) -> Any:
     """A dataclass or a dict as `FrozenOptions`, with any methods and derived values that it has."""
     if options is None or (isinstance(options, FrozenOptions) and not of_experiment):
         return options
-    kind: Any
-    if dataclasses.is_dataclass(options) and not isinstance(options, type):
-        kind, values = type(thawed(options)), _arguments(options)
-    elif isinstance(options, Mapping) and all(str(name).isidentifier() for name in options):
-        values = dict(options)
-        fields: Any = tuple((name, type(x)) for name, x in sorted(values.items()))
-        kind = _dataclass_of(fields)
-    else:
+    if isinstance(options, Mapping) and all(str(name).isidentifier() for name in options):
+        fields: Any = tuple((name, type(x)) for name, x in sorted(options.items()))
+        options = _dataclass_of(fields)(**options)
+    elif isinstance(options, type) or not dataclasses.is_dataclass(options):
         raise ConfigError("options must be an instance of a dataclass, or a dict from names")
-    copy = _frozen_class(kind)(**values)
-    object.__setattr__(copy, "_is_of_experiment", of_experiment)
+    kind: Any = type(thawed(options))
+    frozen: Any = object.__new__(_frozen_class(kind))
+    frozen._take(copy.copy(thawed(options)))
+    object.__setattr__(frozen, "_is_of_experiment", of_experiment)
     try:
-        hash(copy)
+        hash(frozen)
     except TypeError as error:
         raise ConfigError(f"options must be hashable, as numbers and text are: {error}") from None
-    return copy
+    return frozen
 
 
 def thawed(options: Any) -> Any:

@@ -188,11 +188,21 @@ def _task_digest(record: Record) -> str:
 
 
 def _loss_digest(record: Record, values: dict[str, Any]) -> str:
-    """A fingerprint of a task's code, and of every option but those that only layers name."""
-    named = {"task": set[str](), "layer": set[str]()}
-    for part, texts in recorded_code(record).get("definitions", {}).items():
-        named.get(part.split()[0], set()).update(re.findall(r"\.(\w+)", "\n".join(texts)))
-    of_layers = {f"options.{name}" for name in named["layer"] - named["task"]}
+    """A fingerprint of a task's code, and of each option that may change what its loss measures.
+
+    One that only layers name does not, unless they add to the loss or hand it values.
+    """
+    parts = recorded_code(record).get("definitions", {})
+    task, layers = (
+        {
+            *re.findall(
+                r"\w+", " ".join(x for part in parts if part.startswith(kind) for x in parts[part])
+            )
+        }
+        for kind in ("task", "layer")
+    )
+    reaches_loss = "return_shared" in task or "add_loss" in layers
+    of_layers = set() if reaches_loss else {f"options.{name}" for name in layers - task}
     options = {x: y for x, y in values.items() if x.startswith("options.") and x not in of_layers}
     return fingerprint(_task_digest(record), sorted(options.items()))
 

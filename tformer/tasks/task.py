@@ -31,10 +31,10 @@ class OfTextLoss(float):
     """A figure that holds for `text_task`'s own loss, and not for one that replaces it.
 
     The mark travels with the number, through `dataclasses.replace` and a wrapped `evaluate`. A
-    validation loss also knows the `params` that it is of.
+    validation loss also knows the `arguments` that it is of.
     """
 
-    params: Params | None = None
+    arguments: tuple = ()
 
 
 class TextParts(NamedTuple):
@@ -183,10 +183,10 @@ def _compiled_validation(loss: Loss, before_split: Callable) -> Callable:
 def evaluate(task: Task, params: Params, split: str, *, final: bool) -> Metrics:
     """The task's metrics on a split, checked, as JSON. Only final ones may be text or None."""
     metrics = task.evaluate(params, split, final)
-    is_plain = isinstance(metrics, dict) and getattr(metrics.get("loss"), "params", None) is params
-    if is_plain and task.text and task.has_replaced_loss and task.batch is task.text.batch:
+    scored = getattr(metrics.get("loss"), "arguments", ()) if isinstance(metrics, dict) else ()
+    if scored and task.text and task.has_replaced_loss and task.batch is task.text.batch:
         # Its `evaluate` passes on that of a task which still had the built-in loss.
-        own = task.text_evaluation(params, split, final)
+        own = task.text_evaluation(*scored)
         metrics = own | metrics | {"loss": own["loss"]}
     if not isinstance(metrics, dict) or "loss" not in metrics:
         raise ConfigError("a task's evaluate must return a dict with a 'loss'")
