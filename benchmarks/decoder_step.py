@@ -39,7 +39,7 @@ class Step:
     def __init__(self, config: ModelConfig, rows: int, length: int) -> None:
         train, key = TrainConfig(precision="float32"), jax.random.key(0)
         experiment = Experiment(model=config, data=DataConfig(max_length=length), train=train)
-        path, _ = choose_implementation(experiment, jax.default_backend())
+        path, _ = choose_implementation(experiment)
         loss, optimizer = (
             token_loss(config, 0, compute_dtype("float32"), path),
             optimizer_for(experiment),

@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 
 import tformer
-from tests.abstract_step import abstract_step
 from tests.helpers import MODERN, ROOT, cpus, random_params, run, small_config
 from tformer.devices.mesh import make_mesh
+from tformer.kernels.hardware import Hardware, assumed
+from tformer.planning.compiling import abstract_step
+from tformer.planning.estimates import planned
 from tformer.sweeps.together import _each
 
 SEVEN_BILLION = tformer.Experiment(
@@ -38,9 +40,13 @@ def lower(experiment, mesh, millions):
         ("tpu", "tpu", "tpu_custom_call"),
         ("gpu", "cuda", "__cudnn$"),
     ):
-        with WITH_CUDNN, jax.set_mesh(mesh := make_mesh(experiment.mesh)):
-            step, arguments = abstract_step(experiment, mesh, device)
-            program = step.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+        with (
+            WITH_CUDNN,
+            assumed(Hardware(device)),
+            jax.set_mesh(mesh := make_mesh(experiment.mesh)),
+        ):
+            step, arguments = abstract_step(*planned(experiment), mesh)
+            program = step().trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
         assert round(sum(x.size for x in jax.tree.leaves(arguments[0].params)) / 1e6) == millions
         assert f"mhlo.num_partitions = {jax.device_count()} " in program and kernel in program
 

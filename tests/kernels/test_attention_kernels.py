@@ -10,6 +10,7 @@ import pytest
 
 import tformer
 from tests.helpers import assert_trees_close, normal, random_params, small_config
+from tformer.kernels.hardware import Hardware, assumed
 from tformer.tasks.kernel_choice import choose_implementation
 
 LENGTH = 301  # Odd, and over two blocks or tiles.
@@ -116,7 +117,8 @@ def test_a_long_prompt_fills_the_cache_as_the_full_pass_reads_it():
     ],
 )
 def test_the_trainer_says_why_it_passes_a_kernel_over(platform, overrides, path, reason):
-    found = choose_implementation(tformer.load_experiment("wmt14_base", overrides), platform)
+    with assumed(Hardware(platform)):
+        found = choose_implementation(tformer.load_experiment("wmt14_base", overrides))
     assert found[0] == path and reason in found[1] and bool(reason) == bool(found[1])
 
 
@@ -128,12 +130,11 @@ def test_the_trainer_says_why_it_passes_a_kernel_over(platform, overrides, path,
 def test_bfloat16_is_advised_only_on_a_gpu_that_has_it(capability, reason, monkeypatch):
     experiment = tformer.load_experiment("wmt14_base", {"train.precision": "float32"})
     gpu = SimpleNamespace(platform="gpu", compute_capability=capability)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
-    assert choose_implementation(experiment, "gpu")[1].endswith(f"it needs {reason}")
+    assert choose_implementation(experiment)[1].endswith(f"it needs {reason}")
 
 
 def test_a_forced_kernel_that_cannot_be_used_is_refused():
     forced = tformer.load_experiment("differential", {"train.implementation": "blockwise"})
     with pytest.raises(tformer.ConfigError, match="differential is a layer of your own"):
-        choose_implementation(forced, "cpu")
+        choose_implementation(forced)

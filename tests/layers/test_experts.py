@@ -14,7 +14,7 @@ from tformer.kernels.routing import routed
 from tformer.layers.experts import experts, init_experts
 from tformer.layers.sequence import for_sequence
 from tformer.models.packed import with_totals
-from tformer.planning import plan
+from tformer.planning.estimates import plan
 from tformer.tasks.loss import token_loss
 from tformer.training.metrics import _shown
 from tformer.training.step import mean_gradient

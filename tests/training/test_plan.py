@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import tformer
-from tests.abstract_step import abstract_step
 from tests.helpers import MODERN, small_config
 from tformer.devices.mesh import make_mesh
 from tformer.models.costs import flops_per_token
-from tformer.planning import plan
+from tformer.planning.compiling import abstract_step
+from tformer.planning.estimates import plan, planned
 
 
 def test_the_papers_base_model_on_a_mesh_that_is_not_here(cli):
@@ -49,11 +49,11 @@ def test_flops_are_three_times_those_of_the_forward_pass_matmuls(traits):
 def planned_over_compiled_memory(name, overrides):
     experiment = tformer.load_experiment(name, overrides | {"train.precision": "float32"})
     with jax.set_mesh(mesh := make_mesh(experiment.mesh)):
-        step, arguments = abstract_step(experiment, mesh, "cpu")
-        found = step.lower(*arguments).compile().memory_analysis()
+        step, arguments = abstract_step(*planned(experiment), mesh)
+        found = step().lower(*arguments).compile().memory_analysis()
     held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
-    planned = plan(experiment)["gigabytes_per_device"]["total"] * 1e9
-    return planned / (held + found.temp_size_in_bytes)
+    estimate = plan(experiment)["gigabytes_per_device"]["total"] * 1e9
+    return estimate / (held + found.temp_size_in_bytes)
 
 
 @pytest.mark.slow

@@ -6,11 +6,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-# Peak bfloat16 TFLOP/s, by a pattern in the device's kind. The first that matches counts.
+from tformer.devices.gpus import GPUS
+from tformer.kernels.hardware import hardware
+
+# Peak TFLOP/s in 16 bits, by a pattern in the device's kind. The first that matches counts.
 _TERAFLOPS = {
     **{"TPU v3": 61.5, "TPU v4": 275, "TPU v5( lite|e)": 197, "TPU v5": 459, "TPU v6": 918},
-    **{r"A100\b": 312, "H100 PCIe": 756, "H(100|200) NVL": 835, "H(100|200)": 989, r"\bB200": 2250},
-    **{"L40S": 362, r"L4\b": 121},
+    **{"TPU7": 1153.5, "H100 PCIe": 756, "H(100|200) NVL": 835, "GH200": 989, "GB200": 2500},
+    **{rf"\b{gpu.kind}\b": gpu.teraflops for gpu in GPUS.values()},
 }
 
 
@@ -22,14 +25,12 @@ def compute_dtype(precision: str) -> jnp.dtype:
 
 
 def has_native_bfloat16() -> bool:
-    """Whether the default device multiplies bfloat16 in hardware; emulating it is slower."""
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
+    """Whether the device multiplies bfloat16 in hardware; emulating it is slower."""
+    platform, capability = hardware()
+    if platform == "cpu":
         features = Path("/proc/cpuinfo")
         return features.exists() and "avx512_bf16" in features.read_text()
-    # CUDA's compute capability reads "9.0". Only GPUs before Ampere, 8.0, lack bfloat16.
-    major = str(getattr(device, "compute_capability", "")).split(".")[0]
-    return not (major.isdecimal() and int(major) < 8)
+    return capability is None or capability >= 8  # Only GPUs before Ampere lack it.
 
 
 def peak_flops(dtype: jnp.dtype) -> float | None:

@@ -40,6 +40,11 @@ def make_mesh(config: MeshConfig) -> Mesh:
     # `create_device_mesh` follows the torus of one TPU slice. Other devices are ordered by host.
     if len({getattr(each, "slice_index", 0) for each in devices}) == 1:
         devices = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)  # type: ignore[assignment]
+    return mesh_of(devices, shape)
+
+
+def mesh_of(devices: Any, shape: tuple[int, int, int]) -> Mesh:
+    """These devices, in their order, as a mesh of that shape."""
     return Mesh(np.array(devices).reshape(shape), AXES, _AUTO)
 
 

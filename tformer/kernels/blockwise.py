@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from tformer.kernels.hardware import on_cpu
+
 BLOCK = 128  # Queries.
 _LEAST_HALVED = 64  # The shortest rows on which a gain was measured.
 _GROUPS = 4  # Each is compiled apart, to leave out the keys that none of its queries can reach.
@@ -36,7 +38,7 @@ def in_blocks(
 
 def gains_by_halves(query: Float[Array, "... q d_k"]) -> bool:
     """Whether causal attention is faster `in_halves`. That has been measured only on a CPU."""
-    return query.shape[-2] >= _LEAST_HALVED and jax.default_backend() == "cpu"
+    return query.shape[-2] >= _LEAST_HALVED and on_cpu()
 
 
 def in_halves(attend: Callable[[slice, slice], Array], queries: int) -> Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from tformer.kernels.hardware import on_cpu
 from tformer.kernels.implementation import Implementation, full_precision, is_tuned
 from tformer.kernels.mesh import AXES, shards
 
@@ -17,7 +18,7 @@ def for_each_token(
 
     There, XLA's own sum over two leading axes takes ten times as long.
     """
-    if is_tuned(implementation) and jax.default_backend() == "cpu" and shards(*AXES) == 1:
+    if is_tuned(implementation) and on_cpu() and shards(*AXES) == 1:
         return _repeated(vector, shape)
     return jnp.broadcast_to(vector, shape)
 

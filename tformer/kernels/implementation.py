@@ -10,6 +10,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
 from tformer.errors import InputError
+from tformer.kernels.hardware import on_cpu
 
 # The last three are "tuned" with that kernel for attention.
 Implementation = Literal["plain", "tuned", "blockwise", "cudnn", "splash"]
@@ -36,7 +37,7 @@ def compiler_options(implementation: str) -> dict[str, str]:
 
     The library would take norms and softmaxes too, no faster, and keep their inputs in float32.
     """
-    if implementation == "plain" or jax.default_backend() != "cpu":
+    if implementation == "plain" or not on_cpu():
         return {}
     return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
@@ -47,7 +48,7 @@ def unfused(compute: Callable[..., Array], *arguments: Array) -> Array:
     On a CPU, XLA would otherwise repeat a costly computation in each place that reads its result.
     An `optimization_barrier` would not do, for it is gone by the time that XLA fuses.
     """
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return compute(*arguments)
     return set_xla_metadata(jax.jit(compute)(*arguments), inlineable="false")
 

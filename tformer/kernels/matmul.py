@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from tformer.kernels.hardware import on_cpu
 from tformer.kernels.implementation import Implementation, full_precision, is_tuned, unfused
 from tformer.kernels.mesh import AXES, shards
 
@@ -62,7 +63,7 @@ def stored_dot(x: Float[Array, "... k"], weights: Array, transpose: bool = False
 @full_precision()
 def transposed_dot(a: Float[Array, "... m"], b: Float[Array, "... n"]) -> Float[Array, "m n"]:
     """aᵀ b, the form of a weight's gradient."""
-    if jax.default_backend() != "cpu" or shards(*AXES) > 1:
+    if not on_cpu() or shards(*AXES) > 1:
         wide, summed = jnp.promote_types(a.dtype, jnp.float32), [list(range(a.ndim - 1))] * 2
         return jnp.tensordot(a, b.astype(a.dtype), summed, preferred_element_type=wide)
     a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
@@ -73,7 +74,7 @@ def transposed_dot(a: Float[Array, "... m"], b: Float[Array, "... n"]) -> Float[
 
 def transposed(a: Float[Array, "... m n"]) -> Float[Array, "... n m"]:
     """aᵀ. XLA would fold it into a product, which on a CPU then runs at half the speed."""
-    if jax.default_backend() != "cpu" or shards(*AXES) > 1:
+    if not on_cpu() or shards(*AXES) > 1:
         return a.mT
     return _stored(a.mT)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
+from tformer.kernels.hardware import on_cpu
 from tformer.kernels.implementation import Implementation, is_tuned
 from tformer.kernels.matmul import as_right_factor, transposed_dot, wide_dot
 from tformer.kernels.mesh import AXES, ROWS, on_each_device, padded, shards
@@ -89,7 +90,7 @@ def _loss_and_gradients(
 
 
 def _chunks(array: Array) -> Array:
-    count = -(-len(array) // (_CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS))
+    count = -(-len(array) // (_CPU_ROWS if on_cpu() else _ACCELERATOR_ROWS))
     return padded(array, count).reshape(count, -1, *array.shape[1:])
 
 

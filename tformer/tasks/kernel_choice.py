@@ -9,6 +9,7 @@ from tformer.config.experiment import Experiment
 from tformer.devices.features import compute_dtype, has_native_bfloat16
 from tformer.errors import ConfigError
 from tformer.kernels.fused_attention import SPLASH_TILE, cudnn_attention
+from tformer.kernels.hardware import Hardware, assumed, hardware
 from tformer.kernels.implementation import LONG, Implementation
 from tformer.layers.call import Call
 from tformer.layers.sequence import for_sequence, position_parts
@@ -16,14 +17,14 @@ from tformer.layers.sequence import for_sequence, position_parts
 _FUSED: dict[str, Implementation] = {"gpu": "cudnn", "tpu": "splash"}
 
 
-def choose_implementation(experiment: Experiment, platform: str) -> tuple[Implementation, str]:
+def choose_implementation(experiment: Experiment) -> tuple[Implementation, str]:
     """Resolves `train.implementation`, and gives the reason if `auto` had to skip a kernel."""
     asked, length = experiment.train.implementation, experiment.data.max_length
     if asked != "auto":
         if obstacle := _obstacle(experiment, asked):
             raise ConfigError(f"train.implementation={asked} cannot be used: {obstacle}")
         return asked, ""
-    reason = ""
+    reason, platform = "", hardware().platform
     kernels: list[Implementation] = [_FUSED[platform]] if platform in _FUSED else []
     kernels += ["blockwise"] if length >= LONG else []
     for kernel in kernels:
@@ -51,21 +52,23 @@ def _obstacle(experiment: Experiment, kernel: str) -> str | None:
         return f"model.positions={model.positions} adds a bias to the scores"
     if kernel == "splash":
         return None
-    if jax.default_backend() == "gpu" and not has_native_bfloat16():
+    if hardware().platform == "gpu" and not has_native_bfloat16():
         return "it needs bfloat16, which this GPU lacks"
     if dtype != jnp.bfloat16:
         return "it needs train.precision=bfloat16"
-    refusals = (_cudnn_refusal(each.key_width, each.value_width) for each in model.block_configs)
+    refusals = (
+        _cudnn_refusal(x.key_width, x.value_width, assumed.value) for x in model.block_configs
+    )
     return next(filter(None, refusals), None)
 
 
 @functools.cache
-def _cudnn_refusal(d_k: int, d_v: int) -> str | None:
+def _cudnn_refusal(d_k: int, d_v: int, absent: Hardware | None) -> str | None:
     """Why cuDNN's attention refuses heads of these widths, or None if it takes them.
 
     That depends on the GPU and on cuDNN's version, so a small example is compiled to find out.
     """
-    if jax.default_backend() != "gpu":  # `plan` is asking about a GPU on another machine.
+    if absent or jax.default_backend() != "gpu":  # These are the widths that every GPU takes.
         return None if d_k == d_v <= 128 and d_k % 8 == 0 else f"it refuses d_k={d_k}, d_v={d_v}"
 
     def total(key: jax.Array, value: jax.Array, mask: jax.Array) -> jax.Array:

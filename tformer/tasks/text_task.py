@@ -6,8 +6,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from tformer.api.contract import CAUSALITY, quick_faults
 from tformer.config.experiment import Experiment
 from tformer.config.ranking import Ranking
@@ -30,6 +28,7 @@ from tformer.inference.generating import Sampler
 from tformer.inference.model import model_of
 from tformer.inference.predicting import StepSettings
 from tformer.inference.searching import decodes_with_cache
+from tformer.kernels.hardware import hardware
 from tformer.layers.linear import Params
 from tformer.models.costs import flops_per_token
 from tformer.models.packed import with_totals
@@ -91,15 +90,14 @@ def text_task(experiment: Experiment, loss: Loss | None = None) -> Task:
     valid = [example for _, corpus in splits["valid"].values() for example in corpus.examples()]
     lengths = Lengths.most(objective.lengths(experiment, rows, valid) for rows in each.values())
 
-    config = with_derived_fields(experiment, tokenizer and tokenizer.vocab_size).model
-    path, reason = choose_implementation(experiment, jax.default_backend())
+    sized = with_derived_fields(experiment, tokenizer and tokenizer.vocab_size)
+    config, (path, reason) = sized.model, choose_implementation(experiment)
     dtype, scored = (
         compute_dtype(train.precision),
         train.mask_rate if objective.spec.masks_tokens else 1,
     )
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
-    whole = objective.loss(config, train.label_smoothing, dtype, path, train.remat, train.z_loss)
-    plain = with_token_dropout(whole, train.token_dropout, tokenizer, path)
+    plain = with_token_dropout(text_loss(sized), train.token_dropout, tokenizer, path)
     if config.decoder_layers and not config.labels:
         decodes_with_cache(config)  # If it does not, the log says so before training starts.
     flops = flops_per_token(config, data.max_length, scored) if has_flops(experiment) else None
@@ -121,7 +119,7 @@ def text_task(experiment: Experiment, loss: Loss | None = None) -> Task:
         metrics = evaluate_sets(objective, model, splits[split], final=final, own_loss=own_loss)
         if not own_loss and train.valid_loss == "own":
             metrics["loss"] = OfTextLoss(metrics["loss"])
-            metrics["loss"].params = params
+            metrics["loss"].arguments = params, split, final
         dropped = (
             dropped_examples(experiment, sources, packed) if final and split == "valid" else {}
         )
@@ -153,6 +151,14 @@ def text_task(experiment: Experiment, loss: Loss | None = None) -> Task:
     )
 
 
+def text_loss(experiment: Experiment) -> Loss:
+    """The loss of the experiment's objective, in its precision and on its path."""
+    config, train = experiment.model, experiment.train
+    how = compute_dtype(train.precision), choose_implementation(experiment)[0], train.remat
+    loss = objective_for(config, train.objective).loss
+    return loss(config, train.label_smoothing, *how, train.z_loss)
+
+
 def has_flops(experiment: Experiment) -> bool:
     """Whether the estimate of `flops_per_token` holds for this experiment.
 
@@ -170,8 +176,8 @@ def fingerprints_of(experiment: Experiment) -> dict[str, str]:
 def check_trainable(experiment: Experiment) -> None:
     """Refuses an experiment that this machine cannot train, whatever its data."""
     check_sections(experiment)
-    path, _ = choose_implementation(experiment, jax.default_backend())
-    if path == "cudnn" and jax.default_backend() != "gpu":
+    path, _ = choose_implementation(experiment)
+    if path == "cudnn" and hardware().platform != "gpu":
         raise ConfigError("train.implementation=cudnn needs a GPU, and JAX finds none")
 
 

@@ -2,18 +2,20 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh
 
-from tformer.config.experiment import Experiment, with_values
+from tformer.config.experiment import Experiment
 from tformer.config.record import with_derived_fields
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.features import compute_dtype
 from tformer.devices.mesh import abstract_mesh
 from tformer.devices.sharding import bytes_per_device
 from tformer.errors import ConfigError
+from tformer.kernels.hardware import Hardware, assumed
 from tformer.kernels.implementation import Implementation
 from tformer.layers.slots import Workload
 from tformer.models.costs import activation_bytes, flops_per_token, inactive_parameters
@@ -23,6 +25,7 @@ from tformer.models.transformer import init_model
 from tformer.tasks.finetuning import with_starting_model
 from tformer.tasks.kernel_choice import choose_implementation
 from tformer.tasks.selection import task_of
+from tformer.tasks.task import Task
 from tformer.tasks.text_data import with_tokenizer_file
 from tformer.tasks.text_task import check_sections, has_flops
 from tformer.training.job import abstract_state
@@ -32,21 +35,40 @@ _CHARACTER_TOKENS = 512  # Bytes, special tokens and an alphabet.
 
 
 def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
-    """What `tformer plan` prints. Of a user's own task, only the weights and FLOPs can be known."""
+    """What `tformer plan` prints, for this machine or for another platform."""
+    with assumed(None if platform in (None, jax.default_backend()) else Hardware(platform or "")):
+        return estimate(*planned(experiment))
+
+
+def planned(experiment: Experiment) -> tuple[Experiment, Task | None]:
+    """The experiment with the model that it would train, and any task of the user's own."""
     if experiment.train.branch_from:
         raise ConfigError("a branch has its parent's model: plan that run's config.json")
     experiment = with_starting_model(with_tokenizer_file(experiment))
-    given = experiment.mesh
-    data = given.data or max(1, jax.device_count() // (given.fsdp * given.tensor))
-    mesh = abstract_mesh((data, given.fsdp, given.tensor))
-    if platform not in (None, jax.default_backend()) and experiment.train.precision == "auto":
-        precision = "float32" if platform == "cpu" else "bfloat16"
-        experiment = with_values(experiment, {"train.precision": precision})
     task = task_of(experiment) if experiment.task else None
     if task and task.tokenizer:
-        experiment = with_derived_fields(experiment, task.tokenizer.vocab_size)
-    elif not task:
-        experiment = with_vocab_size(experiment)
+        return with_derived_fields(experiment, task.tokenizer.vocab_size), task
+    return experiment if task else with_vocab_size(experiment), task
+
+
+def planned_mesh(experiment: Experiment) -> tuple[int, int, int]:
+    """The sizes of the mesh's axes. An unset `mesh.data` is this machine's, or 1."""
+    mesh = experiment.mesh
+    return (
+        mesh.data or max(1, jax.device_count() // (mesh.fsdp * mesh.tensor)),
+        mesh.fsdp,
+        mesh.tensor,
+    )
+
+
+def gigabytes(sizes: Mapping[str, float]) -> dict[str, float]:
+    """Bytes as GB, to print."""
+    return {name: round(size / 1e9, 4) for name, size in sizes.items()}
+
+
+def estimate(experiment: Experiment, task: Task | None) -> dict[str, Any]:
+    """The figures of a `planned` run. Of a user's task, only weights and FLOPs can be known."""
+    mesh = abstract_mesh(planned_mesh(experiment))
     init = task.init if task else functools.partial(init_model, config=experiment.model)
     state, base = abstract_state(experiment, init)
     memory = {"weights": bytes_per_device((state.params, base), mesh)}
@@ -61,7 +83,7 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
     found |= {"devices": mesh.size, "mesh": dict(mesh.shape)}
     if not experiment.task:
         config, train = experiment.model, experiment.train
-        path, reason = choose_implementation(experiment, platform or jax.default_backend())
+        path, reason = choose_implementation(experiment)
         memory |= _step_memory(experiment, state, mesh, path)
         memory |= {"total": sum(memory.values())} if "activations" in memory else {}
         found |= {
@@ -77,7 +99,7 @@ def plan(experiment: Experiment, platform: str | None = None) -> dict[str, Any]:
             found["left_out"] = "the figures that a layer of your own does not declare as its cost="
     else:
         found["left_out"] = "a step's memory, and any FLOPs that your task does not declare"
-    return found | {"gigabytes_per_device": {name: round(x / 1e9, 4) for name, x in memory.items()}}
+    return found | {"gigabytes_per_device": gigabytes(memory)}
 
 
 def _step_memory(

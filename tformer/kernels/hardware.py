@@ -1,0 +1,33 @@
+"""The hardware that a program is traced for: this machine's, unless `plan` assumes another."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Hardware(NamedTuple):
+    """A `platform`, which is "cpu", "gpu" or "tpu", and a CUDA GPU's compute `capability`."""
+
+    platform: str
+    capability: float | None = None
+
+
+# Inside `with assumed(Hardware(…))`, kernels and defaults are those of that hardware. `jit` knows
+# of this context, and traces anew in it.
+assumed = jax.make_user_context(default_value=None)
+
+
+def hardware() -> Hardware:
+    """The assumed hardware, or else JAX's default device."""
+    if assumed.value:
+        return assumed.value
+    device = jax.local_devices()[0]
+    capability = str(
+        getattr(device, "compute_capability", "")
+    )  # CUDA's is as "9.0", ROCm's a name.
+    return Hardware(device.platform, float(capability) if capability[:1].isdecimal() else None)
+
+
+def on_cpu() -> bool:
+    """Whether programs are traced for a CPU."""
+    return hardware().platform == "cpu"
