@@ -21,7 +21,9 @@ def describe_machine() -> Machine:
     """The default device, as JAX sees it."""
     import jax
 
-    from tformer.devices.features import compute_dtype, has_native_bfloat16, peak_flops
+    from tformer.config.sections import TrainConfig
+    from tformer.devices.features import compute_dtype, peak_flops
+    from tformer.kernels.hardware import has_native_bfloat16
     from tformer.kernels.matmul import wide_dot
 
     def matmul_speed(dtype: str) -> float:
@@ -29,7 +31,7 @@ def describe_machine() -> Machine:
         times = timeit.repeat(lambda: dot(matrix, matrix).block_until_ready(), number=1, repeat=20)
         return 2 * 2048**3 / min(times)
 
-    device, best = jax.local_devices()[0], compute_dtype("auto")
+    device, best = jax.local_devices()[0], compute_dtype(TrainConfig())
     speeds = {name: matmul_speed(name) for name in dict.fromkeys(["float32", best.name])}
     matmuls = " and ".join(f"{speed / 1e9:,.0f} in {name}" for name, speed in speeds.items())
     installed = filter(importlib.util.find_spec, ("jax", "torch"))

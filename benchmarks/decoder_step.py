@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from tformer import DataConfig, Experiment, ModelConfig, TrainConfig, init_model
-from tformer.devices.features import compute_dtype
 from tformer.tasks.kernel_choice import choose_implementation
 from tformer.tasks.loss import token_loss
 from tformer.training.feeding import DeviceBatch
@@ -41,7 +40,7 @@ class Step:
         experiment = Experiment(model=config, data=DataConfig(max_length=length), train=train)
         path, _ = choose_implementation(experiment)
         loss, optimizer = (
-            token_loss(config, 0, compute_dtype("float32"), path),
+            token_loss(config, 0, "float32", path),
             optimizer_for(experiment),
         )
         tokens = np.random.default_rng(0).integers(BASE["vocab_size"], size=(rows, length))

@@ -113,7 +113,7 @@ def _hub_cache() -> str:
 
 def main() -> None:
     """Prints the peaks, then the median of seven steps in each precision that is native here."""
-    from tformer.devices.features import has_native_bfloat16
+    from tformer.kernels.hardware import has_native_bfloat16
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", default="docs/*.md", help="what to train on")

@@ -1,7 +1,7 @@
 """Nine ideas from recent papers against a plain Transformer on Shakespeare, at equal FLOPs.
 
 Each idea is an experiment of its own, and this one holds the code of them all. The sweep
-`equal_flops` trains each at three rates with three seeds. Distillation needs runs/shakespeare.
+`equal_flops` trains each at four rates with three seeds. Distillation needs runs/shakespeare.
 """
 
 import dataclasses
@@ -48,13 +48,12 @@ IDEAS: dict[str, dict] = {
     "schedule_free": {"optimizer.name": "adamw", "optimizer.momentum": None}
     | {"optimizer.schedule": "constant"},
 }
+RATES = 0.002, 0.004, 0.008, 0.016, 0.032, 0.064
 sweeps = {
     "equal_flops": [
         changes | {"options.idea": idea, "optimizer.learning_rate": rate, "train.seed": seed}
         for idea, changes in IDEAS.items()
-        for rate in (
-            (0.004, 0.008, 0.016) if "optimizer.name" in changes else (0.008, 0.016, 0.032)
-        )
+        for rate in (RATES[:4] if "optimizer.name" in changes else RATES[2:])
         for seed in (0, 1, 2)
     ]
 }

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from benchmarks.accelerator.kernels import fused_kernels
 from benchmarks.accelerator.timing import seconds_each
 from benchmarks.accelerator.twins import HEAD_WIDTH, attend
+from tformer.config.sections import TrainConfig
 from tformer.devices.allocator import keep_freed_memory
 from tformer.devices.features import compute_dtype
 from tformer.errors import one_line
@@ -29,7 +30,7 @@ def milliseconds(kernel: Implementation, packed: bool, rows: int, heads: int, le
         return jnp.sum(attend(kernel, rule, *inputs).astype(jnp.float32) ** 2)
 
     shape, gradient = (3, rows, heads, length, HEAD_WIDTH), jax.jit(jax.grad(total))
-    inputs = list(jax.random.normal(jax.random.key(0), shape, compute_dtype("auto")))
+    inputs = list(jax.random.normal(jax.random.key(0), shape, compute_dtype(TrainConfig())))
     ids = jnp.tile(1 + (jnp.arange(length) >= length // 3), (rows, 1)) if packed else None
 
     def repeat(count: int) -> None:
@@ -47,7 +48,7 @@ def main() -> int:
     kernels: list[Implementation] = ["tuned", "blockwise", *fused_kernels()]
     columns = {f"{kernel}": (kernel, True) for kernel in kernels}
     columns |= {f"{kernel}, unpacked": (kernel, False) for kernel in fused_kernels()}
-    dtype, errors = compute_dtype("auto"), []
+    dtype, errors = compute_dtype(TrainConfig()), []
     print(f"Milliseconds for {tokens:,} tokens in {heads} heads of {HEAD_WIDTH}, in {dtype}")
     print("length" + "".join(f"{name:>18}" for name in columns))
     for length in LENGTHS:

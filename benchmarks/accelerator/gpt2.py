@@ -66,7 +66,7 @@ def tformer_step(config: ModelConfig, tokens: np.ndarray, machine: Machine) -> S
     keep_freed_memory()
     experiment = Experiment(model=config, data=DataConfig(max_length=tokens.shape[1]))
     path, _ = choose_implementation(experiment)
-    train, dtype, key = experiment.train, compute_dtype("auto"), jax.random.key(0)
+    train, dtype, key = experiment.train, compute_dtype(experiment.train), jax.random.key(0)
     optimizer, numbers = optimizer_for(experiment), itertools.count(1)
     step = compile_step(token_loss(config, 0.0, dtype, path), optimizer, train)
     state = jax.jit(lambda: init_state(init_model(key, config), optimizer, train))()

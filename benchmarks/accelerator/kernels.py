@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.accelerator.twins import Twins, all_twins
-from tformer.devices.features import has_native_bfloat16
 from tformer.errors import one_line
+from tformer.kernels.hardware import has_native_bfloat16
 from tformer.kernels.implementation import Implementation
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}

@@ -78,7 +78,8 @@ MODEL_OPTIONS = {
 MODEL_FIELDS = ("model.", "options.", "data.context")  # Trained weights can run under others.
 DTYPE_OPTION = {
     "dtype": Option(
-        "The dtype of the weights: float32, or bfloat16 for half the memory. Unset: float32."
+        "The dtype of the weights: float32, or bfloat16 for half the memory. Unset: float32 "
+        "weights, with which an accelerator computes in bfloat16."
     )
 }
 PREDICTING_OPTIONS = (

@@ -117,6 +117,8 @@ class Experiment:
     The rest is optional code of your own:
     - `options`: an instance of a dataclass, whose fields become the flags `--options.field`. Layers
       read them as `config.options`.
+    - `derive(options)` returns values by the flags' names, such as a width that follows from
+      `options.depth`. It is called when an override changes an option. Other overrides win over it.
     - `task(experiment)` returns a `Task`, in place of `text_task`.
     - `make_optimizer(experiment, learning_rate)` returns an optax transformation. The rate is the
       schedule's at each step, and is traced. It may wrap `built_in_optimizer`.
@@ -139,6 +141,7 @@ class Experiment:
     decode: DecodeConfig = DecodeConfig()
     mesh: MeshConfig = MeshConfig()
     options: Any = None
+    derive: Callable[[Any], Mapping[str, Any]] | None = None
     task: Callable[["Experiment"], Any] | None = None
     make_optimizer: Callable[["Experiment", Any], Any] | None = None
     eval_params: Callable[[Any, Any], Any] | None = None
@@ -152,7 +155,7 @@ class Experiment:
         for name, section in SECTIONS.items():
             if not isinstance(getattr(self, name), section):
                 raise ConfigError(f"an experiment's {name} must be a {section.__name__}")
-        for name in ("task", "make_optimizer", "eval_params", "schedule", "measure", "on_metrics"):
+        for name in (*OWN_FUNCTIONS.values(), "derive", "measure", "on_metrics"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise ConfigError(f"an experiment's {name} must be a function")
         if not isinstance(self.sweeps, Mapping):
@@ -263,9 +266,19 @@ def flatten(experiment: Experiment) -> dict[str, Any]:
 
 def override(experiment: Experiment, overrides: Mapping[str, Any]) -> Experiment:
     """A copy with the user's overrides applied, and their earlier values noted in its origin."""
-    changed, before = with_values(experiment, overrides), flatten(experiment)
+    changed = with_values(experiment, _derived(experiment, overrides) | dict(overrides))
+    before = flatten(experiment)
     replaced = {name: before.get(name) for name in overrides} | dict(experiment.origin.overridden)
     return with_origin(changed, overridden=replaced)
+
+
+def _derived(experiment: Experiment, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """What the experiment's `derive` makes of overridden options, for the fields that are free."""
+    options = {name: x for name, x in overrides.items() if name.startswith("options.")}
+    if not (experiment.derive and options):
+        return {}
+    values = experiment.derive(with_values(experiment, options).options)
+    return {name: x for name, x in values.items() if name not in experiment.origin.overridden}
 
 
 def filled(experiment: Experiment, source: Source, values: Mapping[str, Any]) -> Experiment:

@@ -146,6 +146,11 @@ class DataConfig(Section):
         "What counts as one document in plain text: a whole file, or each line.",
         Role.READING | Role.PER_SOURCE,
     )
+    across_documents: bool = field(
+        False,
+        "In training, let a token attend to the other documents of its row. That needs no mask, so "
+        "it is faster on a GPU.",
+    )
     verbatim: bool = field(
         False,
         "Give an encoder-decoder its text as it is: neither stripped nor normalised to Unicode's "
@@ -582,10 +587,11 @@ class TrainConfig(Section):
         at_least=0,
         below=2**31,
     )
-    precision: Literal["auto", "float32", "bfloat16"] = field(
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = field(
         "auto",
-        "The dtype of activations. bfloat16 is mixed precision: trained weights and optimizer "
-        "state stay float32. auto takes bfloat16 where the device has it.",
+        "The dtype of activations. 16 bits are mixed precision: trained weights and optimizer "
+        "state stay float32. auto takes bfloat16 where the device has it, and for a new model on "
+        "an older GPU float16.",
         Role.ARITHMETIC,
     )
     implementation: Literal["auto", "plain", "tuned", "blockwise", "cudnn", "splash"] = field(

@@ -75,8 +75,26 @@ def draw(
     logits = (logits - logits.max()) / max(temperature, 1e-30)
     if top_k is None and top_p == 1:
         return jax.random.categorical(key, logits)
-    logits, tokens = jax.lax.top_k(logits, min(top_k or len(logits), len(logits)))
-    if top_p < 1:
-        probabilities = jax.nn.softmax(logits)
-        logits = jnp.where(probabilities.cumsum() - probabilities < top_p, logits, -jnp.inf)
-    return tokens[jax.random.categorical(key, logits)]
+    if top_k is None or top_p == 1:
+        weights = jnp.ones_like(logits) if top_k else jax.nn.softmax(logits)
+        return _draw_from_top(key, logits, weights, top_k or top_p)
+    logits, tokens = jax.lax.top_k(logits, min(top_k, len(logits)))
+    return tokens[_draw_from_top(key, logits, jax.nn.softmax(logits), top_p)]
+
+
+def _draw_from_top(key: Array, logits: Array, weights: Array, limit: float) -> Int[Array, ""]:
+    """Draws among the tokens whose more probable rivals weigh less than `limit`, with no sort.
+
+    A draw is the largest logit after Gumbel noise. If that token is not allowed, neither is any
+    less probable one, so the search goes on among its rivals. That seldom takes three rounds.
+    """
+    noisy, index = logits + jax.random.gumbel(key, logits.shape), jnp.arange(len(logits))
+
+    def best_of(candidates: Array) -> tuple[Array, Array]:
+        token = jnp.where(candidates, noisy, -jnp.inf).argmax()
+        return token, (logits > logits[token]) | ((logits == logits[token]) & (index < token))
+
+    def is_outside(found: tuple[Array, Array]) -> Array:
+        return jnp.where(found[1], weights, 0).sum() >= limit
+
+    return jax.lax.while_loop(is_outside, lambda found: best_of(found[1]), best_of(index >= 0))[0]

@@ -1,13 +1,13 @@
-"""What the device offers: native bfloat16 for mixed precision, and its peak FLOP/s."""
+"""What the device offers: 16 bits for mixed precision, and its peak FLOP/s."""
 
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
+from tformer.config.sections import TrainConfig
 from tformer.devices.gpus import GPUS
-from tformer.kernels.hardware import hardware
+from tformer.kernels.hardware import hardware, has_native_bfloat16
 
 # Peak TFLOP/s in 16 bits, by a pattern in the device's kind. The first that matches counts.
 _TERAFLOPS = {
@@ -17,24 +17,21 @@ _TERAFLOPS = {
 }
 
 
-def compute_dtype(precision: str) -> jnp.dtype:
-    """The dtype to compute in for `train.precision`: "auto" is bfloat16 where that is native."""
-    if precision == "auto":
-        precision = "bfloat16" if has_native_bfloat16() else "float32"
-    return jnp.dtype(precision)
+def compute_dtype(train: TrainConfig) -> jnp.dtype:
+    """The dtype in which a step computes. "auto" is the 16 bits that the device multiplies fast.
 
-
-def has_native_bfloat16() -> bool:
-    """Whether the device multiplies bfloat16 in hardware; emulating it is slower."""
-    platform, capability = hardware()
-    if platform == "cpu":
-        features = Path("/proc/cpuinfo")
-        return features.exists() and "avx512_bf16" in features.read_text()
-    return capability is None or capability >= 8  # Only GPUs before Ampere lack it.
+    Weights that were trained in another dtype often overflow float16, so those do not get it.
+    """
+    if train.precision != "auto":
+        return jnp.dtype(train.precision)
+    has_float16 = (hardware().capability or 0) >= 7 and not train.init_from
+    return jnp.dtype(
+        "bfloat16" if has_native_bfloat16() else "float16" if has_float16 else "float32"
+    )
 
 
 def peak_flops(dtype: jnp.dtype) -> float | None:
-    """Dense FLOP/s of one device, as its maker states them. Known for bfloat16 only."""
+    """Dense FLOP/s of one device, as its maker states them. Known for 16 bits only."""
     kind = jax.local_devices()[0].device_kind
     known = (teraflops for name, teraflops in _TERAFLOPS.items() if re.search(name, kind))
-    return next((1e12 * each for each in known), None) if dtype == jnp.bfloat16 else None
+    return next((1e12 * each for each in known), None) if jnp.dtype(dtype).itemsize == 2 else None

@@ -20,7 +20,7 @@ import tformer
 from tformer.data.cache import cache_folder, fingerprint
 from tformer.data.writing import write_atomically
 from tformer.devices.allocator import return_freed_memory
-from tformer.devices.features import has_native_bfloat16
+from tformer.kernels.hardware import has_native_bfloat16
 
 _MOST_ENTRIES, _MOST_LOADED = 500, 32  # Traces on the disk, and programs that a `CachedJit` holds.
 _PACKAGES = ("tformer", "jax", "jaxlib", "optax", "flax", "numpy")

@@ -43,6 +43,13 @@ def make_mesh(config: MeshConfig) -> Mesh:
     return mesh_of(devices, shape)
 
 
+def without_idle_devices(mesh: Mesh, rows: int) -> Mesh:
+    """The mesh without the replicas that a batch of so many rows would leave only padding."""
+    data, fsdp, tensor = mesh.axis_sizes
+    needed = math.ceil(rows / (fsdp * math.ceil(rows / (data * fsdp))))
+    return mesh_of(mesh.devices[:needed], (needed, fsdp, tensor))
+
+
 def mesh_of(devices: Any, shape: tuple[int, int, int]) -> Mesh:
     """These devices, in their order, as a mesh of that shape."""
     return Mesh(np.array(devices).reshape(shape), AXES, _AUTO)

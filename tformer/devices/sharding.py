@@ -10,6 +10,8 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from tformer.kernels.mesh import AXES, shards
+
 # The mesh axes of a parameter's last axes, by the end of its path. `tensor` splits the heads and
 # the hidden units (Shoeybi et al., 2019), so each sub-layer needs one sum over devices.
 _TABLE = {
@@ -29,6 +31,19 @@ def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
         return NamedSharding(mesh, _spec(name, getattr(leaf, "shape", ()), dict(mesh.shape)))
 
     return jax.tree.map_with_path(of_leaf, tree)
+
+
+def sharded_like_params(tree: Any) -> Any:
+    """Constrains a tree to the parameters' sharding, whatever XLA would find convenient."""
+    if shards(*AXES) == 1:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, shardings(tree, jax.sharding.get_abstract_mesh()))
+
+
+def current_specs(tree: Any) -> list[PartitionSpec]:
+    """How each array of a tree like the parameters lies on the current mesh. Empty without one."""
+    placed = shardings(tree, jax.sharding.get_abstract_mesh()) if shards(*AXES) > 1 else ()
+    return [each.spec for each in jax.tree.leaves(placed)]
 
 
 def with_shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
@@ -57,10 +72,12 @@ def _spec(path: str, shape: tuple[int, ...], sizes: dict[str, int]) -> Partition
         (axes for end, axes in _TABLE.items() if re.search(f"(^|/){end}{_NNX}$", path)), ()
     )
     spec: list[tuple[str, ...]] = [()] * len(shape)
-    for index, axis in zip(range(len(shape))[::-1], listed[::-1], strict=False):
-        spec[index] = () if shape[index] % sizes[axis] else (axis,)
     # The first axis of a stacked array counts layers, and is never sharded.
     own_axes = range("blocks" in path.split("/"), len(shape))
+    if len(listed) == 2 and len(own_axes) == 3 and shape[-3] % sizes["fsdp"] == 0:  # Whole experts.
+        listed = ("fsdp", *(axis.replace("fsdp", "") for axis in listed))
+    for index, axis in zip(range(len(shape))[::-1], listed[::-1], strict=False):
+        spec[index] = (axis,) if axis and shape[index] % sizes[axis] == 0 else ()
     left = {
         index: shape[index] // math.prod(map(sizes.__getitem__, spec[index])) for index in own_axes
     }

@@ -32,6 +32,7 @@ from tformer.inference.texts import check_length, checked_texts
 from tformer.inference.translating import translate_lines, warn_of_cuts
 from tformer.interop.generation import Rules
 from tformer.interop.pooling import Pooling
+from tformer.kernels.hardware import has_native_bfloat16, on_cpu
 from tformer.layers.linear import Params
 from tformer.layers.taps import Tap, no_tap
 from tformer.models.tokens import within_positions
@@ -74,8 +75,9 @@ class Model:
     has_head: bool = True  # False for an encoder that came without its head for masked tokens.
     tap: Tap = dataclasses.field(default=no_tap, repr=False)
     others: tuple[Member, ...] = dataclasses.field(default=(), repr=False)  # Of its ensemble.
-    # With these it reads given texts as a training step does. Without, in the weights' dtype.
+    # With these it reads given texts as a training step does.
     step_settings: StepSettings | None = dataclasses.field(default=None, repr=False)
+    keeps_dtype: bool = False  # Whether it computes in its weights' dtype on an accelerator too.
     # Validation sets this, to run a task's own loss on the examples that it scores.
     on_scored: Callable[[Sequence[Encoded]], None] = dataclasses.field(
         default=lambda examples: None, repr=False
@@ -103,6 +105,12 @@ class Model:
     def members(self) -> list[Member]:
         """This model, and the `others` of its ensemble."""
         return [Member(self.params, self.config), *self.others]
+
+    @property
+    def fast_dtype(self) -> str | None:
+        """The dtype that it computes in, or None for that of its weights."""
+        is_fast = not (self.keeps_dtype or on_cpu()) and has_native_bfloat16()
+        return "bfloat16" if is_fast else None
 
     def within_positions(self, length: int) -> int:
         """`length`, or fewer if a member's table of positions is shorter."""
@@ -338,6 +346,7 @@ def model_of(experiment: Experiment, params: Params, tokenizer: Any, lengths: Le
         prefix=data.mixed[0].prefix,
         lengths=lengths,
         normalizes=normalizes(experiment),
+        keeps_dtype=experiment.train.precision == "float32",
     )
 
 

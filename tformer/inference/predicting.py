@@ -19,11 +19,12 @@ from tformer.devices.kept import CachedJit
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.ensemble import Member, combined
 from tformer.inference.texts import padded_length
-from tformer.kernels.implementation import LONG, Implementation, for_reading
+from tformer.kernels.implementation import LONG, Implementation
 from tformer.kernels.mesh import ROWS, by_rows, from_host, replicated, shards
 from tformer.layers.call import Call
 from tformer.layers.embedding import to_logits
 from tformer.layers.taps import Tap, no_tap
+from tformer.models.kernel_choice import for_reading
 from tformer.models.packed import predicting_vectors
 from tformer.models.transformer import parameter_dtype
 
@@ -85,7 +86,7 @@ def at_targets(
     rows = list(pack(lengths, widths)) if tap is no_tap else [[at] for at in range(len(examples))]
     if not rows:
         return
-    size, dtype, implementation = _batch_settings(model.step_settings, len(rows), length)
+    size, dtype, implementation = _batch_settings(model, len(rows), length)
 
     def start(chosen: list[list[int]]) -> tuple[list[list[int]], np.ndarray, tuple[Array, ...]]:
         in_rows = ([examples[index] for index in row] for row in chosen)
@@ -105,12 +106,16 @@ def at_targets(
 
 
 def _batch_settings(
-    step: StepSettings | None, rows: int, length: int
+    model: "Model", rows: int, length: int
 ) -> tuple[int, DTypeLike | None, Implementation]:
     """The rows of a batch, its dtype or None for the weights' own, and its implementation."""
-    if step is None:  # Two sizes serve every input, so that few programs are compiled.
+    if (step := model.step_settings) is None:  # Two sizes serve all, so few programs are compiled.
         size = 1 if rows == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
-        return size, None, for_reading(length)
+        dtype = model.fast_dtype
+        paths = {
+            for_reading(x.config, dtype or parameter_dtype(x.params), length) for x in model.members
+        }
+        return size, dtype, min(paths, key="cudnn".__eq__)  # That only if all members can take it.
     batches = math.ceil(rows / max(1, step.tokens // length))
     # The step's kernel may need memory for every pair of tokens, and was chosen for its own rows.
     is_too_long = length >= LONG and length > padded_length(step.row_length)

@@ -135,7 +135,10 @@ class Searcher:
     @staticmethod
     def of(model: "Model", constraints: list[Constraint], capacity: int) -> "Searcher":
         """The searcher for a model, with the kind of search that its settings ask for."""
-        members = [Member(for_decoding(x.params, x.config), x.config) for x in model.members]
+        members = [
+            Member(for_decoding(x.params, x.config, model.fast_dtype), x.config)
+            for x in model.members
+        ]
         search = _search_of(model.decode, tuple(model.tokenizer.roles.ends))
         uses_cache = all(decodes_with_cache(member.config) for member in members)
         seed, tap = model.decode.seed, model.tap

@@ -12,13 +12,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from tformer.kernels.hardware import on_cpu
 from tformer.kernels.implementation import full_precision
 from tformer.kernels.mesh import padded
 
-CHUNK = 32
+
+def chunk_size() -> int:
+    """The tokens in a chunk: as many as stay in a CPU's cache, or fill an accelerator's tiles."""
+    return 32 if on_cpu() else 64
 
 
 @full_precision()
@@ -33,29 +36,36 @@ def gated_delta_rule(
 ) -> tuple[Float[Array, "... length d_v"], Float[Array, "... d_k d_v"]]:
     """The outputs and the last state. Before a token that `resets`, the state becomes zero.
 
-    A token with α = 1 and β = 0 leaves the state as it was.
+    A token with α = 1 and β = 0 leaves the state as it was. Products read the dtype of `value`, and
+    the state, the decays and the triangular system have that of `beta`.
     """
-    length, axis = beta.shape[-1], beta.ndim - 1
-    size = min(CHUNK, length)
+    length, axis, narrow, wide = beta.shape[-1], beta.ndim - 1, value.dtype, beta.dtype
+    size = min(chunk_size(), 1 << (length - 1).bit_length())
 
     def chunks(x: Array) -> Array:
         x = padded(x, size, axis)
         return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
 
+    def dot(a: Array, b: Array, dtype: Any = narrow) -> Array:
+        return jnp.matmul(a.astype(narrow), b.astype(narrow), preferred_element_type=dtype)
+
     query, key, value, beta = map(chunks, (query, key, value, beta[..., None]))
     between, since_start = _decays(chunks(log_alpha), chunks(resets))
     # u = fresh − recalled · S, where S is the state before the chunk.
-    inverse = _inverse(jnp.tril(beta * (key @ key.mT) * between, -1))
-    fresh, recalled = inverse @ (beta * value), inverse @ (beta * since_start * key)
+    inverse = _inverse(jnp.tril(beta * dot(key, key.mT) * between, -1).astype(narrow))
+    fresh, recalled = dot(inverse, beta * value), dot(inverse, beta * since_start * key)
 
     def next_state(state: Array, chunk: tuple) -> tuple[Array, Any]:
         fresh, recalled, keys_at_end, decay = chunk
-        updates = fresh - recalled @ state
-        return decay * state + keys_at_end @ updates, (state, updates)
+        updates = fresh - dot(recalled, before := state.astype(narrow))
+        return decay * state + dot(keys_at_end.mT, updates, wide), (before, updates)
 
-    per_chunk = fresh, recalled, key.mT * between[..., -1:, :], since_start[..., -1:, :]
-    state, (states, updates) = jax.lax.scan(next_state, state, per_chunk)
-    outputs = (since_start * query) @ states + ((query @ key.mT) * between) @ updates
+    keys_at_end = (key * between[..., -1:, :].mT).astype(narrow)
+    per_chunk = fresh, recalled, keys_at_end, since_start[..., -1:, :]
+    state, (states, updates) = jax.lax.scan(
+        next_state, state, per_chunk, unroll=1 if on_cpu() else 16
+    )
+    outputs = dot(since_start * query, states) + dot(dot(query, key.mT) * between, updates)
     return jax.lax.collapse(jnp.moveaxis(outputs, 0, -3), axis, axis + 2)[..., :length, :], state
 
 
@@ -71,21 +81,23 @@ def _decays(
 
 @jax.custom_jvp
 def _inverse(lower: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
-    """(I + lower)⁻¹ for a strictly lower triangle, from blocks on the diagonal that keep doubling.
+    """(I + lower)⁻¹ for a strictly lower triangle whose size is a power of two.
 
     `triangular_solve` is no choice: on two cores, two of them at once wait for each other for ever.
     """
-    index = np.arange(lower.shape[-1])
-    # Entry (i, j) joins two blocks of size 2^(level - 1) into one.
-    _, levels = np.frexp(index[:, None] ^ index)
+    return _inverse_by_halves(lower.astype(jnp.promote_types(lower.dtype, "float32"))).astype(
+        lower.dtype
+    )
 
-    def at(level: int, x: Array | float) -> Array:
-        return jnp.where(jnp.broadcast_to(levels == level, lower.shape), x, 0)
 
-    inverse = at(0, 1.0) - at(1, lower)
-    for level in range(2, levels.max() + 1):
-        inverse -= inverse @ at(level, lower) @ inverse
-    return inverse
+def _inverse_by_halves(lower: Array) -> Array:
+    if not (half := lower.shape[-1] // 2):
+        return jnp.ones_like(lower)
+    first, second = _inverse_by_halves(
+        jnp.stack([lower[..., :half, :half], lower[..., half:, half:]])
+    )
+    corner = -second @ lower[..., half:, :half] @ first
+    return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
 
 
 @_inverse.defjvp

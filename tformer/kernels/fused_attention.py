@@ -19,43 +19,47 @@ TRIALS = "trials"  # The `axis_name` of a `vmap` under which cuDNN can take a ma
 def fused_attention(
     kernel: str,
     query: Float[Array, "... heads q d_k"],
-    key: Float[Array, "... heads k d_k"],
-    value: Float[Array, "... heads k d_v"],
+    key: Float[Array, "... kv_heads k d_k"],
+    value: Float[Array, "... kv_heads k d_v"],
     scale: float,
     mask: Bool[Array, "... q k"] | None,
     segment_ids: tuple[Array, ...],
     causal: bool,
     window: int | None,
-    causal_at_most: bool,
 ) -> Float[Array, "... heads q d_v"]:
     """Gives "cudnn" or "splash" its one axis of rows, and zeros to the queries that have no key.
 
-    The arguments after `mask` describe it, as each kernel is faster with a description.
+    The arguments after `mask` describe it, as each kernel is faster with a description. It is None
+    if `causal` and a causal `window` say it all.
     """
-    mask = jnp.ones((query.shape[-2], key.shape[-2]), bool) if mask is None else mask
-    batch = jnp.broadcast_shapes(query.shape[:-3], key.shape[:-3], mask.shape[:-2])
+    batch = jnp.broadcast_shapes(
+        *(x.shape[:-3] for x in (query, key)), jnp.shape(mask)[:-2] if mask is not None else ()
+    )
 
     def rows(x: Array, axes: int) -> Array:
         return jnp.broadcast_to(x, batch + x.shape[-axes:]).reshape(-1, *x.shape[-axes:])
 
-    mask, (query, key, value) = rows(mask, 2), (rows(each, 3) for each in (query, key, value))
-    attends = mask.any(-1, keepdims=True)
+    query, key, value = (rows(each, 3) for each in (query, key, value))
+    attends = True if mask is None else rows(mask, 2).any(-1, keepdims=True)
     if kernel == "splash":
         ids = rows(segment_ids[0], 1), rows(segment_ids[1], 1)
         context = splash_attention(query * scale, key, value, ids, causal, window)
-    else:
-        given = None if causal_at_most else mask | ~attends
-        context = cudnn_attention(query, key, value, given, causal, scale)
-    return jnp.where(attends[:, None], context, 0).reshape(batch + context.shape[1:])
+    elif mask is None:
+        context = cudnn_attention(query, key, value, None, causal, scale, window)
+    else:  # cuDNN takes no window beside a mask.
+        context = cudnn_attention(query, key, value, rows(mask, 2) | ~attends, causal, scale)
+    context = context if mask is None else jnp.where(jnp.expand_dims(attends, 1), context, 0)
+    return context.reshape(batch + context.shape[1:])
 
 
 def cudnn_attention(
     query: Float[Array, "rows heads q d_k"],
-    key: Float[Array, "rows heads k d_k"],
-    value: Float[Array, "rows heads k d_v"],
+    key: Float[Array, "rows kv_heads k d_k"],
+    value: Float[Array, "rows kv_heads k d_v"],
     mask: Bool[Array, "rows q k"] | None,
     causal: bool,
     scale: float | None = None,
+    window: int | None = None,
 ) -> Float[Array, "rows heads q d_v"]:
     """cuDNN's attention, in bfloat16 or float16. Each query must have a key to attend to.
 
@@ -77,6 +81,7 @@ def cudnn_attention(
             masking["key_value_seq_lengths"] = jnp.full(rows, keys, jnp.int32)
         query, key, value = (each.swapaxes(1, 2) for each in (query, key, value))
         how: dict[str, Any] = {"scale": scale, "is_causal": causal} | _for_trials(masking, heads)
+        how |= {"local_window_size": (window - 1, 0)} if window and window < keys else {}
         context = jax.nn.dot_product_attention(query, key, value, implementation="cudnn", **how)
         return context.swapaxes(1, 2)
 
@@ -100,8 +105,8 @@ def _for_trials(masking: dict[str, Array], heads: int) -> dict[str, Any]:
 
 def splash_attention(
     query: Float[Array, "rows heads q d_k"],
-    key: Float[Array, "rows heads k d_k"],
-    value: Float[Array, "rows heads k d_v"],
+    key: Float[Array, "rows kv_heads k d_k"],
+    value: Float[Array, "rows kv_heads k d_v"],
     segment_ids: tuple[Int[Array, "rows q"], Int[Array, "rows k"]],
     causal: bool,
     window: int | None,
@@ -139,6 +144,6 @@ def splash_attention(
 def _over_rows_and_heads(
     kernel: Callable, query: Array, key: Array, value: Array, by_row: object
 ) -> Array:
-    heads = P(ROWS, None if query.shape[1] % shards("tensor") else "tensor")
+    heads = P(ROWS, None if key.shape[1] % shards("tensor") else "tensor")
     arrays = jax.tree.map(lambda each: padded(each, shards(*ROWS)), (query, key, value, by_row))
     return on_each_device(kernel, (heads, heads, heads, P(ROWS)), heads)(*arrays)[: len(query)]

@@ -1,5 +1,6 @@
 """The hardware that a program is traced for: this machine's, unless `plan` assumes another."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -31,3 +32,12 @@ def hardware() -> Hardware:
 def on_cpu() -> bool:
     """Whether programs are traced for a CPU."""
     return hardware().platform == "cpu"
+
+
+def has_native_bfloat16() -> bool:
+    """Whether the hardware multiplies bfloat16 itself. To emulate it is slower than float32."""
+    platform, capability = hardware()
+    if platform == "cpu":
+        features = Path("/proc/cpuinfo")
+        return features.exists() and "avx512_bf16" in features.read_text()
+    return capability is None or capability >= 8  # Only GPUs before Ampere lack it.

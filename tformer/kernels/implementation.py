@@ -27,11 +27,6 @@ def is_tuned(implementation: Implementation) -> bool:
     return implementation != "plain"
 
 
-def for_reading(length: int) -> Implementation:
-    """The path on which a trained model reads that many tokens at once."""
-    return "blockwise" if length >= LONG else "plain"
-
-
 def compiler_options(implementation: str) -> dict[str, str]:
     """XLA's options for a training step. On a CPU, its library of kernels gets only the matmuls.
 

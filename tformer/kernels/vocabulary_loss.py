@@ -11,11 +11,12 @@ from jaxtyping import Array, Float, Int
 from tformer.kernels.hardware import on_cpu
 from tformer.kernels.implementation import Implementation, is_tuned
 from tformer.kernels.matmul import as_right_factor, transposed_dot, wide_dot
-from tformer.kernels.mesh import AXES, ROWS, on_each_device, padded, shards
+from tformer.kernels.mesh import AXES, on_each_device, padded, shards
 
 # Rows of logits at a time: what stays in a CPU's cache, and what keeps an accelerator busy. On a
 # CPU, any number from 128 to 1,024 is as fast.
-_CPU_ROWS, _ACCELERATOR_ROWS = 256, 4096
+_CPU_ROWS, ACCELERATOR_ROWS = 256, 4096
+_GUESSED_LOSS, _MOST_ABOVE = 50, 65
 
 
 class Terms(NamedTuple):
@@ -50,7 +51,7 @@ def vocabulary_loss(
     """
     x, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1)
     weights = jax.lax.stop_gradient(weights).reshape(-1)
-    loss = _on_all_devices if is_tuned(implementation) else _plain_loss
+    loss = _chunked_loss if is_tuned(implementation) else _plain_loss
     return loss(x, table, targets, weights, Terms(label_smoothing, z_loss, cap))
 
 
@@ -67,44 +68,40 @@ def cross_entropy(logits: Array, targets: Array, weights: Array, terms: Terms) -
     return jnp.sum(weights * (log_total - wanted + terms.z_loss * log_total**2))
 
 
-def _on_all_devices(x: Array, table: Array, targets: Array, weights: Array, terms: Terms) -> Array:
-    """Each device takes the whole table and its share of the tokens, whatever the vocabulary."""
-    alike = shards("tensor")  # So many devices hold the same rows.
-
-    def own_part(table: Array, *tokens: Array) -> Array:
-        own = jax.lax.axis_index("tensor") if alike > 1 else 0
-        x, targets, weights = (each.reshape(alike, -1, *each.shape[1:])[own] for each in tokens)
-        return _chunked_loss(x, table, targets, weights, terms)[None]
-
-    tokens = [padded(each, shards(*AXES)) for each in (x, targets, weights)]
-    return on_each_device(own_part, (P(), *[P(ROWS)] * 3), P(AXES))(table, *tokens).sum()
-
-
 def _loss_and_gradients(
     x: Array, table: Array, targets: Array, weights: Array, terms: Terms
 ) -> tuple[Array, tuple[Array, Array]]:
-    """Forms both gradients while a chunk's logits are in cache. Unused ones are compiled away."""
+    """Forms both gradients while a chunk's logits are at hand. Unused ones are compiled away.
+
+    Each device takes its share of the tokens, and the whole table in their dtype.
+    """
     chunked = _of_any_terms if terms.cap or terms.z_loss else _of_cross_entropy_alone
-    loss, x_gradient, table_gradient = chunked(x, table, targets, weights, terms)
-    return loss, (x_gradient.astype(x.dtype), table_gradient.astype(table.dtype))
+
+    def own_part(table: Array, x: Array, targets: Array, weights: Array) -> tuple[Array, ...]:
+        loss, x_gradient, table_gradient = chunked(x, table, targets, weights, terms)
+        return loss[None], x_gradient.astype(x.dtype), table_gradient[None]
+
+    tokens = [padded(each, shards(*AXES)) for each in (x, targets, weights)]
+    on_all = on_each_device(own_part, (P(), *[P(AXES)] * 3), P(AXES))
+    loss, x_gradient, table_gradient = on_all(table.astype(x.dtype), *tokens)
+    return loss.sum(), (x_gradient[: len(x)], table_gradient.sum(0).astype(table.dtype))
 
 
 def _chunks(array: Array) -> Array:
-    count = -(-len(array) // (_CPU_ROWS if on_cpu() else _ACCELERATOR_ROWS))
+    count = -(-len(array) // (_CPU_ROWS if on_cpu() else ACCELERATOR_ROWS))
     return padded(array, count).reshape(count, -1, *array.shape[1:])
 
 
 def _of_any_terms(
     x: Array, table: Array, targets: Array, weights: Array, terms: Terms
 ) -> tuple[Array, Array, Array]:
-    narrow_table = table.astype(x.dtype)
-    columns = as_right_factor(narrow_table)
+    columns = as_right_factor(table)
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, tuple]:
         x, *scored = chunk
         loss, slopes = jax.value_and_grad(cross_entropy)(wide_dot(x, columns), *scored, terms)
         slopes = slopes.astype(x.dtype)
-        return table_gradient + transposed_dot(slopes, x), (loss, wide_dot(slopes, narrow_table))
+        return table_gradient + transposed_dot(slopes, x), (loss, wide_dot(slopes, table))
 
     zeros = jnp.zeros_like(table, jnp.promote_types(table.dtype, jnp.float32))
     chunks = _chunks(x), _chunks(targets), _chunks(weights)
@@ -117,28 +114,31 @@ def _of_cross_entropy_alone(
 ) -> tuple[Array, Array, Array]:
     """loss = logsumexp(logits) - x · wanted, where wanted is the smoothed target's mean embedding.
 
-    Only the first term needs the logits, which saves passes over them.
+    Only the first term needs the logits, which saves passes over them. An accelerator saves the
+    pass for each row's maximum too: it subtracts the target's logit plus `_GUESSED_LOSS`. That is
+    exact for a token whose loss is below 115 nats, and gives any other at least so much.
     """
-    narrow_table, smoothing = table.astype(x.dtype), terms.smoothing
-    columns = as_right_factor(narrow_table)
+    columns, smoothing = as_right_factor(table), terms.smoothing
+    wide = jnp.promote_types(table.dtype, jnp.float32)
+    of_target = table[targets].astype(wide)
+    is_guessed = not on_cpu() and x.dtype != jnp.float16
 
-    def add_chunk(table_gradient: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple]:
-        x, weights = chunk
+    def add_chunk(table_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple]:
+        x, weights, guess = chunk
         logits = wide_dot(x, columns)
-        peak = logits.max(-1, keepdims=True)
-        odds = jnp.exp(logits - peak)
+        peak = guess if is_guessed else logits.max(-1, keepdims=True)
+        odds = jnp.exp(jnp.minimum(logits - peak, _MOST_ABOVE))
         total = odds.sum(-1, keepdims=True)
         odds, scale = odds.astype(x.dtype), weights[:, None] / total
         table_gradient += transposed_dot((scale * x).astype(x.dtype), odds)
-        return table_gradient, (peak + jnp.log(total), scale * wide_dot(odds, narrow_table))
+        return table_gradient, (peak + jnp.log(total), scale * wide_dot(odds, table))
 
-    wide = jnp.promote_types(table.dtype, jnp.float32)
-    table_gradient, per_row = jax.lax.scan(
-        add_chunk, jnp.zeros_like(table.T, wide), (_chunks(x), _chunks(weights))
-    )
+    guesses = (x * of_target).sum(-1, keepdims=True) + _GUESSED_LOSS
+    chunks = _chunks(x), _chunks(weights), _chunks(guesses)
+    table_gradient, per_row = jax.lax.scan(add_chunk, jnp.zeros_like(table.T, wide), chunks)
     log_total, x_gradient = (jax.lax.collapse(part, 0, 2)[: len(x)] for part in per_row)
 
-    wanted = (1 - smoothing) * table[targets] + smoothing * table.mean(0, keepdims=True)
+    wanted = (1 - smoothing) * of_target + smoothing * table.mean(0, wide, keepdims=True)
     weighted = weights[:, None] * x.astype(wide)
     loss = jnp.sum(weights * log_total[:, 0]) - jnp.sum(weighted * wanted)
     x_gradient -= weights[:, None] * wanted

@@ -1,9 +1,13 @@
 """The attention slot: gives the heads to `attention`, to a faster kernel or to a user's layer."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from tformer.config.model import Layer, ModelConfig
@@ -11,12 +15,15 @@ from tformer.errors import InputError
 from tformer.kernels.blockwise import BLOCK, gains_by_halves, in_blocks, in_halves
 from tformer.kernels.dropout import dropout, fold_into_dropout_key
 from tformer.kernels.fused_attention import fused_attention
+from tformer.kernels.implementation import full_precision
 from tformer.layers.attention import attention
 from tformer.layers.call import Call
 from tformer.layers.linear import Params
 from tformer.layers.masks import MaskRule
 from tformer.layers.slots import Cost, Workload, by_name, choose_layer, no_parameters
 from tformer.layers.taps import no_tap
+
+EDITED = "tformer/layers/attention.py has been edited to compute something else"
 
 
 def softmax_attention(
@@ -29,7 +36,7 @@ def softmax_attention(
 ) -> Float[Array, "... heads q d_v"]:
     """`attention` in every head, with dropout on the weights. No key or value is copied."""
     kernel = call.implementation if call.tap is no_tap else "plain"  # A tap needs all the weights.
-    if kernel in ("cudnn", "splash"):
+    if kernel in ("cudnn", "splash") and (call.cache is None or len(query) == len(key)):
         return _fused(config, query, key, value, call)
     if kernel == "blockwise" and query.shape[-2] > BLOCK:
         attend = _of_part(config, query, key, value, call)
@@ -125,10 +132,45 @@ def _fused(config: ModelConfig, query: Array, key: Array, value: Array, call: Ca
         raise InputError(
             f"implementation={kernel!r} takes no mask=, bias or attention dropout: use 'blockwise'"
         )
-    causal_at_most = all(each is None for each in (rule.query_ids, rule.key_ids, rule.window))
-    key, value = (_for_every_head(x, query, call) for x in (key, value))
-    mask = rule.dense(), rule.segment_ids(), rule.causal, rule.window, causal_at_most
-    return fused_attention(kernel, query, key, value, config.score_scale, *mask)
+    if not is_the_papers_attention():
+        raise InputError(f"implementation={kernel!r} cannot be used, because {EDITED}")
+    # In a KV cache a query's place is not that of its key, so only the mask can describe it.
+    is_aligned = rule.query_indices is None
+    is_described = is_aligned and rule.query_ids is None and rule.key_ids is None
+    is_described &= rule.causal or not rule.window
+    mask = None if is_described else rule.dense()
+    how = rule.segment_ids(), rule.causal and is_aligned, rule.window
+    return fused_attention(kernel, query, key, value, config.score_scale, mask, *how)
+
+
+def is_the_papers_attention() -> bool:
+    """Whether `attention`, which anyone may edit, still computes what the fused kernels do."""
+    return _agrees_with_kernels(attention)
+
+
+@functools.cache
+def _agrees_with_kernels(function: Callable) -> bool:
+    """Compares values and gradients, for many keys, and for scores from near 0 to over 100."""
+    query, key, value = np.random.RandomState(0).standard_normal((3, 2, 512, 16)).astype("float32")
+    query *= np.geomspace(0.01, 40, 512, dtype="float32")[:, None]
+    mask = np.stack([np.tri(512, dtype=bool)] * 2)
+
+    def by_jax(*heads: Array) -> Array:
+        by_token = (x.swapaxes(0, 1) for x in heads)
+        return jax.nn.dot_product_attention(*by_token, is_causal=True).swapaxes(0, 1)
+
+    @full_precision()
+    def errors(*heads: Array) -> list[Array]:
+        functions = lambda *x: function(*x, mask, 0.25), by_jax
+        found, wanted = ((y, *back(value)) for y, back in (jax.vjp(f, *heads) for f in functions))
+        return [abs(x - y).max() / abs(y).max() for x, y in zip(found, wanted, strict=True)]
+
+    def run() -> bool:
+        with jax.numpy_rank_promotion("allow"):
+            return bool(np.max(jax.jit(errors)(query, key, value)) < 1e-4)
+
+    with ThreadPoolExecutor(1) as thread:  # That is outside any trace and any mesh.
+        return thread.submit(run).result()
 
 
 def _for_every_head(x: Array, query: Array, call: Call) -> Array:
@@ -145,7 +187,7 @@ def _softmax_cost(config: ModelConfig, workload: Workload) -> Cost:
     width, heads = config.key_width + config.value_width, workload.heads(config)
     kept = {
         "blockwise": 3 * heads * width * workload.itemsize,
-        "cudnn": workload.length * workload.itemsize,
+        "cudnn": 0,
         "splash": 0,
     }
     all_weights = heads * workload.length * (8 + workload.itemsize)

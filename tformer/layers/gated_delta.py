@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tformer.config.model import Layer, ModelConfig
-from tformer.kernels.delta_rule import CHUNK, gated_delta_rule
+from tformer.kernels.delta_rule import chunk_size, gated_delta_rule
+from tformer.kernels.hardware import on_cpu
 from tformer.layers.call import Call
 from tformer.layers.convolution import convolution, document_starts, init_convolution
 from tformer.layers.linear import Params, init_linear, linear
@@ -55,6 +56,8 @@ def gated_delta(
     ids, state_shape = call.segment_ids[..., None, :], (config.key_width, config.value_width)
     log_alpha, beta = (jnp.where(ids != 0, each.mT, 0) for each in (log_alpha, beta))
     query, value = query * config.key_width**-0.5, split_heads(value, config.value_width)
+    if x.dtype == jnp.bfloat16 and not on_cpu():
+        query, key, value = (each.astype(x.dtype) for each in (query, key, value))
 
     empty = jnp.zeros((*beta.shape[:-1], *state_shape), beta.dtype)
     state = call.within("memory").read_state(empty)
@@ -94,7 +97,7 @@ def _projection_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
 
 def _cost(config: ModelConfig, workload: Workload) -> Cost:
     """The matmuls of the projections, and those of the rule within a chunk and with the state."""
-    d_k, d_v, chunk = config.key_width, config.value_width, min(CHUNK, workload.length)
+    d_k, d_v, chunk = config.key_width, config.value_width, min(chunk_size(), workload.length)
     projections = sum(inputs * outputs for inputs, outputs in _projection_shapes(config).values())
     rule = chunk * (2.5 * d_k + 1.5 * d_v) + 3 * d_k * d_v + 2 * config.d_model
     kept = 4 * workload.heads(config) * (9 * d_k + 9 * d_v + 4 * chunk + d_k * d_v / chunk)

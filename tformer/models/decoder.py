@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from tformer.config.model import ModelConfig
-from tformer.kernels.implementation import for_reading
 from tformer.layers.cache import Cache, Memory
 from tformer.layers.call import Call
 from tformer.layers.embedding import to_logits
@@ -19,6 +19,7 @@ from tformer.layers.linear import Params
 from tformer.layers.masks import MaskRule
 from tformer.layers.multi_head import keys_and_values
 from tformer.layers.taps import Tap, no_tap
+from tformer.models.kernel_choice import for_reading
 from tformer.models.pattern import BlockParams
 from tformer.models.tokens import Tokens
 from tformer.models.transformer import decode, encode, parameter_dtype, run_stack
@@ -30,8 +31,9 @@ def encode_memory(
     params: Params, config: ModelConfig, source: Tokens, call: Call, *, project: bool = True
 ) -> Memory:
     """Runs the encoder, and projects its output for the cross-attention of each decoder block."""
-    reading = dataclasses.replace(call, implementation=for_reading(source.shape[-1]))
-    memory = encode(params, config, source, reading, None, parameter_dtype(params))
+    dtype = parameter_dtype(params)
+    reading = dataclasses.replace(call, implementation=for_reading(config, dtype, source.shape[-1]))
+    memory = encode(params, config, source, reading, None, dtype)
     if not project:
         return Memory({}, source.segment_ids, memory)
     projected = {}
@@ -61,7 +63,7 @@ def decode_step(
     cache = cache.opened()
     call = Call(
         side_input=cache.side_input,
-        implementation=for_reading(length),
+        implementation=for_reading(config, parameter_dtype(params), length),
         tap=tap,
         shape=shape,
         query_positions=positions,
@@ -99,7 +101,9 @@ def reread_step(
     if given := cache.memory:  # The beams of one input share it.
         pair = given.output, given.segment_ids
         memory, memory_ids = jax.tree.map(lambda x: x.repeat(len(tokens) // len(x), 0), pair)
-    call = Call(implementation=for_reading(cache.capacity), tap=tap)
+    call = Call(
+        implementation=for_reading(config, parameter_dtype(params), cache.capacity), tap=tap
+    )
     x = decode(params, config, text, memory, memory_ids, call, None, parameter_dtype(params))
     logits = to_logits(params["embedding"], config, x.at[rows, places].get(mode="clip"))
     return tap("logits", logits), dataclasses.replace(cache, position=end, states={"tokens": read})
@@ -121,12 +125,18 @@ def for_beams(cache: Cache, beams: int, tap: Tap = no_tap) -> Cache:
     return cache if beams == 1 else cache.for_beams(beams, share)
 
 
-def for_decoding(params: Params, config: ModelConfig) -> Params:
-    """On one CPU, the parameters with the decoder's blocks unstacked, as views of the same memory.
+def for_decoding(params: Params, config: ModelConfig, dtype: DTypeLike | None = None) -> Params:
+    """The parameters as a decoding loop reads them fastest, with the matrices in any `dtype`.
 
-    There, XLA would copy a block's weights out of the stack at every step.
+    On one CPU the decoder's blocks are unstacked, as views of the same memory. There, XLA would
+    copy a block's weights out of the stack at every step.
     """
-    params = jax.tree.map(jnp.asarray, params)
+
+    def as_read(path: tuple, x: Array) -> Array:
+        is_matrix = jax.tree_util.keystr(path[-1:], simple=True) in ("kernel", "tokens", "output")
+        return jnp.asarray(x, dtype if is_matrix else None)
+
+    params = jax.tree.map_with_path(as_read, params)
     sharding = params["embedding"]["tokens"].sharding
     if [device.platform for device in sharding.device_set] != ["cpu"]:
         return params

@@ -14,6 +14,7 @@ from tformer.models.transformer import hidden_states
 
 Batch = Mapping[str, Array]
 MODEL_INPUTS = {"tokens", "segment_ids", "weights"}  # The least that a batch needs.
+UNMASKED_ROWS = "across_documents"  # In a batch that has this key, each row is one whole text.
 
 
 def predicting_vectors(
@@ -22,7 +23,8 @@ def predicting_vectors(
     """The vector that predicts each of `batch["targets"]`: at every token, or at `places` only."""
     batch, source = with_totals(batch), None
     count, types = batch["total_tokens"][0], batch.get("token_types")
-    tokens = Tokens(batch["tokens"], batch["segment_ids"], count=count, types=types)
+    segment_ids = None if UNMASKED_ROWS in batch else batch["segment_ids"]
+    tokens = Tokens(batch["tokens"], segment_ids, count=count, types=types)
     if "source" in batch:
         source = Tokens(
             batch["source"], batch["source_segment_ids"], count=batch["total_source"][0]

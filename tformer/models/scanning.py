@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tformer.config.model import ModelConfig
+from tformer.kernels.hardware import hardware
+from tformer.kernels.implementation import Implementation
 from tformer.kernels.matmul import PRODUCT
 from tformer.kernels.mesh import shards
 from tformer.layers.block import block
@@ -21,8 +23,8 @@ Period = Sequence[tuple[ModelConfig, Call]]  # For each block in one period of `
 _Carry = tuple[Any, dict[str, Any]]  # The residual stream, and the values that blocks share.
 
 # Unrolled blocks run faster, but each adds time and memory to the compilation. For a few blocks,
-# a scan compiles no faster.
-MOST_UNROLLED = 12
+# a scan compiles no faster. On a GPU, a scan also copies all that it keeps for the backward pass.
+_MOST_UNROLLED, _MOST_UNROLLED_ON_GPU = 12, 32
 
 
 def apply_block(params: Params, config: ModelConfig, x: Any, call: Call) -> Any:
@@ -43,14 +45,17 @@ def apply_block(params: Params, config: ModelConfig, x: Any, call: Call) -> Any:
 
 
 def scans(period: Period, depth: int) -> bool:
-    """Whether to scan the blocks, and not to unroll them.
-
-    Unrolled, XLA keeps alive what `remat` computes again, and the weights that FSDP gathers. But
-    taps and the KV cache go by each block's number, which a scan does not know.
-    """
+    """Whether to scan the blocks. Taps and the KV cache go by each one's number, so they cannot."""
     _, call = period[0]
-    gains = depth > MOST_UNROLLED or call.remat or shards("fsdp") > 1
+    gains = gains_by_scanning(depth, call.remat, shards("fsdp"))
     return gains and depth >= len(period) and call.tap is no_tap and call.cache is None
+
+
+def gains_by_scanning(depth: int, remat: bool, fsdp: int) -> bool:
+    """Unrolled, XLA keeps what `remat` computes again, and off a GPU the weights FSDP gathers."""
+    if hardware().platform == "gpu":
+        return depth > _MOST_UNROLLED_ON_GPU or remat
+    return depth > _MOST_UNROLLED or remat or fsdp > 1
 
 
 def scan_periods(blocks: BlockParams, period: Period, x: Any, keys: list[Array | None]) -> Any:
@@ -94,16 +99,24 @@ def _keeps_shapes(run_period: Callable, carry: _Carry, inputs: tuple) -> bool:
     return before == after
 
 
-def _keeping_less(run_period: Callable, call: Call) -> Callable:
-    """On the tuned path, a scan keeps only the results of matmuls for the backward pass.
+def scan_keeps_less(implementation: Implementation, remat: bool, split: int) -> bool:
+    """Whether a scan keeps only the results of matmuls and of cuDNN, on a model `split` so often.
 
     Norms and activations are computed again. That does not pay where attention's kernel would run
-    again too, or where XLA would move the vectors of a split model between devices for it.
+    again too. Nor does it off a GPU, where XLA would move a split model's vectors for it.
     """
-    if call.remat or call.implementation != "tuned" or shards("fsdp", "tensor") > 1:
+    may_pay = split == 1 or hardware().platform == "gpu"
+    return implementation in ("tuned", "cudnn") and not remat and may_pay
+
+
+def _keeping_less(run_period: Callable, call: Call) -> Callable:
+    if not scan_keeps_less(call.implementation, call.remat, shards("fsdp", "tensor")):
         return run_period
     policies = jax.checkpoint_policies
-    policy = policies.save_from_both_policies(
-        policies.dots_saveable, policies.save_only_these_names(PRODUCT)
-    )
-    return jax.checkpoint(run_period, prevent_cse=False, policy=policy)
+    costly = policies.dots_saveable, policies.save_only_these_names(PRODUCT)
+
+    def is_kept(primitive: Any, *inputs: Any, **details: Any) -> bool:
+        is_cudnn = primitive.name.startswith("dot_product_attention")
+        return is_cudnn or any(policy(primitive, *inputs, **details) for policy in costly)
+
+    return jax.checkpoint(run_period, prevent_cse=False, policy=is_kept)

@@ -17,7 +17,7 @@ from tformer.devices.gpus import Gpu
 from tformer.devices.sharding import with_shardings
 from tformer.kernels.hardware import Hardware, assumed
 from tformer.kernels.mesh import ROWS
-from tformer.models.packed import with_totals
+from tformer.models.packed import UNMASKED_ROWS, with_totals
 from tformer.models.transformer import init_model
 from tformer.planning.estimates import estimate, gigabytes, planned, planned_mesh
 from tformer.tasks.objectives import objective_for
@@ -103,6 +103,7 @@ def _text_batch(experiment: Experiment) -> dict[str, jax.ShapeDtypeStruct]:
     widths = dict.fromkeys(read, length) | dict.fromkeys(
         ["targets", "weights", *["places"] * masks], scored
     )
+    widths |= {UNMASKED_ROWS: 1} if experiment.data.across_documents else {}
     return {
         name: jax.ShapeDtypeStruct(
             (train.batch_tokens // length, width), jnp.float32 if name == "weights" else jnp.int32

@@ -15,12 +15,13 @@ from tformer.devices.features import compute_dtype
 from tformer.devices.mesh import abstract_mesh
 from tformer.devices.sharding import bytes_per_device
 from tformer.errors import ConfigError
-from tformer.kernels.hardware import Hardware, assumed
+from tformer.kernels.hardware import Hardware, assumed, on_cpu
 from tformer.kernels.implementation import Implementation
+from tformer.kernels.vocabulary_loss import ACCELERATOR_ROWS
 from tformer.layers.slots import Workload
 from tformer.models.costs import activation_bytes, flops_per_token, inactive_parameters
 from tformer.models.parameters import count_parameters
-from tformer.models.scanning import MOST_UNROLLED
+from tformer.models.scanning import gains_by_scanning, scan_keeps_less
 from tformer.models.transformer import init_model
 from tformer.tasks.finetuning import with_starting_model
 from tformer.tasks.kernel_choice import choose_implementation
@@ -88,7 +89,7 @@ def estimate(experiment: Experiment, task: Task | None) -> dict[str, Any]:
         memory |= {"total": sum(memory.values())} if "activations" in memory else {}
         found |= {
             "vocab_size": config.vocab_size,
-            "precision": compute_dtype(train.precision).name,
+            "precision": compute_dtype(train).name,
             "implementation": f"{path}; {reason}" if reason else path,
         }
         scored = 1 if config.decoder_layers else train.mask_rate
@@ -109,22 +110,26 @@ def _step_memory(
     config, train, length = experiment.model, experiment.train, experiment.data.max_length
     data, fsdp, tensor = mesh.axis_sizes
     tokens = length * math.ceil(train.batch_tokens // length / train.micro_batches / (data * fsdp))
-    width = compute_dtype(train.precision).itemsize
+    width = compute_dtype(train).itemsize
     gradients = bytes_per_device(state.params, mesh) * (2 if train.micro_batches > 1 else 1)
     gradients += bytes_per_device(state, mesh) if path == "plain" else 0  # Nothing is donated.
     kept = activation_bytes(config, Workload(length, length, width, tensor, path), train.remat)
     if kept is None:
         return {"gradients": gradients}
-    # Where the tuned path's blocks are unrolled, XLA recomputes a quarter of the activations. With
-    # bfloat16 it keeps others in float32, which cancels that saving. Both conditions below follow
-    # those by which `models/scanning.py` unrolls or scans.
-    is_shallow = max(config.encoder_layers, config.decoder_layers) <= MOST_UNROLLED
-    if path != "plain" and is_shallow and not train.remat and fsdp == 1 and width == 4:
-        kept *= 0.75
-    if path == "tuned" and not is_shallow and not train.remat and fsdp == tensor == 1:
-        kept *= 0.45  # Its scan keeps only the results of matmuls.
+    depth = max(config.encoder_layers, config.decoder_layers)
+    is_scanned = gains_by_scanning(depth, train.remat, fsdp)
+    # Where the tuned path's blocks are unrolled, XLA recomputes a quarter of the activations, and more
+    # on a GPU. With bfloat16 a CPU keeps others in float32, which cancels its saving.
+    if path != "plain" and not is_scanned:
+        on_gpu = 0.45 if path == "blockwise" else 0.65
+        kept *= (0.75 if width == 4 else 1) if on_cpu() else on_gpu
+    if is_scanned and scan_keeps_less(path, train.remat, fsdp * tensor):
+        kept *= 0.45
     # The tuned loss holds the output embedding and its gradient; the plain one, all logits thrice.
     loss = 4 * (config.vocab_size or 0) * (3 * tokens if path == "plain" else 2 * config.d_model)
+    if path != "plain" and not on_cpu():  # A chunk's logits and odds, and one mask for all layers.
+        loss += (config.vocab_size or 0) * min(tokens, ACCELERATOR_ROWS) * (4 + width)
+        loss += tokens * length * width * (path == "cudnn" and not experiment.data.across_documents)
     return {"gradients": gradients, "activations": round(tokens * kept + loss)}
 
 

@@ -79,6 +79,7 @@ class Checkpoint:
             prefixes=self.experiment.data.prefixes,
             pooling=self.pooling,
             has_head=self.has_head,
+            keeps_dtype=model.keeps_dtype or dtype is not None,
             sampler=_own_sampler(self.run, experiment) if self.run and self.has_sampler else None,
         )
         if not self.run:
@@ -104,7 +105,8 @@ def load(
     A run's weights are those that `results.json` was scored with or, before that exists, the best
     so far. `step` picks others: "best", "latest" or a number, and so does "RUN@STEP". The
     parameters are spread over `mesh`: by default, a copy on each device. `dtype="bfloat16"` halves
-    their memory, and the model then computes in that. With further checkpoints as its `ensemble`,
+    their memory, and the model then computes in that. An accelerator does so by default too, from
+    float32 weights, unless you pass `dtype="float32"`. With further checkpoints as its `ensemble`,
     the model predicts the mean of all their probabilities.
 
     A run that used layers of its own needs the `experiment` that has them; all values still come

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tformer.api.contract import CAUSALITY, quick_faults
 from tformer.config.experiment import Experiment
 from tformer.config.ranking import Ranking
@@ -21,6 +23,7 @@ from tformer.data.mixture import (
     sources_of,
     training_sources,
 )
+from tformer.data.packing.documents import PackedDocuments
 from tformer.data.packing.mixture import PackedMixture
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError
@@ -31,7 +34,7 @@ from tformer.inference.searching import decodes_with_cache
 from tformer.kernels.hardware import hardware
 from tformer.layers.linear import Params
 from tformer.models.costs import flops_per_token
-from tformer.models.packed import with_totals
+from tformer.models.packed import UNMASKED_ROWS, with_totals
 from tformer.models.tokens import within_positions
 from tformer.models.transformer import init_model
 from tformer.runs.folder import Metrics
@@ -87,13 +90,15 @@ def text_task(experiment: Experiment, loss: Loss | None = None) -> Task:
     sources = training_sources(splits, tokenizer)
     each = {name: objective.pack(*part, tokenizer) for name, part in sources.items()}
     log_data(experiment, splits | {"train": sources}, packed := PackedMixture(each, data.weights))
+    if data.across_documents and not all(isinstance(x, PackedDocuments) for x in each.values()):
+        raise ConfigError("data.across_documents is for running text, and not for pairs or chats")
     valid = [example for _, corpus in splits["valid"].values() for example in corpus.examples()]
     lengths = Lengths.most(objective.lengths(experiment, rows, valid) for rows in each.values())
 
     sized = with_derived_fields(experiment, tokenizer and tokenizer.vocab_size)
     config, (path, reason) = sized.model, choose_implementation(experiment)
     dtype, scored = (
-        compute_dtype(train.precision),
+        compute_dtype(train),
         train.mask_rate if objective.spec.masks_tokens else 1,
     )
     _log.info("Computing in %s on the %s path%s", dtype.name, path, reason and f"; {reason}")
@@ -108,7 +113,11 @@ def text_task(experiment: Experiment, loss: Loss | None = None) -> Task:
     step = StepSettings(dtype, path, train.batch_tokens // train.micro_batches, data.max_length)
 
     def batch(step: int, rows: slice = slice(None)) -> Batch:
-        return packed.batch(train.seed, step, range(after(step - 1), after(step)), rows)
+        found = packed.batch(train.seed, step, range(after(step - 1), after(step)), rows)
+        if data.across_documents:
+            ids = np.ones_like(found["segment_ids"])
+            found |= {"segment_ids": ids, UNMASKED_ROWS: ids[:, :1]}
+        return found
 
     def evaluate(
         params: Params, split: str, final: bool, own_loss: OwnLoss | None, sampler: Sampler | None
@@ -154,7 +163,7 @@ def text_task(experiment: Experiment, loss: Loss | None = None) -> Task:
 def text_loss(experiment: Experiment) -> Loss:
     """The loss of the experiment's objective, in its precision and on its path."""
     config, train = experiment.model, experiment.train
-    how = compute_dtype(train.precision), choose_implementation(experiment)[0], train.remat
+    how = compute_dtype(train), choose_implementation(experiment)[0], train.remat
     loss = objective_for(config, train.objective).loss
     return loss(config, train.label_smoothing, *how, train.z_loss)
 

@@ -140,6 +140,8 @@ def _is_for_layers_alone(experiment: Experiment, name: str, varied: Collection[s
     """
     own = own_parts(experiment).keys()
     readers = {"task"} if name.startswith("model.") else {"task", "optimizer", "schedule"}
+    if experiment.derive and name.startswith("options."):
+        return False
     choosing = {"model.pattern", *(f"model.{slot}" for slot in SLOTS)} - {name}
     return name.startswith(("model.", "options.")) and not (own & readers or choosing & {*varied})
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
@@ -17,8 +18,9 @@ from tformer.config.schedules import learning_rate
 from tformer.config.sources import blaming
 from tformer.data.cache import fingerprint
 from tformer.devices.kept import CachedJit
-from tformer.devices.mesh import make_mesh
+from tformer.devices.mesh import make_mesh, without_idle_devices
 from tformer.devices.sharding import shardings, with_shardings
+from tformer.kernels.hardware import on_cpu
 from tformer.layers.linear import Params
 from tformer.models.parameters import count_parameters
 from tformer.runs.folder import Metrics, RunFolder
@@ -32,6 +34,8 @@ from tformer.training.parameter_groups import rate_scales, trainable
 from tformer.training.resolve import count_steps
 from tformer.training.scored_weights import scored_weights
 from tformer.training.step import Frozen, TrainState, compile_step, init_state
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -203,13 +207,32 @@ def make_job(
     experiment: Experiment, run: RunFolder, programs_for: Callable[..., Programs] = make_programs
 ) -> Job:
     """Builds a resolved experiment's task, which reads its data, and the programs to train it."""
-    task, mesh = build_task(experiment, run), make_mesh(experiment.mesh)
+    task = build_task(experiment, run)
+    mesh = _mesh_for(experiment, task)
     experiment = count_steps(experiment, task)
     if task.frozen is not None:
         with blaming("putting the task's frozen arrays on the devices"):
             placed = jax.device_put(task.frozen, shardings(task.frozen, mesh))
         task = dataclasses.replace(task, frozen=placed)
     return Job(experiment, task, programs_for(experiment, task, mesh), run, mesh)
+
+
+def _mesh_for(experiment: Experiment, task: Task) -> Mesh:
+    """The run's mesh. Unless `mesh.data` is set, one host's accelerators all get rows or no work.
+
+    The batch is not enlarged for them, because a run's results must not depend on its devices.
+    """
+    mesh = make_mesh(experiment.mesh)
+    if mesh.size == 1 or on_cpu() or task.text is None or task.batch is not task.text.batch:
+        return mesh
+    rows, shards = len(task.batch(1)["tokens"]), mesh.size // experiment.mesh.tensor
+    if (busy := without_idle_devices(mesh, rows)).size < mesh.size:
+        _log.warning(
+            "a batch has %d rows, which keep only %d of the %d devices busy: "
+            "--train.batch_tokens=%d would use them all",
+            *(rows, busy.size, mesh.size, (rows + -rows % shards) * task.row_length),
+        )
+    return mesh if experiment.mesh.data or jax.process_count() > 1 else busy
 
 
 def _description(experiment: Experiment, task: Task) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from tformer.devices.features import compute_dtype
 from tformer.devices.processes import in_any
 from tformer.errors import RunError
 from tformer.runs.checkpoints import CheckpointWriter
@@ -85,9 +86,11 @@ def training(job: Job, should_stop: Callable[[int], bool]) -> Loop:
         layer = _diverged_layer(job, error.step, should_stop) if error.split == "train" else ""
         saved = saved_steps(job.run)
         kept = f"the checkpoint of step {saved[-1]} is kept" if saved else "nothing was saved yet"
+        is_narrow = compute_dtype(job.experiment.train).name == "float16"
+        overflow = ". float16 may have overflowed: try --train.precision=float32" * is_narrow
         raise RunError(
             f"training diverged at step {error.step} ({error}{layer}); {kept}. Try a lower "
-            "--optimizer.learning_rate with --restart, or --jax_debug_nans to find why"
+            f"--optimizer.learning_rate with --restart, or --jax_debug_nans to find why{overflow}"
         ) from None
 
 

@@ -85,7 +85,7 @@ class TrainingLog:
         speed = (self.tokens - tokens) / (now - then)
         self._last_row = now, self.tokens
         row = {"learning_rate": learning_rate, "tokens": self.tokens, "tokens_per_second": speed}
-        peak = peak_flops(compute_dtype(self._job.experiment.train.precision))
+        peak = peak_flops(compute_dtype(self._job.experiment.train))
         if peak and task.flops_per_token:
             row["flops_utilization"] = speed * task.flops_per_token / (peak * jax.device_count())
         row |= task.progress(step)

@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from tformer.config.experiment import Experiment
 from tformer.config.sections import OptimizerConfig
+from tformer.devices.features import compute_dtype
+from tformer.devices.sharding import current_specs
+from tformer.kernels.hardware import on_cpu
 from tformer.kernels.newton_schulz import orthogonalized
 from tformer.layers.linear import Params
 from tformer.training.parameter_groups import rate_scales
@@ -27,23 +31,25 @@ _NOT_DECAYED = ("bias", "scale")
 class _Rule(NamedTuple):
     """An optimizer's update rule, and how µP scales its updates.
 
-    `direction(config, by_name)` turns gradients into updates at a rate of -1, without weight decay.
+    `direction(experiment, by_name)` turns gradients into updates at a rate of -1, with no decay.
     Under µP a matrix's update must keep its spectral norm at any width, and a vector's the size of
     its entries. So updates are multiplied by `model.widening` to the `matrix_power` or the
     `vector_power` (Yang et al., 2022, table 8).
     """
 
-    direction: Callable[[OptimizerConfig, Callable], optax.GradientTransformation]
+    direction: Callable[[Experiment, Callable], optax.GradientTransformation]
     matrix_power: float
     vector_power: float = 0
 
 
-def _adam(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransformation:
+def _adam(experiment: Experiment, by_name: Callable) -> optax.GradientTransformation:
+    config = experiment.optimizer
     return optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
 
 
-def _muon(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransformation:
+def _muon(experiment: Experiment, by_name: Callable) -> optax.GradientTransformation:
     """optax's Muon, with the Newton-Schulz iteration of `kernels/newton_schulz.py`."""
+    config = experiment.optimizer
     # Each layer's slice of a stacked kernel is one matrix to Muon, and None sends a leaf to NAdam.
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
 
@@ -57,7 +63,7 @@ def _muon(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransform
 
     normalized = optax.contrib.muon(
         learning_rate=-1.0,
-        ns_steps=0,  # That leaves each matrix's momentum with the norm that `finished` expects.
+        ns_steps=0,  # That leaves each matrix's momentum with the norm that `update` expects.
         beta=0.95 if config.momentum is None else config.momentum,
         adam_b1=config.beta1,
         adam_b2=config.beta2,
@@ -68,18 +74,33 @@ def _muon(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransform
         consistent_rms=_MUON_RMS,
     )
 
-    def finished(x: jax.Array, is_matrix: bool) -> jax.Array:
-        norm = _MUON_RMS * max(x.shape[-2:], default=1) ** 0.5
-        return norm * orthogonalized(x / norm) if is_matrix else x
+    # The iteration is only meant to be rough, so an accelerator takes its fast arithmetic.
+    dtype = compute_dtype(experiment.train)
+    dtype = dtype if dtype == jnp.bfloat16 and not on_cpu() else jnp.dtype(jnp.float32)
 
     def update(gradient: Params, state: Any, params: Params) -> tuple[Params, Any]:
         updates, state = normalized.update(gradient, state, params)
-        return jax.tree.map(finished, updates, matrices(updates)), state
+        own = jax.tree.map(
+            lambda x, is_own: x / _norm(x) if is_own else None, updates, matrices(updates)
+        )
+        leaves, tree = jax.tree.flatten(optax.tree.cast(own, dtype))
+        own = jax.tree.unflatten(tree, orthogonalized(leaves, current_specs(own)))
+
+        def finished(old: jax.Array, new: jax.Array | None) -> jax.Array:
+            return old if new is None else _norm(old) * new.astype(old.dtype)
+
+        return jax.tree.map(finished, updates, own), state
 
     return optax.GradientTransformation(normalized.init, update)  # type: ignore[arg-type]
 
 
-def _sgd(config: OptimizerConfig, by_name: Callable) -> optax.GradientTransformation:
+def _norm(matrices: jax.Array) -> float:
+    """The norm that optax's Muon gives to each matrix of this shape."""
+    return _MUON_RMS * max(matrices.shape[-2:]) ** 0.5
+
+
+def _sgd(experiment: Experiment, by_name: Callable) -> optax.GradientTransformation:
+    config = experiment.optimizer
     return optax.sgd(-1.0, momentum=0.9 if config.momentum is None else config.momentum or None)
 
 
@@ -88,9 +109,9 @@ _RULES = {
     "adamw": _Rule(_adam, -1),
     "muon": _Rule(_muon, -0.5),
     "sgd": _Rule(_sgd, 0, vector_power=1),
-    "lion": _Rule(lambda config, _: optax.scale_by_lion(config.beta1, config.beta2), -1),
+    "lion": _Rule(lambda x, _: optax.scale_by_lion(x.optimizer.beta1, x.optimizer.beta2), -1),
     # Its updates are in proportion to the weights, which shrink with the root of the width.
-    "adafactor": _Rule(lambda config, _: optax.adafactor(-1.0), -0.5),
+    "adafactor": _Rule(lambda *_: optax.adafactor(-1.0), -0.5),
 }
 
 
@@ -120,7 +141,7 @@ def built_in_optimizer(
 
     of_vectors = optax.masked(optax.scale(model.widening**rule.vector_power), vectors)
     return optax.chain(
-        rule.direction(config, by_name),
+        rule.direction(experiment, by_name),
         *([of_vectors] if rule.vector_power else []),
         optax.masked(optax.scale(model.widening**rule.matrix_power), matrices),
         optax.add_decayed_weights(0.0 if config.name == "adam" else decay, decays),

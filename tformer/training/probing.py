@@ -40,7 +40,7 @@ Probes = dict[str, Any]
 
 # How far rounding may move a probe of training: in each precision on devices like the run's own,
 # and on any others.
-_TOLERANCES, _TOLERANCE_ELSEWHERE = {"float32": 1e-4, "bfloat16": 1e-3}, 3e-2
+_TOLERANCES, _TOLERANCE_ELSEWHERE = {"float32": 1e-4, "bfloat16": 1e-3, "float16": 1e-3}, 3e-2
 _SYMPTOMS = {
     "batch": "the task's first batch is another",
     "steps": "the first training steps give other numbers",
@@ -190,7 +190,7 @@ def _arithmetic(job: Job) -> list[str]:
     """All that decides how a step is rounded, its precision first."""
     train, device = job.experiment.train, job.mesh.devices.flat[0].device_kind
     others = train.implementation, train.micro_batches, train.remat, job.mesh.axis_sizes, device
-    return [compute_dtype(train.precision).name, *map(str, others)]
+    return [compute_dtype(train).name, *map(str, others)]
 
 
 def _tolerance(known: Probes, job: Job) -> float:

@@ -15,9 +15,9 @@ from tformer.config.model import ModelConfig
 from tformer.config.sections import TrainConfig
 from tformer.devices.features import compute_dtype
 from tformer.devices.kept import CachedJit
-from tformer.devices.sharding import shardings
+from tformer.devices.sharding import sharded_like_params
 from tformer.kernels.implementation import compiler_options, full_precision
-from tformer.kernels.mesh import AXES, ROWS, by_rows, replicated, shards
+from tformer.kernels.mesh import ROWS, by_rows, replicated, shards
 from tformer.layers.buffers import Tallies, empty_tallies, updated_buffers, with_tallies
 from tformer.layers.linear import Params
 from tformer.tasks.finetuning import Base
@@ -81,7 +81,7 @@ def compile_step(
     donate = train.implementation != "plain" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
     options = compiler_options(train.implementation)
     # In float32 the whole step asks for full precision, so that users' layers get it too.
-    is_float32 = compute_dtype(train.precision) == jnp.float32
+    is_float32 = compute_dtype(train) == jnp.float32
     update = full_precision()(train_step) if is_float32 else train_step
     step = functools.partial(update, loss, before_split, optimizer, train, model)
     donated = 0 if donate else ()
@@ -196,10 +196,3 @@ def mean_gradient(
 
 def _row_keys(key: Array, batch: dict[str, Array]) -> Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(jax.tree.leaves(batch)[0])))
-
-
-def sharded_like_params(tree: Any) -> Any:
-    """Constrains a tree to the parameters' sharding, whatever XLA would find convenient."""
-    if shards(*AXES) == 1:
-        return tree
-    return jax.lax.with_sharding_constraint(tree, shardings(tree, jax.sharding.get_abstract_mesh()))
