@@ -154,7 +154,9 @@ def test_the_links_of_the_manual_lead_somewhere():
     broken = [
         f"{page.name}: {path}#{anchor}"
         for page, text in PAGES.items()
-        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text)
+        for path, anchor in re.findall(
+            r"\]\((?!https:)([^)#]*)#?([^)]*)\)", re.sub("`.*?`", "", text)
+        )
         for target in [(page.parent / path).resolve() if path else page]
         if not target.exists() or (anchor and anchor not in anchors(target))
     ]

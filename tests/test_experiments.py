@@ -3,6 +3,7 @@ import dataclasses
 import itertools
 import math
 
+import jax
 import pytest
 
 import tformer
@@ -96,3 +97,13 @@ def test_the_scaling_sweep_has_five_sizes_for_each_of_four_budgets():
     trials = tformer.load_experiment("language_model").sweeps["scaling"]
     expected = [x for x in (2.5e11, 5e11, 1e12, 2e12) for _ in range(5)]
     assert [*map(flops, trials)] == pytest.approx(expected, rel=1e-4)
+
+
+def test_one_option_scales_gpt2_and_leaves_what_other_flags_have_set():
+    config = dataclasses.replace(tformer.load_experiment("gpt2").model, vocab_size=50257)
+    shapes = jax.eval_shape(lambda: tformer.init_model(jax.random.key(0), config))
+    assert round(sum(x.size for x in jax.tree.leaves(shapes)) / 1e6) == 124
+    narrow = tformer.load_experiment("gpt2", {"model.d_ff": 8})
+    scaled = tformer.load_experiment(narrow, {"options.depth": 3, "train.batch_tokens": 2048})
+    assert (scaled.model.decoder_layers, scaled.model.d_model, scaled.model.d_ff) == (3, 192, 8)
+    assert (scaled.train.batch_tokens, scaled.train.tokens) == (2048, 60 * 3 * 12 * 192**2)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tformer
+from tformer.decoding.sampling import draw
 
 PROBABILITIES = np.array([0.1, 0.5, 0.15, 0.25])
 
@@ -48,3 +49,20 @@ def test_draws_follow_the_key_and_are_scored_without_the_temperature():
 def test_an_impossible_setting_is_refused():
     with pytest.raises(tformer.InputError, match="top_p"):
         draws(top_p=0)
+
+
+@pytest.mark.parametrize("top_k, top_p", [(None, 0.3), (None, 0.9), (7, 1.0), (1, 1.0)])
+def test_a_draw_needs_no_sort_to_be_that_among_the_sorted_tokens_even_with_ties(top_k, top_p):
+    logits = np.float32(np.random.default_rng(0).integers(6, size=(200, 50)))
+    keys = jax.random.split(jax.random.key(0), 200)
+    drawing = jax.vmap(lambda key, row: draw(key, row, 1.0, top_k, top_p))
+    noises = jax.vmap(lambda key: jax.random.gumbel(key, (50,)))(keys)
+    for token, row, noise in zip(
+        jax.jit(drawing)(keys, logits), logits, np.array(noises), strict=True
+    ):
+        order = np.argsort(-row, kind="stable")[:top_k]
+        shares = np.exp(row[order]) / np.exp(row).sum()
+        kept = order[shares.cumsum() - shares < top_p]
+        assert token == kept[(row + noise)[kept].argmax()]
+    program = str(jax.make_jaxpr(drawing)(keys, logits))
+    assert "sort" not in program.replace("indices_are_sorted", "") and "top_k" not in program

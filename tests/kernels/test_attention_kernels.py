@@ -11,6 +11,7 @@ import pytest
 import tformer
 from tests.helpers import assert_trees_close, normal, random_params, small_config
 from tformer.kernels.hardware import Hardware, assumed
+from tformer.layers import attention_kernels
 from tformer.tasks.kernel_choice import choose_implementation
 
 LENGTH = 301  # Odd, and over two blocks or tiles.
@@ -64,7 +65,7 @@ def test_cudnn_or_without_a_gpu_all_that_surrounds_it(case, monkeypatch):
         with jax.numpy_rank_promotion("allow"):
             return compare("cudnn", *CASES[case], jnp.bfloat16, 0.15)
     real = jax.nn.dot_product_attention
-    stand_in = lambda *arrays, implementation, **how: real(*arrays, **how)  # noqa: E731
+    stand_in = lambda *arrays, implementation=None, **how: real(*arrays, **how)  # noqa: E731
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     compare("cudnn", *CASES[case])
 
@@ -138,3 +139,21 @@ def test_a_forced_kernel_that_cannot_be_used_is_refused():
     forced = tformer.load_experiment("differential", {"train.implementation": "blockwise"})
     with pytest.raises(tformer.ConfigError, match="differential is a layer of your own"):
         choose_implementation(forced)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda x: 50 * jnp.tanh(x / 50), lambda x: 0.99 * x + jax.lax.stop_gradient(0.01 * x)],
+    ids=["a cap on the scores", "only their gradient"],
+)
+def test_no_fused_kernel_replaces_an_attention_that_was_edited(edit, monkeypatch):
+    tap = lambda name, x: edit(x) if name == "scores" else x  # noqa: E731
+    edited = functools.partial(attention_kernels.attention, tap=tap)
+    experiment = tformer.load_experiment("wmt14_base")
+    with assumed(Hardware("gpu", 9.0)):
+        assert choose_implementation(experiment) == ("cudnn", "")
+        monkeypatch.setattr(attention_kernels, "attention", edited)
+        path, reason = choose_implementation(experiment)
+    assert path == "tuned" and "attention.py has been edited" in reason
+    with pytest.raises(tformer.InputError, match="has been edited"):
+        compare("splash", {}, {})

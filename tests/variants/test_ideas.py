@@ -148,7 +148,7 @@ def test_the_ideas_train_on_equal_flops():
         }
         return experiment.train.steps * (each + further.get(experiment.options.idea, 0))
 
-    trials = tformer.load_experiment("ideas").sweeps["equal_flops"][::9]
+    trials = tformer.load_experiment("ideas").sweeps["equal_flops"][::12]
     assert [*map(flops, trials)] == pytest.approx([flops({})] * 11, rel=0.002)
 
 

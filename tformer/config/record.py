@@ -136,6 +136,7 @@ def from_record(
             model=dataclasses.replace(Experiment.model, own_layers=code.model.own_layers),
             options=code.options,
             **{name: getattr(code, name) for part, name in OWN_FUNCTIONS.items() if part in used},
+            derive=code.derive,
             measure=code.measure,
             on_metrics=code.on_metrics,
             sweeps=code.sweeps,

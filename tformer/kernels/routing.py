@@ -75,7 +75,7 @@ def _on_their_devices(network: Network, weights: Weights, x: Array, chosen: Arra
     A round sends each device a fixed number of tokens, with spare room. If any device is chosen
     more often than that, further rounds follow, so no token is dropped.
     """
-    devices, count = shards("fsdp"), chosen.size
+    devices, count = jax.lax.axis_size("fsdp"), chosen.size
     homes, experts = jnp.divmod(chosen.ravel(), len(weights[_SPLIT_BY_INPUTS]))
     queues = jax.nn.one_hot(homes, devices, dtype=int)
     turns = (queues * queues.cumsum(0)).sum(1) - 1
@@ -94,9 +94,8 @@ def _on_their_devices(network: Network, weights: Weights, x: Array, chosen: Arra
         return _taken(exchanged(outputs[:, 0]), slots)
 
     def add_round(total: Array, number: Array) -> tuple[Array, None]:
-        return jax.lax.cond(
-            number <= last_round, lambda: total + one_round(number), lambda: total
-        ), None
+        is_needed = number <= last_round
+        return jax.lax.cond(is_needed, lambda: total + one_round(number), lambda: total), None
 
     @jax.checkpoint
     def add_rounds(total: Array) -> Array:

@@ -118,8 +118,8 @@ def _step_memory(
         return {"gradients": gradients}
     depth = max(config.encoder_layers, config.decoder_layers)
     is_scanned = gains_by_scanning(depth, train.remat, fsdp)
-    # Where the tuned path's blocks are unrolled, XLA recomputes a quarter of the activations, and more
-    # on a GPU. With bfloat16 a CPU keeps others in float32, which cancels its saving.
+    # Where the tuned path's blocks are unrolled, XLA recomputes a quarter of the activations, and
+    # more on a GPU. With bfloat16 a CPU keeps others in float32, which cancels its saving.
     if path != "plain" and not is_scanned:
         on_gpu = 0.45 if path == "blockwise" else 0.65
         kept *= (0.75 if width == 4 else 1) if on_cpu() else on_gpu

@@ -21,6 +21,7 @@ def reconfigured(
 
     A change of the model is refused if the weights do not fit it, or if it would do nothing.
     """
+    ran = dataclasses.replace(ran, derive=None)  # The weights have their sizes already.
     if not any(name.startswith(_OF_MODEL) for name in overrides):
         return override(ran, overrides)
     ran = _with_layers_of(code, ran) if code else ran
