@@ -60,7 +60,7 @@ def step_of(experiment: tformer.Experiment, changes: dict[str, Any]) -> Step:
 
 
 def block_ratios(experiment: tformer.Experiment) -> dict[str, float]:
-    """The time of a block with another mixer, or with experts at equal FLOPs, over a dense one's."""
+    """The time of a block with another mixer, or experts at equal FLOPs, over a dense one's."""
 
     def with_layers(count: int, changes: dict[str, Any]) -> float:
         stacks = ["decoder", *["encoder"] * experiment.model.is_encoder_decoder]

@@ -120,18 +120,18 @@ def losses_on(hardware, corpus_dir, workdir, changes):
     changes |= {"model.pattern": pattern, "optimizer.name": "muon", "train.steps": 3}
     changes |= {"model.dropout": 0.0, "train.eval_samples": 0, "data.test": ""}
     with assumed(hardware):
-        model = tformer.train(tiny_experiment(corpus_dir, changes), workdir)
-    devices = len(model.params["embedding"]["tokens"].devices())
-    return [row["loss"] for row in rows_of(workdir)], devices
+        tformer.train(tiny_experiment(corpus_dir, changes), workdir)
+    return [row["loss"] for row in rows_of(workdir)]
 
 
 @pytest.mark.slow
 def test_a_run_has_the_plain_losses_on_the_devices_that_its_ten_rows_need(
     eight, corpus_dir, tmp_path
 ):
-    plain, _ = losses_on(None, corpus_dir, tmp_path / "plain", {"train.implementation": "plain"})
-    found, devices = eight.call(losses_on, H100, corpus_dir, tmp_path / "gpu", {"mesh.fsdp": 2})
-    assert found == pytest.approx(plain, abs=1e-4) and devices == 6
+    plain = losses_on(None, corpus_dir, tmp_path / "plain", {"train.implementation": "plain"})
+    found = eight.call(losses_on, H100, corpus_dir, tmp_path / "gpu", {"mesh.fsdp": 2})
+    assert found == pytest.approx(plain, abs=1e-4)
+    assert " on 6 × cpu (data 3 × fsdp 2 " in (tmp_path / "gpu/log.txt").read_text()
 
 
 def test_a_gpu_without_bfloat16_trains_a_new_model_in_float16(corpus_dir):

@@ -3,7 +3,8 @@
 import contextlib
 import typing
 from collections.abc import Callable, Iterator
-from typing import Literal
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, TypeVar
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -14,6 +15,8 @@ from tformer.kernels.hardware import on_cpu
 
 # The last three are "tuned" with that kernel for attention.
 Implementation = Literal["plain", "tuned", "blockwise", "cudnn", "splash"]
+
+Result = TypeVar("Result")
 
 LONG = 1024  # From this length on, attention's weights take more memory than all the rest.
 
@@ -48,11 +51,17 @@ def unfused(compute: Callable[..., Array], *arguments: Array) -> Array:
     return set_xla_metadata(jax.jit(compute)(*arguments), inlineable="false")
 
 
+def on_its_own(function: Callable[[], Result]) -> Result:
+    """Calls `function` outside any trace, mesh or setting of the caller, on a new thread."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
 @contextlib.contextmanager
-def full_precision() -> Iterator[None]:
+def full_precision(level: str = "highest") -> Iterator[None]:
     """Asks for full float32 in the matmuls traced inside, unless the user set JAX's own default.
 
-    By default a GPU rounds them to TF32, and a TPU to bfloat16.
+    By default a GPU rounds them to TF32, and a TPU to bfloat16. An outer `level` holds inside.
     """
-    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):  # type: ignore[attr-defined]
+    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or level):  # type: ignore[attr-defined]
         yield

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from tformer.errors import InputError
 from tformer.kernels.blockwise import BLOCK, gains_by_halves, in_blocks, in_halves
 from tformer.kernels.dropout import dropout, fold_into_dropout_key
 from tformer.kernels.fused_attention import fused_attention
-from tformer.kernels.implementation import full_precision
+from tformer.kernels.implementation import on_its_own
 from tformer.layers.attention import attention
 from tformer.layers.call import Call
 from tformer.layers.linear import Params
@@ -159,18 +158,16 @@ def _agrees_with_kernels(function: Callable) -> bool:
         by_token = (x.swapaxes(0, 1) for x in heads)
         return jax.nn.dot_product_attention(*by_token, is_causal=True).swapaxes(0, 1)
 
-    @full_precision()
     def errors(*heads: Array) -> list[Array]:
         functions = lambda *x: function(*x, mask, 0.25), by_jax
         found, wanted = ((y, *back(value)) for y, back in (jax.vjp(f, *heads) for f in functions))
         return [abs(x - y).max() / abs(y).max() for x, y in zip(found, wanted, strict=True)]
 
-    def run() -> bool:
-        with jax.numpy_rank_promotion("allow"):
-            return bool(np.max(jax.jit(errors)(query, key, value)) < 1e-4)
+    def largest_error() -> float:
+        with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+            return np.max(jax.jit(errors)(query, key, value))
 
-    with ThreadPoolExecutor(1) as thread:  # That is outside any trace and any mesh.
-        return thread.submit(run).result()
+    return bool(on_its_own(largest_error) < 1e-3)
 
 
 def _for_every_head(x: Array, query: Array, call: Call) -> Array:

@@ -8,6 +8,7 @@ from tformer.config.model import ModelConfig
 from tformer.errors import ConfigError
 from tformer.kernels.implementation import Implementation
 from tformer.kernels.matmul import stored_dot
+from tformer.kernels.mesh import replicated, shards
 from tformer.kernels.vocabulary_loss import soft_capped, vocabulary_loss
 from tformer.layers.call import Call
 from tformer.layers.feed_forward import ACTIVATIONS
@@ -47,7 +48,10 @@ def embed(
     Vectors in place of the tokens stand for rows of the table.
     """
     are_ids = jnp.issubdtype(tokens.dtype, jnp.integer)
-    rows = look_up(params["tokens"], tokens) if are_ids else tokens
+    # Where replicas are split too, XLA would otherwise gather the vectors of the whole batch.
+    is_hybrid = shards("data") > 1 and shards("fsdp") > 1
+    table = replicated(params["tokens"]) if is_hybrid else params["tokens"]
+    rows = look_up(table, tokens) if are_ids else tokens
     x = tap("embeddings", rows * config.input_scale)
     if position_vectors is None:
         return x

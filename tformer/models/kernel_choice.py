@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from tformer.config.model import ModelConfig
 from tformer.kernels.fused_attention import SPLASH_TILE, cudnn_attention
 from tformer.kernels.hardware import Hardware, assumed, hardware, has_native_bfloat16
-from tformer.kernels.implementation import LONG, Implementation
+from tformer.kernels.implementation import LONG, Implementation, on_its_own
 from tformer.layers.attention_kernels import EDITED, is_the_papers_attention
 from tformer.layers.call import Call
 from tformer.layers.sequence import for_sequence, position_parts
@@ -88,11 +88,9 @@ def _cudnn_refusal(
 
     shapes = (2, 2 * group, 64, d_k), (2, 2, 64, d_k), (2, 2, 64, d_v)
     arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    mask = jax.ShapeDtypeStruct((2, 64, 64), bool)
     try:
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            jax.jit(jax.grad(total)).lower(
-                *arrays, jax.ShapeDtypeStruct((2, 64, 64), bool)
-            ).compile()
+        on_its_own(lambda: jax.jit(jax.grad(total)).lower(*arrays, mask).compile())
     except Exception as error:
         return f"it refuses d_k={d_k} and d_v={d_v} here ({str(error).splitlines()[0]})"
     return None
