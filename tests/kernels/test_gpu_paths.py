@@ -51,6 +51,16 @@ def test_the_vocabulary_loss_needs_no_maximum_wherever_the_logits_lie(gpu, offse
     assert_trees_close(found, expected, 3e-4)
 
 
+@pytest.mark.parametrize("terms", [{}, {"z_loss": 0.1, "cap": 3.0}])
+def test_the_rows_that_align_the_vocabulary_count_for_nothing(gpu, terms):
+    def gradients(path):
+        loss = lambda *given: vocabulary_loss(*given, 0.1, path, **terms)  # noqa: E731
+        given = normal(0, 9, 8), normal(1, 37, 8), np.arange(9), np.ones(9, "f4")
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(*given)
+
+    assert_trees_close(gradients("tuned"), gradients("plain"), 5e-5)
+
+
 def test_the_delta_rule_in_bfloat16_follows_the_recurrence(gpu):
     *given, state = inputs(200)
     given += [np.isin(range(200), [63, 64, 130]), state]

@@ -92,21 +92,28 @@ def _chunks(array: Array) -> Array:
     return padded(array, count).reshape(count, -1, *array.shape[1:])
 
 
+def _aligned(table: Array) -> Array:
+    """The table with rows of zeros up to a size that an accelerator's tiles divide."""
+    return table if on_cpu() else padded(table, 128)
+
+
 def _of_any_terms(
     x: Array, table: Array, targets: Array, weights: Array, terms: Terms
 ) -> tuple[Array, Array, Array]:
+    vocab, table = len(table), _aligned(table)
     columns = as_right_factor(table)
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, tuple]:
         x, *scored = chunk
-        loss, slopes = jax.value_and_grad(cross_entropy)(wide_dot(x, columns), *scored, terms)
+        of_logits = jax.value_and_grad(lambda each: cross_entropy(each[:, :vocab], *scored, terms))
+        loss, slopes = of_logits(wide_dot(x, columns))
         slopes = slopes.astype(x.dtype)
         return table_gradient + transposed_dot(slopes, x), (loss, wide_dot(slopes, table))
 
     zeros = jnp.zeros_like(table, jnp.promote_types(table.dtype, jnp.float32))
     chunks = _chunks(x), _chunks(targets), _chunks(weights)
     table_gradient, (losses, x_gradient) = jax.lax.scan(add_chunk, zeros, chunks)
-    return losses.sum(), jax.lax.collapse(x_gradient, 0, 2)[: len(x)], table_gradient
+    return losses.sum(), jax.lax.collapse(x_gradient, 0, 2)[: len(x)], table_gradient[:vocab]
 
 
 def _of_cross_entropy_alone(
@@ -118,7 +125,8 @@ def _of_cross_entropy_alone(
     pass for each row's maximum too: it subtracts the target's logit plus `_GUESSED_LOSS`. That is
     exact for a token whose loss is below 115 nats, and gives any other at least so much.
     """
-    columns, smoothing = as_right_factor(table), terms.smoothing
+    rows, smoothing = _aligned(table), terms.smoothing
+    columns, is_real = as_right_factor(rows), jnp.arange(len(rows))[None] < len(table)
     wide = jnp.promote_types(table.dtype, jnp.float32)
     of_target = table[targets].astype(wide)
     is_guessed = not on_cpu() and x.dtype != jnp.float16
@@ -126,23 +134,26 @@ def _of_cross_entropy_alone(
     def add_chunk(table_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple]:
         x, weights, guess = chunk
         logits = wide_dot(x, columns)
+        logits = logits if len(rows) == len(table) else jnp.where(is_real, logits, -jnp.inf)
         peak = guess if is_guessed else logits.max(-1, keepdims=True)
         odds = jnp.exp(jnp.minimum(logits - peak, _MOST_ABOVE))
         total = odds.sum(-1, keepdims=True)
         odds, scale = odds.astype(x.dtype), weights[:, None] / total
         table_gradient += transposed_dot((scale * x).astype(x.dtype), odds)
-        return table_gradient, (peak + jnp.log(total), scale * wide_dot(odds, table))
+        return table_gradient, (peak + jnp.log(total), scale * wide_dot(odds, rows))
 
     guesses = (x * of_target).sum(-1, keepdims=True) + _GUESSED_LOSS
     chunks = _chunks(x), _chunks(weights), _chunks(guesses)
-    table_gradient, per_row = jax.lax.scan(add_chunk, jnp.zeros_like(table.T, wide), chunks)
+    table_gradient, per_row = jax.lax.scan(add_chunk, jnp.zeros_like(rows.T, wide), chunks)
     log_total, x_gradient = (jax.lax.collapse(part, 0, 2)[: len(x)] for part in per_row)
 
     wanted = (1 - smoothing) * of_target + smoothing * table.mean(0, wide, keepdims=True)
     weighted = weights[:, None] * x.astype(wide)
     loss = jnp.sum(weights * log_total[:, 0]) - jnp.sum(weighted * wanted)
     x_gradient -= weights[:, None] * wanted
-    table_gradient = table_gradient.T - smoothing / len(table) * weighted.sum(0, keepdims=True)
+    table_gradient = table_gradient.T[: len(table)] - smoothing / len(table) * weighted.sum(
+        0, keepdims=True
+    )
     table_gradient = table_gradient.at[targets].add((smoothing - 1) * weighted)
     return loss, x_gradient, table_gradient
 
