@@ -70,7 +70,10 @@ def block_ratios(experiment: tformer.Experiment) -> dict[str, float]:
     two = with_layers(2, {})
     two_blocks = with_layers(4, {}) - two
     experts = {"model.feed_forward": "experts", "model.d_ff": experiment.model.d_ff // 3 // 8 * 8}
-    others = {"Gated DeltaNet": {"model.mixer": "gated_delta"}, "2 of 8 experts": experts}
+    others: dict[str, Any] = {
+        "Gated DeltaNet": {"model.mixer": "gated_delta"},
+        "2 of 8 experts": experts,
+    }
     return {name: 1 + (with_layers(2, x) - two) / two_blocks for name, x in others.items()}
 
 

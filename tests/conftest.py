@@ -1,4 +1,6 @@
+import functools
 import gc
+import http.server
 import logging
 import os
 import shutil
@@ -6,6 +8,7 @@ import signal
 import string
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -187,7 +190,10 @@ def chromium():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"),
+            ignore_default_args=["--disable-back-forward-cache"],
+        )
         yield browser
         browser.close()
 
@@ -209,3 +215,39 @@ def open_page(chromium):
     for context in chromium.contexts:
         context.close()
     assert faults == []
+
+
+SETTLED = """new Promise(function wait(done) {
+    document.readyState === "complete" ? setTimeout(done, 500) : setTimeout(wait, 50, done);
+})"""
+
+
+@pytest.fixture(params=[True, False], ids=["cached", "loaded anew"])
+def away_and_back(request, chromium, tmp_path):
+    """Opens the page that `save(path)` writes. Also gives a function that leaves it and goes Back.
+
+    Chromium's back/forward cache takes a page from loopback, and no file.
+    """
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    threading.Thread(target=server.serve_forever, args=[0.05]).start()
+    (tmp_path / "other.html").write_text("<script>setTimeout(() => history.back(), 100)</script>")
+    context = chromium.new_context()
+
+    def leave_and_return(page):
+        page.evaluate("addEventListener('pageshow', () => (window.wasCached = true))")
+        with page.expect_navigation(url="**/index.html*", wait_until="commit"):
+            page.evaluate("location.href = 'other.html'")
+        page.evaluate(SETTLED)
+        assert page.evaluate("Boolean(window.wasCached)") == request.param
+
+    def open_file(save):
+        save(tmp_path / "index.html")
+        folder = f"http://127.0.0.1:{server.server_port}" if request.param else tmp_path.as_uri()
+        (page := context.new_page()).goto(f"{folder}/index.html")
+        return page, functools.partial(leave_and_return, page)
+
+    yield open_file
+    context.close()
+    server.shutdown()
+    server.server_close()

@@ -44,6 +44,7 @@ def test_the_word_buttons_lie_in_the_order_in_which_the_browser_sets_the_text(
             tokens.map((it) => [it.startsWith(" ") ? " " : "", h("span", {}, it.trim())])))""",
         tokens,
     )
+    choose(page, "attention", "decoder/0/self_attention")
     expected = np.argsort(page.locator("#plain span").evaluate_all(LEFT_EDGES)).tolist()
     for group in "words", "first", "second", "places":
         *found, end = page.locator(f"#{group} label").evaluate_all(LEFT_EDGES)
@@ -155,3 +156,30 @@ def test_compare_says_when_no_word_is_shared(letters, show, text, compare, share
     page = show(model.explain(text, compare=compare))
     assert page.get_by_text("share no word").is_visible() != shared
     assert not page.is_checked('[name="second"][value="0"]')  # That is the start token.
+
+
+@pytest.mark.parametrize("typed, used", [("1,5", 1.5), ("−0,125", -0.125), ("1,500", None)])
+def test_a_decimal_comma_is_a_point_unless_it_may_mark_thousands(show, typed, used):
+    page = show(toy_page("a b c"))
+    page.get_by_label("Word 1, number 1").clear()
+    page.keyboard.type(typed)
+    assert ("no comma for thousands" in page.inner_text("aside")) == (used is None)
+    assert used is None or page.evaluate("data.vectors[0][0]") == used
+
+
+def test_in_cross_attention_a_button_is_the_word_that_its_step_writes(letters, show):
+    model = random_model(letters, encoder_layers=1, decoder_layers=1)
+    page = show(model.explain("abc", target="xyz"))
+    page.locator("#words label", has_text="y").click()
+    assert page.locator("#rows .chosen").text_content().translate({8296: "", 8297: ""}) == "x → y"
+    assert page.inner_text("#cell").startswith("The step that writes y")
+
+
+@pytest.mark.parametrize("has_model", [False, True])
+def test_a_long_word_does_not_widen_a_phones_page(show, show_tokens, has_model):
+    word, phone = "Donaudampfschifffahrtsgesellschaftskapitän" * 2, {"width": 390, "height": 844}
+    if has_model:
+        page = show_tokens(["a", f" {word}"], viewport=phone)
+    else:
+        page = show(toy_page(f"a {word} b"), viewport=phone)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390

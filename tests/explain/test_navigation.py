@@ -55,13 +55,6 @@ def scroll_page_to(element):
     element.page.evaluate("y => scrollBy(0, y - 0.6 * innerHeight)", centre(element)[1])
 
 
-def leave_and_return(page):
-    page.goto("about:blank")
-    page.go_back()
-    # A browser restores the controls in a task of its own, after the page has loaded.
-    next_frame(page)
-
-
 def next_frame(page):
     page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
 
@@ -70,32 +63,51 @@ def chosen(page, group):
     return page.locator(f'[name="{group}"]:checked').input_value()
 
 
-def test_after_back_the_numbers_and_the_saved_svg_are_those_of_the_controls(letters, show):
+def test_after_back_the_choices_and_their_numbers_are_as_they_were(letters, away_and_back):
     model = random_model(letters, decoder_layers=0)
-    page, seen = show(model.explain("abc")), run(model, letters.as_source(letters.encode("abc")))
+    (page, leave_and_return), seen = (
+        away_and_back(model.explain("abc").save),
+        run(model, letters.as_source(letters.encode("abc"))),
+    )
     choose(page, "attention", "encoder/1/self_attention")
     choose(page, "heads", 1)
     choose(page, "words", 0)
     page.uncheck("#scaled")
-    leave_and_return(page)
+    page.locator('#map [data-row="0"] rect').nth(2).click()
+    cell = page.inner_text("#cell")
+    leave_and_return()
     name, head, at = chosen(page, "attention"), *(int(chosen(page, x)) for x in ("heads", "words"))
+    assert (name, head, at) == ("encoder/1/self_attention", 1, 0) and not page.is_checked("#scaled")
+    assert page.inner_text("#cell") == cell
     q, k, v, weights = (seen[f"{name}/{x}"][head] for x in ("queries", "keys", "values", "weights"))
     close(shown_weights(page), weights.ravel(), 3)
-    check_steps(page, q[at], k, v, 8**-0.5 if page.is_checked("#scaled") else 1, np.ones(4, bool))
+    check_steps(page, q[at], k, v, 1, np.ones(4, bool))
     assert saved_svg(page)[0] == f"{name.replace('/', '-')}-head-{head}.svg"
+    (linked := page.context.new_page()).goto(page.url)
+    linked.get_by_text("Encoder, layer 1, self-attention, head 1").wait_for()
 
 
-def test_after_back_the_page_without_a_model_computes_with_the_numbers_it_shows(show):
-    page = show(toy_page("a b c"))
+def test_after_back_the_page_without_a_model_computes_with_the_numbers_it_shows(away_and_back):
+    page, leave_and_return = away_and_back(toy_page("a b c").save)
     page.get_by_label("Word 2, number 1").fill("-2.5")
     choose(page, "words", 0)
     page.check("#causal")
-    leave_and_return(page)
-    values = page.locator('[type="number"]').evaluate_all("all => all.map(x => x.valueAsNumber)")
+    leave_and_return()
+    values = page.locator(".entry").evaluate_all("all => all.map(x => +x.value)")
     x, (query, key, value) = np.reshape(values[:6], (3, 2)), np.reshape(values[6:], (3, 2, 2))
-    at = int(chosen(page, "words"))
-    allowed = np.arange(3) <= (at if page.is_checked("#causal") else 2)
-    check_steps(page, x[at] @ query, x @ key, x @ value, 2**-0.5, allowed)
+    assert x[1, 0] == -2.5 and chosen(page, "words") == "0" and page.is_checked("#causal")
+    check_steps(page, x[0] @ query, x @ key, x @ value, 2**-0.5, np.arange(3) == 0)
+
+
+def test_a_phone_opens_on_cells_that_are_not_masked_and_keeps_the_switches_near(long_text, show):
+    page = show(long_text[0], **SCREENS["portrait"])
+    scroll_page_to(page.locator("#columns"))
+    assert in_view(cell(page, 3, 1))
+    scroll_page_to(page.locator("#asking"))
+    assert in_view(page.locator("#scaled"))
+    assert "gradient" in page.locator(".scrolls:has(#offering)").evaluate(
+        "x => getComputedStyle(x).background"
+    )
 
 
 @pytest.mark.parametrize("screen", SCREENS)
@@ -240,5 +252,8 @@ def test_the_saved_svg_holds_the_whole_scrolled_map_with_its_labels(
     assert rows.all_text_contents()[1:] == columns.all_text_contents()[1:] == list(LONG)
     x, y = centre(saved := page.locator('[data-row="50"] rect').nth(45))
     assert abs(centre(rows.nth(50))[1] - y) < 4 and abs(centre(columns.nth(45))[0] - x) < 6
-    close(float(saved.get_attribute("fill-opacity")), long_text[1][50, 45], 3)
+    full = float(page.get_by_text("≥").text_content()[1:])
+    close(float(saved.get_attribute("fill-opacity")), long_text[1][50, 45] / full, 3)
+    assert full == pytest.approx(np.quantile(long_text[1][np.tri(60) > 0], 0.95), abs=0.01)
+    assert page.locator("svg > path").get_attribute("fill") == "#fff"
     assert page.get_by_text("Decoder, layer 0, self-attention, head 0").count() == 1

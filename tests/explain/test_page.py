@@ -109,7 +109,7 @@ def test_three_word_vectors_can_be_edited(cli, open_page, tmp_path):
     choose(page, "words", 2)
     page.get_by_label("Word 2, number 1").fill("-2.5")
     page.get_by_label("Matrix K, row 1, column 2").fill("3")
-    values = page.locator('[type="number"]').evaluate_all("all => all.map(x => x.valueAsNumber)")
+    values = page.locator(".entry").evaluate_all("all => all.map(x => +x.value)")
     x, (query, key, value) = np.reshape(values[:6], (3, 2)), np.reshape(values[6:], (3, 2, 2))
     page.get_by_label("Word 1, number 1").fill("")  # Half typed: the last number holds.
     check_steps(page, x[2] @ query, x @ key, x @ value, 2**-0.5, np.ones(3, bool))

@@ -59,15 +59,9 @@ def test_axes_fit_the_healthy_runs_and_mark_the_one_that_left(report_on, tmp_pat
     for name in ("train.loss", "valid.loss", RATE):
         traces, (low, high) = drawn(page, name)
         assert 1.8 < low < 1.892 and 2.1 < high < 3
-        [top] = [
-            y
-            for trace in traces
-            for y, symbol in zip(
-                trace["y"], trace.get("marker", {}).get("symbol", ()), strict=False
-            )
-            if symbol == "triangle-up"
-        ]
-        assert 2.1 < top < high
+        [marks] = [x for x in traces if "triangle-up" in x.get("marker", {}).get("symbol", ())]
+        assert marks["marker"]["symbol"].count("triangle-up") == 1
+        assert marks["yaxis"] == "y2" if name != RATE else 2.1 < max(marks["y"]) < high
     assert legend(page, "train.loss")[-1] == "learning_rate=100.0 ▲"
     assert "5000" in figure(page, RATE).locator(".annotation-text").all_text_contents()
     assert column(page, "valid loss ↓")[0] == "1.892"
@@ -75,7 +69,7 @@ def test_axes_fit_the_healthy_runs_and_mark_the_one_that_left(report_on, tmp_pat
 
 def test_twelve_rows_are_told_apart_and_a_saved_chart_has_the_chosen_ones(report_on, tmp_path):
     page = report_on(write_rates(tmp_path, {n: 1 + n / 20 for n in range(1, 13)}))
-    styles = {(x["line"]["color"], x["line"]["dash"]) for x in drawn(page, "train.loss")[0][:-1]}
+    styles = {(x["line"]["color"], x["line"]["dash"]) for x in drawn(page, "train.loss")[0]}
     assert len(styles) == len(legend(page, "train.loss")) == 12
     assert {*legend(page, "train.loss")} < {*saved_texts(page, "train.loss")}
     page.locator("tbody tr").nth(8).press("Enter")
@@ -227,3 +221,85 @@ def test_a_long_table_grows_as_it_scrolls_and_chosen_rows_never_share_a_style(re
     assert len({x["line"]["color"] for x in drawn(page, "train.loss")[0][1:3]}) == 2
     page.locator("tbody tr").nth(99).scroll_into_view_if_needed()
     assert page.locator("tbody tr").nth(129).locator("td").nth(1).text_content() == "130"
+
+
+@pytest.mark.parametrize("loss, baseline", [(3.1, None), (31.0, "learning_rate=2")])
+def test_neither_a_merely_worse_run_nor_the_baseline_is_left_off(
+    report_on, tmp_path, loss, baseline
+):
+    page = report_on(write_rates(tmp_path, {1: 1.1, 2: loss}), baseline)
+    assert max(drawn(page, RATE)[0][0]["y"]) == loss
+    assert "triangle" not in json.dumps([drawn(page, name) for name in ("valid.loss", RATE)])
+
+
+def test_a_legend_names_what_differs_and_the_rows_shown_have_styles_of_their_own(
+    report_on, tmp_path
+):
+    axes = {"model.dropout": [0.1, 0.2], RATE: [1, 2, 3, 4, 5], "optimizer.warmup_steps": [10, 20]}
+    for at, x in enumerate(tformer.grid_sweep(axes | {"train.label_smoothing": [0.0, 0.1, 0.2]})):
+        write_run(tmp_path / f"a-long-name-that-says-nothing-{at}", x, 2 + (at % 2 + at / 99) / 9)
+    page = report_on(tmp_path)
+    page.locator("tbody tr").first.click()  # It is filtered out.
+    page.fill("#filter", "dropout!=0.1 warmup_steps==10 smoothing = 0")
+    page.wait_for_timeout(400)
+    assert sorted(legend(page, "valid.loss")) == [f"learning_rate={n}.0" for n in range(1, 6)]
+    assert len({x["line"]["color"] for x in drawn(page, "valid.loss")[0]} - {"#888"}) == 5
+    page.fill("#filter", "dropped=1")
+    assert page.inner_text("#count") == "0 of 60 rows. No column is named dropped"
+
+
+def test_a_chart_is_saved_for_paper_in_dark_mode_and_small_losses_have_no_prefix(
+    report_on, tmp_path
+):
+    write_rates(tmp_path, {1: 1e-4, 2: 2e-4})
+    page = report_on(tmp_path, color_scheme="dark")
+    with page.expect_download() as download:
+        figure(page, RATE).get_by_text("Save as SVG").click()
+    picture = download.value.path().read_text()
+    assert "rgb(255, 255, 255)" in picture and "rgb(18, 18, 18)" not in picture
+    assert "μ" not in picture and "µ" not in picture
+
+
+def test_the_charts_follow_a_filter_to_a_run_that_failed_before_validating(report_on, tmp_path):
+    for at, x in enumerate(
+        tformer.grid_sweep({RATE: [1, 2, 3], "model.d_ff": [8, 16], "model.norm": ["rms", "layer"]})
+    ):
+        write_run(tmp_path / str(at), x, None if at in (0, 1) else 2 + at / 9)
+    for log in (tmp_path / name / "metrics.jsonl" for name in "01"):
+        log.write_text(log.read_text().splitlines()[0] + "\n")
+    page = report_on(tmp_path)
+    figure(page, "valid.loss").scroll_into_view_if_needed()
+    marks = figure(page, "valid.loss").locator(".xy2 .point").all()
+    first, second = (each.bounding_box() for each in marks)
+    plot = figure(page, "valid.loss").locator(".nsewdrag").first.bounding_box()
+    assert (
+        second["y"] + second["height"] <= first["y"] + 1
+        and first["y"] + first["height"] <= plot["y"] + 1
+    )
+    page.fill("#filter", "failed")
+    page.wait_for_timeout(400)
+    assert legend(page, "valid.loss") == [] and drawn(page, RATE)[0] == []
+
+
+def test_groups_come_first_and_apart_and_printing_keeps_every_row(report_on, tmp_path):
+    for n in range(110):
+        write_run(tmp_path / str(n), {RATE: n + 1}, 2.0, fingerprints={"valid": str(n < 3)})
+    write_run(tmp_path / "late", {RATE: 0.5}, 2.0, running=True)
+    page = report_on(tmp_path)
+    assert page.locator(
+        "th[scope]"
+    ).first.inner_text() == "group" and "written, at 20" in page.inner_text("#headlines")
+    assert page.locator("tr.divides td:nth-child(2)").all_text_contents() == ["2"]
+    page.emulate_media(media="print")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    table, last = (page.locator(x).bounding_box() for x in (".scrolls", "tbody tr:nth-child(111)"))
+    assert last["y"] < table["y"] + table["height"]
+
+
+def test_after_back_the_rows_are_those_of_the_filter(away_and_back, tmp_path):
+    runs = write_rates(tmp_path / "runs", {1: 1.0, 2: 2.0})
+    page, leave_and_return = away_and_back(lambda path: tformer.report(runs, output=path.parent))
+    page.fill("#filter", "rate=2")
+    leave_and_return()
+    assert page.input_value("#filter") == "rate=2" and column(page, "learning_rate") == ["2.0"]
+    assert len(legend(page, "valid.loss")) == 1

@@ -43,11 +43,11 @@ def test_seeds_form_one_row_with_its_mean_error_counts_and_costs(runs):
         )
 
 
-def test_the_command_ranks_by_another_metric_and_prints_what_markdown_holds(cli, runs):
+def test_the_command_ranks_by_another_metric_and_markdown_has_its_figures(cli, runs):
     first = cli("report", f"--workdir={runs}", "--metric=bleu").out.splitlines()[1].split()
     assert first[:5] == ["1", "0.1", "26.00", "±", "3.79"]
     line = (runs / "report" / "table.md").read_text("utf-8").splitlines()[2]
-    assert line.replace("|", " ").split() == first
+    assert line.replace("|", " ").split() == first[1:5]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_every_format_names_the_best_runs_folder(cli, tmp_path, monkeypatch):
     assert cli("report", "--workdir=my runs").out.endswith("Best: --checkpoint='my runs/try77'\n")
     for name in ("table.md", "table.tex", "table.csv", "index.html"):
         text = (tmp_path / "my runs" / "report" / name).read_text("utf-8")
-        assert "my runs/try77" in text and "try198" in text
+        assert "my runs/try77" in text and ("try198" in text or name in ("table.md", "table.tex"))
     best = tformer.report("my runs").rows[0]
     assert best["folders"] == [f"{tmp_path}/my runs/try{n}" for n in (76, 77)]
     assert best["best_run"] == best["folders"][1]
@@ -222,7 +222,8 @@ def test_a_mean_that_lacks_runs_is_marked_and_a_failed_baseline_explained(tmp_pa
         )
     text = tformer.report(tmp_path, baseline="learning_rate=0.3").text
     _, first, second, third, *_ = text.splitlines()
-    assert "1.000 (1 of 3)" in first and "7.0000 (1 of 3)" in second and "failed" in third
+    assert "7.000 (1 of 3)" in first and "1.000 (1 of 3)" in second and "failed" in third
+    assert HOSTILE[1] in second and text.endswith("/s0")  # The one lucky seed is not the best.
     assert "The baseline, 0.3/0, has no result (failed), so there are no differences" in text
 
 
@@ -272,7 +273,11 @@ def test_the_field_that_decides_the_ranking_is_named_first(tmp_path):
     ):
         write_run(tmp_path / str(at), values, values[RATE] + values["model.dropout"])
     # Within each rate the ranks vary by 1, and over all twelve by 13.
-    assert f"explains alone: {RATE} {1 - 1 / 13:.0%}." in tformer.report(tmp_path).text
+    # Among the better six, what the rates leave varies by 0.8 of 3.5, and dropout explains it all.
+    assert (
+        f"alone: {RATE} {1 - 1 / 13:.0%}, model.dropout {0.8 / 3.5 / 2:.0%}."
+        in tformer.report(tmp_path).text
+    )
 
 
 def test_a_field_that_makes_runs_fail_has_mattered(tmp_path):

@@ -75,6 +75,8 @@ def test_the_bootstrap_gives_the_p_value_of_sacrebleus_command(tmp_path, metric)
     [expected] = re.findall(r"p = ([\d.]+)", theirs)
     found = [row[f"bootstrap.{metric}.p"] for row in rows]
     assert found == [pytest.approx(float(expected), abs=5e-5), None, None] and 0.01 < found[0] < 0.5
+    before, after = map(float, re.findall(r"([\d.]+) \([\d.]+ ±", theirs))
+    assert rows[0][f"bootstrap.{metric}.difference"] == pytest.approx(after - before, abs=0.11)
 
 
 def test_the_fit_recovers_the_exponents_of_a_known_law(tmp_path):
@@ -127,6 +129,7 @@ def test_a_run_that_went_wrong_does_not_bend_the_fit(tmp_path):
 def test_sizes_that_hardly_differ_are_no_profile(tmp_path):
     report = tformer.report(write_scaling(tmp_path, lambda flops, best: [1e7, 1.1e7, 1.2e7]))
     assert len(report.scaling.frontier) == 4 and not report.scaling.budgets
+    assert not tformer.report(write_scaling(tmp_path / "b", lambda *_: [34100, 34300])).scaling
 
 
 def test_no_loss_is_fitted_across_tokenizers(tmp_path):

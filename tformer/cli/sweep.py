@@ -6,7 +6,7 @@ from tformer.cli import supervisor, train, varying
 from tformer.cli.flags import Arguments, Option
 from tformer.cli.output import show
 from tformer.cli.process import set_up_jax
-from tformer.cli.report import BASELINE, METRIC
+from tformer.cli.report import METRIC, OF_TABLE
 from tformer.errors import ConfigError, RunError
 
 OPTIONS = {
@@ -19,7 +19,7 @@ OPTIONS = {
     "dtype": train.OPTIONS["dtype"],
     **varying.OPTIONS,
     "metric": METRIC,
-    "baseline": BASELINE,
+    **OF_TABLE,
     "trial": Option(
         "Run only the trial with this number, from 0, and print its results.", at_least=0
     ),
@@ -47,31 +47,27 @@ def run(arguments: Arguments) -> None:
     from tformer.sweeps.worker import Worker
 
     workdir = train.chosen_workdir(arguments, "sweeps")
-    link = supervisor.link()
+    table, link = {name: options[name] for name in OF_TABLE}, supervisor.link()
     worker = Worker(options["together"] or 1, options["score_test"], link.pipe.send, link.crashes)
     if options["restart"] and (options["print_trials"] or options["trial"] is not None):
         raise ConfigError(
             "--restart starts a whole sweep anew: leave --trial and --print_trials out"
         )
     if options["restart"] and not link.crashes:  # After a crash, the new sweep is in the folder.
-        running.move_aside(
-            experiment, workdir, chosen, worker, options["metric"], options["baseline"]
-        )
+        running.move_aside(experiment, workdir, chosen, worker, options["metric"], table)
     folder = SweepFolder(experiment, workdir)
     retry = options["retry"] and not link.crashes  # After a crash, do not retry them again.
     if options["print_trials"]:
         folder.select_by(options["metric"])
         running.check_trials(trials := running.listed_trials(folder, chosen), options["metric"])
-        running.check_baseline(folder, trials, options["baseline"])
+        running.check_table(folder, trials, table)
         for trial in trials:
             show(f"{trial.number}\t{trial.state()}\t{trial.name}")
     elif (number := options["trial"]) is not None:
         results = running.run_one(folder, chosen, worker, options["metric"], number, retry)
         show(json.dumps(results, indent=2))
     else:
-        report, trials = running.run_sweep(
-            folder, chosen, worker, options["metric"], retry, options["baseline"]
-        )
+        report, trials = running.run_sweep(folder, chosen, worker, options["metric"], retry, table)
         show(report)
         if all(trial.state() == "failed" for trial in trials):
             raise RunError("every trial failed")

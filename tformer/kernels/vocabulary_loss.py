@@ -104,7 +104,7 @@ def _of_any_terms(
     columns = as_right_factor(table)
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, tuple]:
-        x, *scored = chunk
+        x, scored = chunk[0], chunk[1:]
         of_logits = jax.value_and_grad(lambda each: cross_entropy(each[:, :vocab], *scored, terms))
         loss, slopes = of_logits(wide_dot(x, columns))
         slopes = slopes.astype(x.dtype)

@@ -7,11 +7,11 @@ import math
 import os
 import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tformer.config.fields import as_text
-from tformer.config.ranking import Ranking
+from tformer.config.ranking import Ranking, is_number
 from tformer.errors import ConfigError
 from tformer.reports.settings import GROUP, settings_of
 from tformer.reports.summaries import Summary, fair_ranking
@@ -20,8 +20,8 @@ from tformer.runs.folder import StoragePath
 COSTS = ("parameters", "active_parameters", "tokens", "flops", "seconds")
 
 
-class BaselineError(ConfigError):
-    """`--baseline` fits no row, or several."""
+class ChoiceError(ConfigError):
+    """`--baseline`, `--best_over` or `--columns` names something that the report does not have."""
 
 
 class Estimate(NamedTuple):
@@ -75,6 +75,11 @@ class Row:
         """Whether all of the row's runs have failed."""
         return self.count("failed") == len(self.runs)
 
+    @property
+    def has_mostly_failed(self) -> bool:
+        """Whether over half of its runs have failed, so that its mean is of the lucky ones."""
+        return 2 * self.count("failed") > len(self.runs)
+
     def latest(self, split: str, metric: str) -> float | None:
         """The mean of the last value of a metric that each unfinished run has logged."""
         found = [x for run in self.running if (x := run.latest(split, metric)) is not None]
@@ -94,10 +99,18 @@ class Row:
 class Comparison:
     """Runs grouped into `rows`, which are ranked by one metric and compared with a baseline.
 
-    Within each group the best row comes first. Rows without results follow, by their latest logs.
+    Within each group the best row comes first. Rows whose runs mostly failed follow, and then those
+    without results, by their latest logs. With `best_over`, rows that differ only in those fields
+    are one method, and only its best row is kept. `tried` has them all, by the one that is kept.
     """
 
-    def __init__(self, runs: list[Summary], ranking: Ranking, baseline: str | None) -> None:
+    def __init__(
+        self,
+        runs: list[Summary],
+        ranking: Ranking,
+        baseline: str | None,
+        best_over: Sequence[str] = (),
+    ) -> None:
         self.asked, self.ranking = ranking, (ranking := fair_ranking(ranking, runs))
         self.metric, settings = f"valid.{ranking.name}", settings_of(runs, ranking)
         names = dict.fromkeys(name for each in settings for name in each if name != "train.seed")
@@ -107,6 +120,9 @@ class Comparison:
             groups.setdefault(tuple(map(values.get, self.fields)), []).append(run)
         rows = [Row(dict(zip(self.fields, key, strict=True)), each) for key, each in groups.items()]
         self.rows = sorted(rows, key=lambda row: (row.group, self._cost(row), self.standing(row)))
+        self.best_over = [field_named(name, self.fields) for name in best_over]
+        self.tried = self._by_method()
+        self.rows = [*self.tried]
 
         metrics = dict.fromkeys(name for row in self.rows for name in row.metrics)
         if valid := [name.split(".", 1)[1] for name in metrics if name.startswith("valid.")]:
@@ -115,7 +131,7 @@ class Comparison:
             (name for name in metrics if name != self.metric), key=lambda x: x[:6] != "valid."
         )
         self.baseline = self._unvaried() if baseline is None else self._chosen(baseline)
-        self.baseline = self.baseline if len(rows) > 1 else None
+        self.baseline = self.baseline if len(self.rows) > 1 else None
 
     def rank(self, row: Row) -> int | None:
         """The row's rank within its group, from 1, or None without a result. Ties share a rank."""
@@ -177,10 +193,35 @@ class Comparison:
         """The values as `field=value, …`, with the fields' short names."""
         return ", ".join(f"{self.short(name)}={as_text(x)}" for name, x in values.items())
 
-    def _cost(self, row: Row) -> float:
-        """The row's mean metric, signed so that lower is better. Infinite without a result."""
-        found = row.metrics.get(self.metric)
-        return self.ranking.cost({self.ranking.name: found.mean}) if found else math.inf  # type: ignore[return-value]
+    def edges(self, row: Row) -> list[str]:
+        """The fields of `best_over` in which the row is at an end of what its method tried.
+
+        Zero is no edge, for nothing lies beyond it.
+        """
+        tried = {name: {each.values[name] for each in self.tried[row]} for name in self.best_over}
+        return [
+            name
+            for name, values in tried.items()
+            if self.rank(row) and len(values) > 1 and all(map(is_number, values))
+            if row.values[name] in {min(values), max(values)} - {0}
+        ]
+
+    def _by_method(self) -> dict[Row, list[Row]]:
+        """Each method's rows, by the best. A row without results joins any that has its config."""
+        methods = dict[tuple, list[Row]]()
+        for row in self.rows:
+            rest = {name: x for name, x in row.values.items() if name not in self.best_over}
+            config = tuple(x for name, x in rest.items() if "." in name and name != "train.select")
+            is_open = self.best_over and not row.metrics
+            key = next((x for x in methods if x[0] == config), None) if is_open else None
+            methods.setdefault(key or (config, *rest.values()), []).append(row)
+        return {rows[0]: rows for rows in methods.values()}
+
+    def _cost(self, row: Row) -> tuple[bool, float]:
+        """Whether to distrust a row's mean, and that mean, signed so that lower is better."""
+        if not (found := row.metrics.get(self.metric)):
+            return True, math.inf
+        return row.has_mostly_failed, self.ranking.cost({self.ranking.name: found.mean})  # type: ignore[return-value]
 
     def _unvaried(self) -> Row | None:
         """The default baseline: the row of the first trial that overrides nothing but the seed."""
@@ -197,11 +238,19 @@ class Comparison:
         rows = [x for x in self.rows if any(is_named(text, run.name, run.path) for run in x.runs)]
         rows = rows or [row for row in self.rows if fits(row.runs[0].values | row.values, text)]
         if len(rows) != 1:
-            raise BaselineError(
+            raise ChoiceError(
                 f"--baseline={text} fits {len(rows)} rows: give a run's folder or name, such as "
                 f"{self.rows[0].runs[0].name}, or FIELD=VALUE,… of {', '.join(self.fields)}"
             )
         return rows[0]
+
+
+def field_named(name: str, varied: Collection[str]) -> str:
+    """The one of the `varied` fields that `--best_over` means, with or without its section."""
+    if len(found := [field for field in varied if f".{field}".endswith(f".{name}")]) != 1:
+        known = ", ".join(sorted(varied)) or "none"
+        raise ChoiceError(f"--best_over={name} must name one of the fields that vary: {known}")
+    return found[0]
 
 
 def fits(values: Mapping[str, Any], text: str) -> bool:

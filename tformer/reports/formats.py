@@ -49,7 +49,7 @@ def to_latex(table: Cells, notes: list[str]) -> str:
         return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(_LATEX)))
 
     header, *lines = (f"{{}}{' & '.join(line)} \\\\" for line in _aligned(table, escape))
-    opening = f"\\begin{{tabular}}{{{'r' * len(table[0])}}}"
+    opening = f"\\begin{{tabular}}{{@{{}}{'r' * len(table[0])}@{{}}}}"
     body = [opening, r"\toprule", header, r"\midrule", *lines, r"\bottomrule", r"\end{tabular}"]
     return "\n".join(
         [*(f"% {note}" for note in ["Needs the package booktabs.", *notes]), *body, ""]

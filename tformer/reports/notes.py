@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from tformer.reports.comparison import Comparison, Row
 from tformer.reports.scaling import Law, Scaling
 from tformer.reports.settings import GROUP
-from tformer.reports.significance import CONFIDENCE, MOST_BOOTSTRAPPED, difference, explained_shares
+from tformer.reports.significance import (
+    CONFIDENCE,
+    MOST_BOOTSTRAPPED,
+    Bootstrap,
+    difference,
+    explained_shares,
+)
 from tformer.reports.summaries import Found
 from tformer.reports.tables import large, shown_path
 
@@ -30,7 +36,15 @@ def headlines(comparison: Comparison, found: Found) -> list[str]:
             f"{len(lacking)} finished without a finite {comparison.metric}, as {lacking[0]}."
         )
     so_far = " so far" if "unfinished" in states or found.waiting else ""
-    winners = {row.group: row for row in comparison.rows[::-1] if comparison.rank(row)}
+    for row in comparison.rows:
+        method = {name: x for name, x in row.values.items() if name not in comparison.best_over}
+        for name in comparison.edges(row):
+            value, of = comparison.label({name: row.values[name]}), comparison.label(method)
+            lines.append(
+                f"{value} is at the edge of what was tried{of and f' for {of}'}: go beyond it."
+            )
+    sound = [row for row in comparison.rows if comparison.rank(row) and not row.has_mostly_failed]
+    winners = {row.group: row for row in sound[::-1]}
     for group, row in sorted(winners.items()):
         among = f" in group {group}" if GROUP in comparison.fields else ""
         best = comparison.best_run(row)
@@ -42,7 +56,7 @@ def headlines(comparison: Comparison, found: Found) -> list[str]:
     return lines
 
 
-def remarks(comparison: Comparison, p_values: Mapping[Row, float]) -> list[str]:
+def remarks(comparison: Comparison, p_values: Mapping[Row, Bootstrap]) -> list[str]:
     """Notes on how to read the table, and on what in it may mislead."""
     notes = ["Metrics are the mean ± standard error over a row's finished runs; costs are of one."]
     selections = {
@@ -53,6 +67,18 @@ def remarks(comparison: Comparison, p_values: Mapping[Row, float]) -> list[str]:
     }
     if len(selections) == 1 and (select := selections.pop()) != str(comparison.asked):
         notes.append(f"Each run is scored at the step that train.select={select} chose.")
+    if comparison.best_over:
+        notes.append(f"Each row is at its own best {' and '.join(comparison.best_over)}.")
+    ranked = [row for rows in comparison.tried.values() for row in rows if row.metrics]
+    if len(ranked) > 1 and not any(name.startswith("test.") for name in comparison.other_metrics):
+        notes.append(
+            "A winner that is chosen on validation text looks a little better there than it is. "
+            "Confirm it on the test text, by the sweep's --score_test."
+        )
+    if any(comparison.rank(row) and row.has_mostly_failed for row in comparison.rows):
+        notes.append(
+            "A row whose runs mostly failed is ranked after the others, whatever its mean."
+        )
     if comparison.ranking is not comparison.asked:
         notes.append(
             f"Tokenizers differ, so {comparison.asked.name} per token does not compare: the rows "
@@ -86,7 +112,8 @@ def remarks(comparison: Comparison, p_values: Mapping[Row, float]) -> list[str]:
     if p_values:
         notes.append(
             "The bootstrap is sacreBLEU's, between one run of the row and one of the baseline, for "
-            f"the best {MOST_BOOTSTRAPPED} rows. It covers the choice of lines, not that of seeds."
+            f"the best {MOST_BOOTSTRAPPED} rows. It covers the choice of lines, not that of seeds. "
+            "Beside p is the difference between those two runs."
         )
     shares = [(name, x) for name, x in explained_shares(comparison).items() if x and x >= 0.005]
     if shares:

@@ -2,6 +2,7 @@
 
 import importlib.resources
 import json
+import time
 from typing import Any
 
 import jinja2
@@ -21,6 +22,7 @@ _SCRIPTS = ("drawing", "table", "curves", "fields", "layers", "scaling")
 _MOST_NUMBERS = 500_000  # In all curves together: about 3.5 MB, beside Plotly's 5.
 _FEWEST_POINTS, _MOST_POINTS = 5, 400  # In one curve.
 _LONGEST_LABEL = 60
+_SPIKE = 8  # So many times a curve's usual change from step to step.
 
 
 def to_html(
@@ -55,6 +57,7 @@ def to_html(
         title=title,
         columns=columns,
         words=words,
+        written=time.strftime("%Y-%m-%d %H:%M %Z") * any(row.running for row in comparison.rows),
         style=read("page.css"),
         plotly=get_plotlyjs(),
         data=json.dumps(data, separators=(",", ":")).replace("<", r"\u003c"),
@@ -73,6 +76,7 @@ def _row(comparison: Comparison, row: Row, points: int) -> dict[str, Any]:
             name: x if is_number(x) else printable(as_text(x) or '""')
             for name, x in row.values.items()
         },
+        "texts": {name: printable(as_text(x)) for name, x in row.values.items()},
         "mean": mean,
         "error": error,
         "group": row.values.get(GROUP),
@@ -91,7 +95,7 @@ def _run(run: Summary, points: int) -> dict[str, Any]:
         "perToken": {x: run.costs[x] / tokens for x in AXES[1:] if tokens and x in run.costs},
         "logs": {
             split: {
-                name: _thinned(x, points, 9 if name in AXES else 5)
+                name: _thinned(x, points, is_axis=name in AXES)
                 for name, x in (log | run.along(split)).items()
                 if name not in AXES[2:]
             }
@@ -100,8 +104,8 @@ def _run(run: Summary, points: int) -> dict[str, Any]:
     }
 
 
-def _thinned(values: np.ndarray, points: int, digits: int) -> list[float | None]:
-    """A curve downsampled to `points` by averaging neighbours. Its last value stays as it is."""
+def _thinned(values: np.ndarray, points: int, is_axis: bool) -> list[float | None]:
+    """A curve downsampled to `points` by averaging neighbours. Spikes and its last value stay."""
     if len(values) > points:
         starts = np.append(
             np.linspace(0, len(values) - 1, points).astype(int)[:-1], len(values) - 1
@@ -110,7 +114,11 @@ def _thinned(values: np.ndarray, points: int, digits: int) -> list[float | None]
         sums, counts = (
             np.add.reduceat(x, starts) for x in (np.where(known, values, 0), 1.0 * known)
         )
-        values = sums / np.where(counts, counts, np.nan)
+        means, peaks = sums / np.where(counts, counts, np.nan), np.fmax.reduceat(values, starts)
+        noise = np.median(abs(np.diff(values[known], prepend=0))) if known.any() else 0
+        usual = np.fmax(means, np.append(peaks[0], peaks[:-1]))
+        values = means if is_axis else np.where(peaks > usual + _SPIKE * noise, peaks, means)
+    digits = 9 if is_axis else 5
     return [float(f"{x:.{digits}g}") if is_number(x) else None for x in values.tolist()]
 
 

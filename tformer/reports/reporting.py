@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,8 @@ def report(
     *,
     metric: str | None = None,
     baseline: str | Path | None = None,
+    best_over: str | Sequence[str] = (),
+    columns: str | Sequence[str] = (),
     output: str | Path | None = None,
 ) -> Report:
     """Compares all runs in or under `workdir`, and writes the table and the page to `output`.
@@ -72,9 +75,11 @@ def report(
     check_report_folder(folder := root / "report" if output is None else storage_path(output))
     found = summarise(root)
     ranking = ranking_for(metric, (run.values["train.select"] for run in found.runs if run.results))
-    comparison = Comparison(found.runs, ranking, None if baseline is None else str(baseline))
+    baseline = None if baseline is None else str(baseline)
+    comparison = Comparison(found.runs, ranking, baseline, listed(best_over))
     p_values, scaling = bootstrap_p_values(comparison), scaling_of(comparison)
-    rows, columns = tables.records(comparison, p_values), tables.columns(comparison, p_values)
+    rows, whole = tables.records(comparison, p_values), tables.columns(comparison, p_values)
+    chosen = tables.named(whole, listed(columns))
     words = {
         "remarks": notes.remarks(comparison, p_values),
         "failures": notes.failures(found),
@@ -82,13 +87,13 @@ def report(
         "headlines": notes.headlines(comparison, found),  # Last, where a terminal leaves off.
     }
     words = {kind: [*map(formats.printable, lines)] for kind, lines in words.items()}
-    cells = [[*line] for line in zip(*([x.header, *x.texts] for x in columns), strict=True)]
+    brief = tables.cells(chosen or tables.for_a_paper(comparison) or whole)
     said = [line for lines in words.values() for line in lines]
     files = {
         "table.csv": formats.to_csv(rows),
-        "table.md": formats.to_markdown(cells, said),
-        "table.tex": formats.to_latex(cells, said),
-        "index.html": to_html(formats.printable(root.name), comparison, columns, words, scaling),
+        "table.md": formats.to_markdown(brief, said),
+        "table.tex": formats.to_latex(brief, said),
+        "index.html": to_html(formats.printable(root.name), comparison, whole, words, scaling),
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
@@ -96,7 +101,15 @@ def report(
     _log.info("Wrote %s in %s", ", ".join(files), folder)
     for record, row in zip(rows, comparison.rows, strict=True):
         record["folders"] = [str(run.path) for run in row.runs]
-    return Report(rows, formats.to_text(cells, said), scaling, comparison.rows)
+    return Report(
+        rows, formats.to_text(tables.cells(chosen or whole), said), scaling, comparison.rows
+    )
+
+
+def listed(names: str | Sequence[str] | None) -> list[str]:
+    """Names that were given as a list, or as text with commas."""
+    parts = names.split(",") if isinstance(names, str) else names or ()
+    return [name.strip() for name in parts if name.strip()]
 
 
 def check_report_folder(folder: StoragePath) -> None:

@@ -14,6 +14,7 @@ from tformer.reports.significance import CONFIDENCE
 from tformer.reports.summaries import fair_ranking
 
 _SAME_BUDGET = 1.1  # Rows share a budget if their FLOPs differ by at most this factor.
+_SAME_SIZE = 1.1
 _LEAST_SPREAD = 1.5  # A budget's largest size must be at least this many times its smallest.
 
 
@@ -92,7 +93,7 @@ def scaling_of(comparison: Comparison) -> Scaling | None:
         if not alike or point.flops > _SAME_BUDGET * alike[-1][0].flops:
             alike.append([])
         alike[-1].append(point)
-    if len(alike) < 2 or len({point.parameters for point in points}) < 2:
+    if len(alike) < 2 or max(sizes := [x.parameters for x in points]) < _SAME_SIZE * min(sizes):
         return None
     bests = [min(each, key=lambda x: x.loss) for each in alike]
     lowest = itertools.accumulate((point.loss for point in bests), min)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,13 @@ class Difference(NamedTuple):
     high: float | None = None
     p: float | None = None
     paired: bool | None = None
+
+
+class Bootstrap(NamedTuple):
+    """The paired bootstrap's p-value, and the `difference` in the score between its two runs."""
+
+    p: float
+    difference: float
 
 
 def difference(comparison: Comparison, row: Row) -> Difference | None:
@@ -62,23 +69,44 @@ def explained_shares(comparison: Comparison) -> dict[str, float | None]:
     The share is Kelley's ε², which subtracts what chance explains. Using ranks keeps a diverged run
     from dominating it. It is None unless there are two rows for each value, and more rows than
     fields. It covers only the rows of the first group, which were scored on the same text.
+
+    A field may matter only where the strongest one is well set, as dropout does at a good rate. So
+    it is also tried on the better half of the rows, with the strongest one's effect taken out.
+    That counts half.
     """
     first = comparison.rows[0].group
     ranked = [row for row in comparison.rows if comparison.rank(row) and row.group == first]
     rows = ranked + [row for row in comparison.rows if row.has_failed]  # These tie for last.
     ranks = np.array([comparison.rank(row) or (len(ranked) + 1 + len(rows)) / 2 for row in rows])
-    shares = dict[str, float | None]()
-    for field in (field for field in comparison.fields if field != GROUP):
-        values = [row.values[field] for row in rows]
-        if len({*values}) > _MOST_VALUES and all(map(is_number, values)):
-            values = np.digitize(values, np.quantile(values, [0.25, 0.5, 0.75])).tolist()
-        parts = [ranks[[x == value for x in values]] for value in {*values}]
-        if 1 < len(parts) <= len(rows) / 2 and len(comparison.fields) < len(rows) and ranks.var():
-            within = sum(len(part) * part.var() for part in parts) / (len(rows) - len(parts))
-            shares[field] = max(0.0, float(1 - within / ranks.var(ddof=1)))
-        else:
-            shares[field] = None
+    levels = {name: _levels(rows, name) for name in comparison.fields if name != GROUP}
+    is_known = len(comparison.fields) < len(rows)
+    shares = {name: _explained(x, ranks, ranks) if is_known else None for name, x in levels.items()}
+    if strongest := max(filter(shares.get, shares), key=lambda x: shares[x] or 0, default=None):
+        is_good = ranks <= np.median(ranks)
+        good, within = ranks[is_good], levels[strongest][is_good]
+        rest = good - [good[within == level].mean() for level in within]
+        for name, share in shares.items():
+            if share is not None:
+                shares[name] = max(share, (_explained(levels[name][is_good], rest, good) or 0) / 2)
     return dict(sorted(shares.items(), key=lambda item: 1 if item[1] is None else -item[1]))
+
+
+def _levels(rows: list[Row], field: str) -> np.ndarray:
+    """A number for each row, which is equal where they are alike in the field."""
+    values = [row.values[field] for row in rows]
+    if len({*values}) > _MOST_VALUES and all(map(is_number, values)):
+        return np.digitize(values, np.quantile(values, [0.25, 0.5, 0.75]))
+    numbers = {value: number for number, value in enumerate(values)}
+    return np.array([numbers[value] for value in values])
+
+
+def _explained(levels: np.ndarray, values: np.ndarray, whole: np.ndarray) -> float | None:
+    """The variance of `values` that `levels` explain beyond chance, over that of `whole`."""
+    parts = [values[levels == level] for level in {*levels}]
+    if not (1 < len(parts) <= len(values) / 2 and whole.var()):
+        return None
+    within = sum(len(part) * part.var() for part in parts) / (len(values) - len(parts))
+    return max(0.0, float((values.var(ddof=1) - within) / whole.var(ddof=1)))
 
 
 def bootstrapped_metric(comparison: Comparison) -> str:
@@ -86,7 +114,7 @@ def bootstrapped_metric(comparison: Comparison) -> str:
     return "chrf" if comparison.ranking.name == "chrf" else "bleu"
 
 
-def bootstrap_p_values(comparison: Comparison) -> dict[Row, float]:
+def bootstrap_p_values(comparison: Comparison) -> dict[Row, Bootstrap]:
     """sacreBLEU's paired bootstrap on the validation text, for the best rows that translated it.
 
     It compares two runs: those of the lowest seed that both rows have, or else each one's lowest.
@@ -98,8 +126,8 @@ def bootstrap_p_values(comparison: Comparison) -> dict[Row, float]:
         if own and theirs:
             seed = min(own.keys() & theirs.keys(), default=None)
             pair = (runs[min(runs) if seed is None else seed] for runs in (theirs, own))
-            if (p := _bootstrap(*pair, metric=bootstrapped_metric(comparison))) is not None:
-                found[row] = p
+            if result := _bootstrap(*pair, metric=bootstrapped_metric(comparison)):
+                found[row] = result
     return found
 
 
@@ -117,8 +145,8 @@ def _bleu_runs_by_seed(row: Row) -> dict[int, Summary]:
     return {run.values["train.seed"]: run for run in runs}
 
 
-def _bootstrap(baseline: Summary, run: Summary, *, metric: str) -> float | None:
-    """The paired bootstrap's p-value. None unless both runs kept translations of the same text."""
+def _bootstrap(baseline: Summary, run: Summary, *, metric: str) -> Bootstrap | None:
+    """The paired bootstrap. None unless both runs kept translations of the same text."""
     import sacrebleu
     from sacrebleu.significance import PairedTest
 
@@ -136,9 +164,10 @@ def _bootstrap(baseline: Summary, run: Summary, *, metric: str) -> float | None:
     if not (is_whole and is_same_text and 0 < len(references) <= _MOST_LINES):
         return None
     if systems[0] == systems[1]:  # sacreBLEU would give these its lowest p-value.
-        return 1.0
+        return Bootstrap(1.0, 0.0)
     tokenize = baseline.bleu_tokenizer.removeprefix("tok:")
     scorer = sacrebleu.CHRF() if metric == "chrf" else sacrebleu.BLEU(tokenize=tokenize, force=True)
     named = [*zip(("baseline", "row"), systems, strict=True)]
     _, results = PairedTest(named, {metric: scorer}, [references], test_type="bs")()  # type: ignore[arg-type]
-    return next(x for name, x in results.items() if name != "System")[1].p_value  # type: ignore[union-attr]
+    scores: Any = next(x for name, x in results.items() if name != "System")
+    return Bootstrap(scores[1].p_value, scores[1].score - scores[0].score)

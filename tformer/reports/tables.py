@@ -4,20 +4,28 @@ import math
 import os
 import re
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tformer.config.fields import as_text
 from tformer.config.ranking import is_number
-from tformer.reports.comparison import COSTS, Comparison, Row
-from tformer.reports.formats import printable
-from tformer.reports.significance import CONFIDENCE, Difference, bootstrapped_metric, difference
+from tformer.reports.comparison import COSTS, ChoiceError, Comparison, Row
+from tformer.reports.formats import Cells, printable
+from tformer.reports.settings import GROUP
+from tformer.reports.significance import (
+    CONFIDENCE,
+    Bootstrap,
+    Difference,
+    bootstrapped_metric,
+    difference,
+)
 from tformer.runs.folder import StoragePath
 
 STATES = ("finished", "failed", "pruned", "unfinished")
 
 _COUNT = re.compile(r"[^ ]+[./](dropped|cut|split)_\w+")  # Counts of lost text. Hidden if 0.
 _LEADING_WIDTH = 48  # Characters that may stand between the rank and the metric.
+_PAPERS_WIDTH = 24  # And those that leave room for the metric in one of a paper's two columns.
 
 
 class Column(NamedTuple):
@@ -28,7 +36,7 @@ class Column(NamedTuple):
     keys: list[Any]
 
 
-def records(comparison: Comparison, p_values: Mapping[Row, float]) -> list[dict[str, Any]]:
+def records(comparison: Comparison, p_values: Mapping[Row, Bootstrap]) -> list[dict[str, Any]]:
     """The comparison's rows as dicts of unrounded values, with None for what is unknown."""
     latest = [*_latest(comparison)] if any(row.running for row in comparison.rows) else []
 
@@ -45,7 +53,8 @@ def records(comparison: Comparison, p_values: Mapping[Row, float]) -> list[dict[
             ]
             found |= zip(names, difference(comparison, row) or [None] * len(names), strict=True)
         if p_values:
-            found[f"bootstrap.{bootstrapped_metric(comparison)}.p"] = p_values.get(row)
+            names = [f"bootstrap.{bootstrapped_metric(comparison)}.{x}" for x in Bootstrap._fields]
+            found |= zip(names, p_values.get(row, [None, None]), strict=True)
         for name in comparison.other_metrics:
             found |= estimate(row, name)
         found |= {f"latest.{x}.{name}": row.latest(x, name) for x, name in latest}
@@ -61,18 +70,16 @@ def records(comparison: Comparison, p_values: Mapping[Row, float]) -> list[dict[
     return list(map(record, comparison.rows))
 
 
-def columns(comparison: Comparison, p_values: Mapping[Row, float]) -> list[Column]:
+def columns(comparison: Comparison, p_values: Mapping[Row, Bootstrap]) -> list[Column]:
     """The table's columns, without the empty ones.
 
     The ranking metric stands near the left: after the varied fields if they are narrow enough, or
     else after the runs' names if those are, or else first.
     """
     rows = comparison.rows
-    settings = [
-        _column(comparison.short(field), [row.values[field] for row in rows], _setting(field))
-        for field in comparison.fields
-    ]
-    names = [_column("best run", [comparison.best_run(row).name for row in rows], str)]
+    settings = [_of_field(comparison, field) for field in comparison.fields if field != GROUP]
+    groups = [_of_field(comparison, GROUP)] if GROUP in comparison.fields else []
+    names = [_names(comparison)]
     answer = [
         _metric(comparison, comparison.metric),
         *_differences(comparison, p_values),
@@ -80,6 +87,7 @@ def columns(comparison: Comparison, p_values: Mapping[Row, float]) -> list[Colum
     ]
     rest = [
         *(_column(x, [row.count(x) or None for row in rows], _or_blank(str)) for x in STATES[1:]),
+        _column("cause", [*map(_cause, rows)], str),
         _column("finished", [row.count("finished") for row in rows], str),
         Column(
             "step", [_span(row.steps) for row in rows], [max(x.steps, default=None) for x in rows]
@@ -93,11 +101,52 @@ def columns(comparison: Comparison, p_values: Mapping[Row, float]) -> list[Colum
         ordered = [*names, *answer, *rest, *settings]
     else:
         ordered = [*answer, *settings, *rest, *names]
-    return [
-        Column(printable(header), [*map(printable, texts)], keys)
-        for header, texts, keys in (_ranks(comparison), *ordered)
-        if any(texts)
+    return [column for column in (*groups, _ranks(comparison), *ordered) if any(column.texts)]
+
+
+def for_a_paper(comparison: Comparison) -> list[Column]:
+    """What varies, the metric with its error, the difference, and the metric on any test text.
+
+    Where that would be too wide, the fields that the other fields give away are left out.
+    """
+    fields = {
+        name: _of_field(comparison, name, _paper_name(comparison, name))
+        for name in comparison.fields
+    }
+    if len(fields) > 1 and _width([*fields.values()]) > _PAPERS_WIDTH:
+        fields |= {"": names} if _width([names := _names(comparison)]) <= _PAPERS_WIDTH else {}
+        needed = {*comparison.best_over, GROUP}
+        said = {name: (not name, len({*x.texts}), -_width([x])) for name, x in fields.items()}
+        for name in sorted((x for x in fields if x not in needed), key=said.__getitem__):
+            others = (x.texts for field, x in fields.items() if field not in {name, *needed})
+            if len({*zip(*others, strict=True)}) == len(comparison.rows):
+                del fields[name]
+    metrics = [
+        _metric(comparison, f"{split}.{comparison.ranking.name}") for split in ("valid", "test")
     ]
+    found = [*fields.values(), metrics[0], _differences(comparison, {})[0], metrics[1]]
+    return [column for column in found if any(column.texts)]
+
+
+def named(columns: list[Column], names: Sequence[str]) -> list[Column]:
+    """The columns that `--columns` names: by their headers, or a field by its whole name."""
+
+    def spelt(text: str) -> str:
+        return "." + re.sub("[ _]", ".", text.lower().rstrip(" ↑↓"))
+
+    def the_one(name: str) -> Column:
+        same = [x for x in columns if spelt(x.header) == spelt(name)]
+        if found := same or [x for x in columns if spelt(name).endswith(spelt(x.header))]:
+            return max(found, key=lambda column: len(column.header))
+        known = ", ".join(column.header.rstrip(" ↑↓") for column in columns)
+        raise ChoiceError(f"--columns names {name!r}, and the table has {known}")
+
+    return [*map(the_one, names)]
+
+
+def cells(columns: list[Column]) -> Cells:
+    """The table line by line, with the header first."""
+    return [[*line] for line in zip(*([x.header, *x.texts] for x in columns), strict=True)]
 
 
 def number(value: float, decimals: int = 8, sign: str = "") -> str:
@@ -122,11 +171,28 @@ def shown_path(path: StoragePath) -> str:
 
 def _column(header: str, values: list[Any], write: Callable[[Any], str]) -> Column:
     keys = [x if x is None or is_number(x) else as_text(x) for x in values]
-    return Column(header, [write(x) for x in values], keys)
+    return Column(printable(header), [printable(write(x)) for x in values], keys)
 
 
-def _setting(field: str) -> Callable[[Any], str]:
-    return lambda value: as_text(value) or ("unbroken" if field == "stages" else '""')
+def _of_field(comparison: Comparison, field: str, header: str = "") -> Column:
+    empty = {"stages": "unbroken"}.get(field, '""')
+    values = [row.values[field] for row in comparison.rows]
+    return _column(header or comparison.short(field), values, lambda x: as_text(x) or empty)
+
+
+def _paper_name(comparison: Comparison, field: str) -> str:
+    usual = {"optimizer.learning_rate": "LR", "optimizer.name": "optimizer"}
+    return usual.get(field, comparison.short(field))
+
+
+def _names(comparison: Comparison) -> Column:
+    return _column("best run", [comparison.best_run(row).name for row in comparison.rows], str)
+
+
+def _cause(row: Row) -> str:
+    """The start of why the row's first failed run did so."""
+    cause = next((run.cause for run in row.runs if run.state == "failed"), "")
+    return cause if len(cause) <= _LEADING_WIDTH else f"{cause[: _LEADING_WIDTH - 1]}…"
 
 
 def _width(some: list[Column]) -> int:
@@ -155,18 +221,20 @@ def _metric(comparison: Comparison, name: str) -> Column:
             is_lost = name == comparison.metric and not row.running
             return next((x for x in STATES[1:3] if row.count(x)), "") if is_lost else ""
         mean, error, runs = row.metrics[name]
-        spread = "" if error is None else f" ± {number(error, decimals)}"
+        # An error that would be rounded to nothing gets up to two more decimals.
+        own = min(max(decimals, -math.floor(math.log10(error or 1))), decimals + 2)
+        spread = "" if error is None else f" ± {number(error, own)}"
         among = len(row.runs) if name == comparison.metric else row.count("finished")
-        return number(mean, decimals) + spread + f" ({runs} of {among})" * (runs < among)
+        return number(mean, own) + spread + f" ({runs} of {among})" * (runs < among)
 
     means = [row.metrics[name].mean if name in row.metrics else None for row in comparison.rows]
     arrow = " ↓" if comparison.ranking.is_lower_better else " ↑"
     header = name.replace(".", " ", 1) + arrow * (name == comparison.metric)
     is_idle = _COUNT.fullmatch(name) and not any(means)
-    return Column(header, [] if is_idle else [*map(text, comparison.rows)], means)
+    return Column(printable(header), [] if is_idle else [*map(text, comparison.rows)], means)
 
 
-def _differences(comparison: Comparison, p_values: Mapping[Row, float]) -> list[Column]:
+def _differences(comparison: Comparison, p_values: Mapping[Row, Bootstrap]) -> list[Column]:
     """The columns that compare each row with the baseline: difference, interval and p-values."""
     rows, decimals = comparison.rows, _decimals(comparison.rows, comparison.metric)
     found = [difference(comparison, row) for row in rows]
@@ -187,6 +255,10 @@ def _differences(comparison: Comparison, p_values: Mapping[Row, float]) -> list[
     def p_value(p: float) -> str:
         return f"{p:.3f}" if p >= 0.001 else "<0.001"
 
+    def bootstrap(x: Bootstrap | None) -> str:
+        return f"{p_value(x.p)} for {number(x.difference, 2, '+')}" if x else ""
+
+    tests = [*map(p_values.get, rows)]
     name = {"bleu": "BLEU", "chrf": "chrF"}[bootstrapped_metric(comparison)]
     means = [
         0 if row is comparison.baseline else x and x.mean
@@ -198,7 +270,7 @@ def _differences(comparison: Comparison, p_values: Mapping[Row, float]) -> list[
             f"{CONFIDENCE:.0%} interval", [*map(interval, found)], [x and x.high for x in found]
         ),
         _column("p", [x and x.p for x in found], _or_blank(p_value)),
-        _column(f"{name} bootstrap p", [*map(p_values.get, rows)], _or_blank(p_value)),
+        Column(f"{name} bootstrap p", [*map(bootstrap, tests)], [x and x.p for x in tests]),
     ]
 
 

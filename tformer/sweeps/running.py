@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,9 @@ from tformer.config.ranking import ranking_for
 from tformer.config.record import given_values
 from tformer.data.locks import BusyError
 from tformer.errors import ConfigError, RunError
-from tformer.reports.comparison import BaselineError, fits, is_named
+from tformer.reports.comparison import ChoiceError, field_named, fits, is_named
 from tformer.reports.planned import write_plan
-from tformer.reports.reporting import Report, check_report_folder, report
+from tformer.reports.reporting import Report, check_report_folder, listed, report
 from tformer.runs.folder import RunFolder
 from tformer.sweeps.spaces import Adaptive, Overrides, checked_sweep
 from tformer.sweeps.trials import SweepFolder, Trial
@@ -36,6 +36,8 @@ def sweep(
     *,
     metric: str | None = None,
     baseline: str | Path | None = None,
+    best_over: str | Sequence[str] = (),
+    columns: str | Sequence[str] = (),
     together: int = 1,
     score_test: bool = False,
     retry: bool = False,
@@ -58,11 +60,12 @@ def sweep(
         raise ConfigError(f"together must be a whole number of at least 1, not {together!r}")
     experiment = with_origin(load_experiment(experiment), accepts_code_change=accept_code_change)
     chosen = checked_sweep(named_sweep(experiment, trials) if isinstance(trials, str) else trials)
-    worker, name = Worker(together, score_test), None if baseline is None else str(baseline)
+    worker = Worker(together, score_test)
+    table = {"baseline": baseline, "best_over": best_over, "columns": columns}
     with tuned_process():
         if restart:
-            move_aside(experiment, workdir, chosen, worker, metric, name)
-        return run_sweep(SweepFolder(experiment, workdir), chosen, worker, metric, retry, name)[0]
+            move_aside(experiment, workdir, chosen, worker, metric, table)
+        return run_sweep(SweepFolder(experiment, workdir), chosen, worker, metric, retry, table)[0]
 
 
 def move_aside(
@@ -71,14 +74,14 @@ def move_aside(
     chosen: Sweep,
     worker: Worker,
     metric: str | None,
-    baseline: str | None,
+    table: Mapping[str, Any],
 ) -> None:
     """Moves an earlier sweep out of `workdir`, unless the new one would be refused."""
     check_restart(experiment, root := RunFolder(workdir))
     _check_test_split(empty := SweepFolder(experiment, root.aside().path), chosen, worker)
     if not isinstance(chosen, Adaptive):
         check_trials(trials := listed_trials(empty, chosen), metric)
-        check_baseline(empty, trials, baseline)
+        check_table(empty, trials, table)
     root.move_aside()
 
 
@@ -88,11 +91,12 @@ def run_sweep(
     worker: Worker,
     metric: str | None,
     retry: bool,
-    baseline: str | None,
+    table: Mapping[str, Any],
 ) -> tuple[Report, list[Trial]]:
     """Runs what is missing of a sweep, and returns a report and the sweep's trials.
 
-    The report covers all trials in the folder, including those of earlier sweeps.
+    The report covers all trials in the folder, including those of earlier sweeps. `table` has
+    its further keywords.
     """
     check_report_folder(folder.root.path / "report")
     _check_test_split(folder, chosen, worker)
@@ -110,7 +114,7 @@ def run_sweep(
         if not busy:  # It may have run out of values to try.
             write_plan(folder.root.path, [], len(trials))
     else:
-        check_baseline(folder, trials := folder.trials(chosen), baseline)
+        check_table(folder, trials := folder.trials(chosen), table)
         _prepare(trials, metric, retry)
         others = list(folder.other_seeds(trials))
         write_plan(folder.root.path, [trial.name for trial in trials], len(trials))
@@ -120,9 +124,9 @@ def run_sweep(
         _log.info("Other workers hold the last %d; the last to finish reports on all", len(busy))
     with folder.in_turn():
         try:
-            return report(str(folder.root.path), metric=metric, baseline=baseline), trials
-        except BaselineError as error:  # A search's trials were not known in advance.
-            _log.warning("the report has no such baseline, because %s", error)
+            return report(str(folder.root.path), metric=metric, **table), trials
+        except ChoiceError as error:  # Neither columns nor a search's trials are known in advance.
+            _log.warning("the report is the usual one, because %s", error)
             return report(str(folder.root.path), metric=metric), trials
 
 
@@ -160,15 +164,17 @@ def check_trials(trials: list[Trial], metric: str | None) -> None:
             check_metric(trial.experiment, metric, "--metric", final=True)
 
 
-def check_baseline(folder: SweepFolder, trials: list[Trial], baseline: str | None) -> None:
-    """Refuses, before any trial trains, a baseline that would not be exactly one row."""
-    if baseline is None:
+def check_table(folder: SweepFolder, trials: list[Trial], table: Mapping[str, Any]) -> None:
+    """Refuses, before any trial trains, a `best_over` or a `baseline` that the report would."""
+    if not (table["baseline"] or table["best_over"]):
         return
     runs = {run.path: given_values(run.record()) for run in folder.existing()}
     runs |= {trial.run.path: trial.values for trial in trials}
-    if any(is_named(baseline, path.name, path) for path in runs):
-        return
     varied = {name for trial in trials for name in trial.varied} - {"train.seed"}
+    varied -= {field_named(name, varied) for name in listed(table["best_over"])}
+    baseline = str(table["baseline"] or "")
+    if not baseline or any(is_named(baseline, path.name, path) for path in runs):
+        return
     rows = {tuple(map(x.get, varied)) for x in runs.values() if fits(x, baseline)}
     if len(rows) != 1:
         raise ConfigError(

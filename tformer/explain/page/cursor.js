@@ -9,15 +9,15 @@ function showMap(view) {
   $("map").ariaLabel = `${view.title}. The arrow keys choose a cell.`;
 }
 
-function showCell({ own, other, weights, allowed }, row, column) {
+function showCell({ attention, followed, other, weights, allowed }, row, column) {
   const { x, y, width, height } = $("cells").querySelector(`[data-row="${row}"] [data-column="${column}"]`).getBBox();
   $("cursor").style.cssText = `left: ${x}px; top: ${y}px; width: ${width}px; height: ${height}px`;
   for (const [id, at] of Object.entries({ rows: row, columns: column })) {
     $(id).querySelectorAll("text").forEach((label, place) => label.classList.toggle("chosen", place === at));
   }
   const [verb, value] = allowed[row][column] ? ["attends", fixed(weights[row][column], 3)] : ["may not attend", "masked"];
-  const named = ({ words }, at) => [h("q", {}, word(words[at])), h("span", { class: "quiet" }, ` (${at + 1})`)];
-  put("cell", named(own, row), ` ${verb} to `, named(other, column), ": ", h("b", {}, value));
+  const named = (words, at) => [h("q", {}, word(words[at])), h("span", { class: "quiet" }, ` (${at + 1})`)];
+  put("cell", attention.cross ? "The step that writes " : "", named(followed, row), ` ${verb} to `, named(other.words, column), ": ", h("b", {}, value));
 }
 
 // The cell that a key leads to, or undefined for a key that does not move the cursor.

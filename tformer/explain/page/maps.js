@@ -19,6 +19,9 @@ function heatMap({ rows, columns, weights, allowed }) {
   const [width, height] = [size * columns.length, size * rows.length];
   const [left, top] = [widest(rows) + 12, Math.ceil(0.87 * widest(columns)) + 22];
   const overhang = Math.ceil(Math.max(1, ...columns.map((label, j) => widest([label]) / 2 + 8 - size * (columns.length - j - 0.5))));
+  // Among many words most weights are small, so the full colour then stands for what one in twenty reaches.
+  const sizes = weights.flatMap((row, i) => row.filter((_, j) => allowed[i][j]).map(Math.abs)).sort((a, b) => b - a);
+  const full = columns.length > 20 ? Math.max(0.01, +sizes[Math.floor(sizes.length / 20)].toFixed(2)) : 1;
   const blue = { class: "positive", fill: "#1759b8" };
   const outline = { fill: "none", stroke: "#888", "stroke-width": 0.6 };
 
@@ -30,7 +33,7 @@ function heatMap({ rows, columns, weights, allowed }) {
     const ink = Math.abs(weight) > 0.6 ? { class: "inverse", fill: "#fff" } : {};
     const place = { x: box.x + size / 2, y: box.y + size / 2 + 4, "text-anchor": "middle", "font-size": 11, "pointer-events": "none" };
     return [
-      svg("rect", { ...box, ...colour, "fill-opacity": Math.abs(weight).toFixed(3) }, tip),
+      svg("rect", { ...box, ...colour, "fill-opacity": Math.min(1, Math.abs(weight) / full).toFixed(3) }, tip),
       size > 30 && Math.abs(weight) >= 0.005 ? svg("text", { ...place, ...ink }, fixed(weight)) : [],
     ];
   }
@@ -51,15 +54,15 @@ function heatMap({ rows, columns, weights, allowed }) {
       svg("rect", { x: 0.3, y: 0.3, width: width - 0.6, height: height - 0.6, ...outline }),
     ),
     legend: picture(
-      220,
+      245,
       34,
       svg("text", { x: 0, y: 23, "font-size": 11 }, "Weight 0"),
       range(20).map((step) => svg("rect", { x: 52 + 4 * step, y: 14, width: 4, height: 10, ...blue, "fill-opacity": step / 19 })),
-      svg("text", { x: 136, y: 23, "font-size": 11 }, "1"),
+      svg("text", { x: 136, y: 23, "font-size": 11 }, full < 1 ? `≥ ${full}` : "1"),
       allowed.flat().includes(false)
         ? [
-            svg("rect", { x: 156, y: 13, width: 12, height: 12, ...outline, fill: "url(#masked)" }),
-            svg("text", { x: 173, y: 23, "font-size": 11 }, "Masked"),
+            svg("rect", { x: 181, y: 13, width: 12, height: 12, ...outline, fill: "url(#masked)" }),
+            svg("text", { x: 198, y: 23, "font-size": 11 }, "Masked"),
           ]
         : [],
     ),
@@ -78,7 +81,8 @@ function figure(view) {
   const moved = (part, x, y) => svg("g", { transform: `translate(${x} ${y})` }, [...part.children]);
   return svg(
     "svg",
-    { width, height, viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": view.title, ...FONT },
+    { width, height, viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": view.title, ...FONT, color: "#000" },
+    svg("path", { d: `M0 0H${width}V${height}H0`, fill: "#fff" }),
     [moved(columns, left, 0), moved(rows, 0, top), moved(cells, left, top), moved(legend, left, top + down)],
     caption.map((line, at) => svg("text", { x: 4, y: foot + 16 + 17 * at }, line)),
   );

@@ -12,13 +12,10 @@ function current() {
   const [own, head] = [data.stacks[attention.stack], +chosen("heads")];
   const { mask, bias } = attention.cross ? {} : own.settings[attention.setting];
   const other = attention.cross ? data.stacks.encoder : own;
-  const writing = (token, at) => [token, own.words[at + 1] ?? data.ending].map(wordOf).map(isolated).join(" → ");
+  const followed = attention.cross ? [...own.words.slice(1), data.ending] : own.words; // Cross-attention serves the word that is written.
+  const writing = (token, at) => [token, followed[at]].map(wordOf).map(isolated).join(" → ");
   return {
-    attention,
-    own,
-    other,
-    head,
-    bias,
+    ...{ attention, own, other, head, bias, followed },
     title: `${capital(attention.stack)}, layer ${attention.layer}, ${attention.cross ? "cross" : "self"}-attention, head ${head}`,
     rows: own.words.map(attention.cross ? writing : wordOf),
     columns: other.words.map(wordOf),
@@ -28,8 +25,7 @@ function current() {
 }
 
 // The chosen cell lies in the chosen word's row. Until the reader picks a column, it is the row's largest weight.
-let pickedColumn;
-const chosenCell = ({ weights }, row = +chosen("words")) => [row, pickedColumn ?? argmax(weights[row])];
+const chosenCell = ({ weights }, row = +chosen("words")) => [row, $("column").value in weights[row] ? +$("column").value : argmax(weights[row])];
 
 // The blocks of a pattern may differ in their number of heads.
 function showHeadChoice() {
@@ -41,10 +37,10 @@ function showHeadChoice() {
 let shown = {};
 function showAttention() {
   showHeadChoice();
-  const { attention, own, other, head, allowed } = current();
-  if (own !== shown.own) chips("words", own.words, usualWord(own));
+  const { attention, own, other, head, allowed, followed } = current();
   const otherWords = own !== shown.own || other !== shown.other;
-  if (otherWords) pickedColumn = undefined;
+  if (otherWords) chips("words", followed, own === shown.own ? +chosen("words") : usualWord(own));
+  if (otherWords) $("column").value = "";
   shown = { own, other };
   $("own")?.toggleAttribute("hidden", !attention.own);
   $("own-name")?.replaceChildren(attention.own ?? "");
@@ -52,12 +48,13 @@ function showAttention() {
   put("glance", unpack(attention.weights).map((each, at) => radio("glance", at, at === head, [thumbnail(each, allowed), `Head ${at}`])));
   showHead();
   if (otherWords) revealChosen();
+  if (otherWords && allowed[0].includes(false)) $("cells").scrollLeft = 0; // Further right, the first rows are all masked.
 }
 
 function showHead() {
   const view = current();
   choose("glance", view.head);
-  const hint = view.attention.cross ? "Rows show: token read → token written." : "Follow a word:";
+  const hint = view.attention.cross ? "Follow a word as it is written:" : "Follow a word:";
   put("choice", h("b", {}, view.title), ". ", h("span", { class: "quiet" }, hint));
   showMap(view);
   showWord(view);
@@ -75,7 +72,7 @@ function showWord(view = current()) {
   put("lines", lines(view, at));
   showSteps({
     at,
-    token: own.words[at],
+    token: attention.cross ? `${wordOf(own.words[at])} → ${wordOf(view.followed[at])}` : own.words[at],
     x: unpack(attention.input, at),
     query: unpack(attention.queries, head, at),
     tokens: other.words,
@@ -101,7 +98,7 @@ function revealChosen() {
 
 function pickCell(row, column) {
   choose("words", row);
-  pickedColumn = column;
+  $("column").value = column ?? "";
   showWord();
   revealChosen();
 }
@@ -113,7 +110,7 @@ const redraw = {
     choose("heads", chosen("glance"));
     showHead();
   },
-  words: () => pickCell(chosen("words"), undefined),
+  words: () => pickCell(chosen("words")),
   first: followTwin,
   second: showContexts,
   places: showPredictions,
@@ -121,7 +118,7 @@ const redraw = {
 document.addEventListener("change", ({ target }) => (redraw[target.name] ?? showWord)());
 document.addEventListener("click", ({ target }) => {
   const [row, column] = ["row", "column"].map((name) => target.closest(`[data-${name}]`)?.dataset[name]);
-  if (row ?? column) pickCell(row ?? chosen("words"), column && +column);
+  if (row ?? column) pickCell(row ?? chosen("words"), column);
 });
 $("map").addEventListener("keydown", (event) => {
   const view = current();

@@ -2,20 +2,20 @@
 
 const LIMIT = 1e6; // Far above it, products grow too long to print, and then overflow.
 
+// A decimal comma counts as a point, unless it may set off thousands, as in 1,500.
+const numberIn = (text) => (/^\W?[1-9]\d{0,2},\d{3}$/.test(text) ? NaN : Number(text.replace("−", "-").replace(",", ".") || NaN));
+
 // While a field is refused, its last usable number holds, and a message in the element `notice` says so.
 function cell(numbers, place, label, notice) {
-  const limits = { min: -LIMIT, max: LIMIT, step: "any", required: true };
-  const input = h("input", { type: "number", value: numbers[place], "aria-label": label, "aria-describedby": notice, ...limits });
+  const input = h("input", { class: "entry", name: label, value: numbers[place], "aria-label": label, "aria-describedby": notice });
   const refusal = h("p", { class: "notice" });
   const printed = (value) => value.toLocaleString("en", { maximumSignificantDigits: 15 }).replace("-", "−");
   input.addEventListener("input", () => {
-    if (input.validity.valid) {
-      numbers[place] = input.valueAsNumber;
-      refusal.remove();
-    } else {
-      refusal.textContent = `${label} must be a number from ${printed(-LIMIT)} to ${printed(LIMIT)}. Until it is, ${printed(numbers[place])} is used.`;
-      $(notice).append(refusal);
-    }
+    const typed = numberIn(input.value.trim());
+    input.ariaInvalid = String(!(Math.abs(typed) <= LIMIT));
+    if (input.ariaInvalid === "false") numbers[place] = typed;
+    refusal.textContent = `${label} must be a number from ${printed(-LIMIT)} to ${printed(LIMIT)}${input.value.includes(",") ? ", with no comma for thousands" : ""}. Until it is, ${printed(numbers[place])} is used.`;
+    input.ariaInvalid === "false" ? refusal.remove() : $(notice).append(refusal);
   });
   return input;
 }

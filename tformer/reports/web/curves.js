@@ -1,8 +1,8 @@
 // Learning curves: any logged metric against steps, tokens, FLOPs or time.
 
 const AXES = { step: "steps", tokens: "tokens", flops: "FLOPs", seconds: "seconds" };
-const MOST_IN_COLOUR = 20; // With more rows than that, the best ten and the baseline stand out.
-const GREY_POINTS = 8000; // The others are drawn more coarsely, or a click would be slow.
+const GREY_POINTS = 8000; // Rows that are not in colour are drawn more coarsely, or a click would be slow.
+const MOST_LANES = 12;
 const BLOWING_UP = /loss|perplexity|bits|error|(gradient|update|parameter)_norm|activation_rms|largest_score/;
 const allRuns = report.rows.flatMap((row) => row.runs);
 const loggedMetrics = unique(
@@ -29,12 +29,6 @@ const shownCurves = (metric, axis) =>
     row.runs.map((run) => curveOf(run, metric, axis)).filter(Boolean).map((curve) => ({ row, ...curve })),
   );
 
-function rowsInColour() {
-  const [chosen, shown] = [chosenRows(), shownRows()];
-  if (chosen.length) return chosen;
-  return shown.length <= MOST_IN_COLOUR ? shown : shown.filter((row, at) => at < 10 || row.isBaseline);
-}
-
 // A loss or a norm may blow up. Then the axis fits the runs that ended well, short of their spikes.
 // Each group was scored on its own text, so each has its own healthy runs.
 function fittingAxis(curves, metric, isLog) {
@@ -42,10 +36,12 @@ function fittingAxis(curves, metric, isLog) {
   const ranges = [...Map.groupBy(curves, ({ row }) => row.group).values()].map((group) => {
     const ended = group.filter(({ run }) => run.state !== "failed");
     if (!ended.length && curves.some(({ run }) => run.state !== "failed")) return [Infinity, -Infinity];
-    const limit = canBlowUp ? limitOf((ended.length ? ended : group).map(({ y }) => y.at(-1))) : Infinity;
+    const ends = (some) => some.map(({ y }) => y.at(-1));
+    const kept = [least(group.map(({ y }) => y[0])), ...ends(ended.filter(({ row }) => mustShow(row)))];
+    const limit = canBlowUp ? limitOf(ends(ended.length ? ended : group), kept) : Infinity;
     const healthy = group.filter(({ y }) => y.at(-1) <= limit);
     const peaks = healthy.map(({ y }) => most(y));
-    const high = canBlowUp && median(peaks) > 0 ? Math.min(most(peaks), 3 * median(peaks)) : most(peaks);
+    const high = canBlowUp && median(peaks) > 0 ? Math.min(most(peaks), most([3 * median(peaks), ...ends(healthy)])) : most(peaks);
     return [least(healthy.map(({ y }) => least(isLog ? y.filter((x) => x > 0) : y))), high];
   });
   const [low, high] = [least(ranges.map(([low]) => low)), most(ranges.map(([, high]) => high))];
@@ -65,24 +61,28 @@ function joined(curves, stride = 1) {
 }
 
 // Where each curve leaves the top of the chart for good, and where a failed run ends.
-function marksOf(curves, high) {
-  const marks = curves.flatMap(({ run, row, x, y }) => {
-    const hasLeft = y.at(-1) > high;
-    if (!hasLeft && run.state !== "failed") return [];
-    const at = hasLeft ? y.findLastIndex((value) => value <= high) + 1 : y.length - 1;
-    const text = `${plain(cut(run.name, 70))}<br>${run.state === "failed" ? "failed" : "ends"} at ${rounded(y.at(-1))}`;
-    return [{ x: x[at], y: Math.min(y[at], high), text, colour: row.colour, symbol: hasLeft ? "triangle-up" : "x" }];
-  });
+// They lie in a strip above the chart, and those at about the same place in lanes of their own.
+function marksOf(rows, { metric, axis }, high) {
+  const marks = rows.flatMap((row) =>
+    row.runs.flatMap((run) => {
+      const { x, y } = curveOf(run, metric, axis) ?? {};
+      const about = (what) => ({ text: `${plain(cut(run.name, 70))}<br>${what}`, colour: row.colour });
+      if (run.state === "failed") return { x: curveOf(run, "train.loss", axis)?.x.at(-1) ?? 0, symbol: "x", ...about("failed") };
+      return y?.at(-1) > high ? { x: x[y.findLastIndex((value) => value <= high) + 1], symbol: "triangle-up", ...about(`ends at ${rounded(y.at(-1))}`) } : [];
+    }),
+  );
   const all = (key) => marks.map((mark) => mark[key]);
-  const marker = { color: all("colour"), symbol: all("symbol"), size: 11 };
-  return { x: all("x"), y: all("y"), text: all("text"), marker, mode: "markers", hoverinfo: "text", showlegend: false };
+  const reach = 0.03 * most(shownCurves("train.loss", axis).map(({ x }) => x.at(-1)));
+  const y = marks.map(({ x }, at) => marks.slice(0, at).filter((other) => !(Math.abs(other.x - x) > reach)).length % MOST_LANES);
+  const marker = { color: all("colour"), symbol: all("symbol"), size: 10 };
+  return { x: all("x"), y, yaxis: "y2", text: all("text"), marker, mode: "markers", hoverinfo: "text", showlegend: false };
 }
 
 function describeCurves({ metric, axis, logX, logY }, width) {
-  const inColour = new Set(rowsInColour());
-  const curves = shownCurves(metric, axis);
-  const [front, back] = [true, false].map((wanted) => curves.filter(({ row }) => inColour.has(row) === wanted));
+  const [inColour, curves] = [rowsInColour(), shownCurves(metric, axis)];
+  const [front, back] = [true, false].map((wanted) => curves.filter(({ row }) => inColour.includes(row) === wanted));
   const { high, low, ...yaxis } = fittingAxis(chosenRows().length ? front : curves, metric, logY);
+  const { labelOf, legendTitle } = legendFor(inColour, report.fields, width);
   const traces = [];
   if (back.length) {
     const stride = Math.ceil(back.reduce((sum, { x }) => sum + x.length, 0) / GREY_POINTS);
@@ -90,13 +90,16 @@ function describeCurves({ metric, axis, logX, logY }, width) {
   }
   for (const row of inColour) {
     const own = front.filter((curve) => curve.row === row);
-    const left = own.some(({ y }) => y.at(-1) > high) ? " ▲" : "";
-    const name = plain(cut(row.label, Math.floor(width / 18) * 2)) + (row.isBaseline ? " (baseline)" : "") + left;
+    const name = labelOf(row) + (row.isBaseline ? " (baseline)" : "") + (own.some(({ y }) => y.at(-1) > high) ? " ▲" : "");
     if (own.length) traces.push({ ...joined(own), name, line: { color: row.colour, dash: row.dash, width: 1.8 } });
   }
-  traces.push(marksOf(chosenRows().length ? front : curves, high));
+  const marks = marksOf(chosenRows().length ? inColour : shownRows(), { metric, axis }, high);
+  const lanes = most([0, ...marks.y.map((lane) => lane + 1)]);
+  const [height, below] = [260 + 13 * lanes, 260 / (260 + 13 * lanes)];
   const xaxis = { title: { text: AXES[axis] }, ...(logX ? logTicks(curves.flatMap(({ x }) => [x[0], x.at(-1)])) : { type: "linear" }) };
-  return { name: metric, traces, layout: { xaxis, yaxis: { ...yaxis, title: { text: spaced(metric) } } } };
+  const strip = lanes ? { yaxis2: { domain: [below, 1], range: [-0.5, lanes - 0.5], visible: false, fixedrange: true } } : {};
+  const layout = { height, legendTitle, xaxis, yaxis: { ...yaxis, title: { text: spaced(metric) }, domain: [0, below] }, ...strip };
+  return { name: metric, traces: [...traces, ...(lanes ? [marks] : [])], layout };
 }
 
 const usualMetrics = [report.metric, report.metric.replace(".", ".sample_"), "valid.loss"];

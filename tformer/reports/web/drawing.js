@@ -4,6 +4,9 @@ const COLOURS = ["#1f77d4", "#e8710a", "#119c5b", "#d6336c", "#8e5bd9", "#b8960c
 const DASHES = ["solid", "dash", "dot"];
 const darkScheme = matchMedia("(prefers-color-scheme: dark)");
 const figures = [];
+const PAPER_WIDTH = 420; // A saved chart of this width has letters of 7 points in one of a paper's two columns.
+let isForPaper = false;
+const inkAndPaper = () => (darkScheme.matches && !isForPaper ? ["#e8e8e8", "#121212"] : ["#202020", "#ffffff"]);
 
 report.rows.forEach((row, index) => (row.index = index));
 
@@ -21,13 +24,12 @@ const median = (values) => values.toSorted((a, b) => a - b)[Math.floor((values.l
 const inOrder = (a, b) =>
   typeof a === "number" && typeof b === "number" ? a - b : String(a).localeCompare(String(b), "en", { numeric: true });
 
-// Of values of which lower is better, those above this are so far off that they would flatten the rest.
+// Of values of which lower is better, those above this have blown up. None of `kept` has.
 // The median stands for the healthy ones, unless that blew up too.
-function limitOf(values) {
-  const sorted = values.toSorted((a, b) => a - b);
-  const usual = Math.min(median(sorted), sorted[0] + 4 * Math.abs(sorted[0]) || Infinity);
-  const typical = sorted.findLast((x) => x <= usual);
-  return typical + Math.max(10 * (typical - sorted[0]), 0.5 * Math.abs(typical)) || Infinity;
+function limitOf(values, kept = []) {
+  const best = least(values);
+  const typical = most(values.filter((x) => x <= Math.min(median(values), best + 4 * Math.abs(best) || Infinity)));
+  return most([typical + Math.max(10 * (typical - best), 3 * Math.abs(typical)) || Infinity, ...kept]);
 }
 
 // An axis from low to high with a little air. Plotly takes a logarithmic one's range as exponents.
@@ -68,59 +70,58 @@ function control(label, options, value) {
   return { input, label: element("label", {}, ...(options ? [label, input] : [input, label])) };
 }
 
-// Adds a chart to a section. `describe(values, width)` gives its {name, traces, layout} from its controls.
+// Adds a chart to a section. `describe(values, width)` gives its {name, traces, layout} from its controls, or nothing.
 function addFigure(section, controls, describe, { followsChoice = false } = {}) {
-  const chart = element("div", { className: "chart" });
-  const save = (format) =>
-    element("button", {
-      type: "button",
-      textContent: `Save as ${format.toUpperCase()}`,
-      onclick: () => {
-        const size = { width: chart.clientWidth, height: chart.clientHeight, scale: format === "png" ? 2 : 1 };
-        Plotly.downloadImage(chart, { format, filename: figure.ariaLabel.replace(/[^\w.-]+/g, "_"), ...size });
-      },
-    });
-  const inputs = Object.entries(controls);
-  const bar = element("div", { className: "controls" }, ...inputs.map(([, x]) => x.label), save("svg"), save("png"));
+  const [chart, inputs] = [element("div", { className: "chart" }), Object.entries(controls)];
+  function described(width, forPaper) {
+    isForPaper = forPaper;
+    const values = inputs.map(([key, { input }]) => [key, input.type === "checkbox" ? input.checked : input.value]);
+    const { name = figure.ariaLabel, traces = [], layout = {} } = describe(Object.fromEntries(values), width) ?? {};
+    figure.ariaLabel = name;
+    return { data: traces, layout: withTheme(layout, width, traces), config: { displayModeBar: false } };
+  }
+  function save(format) {
+    const { data, layout } = described(PAPER_WIDTH, true);
+    const size = { width: layout.width, height: layout.height, scale: format === "png" ? 3 : 1 };
+    Plotly.downloadImage({ data, layout }, { format, filename: figure.ariaLabel.replace(/[^\w.-]+/g, "_"), ...size });
+  }
+  const button = (format) => element("button", { textContent: `Save as ${format.toUpperCase()}`, onclick: () => save(format) });
+  const draw = () => Plotly.react(chart, described(chart.clientWidth, false));
+  const bar = element("div", { className: "controls", onchange: draw }, ...inputs.map(([, x]) => x.label), button("svg"), button("png"));
   const figure = element("figure", {}, bar, chart);
   document.querySelector(`#${section} .charts`).append(figure);
   document.getElementById(section).hidden = false;
-
-  function draw() {
-    const values = inputs.map(([key, { input }]) => [key, input.type === "checkbox" ? input.checked : input.value]);
-    const { name, traces, layout } = describe(Object.fromEntries(values), chart.clientWidth);
-    figure.ariaLabel = name;
-    const legend = traces.filter((trace) => trace.name && trace.showlegend !== false);
-    const longest = most(legend.map((trace) => trace.name.replace(/&#\d+;/g, "x").length));
-    const perLine = Math.max(1, Math.floor((chart.clientWidth - 70) / (60 + 7 * longest)));
-    const themed = withTheme(layout, chart.clientWidth, Math.ceil(legend.length / perLine));
-    Plotly.react(chart, traces, { ...themed, showlegend: legend.length > 0 }, { displayModeBar: false });
-  }
-  bar.onchange = draw;
   figures.push({ draw, followsChoice });
 }
 
 // The legend lies below the plot and is part of the chart, so that a saved one has it.
-function withTheme(layout, width, legendLines) {
-  const [ink, paper] = darkScheme.matches ? ["#e8e8e8", "#121212"] : ["#202020", "#ffffff"];
-  const axis = { gridcolor: "#8883", linecolor: "#888", zeroline: false, automargin: true, exponentformat: "SI" };
-  axis.ticklabeloverflow = "allow"; // Or a long label at the edge would be left out.
-  const plotHeight = layout.height ?? 260;
+function withTheme({ legendTitle, ...layout }, width, traces) {
+  const [ink, paper] = inkAndPaper();
+  const named = traces.filter((trace) => trace.name && trace.showlegend !== false);
+  const longest = most(named.map((trace) => trace.name.replace(/&#\d+;/g, "x").length));
+  const lines = Math.ceil(named.length / Math.max(1, Math.floor((width - 70) / (60 + 7 * longest))));
+  const below = 60 + (lines && 15 + 19 * (lines + Boolean(legendTitle)));
+  const axis = { gridcolor: "#8883", linecolor: "#888", zeroline: false, automargin: true, ticklabeloverflow: "allow" };
   return {
-    ...layout,
-    width,
-    height: plotHeight + 70 + 19 * legendLines + (legendLines ? 15 : 0),
-    margin: { l: 60, r: 15, t: 10, b: 60 + 19 * legendLines + (legendLines ? 15 : 0), ...layout.margin },
-    paper_bgcolor: paper,
-    plot_bgcolor: paper,
-    font: { color: ink, family: "system-ui, sans-serif", size: 12 },
-    xaxis: { ...axis, ...layout.xaxis },
-    yaxis: { ...axis, ...layout.yaxis },
-    legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", x: 0, maxheight: 1, tracegroupgap: 0 },
-    hovermode: "closest",
-    hoverlabel: { bgcolor: paper, font: { color: ink } },
+    ...{ ...layout, width, height: (layout.height ?? 260) + 10 + below, margin: { l: 60, r: 15, t: 10, b: below, ...layout.margin } },
+    ...{ paper_bgcolor: paper, plot_bgcolor: paper, font: { color: ink, family: "Helvetica, Arial, sans-serif", size: 13 } },
+    xaxis: { ...axis, exponentformat: "SI", ...layout.xaxis },
+    yaxis: { ...axis, exponentformat: "power", ...layout.yaxis },
+    showlegend: lines > 0,
+    legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", x: 0, maxheight: 1, title: { text: legendTitle, side: "top" } },
+    ...{ hovermode: "closest", hoverlabel: { bgcolor: paper, font: { color: ink } } },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // A finger must still scroll the page.
   };
+}
+
+// Names rows by the fields in which they differ. Where that takes too much room, the fields' names go in a title.
+function legendFor(rows, fields, width) {
+  const differing = fields.filter(({ name }) => unique(rows.map((row) => row.texts[name])).length > 1);
+  const ways = [true, false].map((isNamed) => (row) => differing.map(({ name, short }) => `${isNamed ? `${short}=` : ""}${row.texts[name]}`).join(", "));
+  const room = Math.floor(width / 18) * 2;
+  const way = differing.length ? ways.find((label) => rows.every((row) => label(row).length <= room)) : undefined;
+  const legendTitle = way === ways[1] ? plain(cut(differing.map(({ short }) => short).join(", "), room + 8)) : undefined;
+  return { legendTitle, labelOf: (row) => plain(way?.(row) ?? cut(row.label, room)) };
 }
 
 function drawAll() {

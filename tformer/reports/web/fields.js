@@ -19,7 +19,7 @@ function scoredRows() {
 // The best and the worst mean that a scale should show, and a row's mean kept within them.
 function meanScale(rows) {
   const costs = rows.filter((row) => !row.hasFailed).map((row) => sign * row.mean);
-  const limit = limitOf(costs);
+  const limit = limitOf(costs, rows.filter((row) => mustShow(row) && !row.hasFailed).map((row) => sign * row.mean));
   const [best, worst] = [sign * least(costs), sign * most(costs.filter((cost) => cost <= limit))];
   const isOff = (row) => row.hasFailed || sign * row.mean > limit;
   return { best, worst, isOff, within: (row) => (isOff(row) ? worst : row.mean) };
@@ -41,8 +41,7 @@ function fieldScale(rows, field) {
 
 const tickText = (value, room = 18) => plain(typeof value === "number" ? rounded(value) : cut(value, room));
 
-function describeEffect({ field }) {
-  const rows = scoredRows();
+function describeEffect(rows, { field }, width) {
   const { values, isNumber, place, ticks } = fieldScale(rows, field);
   const { best, worst, isOff } = meanScale(rows);
   const edge = worst + (rows.some(isOff) ? 0.15 * (worst - best || sign * Math.abs(worst)) : 0);
@@ -63,14 +62,14 @@ function describeEffect({ field }) {
     },
   });
   const others = report.fields.filter(({ name }) => name !== field);
-  const labelOf = (row) => others.map(({ name, short }) => `${short}=${row.values[name]}`).join(", ");
-  const onScale = Map.groupBy(rows.filter((row) => !isOff(row)), labelOf);
+  const onScale = Map.groupBy(rows.filter((row) => !isOff(row)), (row) => JSON.stringify(others.map(({ name }) => row.values[name])));
   const isGrid = onScale.size < 0.8 * rows.length; // In a random search, rows are alike only by chance.
-  const series = [...onScale].filter(([, members]) => isGrid && members.length > 1).slice(0, 6);
-  const rest = rows.filter((row) => !series.some(([, members]) => members.includes(row)));
-  const traces = series.map(([label, members], at) => {
+  const series = [...onScale.values()].filter((members) => isGrid && members.length > 1).slice(0, 6);
+  const rest = rows.filter((row) => !series.some((members) => members.includes(row)));
+  const { labelOf, legendTitle } = legendFor(series.flat(), others, width);
+  const traces = series.map((members, at) => {
     const ordered = members.toSorted((a, b) => inOrder(a.values[field], b.values[field]));
-    return trace(ordered, plain(cut(label, 44)), COLOURS[at], "lines+markers");
+    return trace(ordered, series.length > 1 ? labelOf(members[0]) : "", COLOURS[at], "lines+markers");
   });
   if (rest.length) traces.unshift(trace(rest, "", series.length ? "#888" : COLOURS[0], "markers"));
   const ends = rows.flatMap((row) => (isOff(row) ? [edge] : [row.mean - row.error, row.mean + row.error]));
@@ -81,8 +80,8 @@ function describeEffect({ field }) {
   }));
   const xaxis = { title: { text: plain(cut(field, 50)) }, tickvals: ticks.map(place), ticktext: ticks.map((x) => tickText(x)) };
   if (!isNumber) xaxis.range = [-0.5, values.length - 0.5];
-  const yaxis = { title: { text: spaced(report.metric) }, ...(rows.length && axisOver(least(ends), most(ends), isLog)) };
-  return { name: field, traces, layout: { xaxis, yaxis, annotations } };
+  const yaxis = { title: { text: spaced(report.metric) }, ...axisOver(least(ends), most(ends), isLog) };
+  return { name: field, traces, layout: { xaxis, yaxis, annotations, legendTitle } };
 }
 
 // The cells along one side of the heat map, and the cell of a row.
@@ -97,8 +96,7 @@ function cellsOf(rows, field) {
   return { labels, axis, of: (row) => Math.floor(values.indexOf(row.values[field]) / size) };
 }
 
-function describeHeatMap({ across, up }) {
-  const rows = scoredRows();
+function describeHeatMap(rows, { across, up }) {
   const [x, y] = [cellsOf(rows, across), cellsOf(rows, up)];
   const { best, worst, isOff, within } = meanScale(rows);
   const cells = y.labels.map(() => x.labels.map(() => null));
@@ -117,8 +115,7 @@ function describeHeatMap({ across, up }) {
 }
 
 // Drawn as lines, because Plotly's own kind needs WebGL and is saved as a picture.
-function describeCoordinates(_, width) {
-  const rows = scoredRows();
+function describeCoordinates(rows, _, width) {
   const { best, worst, within } = meanScale(rows);
   const fields = report.fields.slice(0, Math.min(MOST_COORDINATES, Math.floor(width / 90) - 1));
   const axes = fields.map(({ name }) => {
@@ -127,7 +124,7 @@ function describeCoordinates(_, width) {
     return { title: shortName(name), of: (row) => height(row.values[name]), ticks: ticks.map((x) => [height(x), tickText(x, 10)]) };
   });
   const [low, high] = [Math.min(best, worst), Math.max(best, worst)];
-  const ticks = rows.length ? [0, 0.5, 1].map((share) => [share, rounded(low + share * (high - low))]) : [];
+  const ticks = [0, 0.5, 1].map((share) => [share, rounded(low + share * (high - low))]);
   axes.push({ title: spaced(report.metric), of: (row) => (within(row) - low) / (high - low || 1), ticks });
   const size = Math.ceil(rows.length / SHADES.length);
   const traces = SHADES.map((colour, at) => [colour, rows.slice(at * size, (at + 1) * size)])
@@ -140,7 +137,7 @@ function describeCoordinates(_, width) {
       ...{ mode: "lines", hoverinfo: "text", line: { color: colour, width: 1.3 }, opacity: rows.length > 60 ? 0.5 : 0.9 },
     }))
     .reverse(); // The best are drawn last.
-  const bgcolor = darkScheme.matches ? "#121212cc" : "#ffffffcc";
+  const bgcolor = `${inkAndPaper()[1]}cc`;
   const annotations = axes.flatMap((axis, x) => axis.ticks.map(([y, text]) => ({ x, y, text, bgcolor, showarrow: false })));
   const xaxis = { tickvals: [...axes.keys()], ticktext: axes.map((axis) => axis.title), range: [-0.4, axes.length - 0.6], gridcolor: "#888" };
   const layout = { xaxis, yaxis: { visible: false, range: [-0.06, 1.06] }, annotations, margin: { l: 10 } };
@@ -148,12 +145,10 @@ function describeCoordinates(_, width) {
 }
 
 if (scoredRows().length > 1 && report.fields.length) {
-  const options = report.fields.map(({ name, share }) => [
-    name,
-    share === null ? name : `${name} (${Math.round(100 * share)}%)`,
-  ]);
+  const options = report.fields.map(({ name, share }) => [name, share === null ? name : `${name} (${Math.round(100 * share)}%)`]);
+  const ofScored = (describe) => (...given) => (scoredRows().length ? describe(scoredRows(), ...given) : undefined);
   for (const { name } of report.fields.slice(0, 2)) {
-    addFigure("fields", { field: control("Field", options, name) }, describeEffect);
+    addFigure("fields", { field: control("Field", options, name) }, ofScored(describeEffect), { followsChoice: true });
   }
   if (report.fields.length > 1) {
     // The second is the first that varies on its own: a field that follows the other fills only a diagonal.
@@ -161,7 +156,7 @@ if (scoredRows().length > 1 && report.fields.length) {
     const count = (...fields) => unique(report.rows.map((row) => fields.map(({ name }) => row.values[name]).join())).length;
     const second = others.find((field) => count(first, field) > Math.max(count(first), count(field))) ?? others[0];
     const controls = { across: control("Across", options, first.name), up: control("Up", options, second.name) };
-    addFigure("fields", controls, describeHeatMap);
+    addFigure("fields", controls, ofScored(describeHeatMap));
   }
-  if (report.fields.length > 2) addFigure("fields", {}, describeCoordinates);
+  if (report.fields.length > 2) addFigure("fields", {}, ofScored(describeCoordinates));
 }

@@ -7,7 +7,7 @@ const layersOf = (run, quantity) => Object.keys(run.logs.train ?? {}).filter((na
 function describeLayers({ quantity }) {
   const runs = [...chosenRows(), ...shownRows()].flatMap((row) => row.runs);
   const run = runs.find((run) => layersOf(run, quantity).length);
-  if (!run) return { name: quantity, traces: [], layout: {} };
+  if (!run) return;
   const [names, log] = [layersOf(run, quantity), run.logs.train];
   const isLog = /norm|rms/.test(quantity);
   const z = names.map((name) => log[name].map((x) => (!isLog || x === null ? x : x > 0 ? Math.log10(x) : null)));

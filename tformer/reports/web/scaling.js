@@ -43,7 +43,7 @@ function bestSizes(x, y) {
   const text = (budget) => `${large(budget.parameters)} parameters at ${large(budget.flops)} FLOPs`;
   return [false, true].flatMap((isAtEdge) => {
     const some = budgets.filter((budget) => Boolean(budget.edge) === isAtEdge);
-    const marker = { symbol: isAtEdge ? "star-open" : "star", size: 12, color: darkScheme.matches ? "#eee" : "#222" };
+    const marker = { symbol: isAtEdge ? "star-open" : "star", size: 12, color: inkAndPaper()[0] };
     const name = isAtEdge ? "best, at the edge" : "best size";
     return some.length ? [dots(some, x, y, { name, marker, text: some.map(text) })] : [];
   });
