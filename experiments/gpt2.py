@@ -12,6 +12,7 @@ the width, the batch and the tokens with the layers. The reference is llm.c's va
 import dataclasses
 
 from tformer import (
+    ConfigError,
     DataConfig,
     DecodeConfig,
     Experiment,
@@ -28,6 +29,10 @@ LENGTH = 1024
 @dataclasses.dataclass(frozen=True)
 class Options:
     depth: int = 12
+
+    def __post_init__(self) -> None:
+        if self.depth < 1:
+            raise ConfigError(f"options.depth must be at least 1, not {self.depth}")
 
 
 def sizes(options: Options) -> dict:

@@ -117,3 +117,15 @@ def test_a_mixture_and_its_diagnostics_hold_across_a_kill_and_in_a_branch_on_a_m
     eight.cli(*flags, *mesh("222"))
     for found, row in zip(rows_of(tmp_path / "branch"), rows[35:], strict=True):
         assert found | {"split": 0} == pytest.approx(row | {"split": 0}, rel=2e-3)
+
+
+def test_hundreds_of_validation_batches_do_not_wait_for_each_other_for_ever(
+    eight, corpus_dir, tmp_path
+):
+    (tmp_path / "valid.txt").write_text((corpus_dir / "train.en").read_text() * 12)
+    flags = "--experiment=shakespeare --model.d_model=16 --model.num_heads=2 --model.d_ff=16"
+    flags += " --model.decoder_layers=1 --model.feed_forward=experts --data.max_length=64"
+    flags += " --train.steps=1 --train.eval_samples=0 --train.batch_tokens=320"
+    texts = f"--data.train={corpus_dir}/train.nl", f"--data.valid={tmp_path}/valid.txt"
+    result = eight.cli(*flags.split(), *texts, f"--workdir={tmp_path}/run")
+    assert json.loads(result.out)["valid"]["loss"] > 0

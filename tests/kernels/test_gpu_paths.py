@@ -16,6 +16,8 @@ from tformer.kernels.delta_rule import gated_delta_rule
 from tformer.kernels.hardware import Hardware, assumed
 from tformer.kernels.routing import routed
 from tformer.kernels.vocabulary_loss import vocabulary_loss
+from tformer.models.decoder import for_decoding
+from tformer.models.parameters import by_path
 
 H100, T4 = Hardware("gpu", 9.0), Hardware("gpu", 7.5)
 
@@ -203,3 +205,12 @@ def test_across_documents_a_row_is_one_text_and_cudnn_gets_no_mask(gpu, corpus_d
     assert "mask" not in gpu[0] and gpu[0]["local_window_size"] == (4, 0)
     with pytest.raises(tformer.ConfigError, match="running text"):
         tformer.text_task(tiny_experiment(corpus_dir, {"data.across_documents": True}))
+
+
+def test_own_layers_and_a_router_are_read_in_float32(gpu, letters):
+    own = {"own_layers": [tformer.Layer("own", lambda *_: {}, lambda _, config, x, call: x)]}
+    assert random_model(letters, **own, mixer="own").fast_dtype is None
+    model = random_model(letters, encoder_layers=0, feed_forward="experts")
+    read = by_path(for_decoding(model.params, model.config, model.fast_dtype))
+    dtypes = {name.split("/")[-2]: x.dtype for name, x in read.items()}
+    assert (dtypes["router"], dtypes["expand"]) == (jnp.float32, jnp.bfloat16)

@@ -74,3 +74,9 @@ def planned_over_compiled_memory(name, overrides):
 def test_memory_is_within_a_fifth_of_the_compilers_analysis(eight, name, overrides, devices):
     call = eight.call if devices == 8 else operator.call
     assert 0.8 < call(planned_over_compiled_memory, name, overrides) < 1.2
+
+
+def test_a_classifiers_step_is_traced_without_its_data():
+    experiment, task = planned(tformer.load_experiment("classification"))
+    step, arguments = abstract_step(experiment, task, make_mesh(experiment.mesh))
+    assert step().eval_shape(*arguments)[1]["loss"].shape == ()

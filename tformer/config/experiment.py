@@ -18,6 +18,7 @@ from tformer.config.sections import (
     TokenizerConfig,
     TrainConfig,
 )
+from tformer.config.sources import blaming
 from tformer.errors import ConfigError
 
 SECTIONS: dict[str, Any] = {
@@ -277,7 +278,9 @@ def _derived(experiment: Experiment, overrides: Mapping[str, Any]) -> dict[str, 
     options = {name: x for name, x in overrides.items() if name.startswith("options.")}
     if not (experiment.derive and options):
         return {}
-    values = experiment.derive(with_values(experiment, options).options)
+    changed = with_values(experiment, options).options
+    with blaming("the experiment's derive"):
+        values = experiment.derive(changed)
     return {name: x for name, x in values.items() if name not in experiment.origin.overridden}
 
 

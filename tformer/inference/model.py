@@ -108,8 +108,12 @@ class Model:
 
     @property
     def fast_dtype(self) -> str | None:
-        """The dtype that it computes in, or None for that of its weights."""
-        is_fast = not (self.keeps_dtype or on_cpu()) and has_native_bfloat16()
+        """The dtype that it computes in, or None for that of its weights.
+
+        A user's own layers keep theirs, for they may never have been tried in another.
+        """
+        has_own = any(member.config.own_slots for member in self.members)
+        is_fast = not (self.keeps_dtype or has_own or on_cpu()) and has_native_bfloat16()
         return "bfloat16" if is_fast else None
 
     def within_positions(self, length: int) -> int:

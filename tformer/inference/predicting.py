@@ -19,6 +19,7 @@ from tformer.devices.kept import CachedJit
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.ensemble import Member, combined
 from tformer.inference.texts import padded_length
+from tformer.kernels.hardware import on_cpu
 from tformer.kernels.implementation import LONG, Implementation
 from tformer.kernels.mesh import ROWS, by_rows, from_host, replicated, shards
 from tformer.layers.call import Call
@@ -98,6 +99,8 @@ def at_targets(
     started = (start(rows[at : at + size]) for at in range(0, len(rows), size))
     for first in started:
         more = _OUTPUT_BYTES_AT_ONCE // sum(array.nbytes for array in first[-1])
+        if on_cpu() and jax.device_count() > 1:  # There, batches' collectives wait for each other.
+            more = 0
         *layouts, outputs = zip(first, *itertools.islice(started, more), strict=True)
         for chosen, scored, arrays in zip(*layouts, jax.device_get(outputs), strict=True):
             for row, indices in enumerate(chosen):

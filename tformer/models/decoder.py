@@ -1,6 +1,7 @@
 """Incremental decoding: the decoder reads a few tokens at a time, with a KV cache."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 
 import jax
@@ -25,6 +26,10 @@ from tformer.models.tokens import Tokens
 from tformer.models.transformer import decode, encode, parameter_dtype, run_stack
 
 _MOST_SHARING_BEAMS = 16  # Attention over a shared KV cache costs the square of their number.
+# The matrices that layers multiply in their input's dtype. A router's, for one, is not among them.
+_LARGE = re.compile(
+    "(query|key|value|output|expand|gate|contract)/kernel$|^embedding/(tokens|output)$"
+)
 
 
 def encode_memory(
@@ -133,7 +138,7 @@ def for_decoding(params: Params, config: ModelConfig, dtype: DTypeLike | None = 
     """
 
     def as_read(path: tuple, x: Array) -> Array:
-        is_matrix = jax.tree_util.keystr(path[-1:], simple=True) in ("kernel", "tokens", "output")
+        is_matrix = _LARGE.search(jax.tree_util.keystr(path, simple=True, separator="/"))
         return jnp.asarray(x, dtype if is_matrix else None)
 
     params = jax.tree.map_with_path(as_read, params)

@@ -35,7 +35,8 @@ def best_kernel(config: ModelConfig, dtype: DTypeLike, length: int) -> tuple[Imp
 
 def for_reading(config: ModelConfig, dtype: DTypeLike, length: int) -> Implementation:
     """The path on which a trained model reads that many tokens at once, with or without a cache."""
-    may_fuse = hardware().platform == "gpu" and length >= _LEAST_FUSED
+    # A user's layer may hand its attention a mask, which cuDNN would refuse.
+    may_fuse = hardware().platform == "gpu" and length >= _LEAST_FUSED and not config.own_slots
     if may_fuse and not obstacle(config, dtype, "cudnn", trains=False):
         return "cudnn"
     return "blockwise" if length >= LONG else "plain"

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
-from tformer.config.experiment import Experiment
+from tformer.config.experiment import Experiment, with_values
+from tformer.config.objectives import objective_spec
 from tformer.config.record import with_derived_fields
 from tformer.data.tokenizer import Tokenizer
 from tformer.devices.features import compute_dtype
@@ -49,6 +50,9 @@ def planned(experiment: Experiment) -> tuple[Experiment, Task | None]:
     task = task_of(experiment) if experiment.task else None
     if task and task.tokenizer:
         return with_derived_fields(experiment, task.tokenizer.vocab_size), task
+    objective = objective_spec(experiment.model, experiment.train.objective)
+    if objective.labelled and not (task or experiment.model.labels):  # Only the data can tell.
+        experiment = with_values(experiment, {"model.labels": ["no", "yes"]})
     return experiment if task else with_vocab_size(experiment), task
 
 

@@ -100,12 +100,12 @@ function withTheme({ legendTitle, ...layout }, width, traces) {
   const named = traces.filter((trace) => trace.name && trace.showlegend !== false);
   const longest = most(named.map((trace) => trace.name.replace(/&#\d+;/g, "x").length));
   const lines = Math.ceil(named.length / Math.max(1, Math.floor((width - 70) / (60 + 7 * longest))));
-  const below = 60 + (lines && 15 + 19 * (lines + Boolean(legendTitle)));
+  const below = 50 + (lines && 15 + 19 * (lines + Boolean(legendTitle)));
   const axis = { gridcolor: "#8883", linecolor: "#888", zeroline: false, automargin: true, ticklabeloverflow: "allow" };
   return {
     ...{ ...layout, width, height: (layout.height ?? 260) + 10 + below, margin: { l: 60, r: 15, t: 10, b: below, ...layout.margin } },
     ...{ paper_bgcolor: paper, plot_bgcolor: paper, font: { color: ink, family: "Helvetica, Arial, sans-serif", size: 13 } },
-    xaxis: { ...axis, exponentformat: "SI", ...layout.xaxis },
+    xaxis: { ...axis, exponentformat: "SI", ...layout.xaxis, title: { ...layout.xaxis?.title, standoff: 6 } },
     yaxis: { ...axis, exponentformat: "power", ...layout.yaxis },
     showlegend: lines > 0,
     legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", x: 0, maxheight: 1, title: { text: legendTitle, side: "top" } },

@@ -44,13 +44,14 @@ const tickText = (value, room = 18) => plain(typeof value === "number" ? rounded
 function describeEffect(rows, { field }, width) {
   const { values, isNumber, place, ticks } = fieldScale(rows, field);
   const { best, worst, isOff } = meanScale(rows);
-  const edge = worst + (rows.some(isOff) ? 0.15 * (worst - best || sign * Math.abs(worst)) : 0);
+  const lane = (row) => rows.filter((each) => isOff(each) && each.values[field] === row.values[field]).indexOf(row) % 5;
+  const edge = (row) => worst + (0.15 + 0.09 * lane(row)) * (worst - best || sign * Math.abs(worst));
   const trace = (members, name, colour, mode) => ({
     name,
     mode,
     showlegend: Boolean(name),
     x: members.map((row) => place(row.values[field])),
-    y: members.map((row) => (isOff(row) ? edge : row.mean)),
+    y: members.map((row) => (isOff(row) ? edge(row) : row.mean)),
     error_y: { array: members.map((row) => (isOff(row) ? null : row.error)), thickness: 1, width: 3, color: colour },
     text: members.map(aboutRow),
     hoverinfo: "text",
@@ -72,10 +73,10 @@ function describeEffect(rows, { field }, width) {
     return trace(ordered, series.length > 1 ? labelOf(members[0]) : "", COLOURS[at], "lines+markers");
   });
   if (rest.length) traces.unshift(trace(rest, "", series.length ? "#888" : COLOURS[0], "markers"));
-  const ends = rows.flatMap((row) => (isOff(row) ? [edge] : [row.mean - row.error, row.mean + row.error]));
+  const ends = rows.flatMap((row) => (isOff(row) ? [edge(row)] : [row.mean - row.error, row.mean + row.error]));
   const isLog = least(ends) > 0 && most(ends) > 20 * least(ends);
   const annotations = rows.filter(isOff).slice(0, 3).map((row) => ({
-    ...{ x: place(row.values[field]), y: isLog ? Math.log10(edge) : edge, text: meanText(row) },
+    ...{ x: place(row.values[field]), y: isLog ? Math.log10(edge(row)) : edge(row), text: meanText(row) },
     ...{ showarrow: false, xanchor: "right", xshift: -8 },
   }));
   const xaxis = { title: { text: plain(cut(field, 50)) }, tickvals: ticks.map(place), ticktext: ticks.map((x) => tickText(x)) };
