@@ -39,7 +39,7 @@ def test_a_faulty_kernel_disagrees_and_hides_no_other(fault, capsys):
 @pytest.mark.slow
 def test_the_real_kernels_agree_with_xlas_attention_in_cudnns_place(monkeypatch):
     real = jax.nn.dot_product_attention
-    stand_in = lambda *arrays, implementation, **how: real(*arrays, **how)  # noqa: E731
+    stand_in = lambda *arrays, implementation=None, **how: real(*arrays, **how)  # noqa: E731
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     assert all_agree(all_twins(["cudnn"]))
 

@@ -13,6 +13,7 @@ import pytest
 import tformer
 from tests.helpers import LAUNCH, ROOT, contents, rows_of, run, tiny_experiment
 from tests.sweeps import line
+from tformer.cli.shares import shares_of_machine
 from tformer.runs.folder import RunFolder, saved_steps
 from tformer.sweeps.together import VmappedStep
 from tformer.sweeps.trials import SweepFolder
@@ -365,3 +366,25 @@ def test_score_test_is_refused_where_there_is_no_test_split(corpus_dir, tmp_path
         with pytest.raises(tformer.ConfigError, match="no test text to score"):
             tformer.sweep(experiment, tmp_path, [{}], score_test=True)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_workers_share_the_trials_and_outlive_a_crash_with_one_report(tmp_path):
+    flags = "--workers=2", "--vary=options.fault=,kill", "--vary=train.seed=0,1", "--restart"
+    result = run(sweep_command(tmp_path / "sweep", *flags, "--options.pause=0.5"))
+    assert result.returncode == 0 and result.stdout.count("rank") == 1, result.stderr
+    assert "2 of 4 finished; 2 failed." in result.stdout and len([*tmp_path.iterdir()]) == 1
+    assert all(f"worker {n}: Trial " in result.stderr for n in (0, 1))
+
+
+@pytest.mark.parametrize(
+    "workers, gpus, cores",
+    [(2, ["4,5", "6,7"], [[0, 1, 2], [3, 4, 5]]), (5, [*"45674"], [[0], [1], [2], [3], [4]])],
+)
+def test_workers_get_equal_parts_of_the_gpus_and_cores(workers, gpus, cores, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {*range(7)}, raising=False)
+    shares = shares_of_machine(workers)
+    assert [dict(each.environment)["CUDA_VISIBLE_DEVICES"] for each in shares] == gpus
+    assert [each.cores for each in shares] == cores
+    assert ("XLA_PYTHON_CLIENT_PREALLOCATE" in dict(shares[0].environment)) == (workers > 4)

@@ -88,7 +88,7 @@ def _flush_stdout() -> None:
 def _dispatch(argv: list[str]) -> int:
     line = flags.CommandLine(argv, COMMANDS)
     name, command, given = line.name, COMMANDS[line.name], line.values
-    process.set_up_logging()
+    process.set_up_logging(supervisor.link().share.label if supervisor.is_child() else "")
     if given["version"]:
         show(f"tformer {__version__}")
         return 0
@@ -96,7 +96,7 @@ def _dispatch(argv: list[str]) -> int:
         keep_freed_memory()
         cluster.join(given)  # First, because an experiment's file may already compute with JAX.
     if command is sweep and not given["help"] and not supervisor.is_child():
-        return supervisor.supervise(main, argv)
+        return supervisor.supervise(main, argv, given["workers"] or 1)
     arguments = line.arguments()
     if arguments.options["help"]:
         show(_help(name, arguments))

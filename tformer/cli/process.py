@@ -41,17 +41,24 @@ def set_up_jax(arguments: Arguments) -> None:
 class _Stderr(logging.Handler):
     """Logs to whatever `sys.stderr` is at each record, because the progress bar replaces it."""
 
+    def __init__(self, label: str) -> None:
+        super().__init__()
+        self._label = label
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # Ctrl-C also ends the `tee` that the log is piped into, and the run must still save.
         with contextlib.suppress(OSError):
-            sys.stderr.write(f"{prefix}{record.getMessage()}\n")
+            sys.stderr.write(f"{self._label}{prefix}{record.getMessage()}\n")
 
 
-def set_up_logging() -> None:
-    """Sends tformer's log to stderr, and drops Orbax's, whose failures arrive as exceptions."""
+def set_up_logging(label: str = "") -> None:
+    """Sends tformer's log to stderr, and drops Orbax's, whose failures arrive as exceptions.
+
+    Each line starts with the `label`.
+    """
     logger = logging.getLogger("tformer")
-    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.handlers, logger.propagate = [_Stderr(label)], False
     logger.setLevel(logging.INFO)
     for used_by_orbax in ("absl", "asyncio"):
         logging.getLogger(used_by_orbax).setLevel(logging.CRITICAL)

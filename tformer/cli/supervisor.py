@@ -1,9 +1,9 @@
-"""Runs a sweep in a child process, so that a trial that kills its process fails alone.
+"""Runs a sweep in child processes, so that a trial that kills its process fails alone.
 
-The parent never loads JAX or the experiment, and so leaves the accelerator to the child.
+The parent never loads JAX or the experiment, and so leaves the accelerators to the children.
 """
 
-import contextlib
+import dataclasses
 import logging
 import multiprocessing
 import os
@@ -11,9 +11,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
-from typing import NamedTuple
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
 
+from tformer.cli.output import show
+from tformer.cli.shares import Share, shares_of_machine
 from tformer.training.signals import stop_signals
 
 _log = logging.getLogger(__name__)
@@ -22,12 +25,15 @@ _log = logging.getLogger(__name__)
 class Link(NamedTuple):
     """The connection between a child process and its supervisor.
 
-    Through `pipe`, the child sends the names of the trials that it is running. `crashes` has, for
-    each trial, how earlier children died while they ran it.
+    Through `pipe`, the child sends a list of the trials that it is running, or the text of its
+    report. `crashes` has, for each trial, how earlier children died while they ran it. `share` is
+    this worker's part of the machine. Only the child that `is_first` may restart or retry anything.
     """
 
     pipe: Connection
     crashes: dict[str, list[str]]
+    share: Share
+    is_first: bool
 
 
 _links: list[Link] = []
@@ -43,34 +49,64 @@ def link() -> Link:
     return _links[0]
 
 
-def supervise(main: Callable[[list[str]], int], argv: list[str]) -> int:
-    """Runs `main(argv)` in a child, anew if that dies during a trial. Returns the exit status."""
-    crashes: dict[str, list[str]] = {}
-    while True:
-        status, held = _run_child(main, argv, crashes)
-        if not held or -status in stop_signals():
-            return status if status >= 0 else 128 - status
-        _log.warning("the process died (%s); a new one goes on", cause := _cause(status))
-        for name in held:
-            crashes.setdefault(name, []).append(cause)
+@dataclasses.dataclass
+class _Child:
+    process: BaseProcess
+    share: Share
+    held: list[str] = dataclasses.field(default_factory=list)
 
 
-def _run_child(main: Callable, argv: list[str], crashes: dict) -> tuple[int, list[str]]:
-    """Runs one child, and returns its exit status and the trials that it was running last."""
-    context, held = multiprocessing.get_context("spawn"), []
-    ours, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=_serve, args=(main, argv, Link(theirs, crashes)))
-    child.start()
-    theirs.close()
-    # SIGTERM, because a terminal's Ctrl-C reaches the child too, and two would not let it save.
-    before = {each: signal.signal(each, lambda *_: child.terminate()) for each in stop_signals()}
-    with contextlib.suppress(EOFError):
-        while True:
-            held = ours.recv()
-    child.join()
+def supervise(main: Callable[[list[str]], int], argv: list[str], workers: int = 1) -> int:
+    """Runs `main(argv)` in each worker, anew if one dies during a trial. Returns the exit status.
+
+    The others start once the first has a trial, so that a mistake is reported once. The report that
+    is printed is that of the last to finish.
+    """
+    context, waiting = multiprocessing.get_context("spawn"), shares_of_machine(workers)
+    children, crashes = dict[Any, _Child](), dict[str, list[str]]()
+    statuses, report = list[int](), ""
+
+    def start(share: Share, is_first: bool = False) -> None:
+        ours, theirs = context.Pipe(duplex=False)
+        link = Link(theirs, crashes, share, is_first)
+        (process := context.Process(target=_serve, args=(main, argv, link))).start()
+        children[ours] = _Child(process, share)
+        theirs.close()
+
+    def stop(*_: object) -> None:
+        # SIGTERM, because a terminal's Ctrl-C reaches a child too, and two would not let it save.
+        waiting.clear()
+        for child in [*children.values()]:
+            child.process.terminate()
+
+    start(waiting.pop(0), is_first=True)
+    before = {each: signal.signal(each, stop) for each in stop_signals()}
+    while children:
+        pipe: Any = wait([*children])[0]
+        try:
+            message = pipe.recv()
+        except EOFError:
+            children[pipe].process.join()
+            status = (child := children.pop(pipe)).process.exitcode or 0
+            if not child.held or -status in stop_signals():
+                statuses.append(status if status >= 0 else 128 - status)
+                continue
+            _log.warning("the process died (%s); a new one goes on", cause := _cause(status))
+            for name in child.held:
+                crashes.setdefault(name, []).append(cause)
+            start(child.share)
+            continue
+        if isinstance(message, str):
+            report = message
+        else:
+            children[pipe].held = message
+            while waiting:
+                start(waiting.pop(0))
     for number, handler in before.items():
         signal.signal(number, handler)
-    return child.exitcode or 0, held
+    if report:
+        show(report)
+    return max(statuses)
 
 
 def _serve(main: Callable[[list[str]], int], argv: list[str], link: Link) -> None:
@@ -81,6 +117,7 @@ def _serve(main: Callable[[list[str]], int], argv: list[str], link: Link) -> Non
         os._exit(1)
 
     _links.append(link)
+    link.share.take()
     threading.Thread(target=end_with_parent, daemon=True).start()
     sys.exit(main(argv))
 

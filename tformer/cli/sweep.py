@@ -30,6 +30,11 @@ OPTIONS = {
         "Score the test split too, also for trials that have already finished.", False
     ),
     "retry": Option("Retry the trials that failed earlier.", False),
+    "workers": Option(
+        "Train so many trials at a time, in processes that divide this machine's GPUs and cores "
+        "among them. Unset: one process has them all.",
+        at_least=1,
+    ),
     "together": Option(
         "Train up to this many trials at once under vmap. Unset: one by one.", at_least=1
     ),
@@ -53,10 +58,12 @@ def run(arguments: Arguments) -> None:
         raise ConfigError(
             "--restart starts a whole sweep anew: leave --trial and --print_trials out"
         )
-    if options["restart"] and not link.crashes:  # After a crash, the new sweep is in the folder.
+    if options["workers"] and options["trial"] is not None:
+        raise ConfigError("--trial runs one trial, so it has no use for --workers")
+    if options["restart"] and link.is_first:
         running.move_aside(experiment, workdir, chosen, worker, options["metric"], table)
     folder = SweepFolder(experiment, workdir)
-    retry = options["retry"] and not link.crashes  # After a crash, do not retry them again.
+    retry = options["retry"] and link.is_first
     if options["print_trials"]:
         folder.select_by(options["metric"])
         running.check_trials(trials := running.listed_trials(folder, chosen), options["metric"])
@@ -68,6 +75,6 @@ def run(arguments: Arguments) -> None:
         show(json.dumps(results, indent=2))
     else:
         report, trials = running.run_sweep(folder, chosen, worker, options["metric"], retry, table)
-        show(report)
+        link.pipe.send(report.text)
         if all(trial.state() == "failed" for trial in trials):
             raise RunError("every trial failed")

@@ -37,7 +37,7 @@ def gated_delta_rule(
     """The outputs and the last state. Before a token that `resets`, the state becomes zero.
 
     A token with α = 1 and β = 0 leaves the state as it was. Products read the dtype of `value`, and
-    the state, the decays and the triangular system have that of `beta`.
+    the state and the decays have that of `beta`.
     """
     length, axis, narrow, wide = beta.shape[-1], beta.ndim - 1, value.dtype, beta.dtype
     size = min(chunk_size(), 1 << (length - 1).bit_length())
@@ -85,17 +85,15 @@ def _inverse(lower: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
 
     `triangular_solve` is no choice: on two cores, two of them at once wait for each other for ever.
     """
-    return _inverse_by_halves(lower.astype(jnp.promote_types(lower.dtype, "float32"))).astype(
-        lower.dtype
-    )
+    wide = jnp.promote_types(lower.dtype, jnp.float32)
+    return _inverse_by_halves(lower.astype(wide)).astype(lower.dtype)
 
 
 def _inverse_by_halves(lower: Array) -> Array:
     if not (half := lower.shape[-1] // 2):
         return jnp.ones_like(lower)
-    first, second = _inverse_by_halves(
-        jnp.stack([lower[..., :half, :half], lower[..., half:, half:]])
-    )
+    diagonal = jnp.stack([lower[..., :half, :half], lower[..., half:, half:]])
+    first, second = _inverse_by_halves(diagonal)
     corner = -second @ lower[..., half:, :half] @ first
     return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
 

@@ -32,9 +32,8 @@ def fused_attention(
     The arguments after `mask` describe it, as each kernel is faster with a description. It is None
     if `causal` and a causal `window` say it all.
     """
-    batch = jnp.broadcast_shapes(
-        *(x.shape[:-3] for x in (query, key)), jnp.shape(mask)[:-2] if mask is not None else ()
-    )
+    of_mask = () if mask is None else mask.shape[:-2]
+    batch = jnp.broadcast_shapes(query.shape[:-3], key.shape[:-3], of_mask)
 
     def rows(x: Array, axes: int) -> Array:
         return jnp.broadcast_to(x, batch + x.shape[-axes:]).reshape(-1, *x.shape[-axes:])

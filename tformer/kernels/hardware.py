@@ -23,9 +23,7 @@ def hardware() -> Hardware:
     if assumed.value:
         return assumed.value
     device = jax.local_devices()[0]
-    capability = str(
-        getattr(device, "compute_capability", "")
-    )  # CUDA's is as "9.0", ROCm's a name.
+    capability = str(getattr(device, "compute_capability", ""))  # ROCm's is a name, not a number.
     return Hardware(device.platform, float(capability) if capability[:1].isdecimal() else None)
 
 

@@ -47,9 +47,8 @@ def _dealt_out(x: Float[Array, "matrices m n"], spec: P, axes: tuple[str, ...]) 
     if not axes:
         return _iterated(x)
     name, devices = axes[0], jax.lax.axis_size(axes[0])
-    split = next(
-        (at + 3 - len(spec) for at, names in enumerate(spec) if name in np.ravel(names)), None
-    )
+    places = (at + 3 - len(spec) for at, names in enumerate(spec) if name in np.ravel(names))
+    split = next(places, None)  # The axis of `x` that these devices split.
     if devices == 1 or (split is not None and split < 1):  # As with experts, it has whole ones.
         return _dealt_out(x, spec, axes[1:])
     even = padded(x, devices)

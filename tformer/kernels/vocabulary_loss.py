@@ -151,9 +151,8 @@ def _of_cross_entropy_alone(
     weighted = weights[:, None] * x.astype(wide)
     loss = jnp.sum(weights * log_total[:, 0]) - jnp.sum(weighted * wanted)
     x_gradient -= weights[:, None] * wanted
-    table_gradient = table_gradient.T[: len(table)] - smoothing / len(table) * weighted.sum(
-        0, keepdims=True
-    )
+    table_gradient = table_gradient.T[: len(table)]
+    table_gradient -= smoothing / len(table) * weighted.sum(0, keepdims=True)
     table_gradient = table_gradient.at[targets].add((smoothing - 1) * weighted)
     return loss, x_gradient, table_gradient
 

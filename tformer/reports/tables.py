@@ -116,6 +116,7 @@ def for_a_paper(comparison: Comparison) -> list[Column]:
     if len(fields) > 1 and _width([*fields.values()]) > _PAPERS_WIDTH:
         fields |= {"": names} if _width([names := _names(comparison)]) <= _PAPERS_WIDTH else {}
         needed = {*comparison.best_over, GROUP}
+        # The fields that say least go first, and the runs' names last.
         said = {name: (not name, len({*x.texts}), -_width([x])) for name, x in fields.items()}
         for name in sorted((x for x in fields if x not in needed), key=said.__getitem__):
             others = (x.texts for field, x in fields.items() if field not in {name, *needed})

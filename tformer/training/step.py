@@ -16,7 +16,7 @@ from tformer.config.sections import TrainConfig
 from tformer.devices.features import compute_dtype
 from tformer.devices.kept import CachedJit
 from tformer.devices.sharding import sharded_like_params
-from tformer.kernels.hardware import on_cpu
+from tformer.kernels.hardware import hardware
 from tformer.kernels.implementation import compiler_options, full_precision
 from tformer.kernels.mesh import ROWS, by_rows, replicated, shards
 from tformer.layers.buffers import Tallies, empty_tallies, updated_buffers, with_tallies
@@ -82,11 +82,12 @@ def compile_step(
     donate = train.implementation != "plain" and not jax.config.jax_debug_nans  # type: ignore[attr-defined]
     options = compiler_options(train.implementation)
     # In float32 the whole step asks for full precision, so that users' layers get it too. Beside 16
-    # bits, an accelerator's few float32 matmuls, as in attention's gradient, may use tensor cores.
+    # bits, a GPU's few float32 matmuls, as in attention's gradient, may use tensor cores.
     if compute_dtype(train) == jnp.float32:
         update = full_precision()(train_step)
     else:
-        update = train_step if on_cpu() else full_precision("tensorfloat32")(train_step)
+        on_gpu = hardware().platform == "gpu"
+        update = full_precision("tensorfloat32")(train_step) if on_gpu else train_step
     step = functools.partial(update, loss, before_split, optimizer, train, model)
     donated = 0 if donate else ()
     return CachedJit(step, lambda *_: description, donate_argnums=donated, compiler_options=options)
