@@ -55,7 +55,7 @@ def main() -> None:
         )
         print(f"{'':<22}seconds  × launches  largest difference in a loss")
         print(f"{'8 launches':<22}{launches:>7.1f}{1:>12.2f}", flush=True)
-        for words in ([], ["--together=4"], ["--workers=2"]):
+        for words in ([], ["--together=4"]):
             workdir = root / (label := " ".join(["sweep", *words]))
             spent = seconds(workdir / "cache", "sweep", workdir, *varied, *words, values=values)
             difference = max(

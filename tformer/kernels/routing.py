@@ -3,8 +3,8 @@
 The tokens are sorted by expert into blocks of one size, with padding at the end of each expert's
 last block. There are enough blocks for any routing, so no token is dropped. Each block then gets
 its expert's weights: in a loop on a CPU, and in one batched matmul on an accelerator.
-`jax.lax.ragged_dot` would be shorter, but XLA computes it with every expert for every token, on a
-GPU as on a CPU: `benchmarks/experts.py` compares the two.
+`jax.lax.ragged_dot` would be shorter, but on a CPU it computes every expert for every token:
+`benchmarks/experts.py` compares the two.
 """
 
 import functools
