@@ -50,12 +50,12 @@ def test_each_method_is_shown_at_its_best_rate_with_a_word_on_an_edge(methods, c
 def test_columns_are_chosen_by_header_or_by_field(methods):
     report = tformer.report(methods, columns=[RATE, "Valid.Loss", "flops"])
     assert markdown(methods)[:2] == [
-        ["learning_rate", "valid loss ↓", "FLOPs"],
+        ["LR", "valid loss ↓", "FLOPs"],
         ["0.01", "1.710 ± 0.006", "6G"],
     ]
     assert "parameters" in report.rows[0] and "parameters" not in report.text.splitlines()[0]
-    with pytest.raises(tformer.ConfigError, match="'los', and the table has rank, "):
-        tformer.report(methods, columns="los")
+    with pytest.raises(tformer.ConfigError, match="'compile time', and the table has rank, "):
+        tformer.report(methods, columns="lr,compile time")
     with pytest.raises(tformer.ConfigError, match=f"fields that vary: {RATE}, optimizer.name"):
         tformer.report(methods, best_over="dropout")
 
@@ -98,3 +98,11 @@ def test_a_spike_of_one_step_is_drawn_and_noise_is_averaged():
     losses[3000] = 4
     drawn = np.array(_thinned(losses, 100, is_axis=False))
     assert drawn[20:].max() == 4 and np.sort(drawn[20:-1])[-2] < 2.13
+
+
+def test_short_names_never_stand_in_for_the_fields_of_a_grid(tmp_path):
+    axes = {"model.dropout": [0.1, 0.2], RATE: [1, 2], "train.label_smoothing": [0.0, 0.1]}
+    for at, values in enumerate(tformer.grid_sweep(axes | {"optimizer.warmup_steps": [1, 2]})):
+        write_run(tmp_path / str(at), values, 1 + at, None)
+    tformer.report(tmp_path)
+    assert markdown(tmp_path)[0][:4] == ["dropout", "LR", "warmup_steps", "label_smoothing"]

@@ -202,7 +202,7 @@ class Comparison:
         return [
             name
             for name, values in tried.items()
-            if self.rank(row) and len(values) > 1 and all(map(is_number, values))
+            if self.rank(row) and all(map(is_number, values))
             if row.values[name] in {min(values), max(values)} - {0}
         ]
 
@@ -238,9 +238,10 @@ class Comparison:
         rows = [x for x in self.rows if any(is_named(text, run.name, run.path) for run in x.runs)]
         rows = rows or [row for row in self.rows if fits(row.runs[0].values | row.values, text)]
         if len(rows) != 1:
+            kept = " of those that --best_over keeps" if self.best_over else ""
             raise ChoiceError(
-                f"--baseline={text} fits {len(rows)} rows: give a run's folder or name, such as "
-                f"{self.rows[0].runs[0].name}, or FIELD=VALUE,… of {', '.join(self.fields)}"
+                f"--baseline={text} fits {len(rows)} rows{kept}: give a run's folder or name, such "
+                f"as {self.rows[0].runs[0].name}, or FIELD=VALUE,… of {', '.join(self.fields)}"
             )
         return rows[0]
 

@@ -68,7 +68,10 @@ def remarks(comparison: Comparison, p_values: Mapping[Row, Bootstrap]) -> list[s
     if len(selections) == 1 and (select := selections.pop()) != str(comparison.asked):
         notes.append(f"Each run is scored at the step that train.select={select} chose.")
     if comparison.best_over:
-        notes.append(f"Each row is at its own best {' and '.join(comparison.best_over)}.")
+        tuned = " and ".join(comparison.best_over)
+        is_idle = all(len(rows) == 1 for rows in comparison.tried.values())
+        idle = f"No two rows differ in {tuned} alone, so --best_over has left none out."
+        notes.append(idle if is_idle else f"Each row is at its own best {tuned}.")
     ranked = [row for rows in comparison.tried.values() for row in rows if row.metrics]
     if len(ranked) > 1 and not any(name.startswith("test.") for name in comparison.other_metrics):
         notes.append(

@@ -79,7 +79,7 @@ def report(
     comparison = Comparison(found.runs, ranking, baseline, listed(best_over))
     p_values, scaling = bootstrap_p_values(comparison), scaling_of(comparison)
     rows, whole = tables.records(comparison, p_values), tables.columns(comparison, p_values)
-    chosen = tables.named(whole, listed(columns))
+    chosen = tables.named(comparison, whole, listed(columns))
     words = {
         "remarks": notes.remarks(comparison, p_values),
         "failures": notes.failures(found),

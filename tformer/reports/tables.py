@@ -25,6 +25,7 @@ STATES = ("finished", "failed", "pruned", "unfinished")
 
 _COUNT = re.compile(r"[^ ]+[./](dropped|cut|split)_\w+")  # Counts of lost text. Hidden if 0.
 _LEADING_WIDTH = 48  # Characters that may stand between the rank and the metric.
+_UNRELATED = 8  # Fields.
 _PAPERS_WIDTH = 24  # And those that leave room for the metric in one of a paper's two columns.
 
 
@@ -107,17 +108,18 @@ def columns(comparison: Comparison, p_values: Mapping[Row, Bootstrap]) -> list[C
 def for_a_paper(comparison: Comparison) -> list[Column]:
     """What varies, the metric with its error, the difference, and the metric on any test text.
 
-    Where that would be too wide, the fields that the other fields give away are left out.
+    Where that would be too wide, the fields that the other fields give away are left out. Runs
+    that differ in very many go by their names.
     """
     fields = {
         name: _of_field(comparison, name, _paper_name(comparison, name))
         for name in comparison.fields
     }
-    if len(fields) > 1 and _width([*fields.values()]) > _PAPERS_WIDTH:
-        fields |= {"": names} if _width([names := _names(comparison)]) <= _PAPERS_WIDTH else {}
-        needed = {*comparison.best_over, GROUP}
-        # The fields that say least go first, and the runs' names last.
-        said = {name: (not name, len({*x.texts}), -_width([x])) for name, x in fields.items()}
+    names, needed = _names(comparison), {*comparison.best_over, GROUP}
+    if len(fields) > _UNRELATED and not comparison.best_over and _width([names]) <= _PAPERS_WIDTH:
+        fields = {name: x for name, x in fields.items() if name == GROUP} | {"": names}
+    elif _width([*fields.values()]) > _PAPERS_WIDTH:
+        said = {name: (len({*x.texts}), -_width([x])) for name, x in fields.items()}
         for name in sorted((x for x in fields if x not in needed), key=said.__getitem__):
             others = (x.texts for field, x in fields.items() if field not in {name, *needed})
             if len({*zip(*others, strict=True)}) == len(comparison.rows):
@@ -129,20 +131,20 @@ def for_a_paper(comparison: Comparison) -> list[Column]:
     return [column for column in found if any(column.texts)]
 
 
-def named(columns: list[Column], names: Sequence[str]) -> list[Column]:
-    """The columns that `--columns` names: by their headers, or a field by its whole name."""
+def named(comparison: Comparison, columns: list[Column], names: Sequence[str]) -> list[Column]:
+    """The columns that `--columns` names: by a header of either table, or a field's whole name."""
 
     def spelt(text: str) -> str:
-        return "." + re.sub("[ _]", ".", text.lower().rstrip(" ↑↓"))
+        return re.sub("[ _]", ".", text.lower().rstrip(" ↑↓"))
 
-    def the_one(name: str) -> Column:
-        same = [x for x in columns if spelt(x.header) == spelt(name)]
-        if found := same or [x for x in columns if spelt(name).endswith(spelt(x.header))]:
-            return max(found, key=lambda column: len(column.header))
-        known = ", ".join(column.header.rstrip(" ↑↓") for column in columns)
-        raise ChoiceError(f"--columns names {name!r}, and the table has {known}")
-
-    return [*map(the_one, names)]
+    known = {spelt(column.header): column for column in columns}
+    for field in comparison.fields:
+        column = _of_field(comparison, field, _paper_name(comparison, field))
+        known |= {spelt(field): column, spelt(column.header): column}
+    for name in (name for name in names if spelt(name) not in known):
+        headers = ", ".join(column.header.rstrip(" ↑↓") for column in columns)
+        raise ChoiceError(f"--columns names {name!r}, and the table has {headers}")
+    return [known[spelt(name)] for name in names]
 
 
 def cells(columns: list[Column]) -> Cells:

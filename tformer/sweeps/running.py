@@ -123,11 +123,13 @@ def run_sweep(
     if busy:
         _log.info("Other workers hold the last %d; the last to finish reports on all", len(busy))
     with folder.in_turn():
-        try:
-            return report(str(folder.root.path), metric=metric, **table), trials
-        except ChoiceError as error:  # Neither columns nor a search's trials are known in advance.
-            _log.warning("the report is the usual one, because %s", error)
-            return report(str(folder.root.path), metric=metric), trials
+        # Neither the columns nor a search's trials were known in advance.
+        asked = {name: table[name] for name in ("best_over", "baseline", "columns") if table[name]}
+        while True:
+            try:
+                return report(str(folder.root.path), metric=metric, **asked), trials
+            except ChoiceError as error:
+                _log.warning("the report has no such %s, because %s", asked.popitem()[0], error)
 
 
 def run_one(

@@ -102,7 +102,7 @@ function testOf(term) {
   }
   function holds({ index, line }) {
     const key = report.keys[column][index];
-    if (relation[0] === "=" && [String(key), line.cells[column + 1].textContent].some((x) => x.toLowerCase() === value)) return true;
+    if (relation[0] === "=" && [String(key), ...line.cells[column + 1].textContent.split(" ± ", 1)].some((x) => x.toLowerCase() === value)) return true;
     return typeof key === "number" && RELATIONS[relation].includes(Math.sign(key - numberIn(value)));
   }
   return { passes: (row) => holds(row) === !not };
