@@ -15,8 +15,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import sacrebleu
-
 from benchmarks.turns import SPAWN, TUNED_MALLOC, Entrant, timed_rounds
 from tformer.data.lengths import Lengths
 from tformer.data.readers.files import read_lines
@@ -26,11 +24,9 @@ _BATCH, _EXTRA_TOKENS = 64, 50
 
 
 def ours(model: str, folder: str) -> Translate:
-    """tformer's contender, with the command's settings and the others' limits on lengths."""
+    """tformer's contender, with the others' limits on lengths."""
     from tformer import load
-    from tformer.devices.allocator import keep_freed_memory
 
-    keep_freed_memory()
     loaded = dataclasses.replace(load(model), lengths=Lengths(extra=_EXTRA_TOKENS))
     return lambda lines, beam: loaded.translate(lines, beam_size=beam, length_penalty=0)
 
@@ -97,6 +93,8 @@ def folder_of(model: str, spare: str) -> str:
 
 def main() -> None:
     """Prints a line for each contender."""
+    import sacrebleu
+
     builders = {"tformer": ours, "transformers": transformers, "CTranslate2": ctranslate2}
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "sources", "references"):

@@ -9,12 +9,9 @@ Texts are tokenized and cut to the context as in its `hf` back end, so the score
 """
 
 import collections
-import functools
 import json
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.instance import Instance
@@ -24,8 +21,9 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 import tformer
+from tformer.data.batches import UNSCORED, Encoded
+from tformer.inference.predicting import predict
 
-BATCH_TOKENS = 1024
 Ids = list[int]
 
 
@@ -62,20 +60,10 @@ class TformerLM(TemplateLM):
     def _loglikelihood_tokens(self, requests: list, **_: Any) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether greedy decoding would write it."""
         rows = [self._row(context, continuation) for _, context, continuation in requests]
-        by_width, found = collections.defaultdict(list), dict[int, tuple[float, bool]]()
-        for index, (source, tokens, _targets) in enumerate(rows):
-            by_width[self._width(max(len(source), len(tokens)))].append(index)
-        for width, indices in by_width.items():
-            size = max(1, BATCH_TOKENS // width)
-            for chosen in (indices[at : at + size] for at in range(0, len(indices), size)):
-                batch = np.full((3, size, width), -1)
-                for row, index in enumerate(chosen):
-                    for array, ids in zip(batch, rows[index], strict=True):
-                        array[row, : len(ids)] = ids
-                log_probs, are_greedy = score(self.model.params, self.model.config, *batch)
-                scores = zip(log_probs.tolist(), are_greedy.tolist(), strict=True)
-                found |= dict(zip(chosen, scores, strict=False))
-        return [found[index] for index in range(len(rows))]
+        return [
+            (float(each.log_probs.sum()), bool((each.best_tokens[:, 0] == each.targets).all()))
+            for each in predict(self.model, rows, count=1)
+        ]
 
     def loglikelihood_rolling(self, requests: list[Instance], **_: Any) -> list[float]:
         """The log-probability of each whole text, which is read in consecutive windows."""
@@ -107,18 +95,14 @@ class TformerLM(TemplateLM):
             found |= dict(zip(indices, texts, strict=True))
         return [found[index] for index in range(len(requests))]
 
-    def _row(self, context: Ids, continuation: Ids) -> tuple[Ids, Ids, Ids]:
-        """The source, the decoder's tokens and their targets, with -1 where none is scored."""
+    def _row(self, context: Ids, continuation: Ids) -> Encoded:
+        """What the model reads and predicts, cut to its context from the left."""
         most = self.model.context
         if self.backend == "seq2seq":
             targets = continuation[-most:]
-            return context[-most:], [self.tokens.start_id, *targets[:-1]], targets
-        targets = [-1] * len(context[1:]) + continuation
-        return [], (context + continuation)[:-1][-most:], targets[-most:]
-
-    def _width(self, length: int) -> int:
-        """Rows are padded to a power of two, because each new shape is compiled."""
-        return min(max(16, 1 << (length - 1).bit_length()), self.model.context)
+            return Encoded([self.tokens.start_id, *targets[:-1]], targets, context[-most:])
+        targets = [UNSCORED] * len(context[1:]) + continuation
+        return Encoded((context + continuation)[:-1][-most:], targets[-most:], [])
 
     def _end_of(self, prompt: str, count: int) -> str:
         ids = self.tokens.encode(prompt)
@@ -133,20 +117,6 @@ def decode_settings(
     temperature = others.pop("temperature", 1.0) * do_sample
     limits = {"stop": [*filter(None, until)], "max_new_tokens": max_gen_toks}
     return others | limits | {"beam_size": num_beams, "temperature": temperature}
-
-
-@functools.partial(jax.jit, static_argnames="config")
-def score(
-    params: dict, config: tformer.ModelConfig, source: Any, tokens: Any, targets: Any
-) -> tuple[jax.Array, jax.Array]:
-    """For each row, its targets' log-probability and whether each is the most probable token."""
-    read: dict[str, Any] = {"segment_ids": 1 * (tokens >= 0)}
-    if config.encoder_layers:
-        read |= {"source": source.clip(0), "source_segment_ids": 1 * (source >= 0)}
-    log_probs = jax.nn.log_softmax(tformer.apply_model(params, config, tokens.clip(0), **read))
-    own = jnp.take_along_axis(log_probs, targets.clip(0)[..., None], -1)[..., 0]
-    is_greedy = log_probs.argmax(-1) == targets
-    return own.sum(-1, where=targets >= 0), is_greedy.all(-1, where=targets >= 0)
 
 
 if __name__ == "__main__":

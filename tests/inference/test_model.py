@@ -8,7 +8,7 @@ import scipy.special
 import tformer
 from tests.helpers import pair
 from tformer import InputError
-from tformer.inference import predicting
+from tformer.inference import batching, predicting
 from tformer.inference.searching import Searcher
 
 LINES = [
@@ -143,7 +143,7 @@ def test_ten_examples_score_the_same_in_batches_of_four_and_of_ten(model, monkey
     pairs = [pair([5 + n] * 40, [9 + n] * (33 + n)) for n in range(10)]
 
     def in_batches_of(rows):
-        monkeypatch.setattr(predicting, "_BATCH_TOKENS", 64 * rows)
+        monkeypatch.setattr(batching, "BATCH_TOKENS", 64 * rows)
         return predicting.joined(predicting.predict(model, pairs)).log_probs
 
     in_fours, at_once = in_batches_of(4), in_batches_of(10)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from tformer.data.cache import cache_folder
 
 _FAULT = "Error (?:reading|writing) persistent compilation cache entry for '([^']*)'"
+_SETTINGS = threading.Lock()  # No thread may take another's settings for the user's.
 
 
 def use_compilation_cache() -> None:
@@ -35,19 +37,21 @@ def use_compilation_cache() -> None:
 @contextlib.contextmanager
 def compilation_cache() -> Iterator[None]:
     """`use_compilation_cache` inside a user's program, whose own settings return afterwards."""
-    before, show = jax.config.values, warnings.showwarning
-    use_compilation_cache()
-    changed = [name for name, value in jax.config.values.items() if value != before[name]]
-    if changed:
-        reset_cache()  # JAX looks for its folder only once.
+    with _SETTINGS:
+        before, show = jax.config.values, warnings.showwarning
+        use_compilation_cache()
+        changed = [name for name, value in jax.config.values.items() if value != before[name]]
+        if changed:
+            reset_cache()  # JAX looks for its folder only once.
     try:
         yield
     finally:
-        for name in changed:
-            jax.config.update(name, before[name])
-        if changed:
-            reset_cache()
-            warnings.showwarning = show
+        with _SETTINGS:
+            for name in changed:
+                jax.config.update(name, before[name])
+            if changed:
+                reset_cache()
+                warnings.showwarning = show
 
 
 def _delete_damaged_entries(folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -85,7 +85,7 @@ def _checked(texts: Iterable[str | Sequence[str]], first: int) -> list[list[str]
 
 
 def _label_head(
-    members: list[Member], vectors: list[Array], batch: Mapping[str, Array], tap: Tap
+    members: list[Member], vectors: list[Array], targets: Array, tap: Tap
 ) -> tuple[Array, ...]:
     """The `Head` that gives the label logits, averaged over the members."""
     pairs = zip(members, vectors, strict=True)

@@ -1,7 +1,7 @@
 """Text embeddings: one vector for each text, pooled from the vectors of its tokens."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -57,7 +57,7 @@ def embed(
 
 
 def _vector_head(
-    members: list[Member], vectors: list[Array], batch: Mapping[str, Array], tap: Tap
+    members: list[Member], vectors: list[Array], targets: Array, tap: Tap
 ) -> tuple[Array, ...]:
     """The `Head` that gives the first member's final hidden states."""
     return (widened(vectors[0]),)

@@ -19,7 +19,7 @@ from tformer.data.tokenizer import Tokenizer
 from tformer.errors import InputError
 from tformer.inference.constraints import constraints_of
 from tformer.inference.searching import Output, Prompts, Searcher, before_stop, has_stop, n_best
-from tformer.inference.texts import padded_length
+from tformer.inference.texts import fitted_length, padded_length
 from tformer.layers.linear import Params
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 NEW_TOKENS = 200  # The limit where nothing sets one.
 _TOKENS_IN_ONE_GO = 4096  # A far limit must not size the KV cache of a text that may end at once.
 _SMALL_BATCH = 8
+_PROMPT_STEP = 256  # Reading fewer tokens of padding takes less time than compiling another width.
 _log = logging.getLogger(__name__)
 
 # A task's own way to continue a prompt: from the parameters, its ids, a key and the settings.
@@ -161,7 +162,9 @@ def _extend_drafts(
         yield [_sampled(model, model.sampler, draft) for draft in drafts]
         return
     read = [_truncated(draft.prompt.reads + draft.new, model.context) for draft in drafts]
-    tokens = np.full((size, padded_length(max(map(len, read)) - 1) + 1), -1, np.int32)
+    width = padded_length(longest := max(map(len, read)) - 1)
+    width = min(width, fitted_length(longest, _PROMPT_STEP)) if model.is_costly else width
+    tokens = np.full((size, width + 1), -1, np.int32)
     numbers, limits, written, allowed = np.zeros((4, size), np.int32)
     key_indices = np.zeros((size, 3), np.uint32)
     for row, (draft, ids) in enumerate(zip(drafts, read, strict=True)):

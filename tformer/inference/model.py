@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from tformer.api.checks import check_parameters
@@ -35,6 +36,7 @@ from tformer.interop.pooling import Pooling
 from tformer.kernels.hardware import has_native_bfloat16, on_cpu
 from tformer.layers.linear import Params
 from tformer.layers.taps import Tap, no_tap
+from tformer.models.decoder import for_decoding
 from tformer.models.tokens import within_positions
 
 # For each objective, the method of `Model` that uses what it teaches.
@@ -44,6 +46,7 @@ _METHODS = {
     "masked_lm": "fill",
     "classification": "classify",
 }
+_COSTLY_PARAMETERS = 10**7  # From about here, padding costs a CPU more than compiling does.
 _log = logging.getLogger(__name__)
 
 
@@ -89,6 +92,7 @@ class Model:
     rules: Rules = dataclasses.field(default=Rules(), repr=False)
     pooling: Pooling = dataclasses.field(default=Pooling(), repr=False)
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    _views: dict[tuple, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "context", self.within_positions(self.context))
@@ -105,6 +109,34 @@ class Model:
     def members(self) -> list[Member]:
         """This model, and the `others` of its ensemble."""
         return [Member(self.params, self.config), *self.others]
+
+    @property
+    def running_members(self) -> list[Member]:
+        """The members with their weights as compiled code reads them fastest.
+
+        Those of a costly model are views, which take no memory, so they are kept for the next call.
+        """
+        leaves, tree = jax.tree.flatten(self.members)
+        if kept := self._views.get(key := (tree, *map(id, leaves))):
+            return kept[0]
+        members = [
+            Member(for_decoding(x.params, x.config, self.fast_dtype), x.config)
+            for x in self.members
+        ]
+        self._views.clear()
+        if self.is_costly and all(isinstance(leaf, jax.Array) for leaf in leaves):
+            self._views[key] = members, leaves  # While the leaves live, no others have their ids.
+        return members
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether to spare it padding at the price of compiling more shapes.
+
+        That pays for a large model on a CPU. Validation and taps keep to one shape.
+        """
+        is_free = self.step_settings is None and self.tap is no_tap
+        is_large = sum(x.size for x in jax.tree.leaves(self.members)) >= _COSTLY_PARAMETERS
+        return is_free and is_large and on_cpu() and jax.device_count() == 1
 
     @property
     def fast_dtype(self) -> str | None:

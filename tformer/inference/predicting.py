@@ -14,9 +14,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from tformer.data.batches import Encoded, lay_out
-from tformer.data.packing.bin_packing import pack
+from tformer.devices.compilation_cache import compilation_cache
 from tformer.devices.kept import CachedJit
 from tformer.devices.mesh import on_mesh_of_first_argument
+from tformer.inference.batching import BATCH_TOKENS, Pass, passes, widths
 from tformer.inference.ensemble import Member, combined
 from tformer.inference.texts import padded_length
 from tformer.kernels.hardware import on_cpu
@@ -32,9 +33,6 @@ from tformer.models.transformer import parameter_dtype
 if TYPE_CHECKING:
     from tformer.inference.model import Model
 
-# For each device: the tokens of a default batch, and those of any batch that get logits at once.
-_BATCH_TOKENS = 1024
-_LEAST_LENGTH = 64
 # These bound the memory for a huge set. The host waits for the devices when it reaches either.
 _EXAMPLES_AT_ONCE, _OUTPUT_BYTES_AT_ONCE = 10_000, 2**27
 
@@ -60,9 +58,9 @@ class Prediction(NamedTuple):
     best_tokens: Int[np.ndarray, "targets count"]
 
 
-# Maps the members, their final hidden states, the batch and a tap to arrays with a value for each
+# Maps the members, their final hidden states, the targets and a tap to arrays with a value for each
 # position.
-Head = Callable[[list[Member], list[Array], Mapping[str, Array], Tap], tuple[Array, ...]]
+Head = Callable[[list[Member], list[Array], Array, Tap], tuple[Array, ...]]
 
 
 def predict(model: "Model", examples: Sequence[Encoded], count: int = 0) -> list[Prediction]:
@@ -75,59 +73,48 @@ def predict(model: "Model", examples: Sequence[Encoded], count: int = 0) -> list
 def at_targets(
     model: "Model", examples: Sequence[Encoded], head: Head
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
-    """Each example's index, in any order, with what `head` gives at the positions of its targets.
+    """Each example's index, in any order, with what `head` gives at each of its targets."""
+    members = model.running_members if model.is_costly else model.members
 
-    All batches have one shape. Under a tap, each example starts a row of its own, where the tap
-    can find its positions.
-    """
-    lengths = np.array([[len(each.source), len(each.tokens)] for each in examples], int)
-    length, tap = padded_length(int(lengths.max(initial=1)), _LEAST_LENGTH), model.tap
-    # The sources have rows of their own only where an encoder reads them for a decoder.
-    widths = length if model.config.is_encoder_decoder else 0, length
-    rows = list(pack(lengths, widths)) if tap is no_tap else [[at] for at in range(len(examples))]
-    if not rows:
-        return
-    size, dtype, implementation = _batch_settings(model, len(rows), length)
-
-    def start(chosen: list[list[int]]) -> tuple[list[list[int]], np.ndarray, tuple[Array, ...]]:
-        in_rows = ([examples[index] for index in row] for row in chosen)
-        batch = lay_out(in_rows, size, widths, model.config.token_types > 1)
+    def start(each: Pass) -> tuple[Pass, np.ndarray, tuple[Array, ...]]:
+        in_rows = ([examples[index] for index in row] for row in each.rows)
+        batch = lay_out(
+            in_rows, each.size, widths(model, each.length), model.config.token_types > 1
+        )
         scored = batch["segment_ids"] * (batch["weights"] > 0)
-        return chosen, scored, _forward(model.members, batch, head, tap, dtype, implementation)
+        if each.targets:
+            batch["scored"] = np.resize(np.flatnonzero(scored), (1, each.targets))
+        how = _dtype_and_implementation(model, each.length)
+        return each, scored, _forward(members, batch, head, model.tap, *how)
 
     # JAX returns before a batch is computed, so the devices work while the next is laid out.
-    started = (start(rows[at : at + size]) for at in range(0, len(rows), size))
+    started = map(start, passes(model, examples))
     for first in started:
         more = _OUTPUT_BYTES_AT_ONCE // sum(array.nbytes for array in first[-1])
         if on_cpu() and jax.device_count() > 1:  # There, batches' collectives wait for each other.
             more = 0
         *layouts, outputs = zip(first, *itertools.islice(started, more), strict=True)
-        for chosen, scored, arrays in zip(*layouts, jax.device_get(outputs), strict=True):
-            for row, indices in enumerate(chosen):
+        for each, scored, arrays in zip(*layouts, jax.device_get(outputs), strict=True):
+            in_order, end = [x[0] if each.targets else x[scored > 0] for x in arrays], 0
+            for row, indices in enumerate(each.rows):
                 for segment, index in enumerate(indices, 1):
-                    yield index, [array[row, scored[row] == segment] for array in arrays]
+                    begin, end = end, end + int(np.count_nonzero(scored[row] == segment))
+                    yield index, [x[begin:end] for x in in_order]
 
 
-def _batch_settings(
-    model: "Model", rows: int, length: int
-) -> tuple[int, DTypeLike | None, Implementation]:
-    """The rows of a batch, its dtype or None for the weights' own, and its implementation."""
-    if (step := model.step_settings) is None:  # Two sizes serve all, so few programs are compiled.
-        size = 1 if rows == 1 else max(1, _BATCH_TOKENS // length) * jax.device_count()
+def _dtype_and_implementation(
+    model: "Model", length: int
+) -> tuple[DTypeLike | None, Implementation]:
+    """How rows of that length are computed. A dtype of None is that of the weights."""
+    if (step := model.step_settings) is None:
         dtype = model.fast_dtype
         paths = {
             for_reading(x.config, dtype or parameter_dtype(x.params), length) for x in model.members
         }
-        return size, dtype, min(paths, key="cudnn".__eq__)  # That only if all members can take it.
-    batches = math.ceil(rows / max(1, step.tokens // length))
+        return dtype, min(paths, key="cudnn".__eq__)  # That only if all members can take it.
     # The step's kernel may need memory for every pair of tokens, and was chosen for its own rows.
     is_too_long = length >= LONG and length > padded_length(step.row_length)
-    # The batches share the rows evenly, so that the last is not mostly padding.
-    return (
-        math.ceil(rows / batches),
-        step.dtype,
-        "blockwise" if is_too_long else step.implementation,
-    )
+    return step.dtype, "blockwise" if is_too_long else step.implementation
 
 
 def predict_texts(
@@ -151,6 +138,7 @@ def joined(predictions: Sequence[Prediction]) -> Prediction:
     return Prediction(*map(np.concatenate, zip(*predictions, strict=True)))
 
 
+@compilation_cache()
 @on_mesh_of_first_argument
 def _forward(
     members: list[Member],
@@ -185,7 +173,10 @@ def _outputs(
         own = parameter_dtype(member.params) if dtype is None else dtype
         return predicting_vectors(member.params, member.config, batch, call, own)
 
-    return replicated(head(members, [*map(vectors, members)], batch, tap))
+    read = [*map(vectors, members)], batch["targets"]
+    if "scored" in batch:  # The head gets those positions of all rows, as one row.
+        read = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[batch["scored"]], read)
+    return replicated(head(members, *read, tap))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,20 +186,21 @@ class _TokenHead:
     count: int
 
     def __call__(
-        self, members: list[Member], vectors: list[Array], batch: Mapping[str, Array], tap: Tap
+        self, members: list[Member], vectors: list[Array], targets: Array, tap: Tap
     ) -> tuple[Array, ...]:
         def of_part(vectors: list[Array], targets: Array) -> tuple[Array, ...]:
             pairs = zip(members, vectors, strict=True)
             logits = combined(
                 [to_logits(each.params["embedding"], each.config, x) for each, x in pairs]
             )
-            log_probs = jax.nn.log_softmax(tap("logits", logits))
-            of_targets = jnp.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
-            return targets, of_targets, *jax.lax.top_k(log_probs, min(self.count, logits.shape[-1]))
+            total = jax.nn.logsumexp(logits := tap("logits", logits), -1, keepdims=True)
+            of_targets = jnp.take_along_axis(logits, targets[..., None], axis=-1)
+            best, tokens = jax.lax.top_k(logits, min(self.count, logits.shape[-1]))
+            return targets, (of_targets - total)[..., 0], best - total, tokens
 
         if tap is not no_tap:  # A tap is shown the logits of whole rows.
-            return of_part(vectors, batch["targets"])
-        return _in_chunks(of_part, vectors, batch["targets"])
+            return of_part(vectors, targets)
+        return _in_chunks(of_part, vectors, targets)
 
 
 def _in_chunks(function: Callable, vectors: list[Array], targets: Array) -> tuple[Array, ...]:
@@ -218,7 +210,7 @@ def _in_chunks(function: Callable, vectors: list[Array], targets: Array) -> tupl
     """
     rows, length = targets.shape
     tokens = math.ceil(rows / shards(*ROWS)) * length
-    count = min(length, padded_length(math.ceil(tokens / _BATCH_TOKENS), 1))  # It divides `length`.
+    count = math.gcd(length, padded_length(math.ceil(tokens / BATCH_TOKENS), 1))
     if count == 1:
         return function(vectors, targets)
 

@@ -21,6 +21,7 @@ from tformer.decoding.drivers import Batch, Queue, run_compiled, run_on_host, st
 from tformer.decoding.greedy import Greedy
 from tformer.decoding.sampling import Sampling
 from tformer.decoding.search import Hypotheses, Rows, Search, going, start, unfinished
+from tformer.devices.compilation_cache import compilation_cache
 from tformer.devices.kept import CachedJit
 from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.ensemble import Member, combined
@@ -32,7 +33,6 @@ from tformer.models.decoder import (
     decode_step,
     encode_memory,
     for_beams,
-    for_decoding,
     reread_step,
     with_all_state,
 )
@@ -135,10 +135,7 @@ class Searcher:
     @staticmethod
     def of(model: "Model", constraints: list[Constraint], capacity: int) -> "Searcher":
         """The searcher for a model, with the kind of search that its settings ask for."""
-        members = [
-            Member(for_decoding(x.params, x.config, model.fast_dtype), x.config)
-            for x in model.members
-        ]
+        members = model.running_members
         search = _search_of(model.decode, tuple(model.tokenizer.roles.ends))
         uses_cache = all(decodes_with_cache(member.config) for member in members)
         seed, tap = model.decode.seed, model.tap
@@ -149,6 +146,7 @@ class Searcher:
         """The function by which a member reads its next tokens."""
         return decode_step if self.uses_cache else reread_step
 
+    @compilation_cache()
     @on_mesh_of_first_argument
     @_cached_jit(static_argnames="width")
     def start(
@@ -177,6 +175,7 @@ class Searcher:
         first = jnp.maximum(prompts.tokens[:, -1], 0)
         return Batch(start(self.search, first, limits, self.capacity, keys), numbers, prompts)
 
+    @compilation_cache()
     @on_mesh_of_first_argument
     @_cached_jit()
     def prefill(self, prompts: Prompts) -> list[Cache]:
@@ -194,6 +193,7 @@ class Searcher:
             caches.append(dataclasses.replace(cache, memory=None))
         return [for_beams(cache, self.search.beams, self.tap) for cache in caches]
 
+    @compilation_cache()
     @on_mesh_of_first_argument
     @_cached_jit(donate_argnums=(1, 2))
     def run(
@@ -218,6 +218,7 @@ class Searcher:
         """Yields the rows after each step. `should_stop(row, tokens)` may end a hypothesis."""
         return run_on_host(self._step, batch, self.prefill(batch.inputs), should_stop)
 
+    @compilation_cache()
     @on_mesh_of_first_argument
     @functools.partial(jax.jit, donate_argnames=("batch", "caches"))
     def _step(

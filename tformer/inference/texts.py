@@ -56,3 +56,9 @@ def encode_examples(
 def padded_length(length: int, least: int = 16) -> int:
     """`length` rounded up to a power of two, so that a handful of compilations serve any input."""
     return max(least, 1 << (length - 1).bit_length())
+
+
+def fitted_length(length: int, step: int) -> int:
+    """`length` rounded up to a multiple of `step`, and to one of four sizes in each doubling."""
+    step = max(step, padded_length(length, 1) // 8)
+    return max(1, -(-length // step)) * step

@@ -1,5 +1,7 @@
 """The product of activations and a weight matrix, in the activations' dtype."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -10,6 +12,7 @@ from tformer.kernels.implementation import Implementation, full_precision, is_tu
 from tformer.kernels.mesh import AXES, shards
 
 PRODUCT = "product"  # A tuned product's name for `jax.checkpoint`, which cannot look inside it.
+_FEW_ROWS = 64
 
 
 @full_precision()
@@ -55,6 +58,9 @@ def stored_dot(x: Float[Array, "... k"], weights: Array, transpose: bool = False
     """
 
     def dot(x: Array, weights: Array) -> Array:
+        if transpose and _has_few_rows(x, weights):  # A CPU repacks the right factor every time.
+            product = wide_dot(weights, transposed(x.reshape(-1, x.shape[-1])))
+            return _stored(product).T.reshape(*x.shape[:-1], -1)
         return wide_dot(x, weights.T if transpose else weights)
 
     return unfused(dot, x, weights) if weights.dtype == jnp.bfloat16 else dot(x, weights)
@@ -82,6 +88,12 @@ def transposed(a: Float[Array, "... m n"]) -> Float[Array, "... n m"]:
 def as_right_factor(a: Float[Array, "m n"]) -> Float[Array, "n m"]:
     """aᵀ for the right side of a product. There, in float32, folding it in costs nothing."""
     return a.T if a.dtype == jnp.float32 else transposed(a)
+
+
+def _has_few_rows(x: Array, table: Array) -> bool:
+    """Whether x Wᵀ is faster as (W xᵀ)ᵀ."""
+    is_few = isinstance(rows := math.prod(x.shape[:-1]), int) and 1 < rows <= _FEW_ROWS
+    return is_few and x.dtype == table.dtype == jnp.float32 and on_cpu() and shards(*AXES) == 1
 
 
 def _stored(a: Array) -> Array:

@@ -133,8 +133,8 @@ def for_beams(cache: Cache, beams: int, tap: Tap = no_tap) -> Cache:
 def for_decoding(params: Params, config: ModelConfig, dtype: DTypeLike | None = None) -> Params:
     """The parameters as a decoding loop reads them fastest, with the matrices in any `dtype`.
 
-    On one CPU the decoder's blocks are unstacked, as views of the same memory. There, XLA would
-    copy a block's weights out of the stack at every step.
+    On one CPU the blocks are unstacked, as views of the same memory. There, XLA would copy a
+    block's weights out of the stack whenever it applies that block.
     """
 
     def as_read(path: tuple, x: Array) -> Array:
@@ -150,8 +150,10 @@ def for_decoding(params: Params, config: ModelConfig, dtype: DTypeLike | None = 
     def views(stacked: Array) -> list[Array]:
         return jax.device_put(list(np.asarray(stacked)), whole, may_alias=True)
 
-    blocks = BlockParams.of(params["decoder"]["blocks"], config).unstack(views)
-    return params | {"decoder": params["decoder"] | {"blocks": blocks}}
+    def unstacked(stack: Params) -> Params:
+        return stack | {"blocks": BlockParams.of(stack["blocks"], config).unstack(views)}
+
+    return params | {x: unstacked(params[x]) for x in ("encoder", "decoder") if x in params}
 
 
 def _decoder_blocks(params: Params, config: ModelConfig) -> list[Params]:
