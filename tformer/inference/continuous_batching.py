@@ -56,6 +56,8 @@ def search_continuously(model: "Model", lines: list[Line], capacity: int) -> lis
     cores = (os.cpu_count() or 1) if on_one_cpu else 1
     workers = max(1, min(cores, min(at_once, len(lines)) // _LEAST_ROWS))
     size = _batch_size(len(lines) // workers, at_once // workers)
+    if model.is_costly and size >= 2 * _LEAST_ROWS and len(lines) < 2 * workers * size:
+        size //= 2  # With no line waiting, every row would run for as long as the slowest.
     searcher = Searcher.of(model, translation_constraints(model), capacity)
     width, start_id = padded_length(len(lines[0].source)), model.tokenizer.start_id
     # The longest lines go first, so that only short ones are left while a batch drains.

@@ -33,6 +33,8 @@ from tformer.models.transformer import parameter_dtype
 if TYPE_CHECKING:
     from tformer.inference.model import Model
 
+# glibc maps a buffer above 32 MB anew in each pass. Too few positions repack the table too often.
+_LOGITS_ON_CPU, _LEAST_CHUNK = 2**23, 128
 # These bound the memory for a huge set. The host waits for the devices when it reaches either.
 _EXAMPLES_AT_ONCE, _OUTPUT_BYTES_AT_ONCE = 10_000, 2**27
 
@@ -200,17 +202,21 @@ class _TokenHead:
 
         if tap is not no_tap:  # A tap is shown the logits of whole rows.
             return of_part(vectors, targets)
-        return _in_chunks(of_part, vectors, targets)
+        fitting = _LOGITS_ON_CPU // len(members[0].params["embedding"]["tokens"])
+        most = min(max(fitting, _LEAST_CHUNK), BATCH_TOKENS) if on_cpu() else BATCH_TOKENS
+        return _in_chunks(of_part, vectors, targets, most)
 
 
-def _in_chunks(function: Callable, vectors: list[Array], targets: Array) -> tuple[Array, ...]:
-    """`function(vectors, targets)` for a few positions at a time, so that few logits exist at once.
+def _in_chunks(
+    function: Callable, vectors: list[Array], targets: Array, most: int
+) -> tuple[Array, ...]:
+    """`function(vectors, targets)` for `most` positions at a time, so that few logits exist.
 
     A chunk has those positions of every row, so that the rows stay spread over the devices.
     """
     rows, length = targets.shape
     tokens = math.ceil(rows / shards(*ROWS)) * length
-    count = math.gcd(length, padded_length(math.ceil(tokens / BATCH_TOKENS), 1))
+    count = math.gcd(length, padded_length(math.ceil(tokens / most), 1))
     if count == 1:
         return function(vectors, targets)
 

@@ -89,8 +89,11 @@ def search_lines(model: "Model", lines: Sequence[Line]) -> list[list[Hypothesis]
         enlist(line, max(len(line.source), model.decode.min_new_tokens or 0) * 5 // 4)
     found = {}
     while by_capacity:
-        capacity = min(by_capacity)
-        for number, best in search_continuously(model, by_capacity.pop(capacity), capacity):
+        group = by_capacity.pop(capacity := min(by_capacity))
+        if len(group) < model.decode.lines_at_once and 2 * capacity in by_capacity:
+            by_capacity[2 * capacity] += group  # Each batch idles rows while its last lines end.
+            continue
+        for number, best in search_continuously(model, group, capacity):
             if best is None:
                 enlist(lines[number], 2 * capacity)
             else:  # An end token that was forced at the limit has cut the text, too.
