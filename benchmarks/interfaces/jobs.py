@@ -64,6 +64,9 @@ def all_jobs(captions_file: str, text_file: str, folder: Path) -> dict[str, Job]
         )
         return Job(both("generate", model, chats), ([prompt],), ("generate", *flags))
 
+    def of_block(path: str) -> Job:
+        return Job([functools.partial(ours.block_gradients, path), peers.block_gradients], (128,))
+
     beams = "--decode.beam_size=4", "--decode.length_penalty=0"
     translating = "translate", f"--checkpoint={T5}", f"--input={file(sources[:64])}", *beams
     evaluating = "evaluate", f"--checkpoint={GPT2}", f"--data.test={file([text[:12_000].strip()])}"
@@ -97,7 +100,8 @@ def all_jobs(captions_file: str, text_file: str, folder: Path) -> dict[str, Job]
             [functools.partial(lora.tformer, tuning), functools.partial(lora.peft, "float32")], ()
         ),
         "prepare a text file": Job(both("prepare", GPT2), (text_file,)),
-        "a block's gradients under jit": Job(both("block_gradients"), (128,)),
+        "block gradients under jit": of_block("plain"),
+        "block gradients under jit, tuned": of_block("tuned"),
     }
 
 

@@ -48,16 +48,22 @@ def harness(name: str) -> Any:
     return TformerLM(name)
 
 
-def block_gradients() -> Callable[[int], None]:
+def block_gradients(implementation: Any) -> Callable[[int], None]:
     """The gradients of the paper's block under a user's own `jit`, for eight rows."""
     import jax
 
     config = tformer.ModelConfig()
     params = tformer.init_block(jax.random.key(0), config)
-    gradients = jax.jit(jax.grad(lambda p, x: (tformer.block(p, config, x) ** 2).sum(), (0, 1)))
-    return lambda length: (
-        jax.block_until_ready(gradients(params, jax.numpy.ones((8, length, 512)))) and None
-    )
+
+    def loss(params: dict, x: jax.Array) -> jax.Array:
+        return (tformer.block(params, config, x, implementation=implementation) ** 2).sum()
+
+    gradients = jax.jit(jax.grad(loss, (0, 1)))
+
+    def run(length: int) -> None:
+        jax.block_until_ready(gradients(params, jax.numpy.ones((8, length, 512))))
+
+    return run
 
 
 def prepare(name: str) -> Callable[[str], None]:

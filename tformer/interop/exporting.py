@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import math
 import re
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from tformer.models.parameters import parameter_shapes
 
 _NEAREST = 4  # How many of the nearest families an error lists.
 _FAR = 100  # The distance of a change that makes another kind of model, as adding experts does.
+_log = logging.getLogger(__name__)
 
 
 class _Misfit(NamedTuple):
@@ -32,12 +34,16 @@ class _Misfit(NamedTuple):
 
 
 def choose_family(
-    config: ModelConfig, tokenizer: Tokenizer | None, model_type: str | None, preferred: str = ""
+    config: ModelConfig,
+    tokenizer: Tokenizer | None,
+    model_type: str | None,
+    preferred: str = "",
+    listed: int = _NEAREST,
 ) -> tuple[Family, ModelConfig]:
     """The family to export a model to, and the config that the model will have there.
 
     Without a `model_type`, it is the `preferred` family if that fits, or else the one that adds the
-    fewest parameters. If none fits, the error names the fields to change for the nearest ones.
+    fewest parameters. If none fits, the error names the fields to change for the `listed` nearest.
     """
     if own := sorted(set[str]().union(*config.own_slots.values())):
         raise ConfigError(f"no family of transformers can express a layer of your own: {own[0]}")
@@ -65,9 +71,19 @@ def choose_family(
     if targets:
         name = preferred if preferred in targets else min(targets, key=lambda x: _size(targets[x]))
         return suited[name], targets[name]
-    nearest = sorted(misfits, key=lambda misfit: misfit.distance)[:_NEAREST]
+    nearest = sorted(misfits, key=lambda misfit: misfit.distance)[:listed]
     fault = f"{model_type} cannot" if model_type else "no family of transformers can"
     raise ConfigError(f"{fault} express this model: {'; '.join(x.reason for x in nearest)}")
+
+
+def announce_if_unexportable(config: ModelConfig, tokenizer: Tokenizer) -> None:
+    """Logs what an export needs of a model with Canon layers, which the recipes choose unasked."""
+    if config.block != "canon" or config.own_slots:
+        return
+    try:
+        choose_family(config, tokenizer, None, listed=1)
+    except ConfigError as error:
+        _log.info("In case you mean to export it: %s", error)
 
 
 def _config_in(family: Family, config: ModelConfig) -> ModelConfig | _Misfit:

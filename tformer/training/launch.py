@@ -22,6 +22,7 @@ from tformer.devices.failures import explained_failures
 from tformer.devices.processes import by_first, in_any, is_first
 from tformer.errors import ConfigError, RunError, one_line
 from tformer.inference.model import Model
+from tformer.interop.exporting import announce_if_unexportable
 from tformer.models.costs import inactive_parameters
 from tformer.runs import checkpoints
 from tformer.runs.code import edited_files, recorded_code
@@ -281,3 +282,5 @@ def _record_launch(
         pooling=starting_pooling(experiment, recorded),
     )
     log.keep_in(run, experiment.origin.launch["command"])
+    if task.tokenizer and not (saved or job.label):
+        announce_if_unexportable(experiment.model, task.tokenizer)
