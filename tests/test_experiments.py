@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import itertools
 import math
+import re
 
 import jax
 import pytest
@@ -10,6 +11,7 @@ import tformer
 from tests.helpers import ROOT, rows_of
 from tformer.config.experiment import flatten
 from tformer.config.loading import built_in_experiments
+from tformer.interop.exporting import announce_if_unexportable, choose_family
 from tformer.models.costs import flops_per_token
 
 FILES = sorted(path.stem for path in ROOT.glob("experiments/[a-z]*.py"))
@@ -107,3 +109,12 @@ def test_one_option_scales_gpt2_and_leaves_what_other_flags_have_set():
     scaled = tformer.load_experiment(narrow, {"options.depth": 3, "train.batch_tokens": 2048})
     assert (scaled.model.decoder_layers, scaled.model.d_model, scaled.model.d_ff) == (3, 192, 8)
     assert (scaled.train.batch_tokens, scaled.train.tokens) == (2048, 60 * 3 * 12 * 192**2)
+
+
+@pytest.mark.parametrize("name", ["language_model", "translation", "cloze"])
+def test_a_recipe_that_cannot_be_exported_names_flags_with_which_it_can(name, caplog):
+    with caplog.at_level("INFO", "tformer"):
+        announce_if_unexportable(tformer.load_experiment(name).model, None)
+    needs = {x: y == "true" or y for x, y in re.findall(r"(model\.\w+)=(\w+)", caplog.text)}
+    changed = tformer.load_experiment(name, needs).model
+    assert needs and f"{choose_family(changed, None, None)[0].model_type} needs" in caplog.text

@@ -64,6 +64,19 @@ def test_a_line_that_outgrows_the_capacity_gets_the_same_as_with_more(letters):
     assert search_lines(model, [line]) == [[found]] and len(found.ids) == 52 and not found.ended
 
 
+@pytest.mark.parametrize("short, searches", [(2, [(3, 64)]), (3, [(3, 32), (1, 64)])])
+def test_short_lines_that_fill_no_batch_join_longer_ones(letters, monkeypatch, short, searches):
+    found = []
+
+    def search(model, lines, capacity):
+        found.append((len(lines), capacity))
+        return [(line.number, []) for line in lines]
+
+    monkeypatch.setattr("tformer.inference.translating.search_continuously", search)
+    lines = [Line(at, [5] * length, 99) for at, length in enumerate([40] + [4] * short)]
+    assert len(search_lines(model_with(letters), lines)) == len(lines) and found == searches
+
+
 @pytest.mark.slow
 def test_batches_on_several_threads_lose_no_line_and_change_none(letters, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 3)

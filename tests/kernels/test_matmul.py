@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tformer.kernels.implementation import compiler_options
-from tformer.kernels.matmul import matmul
+from tformer.kernels.matmul import matmul, stored_dot
 
 
 # XLA picks a kernel by shape, and not every kernel takes bfloat16.
@@ -40,3 +40,12 @@ def test_every_product_of_the_backward_pass_stays_in_bfloat16():
     # XLA widens any other form to float32.
     usual = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
     assert len(products) == 3 and all(usual in line for line in products)
+
+
+@pytest.mark.parametrize("rows", [(), (1,), (2, 3), (64,), (65,)])
+def test_the_product_with_a_table_is_numpys_for_few_rows_and_for_many(rows):
+    random = np.random.default_rng(0)
+    x, table = (random.integers(-3, 4, (*n, 5)).astype(np.float32) for n in (rows, (11,)))
+    np.testing.assert_array_equal(
+        jax.jit(stored_dot, static_argnums=2)(x, table, True), x @ table.T
+    )
