@@ -17,8 +17,10 @@ def train(cli, folder, name, text, flags):
     (folder / name).write_text(text, encoding="utf-8")
     data = f"--data.dir={folder}", f"--data.train={name}", f"--data.valid={name}"
     flags += " --data.keep_overlap"
+    is_new = not (folder / "run").exists()
     result = cli(f"--workdir={folder}/run", *data, *SMALL.split(), *flags.split())
     assert result.status == 0, result.err
+    assert result.err.count("In case you mean to export it") == is_new
     return f"--checkpoint={folder}/run", json.loads(result.out)["valid"]
 
 

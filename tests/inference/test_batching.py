@@ -75,22 +75,31 @@ def test_a_short_text_pays_neither_for_padding_nor_for_a_long_ones_attention():
     assert sorted((each.size, each.length) for each in mixed) == [(1, 512), (16, 64), (16, 64)]
 
 
-def test_weights_that_are_replaced_between_two_calls_are_read_anew():
+def test_a_call_keeps_no_hold_on_the_weights_so_they_can_be_donated_and_replaced():
     model, examples = model_with(), examples_of([7])
-    model.params.update(jax.tree.map(jax.numpy.asarray, model.params))
-    assert model.running_members is model.running_members
-    model.params["decoder"]["blocks"]["feed_forward"]["expand"]["kernel"] *= 2
+    model.params.update(jax.tree.map(jax.numpy.array, model.params))
+    predict(model, examples)
+    old = jax.tree.leaves(model.params)
+    doubled = jax.jit(lambda params: jax.tree.map(lambda x: 2 * x, params), donate_argnums=0)
+    model.params.update(doubled(model.params))
+    assert all(leaf.is_deleted() for leaf in old)
     assert_as_alone(model, examples)
 
 
 @pytest.mark.slow
 def test_a_python_caller_fills_the_compilation_cache_and_keeps_its_own_settings(trained, tmp_path):
-    script = f"""import jax, tformer
-before = jax.config.values
-tformer.load({str(trained)!r}).embed(["one"])
+    script = f"""import os, warnings, jax, tformer
+before, model = jax.config.values, tformer.load({str(trained)!r})
+model.embed(["one"])
+os.environ["XDG_CACHE_HOME"] = "~nobody-at-all/cache"
+model.embed(["two"])
+os.environ["XDG_CACHE_HOME"] = {str(tmp_path)!r}
+for _ in range(3):
+    warnings.warn("mine")
+    model.embed(["three"])
 assert jax.config.values == before
 """
     own = {name: x for name, x in os.environ.items() if not name.startswith("JAX_COMPILATION")}
     result = run([sys.executable, "-c", script], env=own | {"XDG_CACHE_HOME": str(tmp_path)})
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0 and result.stderr.count("UserWarning") == 1, result.stderr
     assert [*tmp_path.glob("tformer/compiled/jit__outputs-*")]

@@ -20,12 +20,15 @@ _SETTINGS = threading.Lock()  # No thread may take another's settings for the us
 def use_compilation_cache() -> None:
     """Puts JAX's persistent compilation cache in tformer's cache, for the rest of the process.
 
-    Does nothing if the user has chosen a folder for it.
+    Does nothing if the user has chosen a folder for it, or turned it off.
     """
     # In a cluster only the first process fills the cache, and would then leave the others waiting.
     if jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized():
         return
-    with contextlib.suppress(OSError):  # A model can be used where nothing can be written.
+    if not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    # A model can be used where nothing can be written, and by a user who has no home folder.
+    with contextlib.suppress(OSError, RuntimeError):
         folder = cache_folder("compiled")
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -40,15 +43,16 @@ def compilation_cache() -> Iterator[None]:
     with _SETTINGS:
         before, show = jax.config.values, warnings.showwarning
         use_compilation_cache()
-        changed = [name for name, value in jax.config.values.items() if value != before[name]]
+        changed = {name: x for name, x in jax.config.values.items() if x != before[name]}
         if changed:
             reset_cache()  # JAX looks for its folder only once.
     try:
         yield
     finally:
         with _SETTINGS:
-            for name in changed:
-                jax.config.update(name, before[name])
+            for name, value in changed.items():
+                if jax.config.values[name] == value:  # Or else another thread has chosen since.
+                    jax.config.update(name, before[name])
             if changed:
                 reset_cache()
                 warnings.showwarning = show
@@ -71,5 +75,7 @@ def _delete_damaged_entries(folder: Path) -> None:
                 if path.name.startswith(f"{fault[1]}-"):
                     path.unlink()
 
-    warnings.filterwarnings("always", _FAULT)
+    # Each change of the filters makes Python repeat the warnings that it shows only once.
+    if not any(message and message.pattern == _FAULT for _, message, *_ in warnings.filters):
+        warnings.filterwarnings("always", _FAULT)
     warnings.showwarning = on_warning

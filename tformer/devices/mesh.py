@@ -65,7 +65,8 @@ def on_mesh_of_first_argument(function: Callable) -> Callable:
 
     @functools.wraps(function)
     def call(first: Any, *arguments: Any, **keywords: Any) -> Any:
-        mesh = getattr(getattr(jax.tree.leaves(first)[0], "sharding", None), "mesh", None)
+        placed = (x.sharding for x in jax.tree.leaves(first) if hasattr(x, "sharding"))
+        mesh = getattr(next(placed, None), "mesh", None)
         if not isinstance(mesh, Mesh):
             return function(first, *arguments, **keywords)
         with jax.set_mesh(mesh):

@@ -92,7 +92,6 @@ class Model:
     rules: Rules = dataclasses.field(default=Rules(), repr=False)
     pooling: Pooling = dataclasses.field(default=Pooling(), repr=False)
     results: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
-    _views: dict[tuple, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "context", self.within_positions(self.context))
@@ -112,21 +111,9 @@ class Model:
 
     @property
     def running_members(self) -> list[Member]:
-        """The members with their weights as compiled code reads them fastest.
-
-        Those of a costly model are views, which take no memory, so they are kept for the next call.
-        """
-        leaves, tree = jax.tree.flatten(self.members)
-        if kept := self._views.get(key := (tree, *map(id, leaves))):
-            return kept[0]
-        members = [
-            Member(for_decoding(x.params, x.config, self.fast_dtype), x.config)
-            for x in self.members
-        ]
-        self._views.clear()
-        if self.is_costly and all(isinstance(leaf, jax.Array) for leaf in leaves):
-            self._views[key] = members, leaves  # While the leaves live, no others have their ids.
-        return members
+        """The members with their weights as compiled code reads them fastest."""
+        dtype = self.fast_dtype
+        return [Member(for_decoding(x.params, x.config, dtype), x.config) for x in self.members]
 
     @property
     def is_costly(self) -> bool:

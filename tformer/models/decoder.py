@@ -3,12 +3,11 @@
 import dataclasses
 import re
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -133,22 +132,22 @@ def for_beams(cache: Cache, beams: int, tap: Tap = no_tap) -> Cache:
 def for_decoding(params: Params, config: ModelConfig, dtype: DTypeLike | None = None) -> Params:
     """The parameters as a decoding loop reads them fastest, with the matrices in any `dtype`.
 
-    On one CPU the blocks are unstacked, as views of the same memory. There, XLA would copy a
+    On one CPU the blocks are unstacked, as NumPy views of the same memory. There, XLA would copy a
     block's weights out of the stack whenever it applies that block.
     """
 
     def as_read(path: tuple, x: Array) -> Array:
         is_matrix = _LARGE.search(jax.tree_util.keystr(path, simple=True, separator="/"))
-        return jnp.asarray(x, dtype if is_matrix else None)
+        own = dtype if is_matrix else None
+        return x if own is None and isinstance(x, jax.Array) else jnp.asarray(x, own)
 
     params = jax.tree.map_with_path(as_read, params)
     sharding = params["embedding"]["tokens"].sharding
     if [device.platform for device in sharding.device_set] != ["cpu"]:
         return params
-    whole = NamedSharding(sharding.mesh, P()) if isinstance(sharding, NamedSharding) else None
 
-    def views(stacked: Array) -> list[Array]:
-        return jax.device_put(list(np.asarray(stacked)), whole, may_alias=True)
+    def views(stacked: Array) -> list[Any]:
+        return list(np.asarray(stacked))
 
     def unstacked(stack: Params) -> Params:
         return stack | {"blocks": BlockParams.of(stack["blocks"], config).unstack(views)}
