@@ -1,8 +1,8 @@
-"""A sweep beside the launches that it replaces, trials under `vmap`, and a report on 1,000 runs.
+"""A sweep of `numbers` beside the launches that it replaces, with two workers, and under `vmap`.
 
     python -m benchmarks.sweeps
 
-Both the sweep and the launches start from an empty cache; the launches share theirs.
+All share the cache that an untimed launch has filled, so only `--together` compiles its step.
 """
 
 import json
@@ -16,8 +16,7 @@ from pathlib import Path
 import tformer
 
 LAUNCH = [sys.executable, str(Path(__file__).parents[1] / "launch.py")]
-TINY = {"model.d_model": 32, "model.d_ff": 64, "model.encoder_layers": 1, "model.decoder_layers": 1}
-SHORT = {"train.steps": 60, "train.log_every": 1, "data.test": ""}
+SHORT = {"train.steps": 150, "train.log_every": 10, "data.test": ""}
 AXES: dict[str, list] = {
     "optimizer.learning_rate": [0.001, 0.003, 0.01, 0.03],
     "train.seed": [0, 1],
@@ -46,18 +45,19 @@ def name_of(trial: dict) -> str:
 def main() -> None:
     """Prints a line for each contender."""
     varied = [f"--vary={name}={','.join(map(str, values))}" for name, values in AXES.items()]
-    trials, values = tformer.grid_sweep(AXES), TINY | SHORT
+    trials = tformer.grid_sweep(AXES)
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
+        seconds(root / "cache", "train", root / "untimed", values=SHORT)
         launches = sum(
-            seconds(root / "cache", "train", root / name_of(trial), values=values | trial)
+            seconds(root / "cache", "train", root / name_of(trial), values=SHORT | trial)
             for trial in trials
         )
         print(f"{'':<22}seconds  × launches  largest difference in a loss")
         print(f"{'8 launches':<22}{launches:>7.1f}{1:>12.2f}", flush=True)
-        for words in ([], ["--together=4"]):
+        for words in ([], ["--workers=2"], ["--together=4"]):
             workdir = root / (label := " ".join(["sweep", *words]))
-            spent = seconds(workdir / "cache", "sweep", workdir, *varied, *words, values=values)
+            spent = seconds(root / "cache", "sweep", workdir, *varied, *words, values=SHORT)
             difference = max(
                 abs(own - swept)
                 for name in map(name_of, trials)

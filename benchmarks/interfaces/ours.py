@@ -68,6 +68,7 @@ def block_gradients(implementation: Any) -> Callable[[int], None]:
 
 def prepare(name: str) -> Callable[[str], None]:
     """All that a launch does to a file before its first step, from an empty cache."""
+    from tformer import load_experiment, text_task  # Imports are not timed, as the peer's are not.
 
     def run(path: str) -> None:
         flags = {"data.train": path, "data.documents": "lines", "tokenizer.file": name}
@@ -75,6 +76,6 @@ def prepare(name: str) -> Callable[[str], None]:
             tempfile.TemporaryDirectory() as folder,
             mock.patch.dict(os.environ, XDG_CACHE_HOME=folder),
         ):
-            tformer.text_task(tformer.load_experiment("language_model", flags)).batch(1)
+            text_task(load_experiment("language_model", flags)).batch(1)
 
     return run
