@@ -8,6 +8,6 @@ import time
 
 import lazy_loader
 
-__version__ = "0.2.0.dev1"
+__version__ = "0.2.0"
 _IMPORTED_NS = time.time_ns()  # A file that changes after this may differ from the code that runs.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import html
 import os
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from tformer.data.writing import check_replaceable, write_atomically
 from tformer.errors import InputError
+from tformer.explain.inline import inline_frame
 
 # A pattern that tells an attention page of any version from a file of the user's.
 PAGE_MARK = r'<script type="application/json" id="data">.*</script>\n<script>\n"use strict";'
@@ -37,11 +37,7 @@ class Page:
             file.write(self.html)
 
     def _repr_html_(self) -> str:
-        return (
-            '<iframe title="Attention" sandbox="allow-scripts allow-downloads" '
-            f'style="width: 100%; height: 50rem; border: 0" srcdoc="{html.escape(self.html)}">'
-            "</iframe>"
-        )
+        return inline_frame("Attention", self.html)
 
 
 def model_page(numbers: dict[str, Any], **texts: Any) -> Page:

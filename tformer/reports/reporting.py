@@ -11,6 +11,7 @@ import numpy as np
 
 from tformer.config.ranking import ranking_for
 from tformer.data.writing import check_replaceable
+from tformer.explain.inline import inline_frame
 from tformer.reports import formats, notes, tables
 from tformer.reports.comparison import Comparison, Row
 from tformer.reports.page import to_html
@@ -34,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """A comparison of runs, which prints as the ranked table.
+    """A comparison of runs, which prints as the ranked table. A notebook shows its page inline.
 
     `rows` are those of the CSV file, best first, each with its runs' `folders` too. `scaling` is
     None unless the runs differ in size and in FLOPs.
@@ -44,6 +45,7 @@ class Report:
     text: str
     scaling: Scaling | None
     _compared: list[Row] = dataclasses.field(compare=False)
+    _page: str = dataclasses.field(compare=False)
 
     @functools.cached_property
     def curves(self) -> dict[str, np.ndarray]:
@@ -52,6 +54,9 @@ class Report:
 
     def __repr__(self) -> str:
         return self.text
+
+    def _repr_html_(self) -> str:
+        return inline_frame("Report", self._page)
 
 
 def report(
@@ -101,9 +106,8 @@ def report(
     _log.info("Wrote %s in %s", ", ".join(files), folder)
     for record, row in zip(rows, comparison.rows, strict=True):
         record["folders"] = [str(run.path) for run in row.runs]
-    return Report(
-        rows, formats.to_text(tables.cells(chosen or whole), said), scaling, comparison.rows
-    )
+    text = formats.to_text(tables.cells(chosen or whole), said)
+    return Report(rows, text, scaling, comparison.rows, files["index.html"])
 
 
 def listed(names: str | Sequence[str] | None) -> list[str]:
