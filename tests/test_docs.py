@@ -91,18 +91,19 @@ def test_the_default_experiment_learns_numbers_on_the_tuned_path(numbers):
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_the_tutorial_runs_as_a_notebook(numbers, tmp_path, monkeypatch):
+def test_the_tutorial_runs_in_a_jupyter_kernel_and_shows_its_pages(numbers, tmp_path):
     """Its first model is the default experiment's, which it finds trained and opens."""
     import jupytext
+    import nbclient
 
     shutil.copytree(numbers[0] / "runs" / "numbers", tmp_path / "runs" / "tutorial")
-    monkeypatch.chdir(tmp_path)
-    cells = [cell.source for cell in jupytext.read(TUTORIAL).cells if cell.cell_type == "code"]
-    assert cells == [code.strip() for code in blocks(PAGES[TUTORIAL], "python")]
-    names = {"__name__": "__main__"}
-    for cell in cells:
-        exec(cell, names)
-    best, other = (row["valid.loss"] for row in names["report"].rows)
+    notebook = jupytext.read(TUTORIAL)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [x.source for x in cells] == [x.strip() for x in blocks(PAGES[TUTORIAL], "python")]
+    nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3")
+    shown = [x.get("data", {}).get("text/html", "") for cell in cells for x in cell.outputs]
+    assert re.findall(r'<iframe title="(\w+)"', "".join(shown)) == ["Attention", "Report"]
+    best, other = (row["valid.loss"] for row in tformer.report(tmp_path / "sweeps").rows)
     assert other > 2 * best
 
 
@@ -111,11 +112,16 @@ def commands(text):
     return re.findall(r"(?:\btformer|launch\.py) (.*)", joined)
 
 
+def save_the_manuals_layers(folder):
+    """Writes each example that has a layer to the file of that layer's name."""
+    for code in EXAMPLES.values():
+        for name in re.findall(r'Layer\("(\w+)"', code):
+            (folder / f"{name}.py").write_text(code, "utf-8")
+
+
 def test_the_commands_of_the_manual_have_real_flags_and_valid_values(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("tempered", "linear"):
-        [code] = [x for x in EXAMPLES.values() if f'Layer("{name}"' in x]
-        (tmp_path / f"{name}.py").write_text(code, "utf-8")
+    save_the_manuals_layers(tmp_path)
     lines = commands("".join(PAGES.values()))
     assert len(lines) > 50
     for line in lines:
@@ -144,6 +150,19 @@ def test_the_short_commands_run(page, cli, beside_a_run):
     for line in short:
         result = cli(*shlex.split(line, comments=True), stdin=b"seventy-three\n")
         assert result.status == 0, result.err
+
+
+@pytest.mark.slow
+def test_the_readmes_architecture_is_swept_against_the_baseline(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_the_manuals_layers(tmp_path)
+    [line] = [x for x in commands(PAGES[ROOT / "README.md"]) if x.startswith("sweep")]
+    brief = "--train.steps=2", "--train.eval_samples=0", "--decode.max_new_tokens=2"
+    result = cli(*shlex.split(line), *brief, "--model.encoder_layers=1", "--model.decoder_layers=1")
+    assert result.status == 0, result.err
+    rows = {row["model.stack"]: row for row in tformer.report("sweeps/twice").rows}
+    assert rows["twice"]["parameters"] == rows["sequential"]["parameters"]
+    assert rows["twice"]["flops"] > 1.3 * rows["sequential"]["flops"]
 
 
 def test_the_links_of_the_manual_lead_somewhere():
