@@ -41,6 +41,7 @@ def draw(seed: list[int], count: int) -> dict:
         "train.label_smoothing",
         "train.z_loss",
         "train.token_dropout",
+        "train.split_rate",
         "train.mask_rate",
         "train.eval_samples",
     ),

@@ -23,6 +23,7 @@ class Options:
 @tformer.ignores(
     *("data.*", "tokenizer.*", "decode.*", "model.vocab_size", "train.eval_samples"),
     *("train.label_smoothing", "train.z_loss", "train.token_dropout", "train.mask_rate"),
+    "train.split_rate",
 )
 def task(experiment: tformer.Experiment) -> tformer.Task:
     p, config, how = experiment.options.modulus, experiment.model, experiment.train

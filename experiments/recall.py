@@ -38,6 +38,7 @@ def draw(seed: list[int], rows: int, pairs: int) -> dict:
 @tformer.ignores(
     *("data.*", "tokenizer.*", "decode.*", "model.vocab_size", "train.eval_samples"),
     *("train.label_smoothing", "train.z_loss", "train.token_dropout", "train.mask_rate"),
+    "train.split_rate",
 )
 def task(experiment: tformer.Experiment) -> tformer.Task:
     pairs, how = experiment.options.pairs, experiment.train

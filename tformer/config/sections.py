@@ -503,6 +503,13 @@ class TrainConfig(Section):
         at_least=0,
         below=1,
     )
+    split_rate: float = field(
+        0.0,
+        "Subword regularisation, like BPE-dropout: training reads this share of the tokens as two "
+        "shorter ones, so its rows are that much longer.",
+        at_least=0,
+        below=1,
+    )
     mask_rate: float = field(
         0.15,
         "The share of tokens that a masked language model (MLM) must predict in training.",

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tformer.config.experiment import Experiment
+from tformer.data.packing.splitting import lengthened
 from tformer.devices.absent import absent_mesh, compile_for_gpu
 from tformer.devices.compiled import collective_bytes
 from tformer.devices.gpus import Gpu
@@ -96,7 +97,9 @@ def abstract_step(
 
 def _text_batch(experiment: Experiment) -> dict[str, jax.ShapeDtypeStruct]:
     """The shapes of the built-in task's batches, for which no data need be read."""
-    config, train, length = experiment.model, experiment.train, experiment.data.max_length
+    config, train = experiment.model, experiment.train
+    rows = train.batch_tokens // experiment.data.max_length
+    length = lengthened(experiment.data.max_length, train.split_rate)
     masks = objective_for(config, train.objective).spec.masks_tokens
     read = ["tokens", "segment_ids", *["source", "source_segment_ids"] * config.is_encoder_decoder]
     scored = max(1, round(train.mask_rate * length)) if masks else length
@@ -105,9 +108,7 @@ def _text_batch(experiment: Experiment) -> dict[str, jax.ShapeDtypeStruct]:
     )
     widths |= {UNMASKED_ROWS: 1} if experiment.data.across_documents else {}
     return {
-        name: jax.ShapeDtypeStruct(
-            (train.batch_tokens // length, width), jnp.float32 if name == "weights" else jnp.int32
-        )
+        name: jax.ShapeDtypeStruct((rows, width), jnp.float32 if name == "weights" else jnp.int32)
         for name, width in widths.items()
     }
 

@@ -110,9 +110,10 @@ def choose_tokenizer(
             f"{of_ids[0].name} holds token ids, up to {max(map(largest_id, of_ids))}: give the "
             "--tokenizer.file that made them, or just the count of tokens as --model.vocab_size"
         )
-    elif experiment.train.token_dropout:
+    elif experiment.train.token_dropout or experiment.train.split_rate:
         raise ConfigError(
-            "train.token_dropout hides ids as padding, so give their --tokenizer.file"
+            "train.token_dropout and train.split_rate must know what the ids stand for, so give "
+            "their --tokenizer.file"
         )
     for corpus in of_ids:
         check_ids(corpus, tokenizer.vocab_size if tokenizer else size or 0)

@@ -25,6 +25,7 @@ from tformer.data.mixture import (
 )
 from tformer.data.packing.documents import PackedDocuments
 from tformer.data.packing.mixture import PackedMixture
+from tformer.data.packing.splitting import Splitter
 from tformer.devices.features import compute_dtype
 from tformer.errors import ConfigError
 from tformer.inference.generating import Sampler
@@ -109,11 +110,13 @@ def text_task(experiment: Experiment, loss: Loss | None = None) -> Task:
     after = functools.partial(rows_after, experiment, row_length=data.max_length)
 
     trains_chat_tokens = train.lora_chat_tokens and any(x.holds_chat for _, x in sources.values())
-
+    split_tokens = Splitter(tokenizer, train.split_rate) if train.split_rate else None
     step = StepSettings(dtype, path, train.batch_tokens // train.micro_batches, data.max_length)
 
     def batch(step: int, rows: slice = slice(None)) -> Batch:
-        found = packed.batch(train.seed, step, range(after(step - 1), after(step)), rows)
+        found = packed.batch(train.seed, step, numbers := range(after(step - 1), after(step)), rows)
+        if split_tokens:
+            found = split_tokens(found, train.seed, step, len(numbers), rows)
         if data.across_documents:
             ids = np.ones_like(found["segment_ids"])
             found |= {"segment_ids": ids, UNMASKED_ROWS: ids[:, :1]}
@@ -202,6 +205,10 @@ def check_sections(experiment: Experiment) -> None:
         and not objective.spec.needs_source
     ):
         raise ConfigError("data.prefix is for translation: a model with one stack has no source")
+    if train.split_rate and (objective.spec.masks_tokens or objective.spec.labelled):
+        raise ConfigError("train.split_rate is for translation and for predicting the next token")
+    if train.split_rate and model.positions == "learned":
+        raise ConfigError("train.split_rate could lengthen a text past its learned positions")
     if within_positions(model, length) < length:
         raise ConfigError(
             f"data.max_length={length} is more than model.max_positions={model.max_positions}"
