@@ -1,4 +1,4 @@
-"""`format_2.tar.xz` holds a run folder of that format, and its data. Never write it anew.
+"""Each `format_N.tar.xz` holds a run folder of that format, and its data. Never write one anew.
 
 The run has a layer of its own and two stages, and has learned `pairs.tsv` by heart. Its paths were
 made neutral.
@@ -14,19 +14,22 @@ import pytest
 
 import tformer
 from tests.helpers import record_of, rows_of
+from tformer.config.record import FORMAT_VERSION
 from tformer.layers import attention_kernels
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def extracted(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("format_2.tar.xz")) as archive:
+@pytest.fixture(params=range(2, FORMAT_VERSION + 1))
+def extracted(request, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name(f"format_{request.param}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+    assert record_of("run")["format_version"] == request.param
 
 
-def test_an_edit_of_its_layer_or_of_tformers_is_refused(cli, monkeypatch):
+@pytest.mark.parametrize("extracted", [2], indirect=True)
+def test_an_edit_of_its_layer_or_of_tformers_is_refused(extracted, cli, monkeypatch):
     text, resume = Path("run/code/mine.py").read_text(), ["--workdir=run", "--data.dir=."]
     Path("mine.py").write_text(text.replace("return ", "return 2 * "))
     with pytest.raises(tformer.RunError, match="other code .in its layer"):
@@ -42,7 +45,7 @@ def test_an_edit_of_its_layer_or_of_tformers_is_refused(cli, monkeypatch):
     assert "other code (the validation loss of step 150 was" in result.err
 
 
-def test_it_opens_with_its_own_code_and_resumes_as_it_went_on_unbroken(cli):
+def test_it_opens_with_its_own_code_and_resumes_as_it_went_on_unbroken(extracted, cli):
     model, unbroken = tformer.load("run", experiment="run/code/mine.py"), rows_of("run")[-1]
     assert model.translate(["one", "two", "six"]) == ["een", "twee", "zes"]
     shutil.rmtree("run/checkpoints/150")
