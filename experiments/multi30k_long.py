@@ -1,4 +1,4 @@
-"""`multi30k_tokenized` with 2.5 times the steps and more dropout, to pass the published BLEU."""
+"""`multi30k_tokenized` with twice the steps and more dropout."""
 
 from tformer import load_experiment
 

@@ -1,7 +1,7 @@
 """Tokenised, lower-cased Multi30k, scored as papers do, in under an hour on two cores.
 
 It has the data of `multi30k_published`, and learns from those 29,000 pairs alone. The recipe is
-`translation`, tuned for reading so few pairs 27 times.
+`translation`, tuned for reading so few pairs over 30 times.
 """
 
 from dataclasses import replace
@@ -16,10 +16,11 @@ experiment = Experiment(
     tokenizer=TokenizerConfig(vocab_size=5000),
     optimizer=replace(base.optimizer, warmup_steps=150, momentum=None, weight_decay=0.15),
     train=TrainConfig(
-        steps=3200,
+        steps=4000,
         batch_tokens=4032,
         token_dropout=0.1,  # It regularises better here than more dropout does.
-        eval_every=200,
+        split_rate=0.1,
+        eval_every=400,
         eval_samples=0,
         checkpoint_every=400,
     ),

@@ -8,6 +8,7 @@ from tformer.data.packing.splitting import _splits
 
 KINDS = {
     "pairs": {},
+    "padded": {"data.max_length": 120, "data.max_rows": 3},
     "prompts": {"model.encoder_layers": 0},
     "documents": {"model.encoder_layers": 0, "data.source": "", "data.target": ""},
 }
@@ -36,14 +37,14 @@ def test_a_split_batch_spells_and_scores_the_same_text_in_more_tokens(corpus_dir
     def spelt(batch):
         ids, is_scored = batch["segment_ids"], batch["weights"] > 0
         found = [texts(task, batch["tokens"], ids), texts(task, batch["targets"], ids, is_scored)]
-        if kind == "pairs":
+        if "source" in batch:
             found.append(texts(task, batch["source"], batch["source_segment_ids"]))
         return found
 
     assert spelt(split) == spelt(whole)
     for name in {"segment_ids", "source_segment_ids"} & whole.keys():
-        added = (split[name] > 0).sum(1) - (whole[name] > 0).sum(1)
-        assert added.max() == np.ceil(0.1 * whole[name].shape[1])
+        before, after = ((batch[name] > 0).sum(1) for batch in (whole, split))
+        np.testing.assert_allclose(after, 1.1 * before, atol=0.51)
     goes_on = (np.diff(split["segment_ids"]) == 0) & (split["weights"][:, :-1] > 0)
     np.testing.assert_equal(split["targets"][:, :-1][goes_on], split["tokens"][:, 1:][goes_on])
 
@@ -66,7 +67,7 @@ def test_a_word_is_not_split_into_two_words(tmp_path):
     ("changes", "cause"),
     [
         ({"tokenizer.kind": "characters"}, "needs subwords"),
-        ({"model.positions": "learned"}, "past its learned positions"),
+        ({"model.positions": "learned", "model.max_positions": 40}, "a text to 48 tokens"),
         ({"model.decoder_layers": 0, "data.source": ""}, "is for translation"),
     ],
 )

@@ -174,7 +174,7 @@ class DataConfig(Section):
     max_rows: int | None = field(
         None,
         "Train on only the first so many rows of the data. This does not change what is held out. "
-        "Unset: all.",
+        "Of running text it counts lines, and of an array, ids. Unset: all.",
         Role.SPLITTING | Role.PER_SOURCE,
         at_least=1,
         at_most=10**18,
@@ -679,6 +679,10 @@ class TrainConfig(Section):
         if self.select not in ("", "last"):
             object.__setattr__(self, "select", str(Ranking(self.select, "train.select")))
 
+    def lengthened(self, length: int) -> int:
+        """The positions that a row of `length` has in training, once its tokens are split."""
+        return length + math.ceil(self.split_rate * length)
+
     @property
     def budget(self) -> str | None:
         """The name of the field from which `steps` is worked out, if any."""
@@ -768,7 +772,7 @@ class DecodeConfig(Section):
     stop: tuple[str, ...] = field(
         (),
         "Stop sequences: an output ends before the first of these strings. Write a JSON list, as "
-        'in ["\\n", ", "], for commas and line breaks.',
+        'in ["\\n", ", "], for commas and line breaks. Special tokens are not part of the text.',
     )
     num_outputs: int | None = field(
         None,

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tformer.config.experiment import Experiment
-from tformer.data.packing.splitting import lengthened
 from tformer.devices.absent import absent_mesh, compile_for_gpu
 from tformer.devices.compiled import collective_bytes
 from tformer.devices.gpus import Gpu
@@ -99,7 +98,7 @@ def _text_batch(experiment: Experiment) -> dict[str, jax.ShapeDtypeStruct]:
     """The shapes of the built-in task's batches, for which no data need be read."""
     config, train = experiment.model, experiment.train
     rows = train.batch_tokens // experiment.data.max_length
-    length = lengthened(experiment.data.max_length, train.split_rate)
+    length = train.lengthened(experiment.data.max_length)
     masks = objective_for(config, train.objective).spec.masks_tokens
     read = ["tokens", "segment_ids", *["source", "source_segment_ids"] * config.is_encoder_decoder]
     scored = max(1, round(train.mask_rate * length)) if masks else length

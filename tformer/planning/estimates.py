@@ -97,7 +97,7 @@ def estimate(experiment: Experiment, task: Task | None) -> dict[str, Any]:
             "implementation": f"{path}; {reason}" if reason else path,
         }
         scored = 1 if config.decoder_layers else train.mask_rate
-        flops = flops_per_token(config, experiment.data.max_length, scored)
+        flops = flops_per_token(config, train.lengthened(experiment.data.max_length), scored)
         if flops and has_flops(experiment):
             found["flops_per_token"] = flops
         if not flops or "total" not in memory:
@@ -113,7 +113,9 @@ def _step_memory(
     """The bytes that a device needs during a step, beside the state."""
     config, train, length = experiment.model, experiment.train, experiment.data.max_length
     data, fsdp, tensor = mesh.axis_sizes
-    tokens = length * math.ceil(train.batch_tokens // length / train.micro_batches / (data * fsdp))
+    rows = math.ceil(train.batch_tokens // length / train.micro_batches / (data * fsdp))
+    length = train.lengthened(length)
+    tokens = rows * length
     width = compute_dtype(train).itemsize
     gradients = bytes_per_device(state.params, mesh) * (2 if train.micro_batches > 1 else 1)
     gradients += bytes_per_device(state, mesh) if path == "plain" else 0  # Nothing is donated.

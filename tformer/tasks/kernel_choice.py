@@ -11,7 +11,8 @@ def choose_implementation(experiment: Experiment) -> tuple[Implementation, str]:
     """The path on which the experiment trains, and the reason if `auto` had to skip a kernel."""
     asked, dtype = experiment.train.implementation, compute_dtype(experiment.train)
     if asked == "auto":
-        return best_kernel(experiment.model, dtype, experiment.data.max_length)
+        length = experiment.train.lengthened(experiment.data.max_length)
+        return best_kernel(experiment.model, dtype, length)
     if found := obstacle(experiment.model, dtype, asked):
         raise ConfigError(f"train.implementation={asked} cannot be used: {found}")
     return asked, ""

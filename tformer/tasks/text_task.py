@@ -10,6 +10,7 @@ import numpy as np
 
 from tformer.api.contract import CAUSALITY, quick_faults
 from tformer.config.experiment import Experiment
+from tformer.config.objectives import ObjectiveSpec
 from tformer.config.ranking import Ranking
 from tformer.config.record import with_derived_fields
 from tformer.config.schedules import rows_after
@@ -106,17 +107,18 @@ def text_task(experiment: Experiment, loss: Loss | None = None) -> Task:
     plain = with_token_dropout(text_loss(sized), train.token_dropout, tokenizer, path)
     if config.decoder_layers and not config.labels:
         decodes_with_cache(config)  # If it does not, the log says so before training starts.
-    flops = flops_per_token(config, data.max_length, scored) if has_flops(experiment) else None
+    length = train.lengthened(data.max_length)
+    flops = flops_per_token(config, length, scored) if has_flops(experiment) else None
     after = functools.partial(rows_after, experiment, row_length=data.max_length)
 
     trains_chat_tokens = train.lora_chat_tokens and any(x.holds_chat for _, x in sources.values())
-    split_tokens = Splitter(tokenizer, train.split_rate) if train.split_rate else None
+    split_tokens = Splitter(tokenizer, train) if train.split_rate else None
     step = StepSettings(dtype, path, train.batch_tokens // train.micro_batches, data.max_length)
 
     def batch(step: int, rows: slice = slice(None)) -> Batch:
         found = packed.batch(train.seed, step, numbers := range(after(step - 1), after(step)), rows)
         if split_tokens:
-            found = split_tokens(found, train.seed, step, len(numbers), rows)
+            found = split_tokens(found, step, len(numbers), rows)
         if data.across_documents:
             ids = np.ones_like(found["segment_ids"])
             found |= {"segment_ids": ids, UNMASKED_ROWS: ids[:, :1]}
@@ -205,10 +207,8 @@ def check_sections(experiment: Experiment) -> None:
         and not objective.spec.needs_source
     ):
         raise ConfigError("data.prefix is for translation: a model with one stack has no source")
-    if train.split_rate and (objective.spec.masks_tokens or objective.spec.labelled):
-        raise ConfigError("train.split_rate is for translation and for predicting the next token")
-    if train.split_rate and model.positions == "learned":
-        raise ConfigError("train.split_rate could lengthen a text past its learned positions")
+    if train.split_rate:
+        _check_splitting(experiment, objective.spec)
     if within_positions(model, length) < length:
         raise ConfigError(
             f"data.max_length={length} is more than model.max_positions={model.max_positions}"
@@ -229,6 +229,20 @@ def check_metric(experiment: Experiment, metric: str, flag: str, *, final: bool)
     if sets and not (known := set_names(experiment)).issuperset(sets):
         names = ", ".join(sorted(known)) or "none with a name"
         raise ConfigError(f"{flag}={metric} names no validation set: there are {names}")
+
+
+def _check_splitting(experiment: Experiment, objective: ObjectiveSpec) -> None:
+    """Refuses a `train.split_rate` where tokens cannot be split, or have no room to be."""
+    model, length = experiment.model, experiment.data.max_length
+    if objective.masks_tokens or objective.labelled:
+        raise ConfigError("train.split_rate is for translation and for predicting the next token")
+    # A source shares a wider row with others, so at worst each of its tokens is split.
+    longest = 2 * length if objective.needs_source else experiment.train.lengthened(length)
+    if within_positions(model, longest) < longest:
+        raise ConfigError(
+            f"train.split_rate could lengthen a text to {longest} tokens, which is more than "
+            f"model.max_positions={model.max_positions}: lower data.max_length"
+        )
 
 
 def _check_architecture(experiment: Experiment) -> None:
