@@ -13,7 +13,7 @@ from tformer.errors import ConfigError
 
 
 class Splitter:
-    """Splits the share `train.split_rate` of each row's tokens, in rows that are that much longer."""
+    """Splits the share `train.split_rate` of each row's tokens, and so lengthens the rows."""
 
     def __init__(self, tokenizer: Tokenizer, train: TrainConfig) -> None:
         found = sorted(_splits(tokenizer))
