@@ -46,7 +46,8 @@ def test_a_failed_save_stops_with_its_cause_and_spares_earlier_ones(trained, cop
     before = saved_steps(RunFolder(copy_of_trained))
     RunFolder(copy_of_trained).rewind_metrics(0)  # Small enough to be rewritten under the limit.
     argv = command(trained, copy_of_trained, "--train.steps=301")
-    result = run(["sh", "-c", 'ulimit -f 40; exec "$@"', "sh", *argv])
+    # 80 KB a file: room for the record, and not for the weights.
+    result = run(["sh", "-c", 'ulimit -f 160; exec "$@"', "sh", *argv])
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "cannot save step 301" in result.stderr and "File too large" in result.stderr
     assert saved_steps(RunFolder(copy_of_trained)) == before
