@@ -1,4 +1,4 @@
-"""`multi30k_tokenized` with twice the steps and more dropout."""
+"""`multi30k_tokenized` with twice the steps, and more dropout in place of split tokens."""
 
 from tformer import load_experiment
 
@@ -8,6 +8,7 @@ experiment = load_experiment(
         "model.dropout": 0.2,
         "optimizer.weight_decay": 0.12,
         "train.steps": 8000,
+        "train.split_rate": 0.0,
         "train.eval_every": 800,
         "train.checkpoint_every": 800,
     },
