@@ -1,4 +1,4 @@
-"""Tiny Shakespeare in half a minute or less on two cores, with the text and the split of `shakespeare`.
+"""Tiny Shakespeare in half a minute on two cores, with the text and the split of `shakespeare`.
 
 Its tokens are subwords of two or three characters, so a step reads that much more text. To compare
 it with a model of characters, take `bits_per_byte` times ln 2, which is the loss for a character.
