@@ -46,8 +46,10 @@ def passes(model: "Model", examples: Sequence[Encoded]) -> list[Pass]:
         counts = np.array([sum(x != UNSCORED for x in each.targets) for each in examples])
         return [*_fitted(model, lengths, counts, np.arange(len(examples)))]
     length = padded_length(int(lengths.max()), _PACKED_LENGTH)
-    alone = [[index] for index in range(len(examples))]
-    rows = [*pack(lengths, widths(model, length))] if model.tap is no_tap else alone
+    if model.tap is no_tap:
+        rows = [*pack(lengths, widths(model, length))]
+    else:
+        rows = [[index] for index in range(len(examples))]
     if step := model.step_settings:  # The last batch should not be mostly padding.
         size = math.ceil(len(rows) / math.ceil(len(rows) / max(1, step.tokens // length)))
     else:

@@ -77,6 +77,7 @@ def at_targets(
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
     """Each example's index, in any order, with what `head` gives at each of its targets."""
     members = model.running_members if model.is_costly else model.members
+    how = functools.cache(functools.partial(_dtype_and_implementation, model))
 
     def start(each: Pass) -> tuple[Pass, np.ndarray, tuple[Array, ...]]:
         in_rows = ([examples[index] for index in row] for row in each.rows)
@@ -86,8 +87,7 @@ def at_targets(
         scored = batch["segment_ids"] * (batch["weights"] > 0)
         if each.targets:
             batch["scored"] = np.resize(np.flatnonzero(scored), (1, each.targets))
-        how = _dtype_and_implementation(model, each.length)
-        return each, scored, _forward(members, batch, head, model.tap, *how)
+        return each, scored, _forward(members, batch, head, model.tap, *how(each.length))
 
     # JAX returns before a batch is computed, so the devices work while the next is laid out.
     started = map(start, passes(model, examples))
