@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import hypothesis
@@ -18,6 +17,7 @@ import jax
 import pytest
 
 import tformer
+from tests import compiling
 from tests.eight_devices import EightDevices
 from tests.helpers import rows_of, tiny_experiment, write_pairs
 from tformer.cli.main import main
@@ -30,11 +30,7 @@ from tformer.devices.allocator import keep_freed_memory
 from tformer.training.launch import launch
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Launches share a GPU with us.
-# The same programs, with less of LLVM's polish on a CPU. That saves a seventh of a short launch.
-QUICK = "--xla_llvm_disable_expensive_passes=true --xla_backend_optimization_level=1"
-if jax.__version_info__ < (0, 11):  # An unknown flag is fatal. These save 40% of a small test.
-    QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-os.environ.setdefault("XLA_FLAGS", QUICK)
+compiling.compile_quickly()
 if (
     "PYTEST_XDIST_WORKER" in os.environ
 ):  # Each worker has one core, so more threads only get in the way.
@@ -46,23 +42,12 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def configure(**settings):
-    """Sets JAX's options here, and for each process that a test starts."""
-    for name, value in settings.items():
-        jax.config.update(name, value)
-        os.environ[name.upper()] = str(value)
-
-
-# Compiling is most of a small test's time, and takes a quarter as long without optimization.
-configure(jax_disable_most_optimizations=True, jax_traceback_in_locations_limit=0)
-
-
 @pytest.fixture(autouse=True)
 def optimization(request):
     """A test that is marked `optimized` computes enough to repay the compiler's effort."""
-    configure(jax_disable_most_optimizations="optimized" not in request.keywords)
+    compiling.optimize("optimized" in request.keywords)
     yield
-    configure(jax_disable_most_optimizations=True)
+    compiling.optimize(False)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -98,12 +83,7 @@ def rare_garbage_collection():
 
 @pytest.fixture(autouse=True)
 def few_compiled_programs():
-    """Each one that JAX keeps holds memory maps, and Linux ends a process at 65,530 of those."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
-        jax.clear_caches()
-        gc.unfreeze()
-        gc.collect()
+    compiling.drop_programs_if_many()
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,9 @@ from types import SimpleNamespace
 
 import jax
 
+from tests.compiling import compile_quickly
 from tformer.cli.main import main
+from tformer.cli.process import collect_rarely
 from tformer.devices.allocator import keep_freed_memory
 
 
@@ -35,7 +37,8 @@ class EightDevices:
 def _start():
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
-    jax.config.update("jax_disable_most_optimizations", True)
+    compile_quickly()
+    collect_rarely()
     keep_freed_memory()
 
 

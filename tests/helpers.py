@@ -117,6 +117,7 @@ BRIEF = (
     "--train.eval_samples=0 --train.precision=float32 --model.decoder_layers=1"
 ).split()
 BRIEF_TRANSLATION = ["--experiment=translation", *BRIEF, "--model.encoder_layers=1"]
+BRIEF_NUMBERS = [*BRIEF, "--model.encoder_layers=1", "--data.max_rows=200", "--data.max_length=64"]
 
 
 def write_table(path, pairs):

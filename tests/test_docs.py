@@ -11,7 +11,7 @@ import pytest
 
 import tformer
 from docs import flags, reference
-from tests.helpers import LAUNCH, ROOT, run
+from tests.helpers import BRIEF_NUMBERS, LAUNCH, ROOT, run
 from tformer.cli.flags import CommandLine
 from tformer.cli.main import COMMANDS
 from tformer.config.experiment import override, spec_named, specs
@@ -157,8 +157,7 @@ def test_the_readmes_architecture_is_swept_against_the_baseline(cli, tmp_path, m
     monkeypatch.chdir(tmp_path)
     save_the_manuals_layers(tmp_path)
     [line] = [x for x in commands(PAGES[ROOT / "README.md"]) if x.startswith("sweep")]
-    brief = "--train.steps=2", "--train.eval_samples=0", "--decode.max_new_tokens=2"
-    result = cli(*shlex.split(line), *brief, "--model.encoder_layers=1", "--model.decoder_layers=1")
+    result = cli(*shlex.split(line), *BRIEF_NUMBERS, "--decode.max_new_tokens=2")
     assert result.status == 0, result.err
     rows = {row["model.stack"]: row for row in tformer.report("sweeps/twice").rows}
     assert rows["twice"]["parameters"] == rows["sequential"]["parameters"]

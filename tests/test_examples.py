@@ -38,8 +38,9 @@ def test_the_map_of_patched_heads_is_that_of_hooks_in_pytorch():
     clean, corrupted, names = (torch.tensor(ours[x]) for x in ("clean", "corrupted", "names"))
 
     @torch.no_grad()
-    def differences(ids, copies=1):
-        logits = model(ids.repeat(copies, 1), logits_to_keep=1).logits[:, -1]
+    def differences(ids):
+        logits = model(ids, logits_to_keep=1, use_cache=False).logits[:, -1]
+        copies = len(logits) // len(ids)
         right, wrong = logits.gather(1, names.repeat(copies, 1)).T
         return (right - wrong).reshape(copies, -1).mean(1).numpy()
 
@@ -56,10 +57,16 @@ def test_the_map_of_patched_heads_is_that_of_hooks_in_pytorch():
             columns = slice(64 * head, 64 * head + 64)
             rows[..., columns] = contexts[module][..., columns]
 
+    def copy_for_each_head(block, inputs):
+        return inputs[0].repeat(12, 1, 1), *inputs[1:]
+
     [worst], found = differences(corrupted), []
-    for projection in projections:
-        with projection.register_forward_pre_hook(patch):
-            found.append(differences(corrupted, copies=12))
+    for block, projection in zip(model.transformer.h, projections, strict=True):
+        with (
+            block.register_forward_pre_hook(copy_for_each_head),
+            projection.register_forward_pre_hook(patch),
+        ):
+            found.append(differences(corrupted))
     assert ours["best"] == pytest.approx(best, abs=1e-3) and best > 2
     np.testing.assert_allclose(
         ours["restored"], (np.array(found) - worst) / (best - worst), atol=1e-3

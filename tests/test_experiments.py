@@ -24,8 +24,9 @@ def test_each_file_is_a_built_in_experiment_unlike_all_others():
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_trial_of_a_built_in_sweep_loads_and_differs_from_the_others(name):
-    for trials in tformer.load_experiment(name).sweeps.values():
-        assert len({tformer.load_experiment(name, trial) for trial in trials}) == len(trials) > 1
+    base = tformer.load_experiment(name)  # Once, as each load makes its own functions anew.
+    for trials in base.sweeps.values():
+        assert len({tformer.load_experiment(base, trial) for trial in trials}) == len(trials) > 1
 
 
 @pytest.mark.parametrize("name", ["shakespeare", "multi30k_tokenized"])

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.helpers import ROOT, run
+from tests.helpers import BRIEF_NUMBERS, ROOT, run
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +70,7 @@ def test_an_installed_wheel_trains_translates_sweeps_and_explains(built, tmp_pat
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    short = "--train.steps=2", "--train.eval_samples=0", "--decode.max_new_tokens=4"
+    short = *BRIEF_NUMBERS, "--decode.max_new_tokens=4"
     model = "--checkpoint=runs/numbers"
     assert json.loads(tformer("train", *short))["valid"]["step"] == 2
     assert tformer("translate", model, input="one\ntwo\n").count("\n") == 2

@@ -91,17 +91,17 @@ def test_closing_the_terminal_saves(trained, tmp_path, launch_until):
 
 @pytest.mark.slow
 def test_under_nohup_a_hangup_changes_nothing(trained, tmp_path, launch_until):
-    argv = ["nohup", *command(trained, tmp_path, "--data.test=")]
+    argv = ["nohup", *command(trained, tmp_path, "--data.test=", "--train.steps=100")]
     process = launch_until(argv, tmp_path, 3)
     process.send_signal(signal.SIGHUP)
-    assert process.wait(300) == 0 and len(rows_of(tmp_path)) == 300
+    assert process.wait(300) == 0 and len(rows_of(tmp_path)) == 100
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name, line", [("translate", "sixty"), ("score", "sixty\tzestig")])
-def test_a_program_that_writes_a_line_and_waits_is_answered(trained, launch_until, name, line):
+def test_a_program_that_writes_a_line_and_waits_is_answered(cli, trained, launch_until, name, line):
     argv = [*LAUNCH, name, f"--checkpoint={trained}"]
-    whole = run(argv, input=f"\n{line}\n").stdout.splitlines(keepends=True)
+    whole = cli(*argv[2:], stdin=f"\n{line}\n".encode()).out.splitlines(keepends=True)
     process = launch_until(argv, None, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
     for sent, expected in zip(["", line], whole, strict=True):
         process.stdin.write(f"{sent}\n".encode())

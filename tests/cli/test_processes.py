@@ -5,10 +5,11 @@ import signal
 import subprocess
 import sys
 
+import jax
 import pytest
 
 import tformer
-from tests.helpers import ROOT, assert_trees_close, command, line_from, rows_of, run
+from tests.helpers import ROOT, assert_trees_close, command, line_from, repeating, rows_of, run
 from tformer.runs.checkpoints import saved_steps
 from tformer.runs.folder import RunFolder
 
@@ -54,17 +55,27 @@ def test_a_failed_save_stops_with_its_cause_and_spares_earlier_ones(trained, cop
     assert tformer.load(copy_of_trained).translate(["sixty"])[0]
 
 
+@pytest.fixture
+def debugging_ends():
+    yield
+    for name in ("jax_disable_jit", "jax_debug_nans"):
+        jax.config.update(name, False)
+
+
 @pytest.mark.slow
-def test_the_debugging_flags(trained, tmp_path):
-    short = "--train.steps=2", "--decode.max_new_tokens=2", "--data.test="
-    eager = run(
-        command(trained, tmp_path / "eager", *short, "--jax_disable_jit", "--jax_debug_nans")
-    )
-    assert eager.returncode == 0, eager.stderr
-    losses = [[row["loss"] for row in rows_of(each)[:2]] for each in (tmp_path / "eager", trained)]
+def test_without_jit_a_run_has_the_same_losses(cli, trained, tmp_path, debugging_ends):
+    short = "--train.steps=2", "--train.eval_samples=0", "--decode.max_new_tokens=2", "--data.test="
+    eager = cli(*repeating(trained, tmp_path), *short, "--jax_disable_jit", "--jax_debug_nans")
+    assert eager.status == 0 and jax.config.jax_disable_jit, eager.err
+    losses = [[row["loss"] for row in rows_of(each)[:2]] for each in (tmp_path, trained)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_debug_nans_raises_where_the_nan_arises(cli, trained, tmp_path, debugging_ends):
     wild = "--optimizer.learning_rate=1e14", "--train.steps=50", "--jax_debug_nans"
-    assert "FloatingPointError" in run(command(trained, tmp_path / "nan", *wild)).stderr
+    with pytest.raises(FloatingPointError):
+        cli(*repeating(trained, tmp_path), *wild)
 
 
 def test_importing_every_public_name_changes_nothing():

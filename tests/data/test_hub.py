@@ -108,8 +108,9 @@ def test_a_saved_data_set_gives_its_rows_once_after_a_map(tmp_path, in_splits):
 
 @pytest.mark.slow
 def test_the_papers_base_model_takes_steps(cli, stand_in, tmp_path):
-    flags = "--train.steps=2 --train.batch_tokens=1000 --train.log_every=1 --train.eval_samples=0"
+    flags = "--train.steps=2 --train.batch_tokens=128 --data.max_length=32 --train.log_every=1"
     flags += " --decode.max_new_tokens=2 --decode.batch_size=4 --optimizer.warmup_steps=10"
+    flags += " --train.eval_samples=0"
     where = f"--data.dir={tmp_path}", f"--workdir={tmp_path}/run"
     result = cli("--experiment=wmt14_base", *where, *flags.split())
     first, second = rows_of(tmp_path / "run")
@@ -177,6 +178,7 @@ def launch(tmp_path):
 def training(name, workdir, steps):
     flags = f"--data.train=hf:{name}@v1:de-en:train --data.valid= --data.test= --data.target=de"
     flags += f" --train.steps={steps} --data.max_rows=100 --optimizer.name=adam"
+    flags += " --model.encoder_layers=1 --model.decoder_layers=1 --train.eval_samples=0"
     return [f"--workdir={workdir}", *flags.split(), "--decode.max_new_tokens=2"]
 
 

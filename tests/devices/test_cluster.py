@@ -41,24 +41,25 @@ def launch_two(trained, tmp_path, launch_until):
     return launch
 
 
-def test_two_processes_lose_one_resume_and_match_a_single_process(launch_two, trained, tmp_path):
-    flags = "--train.checkpoint_every=10", "--train.eval_every=20"
-    for step, victim in ((15, 1), (35, 0)):
-        processes = launch_two(step, *flags, "--train.steps=100", loses_one=True)
+def test_two_processes_lose_one_resume_and_match_a_single_process(
+    launch_two, cli, trained, tmp_path, tmp_path_factory
+):
+    flags = "--train.checkpoint_every=5", "--train.eval_every=10", "--train.steps=30"
+    for step, victim in ((12, 1), (22, 0)):
+        processes = launch_two(step, *flags, loses_one=True)
         processes[victim].kill()
         assert processes[1 - victim].wait(120) != 0
-    first, other = (
-        each.communicate(timeout=600) for each in launch_two(0, *flags, "--train.steps=100")
-    )
+    first, other = (each.communicate(timeout=600) for each in launch_two(0, *flags))
     assert "Resuming from step" in first[1] and "valid" not in other[1] and not other[0]
     results = json.loads(first[0])
     assert results == json.loads((tmp_path / "results.json").read_text())
-    found, expected = rows_of(tmp_path), rows_of(trained)[:100]
+    alone = cli(*repeating(trained, single := tmp_path_factory.mktemp("single")), *flags)
+    found, expected = rows_of(tmp_path), rows_of(single)
     assert [row["tokens"] for row in found] == [row["tokens"] for row in expected]
-    assert [row["loss"] for row in found[:50]] == pytest.approx(
-        [row["loss"] for row in expected[:50]], abs=1e-3
+    assert [row["loss"] for row in found] == pytest.approx([x["loss"] for x in expected], abs=1e-3)
+    assert results["valid"]["loss"] == pytest.approx(
+        json.loads(alone.out)["valid"]["loss"], abs=1e-3
     )
-    assert results["valid"]["loss"] == pytest.approx(rows_of(trained, "valid")[0]["loss"], abs=0.05)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -56,11 +56,14 @@ def tasks(tmp_path):
         pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.hub),
     ],
 )
-def test_the_scores_and_each_answer_are_those_of_its_own_back_end(name, tasks, tmp_path):
+def test_the_scores_and_each_answer_are_those_of_its_own_back_end(
+    name, tasks, tmp_path, monkeypatch
+):
     import lm_eval.tasks
 
     from examples.lm_eval_adapter import TformerLM
 
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", id)  # It runs pip, conda and ten more.
     keys = {"max_position_embeddings": 128} if name == "llama" else {}
     folder = name if "/" in name else str(write_folder(tmp_path / "model", name, 3, 0, **keys))
     if name == "llama":  # Random bytes are no text, and the two mend them differently.

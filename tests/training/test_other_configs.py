@@ -137,7 +137,8 @@ def attending(params, config, query, key, value, call):
     ],
 )
 def test_a_flag_is_refused_unless_a_layer_reads_it(slot, name, value, is_read, tmp_path):
-    base = tformer.load_experiment("language_model", {"model.block": "sequential"})
+    plain = {"model.block": "sequential", "model.decoder_layers": 1}
+    base = tformer.load_experiment("language_model", plain)
     layers = [tformer.Layer(each.__name__, lambda *_: {}, each) for each in (mixing, attending)]
     chosen = {slot: "mixing" if slot == "mixer" else "attending"} if slot else {}
     model = dataclasses.replace(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import LAUNCH, rows_of, tiny_experiment
+from tests.helpers import BRIEF_NUMBERS, LAUNCH, rows_of, tiny_experiment
 from tests.helpers import run as run_process
 from tformer.training.step import mean_gradient
 
@@ -131,10 +131,8 @@ def test_a_loss_of_ones_own_keeps_the_text_task_and_its_tokenizer(corpus_dir, tr
 
 
 @pytest.mark.slow
-def test_a_run_with_its_own_layer_stores_the_name_and_needs_the_file(cli, corpus_dir, tmp_path):
-    flags = "--train.steps=2", "--model.encoder_layers=1", "--model.decoder_layers=1"
-    data = f"--data.dir={corpus_dir}", "--data.train=train", "--data.valid=valid", "--data.test="
-    cli("--experiment=differential", f"--workdir={tmp_path}", *flags, *data)
+def test_a_run_with_its_own_layer_stores_the_name_and_needs_the_file(cli, tmp_path):
+    cli("--experiment=differential", f"--workdir={tmp_path}", *BRIEF_NUMBERS, "--model.num_heads=2")
     assert (
         json.loads((tmp_path / "config.json").read_text())["model"]["attention"] == "differential"
     )

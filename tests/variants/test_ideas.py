@@ -104,7 +104,8 @@ def by_formula(name, params, ids, targets, tokenizer, teacher=None):
 
 @pytest.fixture(scope="module")
 def teacher(small, tmp_path_factory):
-    launch(small("shakespeare"), folder := tmp_path_factory.mktemp("teacher"))
+    experiment = small("shakespeare", {"model.decoder_layers": 2})
+    launch(experiment, folder := tmp_path_factory.mktemp("teacher"))
     return str(folder)
 
 
@@ -135,8 +136,10 @@ def test_the_sampler_of_masked_diffusion_reveals_each_token_given_the_earlier_on
 
 
 def test_the_ideas_train_on_equal_flops():
+    ideas = tformer.load_experiment("ideas")
+
     def flops(trial):
-        experiment = tformer.load_experiment("ideas", trial)
+        experiment = tformer.load_experiment(ideas, trial)
         config = dataclasses.replace(experiment.model, vocab_size=324)  # Shakespeare's characters.
         each, one_block = (
             flops_per_token(config, 128),
@@ -148,7 +151,7 @@ def test_the_ideas_train_on_equal_flops():
         }
         return experiment.train.steps * (each + further.get(experiment.options.idea, 0))
 
-    trials = tformer.load_experiment("ideas").sweeps["equal_flops"][::12]
+    trials = ideas.sweeps["equal_flops"][::12]
     assert [*map(flops, trials)] == pytest.approx([flops({})] * 11, rel=0.002)
 
 

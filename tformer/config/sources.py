@@ -151,7 +151,7 @@ class _FolderFinder(importlib.abc.MetaPathFinder):
 @contextlib.contextmanager
 def _importing(first: str | None) -> Iterator[None]:
     """Within it, imported local modules keep their text in `__source__`, and get no bytecode."""
-    before, writes_none = dict(sys.modules), sys.dont_write_bytecode
+    before, writes_none = sys.modules.copy(), sys.dont_write_bytecode
     sys.dont_write_bytecode = True
     sys.meta_path.insert(0, finder := _FolderFinder(first))
     importlib.invalidate_caches()
@@ -160,9 +160,9 @@ def _importing(first: str | None) -> Iterator[None]:
     finally:
         sys.dont_write_bytecode = writes_none
         sys.meta_path.remove(finder)
-        for name, module in list(sys.modules.items()):
+        for module in [x for name, x in sys.modules.copy().items() if x is not before.get(name)]:
             file = str(getattr(module, "__dict__", {}).get("__file__"))
-            if module is not before.get(name) and file.endswith(".py") and is_own_path(file):
+            if file.endswith(".py") and is_own_path(file):
                 vars(module)["__source__"] = module.__loader__, _read(Path(file))
 
 
