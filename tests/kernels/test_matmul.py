@@ -49,3 +49,12 @@ def test_the_product_with_a_table_is_numpys_for_few_rows_and_for_many(rows):
     np.testing.assert_array_equal(
         jax.jit(stored_dot, static_argnums=2)(x, table, True), x @ table.T
     )
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_adding_a_bias_to_few_rows_does_not_make_a_cpu_transpose_the_table(rows):
+    if jax.default_backend() != "cpu":
+        pytest.skip("other compilers lay their products out as they like")
+    logits = jax.jit(lambda x, table, bias: stored_dot(x, table, True) + bias)
+    text = logits.lower(jnp.ones((rows, 64)), jnp.ones((999, 64)), jnp.ones((rows, 999)))
+    assert "f32[64,999]" not in text.compile().as_text()

@@ -58,7 +58,7 @@ def stored_dot(x: Float[Array, "... k"], weights: Array, transpose: bool = False
     """
 
     def dot(x: Array, weights: Array) -> Array:
-        if transpose and _has_few_rows(x, weights):  # A CPU repacks the right factor every time.
+        if transpose and _has_few_rows(x, weights):
             product = wide_dot(weights, transposed(x.reshape(-1, x.shape[-1])))
             return _stored(product).T.reshape(*x.shape[:-1], -1)
         return wide_dot(x, weights.T if transpose else weights)
@@ -91,8 +91,11 @@ def as_right_factor(a: Float[Array, "m n"]) -> Float[Array, "n m"]:
 
 
 def _has_few_rows(x: Array, table: Array) -> bool:
-    """Whether x Wᵀ is faster as (W xᵀ)ᵀ."""
-    is_few = isinstance(rows := math.prod(x.shape[:-1]), int) and 1 < rows <= _FEW_ROWS
+    """Whether x Wᵀ is faster as (W xᵀ)ᵀ.
+
+    A CPU repacks the right factor every time, or for one row with a bias even transposes it.
+    """
+    is_few = isinstance(rows := math.prod(x.shape[:-1]), int) and 0 < rows <= _FEW_ROWS
     return is_few and x.dtype == table.dtype == jnp.float32 and on_cpu() and shards(*AXES) == 1
 
 
