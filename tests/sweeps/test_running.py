@@ -237,18 +237,20 @@ def test_a_trial_that_another_worker_holds_is_left_to_it(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("together", [1, 3])
-def test_each_trial_logs_the_losses_of_its_own_launch(corpus_dir, tmp_path, together, caplog):
+def test_each_trial_logs_the_losses_of_its_own_launch(corpus_dir, tmp_path, caplog):
     base = tiny_experiment(corpus_dir, {"train.steps": 20, "optimizer.name": "adamw"})
     sweep = [{RATE: 0.003}, {"train.seed": 1}, {"optimizer.weight_decay": 3.0}]
-    with caplog.at_level(logging.INFO, "tformer"):
-        tformer.sweep(base, tmp_path, sweep, together=together)
-    assert ("[2] train 20/20" in caplog.text) == (together > 1) and "one by one" not in caplog.text
+    for together in (1, 3):
+        with caplog.at_level(logging.INFO, "tformer"):
+            tformer.sweep(base, tmp_path / str(together), sweep, together=together)
+        assert ("[2] train 20/20" in caplog.text) == (together > 1)
+    assert "one by one" not in caplog.text
     for overrides in sweep:
         [(name, value)] = overrides.items()
         tformer.train(tformer.load_experiment(base, overrides), tmp_path / name)
-        in_sweep = losses(tmp_path / "trials" / f"{name}={value}")
-        assert len(in_sweep) == 20 and in_sweep == pytest.approx(losses(tmp_path / name), abs=1e-3)
+        for together in "13":
+            swept = losses(tmp_path / together / "trials" / f"{name}={value}")
+            assert len(swept) == 20 and swept == pytest.approx(losses(tmp_path / name), abs=1e-3)
 
 
 @pytest.mark.slow
