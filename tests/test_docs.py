@@ -157,7 +157,7 @@ def test_the_readmes_architecture_is_swept_against_the_baseline(cli, tmp_path, m
     monkeypatch.chdir(tmp_path)
     save_the_manuals_layers(tmp_path)
     [line] = [x for x in commands(PAGES[ROOT / "README.md"]) if x.startswith("sweep")]
-    result = cli(*shlex.split(line), *BRIEF_NUMBERS, "--decode.max_new_tokens=2")
+    result = cli(*shlex.split(line), *BRIEF_NUMBERS, "--decode.beam_size=1")
     assert result.status == 0, result.err
     rows = {row["model.stack"]: row for row in tformer.report("sweeps/twice").rows}
     assert rows["twice"]["parameters"] == rows["sequential"]["parameters"]

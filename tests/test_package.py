@@ -70,9 +70,8 @@ def test_an_installed_wheel_trains_translates_sweeps_and_explains(built, tmp_pat
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    short = *BRIEF_NUMBERS, "--decode.max_new_tokens=4"
     model = "--checkpoint=runs/numbers"
-    assert json.loads(tformer("train", *short))["valid"]["step"] == 2
+    assert json.loads(tformer("train", *BRIEF_NUMBERS))["valid"]["step"] == 2
     assert tformer("translate", model, input="one\ntwo\n").count("\n") == 2
-    assert "±" in tformer("sweep", "--vary=train.seed=0,1", *short)
+    assert "±" in tformer("sweep", "--vary=train.seed=0,1", *BRIEF_NUMBERS)
     assert "<script" in tformer("explain", model, "--text=one", "--output=-")

@@ -129,6 +129,7 @@ def test_without_flock_the_lock_file_of_a_copied_run_is_named(tmp_path):
     assert f"delete {tmp_path}/.lock" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_without_flock_a_wait_is_told_and_ends_with_the_holder(tmp_path, launch_until, number):
     script = f"""{WITHOUT_FLOCK}

@@ -1,5 +1,6 @@
 """What only a real process shows: signals, locks, limits and global settings."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -55,15 +56,10 @@ def test_a_failed_save_stops_with_its_cause_and_spares_earlier_ones(trained, cop
     assert tformer.load(copy_of_trained).translate(["sixty"])[0]
 
 
-@pytest.fixture
-def debugging_ends():
-    yield
-    for name in ("jax_disable_jit", "jax_debug_nans"):
-        jax.config.update(name, False)
-
-
 @pytest.mark.slow
-def test_without_jit_a_run_has_the_same_losses(cli, trained, tmp_path, debugging_ends):
+def test_without_jit_a_run_has_the_same_losses(cli, trained, tmp_path, request):
+    for name in ("jax_disable_jit", "jax_debug_nans"):
+        request.addfinalizer(functools.partial(jax.config.update, name, False))
     short = "--train.steps=2", "--train.eval_samples=0", "--decode.max_new_tokens=2", "--data.test="
     eager = cli(*repeating(trained, tmp_path), *short, "--jax_disable_jit", "--jax_debug_nans")
     assert eager.status == 0 and jax.config.jax_disable_jit, eager.err
@@ -72,10 +68,9 @@ def test_without_jit_a_run_has_the_same_losses(cli, trained, tmp_path, debugging
 
 
 @pytest.mark.slow
-def test_debug_nans_raises_where_the_nan_arises(cli, trained, tmp_path, debugging_ends):
+def test_debug_nans_raises_where_the_nan_arises(trained, tmp_path):
     wild = "--optimizer.learning_rate=1e14", "--train.steps=50", "--jax_debug_nans"
-    with pytest.raises(FloatingPointError):
-        cli(*repeating(trained, tmp_path), *wild)
+    assert "FloatingPointError" in run(command(trained, tmp_path, *wild)).stderr
 
 
 def test_importing_every_public_name_changes_nothing():

@@ -11,6 +11,7 @@ from tests.helpers import BRIEF, LAUNCH, assert_trees_close, cpus, repeating, ro
 from tformer.decoding.search import top_k
 
 pytestmark = pytest.mark.slow
+LITTLE_SCORING = "--train.eval_samples=0", "--data.test=", "--decode.max_new_tokens=2"
 
 
 def mesh(shape):
@@ -24,14 +25,13 @@ def losses(workdir):
 @pytest.mark.parametrize("shape", ["811", "181", "222", "142"])
 def test_a_mesh_gives_the_losses_of_one_device_with_dropout_on(eight, trained, tmp_path, shape):
     """Neither the batch's 10 rows nor the vocabulary of 330 divides by 4 or 8."""
-    flags = "--train.steps=20", "--train.eval_samples=0", "--data.test=", *mesh(shape)
-    eight.cli(*repeating(trained, tmp_path), *flags)
+    eight.cli(*repeating(trained, tmp_path), *LITTLE_SCORING, "--train.steps=20", *mesh(shape))
     assert losses(tmp_path) == pytest.approx(losses(trained)[:20], abs=1e-3)
 
 
 def test_a_run_goes_on_on_other_meshes_and_decodes_alike_on_all(cli, eight, trained, tmp_path):
     spare = "--train.micro_batches=3", "--train.remat"
-    common = *repeating(trained, tmp_path), "--train.eval_samples=0", "--data.test="
+    common = *repeating(trained, tmp_path), *LITTLE_SCORING
     optimized = cpus(4) | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "false"}
     on_four = run([*LAUNCH, *common, "--train.steps=5", *mesh("122")], env=optimized)
     assert on_four.returncode == 0, on_four.stderr

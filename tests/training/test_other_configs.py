@@ -136,6 +136,7 @@ def attending(params, config, query, key, value, call):
         (None, "model.rotary_base", 500.0, True),
     ],
 )
+@pytest.mark.slow
 def test_a_flag_is_refused_unless_a_layer_reads_it(slot, name, value, is_read, tmp_path):
     plain = {"model.block": "sequential", "model.decoder_layers": 1}
     base = tformer.load_experiment("language_model", plain)

@@ -16,11 +16,11 @@ from tests.helpers import ROOT, random_model, random_params, rows_of
 FILES = {
     **{
         name: ROOT / "tests" / "variants" / f"{name}.py"
-        for name in ("experts", "local_and_global", "embedding_skip")
+        for name in ("experts", "local_and_global", "embedding_skip", "all_three")
     },
     "linear_attention": ROOT / "experiments" / "linear_attention.py",
 }
-each_variant = pytest.mark.parametrize("name", FILES)
+each_model = pytest.mark.parametrize("name", ["all_three", "linear_attention"])
 
 
 def traits_of(name):
@@ -29,7 +29,7 @@ def traits_of(name):
     return {each: getattr(model, each) for each in names}
 
 
-@each_variant
+@pytest.mark.parametrize("name", FILES)
 def test_it_is_short_and_uses_public_names_only(name):
     text = FILES[name].read_text()
     assert len([line for line in text.splitlines() if line]) <= 30
@@ -39,21 +39,16 @@ def test_it_is_short_and_uses_public_names_only(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("together", [False, True], ids=["linear_attention", "the other three"])
+@each_model
 @pytest.mark.parametrize("encoder_layers", [0, 1])
-def test_it_keeps_the_contract(together, encoder_layers):
-    """Three of them change different parts of a block, so one model can have them all."""
-    traits = traits_of("linear_attention")
-    if together:
-        experts, local, skip = (traits_of(name) for name in [*FILES][:3])
-        traits = skip | {"feed_forward": experts["feed_forward"], "pattern": local["pattern"]}
-        traits["own_layers"] += experts["own_layers"]
+def test_it_keeps_the_contract(name, encoder_layers):
+    traits = traits_of(name)
     sizes = dict(d_model=16, d_ff=16, encoder_layers=encoder_layers)
     small = dataclasses.replace(tformer.load_experiment("shakespeare").model, **sizes, **traits)
     assert tformer.check_contract(small) is None
 
 
-@each_variant
+@each_model
 @pytest.mark.parametrize("method", ["generate", pytest.param("translate", marks=pytest.mark.slow)])
 def test_its_beams_find_what_a_search_over_full_passes_finds(letters, name, method):
     translates, texts = method == "translate", ["ab", "kl mn", "q", "zyx", "tu", "c", "h", "ee"]
@@ -98,7 +93,7 @@ def test_its_beams_find_what_a_search_over_full_passes_finds(letters, name, meth
 
 
 @pytest.mark.slow
-@each_variant
+@each_model
 def test_under_remat_on_a_mesh_it_trains_as_on_one_device(cli, eight, corpus_dir, tmp_path, name):
     flags = f"--experiment={FILES[name]} --data.dir={corpus_dir} --data.train=train.nl"
     flags += " --data.checksums= --data.max_length=16 --model.d_model=16 --model.d_ff=16"
@@ -111,7 +106,7 @@ def test_under_remat_on_a_mesh_it_trains_as_on_one_device(cli, eight, corpus_dir
         assert result.status == 0 and "check_contract" not in result.err, result.err
     one, many = rows_of(tmp_path / "1"), rows_of(tmp_path / "8")
     assert many == [pytest.approx(row, abs=2e-3) for row in one]
-    assert one[-1]["loss"] < one[0]["loss"] and ("balance" in one[0]) == (name == "experts")
+    assert one[-1]["loss"] < one[0]["loss"] and ("balance" in one[0]) == (name == "all_three")
     assert "balance" not in json.loads(result.out)["valid"]
 
 

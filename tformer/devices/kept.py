@@ -20,7 +20,7 @@ import tformer
 from tformer.data.cache import cache_folder, fingerprint
 from tformer.data.writing import write_atomically
 from tformer.devices.allocator import return_freed_memory
-from tformer.kernels.hardware import has_native_bfloat16
+from tformer.kernels.hardware import has_native_bfloat16, on_one_cpu
 
 _MOST_ENTRIES, _MOST_LOADED = 500, 32  # Traces on the disk, and programs that a `CachedJit` holds.
 _PACKAGES = ("tformer", "jax", "jaxlib", "optax", "flax", "numpy")
@@ -96,8 +96,7 @@ def _may_keep() -> bool:
     is_cached = config["jax_compilation_cache_dir"] and config["jax_enable_compilation_cache"]
     is_debugged = config["jax_disable_jit"] or config["jax_debug_nans"] or config["jax_debug_infs"]
     # `jax.export` refuses cuDNN's calls, and has not been tried with the rest on an accelerator.
-    is_one_cpu = [device.platform for device in jax.devices()] == ["cpu"]
-    return is_cached and is_one_cpu and not is_debugged
+    return is_cached and on_one_cpu() and not is_debugged
 
 
 def _entry(name: str, call: tuple) -> Path | None:

@@ -20,6 +20,7 @@ from tformer.devices.mesh import on_mesh_of_first_argument
 from tformer.inference.constraints import translation_constraints
 from tformer.inference.searching import Hypothesis, Prompts, Searcher, has_stop, n_best
 from tformer.inference.texts import padded_length
+from tformer.kernels.hardware import on_one_cpu
 from tformer.models.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -52,8 +53,7 @@ def search_continuously(model: "Model", lines: list[Line], capacity: int) -> lis
     """The outcome of each line, in any order, with a KV cache of `capacity` tokens."""
     at_once, lines = model.decode.lines_at_once, sorted(lines, key=lambda line: -len(line.source))
     # A step's operations are too small for XLA to spread over the cores, so each core gets a batch.
-    on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-    cores = (os.cpu_count() or 1) if on_one_cpu else 1
+    cores = (os.cpu_count() or 1) if on_one_cpu() else 1
     workers = max(1, min(cores, min(at_once, len(lines)) // _LEAST_ROWS))
     size = _batch_size(len(lines) // workers, at_once // workers)
     if model.is_costly and size >= 2 * _LEAST_ROWS and len(lines) < 2 * workers * size:

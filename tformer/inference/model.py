@@ -33,7 +33,7 @@ from tformer.inference.texts import check_length, checked_texts
 from tformer.inference.translating import translate_lines, warn_of_cuts
 from tformer.interop.generation import Rules
 from tformer.interop.pooling import Pooling
-from tformer.kernels.hardware import has_native_bfloat16, on_cpu
+from tformer.kernels.hardware import has_native_bfloat16, on_cpu, on_one_cpu
 from tformer.layers.linear import Params
 from tformer.layers.taps import Tap, no_tap
 from tformer.models.decoder import for_decoding
@@ -123,7 +123,7 @@ class Model:
         """
         is_free = self.step_settings is None and self.tap is no_tap
         is_large = sum(x.size for x in jax.tree.leaves(self.members)) >= _COSTLY_PARAMETERS
-        return is_free and is_large and on_cpu() and jax.device_count() == 1
+        return is_free and is_large and on_one_cpu()
 
     @property
     def fast_dtype(self) -> str | None:

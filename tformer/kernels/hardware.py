@@ -32,6 +32,11 @@ def on_cpu() -> bool:
     return hardware().platform == "cpu"
 
 
+def on_one_cpu() -> bool:
+    """Whether programs are traced for a CPU that is JAX's only device."""
+    return on_cpu() and jax.device_count() == 1
+
+
 def has_native_bfloat16() -> bool:
     """Whether the hardware multiplies bfloat16 itself. To emulate it is slower than float32."""
     platform, capability = hardware()
