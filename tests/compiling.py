@@ -1,4 +1,4 @@
-"""Makes JAX compile the tests' small programs quickly. They stay the same programs."""
+"""Makes JAX compile the tests' small programs quickly, at the price of slower machine code."""
 
 import functools
 import gc
@@ -17,7 +17,7 @@ if jax.__version_info__ < (0, 11):  # An unknown flag is fatal. These save 40% o
 
 
 def compile_quickly():
-    """Call it before JAX computes. All but the shared contexts hold for child processes too."""
+    """Call it before JAX computes. Child processes inherit all but the shared MLIR context."""
     os.environ.setdefault("XLA_FLAGS", _QUICK)
     optimize(False)
     _configure(jax_traceback_in_locations_limit=0)
@@ -41,6 +41,11 @@ def _context_of(thread, new_context=mlir.make_ir_context):
     return new_context()
 
 
+def renew_contexts():
+    """A context holds each constant that was lowered in it, so none may last for ever."""
+    _context_of.cache_clear()
+
+
 def drop_programs_if_many():
     """Each one that JAX keeps holds memory maps, and Linux ends a process at 65,530 of those."""
     _drop_programs_if_many(second=int(time.monotonic()))
@@ -51,6 +56,5 @@ def _drop_programs_if_many(second):
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
-        _context_of.cache_clear()
         gc.unfreeze()
         gc.collect()

@@ -81,6 +81,11 @@ def rare_garbage_collection():
     gc.freeze()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def new_mlir_contexts():
+    compiling.renew_contexts()
+
+
 @pytest.fixture(autouse=True)
 def few_compiled_programs():
     compiling.drop_programs_if_many()

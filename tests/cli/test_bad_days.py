@@ -91,10 +91,10 @@ def test_closing_the_terminal_saves(trained, tmp_path, launch_until):
 
 @pytest.mark.slow
 def test_under_nohup_a_hangup_changes_nothing(trained, tmp_path, launch_until):
-    argv = ["nohup", *command(trained, tmp_path, "--data.test=", "--train.steps=100")]
+    argv = ["nohup", *command(trained, tmp_path, "--data.test=")]
     process = launch_until(argv, tmp_path, 3)
     process.send_signal(signal.SIGHUP)
-    assert process.wait(300) == 0 and len(rows_of(tmp_path)) == 100
+    assert process.wait(300) == 0 and len(rows_of(tmp_path)) == 300
 
 
 @pytest.mark.slow

@@ -104,8 +104,7 @@ def by_formula(name, params, ids, targets, tokenizer, teacher=None):
 
 @pytest.fixture(scope="module")
 def teacher(small, tmp_path_factory):
-    experiment = small("shakespeare", {"model.decoder_layers": 2})
-    launch(experiment, folder := tmp_path_factory.mktemp("teacher"))
+    launch(small("shakespeare"), folder := tmp_path_factory.mktemp("teacher"))
     return str(folder)
 
 

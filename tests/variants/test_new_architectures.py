@@ -98,8 +98,7 @@ def test_under_remat_on_a_mesh_it_trains_as_on_one_device(cli, eight, corpus_dir
     flags = f"--experiment={FILES[name]} --data.dir={corpus_dir} --data.train=train.nl"
     flags += " --data.checksums= --data.max_length=16 --model.d_model=16 --model.d_ff=16"
     flags += " --train.steps=6 --train.log_every=1 --train.batch_tokens=160 --model.dropout=0.1"
-    flags += " --train.precision=float32 --optimizer.warmup_steps=0 --model.decoder_layers=2"
-    flags += " --train.eval_samples=0"
+    flags += " --train.precision=float32 --optimizer.warmup_steps=0 --train.eval_samples=0"
     spread = "--train.remat --train.micro_batches=2 --mesh.fsdp=2 --mesh.tensor=2"
     for launch, devices, more in ((cli, 1, ""), (eight.cli, 8, spread)):
         result = launch(*f"{flags} {more} --workdir={tmp_path}/{devices}".split())
