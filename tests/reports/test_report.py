@@ -340,3 +340,13 @@ def test_a_report_replaces_the_files_of_a_release_that_stamped_none(runs):
         (runs / "report" / name).write_text(text, "utf-8")
     tformer.report(runs)
     assert all("0.2/0" in (runs / "report" / name).read_text("utf-8") for name in earlier)
+
+
+@pytest.mark.parametrize(
+    "value, name, first", [(1, 1, "data.train"), (90, 1, "best"), (90, 90, "valid")]
+)
+def test_the_metric_follows_only_what_is_narrow(tmp_path, value, name, first):
+    for letter, loss in zip("ab", (1.0, 2.0), strict=True):
+        write_run(tmp_path / (letter * name), {"data.train": letter * value}, loss)
+    header = next(x for x in tformer.report(tmp_path).text.splitlines() if "rank" in x)
+    assert header.split()[:2] == ["rank", first]
