@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import jax
 
-from tests.compiling import compile_quickly
+from tests.compiling import compile_quickly, renew_contexts
 from tformer.cli.main import main
 from tformer.cli.process import collect_rarely
 from tformer.devices.allocator import keep_freed_memory
@@ -25,6 +25,7 @@ class EightDevices:
 
     def call(self, function, *arguments):
         """The result of a function from the top level of a module, or its exception."""
+        self.process.submit(renew_contexts).result(900)
         return self.process.submit(function, *arguments).result(900)
 
     def cli(self, *argv):

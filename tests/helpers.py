@@ -119,6 +119,7 @@ BRIEF = (
 BRIEF_TRANSLATION = ["--experiment=translation", *BRIEF, "--model.encoder_layers=1"]
 BRIEF_NUMBERS = [*BRIEF, "--model.encoder_layers=1", "--data.max_rows=200", "--data.max_length=64"]
 BRIEF_NUMBERS += ["--decode.max_new_tokens=2"]
+LITTLE_SCORING = "--train.eval_samples=0", "--data.test=", "--decode.max_new_tokens=2"
 
 
 def write_table(path, pairs):

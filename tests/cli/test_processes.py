@@ -10,7 +10,16 @@ import jax
 import pytest
 
 import tformer
-from tests.helpers import ROOT, assert_trees_close, command, line_from, repeating, rows_of, run
+from tests.helpers import (
+    LITTLE_SCORING,
+    ROOT,
+    assert_trees_close,
+    command,
+    line_from,
+    repeating,
+    rows_of,
+    run,
+)
 from tformer.runs.checkpoints import saved_steps
 from tformer.runs.folder import RunFolder
 
@@ -60,7 +69,7 @@ def test_a_failed_save_stops_with_its_cause_and_spares_earlier_ones(trained, cop
 def test_without_jit_a_run_has_the_same_losses(cli, trained, tmp_path, request):
     for name in ("jax_disable_jit", "jax_debug_nans"):
         request.addfinalizer(functools.partial(jax.config.update, name, False))
-    short = "--train.steps=2", "--train.eval_samples=0", "--decode.max_new_tokens=2", "--data.test="
+    short = "--train.steps=2", *LITTLE_SCORING
     eager = cli(*repeating(trained, tmp_path), *short, "--jax_disable_jit", "--jax_debug_nans")
     assert eager.status == 0 and jax.config.jax_disable_jit, eager.err
     losses = [[row["loss"] for row in rows_of(each)[:2]] for each in (tmp_path, trained)]

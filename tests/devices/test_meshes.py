@@ -7,11 +7,19 @@ import numpy as np
 import pytest
 
 import tformer
-from tests.helpers import BRIEF, LAUNCH, assert_trees_close, cpus, repeating, rows_of, run
+from tests.helpers import (
+    BRIEF,
+    LAUNCH,
+    LITTLE_SCORING,
+    assert_trees_close,
+    cpus,
+    repeating,
+    rows_of,
+    run,
+)
 from tformer.decoding.search import top_k
 
 pytestmark = pytest.mark.slow
-LITTLE_SCORING = "--train.eval_samples=0", "--data.test=", "--decode.max_new_tokens=2"
 
 
 def mesh(shape):
